@@ -1,13 +1,13 @@
-"""The built-in optimizers. Each module here whose name has no leading underscore is one, found like anyone's plugin."""
+"""The built-in optimizers, one to a module, grouped by subject. They are found like anyone's plugins."""
 
 import importlib
-import pkgutil
 from types import ModuleType
 
 import optihost
 
+from .schedule import SCHEDULE
+
 
 @optihost.hookimpl
 def optihost_plugins() -> list[ModuleType]:
-    names = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
-    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+    return [importlib.import_module(f"{__name__}.{name}") for names in SCHEDULE.values() for name in names]

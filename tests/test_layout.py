@@ -51,7 +51,7 @@ def test_imports_point_down(layer):
 
 
 def test_built_in_optimizers_use_only_the_public_api():
-    for path in ROOT.glob("optimizers/*.py"):
+    for path in ROOT.glob("optimizers/**/*.py"):
         assert {module for module in imports(path) if module.split(".")[0] == "optihost"} <= PUBLIC, path
         for node in ast.walk(ast.parse(path.read_text())):
             if (
@@ -66,5 +66,8 @@ def test_built_in_optimizers_use_only_the_public_api():
 def test_every_package_is_declared():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("optihost/**/__init__.py")}
-    assert set(declared) == found | {"optihost_optimizers"}
+    found |= {
+        "optihost_" + ".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("optimizers/**/__init__.py")
+    }
+    assert set(declared) == found
     assert {path.stem for path in (ROOT / "optihost").glob("[a-z]*") if path.suffix in ("", ".py")} <= LEVELS.keys()

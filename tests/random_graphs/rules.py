@@ -11,14 +11,16 @@ _DECORATED = re.compile(r"^@rule\(.*?^def (\w+)", re.MULTILINE | re.DOTALL)
 
 
 def _runs_by_default(path):
-    describe = getattr(importlib.import_module(f"optihost_optimizers.{path.stem}"), "optihost_describe", None)
+    describe = getattr(
+        importlib.import_module(f"optihost_optimizers.{path.parent.name}.{path.stem}"), "optihost_describe", None
+    )
     return describe is not None and describe().default
 
 
 def never_fired(fired):
     """`fired` holds names such as "prune.cut_at_feed". A shared module's rule may fire under any optimizer's name."""
     missing, bare = [], {name.partition(".")[2] for name in fired}
-    for path in sorted(Path(optihost_optimizers.__file__).parent.glob("*.py")):
+    for path in sorted(Path(optihost_optimizers.__file__).parent.glob("*/*.py")):
         is_shared, source = path.stem.startswith("_"), path.read_text()
         if is_shared or _runs_by_default(path):
             for rule in dict.fromkeys(_NAMED.findall(source) + _DECORATED.findall(source)):

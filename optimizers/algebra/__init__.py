@@ -1,0 +1,1 @@
+"""Optimizers that apply the identities of arithmetic and logic."""

@@ -1,0 +1,1 @@
+"""Optimizers that remove what a graph does not need."""

@@ -1,0 +1,132 @@
+"""Remove the nodes and functions that no output needs, cutting the graph at fed tensors.
+
+Flags: --outputs y
+Before:
+    raw = Placeholder(dtype=float32)
+    x = Sqrt(raw)  # fed
+    unused = Exp(x)
+    y = Tanh(x)
+After:
+    x = Placeholder(dtype=float32)
+    y = Tanh(x)
+"""
+
+import numpy as np
+
+from optihost import Array, Graph, Item, Node, ShapeAttr, Value
+from optihost.kernels import (
+    ARGUMENT,
+    CALLS,
+    ENTRY,
+    FLAGS,
+    FORM,
+    HARMLESS,
+    KEPT,
+    OPAQUE,
+    PURE,
+    RESULT,
+    ROUTES,
+    SCOPE,
+    TRAITS,
+)
+
+from ..functions._purity import Purity
+from ..schedule import scheduled
+
+optihost_describe = scheduled(__name__)
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    _cut_at_feeds(graph, item)
+    _remove_unused_functions(graph)
+    order = graph.order
+    dead = order[~graph.reachable(_roots(graph))[order]]
+    if len(dead):
+        graph.delete(dead, rule="dead_node")
+        _remove_unused_functions(graph)
+
+
+def _roots(graph: Graph) -> Array:
+    """What is preserved, each function's ends, and what a function does besides: TensorFlow runs that in any case."""
+    order, tables = graph.order, graph.tables
+    flags = tables.nodes[order, FLAGS]
+    needed = flags & (KEPT | ARGUMENT | RESULT) != 0
+    if graph.functions:
+        quiet = tables.forms[tables.nodes[order, FORM], TRAITS] & (PURE | HARMLESS | ENTRY | ROUTES) != 0
+        needed |= (tables.nodes[order, SCOPE] != 0) & (~quiet | (flags & OPAQUE != 0))
+        # Asking what a function does takes time, so only calls that nothing else needs are asked about.
+        calls = needed & (flags & KEPT == 0) & (tables.forms[tables.nodes[order, FORM], TRAITS] & CALLS != 0)
+        if calls.any() and (calls := calls & ~graph.reachable(order[needed & ~calls])[order]).any():
+            purity = Purity(graph)
+            needed[calls] = [purity.has_effects(graph.node(row)) for row in order[calls].tolist()]
+    roots: Array = order[needed]
+    return roots
+
+
+def _cut_at_feeds(graph: Graph, item: Item) -> None:
+    """A node whose every needed output is fed never runs, so placeholders can stand in for all that is behind it."""
+    cuttable = [node for node in map(graph.__getitem__, item.feed) if _has_upstream(node)]
+    if not cuttable:
+        return
+    only_fed = [
+        node.row
+        for node in cuttable
+        if all(value.is_fed for value in node.outputs if value.is_fetched) and all(v.dtype for v in _through_fed(node))
+    ]
+    roots = _roots(graph)
+    runs = graph.reachable(roots[~np.isin(roots, only_fed)], past_feeds=False)
+    idle = [node for node in cuttable if not runs[node.row]]
+    if not idle:
+        return
+    # The nodes' other outputs may have users that never run, so the cuts and the deletions are one rewrite.
+    with graph.rewrite("cut_at_feed", idle[0]) as allowed:
+        if allowed:
+            order = graph.order
+            runs[[node.row for node in idle]] = True
+            for node in idle:
+                graph.update(node, inputs=[], control_inputs=[], same_values=True)
+            graph.delete(order[~graph.reachable(order[runs[order]])[order]])
+            for node in idle:
+                _cut(graph, node)
+
+
+def _has_upstream(node: Node) -> bool:
+    if node.op == "PlaceholderWithDefault" or node.tensor is not None or node.gives_reference:
+        return False  # a default is part of the interface, and a placeholder cannot be assigned to
+    if node.op == "IdentityN" and not node.control_inputs:
+        return any(value.node.op != "Placeholder" for value in node.inputs)
+    return bool(node.inputs or node.control_inputs)
+
+
+def _through_fed(node: Node) -> list[Value]:
+    """The outputs up to the last one that is fed."""
+    outputs = node.outputs
+    return outputs[: max(index for index, value in enumerate(outputs) if value.is_fed) + 1]
+
+
+def _cut(graph: Graph, node: Node) -> None:
+    values = _through_fed(node)
+    cleared = dict.fromkeys(node.stored_attrs)
+    if len(values) == 1:
+        attrs = cleared | {"dtype": values[0].dtype, "shape": ShapeAttr(values[0].declared_shape)}
+        graph.update(node, op="Placeholder", attrs=attrs, same_values=True)
+    else:
+        # Only an op with several outputs can keep names such as "x:1".
+        build = graph.builder(node)
+        inputs = [build.Placeholder(dtype=value.dtype, shape=value.declared_shape) for value in values]
+        attrs = cleared | {"T": [value.dtype for value in values]}
+        graph.update(node, op="IdentityN", inputs=inputs, attrs=attrs, same_values=True)
+
+
+def _remove_unused_functions(graph: Graph) -> None:
+    library = graph.functions
+    if not library:
+        return
+    calls, companions = library.calls(), library.companions()
+    needed, pending = {""}, [""]
+    while pending:
+        name = pending.pop()
+        fresh = {*calls[name], *companions[name]} - needed
+        needed |= fresh
+        pending += fresh
+    library.remove(calls.keys() - needed, rule="unused_function")

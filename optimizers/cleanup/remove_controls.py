@@ -1,0 +1,139 @@
+"""Remove control edges that other edges already imply, and those from constants and placeholders.
+
+Before:
+    x = Placeholder(dtype=float32)
+    checked = CheckNumerics(x, message="x")
+    t = Tanh(checked)
+    y = Exp(t, ^checked)
+After:
+    x = Placeholder(dtype=float32)
+    checked = CheckNumerics(x, message="x")
+    t = Tanh(checked)
+    y = Exp(t)
+"""
+
+import numpy as np
+
+from optihost import Graph
+from optihost.kernels import (
+    CALLS,
+    CONTROL,
+    DEPTH,
+    FIRST_CONTROL,
+    FIRST_INPUT,
+    FIRST_USE,
+    FLAGS,
+    INPUTS,
+    KEPT,
+    MERGE,
+    NEXT,
+    NEXT_USE,
+    NONE,
+    OPAQUE,
+    PORT,
+    ROUTES,
+    SEALED,
+    SEARCH_EDGES,
+    SOURCE,
+    SPECIAL,
+    SWITCH,
+    TARGET,
+    TENSOR,
+    UNKNOWN,
+    Ints,
+    Tables,
+    begin_search,
+    covers,
+    expect,
+    first_wait,
+    helper,
+    kernel,
+    matters,
+    next_wait,
+    note,
+    search,
+    traits_of,
+)
+
+from ..schedule import scheduled
+
+optihost_describe = scheduled(__name__)
+
+
+@kernel
+def find_redundant(t: Tables, rows: Ints, redundant: Ints) -> int:
+    """List in `redundant` the control edges into `rows` that order nothing. Returns how many."""
+    nodes, edges = t.nodes, t.edges
+    count = 0
+    for node in rows:
+        traits = traits_of(t, node)
+        if traits & (MERGE | SPECIAL) or nodes[node, FLAGS] & SEALED:
+            continue  # a Merge waits for only one of its data inputs
+        begin_search(t)
+        first, waits = nodes[node, FIRST_INPUT], nodes[node, INPUTS]
+        # TensorFlow may inline a call, and then only its control inputs hold all of it back.
+        for edge in range(first, first + (0 if traits & CALLS else waits)):
+            note(t, edges[edge, SOURCE], edges[edge, PORT])
+        edge = nodes[node, FIRST_CONTROL]
+        while edge != NONE:
+            expect(t, edges[edge, SOURCE])
+            waits += 1
+            edge = edges[edge, NEXT]
+        if traits & SWITCH or not traits & ROUTES:
+            search(t, SEARCH_EDGES + 4 * waits)
+        edge = nodes[node, FIRST_CONTROL]
+        while edge != NONE:
+            if not matters(t, edge) or covers(t, edges[edge, SOURCE], CONTROL):
+                redundant[count] = edge
+                count += 1
+            else:
+                note(t, edges[edge, SOURCE], CONTROL)
+            edge = edges[edge, NEXT]
+    return count
+
+
+@helper
+def _user_waits(t: Tables, user: int, source: int) -> bool:
+    """Whether a user's inputs imply `source`. Its constants do not count, since they may be about to stop waiting."""
+    if traits_of(t, user) & ROUTES or t.nodes[user, FLAGS] & OPAQUE or t.nodes[user, INPUTS] > SEARCH_EDGES:
+        return False
+    if traits_of(t, user) & (CALLS | UNKNOWN):
+        return False  # part of it may run before its other inputs are there
+    begin_search(t)
+    edge = first_wait(t, user)
+    while edge != NONE:
+        if t.nodes[t.edges[edge, SOURCE], TENSOR] == NONE:
+            note(t, t.edges[edge, SOURCE], t.edges[edge, PORT])
+        edge = next_wait(t, user, edge)
+    search(t, SEARCH_EDGES)
+    return covers(t, source, CONTROL)
+
+
+@kernel
+def find_needless_on_constants(t: Tables, rows: Ints, needless: Ints) -> int:
+    """List the control edges into constants whose every user waits for the same node anyway. Returns how many."""
+    nodes, edges = t.nodes, t.edges
+    count = 0
+    for node in rows:
+        if nodes[node, TENSOR] == NONE or nodes[node, DEPTH] or nodes[node, FLAGS] & (KEPT | OPAQUE):
+            continue  # inside a v1 loop, the edge is what puts the constant in the loop
+        edge = nodes[node, FIRST_CONTROL]
+        while edge != NONE:
+            use = nodes[node, FIRST_USE]
+            while use != NONE and _user_waits(t, edges[use, TARGET], edges[edge, SOURCE]):
+                use = edges[use, NEXT_USE]
+            if use == NONE:
+                needless[count] = edge
+                count += 1
+            edge = edges[edge, NEXT]
+    return count
+
+
+def optihost_optimize(graph: Graph) -> None:
+    # One after the other, because each kind of edge could be the reason why one of the other kind may go.
+    for find, rule in ((find_redundant, "redundant_control"), (find_needless_on_constants, "control_on_constant")):
+        order, tables = graph.order, graph.tables
+        waiting = order[tables.nodes[order, FIRST_CONTROL] != NONE]
+        if len(waiting):
+            found = np.empty(len(tables.edges), np.int32)
+            graph.drop_controls(found[: find(tables, waiting, found)], rule=rule)

@@ -1,0 +1,1 @@
+"""Optimizers that compute constants and sizes ahead of time."""

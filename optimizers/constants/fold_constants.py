@@ -1,0 +1,156 @@
+"""Compute ahead of time what depends only on constants and known shapes, where that does not bloat the file.
+
+A fold is weighed by the bytes that it adds less those that it frees, so a short recipe for a large tensor stays a
+recipe, and weights that are stored narrow stay narrow.
+
+Before:
+    x = Placeholder(dtype=float32, shape=<?, 3>)
+    root = Sqrt(float32[3]{1, 4, 9})
+    y = Mul(x, root)
+After:
+    x = Placeholder(dtype=float32, shape=<?, 3>)
+    root = Const(float32[3]{1, 2, 3})
+    y = Mul(x, root)
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from optihost import Array, DType, Graph, Item, Node, Value
+from optihost.kernels import (
+    FIRST_INPUT,
+    FLAGS,
+    FORM,
+    INPUTS,
+    KEPT,
+    NONE,
+    OPAQUE,
+    OUTPUT_COUNT,
+    SOURCE,
+    TENSOR,
+    USES,
+    Ints,
+    Tables,
+    is_pure,
+    kernel,
+    output_type,
+)
+
+from ..schedule import scheduled
+from ._evaluation import Cone
+
+_INT32, _INT64, _BOOL = int(DType.int32), int(DType.int64), int(DType.bool)
+_CONSTANT, _FOLDABLE, _INTEGRAL = 1, 2, 3
+_NARROW = (DType.float16, DType.int8, DType.quint8)
+_QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
+_FEW = 32  # with fewer elements, the node that widens them takes more room than they save
+
+
+@dataclass(frozen=True)
+class Options:
+    max_growth: int = 1024
+    """The most bytes that one fold may add. Folds that add any are made only if all of them together add no more than
+    this or a hundredth of the graph. Raising it also lets float16 and 8-bit weights be widened."""
+    exclude: tuple[str, ...] = ()
+    """Ops and names of nodes to leave as they are."""
+
+
+optihost_describe = scheduled(__name__, options=Options)
+
+
+@kernel
+def classify(t: Tables, order: Ints, kinds: Ints) -> None:
+    """Set `kinds` for constants, for pure nodes that depend on nothing else, and for other pure nodes of integers."""
+    nodes = t.nodes
+    for node in order:
+        if nodes[node, TENSOR] != NONE:
+            kinds[node] = 0 if nodes[node, FLAGS] & OPAQUE else _CONSTANT
+        elif is_pure(t, node) and (nodes[node, USES] or nodes[node, FLAGS] & KEPT):
+            first, last = nodes[node, FIRST_INPUT], nodes[node, FIRST_INPUT] + nodes[node, INPUTS]
+            edge = first
+            while edge < last and _CONSTANT <= kinds[t.edges[edge, SOURCE]] <= _FOLDABLE:
+                edge += 1
+            dtype = output_type(t, node, 0)
+            if edge == last and last > first and t.forms[nodes[node, FORM], OUTPUT_COUNT] > 0:
+                kinds[node] = _FOLDABLE
+            elif dtype == _INT32 or dtype == _INT64 or dtype == _BOOL:  # noqa: SIM109
+                kinds[node] = _INTEGRAL
+
+
+def _rows_of(graph: Graph, kind: int, exclude: tuple[str, ...]) -> Array:
+    order = graph.order
+    kinds = np.zeros(len(graph.tables.nodes), np.int32)
+    classify(graph.tables, order, kinds)
+    rows: Array = order[kinds[order] == kind]
+    if exclude:
+        rows = rows[np.array([n.op not in exclude and n.name not in exclude for n in map(graph.node, rows)], bool)]
+    return rows
+
+
+def _widening_rows(graph: Graph) -> list[int]:
+    """The nodes that turn compactly stored weights into float32. Small ones would fit in the allowance for growth."""
+    rows = []
+    for node in graph.nodes("Cast", "Dequantize"):
+        if node.attrs.get("SrcT", node.attrs.get("T")) in _NARROW and node.output.dtype is DType.float32:
+            tensor = node.inputs[0].tensor if node.inputs else None
+            if tensor is not None and min(tensor.size, tensor.stored_bytes) >= _FEW:
+                rows.append(node.row)
+    return rows
+
+
+def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
+    # Users come first, so that a chain of shape arithmetic goes at once with its end.
+    for group in reversed(graph.alike(_rows_of(graph, _INTEGRAL, options.exclude))):
+        _fold_known(graph, group)
+    rows = _rows_of(graph, _FOLDABLE, options.exclude)
+    if len(rows):
+        spared = np.zeros(len(graph.tables.nodes), bool)
+        spared[_widening_rows(graph) if options.max_growth <= Options.max_growth else []] = True
+        if item.target in ("onnx", "tflite"):  # the converters read how to quantize a weight from these
+            spared[graph.rows(*(op for op in graph.op_counts() if op.startswith(_QUANTIZERS)), "")] = True
+        for node, tensors in Cone(graph, rows[~spared[rows]]).worthwhile(options.max_growth):
+            build = graph.builder(node)
+            constants = [None if tensor is None else build.constant(tensor) for tensor in tensors]
+            graph.replace(node, constants, rule="evaluate")
+            build.discard()
+
+
+def _fold_known(graph: Graph, group: Array) -> None:
+    """Replace outputs whose elements inference knows, such as the shape of a tensor that is not itself constant."""
+    first = graph.node(group[0])
+    arrays = [value.fact.numpy() for value in first.outputs]
+    if all(array is None for array in arrays):
+        return
+    nodes = [node for node in map(graph.node, group) if node.is_alive and node.use_count]
+    shared: Value | None = None
+    for node in nodes:
+        if node.op == "Identity" and not node.inputs[0].node.is_pure and node.control_users:
+            continue  # it is a branch's pivot, and would have to stay beside the constant
+        if len(arrays) > 1:
+            _fold_some_outputs(graph, node, arrays)
+        elif node.is_alive and not (
+            shared and shared.node.is_alive and graph.replace(node, shared, rule="known_value")
+        ):
+            build = graph.builder(node)
+            if graph.replace(node, build.constant(arrays[0]), rule="known_value") and not node.is_guarded:
+                shared = node.output
+            build.discard()
+
+
+def _fold_some_outputs(graph: Graph, node: Node, arrays: list[Array | None]) -> None:
+    build, outputs = graph.builder(node), node.outputs
+    used = [value for value in outputs if value.is_fetched or value.users]
+    if all(arrays[value.port] is not None for value in used):
+        constants = [build.constant(arrays[value.port]) if value in used else None for value in outputs]
+        graph.replace(node, constants, rule="known_value")
+    else:
+        for value in used:
+            if arrays[value.port] is not None and value.users:
+                with graph.rewrite("known_value", node) as allowed:
+                    if allowed:
+                        # The copy stands for this one output, so that the editor can hand on what it waits for.
+                        copy = build.Identity(value)
+                        graph.reroute(value, copy, same_values=True)
+                        graph.replace(copy.node, build.constant(arrays[value.port]))
+    build.discard()

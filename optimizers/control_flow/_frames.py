@@ -1,0 +1,217 @@
+"""Simplifies loops that are made of Enter, Merge, Switch, NextIteration and Exit."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from optihost import Function, Graph, Node, Value
+
+from ..functions._calls import SMALL_CONSTANT
+from ._flow import SILENT, Flow
+
+
+class Variable(NamedTuple):
+    enter: Node
+    merge: Node
+    switch: Node
+    advance: Node
+    """Its NextIteration."""
+
+    @property
+    def current(self) -> Value:
+        """What the body sees."""
+        return Value(self.switch, 1)
+
+    @property
+    def exits(self) -> list[Node]:
+        return Value(self.switch, 0).users
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it carries its value and nothing else: no name that must stay, and no order of effects."""
+        inner = (self.merge, self.switch, self.advance)
+        if self.enter.is_preserved or any(node.is_preserved or node.control_inputs for node in inner):
+            return False
+        return not (self.enter.control_users or self.advance.control_users)
+
+    @property
+    def pivot(self) -> Node | None:
+        """A node that runs in just those iterations in which the body does."""
+        return next((n for n in self.current.users if n.op == "Identity" and n.control_users and _is_copy(n)), None)
+
+
+def simplify_frames(graph: Graph) -> None:
+    """Remove idle control edges, then equal and invariant variables, then the Enters of constants."""
+    flow = Flow(graph)
+    conditions, constants = graph.nodes("LoopCond"), dict[tuple[Function | None, str], list[Node]]()
+    for enter in graph.nodes("Enter"):
+        if not enter.is_opaque and enter.attrs["is_constant"]:
+            constants.setdefault((enter.function, enter.attrs["frame_name"]), []).append(enter)
+    flow.drop_idle_controls()
+    for condition in conditions:
+        variables = _variables(condition)
+        if not variables:
+            continue
+        entering = constants.get((condition.function, variables[0].enter.attrs["frame_name"]), [])
+        if not (_may_simplify(variables, entering) and all(_is_usual(each, condition, flow) for each in variables)):
+            continue
+        variables = _merge_equal(graph, variables)
+        invariant = [v for v in variables if _origin(v.advance.inputs[0]) == v.current]
+        # Waiting for a variable that the condition reads makes nothing run that did not have to.
+        tested = _tested(condition)
+        leaders = [v for v in variables if v.merge in tested and v not in invariant]
+        if not leaders:
+            continue
+        leader = next((v for v in leaders if v.pivot), leaders[0])
+        for variable in invariant:
+            if variable.is_free and _make_constant(graph, variable, leader):
+                entering.append(variable.enter)
+        for enter in entering:
+            if enter.is_alive and (enter.use_count or enter.control_users):
+                _pull_in(graph, enter, leader, flow)
+
+
+def _variables(condition: Node) -> list[Variable]:
+    """The variables of a loop, or none unless each has its four nodes to itself."""
+    variables = []
+    for switch in condition.users:
+        merge = switch.inputs[0].node
+        inputs = merge.inputs
+        sources = {value.node.op: value.node for value in inputs}
+        if (switch.op, merge.op, len(inputs)) != ("Switch", "Merge", 2) or sources.keys() != {"Enter", "NextIteration"}:
+            return []
+        variable = Variable(sources["Enter"], merge, switch, sources["NextIteration"])
+        if switch.is_opaque or merge.is_opaque or variable.enter.is_opaque or variable.advance.is_opaque:
+            return []
+        variables.append(variable)
+    return variables if len({variable.merge.row for variable in variables}) == len(variables) else []
+
+
+def _may_simplify(variables: list[Variable], entering: list[Node]) -> bool:
+    """Whether a constant enters, a variable never changes, or two start alike and take steps of one op."""
+    kinds = set()
+    for variable in variables:
+        step = _origin(variable.advance.inputs[0])
+        if step.node.row == variable.switch.row:
+            return True
+        kinds.add((variable.enter.inputs[0].node.row, step.node.op))
+    return len(kinds) < len(variables) or any(enter.inputs[0].tensor is not None for enter in entering)
+
+
+def _is_usual(variable: Variable, condition: Node, flow: Flow) -> bool:
+    enter, merge, _, advance = variable
+    if Value(merge, 1).users or enter.users != [merge] or advance.users != [merge] or enter.attrs["is_constant"]:
+        return False
+    if any(node.op != "Exit" or node.is_opaque or node.control_inputs for node in variable.exits):
+        return False
+    return flow.context(merge) == flow.context(condition)
+
+
+def _is_copy(node: Node) -> bool:
+    return node.op == "Identity" and node.is_pure and not node.control_inputs
+
+
+def _origin(value: Value) -> Value:
+    while _is_copy(value.node):
+        value = value.node.inputs[0]
+    return value
+
+
+def _tested(condition: Node) -> set[Node]:
+    """What a loop's condition is computed from in one iteration."""
+    found, pending = {condition}, [condition]
+    while pending:
+        for value in pending.pop().inputs:
+            if value.node not in found:
+                found.add(value.node)
+                if value.node.op not in ("Merge", "Enter"):
+                    pending.append(value.node)
+    return found
+
+
+def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
+    """Keep one of the variables that start equal and take the same step, such as a loop's counter and its time."""
+    firsts: dict[Hashable, Variable] = {}
+    kept = []
+    for variable in sorted(variables, key=lambda variable: not variable.merge.control_users):
+        step = _origin(variable.advance.inputs[0])
+        if not (step.node.is_pure and variable.is_free):
+            kept.append(variable)
+            continue
+        current = variable.current
+        operands = tuple([None if (v := _origin(value)) == current else v for value in step.node.inputs])
+        start = (*variable.enter.inputs, *variable.enter.control_inputs)
+        key = (start, step.node.op, step.port, step.node.tensor, operands, *step.node.control_inputs)
+        first = firsts.setdefault(key, variable)
+        is_twin = first != variable and _origin(first.advance.inputs[0]).node.attrs == step.node.attrs
+        if not is_twin or variable.merge.control_users or variable.switch.control_users:
+            kept.append(variable)
+            continue
+        with graph.rewrite("equal_variable", variable.merge) as allowed:
+            if not allowed:
+                kept.append(variable)
+                continue
+            for node in variable.exits:
+                if first.exits:
+                    _become_copy(graph, node, first.exits[0].output, [])
+                else:
+                    graph.update(node, inputs=[Value(first.switch, 0)], same_values=True)
+            graph.reroute(variable.merge.output, first.merge.output, same_values=True)
+            graph.reroute(variable.current, first.current, same_values=True)
+            graph.delete(list(variable))
+    return kept
+
+
+def _become_copy(graph: Graph, node: Node, value: Value, after: list[Node]) -> None:
+    attrs = dict.fromkeys(node.attrs) | {"T": node.output.dtype}
+    graph.update(node, op="Identity", inputs=[value], control_inputs=after, attrs=attrs, same_values=True)
+
+
+def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
+    """A variable that never changes needs only its Enter. Its other nodes go, or turn into copies to be bypassed."""
+    enter, merge, switch, advance = variable
+    with graph.rewrite("invariant_variable", merge) as allowed:
+        if allowed:
+            build = graph.builder(leader.switch)
+            for node in variable.exits:
+                end = leader.exits[0] if leader.exits else build.Exit(Value(leader.switch, 0)).node
+                _become_copy(graph, node, enter.inputs[0], [end, *enter.control_inputs])
+            pivot = leader.pivot or build.Identity(leader.current).node
+            graph.reroute(
+                variable.current, graph.builder(switch).Identity(enter.output, after=[pivot]), same_values=True
+            )
+            # Without the mark that its While left, it can merge with another Enter of the same value.
+            graph.update(enter, attrs={"is_constant": True, "_has_manual_control_dependencies": None}, same_values=True)
+            unused = [advance]
+            for node, awaited in ((switch, switch.inputs[1].node), (merge, leader.merge)):
+                if node.control_users or any(user not in unused for user in node.users):
+                    _become_copy(graph, node, enter.output, [awaited])
+                else:
+                    unused.append(node)
+            graph.delete(unused)
+    return allowed
+
+
+def _pull_in(graph: Graph, enter: Node, leader: Variable, flow: Flow) -> None:
+    """Put a constant in the place of its Enter, where folding can reach it."""
+    source = enter.inputs[0]
+    tensor = source.tensor
+    if tensor is None or enter.is_preserved or source.node.placement != enter.placement:
+        return
+    if tensor.stored_bytes > SMALL_CONSTANT and (source.node.use_count > 1 or source.node.control_users):
+        return
+    if flow.loudness(enter) != SILENT or not flow.implies(flow.context(leader.merge), flow.context(enter)):
+        return
+    # Under the same control input as the body's own constants, it can merge with them.
+    body = flow.context(leader.current)
+    users = (*enter.users, *enter.control_users)
+    in_body = all(flow.knows(user) and flow.implies(flow.context(user), body) for user in users)
+    graph.update(
+        enter,
+        op="Const",
+        inputs=[],
+        control_inputs=[(leader.pivot if in_body else None) or leader.merge],
+        attrs=dict.fromkeys(enter.attrs) | {"dtype": tensor.dtype},
+        tensor=tensor,
+        rule="entering_constant",
+        same_values=True,
+    )

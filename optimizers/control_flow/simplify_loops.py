@@ -1,0 +1,137 @@
+"""Move constants into the loops that use them, and remove the loop variables that nothing needs.
+
+A large constant moves only if it is then stored once. A While keeps its first two variables, the counter and the
+limit, which converters and gradients rely on, unless the target is TensorFlow and the model will not be trained.
+A loop of Enter, Merge and Switch nodes also loses the variables that never change or that equal another, and the
+control edges that order nothing.
+
+Before:
+    x = Placeholder(dtype=float32)
+    loop = StatelessWhile(x, float32[]{2.0}, x, cond=&small, body=&step)
+    y = Neg(loop)
+    def small(a: float32, factor: float32, unused: float32):
+        r = Less(a, float32[]{100.0})
+        return r
+    def step(a: float32, factor: float32, unused: float32):
+        r = Mul(a, factor)
+        s = Sin(unused)
+        return r, factor, s
+After:
+    x = Placeholder(dtype=float32)
+    loop = StatelessWhile(x, cond=&small, body=&step)
+    y = Neg(loop)
+    def small(a: float32):
+        r = Less(a, float32[]{100.0})
+        return r
+    def step(a: float32):
+        r = Mul(a, float32[]{2.0})
+        return r
+"""
+
+from optihost import DType, Function, Graph, Item, Node, Value
+
+from ..functions._calls import SMALL_CONSTANT, WHILES, callees, callers_first, users_by_function
+from ..functions._trimming import Needs, families, trim_call, used_results
+from ..schedule import scheduled
+from ._frames import simplify_frames
+
+optihost_describe = scheduled(__name__)
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    # A v1 loop's gradient is built from a record of its nodes, and tf2onnx recognises recurrent cells by their Enters.
+    if len(graph.rows("LoopCond")) and not item.trainable and item.target != "onnx":
+        simplify_frames(graph)
+    if not len(graph.rows(*WHILES)):
+        return
+    names, recursive = callers_first(graph.functions.calls())
+    found = [
+        family
+        for family in families(graph, users_by_function(graph), names)
+        if all(call.op in WHILES for call in family.callers)
+        and not any(function.name in recursive for function in family.functions)
+    ]
+    nodes = {function: function.nodes() for family in found for function in family.functions}
+    for functions, loops in found:
+        conditions, bodies = (list(dict.fromkeys(callees(loop)[side] for loop in loops)) for side in (0, 1))
+        if len(conditions) + len(bodies) == len(functions):
+            fixed = used_results(loops) | _conventional(loops[0], item)
+            _move_constants(graph, loops, conditions, bodies, fixed)
+            needs = [Needs(function, [n for n in nodes[function] if n.is_alive]) for function in conditions + bodies]
+            _remove_variables(graph, loops, needs[: len(conditions)], needs[len(conditions) :], fixed)
+
+
+def _conventional(loop: Node, item: Item) -> set[int]:
+    """The positions of the counter and the limit that tf.while_loop puts first."""
+    has_both = [value.dtype in (DType.int32, DType.int64) for value in loop.inputs[:2]] == [True, True]
+    return {0, 1} if has_both and (item.trainable or item.target != "tensorflow") else set()
+
+
+def _carriers(argument: Value, result: Node) -> list[Node] | None:
+    """The nodes that hand an argument on to the next iteration, or None if the body returns something else."""
+    carriers = [result]
+    while (value := carriers[-1].inputs[0]) != argument:
+        if value.node.op != "Identity" or not value.node.is_pure:
+            return None
+        carriers.append(value.node)
+    return carriers
+
+
+def _move_constants(
+    graph: Graph, loops: list[Node], conditions: list[Function], bodies: list[Function], fixed: set[int]
+) -> None:
+    results = [body.result_nodes for body in bodies]
+    columns = zip(*(function.arguments for function in bodies + conditions), strict=True)
+    for index, starts in enumerate(zip(*(loop.inputs for loop in loops), strict=True)):
+        arguments, tensor = next(columns), starts[0].tensor
+        if tensor is None or any(start.tensor != tensor for start in starts[1:]):
+            continue
+        paths = [_carriers(argument, ends[index]) for argument, ends in zip(arguments, results, strict=False)]
+        if not all(paths) or any(argument.node.is_opaque for argument in arguments):
+            continue
+        carriers = {node for path in paths for node in path or ()}
+        readers = {value: found for value in arguments if (found := [n for n in value.users if n not in carriers])}
+        if index in fixed and all(value.node.function in conditions for value in readers):
+            continue  # a loop's limit: it would be stored twice, and nothing would fold
+        if tensor.stored_bytes > SMALL_CONSTANT:
+            # The variable, and with it the constant outside, must be sure to go.
+            is_needed = index in fixed or any(value.node.control_users for value in arguments)
+            is_needed |= any(node.use_count > 1 or node.control_users for node in carriers)
+            is_needed |= any(start.node.use_count > starts.count(start) or start.node.placement for start in starts)
+            if is_needed or len(readers) > 1:
+                continue
+        for argument, found in readers.items():
+            with graph.rewrite("invariant_constant", loops[0]) as allowed:
+                if allowed:
+                    constant = graph.builder(argument.node).constant(tensor)
+                    for node in found:
+                        inputs = [constant if value == argument else value for value in node.inputs]
+                        graph.update(node, inputs=inputs, same_values=True)
+
+
+def _remove_variables(
+    graph: Graph, loops: list[Node], conditions: list[Needs], bodies: list[Needs], fixed: set[int]
+) -> None:
+    for need in conditions:
+        need.add(value.node for value in need.function.results)
+    used = fixed.union(*(need.arguments for need in conditions + bodies), *(need.results for need in bodies))
+    pending, results = sorted(used) or [0], [need.function.results for need in bodies]
+    used.update(pending)
+    count = len(results[0])
+    while pending and count:
+        index = pending.pop()
+        for need, returned in zip(bodies, results, strict=True):
+            fresh = set(need.add([returned[index].node])) - used
+            used |= fresh
+            pending += fresh
+    unused = set(range(count)) - used
+    if not unused:
+        return
+    with graph.rewrite("unused_variable", loops[0]) as allowed:
+        if allowed:
+            for need in conditions:
+                need.trim(unused, ())
+            for need in bodies:
+                need.trim(unused, unused)
+            for loop in loops:
+                trim_call(loop, unused, unused, count)

@@ -1,0 +1,31 @@
+"""Fuse ResizeBilinear, MirrorPad and Conv2D into one op, where the batch is known to be 1.
+
+Before:
+    x = Placeholder(dtype=float32, shape=<1, 4, 4, 1>)
+    w = Placeholder(dtype=float32, shape=<3, 3, 1, 2>)
+    r = ResizeBilinear(x, int32[2]{8, 8})
+    p = MirrorPad(r, int32[4, 2]{0, 0, 1, 1, 1, 1, 0, 0}, mode="REFLECT")
+    y = Conv2D(p, w, strides=[1, 1, 1, 1], padding="VALID")
+After:
+    x = Placeholder(dtype=float32, shape=<1, 4, 4, 1>)
+    w = Placeholder(dtype=float32, shape=<3, 3, 1, 2>)
+    pads = Const(int32[4, 2]{0, 0, 1, 1, 1, 1, 0, 0})
+    y = FusedResizeAndPadConv2D(x, int32[2]{8, 8}, pads, w, mode="REFLECT", strides=[1, 1, 1, 1], padding="VALID")
+"""
+
+from optihost import Builder, Item, Node, Value
+from optihost.patterns import const, op, rule, rules, var
+
+from ..schedule import scheduled
+from ._image_fusion import RESIZED, fuse
+
+
+@rule(op.Conv2D(op.MirrorPad(RESIZED, const._).named("pad"), var._))
+def resize_pad_and_conv(build: Builder, item: Item, root: Node, x: Value, resize: Node, pad: Node) -> Value | None:
+    return fuse(build, item, root, x, resize, pad)
+
+
+optihost_describe = scheduled(__name__, default=False)
+
+
+optihost_optimize = rules(resize_pad_and_conv)

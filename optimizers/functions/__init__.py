@@ -1,0 +1,1 @@
+"""Optimizers of the function library and of calls."""

@@ -1,0 +1,1 @@
+"""Optimizers of the ops that only move data: concats, slices and transposes."""

@@ -1,0 +1,191 @@
+"""Remove, merge and move transposes, and let a matrix product do them with its flags.
+
+A transpose moves through elementwise ops, pads and concats only where that leaves fewer nodes. It passes
+functions such as Tanh only with `--fast-math`, because their last bit depends on where an element stands.
+
+Before:
+    x = Placeholder(dtype=float32, shape=<?, 8, 8, 3>)
+    first = Transpose(x, [0, 3, 1, 2])
+    active = Relu(first)
+    last = Transpose(active, [0, 2, 3, 1])
+    y = Softmax(last)
+After:
+    x = Placeholder(dtype=float32, shape=<?, 8, 8, 3>)
+    active = Relu(x)
+    y = Softmax(active)
+"""
+
+import re
+from typing import Any
+
+from optihost import Builder, DType, Graph, Item, Node, Value
+from optihost.patterns import op, rule, rules, var
+
+from ..algebra._operands import is_plain, is_private
+from ..schedule import scheduled
+from ._transposed_regions import compose, invert, is_identity, move_transposes, permutation
+
+_TRANSPOSES = ("Transpose", "ConjugateTranspose")
+_BATCHED = ("BatchMatMul", "BatchMatMulV2")
+_EQUATION = re.compile(r"[a-zA-Z]*(,[a-zA-Z]*)?->[a-zA-Z]*")
+transpose = op(*_TRANSPOSES)
+_inner = transpose(var.x, var._).shared().named("inner")
+
+
+optihost_describe = scheduled(__name__)
+
+
+def _is_complex(value: Value) -> bool:
+    return value.dtype in (DType.complex64, DType.complex128)
+
+
+def _conjugates(node: Node) -> bool:
+    return node.op == "ConjugateTranspose" and _is_complex(node.output)
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether a transpose moves only axes of size 1, and so leaves the elements where they are."""
+    perm, shape = permutation(node), node.inputs[0].shape
+    if perm is None or shape is None or len(shape) != len(perm) or _conjugates(node):
+        return False
+    moved = [axis for axis in perm if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+@rule(transpose(var.x, var._), local=True)
+def identity_transpose(root: Node, x: Value) -> Value | None:
+    perm, shape = permutation(root), x.shape
+    if perm is None or shape is None or not _keeps_order(root):
+        return None
+    return x if all(shape[axis] == 1 == shape[place] for place, axis in enumerate(perm) if place != axis) else None
+
+
+@rule(transpose(_inner, var.order))
+def merge_transposes(build: Builder, root: Node, inner: Node, x: Value, order: Value) -> Value | None:
+    first, second = permutation(inner), permutation(root)
+    if first is None or second is None or len(first) != len(second):
+        return None
+    perm = compose(first, second)
+    if _conjugates(root) != _conjugates(inner):
+        return build.ConjugateTranspose(x, list(perm)) if is_private(inner) else None
+    if is_identity(perm) and x.fact.rank == len(perm):
+        return x
+    # Where the first one stays, the second only trades its constant for another.
+    goes = not inner.is_preserved and all(user.op in _TRANSPOSES for user in inner.users)
+    return build.Transpose(x, list(perm)) if goes or order.node.use_count == 1 else None
+
+
+@rule(transpose(op.Conj(var.x), var._).named("inner") | op.Conj(transpose(var.x, var._).named("inner")))
+def conjugate_transpose(build: Builder, item: Item, inner: Node, x: Value) -> Node | None:
+    if item.target in ("onnx", "tflite") or not _is_complex(x):
+        return None
+    return build.node("Transpose" if _conjugates(inner) else "ConjugateTranspose", x, inner.inputs[1])
+
+
+@rule(op.Reshape(_inner, var.shape))
+def reshape_of_transpose(build: Builder, root: Node, inner: Node, x: Value, shape: Value) -> Node | None:
+    return build.copy(root, [x, shape]) if _keeps_order(inner) else None
+
+
+@rule(transpose(op("Reshape", "ExpandDims", "Squeeze")(...).named("reshape"), var._))
+def transpose_of_reshape(build: Builder, root: Node, reshape: Node) -> Value | None:
+    shape = root.output.shape
+    if shape is None or not _keeps_order(root):
+        return None
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    if sizes.count(-1) > 1 or 0 in sizes or max(sizes, default=0) >= 2**31:
+        return None
+    # The old shape may have been a check on the number of elements, which a -1 would give up.
+    if reshape.op == "Reshape" and -1 in sizes and reshape.inputs[1].constant is None:
+        return None
+    return build.Reshape(reshape.inputs[0], sizes)
+
+
+def _flags(product: Node) -> tuple[str, str]:
+    return ("adj_x", "adj_y") if product.op in _BATCHED else ("transpose_a", "transpose_b")
+
+
+def _is_flag(node: Node, product: Node) -> bool:
+    """Whether a transpose does what a flag of this product does. Those of a batched product also conjugate."""
+    perm = permutation(node)
+    if perm is None or len(perm) < 2 or perm != (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2):
+        return False
+    if product.op in _BATCHED:
+        return node.inputs[0].fact.rank == len(perm) and _conjugates(node) == _is_complex(node.output)
+    return len(perm) == 2 and not _conjugates(node)
+
+
+_product = op("MatMul", *_BATCHED)
+
+
+@rule(_product(_inner, var._) | _product(var._, _inner))
+def transposed_factor(build: Builder, root: Node, inner: Node, x: Value) -> Node | None:
+    if not _is_flag(inner, root):
+        return None
+    flags: dict[str, Any] = {}
+    for flag, factor in zip(_flags(root), root.inputs, strict=True):
+        flags[flag] = root.attrs[flag] != (factor.node == inner)
+    return build.copy(root, [x if factor.node == inner else factor for factor in root.inputs], **flags)
+
+
+@rule(transpose(_product(var.a, var.b).named("product"), var._))
+def transposed_product(build: Builder, root: Node, item: Item, product: Node, a: Value, b: Value) -> Node | None:
+    """Weights stay on the right, where converters and kernels look for them. TFLite has no flag for the left."""
+    if not _is_flag(root, product) or b.tensor is not None or item.target == "tflite":
+        return None
+    left, right = _flags(product)
+    flags: dict[str, Any] = {left: not product.attrs[right], right: not product.attrs[left]}
+    return build.copy(product, [b, a], **flags)
+
+
+def _is_explicit_einsum(node: Node) -> bool:
+    return is_plain(node, "Einsum") and bool(_EQUATION.fullmatch(str(node.attrs.get("equation"))))
+
+
+def _relabelled(einsum: Node, position: int, perm: tuple[int, ...]) -> str | None:
+    """An Einsum's equation with the labels of an operand, or of the result, in another order."""
+    terms = re.split(",|->", einsum.attrs["equation"]) if _is_explicit_einsum(einsum) else []
+    if len(terms) != len(einsum.inputs) + 1 or len(terms[position]) != len(perm):
+        return None
+    terms[position] = "".join(terms[position][axis] for axis in perm)
+    return f"{','.join(terms[:-1])}->{terms[-1]}"
+
+
+@rule(op.Einsum(_inner, ...) | op.Einsum(var._, _inner))
+def transposed_einsum_operand(build: Builder, root: Node, item: Item, inner: Node, x: Value) -> Node | None:
+    inputs, perm = root.inputs, permutation(inner)
+    if perm is None or _conjugates(inner) or item.target == "tflite":
+        return None
+    position = inputs.index(inner.output)
+    inputs[position] = x
+    equation = _relabelled(root, position, invert(perm))
+    return None if equation is None else build.copy(root, inputs, equation=equation)
+
+
+@rule(transpose(op.Einsum(...).named("einsum"), var._))
+def transposed_einsum(build: Builder, root: Node, item: Item, einsum: Node) -> Node | None:
+    perm = permutation(root)
+    equation = None if perm is None or _conjugates(root) or item.target == "tflite" else _relabelled(einsum, -1, perm)
+    return None if equation is None else build.copy(einsum, einsum.inputs, equation=equation)
+
+
+_apply_rules = rules(
+    identity_transpose,
+    merge_transposes,
+    conjugate_transpose,
+    reshape_of_transpose,
+    transpose_of_reshape,
+    transposed_factor,
+    transposed_product,
+    transposed_einsum_operand,
+    transposed_einsum,
+)
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    if len(graph.rows(*_TRANSPOSES)):
+        _apply_rules(graph, item, None)
+        if move_transposes(
+            graph, lambda node: item.target != "tflite" and _is_explicit_einsum(node), exact=not item.fast_math
+        ):
+            _apply_rules(graph, item, None)

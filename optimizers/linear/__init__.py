@@ -1,0 +1,1 @@
+"""Optimizers of convolutions and matrix products."""

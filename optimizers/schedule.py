@@ -1,0 +1,100 @@
+"""When each built-in optimizer runs, and why there.
+
+Within a phase, a lower number goes first. The numbers are released, because plugins place themselves between them: add
+to the list, and do not renumber it. A name is that of a module, with its folder.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from optihost import Optimizer, Phase
+
+SCHEDULE: dict[Phase, dict[str, int]] = {
+    Phase.PREPARE: {
+        # The cut comes first, so that nothing else spends time on what lies beyond it.
+        "edits.strip_unused_nodes": 2,
+        # Nodes on different devices cannot merge, so the devices go before anything is simplified.
+        "cleanup.clear_devices": 10,
+        # Bypassing a node moves its control edges, so those are removed after it.
+        "edits.remove_nodes": 20,
+        "edits.remove_control_dependencies": 22,
+    },
+    Phase.SIMPLIFY: {
+        # The compiled cleanups are the cheapest passes, and every node that they remove is one that the others skip.
+        "cleanup.prune": 10,
+        "cleanup.strip_debug": 12,
+        # An Identity can go once its control edges have, and duplicates show once the Identities are gone.
+        "cleanup.remove_controls": 15,
+        "cleanup.remove_identities": 20,
+        "cleanup.merge_duplicates": 30,
+        # A simplified predicate may decide a branch, and the branch that is taken becomes a call to inline.
+        "algebra.simplify_logic": 35,
+        "control_flow.fold_branches": 40,
+        "functions.inline_functions": 42,
+        # Only the functions and loops that inlining leaves are worth trimming.
+        "functions.trim_functions": 44,
+        "control_flow.simplify_loops": 46,
+        # Known sizes become constants, and the identities below match only constants that are already folded.
+        "constants.simplify_shapes": 49,
+        "constants.fold_constants": 50,
+        "algebra.simplify_arithmetic": 60,
+        "algebra.simplify_casts": 62,
+        # Transposes are moved before concats and slices are simplified, because they stand between such pairs.
+        "layout.simplify_transposes": 63,
+        "layout.simplify_concats": 64,
+        "layout.simplify_slices": 65,
+        # The exact identities have had the first choice.
+        "algebra.fast_math": 68,
+        # A convolution must stand bare before anything is folded into it. These touch the weights, so they come last.
+        "linear.flatten_atrous": 70,
+        "linear.absorb_padding": 72,
+        # A whole batch norm is recognised before its multiply and its add can be taken one by one.
+        "linear.fold_batch_norms": 74,
+        "linear.fold_affine": 76,
+    },
+    Phase.LOWER: {
+        # A fused op may hold a GELU, which each converter then wants in its own spelling.
+        "targets.unfuse_ops": 10,
+        "targets.lower_for_onnx": 20,
+        "targets.lower_for_tflite": 20,
+        # Strides and weight layouts are settled while the ops are plain, since no rule looks into a fused op.
+        "linear.hoist_strides": 40,
+        "linear.tune_products": 50,
+        "linear.fuse_activations": 60,
+        # Functions are compared once their bodies no longer change.
+        "functions.merge_functions": 900,
+    },
+    Phase.FINISH: {
+        # The longest chain is tried before its parts.
+        "edits.fuse_resize_pad_and_conv": 800,
+        "edits.fuse_resize_and_conv": 802,
+        "edits.fuse_pad_and_conv": 804,
+        # Weights lose digits only after all folding, which would otherwise widen them again.
+        "weights.round_weights": 890,
+        # These two must see the graph as the other optimizers leave it.
+        "targets.check_target": 900,
+        "targets.grappler": 900,
+        # The narrowest storage chooses first, and float16 takes the weights that are left.
+        "weights.int8_weights": 900,
+        "weights.quantize_weights": 910,
+        "weights.float16_weights": 920,
+        # From here on the graph is only respelled. New nodes come first, so that the later edits reach them too.
+        "edits.insert_logging": 950,
+        "edits.backport_concatv2": 960,
+        # Defaults are known only for an op's own name, and the user's edits of attributes must not be undone by them.
+        "edits.add_default_attributes": 970,
+        "edits.rename_op": 972,
+        "edits.rename_attribute": 974,
+        "edits.remove_attribute": 976,
+        "edits.set_device": 980,
+        # Every message before this one can still name a node as the user knows it.
+        "edits.obfuscate_names": 990,
+    },
+}
+
+
+def scheduled(module: str, **description: Any) -> Callable[[], Optimizer]:
+    """The `optihost_describe` hook for a built-in optimizer's module. The keywords are other fields of `Optimizer`."""
+    name = ".".join(module.split(".")[-2:])
+    [(phase, order)] = [(phase, orders[name]) for phase, orders in SCHEDULE.items() if name in orders]
+    return lambda: Optimizer(phase=phase, order=order, **description)

@@ -1,0 +1,1 @@
+"""Optimizers that write the forms that one reader needs."""

@@ -1,0 +1,74 @@
+"""Write the ops that tf2onnx lacks with ones that it has. Erfc, which a GELU uses, becomes 1 - Erf.
+
+Loops and branches stay functional when tf2onnx loads them, and no two loops share a body or a new tensor list,
+because tf2onnx rewrites those in place.
+
+Before:
+    x = Placeholder(dtype=float32)
+    y = Erfc(x)
+After:
+    x = Placeholder(dtype=float32)
+    erf = Erf(x)
+    y = Sub(1.0, erf)
+"""
+
+from optihost import Builder, Graph, Item, Value
+from optihost.patterns import op, rule, rules, var
+
+from ..schedule import scheduled
+from ._gelu import has_sound_erf
+
+optihost_describe = scheduled(__name__, targets=("onnx",), disables=("merge_functions",))
+
+
+@rule(op.Erfc(var.x.where(has_sound_erf)))
+def erfc(build: Builder, x: Value) -> Value:
+    return build.Sub(1.0, build.Erf(x))
+
+
+@rule(op.Expm1(var.x))
+def expm1(build: Builder, x: Value) -> Value:
+    return build.Sub(build.Exp(x), 1.0)
+
+
+@rule(op.Log1p(var.x))
+def log1p(build: Builder, x: Value) -> Value:
+    return build.Log(build.AddV2(x, 1.0))
+
+
+@rule(op.Inv(var.x))
+def inv(build: Builder, x: Value) -> Value:
+    return build.Reciprocal(x)
+
+
+@rule(op.Snapshot(var.x))
+def snapshot(x: Value) -> Value:
+    return x
+
+
+_apply_rules = rules(erfc, expm1, log1p, inv, snapshot)
+
+
+def _keep_functional(graph: Graph) -> None:
+    """tf2onnx runs Grappler first, which would turn these into Switch and Merge."""
+    for node in graph.nodes("While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase"):
+        if node.attrs.get("_lower_using_switch_merge"):
+            graph.update(node, attrs={"_lower_using_switch_merge": False}, rule="keep_functional", same_values=True)
+
+
+def _separate_lists(graph: Graph) -> None:
+    for made in graph.nodes("TensorListReserve"):
+        uses = [(user, index) for user in made.users for index, value in enumerate(user.inputs) if value.node == made]
+        for user, index in uses[1:] if not made.is_opaque else ():
+            with graph.rewrite("separate_lists", user) as allowed:
+                if allowed:
+                    build = graph.builder(made)
+                    twin = build.copy(made, made.inputs, after=made.control_inputs, _grappler_do_not_dedup=True)
+                    inputs = [*user.inputs[:index], twin.output, *user.inputs[index + 1 :]]
+                    graph.update(user, inputs=inputs, same_values=True)
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    _apply_rules(graph, item, None)
+    _keep_functional(graph)
+    _separate_lists(graph)

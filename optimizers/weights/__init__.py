@@ -1,0 +1,1 @@
+"""Lossy ways to store weights in less space. Each runs only when named."""

@@ -1,0 +1,54 @@
+"""Round each weight to one of a few evenly spaced values. The file keeps its size, and compresses far better.
+
+Flags: --set round_weights.minimum_size=4 --set round_weights.num_steps=2
+Before:
+    x = Placeholder(dtype=float32)
+    y = MatMul(x, float32[2, 2]{0, 1, 3, 4})
+After:
+    x = Placeholder(dtype=float32)
+    y = MatMul(x, float32[2, 2]{1, 1, 3, 3})
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from optihost import Array, Graph, Item
+
+from ..schedule import scheduled
+from ._survey import FLOAT32, Options, Survey
+
+
+@dataclass(frozen=True)
+class RoundingOptions(Options):
+    minimum_size: int = 16
+    """Tensors with fewer elements stay as they are."""
+    num_steps: int = 256
+    """How many distinct values each tensor may have."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.num_steps < 2**31:
+            raise ValueError("num_steps must be at least 1, and fit an int32")
+
+
+optihost_describe = scheduled(__name__, default=False, options=RoundingOptions)
+
+
+def optihost_optimize(graph: Graph, item: Item, options: RoundingOptions) -> None:
+    survey, count = Survey("round_weights", graph, item, options), options.num_steps
+    for node, array, low, high in survey:
+        width = np.float32(high - low) / np.float32(count)
+        if width < FLOAT32.tiny:
+            survey.out_of_range += 1
+        elif _has_more_values(array, count):
+            buckets = np.minimum(np.floor((array - np.float32(low)) / width), np.float32(count - 1))
+            rounded = np.float32(low) + width * (buckets + np.float32(0.5))
+            graph.update(node, tensor=rounded, rule="round_weights")
+            survey.changed += 1
+    survey.summarize(f"rounded to {count:,} values each")
+
+
+def _has_more_values(array: Array, count: int) -> bool:
+    """Masks, small tables and weights that are rounded already would lose accuracy for nothing."""
+    return len(np.unique(array.flat[: 4 * count])) > count or len(np.unique(array)) > count

@@ -1,0 +1,289 @@
+"""The manual is true: its examples run, its references are complete, and its links lead somewhere."""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+from support import ROOT, environment
+
+import optihost
+from optihost import hooks, kernels, patterns
+from optihost.cli import cli, config, flags
+from optihost.graph.functions import Library
+from optihost.ops.signatures import Signature
+from optihost.verification import Verification
+
+_FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def blocks(name, language=None):
+    return [(kind, code) for kind, code in _FENCE.findall(page(name)) if language in (None, kind)]
+
+
+def section(text, heading):
+    """What stands under a heading, up to the next one."""
+    found = re.search(rf"(?ms)^#+ {re.escape(heading)}\n(.*?)(?=^#|\Z)", _FENCE.sub("", text))
+    assert found, f"there is no heading {heading!r}"
+    return found[1]
+
+
+def spans(text):
+    return re.findall(r"`([^`]+)`", _FENCE.sub("", text))
+
+
+def words(text):
+    """The names and flags that a text sets as code."""
+    return {word for span in spans(text) for word in re.findall(r"[\w-]+", span)}
+
+
+def run(*arguments, status=0):
+    done = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done.output
+
+
+class Reader:
+    """Follows a page from top to bottom in an empty folder."""
+
+    def __init__(self):
+        self.names, self.site = {}, None
+
+    def python(self, code):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+            importlib.invalidate_caches()
+        else:
+            exec(code, self.names)
+
+    def sh(self, code):
+        for program, *arguments in map(shlex.split, code.splitlines()):
+            if program == "pip":
+                self.site = Path("site").resolve()
+                offline = ["--no-index", "--no-deps", "--no-build-isolation", "--target", self.site]
+                self._spawn("pip", *arguments, *offline)
+            elif self.site:  # only a new process sees what has been installed
+                self._spawn(program, *arguments)
+            elif program == "pytest":
+                tests = vars(importlib.import_module(Path(*arguments).stem))
+                assert [test() for name, test in tests.items() if name.startswith("test_")]
+            else:
+                assert program == "optihost"
+                run(*arguments)
+
+    def console(self, code):
+        """Commands that fail, each with its output, in which "..." is anything."""
+        for command, shown in re.findall(r"(?ms)^\$ optihost (.*?)\n(.*?)(?=^\$ |\Z)", code):
+            output = run(*shlex.split(command), status=1)
+            assert re.fullmatch(".*".join(map(re.escape, shown.strip().split("..."))), output.strip(), re.S), output
+
+    def _spawn(self, *command):
+        env = environment(PYTHONPATH=str(self.site))
+        done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, env=env)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["plugins.md", "hooks.md", "api.md", "cli.md"])
+def test_the_examples_run(name, folder):
+    reader = Reader()
+    steps = [(kind, code) for kind, code in blocks(name) if kind in ("python", "sh", "console")]
+    assert steps
+    for kind, code in steps:
+        getattr(reader, kind)(code)
+
+
+def test_the_guides_first_plugin_does_what_it_says(folder):
+    Reader().python(blocks("plugins.md", "python")[0][1])
+    run("demo", "--original", "model.pb")
+    counts = optihost.optimize("model.pb", passes=[], plugins=["old_add.py"]).graph.op_counts()
+    assert "AddV2" not in counts
+    assert counts["Add"] == optihost.Graph.load("model.pb").op_counts()["AddV2"]
+
+
+@pytest.mark.parametrize("file", ["fuse_swish.py", "collapse_relus.py"])
+def test_the_guide_shows_the_examples_as_they_are(file):
+    assert ("python", f"# {file}\n{(ROOT / 'examples' / file).read_text()}") in blocks("plugins.md")
+
+
+# The command line
+
+
+def spellings(parameters):
+    """Each flag's spellings, but for those that only have dashes in place of underscores."""
+    options = [each.opts for each in parameters if isinstance(each, click.Option)]
+    spelled = {flag for opts in options for flag in opts}
+    return spelled - {flag.replace("_", "-") for flag in spelled if "_" in flag}
+
+
+def shown_flags(text):
+    return {word for word in words(text) if re.match("--?[a-z]", word)}
+
+
+PIPELINE_FLAGS = spellings(click.command()(flags.pipeline_flags(lambda: None)).params)
+
+
+def test_the_pipeline_flags_are_those_on_the_page():
+    assert shown_flags(section(page("cli.md"), "Pipeline flags")) == PIPELINE_FLAGS
+
+
+def test_the_commands_and_their_flags_are_those_on_the_page():
+    rows = dict(re.findall(r"(?m)^\| `(\w+)(.*)", section(page("cli.md"), "Commands")))
+    context = click.Context(cli)
+    assert sorted(rows) == sorted(cli.list_commands(context))
+    for name, row in rows.items():
+        actual = spellings(cli.get_command(context, name).params)
+        assert shown_flags(f"`{name}{row}") == actual - (PIPELINE_FLAGS if "pipeline flags" in row else set()), name
+
+
+def test_every_setting_and_environment_variable_is_on_the_page():
+    assert set(config._KEYS) <= words(section(page("cli.md"), "Settings files"))
+    sources = "".join(path.read_text() for path in (ROOT / "optihost").rglob("*.py"))
+    assert set(re.findall(r'"(OPTIHOST_\w+)"', sources)) <= words(section(page("cli.md"), "Environment variables"))
+
+
+def test_the_settings_example_takes_effect(folder):
+    [(_, settings)] = blocks("cli.md", "toml")
+    Path("pyproject.toml").write_text(settings)
+    run("demo", "--original", "model.pb")
+    run("optimize", "model.pb", "-o", "out.pb")
+    graph = optihost.Graph.load("out.pb")
+    assert graph["image"].output.shape == (1, 16, 16, 3)
+    assert optihost.DType.float16 in {node.output.dtype for node in graph.nodes("Const")}
+
+
+def keys(data):
+    """The keys at any depth, but for those that are the model's own names."""
+    if isinstance(data, list):
+        return set().union(*map(keys, data))
+    if not isinstance(data, dict):
+        return set()
+    return set(data).union(*(keys(value) for key, value in data.items() if not key.endswith(("ops", "rewrites"))))
+
+
+def test_the_text_form_example_and_the_json_formats(folder):
+    [(_, text)] = blocks("cli.md", "graph")
+    graph = optihost.Graph.parse(text)
+    assert optihost.Graph.parse(graph.to_text()).to_text() == graph.to_text()
+    graph.save("in.pb")
+    run("optimize", "in.pb", "-o", "out.pb", "--report", "report.json")
+    printed = [run("inspect", "in.pb", "--json"), run("diff", "in.pb", "out.pb", "--json")]
+    for data in map(json.loads, [Path("report.json").read_text(), *printed]):
+        assert data.pop("version") == 1
+        documented = words(section(page("cli.md"), data.pop("format")))
+        assert keys(data) <= documented
+
+
+# The API
+
+EXPORTED = {name: getattr(module, name) for module in (optihost, patterns) for name in module.__all__}
+CLASSES = [
+    *(
+        each
+        for name, each in EXPORTED.items()
+        if inspect.isclass(each) and not issubclass(each, Exception) and name not in ("GraphDef", "Array")
+    ),
+    *(Library, Signature, Verification),
+]
+
+
+def members(kind):
+    """The public names that a class defines, those that its constructor sets included."""
+    if issubclass(kind, enum.Enum):
+        found = {*kind.__members__, *(name for name in vars(kind) if not hasattr(int, name) and not hasattr(str, name))}
+    else:
+        found = {*vars(kind), *inspect.get_annotations(kind)}
+        if not dataclasses.is_dataclass(kind) and inspect.isfunction(kind.__init__):
+            found |= set(re.findall(r"self\.(\w+)(?=[^=\n]* = )", inspect.getsource(kind.__init__)))
+    return {name for name in found if not name.startswith("_")}
+
+
+def parameters(function):
+    return set(inspect.signature(function).parameters) - {"self", "cls"}
+
+
+def test_every_exported_name_is_on_the_api_page():
+    text = page("api.md")
+    assert set(EXPORTED) <= words(text) | set(re.findall(r"(?m)^### (\w+)$", text))
+    for name, each in EXPORTED.items():
+        if inspect.isfunction(each):
+            assert any(span.startswith(f"{name}(") and parameters(each) <= words(f"`{span}`") for span in spans(text))
+        elif inspect.isclass(each) and issubclass(each, Exception):
+            assert members(each) <= words(section(text, "Errors"))
+    for module in set(optihost._SUBMODULES) - {"kernels", "patterns"}:
+        [names] = re.findall(rf"(?m)^\| `optihost\.{module}` \|(.*?)\|", text)
+        assert words(names) == set(getattr(optihost, module).__all__)
+
+
+@pytest.mark.parametrize("kind", CLASSES, ids=lambda kind: kind.__name__)
+def test_a_class_has_the_members_on_the_api_page(kind):
+    text = section(page("api.md"), kind.__name__)
+    assert members(kind) - words(text) == set()
+    first_cells = "".join(re.findall(r"(?m)^\| (`.*?`) \|", text))
+    listed = {re.match(r"\w+", span)[0] for span in spans(first_cells)} - {kind.__name__}
+    assert listed - members(kind) == set()
+    for name in members(kind):
+        if inspect.isroutine(method := getattr(kind, name, None)):
+            shown = [words(f"`{span}`") for span in spans(text) if span.startswith(f"{name}(")]
+            assert any(parameters(method) <= each for each in shown), name
+
+
+def test_the_kernel_names_exist_and_are_all_that_optimizers_use():
+    text = section(page("api.md"), "Kernels")
+    documented = words(text)
+    assert {name for name in documented if name.isupper()} - set(vars(kernels)) == set()
+    ours = {name for name, each in vars(kernels).items() if inspect.isfunction(each) and "optihost" in each.__module__}
+    sources = "".join(path.read_text() for place in ("optimizers", "examples") for path in (ROOT / place).rglob("*.py"))
+    imported = re.findall(r"from optihost\.kernels import (\([^)]*\)|.*)", sources)
+    assert (ours | set(re.findall(r"\w+", " ".join(imported)))) - documented == set()
+
+
+def test_the_hook_reference_is_complete():
+    text = page("hooks.md")
+    for name, hook in vars(hooks).items():
+        if name.startswith("optihost_"):
+            assert f"{name}({', '.join(inspect.signature(hook).parameters)})" in spans(section(text, "Hooks"))
+    for kind in (optihost.Optimizer, optihost.Phase, optihost.Item):
+        assert members(kind) - words(section(text, kind.__name__)) == set()
+
+
+# Links
+
+
+def anchors(path):
+    headings = re.findall(r"(?m)^#+ (.*)", _FENCE.sub("", path.read_text()))
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+)
+def test_relative_links_resolve(path):
+    prose = re.sub(r"`[^`]*`", "", _FENCE.sub("", path.read_text()))
+    broken = []
+    for link in re.findall(r"\]\(([^)\s]+)\)", prose):
+        if not re.match(r"\w+:", link):
+            file, _, anchor = link.partition("#")
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+                broken.append(link)
+    assert not broken
