@@ -9,7 +9,7 @@ from collections import Counter
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
-from optihost import storage
+from optihost import locations
 from optihost.formats.joining import join
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
@@ -51,7 +51,7 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, to a path or a URL, in the format that the suffix names. A failure leaves it as it was."""
-        storage.publish(self._save, path)
+        locations.publish(self._save, path)
 
     def _save(self, path: str | os.PathLike[str]) -> None:
         model = self._model
@@ -75,9 +75,9 @@ def optimize(model: Any, **options: Any) -> Result:
     started = time.monotonic()
     given = Options._of(options)
     with contextlib.ExitStack() as copies:
-        source = copies.enter_context(storage.localize(model))
-        if storage.is_url(given.checkpoint):
-            given = dataclasses.replace(given, checkpoint=copies.enter_context(storage.localize(given.checkpoint)))
+        source = copies.enter_context(locations.localize(model))
+        if locations.is_url(given.checkpoint):
+            given = dataclasses.replace(given, checkpoint=copies.enter_context(locations.localize(given.checkpoint)))
         result = _optimize(source, given, started)
         # A SavedModel's other files are copied only when it is saved.
         weakref.finalize(result, copies.pop_all().close)

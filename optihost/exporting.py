@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from optihost import storage
+from optihost import locations
 from optihost.api import Result, optimize
 from optihost.errors import InputError
 from optihost.models import destinations
@@ -46,7 +46,7 @@ def _holds_functions(signatures: Any) -> bool:
 def _check(path: str | os.PathLike[str], options: dict[str, Any]) -> None:
     """Find what is wrong with the arguments before the slow work starts."""
     Plan(Options._of(options))
-    storage.check_destination(os.fspath(path))
+    locations.check_destination(os.fspath(path))
 
 
 def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> None:

@@ -15,7 +15,7 @@ LAYERS = [
     {"graph", "hooks"},
     {"patterns", "reporting"},
     {"pipeline", "workers"},
-    {"models", "storage"},
+    {"models", "locations"},
     {"verification"},
     {"api"},
     {"exporting", "testing", "tf", "tools", "transform", "warming"},

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from optihost import storage
+from optihost import locations
 from optihost.cli import display, say
 from optihost.cli.job import Job, is_within
 from optihost.errors import InputError, OptihostError, OptihostWarning
@@ -35,7 +35,7 @@ def plan(sources: Sequence[str], folder: str, report: str | None, options: dict[
     jobs: dict[str, Job] = {}
     for source in sources:
         model = _model_path(source)
-        name = storage.name_of(model)
+        name = locations.name_of(model)
         if name in ("", ".", ".."):
             raise InputError(f"{source} has no name to write it under")
         if is_within(folder, model):
@@ -58,9 +58,9 @@ def plan(sources: Sequence[str], folder: str, report: str | None, options: dict[
 
 def _model_path(source: str) -> str:
     """A saved_model.pb stands for its folder."""
-    if storage.name_of(source) not in SAVED_FILES:
+    if locations.name_of(source) not in SAVED_FILES:
         return source
-    return source.rpartition("/")[0] if storage.is_url(source) else os.path.dirname(os.path.abspath(source))
+    return source.rpartition("/")[0] if locations.is_url(source) else os.path.dirname(os.path.abspath(source))
 
 
 def run(jobs: list[Job], workers: int, quiet: bool) -> int:

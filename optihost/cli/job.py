@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from optihost import api, storage
+from optihost import api, locations
 from optihost.errors import Cancelled, InputError, OptihostWarning
 from optihost.models.destinations import is_graph
 from optihost.pipeline.report import Report
@@ -23,7 +23,7 @@ class Job:
 
     def check(self) -> None:
         """Raise InputError for what can be seen to be wrong before the model is read."""
-        storage.check_destination(self.destination)
+        locations.check_destination(self.destination)
         if self.options.get("verify"):
             from optihost.verification import inputs, runtime
 
@@ -36,7 +36,7 @@ class Job:
         for label, model in (("IN", self.source), ("OUT", self.destination)):
             if is_within(self.report, model):
                 raise InputError(f"the report {self.report} would be written over or into {label}")
-        storage.check_destination(self.report, may_be_folder=False)
+        locations.check_destination(self.report, may_be_folder=False)
 
     def run(self, observers: Sequence[Any] = ()) -> Report:
         options = self.options | {
@@ -48,17 +48,17 @@ class Job:
             result = api.optimize(self.source, **options)
         # The report goes first, so that OUT changes only if all else has worked.
         if self.report:
-            storage.publish(result.report.save, self.report)
+            locations.publish(result.report.save, self.report)
         result.save(self.destination)
         return result.report
 
 
 def is_within(inner: str, outer: str) -> bool:
     """Whether one path or URL is, or lies in, another. A device such as /dev/null can take any number of writes."""
-    if not storage.is_url(outer) and os.path.exists(outer) and not (os.path.isfile(outer) or os.path.isdir(outer)):
+    if not locations.is_url(outer) and os.path.exists(outer) and not (os.path.isfile(outer) or os.path.isdir(outer)):
         return False
     first, second = (
-        each if storage.is_url(each) else os.path.realpath(each).replace(os.sep, "/") for each in (inner, outer)
+        each if locations.is_url(each) else os.path.realpath(each).replace(os.sep, "/") for each in (inner, outer)
     )
     return f"{first.rstrip('/')}/".startswith(f"{second.rstrip('/')}/")
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from optihost import storage
+from optihost import locations
 from optihost.formats import files
 from optihost.graph.graph import Graph
 from optihost.hooks import Phase
@@ -20,7 +20,7 @@ from optihost.store import writer
 
 def load(model: Any) -> Graph:
     """A GraphDef from a message, bytes, a path or a URL."""
-    with storage.localize(model) as local:
+    with locations.localize(model) as local:
         return Graph.load(local)
 
 

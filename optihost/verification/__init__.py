@@ -6,8 +6,8 @@ from typing import Any
 
 from optihost.errors import OptihostWarning
 from optihost.graph.graph import Graph
+from optihost.locations import fetch_checkpoint, fetch_model
 from optihost.pipeline.options import Options
-from optihost.storage import localize
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError
 
@@ -21,8 +21,8 @@ def verify(original: Any, other: Any, /, **options: Any) -> Verification:
     tags, signatures, checkpoint, verify_inputs and tolerance.
     Raises VerificationError if the models differ, and InputError if the original cannot be run.
     """
-    with localize(original) as first, localize(other) as second, contextlib.ExitStack() as stack:
-        options["checkpoint"] = stack.enter_context(localize(options.get("checkpoint")))
+    with fetch_model(original) as first, fetch_model(other) as second, contextlib.ExitStack() as stack:
+        options["checkpoint"] = stack.enter_context(fetch_checkpoint(options.get("checkpoint")))
         reference = Reference(first, Options._of(options), may_be_pinned=True)
         if hasattr(second, "graph") and not isinstance(second, Graph):
             second = stack.enter_context(reference.written(second))
@@ -34,7 +34,7 @@ def check_result(source: Any, model: Any, options: Options, suffix: str | None =
 
     `suffix` is that of the model's format, if that is not the source's.
     """
-    with localize(source) as local:
+    with fetch_model(source) as local:
         reference = Reference(local, options)
         with reference.written(model, suffix) as written:
             return _accept(reference.compare(written))

@@ -15,8 +15,8 @@ from optihost.errors import InputError
 from optihost.formats.dtypes import HANDLES, DType
 from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
+from optihost.locations import localize
 from optihost.pipeline.interface import Interface, pin_inputs
-from optihost.storage import localize
 from optihost.verification.results import as_array
 from optihost.verification.runtime import Refusal
 

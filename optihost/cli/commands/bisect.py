@@ -24,15 +24,15 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
 
     Give it the flags of the `optimize` that failed. Exit status 1 means that it found a fault, and 0 that there is none.
     """
-    from optihost import storage
+    from optihost import locations
     from optihost.cli.display import line
     from optihost.pipeline.options import Options
     from optihost.tools import bisect_reproducer as reproducers
     from optihost.tools.bisect import Bisection
 
-    storage.check_destination(str(folder / "replay.sh"), may_be_folder=False)
+    locations.check_destination(str(folder / "replay.sh"), may_be_folder=False)
     options = given(flags)
-    with storage.localize(source) as local, storage.localize(options.get("checkpoint")) as checkpoint:
+    with locations.localize(source) as local, locations.localize(options.get("checkpoint")) as checkpoint:
         bisection = Bisection(local, Options._of(options | {"checkpoint": checkpoint}))
         culprit = bisection.culprit() if bisection.final.failures else None
         for text in (culprit.verification if culprit else bisection.final).lines():

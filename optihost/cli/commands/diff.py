@@ -18,13 +18,13 @@ FORMAT_VERSION = 1
 @click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
 def command(old: str, new: str, limit: int, as_json: bool) -> None:
     """Show the nodes that B adds, removes and changes, and how the op counts differ."""
-    from optihost import storage
+    from optihost import locations
     from optihost.cli import display
     from optihost.models import model
     from optihost.reporting.changes import compare
 
     with contextlib.ExitStack() as copies:
-        found = compare(*(model.read(copies.enter_context(storage.localize(source))).graph for source in (old, new)))
+        found = compare(*(model.read(copies.enter_context(locations.localize(source))).graph for source in (old, new)))
     if as_json:
         print(json.dumps({"format": "optihost-diff", "version": FORMAT_VERSION, **dataclasses.asdict(found)}, indent=1))
         return

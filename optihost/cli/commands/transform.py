@@ -23,10 +23,10 @@ def old_switch(name: str, default: bool, text: str) -> Callable[[F], F]:
 
 
 def finish(job: "Job", destination: str, as_text: bool, quiet: bool) -> None:
-    from optihost import storage
+    from optihost import locations
     from optihost.cli import display
 
-    storage.publish(lambda path: job.save(path, as_text), os.path.expanduser(destination))
+    locations.publish(lambda path: job.save(path, as_text), os.path.expanduser(destination))
     if not quiet:
         display.summary(job.report())
         display.line(f"wrote {destination}")

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import optihost
-from optihost import InputError, api, storage
+from optihost import InputError, api, locations
 from optihost.cli import cli
 
 s3fs = pytest.importorskip("s3fs")
@@ -100,9 +100,9 @@ def test_a_real_saved_model_goes_from_bucket_to_bucket(s3, bucket, tmp_path):
 
 
 def test_a_large_file_is_read_in_blocks(s3, bucket, monkeypatch):
-    monkeypatch.setattr(storage, "_BLOCK", 2**16)
+    monkeypatch.setattr(locations, "_BLOCK", 2**16)
     put(s3, bucket, {"big.pb": (data := os.urandom(5 * 2**16 + 3))})
-    with storage.localize(f"s3://{bucket}/big.pb") as path:
+    with locations.localize(f"s3://{bucket}/big.pb") as path:
         assert Path(path).read_bytes() == data
     assert not Path(path).exists()
 
@@ -110,14 +110,14 @@ def test_a_large_file_is_read_in_blocks(s3, bucket, monkeypatch):
 def test_a_meta_file_brings_its_checkpoint(s3, bucket):
     parts = {"m.meta": b"1", "m.index": b"2", "m.data-00000-of-00001": b"3"}
     put(s3, bucket, parts | {"m.other": b"4", "m2.index": b"5"})
-    with storage.localize(f"s3://{bucket}/m.meta") as path:
+    with locations.localize(f"s3://{bucket}/m.meta") as path:
         assert on_disk(Path(path).parent) == parts
 
 
 @pytest.mark.parametrize("name", ["model", "model/saved_model.pb"])
 def test_a_saved_model_is_replaced_whole(s3, bucket, name):
     put(s3, f"{bucket}/model", OLD)
-    storage.publish(save_new, f"s3://{bucket}/{name}")
+    locations.publish(save_new, f"s3://{bucket}/{name}")
     assert held(s3, bucket) == {f"model/{name}": data for name, data in NEW.items()}
 
 
@@ -125,14 +125,14 @@ def test_a_saved_model_is_replaced_whole(s3, bucket, name):
 def test_any_other_folder_is_never_replaced(s3, bucket, contents):
     put(s3, f"{bucket}/model", contents)
     with pytest.raises(InputError, match="not a SavedModel"):
-        storage.publish(save_new, f"s3://{bucket}/model")
+        locations.publish(save_new, f"s3://{bucket}/model")
     assert held(s3, f"{bucket}/model") == contents
 
 
 @pytest.mark.parametrize(("method", "call"), [("put_file", 2), ("cp_file", 1), ("cp_file", 3), ("cp_file", 4)])
 def test_a_failed_upload_leaves_the_old_model(s3, bucket, monkeypatch, method, call):
     put(s3, f"{bucket}/model", OLD)
-    store, calls = storage._connect(f"s3://{bucket}")[0], itertools.count()
+    store, calls = locations._connect(f"s3://{bucket}")[0], itertools.count()
     real = getattr(store, method)
 
     def flaky(*arguments):
@@ -142,7 +142,7 @@ def test_a_failed_upload_leaves_the_old_model(s3, bucket, monkeypatch, method, c
 
     monkeypatch.setattr(store, method, flaky)
     with pytest.raises(InputError, match="the line dropped"):
-        storage.publish(save_new, f"s3://{bucket}/model")
+        locations.publish(save_new, f"s3://{bucket}/model")
     assert held(s3, bucket) == {f"model/{name}": data for name, data in OLD.items()}
 
 
@@ -150,7 +150,7 @@ def test_a_failed_upload_leaves_the_old_model(s3, bucket, monkeypatch, method, c
 def test_a_remote_name_cannot_leave_the_folder(s3, bucket, name):
     put(s3, f"{bucket}/model", OLD)
     s3.call_s3("put_object", Bucket=bucket, Key=f"model/{name}", Body=b"x")
-    with pytest.raises(InputError, match="leaves its folder"), storage.localize(f"s3://{bucket}/model"):
+    with pytest.raises(InputError, match="leaves its folder"), locations.localize(f"s3://{bucket}/model"):
         pass
 
 
@@ -169,15 +169,15 @@ def test_errors_name_the_url(s3, bucket, tmp_path):
 
 def test_a_file_system_with_real_folders(tmp_path):
     for _ in range(2):
-        storage.publish(save_new, f"file://{tmp_path}/a/model")
+        locations.publish(save_new, f"file://{tmp_path}/a/model")
     assert on_disk(tmp_path) == {f"a/model/{name}": data for name, data in NEW.items()}
-    with storage.localize(f"file://{tmp_path}/a/model") as path:
+    with locations.localize(f"file://{tmp_path}/a/model") as path:
         assert on_disk(path) == NEW
 
 
 def test_without_fsspec_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    with pytest.raises(InputError, match=r"pip install 'optihost\[storage\]' s3fs"), storage.localize("s3://a/b"):
+    with pytest.raises(InputError, match=r"pip install 'optihost\[storage\]' s3fs"), locations.localize("s3://a/b"):
         pass
-    with storage.localize("a/b.pb") as same:
+    with locations.localize("a/b.pb") as same:
         assert same == "a/b.pb"

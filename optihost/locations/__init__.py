@@ -54,6 +54,20 @@ def localize(source: Any) -> Iterator[Any]:
             raise InputError(message.replace(folder, source.rpartition("/")[0])) from None
 
 
+@contextlib.contextmanager
+def fetch_model(source: Any, options: Any = None) -> Iterator[Any]:
+    """A model as a local path that the readers take, for the length of the block."""
+    with localize(source) as local:
+        yield local
+
+
+@contextlib.contextmanager
+def fetch_checkpoint(source: Any) -> Iterator[Any]:
+    """A checkpoint as a local path, for the length of the block."""
+    with localize(source) as local:
+        yield local
+
+
 def publish(save: Callable[[Any], None], destination: Any) -> None:
     """Call `save` with the destination or, for a URL, with a local path whose content is then uploaded."""
     if not is_url(destination):
