@@ -16,6 +16,7 @@ LAYERS = [
     {"patterns", "reporting"},
     {"pipeline", "workers"},
     {"models", "locations"},
+    {"runtimes"},
     {"verification"},
     {"api"},
     {"exporting", "testing", "tf", "tools", "transform", "warming"},

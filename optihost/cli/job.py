@@ -25,7 +25,8 @@ class Job:
         """Raise InputError for what can be seen to be wrong before the model is read."""
         locations.check_destination(self.destination)
         if self.options.get("verify"):
-            from optihost.verification import inputs, runtime
+            from optihost.runtimes.tensorflow import runtime
+            from optihost.verification import inputs
 
             runtime.require()
             inputs.read_supplied(self.options.get("verify_inputs"))

@@ -19,14 +19,15 @@ from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
 from optihost.pipeline.interface import split_name, terminal_nodes
 from optihost.pipeline.options import Options
+from optihost.runtimes import as_array
+from optihost.runtimes.tensorflow import runtime
+from optihost.runtimes.tensorflow.survey import tensor_name
 from optihost.testing import variants
 from optihost.testing.graphs import alone, as_graph
 from optihost.testing.numbers import run
 from optihost.testing.variants import GUARD, Variant
-from optihost.verification import runtime
 from optihost.verification.reference import Reference
-from optihost.verification.results import as_array, is_inexact
-from optihost.verification.survey import tensor_name
+from optihost.verification.results import is_inexact
 
 __tracebackhide__ = True
 

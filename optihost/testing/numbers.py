@@ -10,11 +10,13 @@ from optihost import api
 from optihost.graph.graph import Graph
 from optihost.pipeline.interface import terminal_nodes
 from optihost.pipeline.options import Options
+from optihost.runtimes import as_array
+from optihost.runtimes.tensorflow import runtime
+from optihost.runtimes.tensorflow.survey import tensor_name
 from optihost.testing.graphs import alone, as_graph
-from optihost.verification import Verification, runtime
+from optihost.verification import Verification
 from optihost.verification.reference import Reference
-from optihost.verification.results import as_array, difference, is_inexact
-from optihost.verification.survey import tensor_name
+from optihost.verification.results import difference, is_inexact
 
 __tracebackhide__ = True
 

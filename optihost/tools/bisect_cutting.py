@@ -11,9 +11,9 @@ from optihost.formats.dtypes import HANDLES, DType
 from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
+from optihost.runtimes import as_array
+from optihost.runtimes.tensorflow import runtime
 from optihost.tools.bisect import Bisection
-from optihost.verification import runtime
-from optihost.verification.results import as_array
 
 
 def find(graph: Graph, function: str, name: str) -> Node | None:

@@ -10,13 +10,14 @@ from optihost.errors import InputError
 from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Array
 from optihost.pipeline.options import Options
-from optihost.verification import loaders, runtime
-from optihost.verification.calls import Call, Chooser
-from optihost.verification.endpoints import Endpoint, counterpart, endpoints
-from optihost.verification.loaders import OBJECTS, SESSION, Arrays
+from optihost.runtimes import Arrays, Program, Refusal
+from optihost.runtimes.tensorflow import loaders, runtime
+from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart, endpoints
+from optihost.runtimes.tensorflow.loaders import OBJECTS, SESSION
+from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.verification import converted
+from optihost.verification.requests import Chooser, Request
 from optihost.verification.results import TOLERANCES, Latency, OutputCheck, Verification, difference, is_inexact
-from optihost.verification.runtime import Refusal
-from optihost.verification.subjects import Subject
 
 LOSSY = {"float16_weights": 0.01, "int8_weights": 0.25, "quantize_weights": 0.25, "round_weights": 0.25}
 """The default tolerance when one of these optimizers was named."""
@@ -73,7 +74,10 @@ class Baseline:
         named = {name.replace("-", "_") for name in (*(options.passes or ()), *options.enable)}
         self._lossy = max(((LOSSY[name], name) for name in named & LOSSY.keys()), default=None)
         reaches = [(endpoint, endpoint.reach(original)) for endpoint in self._endpoints]
-        self._rounding = {endpoint.signature: reach.rounding for endpoint, reach in reaches}
+        self._rounding = {
+            endpoint.signature: max((TOLERANCES.get(each, 0.0) for each in reach.types), default=0.0)
+            for endpoint, reach in reaches
+        }
         if any(reach.may_be_random for _, reach in reaches):
             self._find_random(_REPEATS)
 
@@ -83,24 +87,11 @@ class Baseline:
             detail = f"TensorFlow loads the original, but not this one: {refusal}"
             return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
         for loader in self._loaders(other, verification.notes):
-            trial = self._run(loader, other, self._timed)
-            checks = list(self._checks(loader, trial))
-            if not self._is_probed and any(check.status == "failed" for check in checks):
-                self._find_random(2)  # a race, or an op that is not known to be random
-                checks = list(self._checks(loader, trial))
-            verification.outputs += checks
-            for signature, after in trial.seconds.items():
-                if after and (before := self._expect(loader).seconds.get(signature)):
-                    verification.latencies.append(
-                        Latency(where=self._where(signature, loader), before=before, after=after)
-                    )
+            label = loader if self.original.folder else ""
+            self._judge(loader, self._run(loader, other, self._timed), verification, label)
         for endpoint in self._endpoints:
-            reasons = dict(endpoint.left_out)
-            for refused, refusal in self.refusals:
-                if refused is endpoint:
-                    reasons |= dict.fromkeys(endpoint.outputs, f"the original does not run: {refusal}")
             where, present = self._where(endpoint.signature), counterpart(endpoint, other).outputs
-            for key, why in reasons.items():
+            for key, why in self._left_out(endpoint).items():
                 is_lost = key in endpoint.outputs and key not in present
                 detail = "the second model does not have it" if is_lost else why
                 status: Any = "failed" if is_lost else "unchecked"
@@ -109,6 +100,43 @@ class Baseline:
             tolerance, name = self._lossy
             verification.notes.append(f"{name} is lossy, so the default tolerance is {tolerance}. --tolerance sets it.")
         return verification
+
+    def compare_converted(self, program: Program) -> Verification:
+        trial, call = _Trial(), converted.caller(program)
+        for each in self.calls:
+            try:
+                trial.results.append(call(each.endpoint, each.values))
+            except Refusal as refusal:
+                trial.results.append(refusal)
+        if self._timed:
+            firsts = {each.endpoint.signature: each for each in reversed(self.calls)}
+            trial.seconds = {key: loaders.latency(call, each.endpoint, each.values) for key, each in firsts.items()}
+        verification = Verification(notes=list(self._notes))
+        self._judge(SESSION, trial, verification, program.runtime)
+        for endpoint in self._endpoints:
+            where = self._where(endpoint.signature)
+            for key, why in self._left_out(endpoint).items():
+                verification.outputs.append(OutputCheck(name=key, status="unchecked", detail=why, where=where))
+        return verification
+
+    def _judge(self, loader: str, trial: _Trial, verification: Verification, label: str) -> None:
+        """Add how a trial compares with what the original gave in `loader`. `label` names what ran the trial."""
+        checks = list(self._checks(loader, trial, label))
+        if not self._is_probed and any(check.status == "failed" for check in checks):
+            self._find_random(2)  # a race, or an op that is not known to be random
+            checks = list(self._checks(loader, trial, label))
+        verification.outputs += checks
+        for signature, after in trial.seconds.items():
+            if after and (before := self._expect(loader).seconds.get(signature)):
+                verification.latencies.append(Latency(where=self._where(signature, label), before=before, after=after))
+
+    def _left_out(self, endpoint: Endpoint) -> dict[str, str]:
+        """The outputs that are not compared, and why."""
+        reasons = dict(endpoint.left_out)
+        for refused, refusal in self.refusals:
+            if refused is endpoint:
+                reasons |= dict.fromkeys(endpoint.outputs, f"the original does not run: {refusal}")
+        return reasons
 
     def replay(self, other: Subject) -> Iterator[None]:
         if self._refusal(other):
@@ -185,27 +213,27 @@ class Baseline:
                     if isinstance(got, Refusal) or difference(want[key], got[key], noise)[1]:
                         self._random.add((call.endpoint.signature, call.variant, key))
 
-    def _default_tolerance(self, call: Call, expected: Array) -> float:
+    def _default_tolerance(self, call: Request, expected: Array) -> float:
         if not is_inexact(expected):
             return 0.0
         return max(TOLERANCES.get(DType.of(expected.dtype), 0.25), self._rounding[call.endpoint.signature])
 
-    def _tolerance(self, call: Call, expected: Array) -> float:
+    def _tolerance(self, call: Request, expected: Array) -> float:
         if self._options.tolerance is not None:
             return self._options.tolerance
         return max(self._default_tolerance(call, expected), self._lossy[0] if self._lossy else 0.0)
 
-    def _checks(self, loader: str, trial: _Trial) -> Iterator[OutputCheck]:
+    def _checks(self, loader: str, trial: _Trial, label: str) -> Iterator[OutputCheck]:
         """For each output, the worst of its calls."""
         found: dict[tuple[str | None, str, str], list[OutputCheck]] = {}
         for call, want, got in zip(self.calls, self._expect(loader).results, trial.results, strict=True):
             for key in call.endpoint.outputs if loader == SESSION or call.endpoint.signature else ():
-                check = self._check(call, key, want, got, self._where(call.endpoint.signature, loader, call.variant))
+                check = self._check(call, key, want, got, self._where(call.endpoint.signature, label, call.variant))
                 found.setdefault((call.endpoint.signature, call.variant, key), []).append(check)
         for checks in found.values():
             yield max(checks, key=lambda c: (c.status == "failed", c.status == "unchecked", c.error is None, c.error))
 
-    def _check(self, call: Call, key: str, want: Arrays | Refusal, got: Arrays | Refusal, where: str) -> OutputCheck:
+    def _check(self, call: Request, key: str, want: Arrays | Refusal, got: Arrays | Refusal, where: str) -> OutputCheck:
         def verdict(status: Any, detail: str, **numbers: Any) -> OutputCheck:
             return OutputCheck(name=key, status=status, detail=detail, where=where, **numbers)
 
@@ -225,9 +253,9 @@ class Baseline:
         error, problem = difference(expected, actual, tolerance)
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
 
-    def _where(self, signature: str | None, loader: str = "", variant: str = "") -> str:
+    def _where(self, signature: str | None, label: str = "", variant: str = "") -> str:
         tags = "+".join(self.original.tags) if self.original.tags != ["serve"] and self.original.folder else ""
-        return ", ".join(filter(None, (tags, signature, loader if self.original.folder else "", variant)))
+        return ", ".join(filter(None, (tags, signature, label, variant)))
 
 
 def cannot_run(refusal: Refusal) -> InputError:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
-from optihost.verification import runtime
+from optihost.runtimes.tensorflow import runtime
 
 
 def example_for(nodes: Sequence[Message]) -> bytes:

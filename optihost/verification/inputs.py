@@ -17,10 +17,7 @@ from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
 from optihost.locations import localize
 from optihost.pipeline.interface import Interface, pin_inputs
-from optihost.verification.results import as_array
-from optihost.verification.runtime import Refusal
-
-Dims = tuple[int | None, ...] | None
+from optihost.runtimes import Dims, Refusal, as_array
 
 _MAX_ELEMENTS = 2**28
 _WORDS = ("the", "a", "of", "cat", "dog", "hello", "world", "good", "bad", "movie", "1", "2")

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from optihost import runtimes
 from optihost.pipeline.options import Options
-from optihost.verification import runtime, subjects
+from optihost.runtimes import Refusal
+from optihost.runtimes.tensorflow import runtime, subjects
+from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification.baseline import Baseline, cannot_run
 from optihost.verification.inputs import read_supplied
 from optihost.verification.results import OutputCheck, Verification
-from optihost.verification.runtime import Refusal
-from optihost.verification.subjects import Subject
 
 
 class Reference:
@@ -31,6 +32,9 @@ class Reference:
 
     def compare(self, source: Any) -> Verification:
         """Raises InputError if nothing of the original runs. A mismatch is in the result."""
+        if runtimes.is_converted(source):
+            with runtime.quiet():
+                return self._compare_converted(source)
         total = Verification()
         refusals: list[Refusal] = []
         with runtime.quiet():
@@ -59,6 +63,35 @@ class Reference:
         if refusals and not total.failures and not any(baseline.calls for baseline in self.baselines.values()):
             raise cannot_run(refusals[0])
         return total
+
+    def _compare_converted(self, path: Any) -> Verification:
+        try:
+            program = runtimes.load_converted(path)
+        except Refusal as refusal:
+            detail = f"its runtime does not load it: {refusal}"
+            return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
+        original = _serving(self._originals)
+        shared = [key for key in program.signatures if key in original.signatures]
+        default = ["serving_default"] if "serving_default" in original.signatures and not self._options.outputs else []
+        # A converter may have fixed sizes that the original leaves open.
+        shapes = {
+            name.removesuffix(":0"): dims
+            for signature in program.signatures or [None]
+            for name, dims in program.inputs(signature).items()
+            if dims is not None
+        }
+        options = dataclasses.replace(
+            self._options,
+            signatures=self._options.signatures or shared or default,
+            input_shapes=shapes | dict(self._options.input_shapes),
+        )
+        try:
+            baseline = Baseline(original, None, options, self._supplied, **self._flags)
+        except Refusal as refusal:
+            raise cannot_run(Refusal(str(refusal), False)) from None
+        if baseline.refusals and not baseline.calls:
+            raise cannot_run(baseline.refusals[0][1])
+        return baseline.compare_converted(program)
 
     def replay(self, source: Any) -> Iterator[None]:
         """Make the calls of `compare` on a model, for their side effects, and pause after each."""

@@ -1,7 +1,7 @@
 """How two outputs are compared, and the record of all comparisons."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -93,12 +93,6 @@ class VerificationError(OptihostError):
 
     def __str__(self) -> str:
         return "\n".join(self.verification.lines())
-
-
-def as_array(value: Any) -> Array:
-    """A fetched value. A scalar string stays an object, or its length would become part of its type."""
-    array = np.array(value, object) if isinstance(value, bytes) else np.asarray(value)
-    return array[array.dtype.names[0]] if array.dtype.names else array  # TensorFlow's quantized types are records
 
 
 def is_inexact(array: Array) -> bool:

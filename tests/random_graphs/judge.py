@@ -11,8 +11,8 @@ import numpy as np
 
 import optihost
 from optihost import testing
-from optihost.verification import runtime
-from optihost.verification.survey import tensor_name
+from optihost.runtimes.tensorflow import runtime
+from optihost.runtimes.tensorflow.survey import tensor_name
 
 _ROUNDING = re.compile(
     r"fold_constants|fold_affine|fold_batch_norms|absorb_padding|flatten_atrous|fast_math|lower_for|unfuse_ops"

@@ -17,7 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import optihost
-from optihost.verification import runtime
+from optihost.runtimes.tensorflow import runtime
 from random_graphs.generator import generate
 from random_graphs.judge import judge
 from random_graphs.rules import never_fired

@@ -8,7 +8,7 @@ import random
 
 import numpy as np
 
-from optihost.verification import runtime
+from optihost.runtimes.tensorflow import runtime
 from random_graphs import values
 from random_graphs.values import BATCH, Raw, Rejected, Value, draw, is_dynamic, is_float, text
 

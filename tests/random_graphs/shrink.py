@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 import optihost
-from optihost.verification import runtime
+from optihost.runtimes.tensorflow import runtime
 from random_graphs.judge import execute, judge
 
 _LOOPING = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost.verification import runtime
+from optihost.runtimes.tensorflow import runtime
 
 BATCH = 7
 """In a sample, the size that changes from run to run. No fixed size is a multiple of it."""

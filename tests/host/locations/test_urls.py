@@ -86,7 +86,7 @@ def test_in_out_and_the_report_may_be_urls(s3, bucket):
 
 
 def test_a_real_saved_model_goes_from_bucket_to_bucket(s3, bucket, tmp_path):
-    from optihost.verification import runtime
+    from optihost.runtimes.tensorflow import runtime
 
     tf = runtime.tensorflow()
     module = tf.Module()

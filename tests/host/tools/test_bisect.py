@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from optihost import Graph, api
 from optihost.cli import cli
-from optihost.verification import runtime
+from optihost.runtimes.tensorflow import runtime
 
 # Relu6 is Relu only while values stay below 6, so the first rewrites of this rule do no harm.
 RULES = """

@@ -12,7 +12,8 @@ from support import cli, own_messages
 import optihost
 from optihost import Graph, InputError, OptihostWarning, api
 from optihost.cli import cli as commands
-from optihost.verification import VerificationError, runtime, verify
+from optihost.runtimes.tensorflow import runtime
+from optihost.verification import VerificationError, verify
 
 tf = runtime.tensorflow()
 v1 = tf.compat.v1

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from optihost.errors import InputError
+from optihost.runtimes import Refusal as Refusal
 
 TIMEOUT = 120
 """Seconds after which one run of a model counts as a hang."""
@@ -103,14 +104,6 @@ def plain_functions() -> Iterator[None]:
     finally:
         # False would leave a mark in the configuration of every call that is traced later.
         optimizer.set_experimental_options({"disable_meta_optimizer": before or None})
-
-
-class Refusal(Exception):
-    """TensorFlow would not load or run a model. The message is its reason, in one line."""
-
-    def __init__(self, reason: str, depends_on_inputs: bool = True) -> None:
-        super().__init__(reason)
-        self.depends_on_inputs = depends_on_inputs
 
 
 @contextlib.contextmanager

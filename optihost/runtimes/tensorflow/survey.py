@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.pipeline.interface import split_name
-from optihost.verification.results import TOLERANCES
 
 _RANDOM = re.compile(
     r"(?!Stateless).*(Random|TruncatedNormal|Multinomial|Sampler|SampleDistorted|Shuffle|Stateful(Uniform|Standard))"
@@ -85,7 +83,6 @@ class Reach:
         return next((f"it {why}" for kind, why in _OBSTACLES if any(map(kind.match, self._ops))), None)
 
     @property
-    def rounding(self) -> float:
-        """The tolerance of the coarsest float type that anything is computed in."""
-        types: set[Any] = {n.attr["T"].type for n in self.nodes if "T" in n.attr and n.op != "Identity"}
-        return max((TOLERANCES.get(DType.of(each), 0.0) for each in types), default=0.0)
+    def types(self) -> set[DType]:
+        """The types that anything is computed in."""
+        return {DType.of(n.attr["T"].type) for n in self.nodes if "T" in n.attr and n.op != "Identity"}

@@ -10,8 +10,8 @@ from optihost.formats.protos import Message
 from optihost.models.extraction import INITIALIZE, RESTORE
 from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Options
-from optihost.verification.subjects import Subject
-from optihost.verification.survey import Reach, tensor_name
+from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.runtimes.tensorflow.survey import Reach, tensor_name
 
 _WRITES_STATE = re.compile(r"Assign|Scatter(Add|Sub|Update)|Apply|CountUpTo|.*PartitionedCall")
 _STRAYS = ("Const", "NoOp", "Placeholder", "PlaceholderWithDefault")
@@ -85,7 +85,7 @@ def counterpart(endpoint: Endpoint, other: Subject) -> Endpoint:
     def present(tensors: dict[str, str]) -> dict[str, str]:
         found = {}
         for key, tensor in tensors.items():
-            names = [tensor] if endpoint.signature is None else [f"{_as_node_name(key)}:0", tensor]
+            names = [tensor] if endpoint.signature is None else [f"{as_node_name(key)}:0", tensor]
             if names := [name for name in names if split_name(name)[0] in other.survey.nodes]:
                 found[key] = names[0]
         return found
@@ -103,7 +103,7 @@ def counterpart(endpoint: Endpoint, other: Subject) -> Endpoint:
     return dataclasses.replace(endpoint, inputs=inputs, outputs=present(endpoint.outputs), setup=setup, assets=assets)
 
 
-def _as_node_name(key: str) -> str:
+def as_node_name(key: str) -> str:
     """A signature's key may have characters that a node's name may not."""
     return re.sub(r"^(?![A-Za-z0-9.])", "x", re.sub(r"[^A-Za-z0-9_.\-/]", "_", key))
 

@@ -16,8 +16,8 @@ from optihost.formats import files
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
 from optihost.pipeline.options import Options
-from optihost.verification import runtime
-from optihost.verification.survey import Survey, tensor_name
+from optihost.runtimes.tensorflow import runtime
+from optihost.runtimes.tensorflow.survey import Survey, tensor_name
 
 _SAVED_FILES = ("saved_model.pb", "saved_model.pbtxt")
 

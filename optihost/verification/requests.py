@@ -11,18 +11,19 @@ from optihost.errors import InputError
 from optihost.formats.dtypes import DType
 from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Options
-from optihost.verification import composites, inputs, loaders
-from optihost.verification.endpoints import Endpoint, counterpart
+from optihost.runtimes import Arrays, Refusal
+from optihost.runtimes.tensorflow import loaders
+from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart
+from optihost.runtimes.tensorflow.loaders import Caller
+from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.verification import inputs, sparse
 from optihost.verification.examples import example_for
 from optihost.verification.inputs import Spec
-from optihost.verification.loaders import Arrays, Caller
 from optihost.verification.results import is_inexact
-from optihost.verification.runtime import Refusal
-from optihost.verification.subjects import Subject
 
 
 @dataclass(frozen=True)
-class Call:
+class Request:
     endpoint: Endpoint
     values: Arrays
     variant: str = ""
@@ -41,7 +42,7 @@ class Chooser:
                 known = ", ".join(dict.fromkeys(key for endpoint in endpoints for key in endpoint.inputs))
                 raise InputError(f"a value was supplied for {name!r}, which is not an input. The inputs are: {known}")
 
-    def choose(self, endpoint: Endpoint) -> list[Call]:
+    def choose(self, endpoint: Endpoint) -> list[Request]:
         """Two calls, so that state is carried over, and a third with any flags on. Raises Refusal if none runs."""
         specs = {key: self._spec(endpoint, key) for key in endpoint.inputs}
         fixed: Arrays = {}
@@ -52,9 +53,9 @@ class Chooser:
             self.notes.append(f"Not supplied, so drawn from a seed: {', '.join(spec.key for spec in drawn)}")
         with loaders.start(loaders.SESSION, self._original, [endpoint]) as call:
             pair = self._first_accepted(call, endpoint, drawn, fixed)
-            calls = [Call(endpoint, values) for values in pair]
+            calls = [Request(endpoint, values) for values in pair]
             if flags := [spec.key for spec in drawn if spec.is_flag and not pair[0][spec.key].shape]:
-                flipped = Call(endpoint, pair[0] | dict.fromkeys(flags, np.array(True)), f"{', '.join(flags)} true")
+                flipped = Request(endpoint, pair[0] | dict.fromkeys(flags, np.array(True)), f"{', '.join(flags)} true")
                 try:
                     call(endpoint, flipped.values)
                     calls.append(flipped)
@@ -69,7 +70,7 @@ class Chooser:
         accepted: list[list[Arrays]] = []
         refusals: list[Refusal] = []
         meta, by_key = self._original.meta, {spec.key: spec for spec in drawn}
-        wholes = [] if endpoint.signature is None else list(composites.find(meta, endpoint.signature, by_key))
+        wholes = [] if endpoint.signature is None else list(sparse.find(meta, endpoint.signature, by_key))
         # Plain inputs may only look like the parts of a composite, so they are tried apart too.
         tries = [(style, joined) for joined in ([wholes, []] if wholes else [wholes]) for style in inputs.STYLES]
         for style, joined in tries if drawn else tries[:1]:

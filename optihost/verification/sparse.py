@@ -11,7 +11,8 @@ from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Array
 from optihost.models.signatures import dims
-from optihost.verification.inputs import Dims, Spec, Style, draw
+from optihost.runtimes import Dims
+from optihost.verification.inputs import Spec, Style, draw
 
 _SPARSE, _RAGGED = 1, 3  # of TypeSpecProto.TypeSpecClass
 _PER_ROW = 2

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from optihost.formats.tensors import Array
-from optihost.verification import runtime
-from optihost.verification.endpoints import Endpoint
-from optihost.verification.results import as_array
-from optihost.verification.runtime import Refusal
-from optihost.verification.subjects import Subject
+from optihost.runtimes import Arrays, Refusal, as_array
+from optihost.runtimes.tensorflow import runtime
+from optihost.runtimes.tensorflow.endpoints import Endpoint
+from optihost.runtimes.tensorflow.subjects import Subject
 
-Arrays: TypeAlias = dict[str, Array]
 Caller: TypeAlias = Callable[[Endpoint, Mapping[str, Array]], Arrays]
 
 SESSION = "v1 loader"

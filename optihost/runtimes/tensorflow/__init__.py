@@ -1,0 +1,1 @@
+"""Running a GraphDef, a meta graph or a SavedModel in TensorFlow."""
