@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from optihost.pipeline.options import Options as Options
     from optihost.pipeline.report import PassRecord as PassRecord
     from optihost.pipeline.report import Report as Report
+    from optihost.targets.preferences import Preference as Preference
+    from optihost.targets.profile import TargetProfile as TargetProfile
     from optihost.verification import VerificationError as VerificationError
     from optihost.verification import verify as verify
     from optihost.warming import warmup as warmup
@@ -58,6 +60,8 @@ _EXPORTS = {
     "pipeline.item": ("Item",),
     "pipeline.options": ("Options",),
     "pipeline.report": ("PassRecord", "Report"),
+    "targets.preferences": ("Preference",),
+    "targets.profile": ("TargetProfile",),
     "warming": ("warmup",),
     "verification": ("VerificationError", "verify"),
 }

@@ -53,6 +53,8 @@ class Optimizer:
     """Such as "GPU". It is skipped for a graph with no node on such a device."""
     disables: Sequence[str] = ()
     """Optimizers to leave out when this one runs, unless the user names them."""
+    within_profile: bool = False
+    """Whether `Graph.replace` refuses a replacement with a new op or attribute that the target's profile does not allow."""
 
 
 @hookspec(firstresult=True)

@@ -97,4 +97,6 @@ def scheduled(module: str, **description: Any) -> Callable[[], Optimizer]:
     """The `optihost_describe` hook for a built-in optimizer's module. The keywords are other fields of `Optimizer`."""
     name = ".".join(module.split(".")[-2:])
     [(phase, order)] = [(phase, orders[name]) for phase, orders in SCHEDULE.items() if name in orders]
-    return lambda: Optimizer(phase=phase, order=order, **description)
+    # An optimizer that runs only when it is named may write what the user has asked for, whatever the target.
+    within_profile = description.get("default", True)
+    return lambda: Optimizer(phase=phase, order=order, within_profile=within_profile, **description)

@@ -1,4 +1,4 @@
-"""Ask the installed tf2onnx and TFLite converters which ops they take, and write optimizers/targets/_converter_ops.py.
+"""Ask the installed tf2onnx and TFLite converters which ops they take, and write optihost/targets/reader_ops.py.
 
 python scripts/make_converter_ops.py [OUT]
 
@@ -188,8 +188,4 @@ def main(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(
-        Path(sys.argv[1])
-        if sys.argv[1:]
-        else Path(__file__).resolve().parents[1] / "optimizers/targets/_converter_ops.py"
-    )
+    main(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).resolve().parents[1] / "optihost/targets/reader_ops.py")

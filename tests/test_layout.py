@@ -10,7 +10,7 @@ LAYERS = [
     {"errors"},
     {"formats", "kernels"},
     {"ops"},
-    {"store"},
+    {"store", "targets"},
     {"analysis"},
     {"graph", "hooks"},
     {"patterns", "reporting"},

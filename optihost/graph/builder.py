@@ -95,6 +95,9 @@ class Builder:
             op = store.forms[form].op.lstrip("_")
             name = op if like == NONE else f"{self._prefix}/{op}"
         row = wiring.add_node(store, name, form, self._scope, [(value.node.row, value.port) for value in inputs], like)
+        tally, built = self.graph._tally, store.forms[form]
+        if tally.profile and built.op not in store.functions and not tally.profile.allows(built.op, built.attrs):
+            tally.disallowed.add(row)
         controls = [node.row for node in after]
         if not inputs and not controls and like != NONE and store.view.nodes[like, c.DEPTH]:
             controls = [self._frame_anchor]

@@ -239,6 +239,8 @@ class Graph:
         values = [by] if isinstance(by, Value) else by.outputs if isinstance(by, Node) else by
         ports = [0] if self._store.form_of(node.row).output_count == 1 else [value.port for value in node.outputs]
         pairs = [(port, (value.node.row, value.port)) for port, value in zip(ports, values, strict=False) if value]
+        if self._needs_disallowed([row for _, (row, _) in pairs]):
+            return False
         if not self._tally.allowance() or not self._editor.replace(node.row, pairs, [effect.row for effect in effects]):
             return False
         if not same_values:
@@ -246,6 +248,16 @@ class Graph:
                 updates.void_hints(self._store, row)
         self._count(rule, [node.row])
         return True
+
+    def _needs_disallowed(self, rows: list[int]) -> bool:
+        """Whether these nodes are, or are built from, new nodes that the target's profile does not allow."""
+        store = self._store
+        self._tally.disallowed = disallowed = {row for row in self._tally.disallowed if Node(self, row).is_alive}
+        oldest = min(disallowed, default=len(store.nodes))
+        for row in rows:
+            if row >= oldest:
+                rows += {source for source, _ in store.sources(row)}.difference(rows)
+        return not disallowed.isdisjoint(rows)
 
     def replace_all(self, rows: Array, by: Array, ports: Array | int = 0, *, rule: str = "replace") -> Array:
         """`replace` for many pure nodes at once, compiled: output `ports[i]` of `by[i]` stands for the first of `rows[i]`.

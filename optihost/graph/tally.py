@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
+from optihost.targets.profile import TargetProfile
+
 
 class Tally:
     def __init__(self, check: Callable[[], None] = lambda: None, limit: int | None = None) -> None:
@@ -13,6 +15,8 @@ class Tally:
         self.first: dict[str, tuple[str, str]] = {}  # for each rule, the function and the node where it first fired
         self.last: tuple[str, str, str] | None = None  # the rule, the function and the node
         self.depth = 0  # inside `Graph.rewrite`, edits are parts of one rewrite
+        self.profile: TargetProfile | None = None  # what the running optimizer's new nodes are held to
+        self.disallowed: set[int] = set()  # the rows of the nodes that it has built against that profile
 
     def allowance(self, wanted: int = 1) -> int:
         """How many of this many rewrites may go ahead."""

@@ -13,6 +13,9 @@ from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
 from optihost.pipeline.interface import Interface, split_name
 from optihost.pipeline.options import Options
+from optihost.store.census import census
+from optihost.targets.profile import TargetProfile
+from optihost.targets.profiles import PROFILES
 
 _DEVICE_TYPE = re.compile(r"(?:^|/)(?:device:(\w+)|(cpu|gpu|tpu)\b)", re.IGNORECASE)
 
@@ -31,6 +34,8 @@ class Item:
     functions_to_preserve: tuple[str, ...]
     """Functions that are called from outside the graph, and must keep their names and signatures."""
     target: str
+    profile: TargetProfile
+    """What the target's reader takes and wants."""
     fast_math: bool
     trainable: bool
     """Whether gradients may yet be taken through the graph, so that what only they would notice must stay too."""
@@ -46,6 +51,8 @@ class Item:
         self.nodes_to_preserve = nodes(*interface.outputs, *interface.inputs, *interface.preserve)
         self.functions_to_preserve = interface.functions
         self.target, self.fast_math, self.trainable = options.target, options.fast_math, interface.trainable
+        forms = (graph._store.forms[form] for form in census(graph._store).forms_in_use)
+        self.profile = PROFILES[options.target]._for_model((form.op, form.attrs) for form in forms)
         self.device_types = _device_types(graph, options.device_type)
         self._graph, self._interface, self._options = graph, interface, options
         self._started = time.monotonic() if started is None else started

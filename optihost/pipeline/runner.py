@@ -86,6 +86,9 @@ class Runner:
         started, nodes_before = time.perf_counter(), len(graph)
         snapshot = graph._store.copy() if step.keep_going else None
         graph._tally = tally = Tally(item.check_cancelled, limit)
+        described = step.plugin.description
+        if described.within_profile and (not described.targets or item.target in described.targets):
+            tally.profile = item.profile
         changed, error = False, None
         try:
             changed = self._attempt(step)

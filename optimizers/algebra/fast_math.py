@@ -38,7 +38,6 @@ add = op("Add", "AddV2")
 divide = op("Div", "RealDiv")
 reciprocal = op("Reciprocal", "Inv")
 _c = const._.named("c")
-_CONVERTERS = ("onnx", "tflite")
 _RISING = (
     *("Asinh", "Atan", "Elu", "Erf", "Exp", "Expm1", "Log", "Log1p"),
     *("Selu", "Sigmoid", "Sinh", "Softplus", "Softsign", "Sqrt", "Tanh"),
@@ -157,13 +156,13 @@ _sum = op("Add", "AddV2", "AddN")
 
 
 @rule(floats(_sum(_sum(...), ...)))
-def gather_sums(build: Builder, root: Node, item: Item) -> Value | None:
-    """AddN does not broadcast, and the converters take it apart again."""
+def gather_sums(build: Builder, root: Node) -> Value | None:
+    """AddN does not broadcast."""
     terms = []
     for term in root.inputs:
         is_inner = is_plain(term.node, "Add", "AddV2", "AddN") and term.node.use_count == 1
         terms += term.node.inputs if is_inner else [term]
-    if item.target in _CONVERTERS or not len(root.inputs) < len(terms) <= 64:
+    if not len(root.inputs) < len(terms) <= 64:
         return None
     return build.AddN(terms) if all(same_shape(each.shape, terms[0].shape) for each in terms) else None
 
@@ -172,13 +171,13 @@ def gather_sums(build: Builder, root: Node, item: Item) -> Value | None:
 
 
 @rule(floats(op.Log(add(var.x, _c))))
-def log_of_one_plus(build: Builder, item: Item, x: Value, c: Node) -> Value | None:
-    return build.Log1p(x) if _is(1, c, x) and item.target not in _CONVERTERS else None
+def log_of_one_plus(build: Builder, x: Value, c: Node) -> Value | None:
+    return build.Log1p(x) if _is(1, c, x) else None
 
 
 @rule(floats(op.Sub(op.Exp(var.x), _c)))
-def exp_minus_one(build: Builder, item: Item, x: Value, c: Node) -> Value | None:
-    return build.Expm1(x) if _is(1, c, x) and item.target not in _CONVERTERS else None
+def exp_minus_one(build: Builder, x: Value, c: Node) -> Value | None:
+    return build.Expm1(x) if _is(1, c, x) else None
 
 
 @rule(floats(reciprocal(add(op.Exp(op.Neg(var.x)), _c))))

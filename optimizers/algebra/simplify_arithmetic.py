@@ -21,7 +21,7 @@ import math
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Item, Node, Value
+from optihost import Array, Builder, DType, Item, Node, Preference, Value
 from optihost.patterns import const, op, rule, rules, var
 
 from ..schedule import scheduled
@@ -139,7 +139,7 @@ def add_negated_product(build: Builder, a: Value, b: Value, c: Value) -> Value |
 )
 def negate_constant(build: Builder, item: Item, product: Node, x: Value, c: Array, factor: Node) -> Node | None:
     # The TFLite converter knows a GELU by its Neg.
-    if not x.dtype.is_float or not is_replaceable(factor.output) or item.target == "tflite":
+    if not x.dtype.is_float or not is_replaceable(factor.output) or item.profile.wants(Preference.ERFC_GELU):
         return None
     single = number(factor.output)
     return build.copy(product, [x, -c if single is None else np.broadcast_to(np.array(-single, c.dtype), c.shape)])

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost import Array, DType, Graph, Item, Node, Value
+from optihost import Array, DType, Graph, Item, Node, Preference, Value
 from optihost.kernels import (
     FIRST_INPUT,
     FLAGS,
@@ -107,7 +107,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     if len(rows):
         spared = np.zeros(len(graph.tables.nodes), bool)
         spared[_widening_rows(graph) if options.max_growth <= Options.max_growth else []] = True
-        if item.target in ("onnx", "tflite"):  # the converters read how to quantize a weight from these
+        if item.profile.wants(Preference.QUANTIZERS):
             spared[graph.rows(*(op for op in graph.op_counts() if op.startswith(_QUANTIZERS)), "")] = True
         for node, tensors in Cone(graph, rows[~spared[rows]]).worthwhile(options.max_growth):
             build = graph.builder(node)

@@ -17,7 +17,7 @@ After:
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Item, Node, Optimizer, Phase, Size, Value, hookimpl
+from optihost import Array, Builder, DType, Graph, Item, Node, Optimizer, Phase, Preference, Size, Value, hookimpl
 from optihost.patterns import op, rule, rules, var
 
 from ._sizes import merge_equal_sizes
@@ -26,7 +26,6 @@ _RESHAPES = op("Reshape", "ExpandDims", "Squeeze")
 _REDUCTIONS = op("Sum", "Mean", "Prod", "Max", "Min", "All", "Any")
 _SHAPE_ARITHMETIC = op("Pack", "ConcatV2", "StridedSlice", "Slice", "Prod", "Squeeze", "Reshape", "Mul")
 _LEADING_AXES = "abcdefgh"
-_MAX_BIASED_RANK = 5
 _SEARCHED_NODES = 24
 _MAX_UNIFORM = 1 << 22
 
@@ -75,26 +74,27 @@ def unbroadcast_nothing(x: Value, shape: Value) -> Value | None:
 _flat_product = op.MatMul(op.Reshape(var.x, var._).shared(), var.weights, transpose_a=False).named("product")
 
 
-@rule(op.Reshape(_flat_product | op.BiasAdd(_flat_product, var.bias), var._))
+@rule(op.Reshape(_flat_product, var._))
 def dense_without_scaffolding(
-    build: Builder, item: Item, root: Node, product: Node, x: Value, weights: Value, bias: Value | None
+    build: Builder, item: Item, root: Node, product: Node, x: Value, weights: Value
 ) -> Value | None:
-    """Flattening the leading axes, multiplying by a matrix and restoring them is a product that broadcasts the matrix."""
-    if bias is not None and (item.target != "portable" or (x.fact.rank or 0) > _MAX_BIASED_RANK):
-        return None  # the runtimes fuse a bias only with the flat product
+    """Flattening the leading axes, multiplying by a matrix and restoring them is a product that broadcasts the matrix.
+
+    A product with a bias before the last reshape stays flat, because the runtimes fuse the two only in that form.
+    """
     before, flat, after = x.shape, product.inputs[0].shape, root.output.shape
     if not (before and flat and after and len(before) > 2 and x.dtype.is_float and weights.fact.rank == 2):
         return None
     if before[:-1] != after[:-1] or before[-1] != flat[-1] or after[-1] != (product.output.shape or (None,))[-1]:
         return None
     transposed = product.attrs["transpose_b"]
-    if item.target in ("onnx", "tflite") or len(before) > len(_LEADING_AXES):
-        result = build.BatchMatMulV2(x, weights, adj_y=transposed)
-    else:
+    if item.profile.wants(Preference.BROADCAST_PRODUCTS):
+        return build.BatchMatMulV2(x, weights, adj_y=transposed)
+    if item.profile.wants(Preference.CPU_KERNELS) and len(before) <= len(_LEADING_AXES):
         # TensorFlow's BatchMatMulV2 packs the matrix again for each element of the batch, and its Einsum does not.
         leading = _LEADING_AXES[: len(before) - 1]
-        result = build.Einsum([x, weights], equation=f"{leading}k,{'nk' if transposed else 'kn'}->{leading}n")
-    return result if bias is None else build.BiasAdd(result, bias)
+        return build.Einsum([x, weights], equation=f"{leading}k,{'nk' if transposed else 'kn'}->{leading}n")
+    return None
 
 
 @rule(op.Reshape(_RESHAPES(var.x, ...).shared().named("inner"), var.shape))

@@ -17,7 +17,7 @@ After:
     y = Neg(if_true)
 """
 
-from optihost import DType, Graph, Item, Node
+from optihost import DType, Graph, Item, Node, Preference
 
 from ..functions._calls import CASES, IFS, callees, unlisted_effects, upstream, waits_for
 from ..functions._trimming import READ_ONLY
@@ -31,7 +31,7 @@ optihost_describe = scheduled(__name__)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    fold_switches(graph, may_reshape=not item.trainable and item.target not in ("onnx", "tflite"))
+    fold_switches(graph, may_reshape=not item.trainable and not item.profile.wants(Preference.EXPORTED_CONTROL_FLOW))
     if graph.functions:
         choices = [(node, _choice(node)) for node in graph.nodes(*IFS, *CASES) if callees(node)]
         for node, index in [(node, index) for node, index in choices if index is not None and _runs_alike(node, index)]:

@@ -28,7 +28,7 @@ After:
         return r
 """
 
-from optihost import DType, Function, Graph, Item, Node, Value
+from optihost import DType, Function, Graph, Item, Node, Preference, Value
 
 from ..functions._calls import SMALL_CONSTANT, WHILES, callees, callers_first, users_by_function
 from ..functions._trimming import Needs, families, trim_call, used_results
@@ -40,7 +40,7 @@ optihost_describe = scheduled(__name__)
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     # A v1 loop's gradient is built from a record of its nodes, and tf2onnx recognises recurrent cells by their Enters.
-    if len(graph.rows("LoopCond")) and not item.trainable and item.target != "onnx":
+    if len(graph.rows("LoopCond")) and not item.trainable and not item.profile.wants(Preference.EXPORTED_FRAMES):
         simplify_frames(graph)
     if not len(graph.rows(*WHILES)):
         return
@@ -64,7 +64,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
 def _conventional(loop: Node, item: Item) -> set[int]:
     """The positions of the counter and the limit that tf.while_loop puts first."""
     has_both = [value.dtype in (DType.int32, DType.int64) for value in loop.inputs[:2]] == [True, True]
-    return {0, 1} if has_both and (item.trainable or item.target != "tensorflow") else set()
+    return {0, 1} if has_both and (item.trainable or item.profile.wants(Preference.LOOP_COUNTERS)) else set()
 
 
 def _carriers(argument: Value, result: Node) -> list[Node] | None:

@@ -27,7 +27,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from optihost import Function, FunctionRef, Graph, Item, Node
+from optihost import Function, FunctionRef, Graph, Item, Node, Preference
 from optihost.kernels import CANONICAL, FORM, HINTS
 
 from ..schedule import scheduled
@@ -74,7 +74,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
 def _may_share(node: Node, item: Item) -> bool:
     # tf2onnx rewrites the function of a branch or a loop in place, once for each node that names it.
     is_call = node.op in PLAIN_CALLS or node.op in node.graph.functions
-    return bool(callees(node)) and (is_call or item.target != "onnx")
+    return bool(callees(node)) and (is_call or not item.profile.wants(Preference.UNSHARED_BODIES))
 
 
 def _call_kind(node: Node) -> Hashable:

@@ -16,7 +16,7 @@ import itertools
 
 import numpy as np
 
-from optihost import Builder, Item, Node, Value
+from optihost import Builder, Item, Node, Preference, Value
 from optihost.patterns import op, rest, rule, rules, var
 
 from ..algebra._elementwise import EXACT_UNARY, LINEAR
@@ -132,7 +132,9 @@ def common_unary(
     parts = [node.inputs[0] for node in nodes]
     if any(node.attrs != first.attrs or node.device != root.device for node in nodes) or len(set(nodes)) == 1:
         return None
-    may_fuse = item.target != "portable" and any(part.node.op in (*LINEAR, "Add", "AddV2") for part in parts)
+    may_fuse = item.profile.wants(Preference.FUSIBLE_LAYERS) and any(
+        part.node.op in (*LINEAR, "Add", "AddV2") for part in parts
+    )
     if parts[0].dtype is not first.output.dtype or may_fuse:
         return None
     return build.copy(first, [build.copy(root, parts if axis is None else [*parts, axis]).output])

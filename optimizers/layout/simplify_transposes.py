@@ -18,7 +18,7 @@ After:
 import re
 from typing import Any
 
-from optihost import Builder, DType, Graph, Item, Node, Value
+from optihost import Builder, DType, Graph, Item, Node, Preference, Value
 from optihost.patterns import op, rule, rules, var
 
 from ..algebra._operands import is_plain, is_private
@@ -76,8 +76,8 @@ def merge_transposes(build: Builder, root: Node, inner: Node, x: Value, order: V
 
 
 @rule(transpose(op.Conj(var.x), var._).named("inner") | op.Conj(transpose(var.x, var._).named("inner")))
-def conjugate_transpose(build: Builder, item: Item, inner: Node, x: Value) -> Node | None:
-    if item.target in ("onnx", "tflite") or not _is_complex(x):
+def conjugate_transpose(build: Builder, inner: Node, x: Value) -> Node | None:
+    if not _is_complex(x):
         return None
     return build.node("Transpose" if _conjugates(inner) else "ConjugateTranspose", x, inner.inputs[1])
 
@@ -131,7 +131,7 @@ def transposed_factor(build: Builder, root: Node, inner: Node, x: Value) -> Node
 @rule(transpose(_product(var.a, var.b).named("product"), var._))
 def transposed_product(build: Builder, root: Node, item: Item, product: Node, a: Value, b: Value) -> Node | None:
     """Weights stay on the right, where converters and kernels look for them. TFLite has no flag for the left."""
-    if not _is_flag(root, product) or b.tensor is not None or item.target == "tflite":
+    if not _is_flag(root, product) or b.tensor is not None or item.profile.wants(Preference.PLAIN_PRODUCTS):
         return None
     left, right = _flags(product)
     flags: dict[str, Any] = {left: not product.attrs[right], right: not product.attrs[left]}
@@ -154,7 +154,7 @@ def _relabelled(einsum: Node, position: int, perm: tuple[int, ...]) -> str | Non
 @rule(op.Einsum(_inner, ...) | op.Einsum(var._, _inner))
 def transposed_einsum_operand(build: Builder, root: Node, item: Item, inner: Node, x: Value) -> Node | None:
     inputs, perm = root.inputs, permutation(inner)
-    if perm is None or _conjugates(inner) or item.target == "tflite":
+    if perm is None or _conjugates(inner) or item.profile.wants(Preference.PLAIN_PRODUCTS):
         return None
     position = inputs.index(inner.output)
     inputs[position] = x
@@ -165,7 +165,11 @@ def transposed_einsum_operand(build: Builder, root: Node, item: Item, inner: Nod
 @rule(transpose(op.Einsum(...).named("einsum"), var._))
 def transposed_einsum(build: Builder, root: Node, item: Item, einsum: Node) -> Node | None:
     perm = permutation(root)
-    equation = None if perm is None or _conjugates(root) or item.target == "tflite" else _relabelled(einsum, -1, perm)
+    equation = (
+        None
+        if perm is None or _conjugates(root) or item.profile.wants(Preference.PLAIN_PRODUCTS)
+        else _relabelled(einsum, -1, perm)
+    )
     return None if equation is None else build.copy(einsum, einsum.inputs, equation=equation)
 
 
@@ -186,6 +190,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     if len(graph.rows(*_TRANSPOSES)):
         _apply_rules(graph, item, None)
         if move_transposes(
-            graph, lambda node: item.target != "tflite" and _is_explicit_einsum(node), exact=not item.fast_math
+            graph,
+            lambda node: not item.profile.wants(Preference.PLAIN_PRODUCTS) and _is_explicit_einsum(node),
+            exact=not item.fast_math,
         ):
             _apply_rules(graph, item, None)

@@ -14,7 +14,7 @@ After:
 
 from typing import Any
 
-from optihost import Builder, Item, Node, Value
+from optihost import Builder, Item, Node, Preference, Value
 from optihost.patterns import const, op, rule, rules, var
 
 from ..schedule import scheduled
@@ -49,11 +49,11 @@ def pad_into_convolution(
     if all(_is_same(*axis) for axis in axes):
         cleared: dict[str, Any] = {"explicit_paddings": []} if root.attrs.get("explicit_paddings") else {}
         return build.copy(root, [x, weights], padding="SAME", **cleared)
-    if root.op == "Conv3D" or item.target not in ("tensorflow", "onnx"):
+    if root.op == "Conv3D":
         return None
     # With few channels, TensorFlow's checks for the border cost more than the padded copy.
     if (
-        item.target == "tensorflow"
+        item.profile.wants(Preference.CPU_KERNELS)
         and root.op == "Conv2D"
         and (weights.fact.static_shape or (0, 0))[-2] < _FEW_CHANNELS
     ):

@@ -2,7 +2,7 @@
 
 A bias, a batch norm or an activation may stand in between. The input's height and width must be known, so pin them
 with `--input-shape` if they are not. Depthwise and 3-D convolutions stay, because TensorFlow's CPU kernels for those
-do not dilate.
+do not dilate. It does not run for the default target, because OpenCV ignores `dilations` without a word.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, 8, 8, 1>)
@@ -29,7 +29,7 @@ _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Tanh", "Sigmoid")
 _MAX_NODES = 12
 
 
-optihost_describe = scheduled(__name__)
+optihost_describe = scheduled(__name__, targets=("tensorflow", "onnx", "tflite"))
 
 
 @rule(op.BatchToSpaceND(var.last, const._, var.crops))

@@ -11,7 +11,6 @@ After:
 from optihost import Graph, Item, Node
 
 from ..schedule import scheduled
-from ._converter_ops import ONNX_ACCEPTS, TFLITE_REJECTS
 from ._gelu import gelus_around
 
 _LOOP_OPS = ("Enter", "Exit", "LoopCond", "NextIteration", "TensorArray")
@@ -31,9 +30,8 @@ def _check_onnx(graph: Graph, item: Item, ops: list[str]) -> None:
             f"tf2onnx fails on most loops made of Switch and Merge ({_where(loops)}). "
             "Start from the SavedModel, or freeze with lower_control_flow=False."
         )
-    accepted = set(ONNX_ACCEPTS.split())
     for op in ops:
-        if op in accepted or (loops and op.startswith(_LOOP_OPS)):
+        if item.profile.reads(op) or (loops and op.startswith(_LOOP_OPS)):
             continue
         # tf2onnx drops control edges, and with them a node such as an Assert.
         if nodes := [node for node in graph.nodes(op) if node.use_count and node.outputs]:
@@ -46,11 +44,10 @@ def _has_open_shape(made: Node) -> bool:
 
 
 def _check_tflite(graph: Graph, item: Item, ops: list[str]) -> None:
-    rejected = set(TFLITE_REJECTS.split())
     for op in ops:
         if graph.signature(op) is None:
             item.warn(f"the TFLite converter does not know the custom op {op!r} ({_where(graph.nodes(op))}).")
-        elif op in rejected or op.startswith(("_Fused", "_Mkl")):
+        elif not item.profile.reads(op):
             nodes = [node for node in graph.nodes(op) if op not in ("Erf", "Erfc") or not gelus_around(node)]
             if nodes:
                 item.warn(f"TFLite has no builtin for {op!r} ({_where(nodes)}). {_FLEX}")

@@ -18,7 +18,7 @@ import difflib
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from optihost import Item
+from optihost import Item, Preference
 
 from ..schedule import scheduled
 
@@ -63,6 +63,6 @@ def optihost_optimize(graph_buf: bytes, item: Item, options: Options) -> bytes |
     }
     if options.cpu_layout != "keep":
         config["cpu_layout_conversion"] = options.cpu_layout.upper()
-    if item.target != "tensorflow" and not options.passes:
+    if not item.profile.wants(Preference.CPU_KERNELS) and not options.passes:
         config["remapping"] = "OFF"  # only TensorFlow reads the fused ops that it makes
     return run_grappler(graph_buf, item, options.passes, config)

@@ -23,18 +23,16 @@ import functools
 
 import numpy as np
 
-from optihost import Array, Builder, Graph, Item, Node, Optimizer, Phase, ShapeAttr, Value, hookimpl
+from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Value
 from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..algebra._operands import is_real
+from ..schedule import scheduled
 from ._gelu import exact_gelu, gelus_around, has_sound_erf, is_as_exported
 from ._tensor_lists import written_shape
 
-
-@hookimpl
-def optihost_describe() -> Optimizer:
-    # The converter fails to narrow the shapes in a body that two loops share.
-    return Optimizer(phase=Phase.LOWER, order=20, targets=("tflite",), disables=("merge_functions",))
+# The converter fails to narrow the shapes in a body that two loops share.
+optihost_describe = scheduled(__name__, targets=("tflite",), disables=("merge_functions",))
 
 
 @rule(op.AddN(rest.terms))
@@ -91,7 +89,6 @@ def _declare_loop_shapes(graph: Graph) -> None:
                 graph.update(loop, attrs={"output_shapes": shapes}, rule="loop_shapes", same_values=True)
 
 
-@hookimpl
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _restore_gelus(graph)
     _apply_rules(graph, item, None)

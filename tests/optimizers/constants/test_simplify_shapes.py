@@ -57,7 +57,7 @@ def traced(function):
     return graph.as_graph_def()
 
 
-@pytest.mark.parametrize(("target", "product"), [("portable", "Einsum"), ("onnx", "BatchMatMulV2")])
+@pytest.mark.parametrize(("target", "product"), [("tensorflow", "Einsum"), ("onnx", "BatchMatMulV2")])
 def test_a_dense_layer_is_its_product_and_its_bias(target, product):
     weights = np.arange(20, dtype=np.float32).reshape(4, 5)
     graph = traced(lambda x: tf.nn.bias_add(tf.tensordot(x, weights, [[2], [0]]), weights[0]))
@@ -65,15 +65,15 @@ def test_a_dense_layer_is_its_product_and_its_bias(target, product):
     assert [node.op for node in result if node.op != "Const"] == ["Placeholder", product, "BiasAdd", "Identity"]
 
 
-@pytest.mark.parametrize(("target", "product"), [("portable", "Einsum"), ("tflite", "MatMul")])
-def test_a_bias_on_the_flat_product_follows_it_unless_a_runtime_fuses_the_two(target, product):
+@pytest.mark.parametrize("target", ["portable", "tflite"])
+def test_a_flat_product_with_a_bias_stays_flat(target):
     text = f"""{SIZES}
         flat = Reshape(x, [-1, 4])
         product = MatMul(flat, float32[4, 2]{{1, 2, 3, 4, 5, 6, 7, 8}})
         biased = BiasAdd(product, float32[2]{{1, 2}})
         p = Pack(u, u:1, 2)
         r = Reshape(biased, p)"""
-    assert {product, "BiasAdd"} <= set(ops(text, tolerance=1e-6, target=target))
+    assert {"MatMul", "BiasAdd"} <= set(ops(text, tolerance=1e-6, target=target))
 
 
 TWO_READS = """

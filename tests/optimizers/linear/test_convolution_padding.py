@@ -92,7 +92,7 @@ def atrous(pads, crops, op="Conv2D", between="Identity(c)", size=7, padding="VAL
 
 
 def flatten(graph, shape=(2, 7, 7, 2), passes=("flatten_atrous", "remove_identities")):
-    return ops(check(graph, {"x": random(*shape)}, ["y:0"], passes=passes, tolerance=1e-5))
+    return ops(check(graph, {"x": random(*shape)}, ["y:0"], passes=passes, enable=["flatten_atrous"], tolerance=1e-5))
 
 
 def test_atrous_paddings():
