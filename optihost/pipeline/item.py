@@ -51,13 +51,19 @@ class Item:
         self.nodes_to_preserve = nodes(*interface.outputs, *interface.inputs, *interface.preserve)
         self.functions_to_preserve = interface.functions
         self.target, self.fast_math, self.trainable = options.target, options.fast_math, interface.trainable
-        forms = (graph._store.forms[form] for form in census(graph._store).forms_in_use)
-        self.profile = PROFILES[options.target]._for_model((form.op, form.attrs) for form in forms)
         self.device_types = _device_types(graph, options.device_type)
         self._graph, self._interface, self._options = graph, interface, options
         self._started = time.monotonic() if started is None else started
         self._warnings: list[str] = []
         self._notes: list[str] = []
+        self.profile = PROFILES[options.target]
+        self._allow_present_ops()
+
+    def _allow_present_ops(self) -> None:
+        """Let the profile allow all that the graph now holds."""
+        store = self._graph._store
+        forms = (store.forms[form] for form in census(store).forms_in_use)
+        self.profile = self.profile._allowing((form.op, form.attrs) for form in forms)
 
     def lookup(self, op: str) -> Signature | None:
         """The signature of a function of the library, one of TensorFlow's ops, or a declared custom op."""

@@ -100,6 +100,8 @@ class Runner:
             item.warn(f"{failure}. It was rolled back.")
         self._calls[step] = self.options.max_rounds if error else self._calls.get(step, 0) + 1
         self._changes += changed
+        if changed and tally.profile is None:
+            item._allow_present_ops()
         if not changed:
             self._finished_at[step] = 2**62 if error else self._changes
         record = PassRecord(

@@ -50,9 +50,9 @@ class TargetProfile:
         used = self._avoided_attrs.intersection(_optional_attrs(attrs or {}))
         return all(f"{op}.{name}" in self._given for name in used)
 
-    def _for_model(self, nodes: Iterable[tuple[str, Mapping[str, Any]]]) -> "TargetProfile":
+    def _allowing(self, nodes: Iterable[tuple[str, Mapping[str, Any]]]) -> "TargetProfile":
         """This profile for a model that has nodes with these ops and attributes."""
-        given = set(self._welcome_ops)
+        given = {*self._given, *self._welcome_ops}
         for op, attrs in nodes:
             given |= {op, *(f"{op}.{name}" for name in _optional_attrs(attrs))}
         return dataclasses.replace(self, _given=frozenset(given))
