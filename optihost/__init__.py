@@ -31,6 +31,11 @@ if TYPE_CHECKING:
     from optihost.ops.custom import CustomOp as CustomOp
     from optihost.ops.facts import Fact as Fact
     from optihost.ops.facts import Size as Size
+    from optihost.ops.info import OpInfo as OpInfo
+    from optihost.ops.info import op_info as op_info
+    from optihost.ops.info import ops_with as ops_with
+    from optihost.ops.signatures import Signature as Signature
+    from optihost.ops.traits import Trait as Trait
     from optihost.pipeline.item import Item as Item
     from optihost.pipeline.options import Options as Options
     from optihost.pipeline.report import PassRecord as PassRecord
@@ -57,6 +62,9 @@ _EXPORTS = {
     "hooks": ("Optimizer", "Phase", "hookimpl"),
     "ops.custom": ("CustomOp",),
     "ops.facts": ("Fact", "Size"),
+    "ops.info": ("OpInfo", "op_info", "ops_with"),
+    "ops.signatures": ("Signature",),
+    "ops.traits": ("Trait",),
     "pipeline.item": ("Item",),
     "pipeline.options": ("Options",),
     "pipeline.report": ("PassRecord", "Report"),

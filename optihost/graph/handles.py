@@ -12,6 +12,7 @@ from optihost.kernels import editing, links
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.ops.facts import Fact, Shape
+from optihost.ops.traits import CAREFUL, Trait, satisfies
 from optihost.store import writer
 from optihost.store.forms import Form
 
@@ -53,6 +54,12 @@ class Node:
         store = self.graph._store
         form: Form = store.forms[store.view.nodes[self.row, c.FORM]]
         return form.op
+
+    def has(self, *traits: Trait) -> bool:
+        """Whether its op has all of these traits. `A | B` asks for either."""
+        store = self.graph._store
+        signature = store.forms[store.view.nodes[self.row, c.FORM]].signature
+        return satisfies(signature.traits if signature else CAREFUL, traits)
 
     @property
     def attrs(self) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from optihost.formats import protos
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.ops.signatures import Signature
+from optihost.ops.traits import CAREFUL, Trait, with_implied
 
 _CPP_TYPES = {"float": "float32", "double": "float64", "half": "float16"}
 _ATTR_TYPE = r"string|int|float|bool|type|shape|tensor|func"
@@ -33,6 +34,8 @@ class CustomOp:
     """Takes the attributes and a `Fact` for each input. Returns the output's shape, or a list with one for each."""
     evaluate: Callable[..., Any] | None = None
     """Takes the attributes and an array for each input. Returns the output, or a list of them."""
+    traits: Trait | None = None
+    """All that is true of it. Giving them vouches that it has no others, such as `CAN_RAISE` and `SHARES_MEMORY`."""
 
     def _signature(self) -> Signature:
         proto = protos.OpDef(name=self.name, is_stateful=not self.pure)
@@ -47,7 +50,7 @@ class CustomOp:
             self._fill(proto.input_arg.add(), spec, kinds)
         for spec in self.outputs:
             self._fill(proto.output_arg.add(), spec, kinds)
-        return Signature._of(proto)
+        return Signature._of(proto, CAREFUL if self.traits is None else with_implied(self.traits))
 
     def _parse(self, pattern: str, spec: str, example: str) -> tuple[str, ...]:
         match = re.fullmatch(pattern, spec.strip())

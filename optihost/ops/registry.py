@@ -1,4 +1,4 @@
-"""Where the op families register their shape rules and evaluators."""
+"""Where the op families register their traits, shape rules and evaluators."""
 
 import functools
 import importlib
@@ -6,9 +6,12 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from optihost.ops.traits import NO_TRAITS, Trait, with_implied
+
 Attrs: TypeAlias = Mapping[str, Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
+_traits: dict[str, Trait] = {}
 _shape_rules: dict[str, Callable[..., Any]] = {}
 _evaluators: dict[str, Callable[..., Any]] = {}
 
@@ -27,12 +30,21 @@ def _register(table: dict[str, Callable[..., Any]], ops: tuple[str, ...]) -> Cal
     return register
 
 
-def shape_rule(*ops: str) -> Callable[[F], F]:
+def declare(traits: Trait, *ops: str) -> None:
+    """Give these ops some traits, and those that follow from them."""
+    traits = with_implied(traits)
+    for op in ops:
+        _traits[op] = _traits[op] | traits if op in _traits else traits
+
+
+def shape_rule(*ops: str, traits: Trait = NO_TRAITS) -> Callable[[F], F]:
     """Register `rule(attrs, *input_facts)`. It returns a shape or a Fact, or a list with one of those per output.
 
     Inference fills in the types. A rule depends on its arguments alone, because its answers are reused. For inputs that
     TensorFlow would refuse, it may raise ValueError or IndexError, and nothing is then known about the outputs.
     """
+    if traits:
+        declare(traits, *ops)
     return _register(_shape_rules, ops)
 
 
@@ -49,6 +61,11 @@ def _load() -> None:
     families = importlib.import_module("optihost.ops.families")
     for module in pkgutil.iter_modules(families.__path__):
         importlib.import_module(f"{families.__name__}.{module.name}")
+
+
+def declared_traits() -> Mapping[str, Trait]:
+    _load()
+    return _traits
 
 
 def find_shape_rule(op: str) -> Callable[..., Any] | None:

@@ -10,6 +10,8 @@ from optihost.formats import attrs as attr_codec
 from optihost.formats import protos
 from optihost.formats.dtypes import REF, DType
 from optihost.formats.protos import Message
+from optihost.ops.info import traits_of_op
+from optihost.ops.traits import CAREFUL, Trait
 
 TENSORFLOW = "2.22"
 """The release that the table and the .proto sources follow."""
@@ -51,9 +53,10 @@ class Signature:
     is_stateful: bool
     proto: Message
     """The OpDef."""
+    traits: Trait = CAREFUL
 
     @classmethod
-    def _of(cls, proto: Message) -> "Signature":
+    def _of(cls, proto: Message, traits: Trait = CAREFUL) -> "Signature":
         def arguments(listed: Any) -> tuple[Argument, ...]:
             return tuple(
                 Argument(
@@ -70,6 +73,7 @@ class Signature:
             {a.name: attr_codec.decode(a.default_value) for a in proto.attr if a.HasField("default_value")},
             proto.is_stateful or proto.is_distributed_communication,
             proto,
+            traits,
         )
 
     @functools.cached_property
@@ -111,4 +115,4 @@ def table() -> Mapping[str, Message]:
 @functools.lru_cache(maxsize=4096)
 def standard(name: str) -> Signature | None:
     """The signature of one of TensorFlow's ops."""
-    return Signature._of(table()[name]) if name in table() else None
+    return Signature._of(table()[name], traits_of_op(name)) if name in table() else None

@@ -10,7 +10,7 @@ import numpy as np
 from optihost.formats.tensors import Array
 from optihost.kernels import prefilter as k
 from optihost.kernels.tables import NONE
-from optihost.ops.traits import may_commute
+from optihost.ops.safety import may_commute
 from optihost.patterns.syntax import Constant, Either, Op, Pattern, Rest, Var
 from optihost.store.store import Store
 

@@ -9,8 +9,8 @@ from optihost.formats import protos, wire
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.kernels.tables import CALLS, SPECIAL
+from optihost.ops.safety import traits_of
 from optihost.ops.signatures import MAX_INPUTS, Signature, expand
-from optihost.ops.traits import traits_of
 
 _OP_FIELD, _ATTR_FIELD = 2, 5
 

@@ -13,19 +13,30 @@ from optihost.ops import sizes
 from optihost.ops.elements import combined
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient
 from optihost.ops.guards import INDICES, PLAIN, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
 from optihost.ops.sizes import agree_shapes, broadcast_shapes
+from optihost.ops.traits import Trait
 
 _BOOL = frozenset({DType.bool})
 
 _MAX_OPERAND = 1 << 20
 """Arithmetic on sizes is taken not to overflow. One with a larger number, such as a hash, is not followed."""
 
+declare(Trait.ELEMENTWISE, "AddN")
+declare(Trait.COMPARISON | Trait.EXACT, "Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+declare(Trait.EXACT, "Add", "AddV2", "Sub", "Mul", "RealDiv", "SquaredDifference")
+declare(Trait.APPROXIMATE, "Atan2", "Igamma", "Igammac", "Polygamma", "Pow", "Xlog1py", "Xlogy", "Zeta")
+# Maximum and Minimum are missing because their operands' order decides between 0 and -0.
+declare(Trait.COMMUTATIVE, "Add", "AddV2", "Mul", "SquaredDifference", "Equal", "NotEqual")
+declare(Trait.COMMUTATIVE | Trait.EXACT, "LogicalAnd", "LogicalOr", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+declare(Trait.LINEAR, "BiasAdd")
+
 
 @shape_rule(
     *("Atan2", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Complex", "DivNoNan", "Igamma", "Igammac", "LeftShift"),
     *("MulNoNan", "NextAfter", "Polygamma", "Pow", "RealDiv", "RightShift", "SquaredDifference", "Xdivy", "Xlog1py"),
     *("Xlogy", "Zeta"),
+    traits=Trait.BINARY,
 )
 def _broadcast(attrs: Attrs, x: Fact, y: Fact) -> Shape:
     return broadcast_shapes(x.shape, y.shape)
@@ -56,7 +67,7 @@ def _follow(combine: Callable[[Any, Any], Dim], *ops: str) -> None:
             return result if max(numbers) <= _MAX_OPERAND or result in (one, other) else None
         return result if result is None or -(2**31) <= result < 2**31 else None
 
-    @shape_rule(*ops)
+    @shape_rule(*ops, traits=Trait.BINARY)
     def rule(attrs: Attrs, x: Fact, y: Fact) -> Fact | Shape:
         if not attrs.get("incompatible_shape_error", True) and not _surely_broadcast(x.shape, y.shape):
             return None
@@ -127,7 +138,7 @@ def _logical(op: str, decisive: bool) -> None:
     def element(one: Dim, other: Dim) -> Dim:
         return decisive if decisive in (one, other) else None if None in (one, other) else not decisive
 
-    @shape_rule(op)
+    @shape_rule(op, traits=Trait.BINARY)
     def rule(attrs: Attrs, x: Fact, y: Fact) -> Fact | Shape:
         return combined(broadcast_shapes(x.shape, y.shape), element, x, y)
 
@@ -142,7 +153,7 @@ def _chosen(condition: Dim, one: Dim, other: Dim) -> Dim:
     return one if condition else other
 
 
-@shape_rule("SelectV2")
+@shape_rule("SelectV2", traits=Trait.EXACT)
 def _select_v2_shape(attrs: Attrs, condition: Fact, x: Fact, y: Fact) -> Fact | Shape:
     return combined(broadcast_shapes(broadcast_shapes(x.shape, y.shape), condition.shape), _chosen, condition, x, y)
 

@@ -10,12 +10,13 @@ from optihost.ops.elements import combined
 from optihost.ops.facts import Dim, Fact, Shape, Size
 from optihost.ops.guards import COMPLEX, REALS, WIDE_FLOATS, afford, normal, pointwise, require
 from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.traits import Trait
 
 _CASTABLE = REALS | {DType.bool}
 _HALVES = (DType.float16, DType.bfloat16)
 
 
-@shape_rule("Cast")
+@shape_rule("Cast", traits=Trait.UNARY | Trait.EXACT)
 def _cast_shape(attrs: Attrs, x: Fact) -> Fact | Shape:
     def element(dim: Dim) -> Dim:
         if attrs["DstT"] is DType.bool:

@@ -24,6 +24,7 @@ from optihost.ops.guards import (
 )
 from optihost.ops.registry import Attrs, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single
+from optihost.ops.traits import Trait
 
 
 def _filled(shape: Shape, element: Dim) -> Fact | Shape:
@@ -44,7 +45,7 @@ def _fill(attrs: Attrs, dims: Array, value: Array) -> Array:
     return np.broadcast_to(value.reshape(()), vector(dims))
 
 
-@shape_rule("ZerosLike")
+@shape_rule("ZerosLike", traits=Trait.MEASURES)
 def _zeros_shape(attrs: Attrs, x: Fact) -> Fact | Shape:
     return _filled(x.shape, False if attrs["T"] is DType.bool else 0)
 
@@ -55,7 +56,7 @@ def _zeros(attrs: Attrs, x: Array) -> Array:
     return np.broadcast_to(zero(x.dtype), x.shape)
 
 
-@shape_rule("OnesLike")
+@shape_rule("OnesLike", traits=Trait.MEASURES)
 def _ones_shape(attrs: Attrs, x: Fact) -> Fact | Shape:
     return _filled(x.shape, True if attrs["T"] is DType.bool else 1)
 

@@ -25,6 +25,7 @@ from optihost.ops.guards import (
 )
 from optihost.ops.registry import Attrs, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
+from optihost.ops.traits import Trait
 
 _FIRST_AXIS = Fact(DType.int32, (), (0,))
 
@@ -40,7 +41,7 @@ def _within(indices: Array, limit: int) -> None:
     require(not stored.size or (stored.min() >= 0 and stored.max() < limit))
 
 
-@shape_rule("Gather", "GatherV2")
+@shape_rule("Gather", "GatherV2", traits=Trait.MOVES_DATA)
 def _gather_shape(attrs: Attrs, x: Fact, indices: Fact, along: Fact = _FIRST_AXIS) -> Fact | Shape:
     if x.shape is None or indices.shape is None:
         return None
@@ -78,7 +79,7 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
     return np.asarray(x[tuple(index)])
 
 
-@shape_rule("GatherNd")
+@shape_rule("GatherNd", traits=Trait.MOVES_DATA)
 def _gather_nd_shape(attrs: Attrs, x: Fact, indices: Fact) -> Shape:
     if x.shape is None or indices.shape is None or not isinstance(depth := indices.shape[-1], int):
         return None
@@ -98,7 +99,7 @@ def _gather_nd(attrs: Attrs, x: Array, indices: Array) -> Array:
     return x[tuple(columns)].reshape(shape)
 
 
-@shape_rule("DynamicStitch")
+@shape_rule("DynamicStitch", traits=Trait.MOVES_DATA)
 def _stitch_shape(attrs: Attrs, *inputs: Fact) -> Fact | Shape:
     indices, data = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     pairs = zip(indices, data, strict=True)
@@ -131,7 +132,7 @@ def _stitch(attrs: Attrs, *inputs: Array) -> Array:
     return rows[np.array([last[position] for position in range(len(last))], np.intp)]
 
 
-@shape_rule("DynamicPartition")
+@shape_rule("DynamicPartition", traits=Trait.MOVES_DATA)
 def _partition_shapes(attrs: Attrs, x: Fact, partitions: Fact) -> list[Shape]:
     require(attrs["num_partitions"] <= 1 << 20)
     if x.shape is None or partitions.shape is None:
@@ -200,6 +201,6 @@ def _bound_shape(attrs: Attrs, ordered: Fact, values: Fact) -> Shape:
     return sizes.ranked(values, 2)
 
 
-@shape_rule("Bucketize")
+@shape_rule("Bucketize", traits=Trait.UNARY | Trait.EXACT)
 def _bucket_shape(attrs: Attrs, x: Fact) -> Shape:
     return x.shape

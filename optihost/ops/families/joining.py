@@ -14,6 +14,7 @@ from optihost.ops.facts import Dim, Fact, Shape
 from optihost.ops.guards import PLAIN, REALS, afford, compact, is_uniform, require, scalar, uniform, vector, zero
 from optihost.ops.registry import Attrs, evaluator, shape_rule
 from optihost.ops.sizes import agree_shapes, axis_of, replaced, single, unknown
+from optihost.ops.traits import Trait
 
 _MAX_PARTS = 1 << 20
 
@@ -46,7 +47,7 @@ def _joined(shape: tuple[Dim, ...], inputs: Sequence[Fact], axis: int, stack: bo
     return Fact(shape=shape, elements=tuple(result.ravel().tolist()))
 
 
-@shape_rule("Pack")
+@shape_rule("Pack", traits=Trait.MOVES_DATA)
 def _pack_shape(attrs: Attrs, *inputs: Fact) -> Fact | Shape:
     shape = agree_shapes([x.shape for x in inputs])
     if shape is None:
@@ -65,7 +66,7 @@ def _pack(attrs: Attrs, *inputs: Array) -> Array:
     return _join([x[index] for x in inputs], axis)
 
 
-@shape_rule("ConcatV2")
+@shape_rule("ConcatV2", traits=Trait.MOVES_DATA)
 def _concat_shape(attrs: Attrs, *arguments: Fact) -> Fact | Shape:
     inputs, axis = arguments[:-1], single(arguments[-1])
     rank = next((len(x.shape) for x in inputs if x.shape is not None), None)
@@ -79,7 +80,7 @@ def _concat_shape(attrs: Attrs, *arguments: Fact) -> Fact | Shape:
     return _joined(shape, inputs, axis, stack=False)
 
 
-@shape_rule("Concat")
+@shape_rule("Concat", traits=Trait.MOVES_DATA)
 def _old_concat_shape(attrs: Attrs, axis: Fact, *inputs: Fact) -> Fact | Shape:
     return _concat_shape(attrs, *inputs, axis)
 
@@ -95,7 +96,7 @@ def _old_concat(attrs: Attrs, axis: Array, *inputs: Array) -> Array:
     return _concat(attrs, *inputs, axis)
 
 
-@shape_rule("Unpack")
+@shape_rule("Unpack", traits=Trait.MOVES_DATA)
 def _unpack_shapes(attrs: Attrs, x: Fact) -> list[Fact | Shape]:
     if x.shape is None:
         return []
@@ -128,7 +129,7 @@ def _parts(x: Fact, shape: tuple[Dim, ...], axis: int, lengths: Sequence[Dim]) -
     return [Fact(x.dtype, part.shape, tuple(part.ravel().tolist())) for part in _cut(boxed(x), axis, numbers)]
 
 
-@shape_rule("Split")
+@shape_rule("Split", traits=Trait.MOVES_DATA)
 def _split_shapes(attrs: Attrs, along: Fact, x: Fact) -> list[Fact | Shape]:
     axis, count = single(along), attrs["num_split"]
     require(count <= _MAX_PARTS)
@@ -145,7 +146,7 @@ def _split(attrs: Attrs, along: Array, x: Array) -> list[Array]:
     return _cut(x, axis, [x.shape[axis] // count] * count)
 
 
-@shape_rule("SplitV")
+@shape_rule("SplitV", traits=Trait.MOVES_DATA)
 def _split_v_shapes(attrs: Attrs, x: Fact, splits: Fact, along: Fact) -> list[Fact | Shape]:
     axis, count = single(along), attrs["num_split"]
     require(count <= _MAX_PARTS)
@@ -170,7 +171,7 @@ def _split_v(attrs: Attrs, x: Array, splits: Array, along: Array) -> list[Array]
     return _cut(x, axis, lengths)
 
 
-@shape_rule("Pad", "PadV2", "MirrorPad")
+@shape_rule("Pad", "PadV2", "MirrorPad", traits=Trait.PAD)
 def _pad_shape(attrs: Attrs, x: Fact, paddings: Fact, *value: Fact) -> Fact | Shape:
     rank = x.rank if x.shape is not None else sizes.ranked(paddings, 2)[0]
     if not isinstance(rank, int):

@@ -6,8 +6,11 @@ from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import WIDE_FLOATS, afford, finite, normal, require
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
 from optihost.ops.sizes import ranked
+from optihost.ops.traits import Trait
+
+declare(Trait.BATCH_NORM, "BatchNormWithGlobalNormalization", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 
 @shape_rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")

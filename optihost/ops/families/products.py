@@ -9,10 +9,14 @@ from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape
 from optihost.ops.guards import INDICES, WIDE_FLOATS, afford, compact, normal, require, scalar
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
 from optihost.ops.sizes import ranked
+from optihost.ops.traits import Trait
 
 _MAX_MULTIPLICATIONS = 1 << 32
+
+declare(Trait.PRODUCT, "MatMul")
+declare(Trait.FUSED, "_FusedMatMul")
 
 
 @shape_rule("MatMul", "SparseMatMul", "_FusedMatMul")
@@ -20,7 +24,7 @@ def _matmul_shape(attrs: Attrs, a: Fact, b: Fact, *_: Fact) -> Shape:
     return (ranked(a, 2)[int(attrs["transpose_a"])], ranked(b, 2)[1 - attrs["transpose_b"]])
 
 
-@shape_rule("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+@shape_rule("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", traits=Trait.PRODUCT)
 def _batch_matmul_shape(attrs: Attrs, a: Fact, b: Fact) -> Shape:
     if a.shape is None or b.shape is None:
         return None
@@ -61,7 +65,7 @@ def _batch_matmul(attrs: Attrs, a: Array, b: Array) -> Array:
     return _broadcast_matmul(attrs, a, b)
 
 
-@shape_rule("Einsum")
+@shape_rule("Einsum", traits=Trait.LINEAR)
 def _einsum_shape(attrs: Attrs, *inputs: Fact) -> Shape:
     operands, result = attrs["equation"].replace("...", ".").split("->")
     labelled: dict[str, Dim] = {}

@@ -12,11 +12,14 @@ from optihost.ops import sizes
 from optihost.ops.elements import boxed
 from optihost.ops.facts import Dim, Fact, Shape, Size, product
 from optihost.ops.guards import INDICES, REALS, WIDE_FLOATS, afford, compact, finite, normal, require, scalar
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
+from optihost.ops.traits import Trait
 
 _MAX_FACTOR = 1 << 24
 """A product of sizes is taken not to overflow, unless it has a larger factor."""
+
+declare(Trait.REDUCTION, "All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
 
 
 def _axes(given: Sequence[int], rank: int) -> tuple[int, ...]:

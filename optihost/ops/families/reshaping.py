@@ -11,8 +11,11 @@ from optihost.ops import sizes
 from optihost.ops.elements import known, moved
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient
 from optihost.ops.guards import PLAIN, afford, is_uniform, require, uniform, vector
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
+from optihost.ops.traits import Trait
+
+declare(Trait.MOVES_DATA, "Transpose")
 
 
 def _reshaped(x: Fact, shape: tuple[Dim, ...]) -> Fact | Shape:
@@ -44,7 +47,7 @@ def _missing_size(source: tuple[Dim, ...], given: Sequence[Dim]) -> Dim:
     return derived("reshape", source, *given)
 
 
-@shape_rule("Reshape")
+@shape_rule("Reshape", traits=Trait.RESHAPE)
 def _reshape_shape(attrs: Attrs, x: Fact, shape: Fact) -> Fact | Shape:
     target = listed(shape)
     if target is None:
@@ -73,7 +76,7 @@ def _reshape(attrs: Attrs, x: Array, shape: Array) -> Array:
     return x.reshape(target)
 
 
-@shape_rule("ExpandDims")
+@shape_rule("ExpandDims", traits=Trait.RESHAPE)
 def _expand_shape(attrs: Attrs, x: Fact, axis: Fact) -> Fact | Shape:
     at = single(axis)
     if x.shape is None or not isinstance(at, int):
@@ -97,7 +100,7 @@ def _squeezed(attrs: Attrs, shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
     return tuple([dim for axis, dim in enumerate(shape) if axis not in axes])
 
 
-@shape_rule("Squeeze")
+@shape_rule("Squeeze", traits=Trait.RESHAPE)
 def _squeeze_shape(attrs: Attrs, x: Fact) -> Fact | Shape:
     return None if x.shape is None else _reshaped(x, _squeezed(attrs, x.shape))
 
@@ -124,7 +127,7 @@ def _transpose(attrs: Attrs, x: Array, permutation: Array) -> Array:
     return x.transpose(order)
 
 
-@shape_rule("ReverseV2")
+@shape_rule("ReverseV2", traits=Trait.MOVES_DATA)
 def _reverse_shape(attrs: Attrs, x: Fact, axes: Fact) -> Fact | Shape:
     return x.shape and moved(x.shape, x, lambda boxed: _reverse(attrs, boxed, known(axes)))
 
@@ -136,12 +139,12 @@ def _reverse(attrs: Attrs, x: Array, axes: Array) -> Array:
     return np.flip(x, flipped) if flipped else x
 
 
-@shape_rule("Reverse", "ReverseSequence", "Roll")
+@shape_rule("Reverse", "ReverseSequence", "Roll", traits=Trait.MOVES_DATA)
 def _same_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
     return x.shape
 
 
-@shape_rule("BroadcastTo")
+@shape_rule("BroadcastTo", traits=Trait.MOVES_DATA)
 def _broadcast_to_shape(attrs: Attrs, x: Fact, shape: Fact) -> Fact | Shape:
     return moved(listed(shape), x, lambda boxed: _broadcast_to(attrs, boxed, known(shape)))
 
@@ -155,7 +158,7 @@ def _broadcast_to(attrs: Attrs, x: Array, shape: Array) -> Array:
     return result
 
 
-@shape_rule("Tile")
+@shape_rule("Tile", traits=Trait.MOVES_DATA)
 def _tile_shape(attrs: Attrs, x: Fact, multiples: Fact) -> Fact | Shape:
     counts = listed(multiples) if x.shape is None else sizes.listed_exactly(multiples, len(x.shape))
     if counts is None:

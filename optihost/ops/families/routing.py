@@ -6,9 +6,17 @@ from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Array
 from optihost.ops.facts import Fact, Shape, common
 from optihost.ops.guards import require
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.traits import Trait
 
 _COPIES = ("Identity", "StopGradient", "PreventGradient")
+
+declare(Trait.IDENTITY, "Identity", "StopGradient", "PreventGradient", "Snapshot")
+declare(Trait.MOVES_DATA, "IdentityN")
+declare(Trait.DEBUG, "CheckNumerics", "CheckNumericsV2", "Print")
+declare(Trait.DEBUG, "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugGradientIdentity")
+declare(Trait.SWITCH, "Switch", "RefSwitch", "_SwitchN")
+declare(Trait.MERGE, "Merge", "RefMerge", "_XlaMerge")
 
 
 @shape_rule(*_COPIES, "Snapshot", "Enter", "Exit", "NextIteration", "LoopCond", "RefIdentity", "RefEnter", "RefExit")

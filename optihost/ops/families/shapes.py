@@ -11,6 +11,7 @@ from optihost.ops.facts import Dim, Fact, Shape, product
 from optihost.ops.guards import INDICES, require, scalar, vector
 from optihost.ops.registry import Attrs, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed
+from optihost.ops.traits import Trait
 
 
 def _vector_of(elements: Sequence[Dim] | None) -> Fact:
@@ -23,7 +24,7 @@ def _fitting(attrs: Attrs, dims: Sequence[Dim] | None) -> Sequence[Dim] | None:
     return dims
 
 
-@shape_rule("Shape", "ShapeN")
+@shape_rule("Shape", "ShapeN", traits=Trait.MEASURES)
 def _shape_facts(attrs: Attrs, *inputs: Fact) -> list[Fact]:
     return [_vector_of(_fitting(attrs, x.shape)) for x in inputs]
 
@@ -34,7 +35,7 @@ def _shape(attrs: Attrs, *inputs: Array) -> list[Array]:
     return [np.array(x.shape, attrs["out_type"].numpy) for x in inputs]
 
 
-@shape_rule("Size")
+@shape_rule("Size", traits=Trait.MEASURES)
 def _size_fact(attrs: Attrs, x: Fact) -> Fact:
     count = None if x.shape is None else product(x.shape)
     _fitting(attrs, [count])
@@ -47,7 +48,7 @@ def _size(attrs: Attrs, x: Array) -> Array:
     return np.array(x.size, attrs["out_type"].numpy)
 
 
-@shape_rule("Rank")
+@shape_rule("Rank", traits=Trait.MEASURES)
 def _rank_fact(attrs: Attrs, x: Fact) -> Fact:
     return Fact(shape=(), elements=(x.rank,))
 

@@ -1,7 +1,10 @@
 """Variables, tables and summaries. What a resource variable holds is left unknown: it can be assigned any shape."""
 
 from optihost.ops.facts import Fact, Shape
-from optihost.ops.registry import Attrs, shape_rule
+from optihost.ops.registry import Attrs, declare, shape_rule
+from optihost.ops.traits import Trait
+
+declare(Trait.VARIABLE, "Variable", "VariableV2", "VarHandleOp")
 
 
 @shape_rule(

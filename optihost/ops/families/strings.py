@@ -10,9 +10,16 @@ from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import INDICES, MAX_RESULT_BYTES, require, scalar
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.traits import Trait
 
 _MAX_STRINGS = 1 << 16
+
+declare(
+    Trait.UNARY | Trait.EXACT,
+    *("AsString", "StaticRegexFullMatch", "StaticRegexReplace", "StringLength", "StringLower", "StringStrip"),
+    *("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong", "StringToNumber", "StringUpper"),
+)
 
 
 @shape_rule(

@@ -11,9 +11,32 @@ from optihost.formats.tensors import Array
 from optihost.ops.elements import combined
 from optihost.ops.facts import Fact, Shape, Size
 from optihost.ops.guards import COMPLEX, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.traits import Trait
 
 _MAX_PYTHON_LOOP = 1 << 16
+
+# Relu(-0) is 0 or -0 by its place, but the sign of an activation's zero is not promised.
+declare(
+    Trait.EXACT,
+    *("Abs", "Ceil", "Floor", "Invert", "IsFinite", "IsInf", "IsNan", "LeakyRelu", "LogicalNot", "Neg", "Relu"),
+    *("Relu6", "Rint", "Square"),
+)
+declare(
+    Trait.APPROXIMATE,
+    *("Acos", "Acosh", "Angle", "Asin", "Asinh", "Atan", "Atanh", "BesselI0", "BesselI0e", "BesselI1", "BesselI1e"),
+    *("ComplexAbs", "Cos", "Cosh", "Digamma", "Elu", "Erf", "Erfc", "Erfinv", "Exp", "Expm1", "Inv", "Lgamma", "Log"),
+    *("Log1p", "Ndtri", "Reciprocal", "Rsqrt", "Selu", "Sigmoid", "Sin", "Sinh", "Softplus", "Softsign", "Sqrt"),
+    *("Tan", "Tanh"),
+)
+declare(Trait.ACTIVATION, "Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh")
+declare(
+    Trait.INCREASING,
+    *("Asinh", "Atan", "Elu", "Erf", "Exp", "Expm1", "Log", "Log1p", "Selu", "Sigmoid", "Sinh", "Softplus"),
+    *("Softsign", "Sqrt", "Tanh"),
+)
+declare(Trait.DECREASING, "Neg", "Rsqrt")
+declare(Trait.ROUNDING, "Ceil", "Floor", "Rint", "Round")
 
 
 @shape_rule(
@@ -22,17 +45,18 @@ _MAX_PYTHON_LOOP = 1 << 16
     *("Imag", "Inv", "Invert", "IsFinite", "IsInf", "IsNan", "LeakyRelu", "Lgamma", "Log", "Log1p", "Ndtri"),
     *("PopulationCount", "Real", "Reciprocal", "Relu", "Relu6", "Rint", "Round", "Rsqrt", "Selu", "Sigmoid", "Sign"),
     *("Sin", "Sinh", "Softplus", "Softsign", "Sqrt", "Square", "Tan", "Tanh", "Neg"),
+    traits=Trait.UNARY,
 )
 def _same_shape(attrs: Attrs, x: Fact) -> Shape:
     return x.shape
 
 
-@shape_rule("Abs")
+@shape_rule("Abs", traits=Trait.UNARY)
 def _abs(attrs: Attrs, x: Fact) -> Fact | Shape:
     return combined(x.shape, lambda element: element if isinstance(element, Size) else None, x)
 
 
-@shape_rule("LogicalNot")
+@shape_rule("LogicalNot", traits=Trait.UNARY)
 def _not(attrs: Attrs, x: Fact) -> Fact | Shape:
     return combined(x.shape, lambda element: None if element is None else not element, x)
 

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape, product
 from optihost.ops.guards import require
-from optihost.ops.registry import Attrs, shape_rule
+from optihost.ops.registry import Attrs, declare, shape_rule
 from optihost.ops.sizes import listed_exactly, ranked
+from optihost.ops.traits import Trait
+
+declare(Trait.CONVOLUTION, "Conv2D", "Conv3D", "DepthwiseConv2dNative")
+declare(Trait.LINEAR, "Conv2DBackpropInput")
+declare(Trait.FUSED, "_FusedConv2D", "_FusedDepthwiseConv2dNative")
 
 
 def _channel_axis(attrs: Attrs, rank: int) -> int:
@@ -110,7 +115,7 @@ def _pooled(attrs: Attrs, x: Fact, window: Sequence[Dim], strides: Sequence[Dim]
     return _slide(attrs, shape, sizes.replaced(window, channels)[1:], strides, depth)
 
 
-@shape_rule("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D")
+@shape_rule("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", traits=Trait.POOL)
 def _pool_shape(attrs: Attrs, x: Fact) -> Shape:
     return _pooled(attrs, x, attrs["ksize"], attrs["strides"])
 
@@ -120,7 +125,7 @@ def _quantized_pool_shapes(attrs: Attrs, x: Fact, *limits: Fact) -> list[Shape]:
     return [_pool_shape(attrs, x), (), ()]
 
 
-@shape_rule("MaxPoolV2")
+@shape_rule("MaxPoolV2", traits=Trait.POOL)
 def _pool_v2_shape(attrs: Attrs, x: Fact, window: Fact, strides: Fact) -> Shape:
     return _pooled(attrs, x, listed_exactly(window, 4), listed_exactly(strides, 4))
 
@@ -137,14 +142,14 @@ def _blocks(x: Fact, block: Fact, margins: Fact) -> tuple[tuple[Dim, ...], tuple
     return x.shape, factors, listed_exactly(margins, 2 * len(factors))
 
 
-@shape_rule("SpaceToBatchND")
+@shape_rule("SpaceToBatchND", traits=Trait.MOVES_DATA)
 def _to_batch_shape(attrs: Attrs, x: Fact, block: Fact, paddings: Fact) -> Shape:
     shape, factors, amounts = _blocks(x, block, paddings)
     padded = [sizes.add([shape[1 + axis], *amounts[2 * axis : 2 * axis + 2]]) for axis in range(len(factors))]
     return (product([shape[0], *factors]), *map(sizes.divide, padded, factors), *shape[1 + len(factors) :])
 
 
-@shape_rule("BatchToSpaceND")
+@shape_rule("BatchToSpaceND", traits=Trait.MOVES_DATA)
 def _to_space_shape(attrs: Attrs, x: Fact, block: Fact, crops: Fact) -> Shape:
     shape, factors, amounts = _blocks(x, block, crops)
     spatial = [
@@ -158,24 +163,24 @@ def _square_block(attrs: Attrs) -> Fact:
     return Fact(shape=(2,), elements=(attrs["block_size"],) * 2)
 
 
-@shape_rule("SpaceToBatch")
+@shape_rule("SpaceToBatch", traits=Trait.MOVES_DATA)
 def _old_to_batch_shape(attrs: Attrs, x: Fact, paddings: Fact) -> Shape:
     return _to_batch_shape(attrs, Fact(shape=ranked(x, 4)), _square_block(attrs), paddings)
 
 
-@shape_rule("BatchToSpace")
+@shape_rule("BatchToSpace", traits=Trait.MOVES_DATA)
 def _old_to_space_shape(attrs: Attrs, x: Fact, crops: Fact) -> Shape:
     return _to_space_shape(attrs, Fact(shape=ranked(x, 4)), _square_block(attrs), crops)
 
 
-@shape_rule("SpaceToDepth")
+@shape_rule("SpaceToDepth", traits=Trait.MOVES_DATA)
 def _to_depth_shape(attrs: Attrs, x: Fact) -> Shape:
     shape, block, channels = ranked(x, 4), attrs["block_size"], _channel_axis(attrs, 4)
     rest = [product([shape[a], block**2]) if a == channels else sizes.divide(shape[a], block) for a in (1, 2, 3)]
     return (shape[0], *rest)
 
 
-@shape_rule("DepthToSpace")
+@shape_rule("DepthToSpace", traits=Trait.MOVES_DATA)
 def _from_depth_shape(attrs: Attrs, x: Fact) -> Shape:
     shape, block, channels = ranked(x, 4), attrs["block_size"], _channel_axis(attrs, 4)
     rest = [sizes.divide(shape[a], block**2) if a == channels else product([shape[a], block]) for a in (1, 2, 3)]
