@@ -73,7 +73,7 @@ _EXPORTS = {
     "warming": ("warmup",),
     "verification": ("VerificationError", "verify"),
 }
-_SUBMODULES = ("kernels", "patterns", "testing", "tf", "transform")
+_SUBMODULES = ("composites", "kernels", "patterns", "testing", "tf", "transform")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:

@@ -14,6 +14,7 @@ LAYERS = [
     {"analysis"},
     {"graph", "hooks"},
     {"patterns", "reporting"},
+    {"composites"},
     {"pipeline", "workers"},
     {"models", "locations"},
     {"runtimes"},
@@ -23,7 +24,7 @@ LAYERS = [
     {"cli", "__main__", "__init__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
-PUBLIC = {"optihost", "optihost.kernels", "optihost.patterns", "optihost.workers"}
+PUBLIC = {"optihost", "optihost.composites", "optihost.kernels", "optihost.patterns", "optihost.workers"}
 
 
 def imports(path):
