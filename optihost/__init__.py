@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from optihost.verification import VerificationError as VerificationError
     from optihost.verification import verify as verify
     from optihost.warming import warmup as warmup
+    from optihost.workers.native import run_grappler as run_grappler
 
 # Each name is imported on first use, so that `optihost --help` loads neither NumPy nor protobuf.
 _EXPORTS = {
@@ -71,6 +72,7 @@ _EXPORTS = {
     "targets.preferences": ("Preference",),
     "targets.profile": ("TargetProfile",),
     "warming": ("warmup",),
+    "workers.native": ("run_grappler",),
     "verification": ("VerificationError", "verify"),
 }
 _SUBMODULES = ("composites", "kernels", "patterns", "testing", "tf", "transform")

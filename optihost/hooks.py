@@ -53,6 +53,12 @@ class Optimizer:
     """Such as "GPU". It is skipped for a graph with no node on such a device."""
     disables: Sequence[str] = ()
     """Optimizers to leave out when this one runs, unless the user names them."""
+    before: Sequence[str] = ()
+    """Optimizers that it must run before, if they run. It moves into an earlier phase where that takes one."""
+    after: Sequence[str] = ()
+    """Optimizers that it must run after, if they run. It moves into a later phase where that takes one."""
+    requires: Sequence[str] = ()
+    """Optimizers that run whenever it does, and before it unless `before` names them too."""
     within_profile: bool = False
     """Whether `Graph.replace` refuses a replacement with a new op or attribute that the target's profile does not allow."""
 

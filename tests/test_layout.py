@@ -15,7 +15,8 @@ LAYERS = [
     {"graph", "hooks"},
     {"patterns", "reporting"},
     {"composites"},
-    {"pipeline", "workers"},
+    {"workers"},
+    {"pipeline"},
     {"models", "locations"},
     {"runtimes"},
     {"verification"},
@@ -24,7 +25,7 @@ LAYERS = [
     {"cli", "__main__", "__init__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
-PUBLIC = {"optihost", "optihost.composites", "optihost.kernels", "optihost.patterns", "optihost.workers"}
+PUBLIC = {"optihost", "optihost.composites", "optihost.kernels", "optihost.patterns"}
 
 
 def imports(path):

@@ -11,7 +11,7 @@ from optihost.graph.graph import Graph
 from optihost.kernels import tables as c
 from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
-from optihost.pipeline.interface import Interface, split_name
+from optihost.pipeline.interface import Interface, find_value, split_name
 from optihost.pipeline.options import Options
 from optihost.store.census import census
 from optihost.targets.profile import TargetProfile
@@ -64,6 +64,9 @@ class Item:
         store = self._graph._store
         forms = (store.forms[form] for form in census(store).forms_in_use)
         self.profile = self.profile._allowing((form.op, form.attrs) for form in forms)
+
+    def _input_types(self) -> dict[str, int]:
+        return {name: int(find_value(self._graph, name, "input").dtype) for name in self.inputs}
 
     def lookup(self, op: str) -> Signature | None:
         """The signature of a function of the library, one of TensorFlow's ops, or a declared custom op."""

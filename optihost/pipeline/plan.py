@@ -11,6 +11,7 @@ from optihost.hooks import Phase
 from optihost.ops.custom import CustomOp
 from optihost.pipeline import plugins, settings
 from optihost.pipeline.options import Options
+from optihost.pipeline.ordering import arrange
 from optihost.pipeline.plugins import Plugin
 
 
@@ -19,6 +20,8 @@ class Step:
     plugin: Plugin
     options: Any = None
     keep_going: bool = False
+    moved_to: Phase | None = None
+    """The phase that its `before` or `after` has put it in."""
 
     @property
     def name(self) -> str:
@@ -26,7 +29,7 @@ class Step:
 
     @property
     def phase(self) -> Phase:
-        return self.plugin.description.phase
+        return self.moved_to or self.plugin.description.phase
 
 
 def _watch(options: Options) -> Callable[[], None]:
@@ -53,7 +56,7 @@ class Catalog:
         check = _watch(options)
         isolation = None
         if options.isolate:
-            from optihost.workers.isolation import Isolation
+            from optihost.pipeline.isolation.host import Isolation
 
             isolation = Isolation(check)
             weakref.finalize(self, isolation.close)
@@ -105,12 +108,11 @@ class Plan:
         self._named = {*enabled, *(listed or ())}
         unnamed = [*(plugins.builtins() if listed is None else ()), *catalog.given]
         added = [plugin for plugin in unnamed if self._runs_unnamed(plugin)] + enabled
-        added = sorted(
-            dict.fromkeys(added), key=lambda p: (list(Phase).index(p.description.phase), p.description.order)
-        )
+        added += self._required([*added, *(listed or ())], disabled)
+        self._phases = arrange([plugin for plugin in dict.fromkeys(added) if plugin not in (listed or ())])
+        added = list(self._phases)
         if listed is not None:
-            added = [plugin for plugin in added if plugin not in listed]
-            early = [plugin for plugin in added if plugin.description.phase is Phase.PREPARE]
+            early = [plugin for plugin in added if self._phases[plugin] is Phase.PREPARE]
             added = [*early, *listed, *added[len(early) :]]
         self._chosen = [plugin for plugin in added if plugin not in disabled]
         self.plugins = list(dict.fromkeys([*self._chosen, *(p for p in catalog.given if p not in disabled)]))
@@ -119,13 +121,29 @@ class Plan:
             plugin.configure(given[plugin])
         self.idle_settings = sorted(plugin.name for plugin in given.keys() - self._chosen)
         self._settings = {plugin: plugin.configure(given.get(plugin, {})) for plugin in self._chosen}
-        self._unwanted = {plugin: self._disabled_by(plugin) for plugin in self._chosen}
+        self._unwanted = {plugin: self._others(plugin, "disables") for plugin in self._chosen}
 
-    def _disabled_by(self, plugin: Plugin) -> list[Plugin]:
+    def _others(self, plugin: Plugin, field: str) -> list[Plugin]:
+        """The optimizers that one field of a plugin's description names."""
         try:
-            return [self._catalog[name] for name in plugin.description.disables]
+            return [self._catalog[name] for name in getattr(plugin.description, field)]
         except InputError as error:
-            raise InputError(f"optimizer {plugin.name!r} disables another, but {error}") from None
+            verb = f"runs {field}" if field in ("before", "after") else field
+            raise InputError(f"optimizer {plugin.name!r} {verb} another, but {error}") from None
+
+    def _required(self, chosen: list[Plugin], disabled: list[Plugin]) -> list[Plugin]:
+        """The further optimizers that these require. They count as named."""
+        running = [plugin for plugin in chosen if plugin not in disabled]
+        for plugin in running:
+            self._others(plugin, "before")
+            self._others(plugin, "after")
+            for other in self._others(plugin, "requires"):
+                if other in disabled:
+                    raise InputError(f"optimizer {plugin.name!r} requires {other.name!r}, which is disabled")
+                self._named.add(other)
+                if other not in running:
+                    running.append(other)
+        return [plugin for plugin in running if plugin not in chosen]
 
     def _runs_unnamed(self, plugin: Plugin) -> bool:
         described = plugin.description
@@ -146,5 +164,7 @@ class Plan:
         unwanted = {other for plugin in active for other in self._unwanted[plugin]} - self._named
         keep_going = self.options.keep_going
         return [
-            Step(plugin, self._settings[plugin], keep_going) for plugin in active if plugin not in unwanted
+            Step(plugin, self._settings[plugin], keep_going, self._phases.get(plugin))
+            for plugin in active
+            if plugin not in unwanted
         ], skipped

@@ -30,9 +30,10 @@ from optihost.pipeline.options import TARGETS
 ENTRY_POINT_GROUP = "optihost"
 _HOOKS = [name for name in vars(hooks) if name.startswith("optihost_")]
 _LIBRARY = re.compile(r"\.(so(\.[0-9]+)*|dylib)$")
+_NAME_LISTS = ("targets", "disables", "before", "after", "requires")
 _FIELD_TYPES: dict[str, Any] = {
     **dict.fromkeys(("name", "summary", "device_type"), str | None),
-    **dict.fromkeys(("targets", "disables"), Iterable),
+    **dict.fromkeys(_NAME_LISTS, Iterable),
     "order": int | float,
 }
 _loading = threading.RLock()
@@ -119,14 +120,14 @@ def _checked(described: Any, origin: str) -> Optimizer:
     for field, kinds in _FIELD_TYPES.items():
         if not isinstance(value := getattr(described, field), kinds):
             raise InputError(f"plugin {origin}: the {field} of an Optimizer cannot be {value!r}")
-    targets, disables = (
-        (names,) if isinstance(names, str) else tuple(map(str, names))
-        for names in (described.targets, described.disables)
-    )
-    for target in targets:
+    lists: dict[str, Any] = {}
+    for field in _NAME_LISTS:
+        names = getattr(described, field)
+        lists[field] = (names,) if isinstance(names, str) else tuple(map(str, names))
+    for target in lists["targets"]:
         if target not in TARGETS:
             raise InputError(f"plugin {origin}: there is no target {target!r}.{suggest(target, TARGETS)}")
-    return dataclasses.replace(described, phase=Phase(described.phase), targets=targets, disables=disables)
+    return dataclasses.replace(described, phase=Phase(described.phase), **lists)
 
 
 def explain(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Worker processes, for code that may crash or hang: native plugins, Grappler, and isolated Python plugins."""
+"""Worker processes, for code that may crash or hang, and what runs in them: native plugins and Grappler."""
 
 from optihost.workers.native import run_grappler as run_grappler
 

@@ -46,12 +46,9 @@ def _require_tensorflow(what: str) -> None:
 
 
 def _optimize(worker: Worker, name: str, graph_buf: bytes, item: "Item", **request: Any) -> bytes | None:
-    from optihost.pipeline.interface import find_value
-
-    feeds = {name: int(find_value(item._graph, name, "input").dtype) for name in item.inputs}
     request |= {
         "graph_buf": graph_buf,
-        "feeds": feeds,
+        "feeds": item._input_types(),
         "fetch": item.fetch,
         "preserve": item.nodes_to_preserve,
         "device_type": item._options.device_type.upper(),

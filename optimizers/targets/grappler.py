@@ -18,6 +18,7 @@ import difflib
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import optihost
 from optihost import Item, Preference
 
 from ..schedule import scheduled
@@ -55,8 +56,6 @@ optihost_describe = scheduled(__name__, options=Options, default=False)
 
 
 def optihost_optimize(graph_buf: bytes, item: Item, options: Options) -> bytes | None:
-    from optihost.workers import run_grappler
-
     config: dict[str, Any] = {
         "meta_optimizer_iterations": "ONE" if options.iterations == 1 else "TWO",
         "memory_optimization": options.memory.upper(),
@@ -65,4 +64,4 @@ def optihost_optimize(graph_buf: bytes, item: Item, options: Options) -> bytes |
         config["cpu_layout_conversion"] = options.cpu_layout.upper()
     if not item.profile.wants(Preference.CPU_KERNELS) and not options.passes:
         config["remapping"] = "OFF"  # only TensorFlow reads the fused ops that it makes
-    return run_grappler(graph_buf, item, options.passes, config)
+    return optihost.run_grappler(graph_buf, item, options.passes, config)

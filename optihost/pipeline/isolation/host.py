@@ -16,11 +16,11 @@ from optihost.ops.facts import Symbol
 from optihost.ops.registry import Unfoldable
 from optihost.patterns import Rule
 from optihost.pipeline import plugins
+from optihost.pipeline.isolation import pickling
+from optihost.pipeline.isolation.guest import Address, Declaration, Outcome, Situation, Source
 from optihost.pipeline.item import Item
 from optihost.pipeline.plugins import Plugin
 from optihost.pipeline.report import PassRecord
-from optihost.workers import parcels
-from optihost.workers.guest import Address, Outcome, Profile, Situation, Source
 from optihost.workers.process import Crashed, Worker
 
 
@@ -48,10 +48,14 @@ class Isolation:
         source = source._replace(name=plugins.name_of(given))
         self._loaded += 1
         try:
-            profiles: list[Profile] = self._worker.call(self._check, "optihost.workers.guest:profiles", source)
+            declarations: list[Declaration] = self._worker.call(
+                self._check, "optihost.pipeline.isolation.guest:declarations", source
+            )
         except Crashed as crash:
             raise OptimizerError(source.name, f"while it was being imported, {crash}") from None
-        return [_Remote(self._worker, Address(source, index), each, self._check) for index, each in enumerate(profiles)]
+        return [
+            _Remote(self._worker, Address(source, index), each, self._check) for index, each in enumerate(declarations)
+        ]
 
     def _source_of(self, given: Any) -> Source:
         try:
@@ -70,18 +74,18 @@ class Isolation:
 
 
 class _Remote(Plugin):
-    def __init__(self, worker: Worker, address: Address, profile: Profile, check: Callable[[], None]) -> None:
+    def __init__(self, worker: Worker, address: Address, declaration: Declaration, check: Callable[[], None]) -> None:
         self._worker, self._address, self._check = worker, address, check
         hooks = {
-            "optihost_describe": lambda: profile.description,
+            "optihost_describe": lambda: declaration.description,
             "optihost_optimize": self._optimize,
-            "optihost_ops": lambda: [self._adopt(op) for op in profile.ops],
+            "optihost_ops": lambda: [self._adopt(op) for op in declaration.ops],
             "optihost_before_pass": self._before,
             "optihost_after_pass": self._after,
         }
         holder = types.ModuleType("plugin", "")
-        vars(holder).update({name: hooks[name] for name in hooks.keys() & {"optihost_describe", *profile.hooks}})
-        super().__init__(holder, str(profile.description.name), profile.origin)
+        vars(holder).update({name: hooks[name] for name in hooks.keys() & {"optihost_describe", *declaration.hooks}})
+        super().__init__(holder, str(declaration.description.name), declaration.origin)
 
     def configure(self, values: Mapping[str, Any]) -> Any:
         """The options class lives in the worker, so the values are checked there and travel as they were given."""
@@ -90,7 +94,7 @@ class _Remote(Plugin):
 
     def _call(self, check: Callable[[], None], function: str, *arguments: Any) -> Any:
         try:
-            return self._worker.call(check, f"optihost.workers.guest:{function}", self._address, *arguments)
+            return self._worker.call(check, f"optihost.pipeline.isolation.guest:{function}", self._address, *arguments)
         except Crashed as crash:
             raise OptimizerError(self.name, str(crash)) from None
 
@@ -149,10 +153,10 @@ class _Part:
 
     def __call__(self, *arguments: Any) -> Any:
         symbols: list[Symbol] = []
-        answer = self.call("apply", self.op, self.part, parcels.pack(arguments, symbols))
+        answer = self.call("apply", self.op, self.part, pickling.pack(arguments, symbols))
         if answer is None:
             raise Unfoldable
-        return parcels.unpack(answer, symbols)
+        return pickling.unpack(answer, symbols)
 
 
 def _portable(op: CustomOp) -> CustomOp | tuple[Address, str]:

@@ -17,11 +17,11 @@ from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.pipeline import plugins
 from optihost.pipeline.interface import Interface
+from optihost.pipeline.isolation import pickling
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Step
 from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.runner import Runner
-from optihost.workers import parcels
 
 
 class Source(NamedTuple):
@@ -38,7 +38,7 @@ class Address(NamedTuple):
     member: int
 
 
-class Profile(NamedTuple):
+class Declaration(NamedTuple):
     description: Optimizer
     origin: str
     hooks: list[str]
@@ -87,7 +87,7 @@ def _ops(address: Address) -> dict[str, CustomOp]:
     return {op.name: op for op in _plugin(address).custom_ops()}
 
 
-def profiles(source: Source) -> list[Profile]:
+def declarations(source: Source) -> list[Declaration]:
     found = []
     for member, plugin in enumerate(_load(source)):
         ops = []
@@ -95,7 +95,7 @@ def profiles(source: Source) -> list[Profile]:
             has: dict[str, Any] = {"shape": op.shape and True, "evaluate": op.evaluate and True}
             ops.append(CustomOp(**{**vars(op), **has}))
         hooks = [hook for hook in vars(plugin.hook) if plugin.implements(hook)]
-        found.append(Profile(dataclasses.replace(plugin.description, options=None), plugin.origin, hooks, ops))
+        found.append(Declaration(dataclasses.replace(plugin.description, options=None), plugin.origin, hooks, ops))
     return found
 
 
@@ -107,7 +107,7 @@ def apply(address: Address, op: str, part: str, arguments: bytes) -> bytes | Non
     """A custom op's shape or value, or None if it has none for these inputs."""
     symbols: list[Symbol] = []
     try:
-        return parcels.pack(getattr(_ops(address)[op], part)(*parcels.unpack(arguments, symbols)), symbols)
+        return pickling.pack(getattr(_ops(address)[op], part)(*pickling.unpack(arguments, symbols)), symbols)
     except _REFUSALS:
         return None
     except Exception as error:

@@ -1,0 +1,71 @@
+"""Print one line for each thing that a program may rely on. At a release, save that as VERSION/surface.txt."""
+
+import importlib
+import inspect
+
+import click
+
+import optihost
+from optihost import hooks
+from optihost.cli import cli
+from optihost.cli.commands.list import describe
+from optihost.pipeline import plugins
+
+MODULES = ("optihost", *(f"optihost.{name}" for name in ("patterns", "kernels", "testing", "tf", "transform")))
+
+
+def parameters(name, thing):
+    """Each parameter by name, and by position too if it can be given that way."""
+    try:
+        listed = inspect.signature(thing).parameters.values()
+    except (TypeError, ValueError):
+        return
+    for position, each in enumerate(listed):
+        if each.name[0] != "_" and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            yield f"{name}({each.name})"
+            if each.kind is each.POSITIONAL_OR_KEYWORD:
+                yield f"{name}({each.name} at {position})"
+
+
+def python_names():
+    for module in map(importlib.import_module, MODULES):
+        for key in module.__all__:
+            name, thing = f"{module.__name__}.{key}", getattr(module, key)
+            yield name
+            if not str(getattr(thing, "__module__", "")).startswith("optihost") or key == "Tables":
+                continue
+            yield from parameters(name, thing)
+            for owner in thing.__mro__ if inspect.isclass(thing) else ():
+                members = {*vars(owner), *vars(owner).get("__annotations__", ())}
+                for member in members if owner.__module__.startswith("optihost") else ():
+                    if member[0] != "_":
+                        yield f"{name}.{member}"
+                        yield from parameters(f"{name}.{member}", getattr(thing, member, None))
+    for name, hook in vars(hooks).items():
+        if name.startswith("optihost_"):
+            yield f"hook {name}"
+            yield from (f"hook {name}({argument})" for argument in inspect.signature(hook).parameters)
+
+
+def commands():
+    context = click.Context(cli)
+    for name in cli.list_commands(context):
+        yield f"command {name}"
+        for each in cli.get_command(context, name).params:
+            for flag in each.opts if isinstance(each, click.Option) else ():
+                yield f"command {name} {flag}"
+                yield from (f"command {name} {flag} {choice}" for choice in getattr(each.type, "choices", ()))
+
+
+def optimizers():
+    for plugin in plugins.builtins():
+        yield f"optimizer {plugin.name} runs in {plugin.description.phase.value} at {plugin.description.order}"
+        yield from (f"option {plugin.name}.{option}" for option in describe(plugin)["options"])
+
+
+def surface():
+    return {*python_names(), *commands(), *optimizers(), *(f"option {key}" for key in vars(optihost.Options()))}
+
+
+if __name__ == "__main__":
+    print(*sorted(surface()), sep="\n")
