@@ -92,6 +92,7 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     before = _totals(original, original.original_bytes)
     loaded = original.prepare(plan.options)
     runners = _run(loaded, plan, started)
+    loaded.finish(plan.options)
     report = Report(
         before=dataclasses.replace(before, bytes=loaded.original_bytes),
         after=_totals(loaded, loaded.size()),

@@ -32,7 +32,7 @@ _KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
         lambda v: isinstance(v, bool),
         ("fast_math", "freeze", "verify", "isolate", "keep_going", "serialize_each"),
     ),
-    ("text", lambda v: isinstance(v, str), ("target", "device_type", "checkpoint", "verify_inputs", "dump")),
+    ("text", lambda v: isinstance(v, str), ("target", "weights", "device_type", "checkpoint", "verify_inputs", "dump")),
     ("a number", lambda v: type(v) in (int, float), ("tolerance", "deadline")),
     ("a whole number", lambda v: type(v) is int, ("max_rounds", "version")),
     ("a table", lambda v: isinstance(v, dict), ("settings", "input_values")),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from optihost.pipeline.options import TARGETS
+from optihost.pipeline.options import SERVING, TARGETS, WEIGHTS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,10 +56,13 @@ _FLAGS = (
         help="Set an optimizer's option.",
     ),
     click.option("--plugin", "plugins", multiple=True, metavar="FILE_OR_MODULE", help="Load and run a plugin."),
-    click.option("--target", type=click.Choice(TARGETS), help="What will read the result. Default: portable."),
+    click.option(
+        "--target", type=click.Choice((*TARGETS, SERVING)), help="What will read the result. Default: portable."
+    ),
     click.option("--fast-math", is_flag=True, help="Allow rewrites that differ in rounding, or for NaN and infinity."),
     click.option("--device-type", metavar="TYPE", help="What nodes without a device will run on. Default: CPU."),
     click.option("--freeze", is_flag=True, help="Turn the variables that no signature writes into constants."),
+    click.option("--weights", type=click.Choice(WEIGHTS), help="Where a frozen SavedModel keeps its large constants."),
     _names("--tags", "Keep only the meta graph with these tags."),
     click.option("--signature", "signatures", multiple=True, metavar="A,B", help="Keep only these signatures."),
     click.option("--checkpoint", metavar="PREFIX", help="The checkpoint to freeze a .meta file with."),

@@ -1,4 +1,4 @@
-"""Reads TensorFlow's checkpoints without TensorFlow, and writes parts of them back.
+"""Reads TensorFlow's checkpoints without TensorFlow.
 
 A bundle is an index and data shards, whose tensors are handed out as views of the mapped files. The older format is one
 table for each shard, with the elements inside.
@@ -11,8 +11,7 @@ import itertools
 import math
 import mmap
 import os
-import struct
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -33,6 +32,7 @@ Region: TypeAlias = tuple[tuple[int, int], ...]
 
 _WHOLE_AXIS = -1
 _MAX_RANK = 64
+_RESIDENT_BYTES = 128 << 20
 _Header = protos.message_class("BundleHeaderProto")
 _Entry = protos.message_class("BundleEntryProto")
 _Slices = protos.message_class("SavedTensorSlices")
@@ -75,6 +75,16 @@ class Checkpoint(abc.ABC):
             wanted = _resolve(region or [(0, _WHOLE_AXIS)] * len(shape), shape)
             return _assemble(wanted, list(self._parts(key)), dtype)
 
+    def tensor(self, key: str, region: Region | None = None) -> Tensor:
+        """`read`, for use as a constant."""
+        tensor = _Mapped(self.read(key, region), self.types[key][0])
+        tensor.checkpoint = self
+        return tensor
+
+    def _note_use(self, size: int) -> None:
+        """Hear that this many bytes are about to be read."""
+        return
+
     def verify(self) -> None:
         """Check that all data is there and passes its checksums. Opening has done that for the tables."""
         return
@@ -89,6 +99,22 @@ class Checkpoint(abc.ABC):
         except (DecodeError, ValueError, OverflowError) as error:
             what = "the checkpoint" if key is None else f"tensor {key!r} of the checkpoint"
             raise InputError(f"cannot read {what} {self.prefix}: {error}") from None
+
+
+class _Mapped(Tensor):
+    """A tensor that tells its checkpoint when it is looked at."""
+
+    __slots__ = ("checkpoint",)
+
+    checkpoint: Checkpoint
+
+    def numpy(self) -> Array:
+        array = super().numpy()
+        self.checkpoint._note_use(array.nbytes)
+        return array
+
+    def __reduce__(self) -> tuple[type[Tensor], tuple[Array, DType]]:
+        return Tensor, (self.numpy(), self.dtype)
 
 
 class Bundle(Checkpoint):
@@ -109,6 +135,16 @@ class Bundle(Checkpoint):
         self._shards = [_map(f"{prefix}.data-{shard:05}-of-{count:05}") for shard in range(count)]
         self.size = sum(map(len, self._shards))
         self._verified: set[bytes] = set()
+        self._used = 0
+
+    def _note_use(self, size: int) -> None:
+        """Give mapped pages back now and then, or a folded weight would be in memory beside its original."""
+        self._used += size
+        if self._used > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+            self._used = size
+            for shard in self._shards:
+                if isinstance(shard.obj, mmap.mmap):
+                    shard.obj.madvise(mmap.MADV_DONTNEED)
 
     def verify(self) -> None:
         for key in self.types:
@@ -118,7 +154,7 @@ class Bundle(Checkpoint):
 
     def _stored(self, key: str) -> list[tuple[bytes, Region]]:
         """The entries that hold a tensor's bytes."""
-        raw, shape = _key(key), self.types[key][1]
+        raw, shape = encode_key(key), self.types[key][1]
         slices = [_extents(each) for each in self._entries[raw].slices]
         found = [(_slice_key(raw, extents), _resolve(extents, shape)) for extents in slices]
         if any(stored not in self._entries for stored, _ in found):
@@ -136,6 +172,7 @@ class Bundle(Checkpoint):
             raise DecodeError(f"data shard {entry.shard_id} is cut short")
         content: memoryview = shard[entry.offset : entry.offset + entry.size]
         if stored not in self._verified:
+            self._note_use(len(content))
             if table.checksum(*_summed(content, entry)) != entry.crc32c:
                 raise DecodeError(f"it fails its checksum, so data shard {entry.shard_id} is corrupt")
             self._verified.add(stored)
@@ -160,30 +197,13 @@ class Bundle(Checkpoint):
             else:
                 raise DecodeError("its size does not fit its shape")
 
-    def subset(self, keys: Collection[str], strings: Mapping[str, bytes]) -> dict[str, list[Piece]]:
-        """The files, by suffix, of a bundle of these tensors and some new scalar strings."""
-        index = {b"": _Header(num_shards=1, version={"producer": 1}).SerializeToString()}
-        data: list[Piece] = []
-        offset = 0
-
-        def add(stored: bytes, entry: Message, content: Piece) -> None:
-            nonlocal offset
-            placed = _Entry(dtype=entry.dtype, shape=entry.shape, crc32c=entry.crc32c, offset=offset, size=len(content))
-            index[stored] = placed.SerializeToString()
-            data.append(content)
-            offset += len(content)
-
-        for key in sorted(set(keys) - strings.keys()):
-            index[_key(key)] = self._entries[_key(key)].SerializeToString()
-            with self._checked(key):
-                for stored, _ in self._stored(key):
-                    add(stored, self._entries[stored], self._content(stored))
-        for key, text in strings.items():
-            length = struct.pack("<I", len(text))
-            rest = struct.pack("<I", table.checksum(length)) + text
-            entry = _Entry(dtype=int(DType.string), crc32c=table.checksum(length, rest))
-            add(_key(key), entry, wire.varint(len(text)) + rest)
-        return {".index": [table.encode(index)], ".data-00000-of-00001": data}
+    def _records(self, key: str) -> Iterator[tuple[bytes, Message, Piece | None]]:
+        """The index's keys and entries for a tensor, each with its bytes. The entry that lists slices has none."""
+        if self._entries[encode_key(key)].slices:
+            yield encode_key(key), self._entries[encode_key(key)], None
+        with self._checked(key):
+            for stored, _ in self._stored(key):
+                yield stored, self._entries[stored], self._content(stored)
 
 
 class _Tables(Checkpoint):
@@ -235,7 +255,7 @@ def _name(key: bytes) -> str:
     return key.decode(errors="surrogateescape")
 
 
-def _key(name: str) -> bytes:
+def encode_key(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 

@@ -45,6 +45,9 @@ class Function:
     def __getitem__(self, name: str) -> Node:
         return self.graph._node(name, self.scope)
 
+    def __contains__(self, name: str) -> bool:
+        return self.graph._store.find(name, self.scope) != c.NONE
+
     @property
     def _record(self) -> Scope:
         return self.graph._store.functions[self.name]

@@ -57,6 +57,10 @@ class Model(abc.ABC):
     def prepare(self, options: Options) -> "Model":
         """Select, pin and freeze as the options say, and work out the interfaces. The model that it returns is ready."""
 
+    def finish(self, options: Options) -> None:
+        """Do what has to wait until the optimizers have run."""
+        return
+
     @abc.abstractmethod
     def pieces(self) -> list[Piece]:
         """The binary form of its main file."""

@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 from optihost.formats import attrs as attr_codec
 from optihost.formats.attrs import ShapeAttr
 from optihost.formats.dtypes import DType
+from optihost.formats.tensors import Tensor
 from optihost.graph import wiring
 from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
 from optihost.kernels import tables as c
+from optihost.kernels.write import RESULT_PREFIX
 
 PLAIN_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
@@ -112,6 +114,46 @@ def drop_positions(node: Node, inputs: Collection[int], outputs: Collection[int]
         if port != value.port:
             move_users(value, Value(node, port))
     _update(node, attrs, list(kept.values()))
+
+
+def append_handles(function: Function, contents: Mapping[str, Tensor], is_loop_body: bool) -> list[Value]:
+    """Add an argument for each of these variables, by name. A loop's body also returns them."""
+    graph, record = function.graph, function._record
+    store, header = graph._store, copy.deepcopy(record.header)
+    signature, ends = header.signature, {"arguments": record.arguments, "results": record.results}
+    forms = {op: store.form_row(op, {"T": DType.resource, "index": 0}) for op in ("_Arg", "_Retval")}
+    signature.is_stateful = True
+    for name, tensor in contents.items():
+        row = wiring.add_node(store, name, forms["_Arg"], record.number, [])
+        store.view.nodes[row, c.FLAGS] |= c.ARGUMENT
+        ends["arguments"] += (row,)
+        content = {"dtype": int(tensor.dtype), "shape": {"dim": [{"size": size} for size in tensor.shape]}}
+        declared = {"type": int(DType.resource), "handle_data": [content]}
+        signature.input_arg.add(name=store.name(row), **declared)
+        if "_input_shapes" in header.attr:
+            header.attr["_input_shapes"].list.shape.add()
+        if is_loop_body:
+            result = wiring.add_node(store, f"{RESULT_PREFIX}{name}_0", forms["_Retval"], record.number, [(row, 0)])
+            store.view.nodes[result, c.FLAGS] |= c.RESULT
+            ends["results"] += (result,)
+            signature.output_arg.add(name=store.name(result).removeprefix(RESULT_PREFIX), **declared)
+    function._set(header, **ends)
+    return function.arguments[len(record.arguments) :]
+
+
+def pass_handles(node: Node, handles: list[Value]) -> None:
+    """Give a call the variables that `append_handles` has made its functions take, to read only."""
+    inputs, attrs = node.inputs, dict[str, Any]()
+    for name in ("Tin", "T"):
+        if name in node.attrs:
+            attrs[name] = [*node.attrs[name], *[DType.resource] * len(handles)]
+    if node.op in LOOPS and (shapes := node.attrs.get("output_shapes")):
+        attrs["output_shapes"] = [*shapes, *[ShapeAttr(())] * len(handles)]
+    attrs[_READ_ONLY] = [*node.attrs.get(_READ_ONLY, ()), *range(len(inputs), len(inputs) + len(handles))]
+    if node.op in (*PLAIN_CALLS, *LOOPS, *_BRANCHES):
+        op = "StatefulPartitionedCall" if node.op in PLAIN_CALLS else node.op.removeprefix("Stateless")
+        node.graph.update(node, op=op, same_values=True)
+    _update(node, attrs, [*inputs, *handles])
 
 
 def become(node: Node, op: str, inputs: list[Value], attrs: Mapping[str, Any], tensor: Any = None) -> None:

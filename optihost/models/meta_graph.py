@@ -96,8 +96,8 @@ class MetaGraph:
                 raise InputError(f"a signature names the tensor {name!r}, which is not in the graph")
         assets = [each.tensor_info.name for each in collections.assets(self.proto)]
         return Interface(
-            inputs=_unique([*options.inputs, *feeds, *self._present(assets)]),
-            outputs=_unique([*options.outputs, *fetches, *self._present(self.initializers())]),
+            inputs=_unique([*options.inputs, *feeds, *self.present(assets)]),
+            outputs=_unique([*options.outputs, *fetches, *self.present(self.initializers())]),
             preserve=_unique([*options.preserve, *collections.nodes(self.proto, graph, *collections.ASSETS)]),
         )
 
@@ -112,11 +112,11 @@ class MetaGraph:
         served = self.served(options)
         constants = [node.constant.operation for node in self.objects.nodes if node.HasField("constant")]
         collected = collections.nodes(proto, graph, *sorted(proto.collection_def.keys() - collections.INITIALIZERS))
-        feeds = _unique([*served.inputs, *self._present([saver.filename_tensor_name])])
-        runs = self._present([saver.save_tensor_name, saver.restore_op_name, *self._op_signature(signatures.TRAIN_KEY)])
+        feeds = _unique([*served.inputs, *self.present([saver.filename_tensor_name])])
+        runs = self.present([saver.save_tensor_name, saver.restore_op_name, *self._op_signature(signatures.TRAIN_KEY)])
         # Training or another signature may compute a tensor that is fed here, and then the graph is not cut at it.
         cuts = () if trainable else self.always_fed(options)
-        inner = [name for name in self._present(feeds) if name not in cuts and _has_upstream(graph, name)]
+        inner = [name for name in self.present(feeds) if name not in cuts and _has_upstream(graph, name)]
         aliased = [
             name for name in sorted(proto.meta_info_def.function_aliases) if trainable and name in graph.functions
         ]
@@ -124,7 +124,7 @@ class MetaGraph:
             inputs=tuple(name for name in feeds if name not in inner),
             maybe_fed=tuple(inner),
             outputs=_unique([*served.outputs, *runs]),
-            preserve=_unique([*served.preserve, *inner, *self._present(constants), *collected]),
+            preserve=_unique([*served.preserve, *inner, *self.present(constants), *collected]),
             functions=_unique([*sorted(self.objects.concrete_functions), *aliased, *self._pin_captured_tensors()]),
             argument_shapes=objects.argument_shapes(self.objects, graph),
             trainable=trainable,
@@ -145,7 +145,8 @@ class MetaGraph:
                     self.graph.update(node, attrs={"_grappler_do_not_remove": True}, same_values=True)
         return [each.concrete_function for each in captured]
 
-    def _present(self, names: Iterable[str]) -> list[str]:
+    def present(self, names: Iterable[str]) -> list[str]:
+        """Those of these nodes or tensors that are in the graph."""
         return [name for name in names if split_name(name)[0] in self.graph]
 
     def pieces(self) -> list[Piece]:

@@ -1,18 +1,23 @@
 """The object graph, from which `tf.saved_model.load` builds a TF2 model.
 
-Objects keep their ids through every change here, because files beside the model refer to them.
+Objects keep their ids through every change but `compact`, because files beside the model refer to them.
 """
 
+import copy
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from optihost.errors import InputError
 from optihost.formats import protos
+from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
+from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
 from optihost.models.signatures import dims, set_dims
 
-_PLAIN_OBJECT = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
+PLAIN_OBJECT = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
 _SEQUENCES = ("trackable_list_wrapper", "trackable_tuple_wrapper")
 
 
@@ -35,6 +40,16 @@ def functions_of(node: Message) -> list[str]:
     if node.HasField("bare_concrete_function"):
         return [node.bare_concrete_function.concrete_function_name]
     return list(node.function.concrete_functions)
+
+
+def resource_functions(objects: Message) -> list[str]:
+    """The functions that create, fill, save and restore tables and the like. The loader runs them itself."""
+    ids: list[int] = []
+    for node in objects.nodes:
+        ids += [child.node_id for child in node.children] if node.HasField("resource") else []
+        for saveable in () if node.HasField("variable") else node.saveable_objects.values():
+            ids += [saveable.save_function, saveable.restore_function]
+    return [name for each in ids for name in functions_of(objects.nodes[each])]
 
 
 def rename_function(objects: Message, old: str, new: str) -> None:
@@ -93,7 +108,34 @@ def remove(objects: Message, ids: Collection[int] = (), functions: Collection[st
             reached.update(objects.concrete_functions[name].bound_inputs)
     for index, node in enumerate(objects.nodes):
         if index not in reached:
-            node.CopyFrom(type(node)(user_object=_PLAIN_OBJECT))
+            node.CopyFrom(type(node)(user_object=PLAIN_OBJECT))
+
+
+def compact(objects: Message) -> dict[int, int]:
+    """Drop the objects that nothing refers to. Returns the new id of each other one."""
+    order = [0]
+    ids = {0: 0}
+    functions = [objects.concrete_functions[name] for name in sorted(objects.concrete_functions)]
+    for index in order:
+        bound = [other for function in functions for other in function.bound_inputs] if index == 0 else []
+        for other in (*_references(objects.nodes[index]), *bound):
+            if other not in ids:
+                ids[other] = len(order)
+                order.append(other)
+    nodes = [copy.deepcopy(objects.nodes[index]) for index in order]
+    for node in nodes:
+        for entry in (*node.children, *node.dependencies):
+            entry.node_id = ids[entry.node_id]
+        for slot in node.slot_variables:
+            slot.original_variable_node_id = ids[slot.original_variable_node_id]
+            slot.slot_variable_node_id = ids[slot.slot_variable_node_id]
+        for each in node.saveable_objects.values():
+            each.save_function, each.restore_function = ids[each.save_function], ids[each.restore_function]
+    for function in functions:
+        function.bound_inputs[:] = [ids[other] for other in function.bound_inputs]
+    del objects.nodes[:]
+    objects.nodes.extend(nodes)
+    return ids
 
 
 def _detach(node: Message, gone: set[int]) -> None:
@@ -133,7 +175,19 @@ def forget_keras(objects: Message) -> None:
     """Keras would rebuild its layers from their descriptions, with fresh weights in place of the frozen ones."""
     for node in objects.nodes:
         if node.user_object.identifier.startswith(("_tf_keras", "optimizer")) and not node.slot_variables:
-            node.user_object.CopyFrom(type(node.user_object)(**_PLAIN_OBJECT))
+            node.user_object.CopyFrom(type(node.user_object)(**PLAIN_OBJECT))
+
+
+def read_saved(checkpoint: Checkpoint) -> Message:
+    """The checkpoint's own object graph."""
+    saved = protos.message_class("TrackableObjectGraph")()
+    try:
+        if checkpoint.describe(OBJECT_GRAPH_KEY) == (DType.string, ()):
+            saved.ParseFromString(checkpoint.read(OBJECT_GRAPH_KEY).item())
+            return saved
+    except DecodeError:
+        pass
+    raise InputError(f"the object graph in the checkpoint {checkpoint.prefix} is corrupt")
 
 
 def match_checkpoint(objects: Message, saved: Message) -> dict[int, Message]:

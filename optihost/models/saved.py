@@ -1,5 +1,6 @@
 """The models that hold meta graphs: a .meta file, and a SavedModel's folder."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +11,11 @@ from google.protobuf.message import DecodeError
 from optihost.errors import InputError
 from optihost.formats import files, folders, protos, wire
 from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
+from optihost.formats.checkpoint_writer import Revision
+from optihost.formats.tensors import Tensor
 from optihost.formats.wire import Piece
 from optihost.graph.graph import Graph
-from optihost.models import collections, destinations, meta_graph
+from optihost.models import collections, destinations, meta_graph, weights
 from optihost.models.base import GraphModel, Model, as_text, refuse, save_meta
 from optihost.models.extraction import choose_signature, extract
 from optihost.models.freezing import VARIABLE_OPS, Leftovers, freeze
@@ -26,6 +29,7 @@ from optihost.pipeline.options import Options
 _SavedModel = protos.message_class("SavedModel")
 _META_GRAPHS_FIELD = 2
 _PREFIX = "variables/variables"
+_COSTLY_BYTES = 1_000_000
 
 
 class MetaModel(Model):
@@ -46,6 +50,8 @@ class MetaModel(Model):
     def prepare(self, options: Options) -> Model:
         self.select(options)
         self._open_checkpoint(options)
+        if options.as_graph or not isinstance(self, SavedModel):
+            options = dataclasses.replace(options, weights="graph")  # the result has no checkpoint of its own
         if options.as_graph:
             return self.to_graph(options)
         options = pin(self.parts, options)
@@ -101,6 +107,9 @@ class MetaModel(Model):
 
 
 class SavedModel(MetaModel):
+    _refreezing: Options | None = None
+    """If its weights were moved to the checkpoint, the options that bring them back for a format that has none."""
+
     def __init__(self, file: Path, custom_ops: Sequence[CustomOp], purpose: Options | None = None) -> None:
         self.folder, self.source = file.parent, str(file.parent)
         self._contents = folders.listing(self.folder)
@@ -132,10 +141,7 @@ class SavedModel(MetaModel):
                     )
                 if f"assets/{name.as_posix()}" not in self._contents:
                     meta.notes.append(f"The model names the asset {asset.filename!r}, which is not in its folder.")
-        prepared = super().prepare(options)
-        if self.checkpoint is not None:
-            self.checkpoint.verify()
-        return prepared
+        return super().prepare(options)
 
     def _checkpoint_files(self) -> list[str]:
         return [name for name in self._contents if name.startswith(_PREFIX) and self._contents[name] is not None]
@@ -148,18 +154,39 @@ class SavedModel(MetaModel):
         restores = any(meta.proto.HasField("saver_def") and len(meta.graph.rows(*VARIABLE_OPS)) for meta in self.parts)
         if restores or self._checkpoint_files():
             self.checkpoint = Checkpoint.open(self.folder / _PREFIX)
+            self.checkpoint.verify()
 
     def _keep(self, leftovers: list[Leftovers]) -> None:
         """Leave in the checkpoint only what is still restored from it."""
         self._contents.pop("keras_metadata.pb", None)  # Keras would rebuild the layers from it, without their weights
         keys = {key for each in leftovers for key in each.keys}
-        strings = {OBJECT_GRAPH_KEY: leftovers[0].object_graph} if leftovers[0].object_graph else {}
-        if keys and not isinstance(self.checkpoint, Bundle):
-            return
+        added = {OBJECT_GRAPH_KEY: Tensor(leftovers[0].object_graph)} if leftovers[0].object_graph else {}
+        # The saver of a checkpoint in the older format could not read a bundle.
+        if not keys or isinstance(self.checkpoint, Bundle):
+            self._replace_checkpoint(Revision(self.checkpoint, keys, added) if keys or added else None)
+
+    def _replace_checkpoint(self, checkpoint: Revision | None) -> None:
         for name in self._checkpoint_files():
             del self._contents[name]
-        if isinstance(self.checkpoint, Bundle) and (keys or strings):
-            self._contents |= {_PREFIX + end: data for end, data in self.checkpoint.subset(keys, strings).items()}
+        self.checkpoint = checkpoint
+        self._contents |= {_PREFIX + end: data for end, data in checkpoint.files().items()} if checkpoint else {}
+
+    def finish(self, options: Options) -> None:
+        if not options.freeze:
+            return
+        may_move = options.weights == "checkpoint" and isinstance(self.checkpoint, Revision | None)
+        if may_move and (moved := weights.move_to_checkpoint(self.parts, self.checkpoint, options)):
+            self._replace_checkpoint(moved)
+            self._refreezing = dataclasses.replace(options, weights="graph")
+        size = sum(each.stored_bytes for meta in self.parts for each in weights.large_constants(meta.graph).values())
+        if size >= _COSTLY_BYTES:
+            remedy = "--target serving keeps them in the checkpoint, so the model starts sooner in less memory"
+            if options.weights == "checkpoint":
+                remedy = "This model has no way to read them from the checkpoint"
+            self.parts[0].notes.append(
+                f"The graph holds {size / 1e6:,.1f} MB of constants, which TensorFlow copies many times as it loads. "
+                f"{remedy}."
+            )
 
     def pieces(self) -> list[Piece]:
         out: list[Piece] = [self._header]
@@ -174,7 +201,10 @@ class SavedModel(MetaModel):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if destinations.is_meta(path):
-            return super().save(path)
+            alone = self.copy() if self._refreezing else self
+            if self._refreezing:
+                freeze(alone.parts[0], self.checkpoint, self._refreezing)
+            return save_meta(alone._only(), path)
         folder, name = Path(path), destinations.SAVED_FILES[0]
         if folder.name in destinations.SAVED_FILES and not folder.is_dir():
             folder, name = folder.parent, folder.name

@@ -10,6 +10,9 @@ from typing import Any
 from optihost.errors import InputError, suggest
 
 TARGETS = ("portable", "tensorflow", "onnx", "tflite")
+SERVING = "serving"
+"""Not a target that plugins see: it is short for the target tensorflow, frozen, with its weights in the checkpoint."""
+WEIGHTS = ("graph", "checkpoint")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,8 @@ class Options:
     """What nodes without a device will run on."""
     freeze: bool = False
     """Turn the variables that no kept signature writes into constants."""
+    weights: str | None = None
+    """Where a frozen SavedModel keeps its large constants: "graph", or "checkpoint", which implies `freeze`."""
     tags: Sequence[str] | None = None
     """Keep only the meta graph of a SavedModel that has these tags."""
     signatures: Sequence[str] = ()
@@ -78,8 +83,14 @@ class Options:
                 object.__setattr__(self, name, _names(given or (), name))
         if isinstance(self.plugins, str | os.PathLike) or not isinstance(self.plugins, Sequence):
             object.__setattr__(self, "plugins", () if self.plugins is None else (self.plugins,))
+        if self.weights not in (None, *WEIGHTS):
+            raise InputError(f"weights cannot be in {self.weights!r}. Choose one of: {', '.join(WEIGHTS)}.")
+        is_serving = self.target == SERVING
+        object.__setattr__(self, "target", "tensorflow" if is_serving else self.target)
+        object.__setattr__(self, "weights", self.weights or ("checkpoint" if is_serving else "graph"))
+        object.__setattr__(self, "freeze", self.freeze or is_serving or self.weights == "checkpoint")
         if self.target not in TARGETS:
-            raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}.")
+            raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}, {SERVING}.")
         if self.max_rounds < 1:
             raise InputError("max_rounds must be at least 1")
 

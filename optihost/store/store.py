@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from optihost.errors import InputError
 from optihost.formats import protos
 from optihost.formats.attrs import ShapeAttr
 from optihost.formats.dtypes import DType
@@ -295,9 +294,8 @@ class Store:
         return self._tensors[row]
 
     def tensor_row(self, tensor: Tensor) -> int:
-        size = tensor.stored_bytes
-        if size > MAX_MESSAGE:
-            raise InputError(f"a {tensor.dtype}{list(tensor.shape)} constant is past protobuf's limit of 2 GiB")
+        # A larger one may yet move to a checkpoint. If it does not, the writer refuses the graph.
+        size = min(tensor.stored_bytes, MAX_MESSAGE)
         inline = self.intern(b"".join(tensor._encoded), c.TENSOR_KIND) if size <= c.INLINE_LIMIT else NONE
         self.reserve(tensors=1)
         row = scan.tensor_row(self.view, inline, NONE, size)

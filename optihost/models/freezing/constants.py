@@ -39,8 +39,12 @@ class _Placement:
 
 
 class Rewriter:
-    def __init__(self, reach: Reach, tensors: Mapping[Variable, Tensor], objects: Message) -> None:
-        """A variable without a tensor is one whose value nothing uses."""
+    def __init__(self, reach: Reach, tensors: Mapping[Variable, Tensor], objects: Message, may_copy: bool) -> None:
+        """A variable without a tensor is one whose value nothing uses.
+
+        With `may_copy`, every function that reads a variable gets its own constant to fold: equal ones are joined later.
+        """
+        self._may_copy = may_copy
         self._reach, self._tensors, self._objects = reach, tensors, objects
         self._graph = reach.graph
 
@@ -79,7 +83,7 @@ class Rewriter:
         readers = frozenset(_scope(node) for node in web.reads if is_used(node))
         if not passed or web.variables[first][0].gives_reference:
             return everywhere
-        if tensor is None or len(readers) < 2 or tensor.stored_bytes <= SMALL:
+        if self._may_copy or tensor is None or len(readers) < 2 or tensor.stored_bytes <= SMALL:
             return _Placement(dtype, shape, readers)
         common = set.intersection(*(self._dominators[name] for name in readers))
         home = max(sorted(common), key=lambda name: len(self._dominators[name]))

@@ -18,6 +18,7 @@ from optihost.graph.graph import Graph
 from optihost.graph.handles import Node
 from optihost.models import collections, objects, signatures
 from optihost.models.freezing import liveness
+from optihost.models.freezing.captures import embed_captures
 from optihost.models.freezing.constants import Rewriter, is_used
 from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, Web, variable_of
 from optihost.models.freezing.offers import Offers
@@ -90,11 +91,15 @@ class _Freezer:
         else:
             meta.proto.ClearField("saver_def")
         self._prune([node.name for web in webs for nodes in web.variables.values() for node in nodes])
-        Rewriter(reach, tensors, meta.objects).rewrite(webs, self._bound())
+        Rewriter(reach, tensors, meta.objects, may_copy=self.options.weights == "checkpoint").rewrite(
+            webs, self._bound()
+        )
         if lost := self.offers.restrict(self.entries, gone):
             meta.notes.append(
                 f"No signature uses these functions, and they need frozen variables, so they are gone: {listed(lost)}"
             )
+        if self.options.weights == "checkpoint" and meta.objects.nodes:
+            embed_captures(meta, Reach(self.graph, self.roots, self.entries))
         self._prune([])
         release(self.graph)
         self._drop_reference_types()
@@ -167,22 +172,22 @@ class _Freezer:
                 whole if part < 0 else part for (_, part), whole in zip(origin.region or (), shape, strict=False)
             ]
             size += math.prod(lengths or shape) * (dtype.numpy.itemsize if dtype.is_float or dtype.is_integer else 1)
-        if size > wire.MAX_MESSAGE:
+        if size > wire.MAX_MESSAGE and self.options.weights == "graph":
             raise InputError(
                 f"the frozen weights would take {size:,} bytes, which is past protobuf's limit of 2 GiB. "
-                "Optimize the model without --freeze."
+                "Write a SavedModel with --weights checkpoint, or optimize the model without --freeze."
             )
         tensors = {}
         for variable, origin in wanted.items():
-            node, array = self.variables[variable][0], checkpoint.read(origin.key, origin.region)
-            dtype, declared = checkpoint.describe(origin.key)[0], node.output.declared_shape
+            node, tensor = self.variables[variable][0], checkpoint.tensor(origin.key, origin.region)
+            dtype, declared = tensor.dtype, node.output.declared_shape
             declared = getattr(node.attrs.get("shape"), "dims", None) if node.op == "VarHandleOp" else declared
-            if dtype is not node.attrs["dtype"] or not _fits(array.shape, declared):
+            if dtype is not node.attrs["dtype"] or not _fits(tensor.shape, declared):
                 raise InputError(
-                    f"the checkpoint {checkpoint.prefix} does not fit the model: it has {dtype}{list(array.shape)} "
+                    f"the checkpoint {checkpoint.prefix} does not fit the model: it has {dtype}{list(tensor.shape)} "
                     f"for {origin.key!r}, and the variable is {node.attrs['dtype']}{list(declared or ())}"
                 )
-            tensors[variable] = Tensor(array, dtype)
+            tensors[variable] = tensor
         return tensors
 
     def _tell(self, reach: Reach, webs: list[Web], tensors: dict[Variable, Tensor]) -> None:

@@ -2,13 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from google.protobuf.message import DecodeError
-
-from optihost.errors import InputError
-from optihost.formats import protos
-from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
-from optihost.formats.dtypes import DType
-from optihost.formats.protos import Message
+from optihost.formats.checkpoint import Checkpoint
 from optihost.models import objects
 from optihost.models.freezing.handles import Variable
 from optihost.models.freezing.saver import Origin
@@ -18,7 +12,9 @@ from optihost.models.meta_graph import MetaGraph
 class Offers:
     def __init__(self, meta: MetaGraph, checkpoint: Checkpoint | None, origins: Mapping[Variable, Origin]) -> None:
         self._objects = found = meta.objects
-        self.records = objects.match_checkpoint(found, _saved_objects(checkpoint)) if found.nodes and checkpoint else {}
+        self.records = (
+            objects.match_checkpoint(found, objects.read_saved(checkpoint)) if found.nodes and checkpoint else {}
+        )
         """What the checkpoint holds of each object."""
         by_key: dict[str, list[Variable]] = {}
         for variable, origin in origins.items():
@@ -42,11 +38,8 @@ class Offers:
         """The signatures' functions, and those that set up and save resources. Without a signature, every function."""
         nodes = self._objects.nodes
         ids = list(objects.signatures(self._objects).values()) or list(range(len(nodes)))
-        for node in nodes:
-            ids += [child.node_id for child in node.children] if node.HasField("resource") else []
-            for saveable in () if node.HasField("variable") else node.saveable_objects.values():
-                ids += [saveable.save_function, saveable.restore_function]
-        return sorted({name for each in ids for name in objects.functions_of(nodes[each])})
+        served = [name for each in ids for name in objects.functions_of(nodes[each])]
+        return sorted({*served, *objects.resource_functions(self._objects)})
 
     def methods(self) -> list[str]:
         """The functions that are attributes of the model itself."""
@@ -68,14 +61,3 @@ class Offers:
         kept = set(functions)
         lost = {method: names for method, names in self._methods.items() if not kept.issuperset(names)}
         return [method if kept.isdisjoint(names) else f"some traces of {method}" for method, names in lost.items()]
-
-
-def _saved_objects(checkpoint: Checkpoint) -> Message:
-    saved = protos.message_class("TrackableObjectGraph")()
-    try:
-        if checkpoint.describe(OBJECT_GRAPH_KEY) == (DType.string, ()):
-            saved.ParseFromString(checkpoint.read(OBJECT_GRAPH_KEY).item())
-            return saved
-    except DecodeError:
-        pass
-    raise InputError(f"the object graph in the checkpoint {checkpoint.prefix} is corrupt")

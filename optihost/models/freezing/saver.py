@@ -80,7 +80,7 @@ class Saver:
                 value = source[0]
             return value
 
-        listed = {node: _entries(node) for node in reach.nodes(*_RESTORES)}
+        listed = {node: listed_tensors(node) for node in reach.nodes(*_RESTORES)}
         doubtful: set[Variable] = set()
         for node in reach.effects():
             if node.op in VARIABLE_OPS + _RESTORES:
@@ -112,22 +112,22 @@ class Saver:
                 become(node, "NoOp", [], {})
                 _drop_chain(restored)
         for node in restores:
-            entries, outputs = _entries(node), node.outputs
+            entries, outputs = listed_tensors(node), node.outputs
             kept = [port for port, entry in enumerate(entries) if entry not in forgotten or outputs[port].users]
             if entries and not kept:
                 become(node, "NoOp", [], {})
             elif len(kept) < len(entries):
                 for new, old in enumerate(kept):
                     move_users(outputs[old], Value(node, new))
-                _relist(node, [entries[port] for port in kept], [], [outputs[port].dtype for port in kept])
+                relist(node, [entries[port] for port in kept], [], [outputs[port].dtype for port in kept])
         for node in saves:
-            entries, tensors = _entries(node), node.inputs[_SAVES[node.op] :]
+            entries, tensors = listed_tensors(node), node.inputs[_SAVES[node.op] :]
             if len(entries) == len(tensors):
                 kept = [index for index, entry in enumerate(entries) if entry not in forgotten]
                 # A shard has to write something, or merging the shards would fail.
                 remaining = [tensors[index] for index in kept] or [graph.builder(node).constant(False)]
                 listed = [entries[index] for index in kept] or [Origin(f"_FROZEN/{node.name}")]
-                _relist(node, listed, remaining, [value.dtype for value in remaining])
+                relist(node, listed, remaining, [value.dtype for value in remaining])
                 for value in tensors:
                     _drop_chain(value)
 
@@ -135,7 +135,7 @@ class Saver:
         """Have the restore op take its values from constants. Returns its name."""
         graph, saver = self._graph, self._meta.proto.saver_def
         for node in Reach(graph, [saver.restore_op_name]).nodes(*_RESTORES):
-            entries, build = _entries(node), graph.builder(node)
+            entries, build = listed_tensors(node), graph.builder(node)
             if len(entries) != len(node.outputs):
                 raise InputError("this model's state can only be restored from a checkpoint. Write a SavedModel.")
             for entry, value in zip(entries, node.outputs, strict=True):
@@ -147,7 +147,7 @@ class Saver:
         return split_name(saver.restore_op_name)[0]
 
 
-def _entries(node: Node) -> list[Origin]:
+def listed_tensors(node: Node) -> list[Origin]:
     """What an op saves or restores, if constants say so."""
     lists = list(_strings(node.inputs[1 : 2 if node.op in ("Save", "Restore") else 3]))
     if not lists or any(texts is None or len(texts) != len(lists[0] or ()) for texts in lists):
@@ -161,7 +161,8 @@ def _strings(values: list[Value]) -> Iterator[list[str] | None]:
         yield None if array is None else [text.decode(errors="surrogateescape") for text in array.ravel().tolist()]
 
 
-def _relist(node: Node, entries: list[Origin], tensors: list[Value], types: list[DType]) -> None:
+def relist(node: Node, entries: list[Origin], tensors: list[Value], types: list[DType]) -> None:
+    """Have an op save or restore other tensors."""
     build = node.graph.builder(node)
     columns = [[entry.key for entry in entries], [entry.slice for entry in entries]][: 1 if node.op == "Save" else 2]
     lists = [build.constant(np.array([t.encode(errors="surrogateescape") for t in each], object)) for each in columns]

@@ -1,0 +1,36 @@
+"""Puts the constants that a function captured, and that the object graph passes to it, into its body."""
+
+from optihost.formats.dtypes import DType
+from optihost.models import objects
+from optihost.models.calls import PLAIN_CALLS, drop_positions
+from optihost.models.freezing.constants import SMALL
+from optihost.models.freezing.reach import Reach
+from optihost.models.meta_graph import MetaGraph
+
+
+def embed_captures(meta: MetaGraph, reach: Reach) -> None:
+    """Each function gets its own constant to fold. Long strings stay, because they would be stored in each."""
+    graph, found = meta.graph, meta.objects
+    callers = {name: [node for node in reach.calls if name in node.called_functions] for name in reach.entries}
+    for name in sorted(callers.keys() - reach.hidden - set(objects.resource_functions(found))):
+        function, bound = graph.functions[name], found.concrete_functions[name].bound_inputs
+        if "api_implements" in function.attrs or any(node.op not in PLAIN_CALLS for node in callers[name]):
+            continue
+        arguments, embedded = function.arguments, set[int]()
+        first = len(arguments) - len(bound)
+        for index, each in enumerate(bound, first):
+            source, argument = found.nodes[each].constant.operation, arguments[index]
+            tensor = graph[source].tensor if source in graph else None
+            if tensor is None or tensor.dtype is not argument.dtype or argument.node.control_users:
+                continue
+            if tensor.dtype is not DType.string or tensor.stored_bytes <= SMALL:
+                graph.reroute(argument, graph.builder(function).constant(tensor, name=source), same_values=True)
+                embedded.add(index)
+        if embedded:
+            for node in callers[name]:
+                drop_positions(node, embedded, ())
+            function.trim(arguments=embedded)
+            bound[:] = [each for index, each in enumerate(bound, first) if index not in embedded]
+    used = {each for function in found.concrete_functions.values() for each in function.bound_inputs}
+    used |= {child.node_id for node in found.nodes for child in node.children}
+    objects.remove(found, {index for index, node in enumerate(found.nodes) if node.HasField("constant")} - used)

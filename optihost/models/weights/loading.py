@@ -1,0 +1,134 @@
+"""Makes new variables known to both loaders: the saver restores them for serving, and the object graph for Python."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from optihost.formats import protos
+from optihost.formats.attrs import ShapeAttr
+from optihost.formats.checkpoint import Checkpoint
+from optihost.formats.dtypes import DType
+from optihost.formats.tensors import Tensor
+from optihost.graph.handles import Node, Value
+from optihost.models import collections, objects
+from optihost.models.freezing.reach import Reach
+from optihost.models.freezing.saver import Origin, listed_tensors, relist
+from optihost.models.meta_graph import MetaGraph
+from optihost.models.signatures import set_dims
+from optihost.models.weights.passing import Routes, scope_of
+from optihost.pipeline.interface import find_node, find_value
+
+_HOLDER = "_frozen_weights"
+_VALUE = "VARIABLE_VALUE"
+_BUNDLE_FORMAT = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    number: int
+    name: str
+    """The variable's."""
+    key: str
+    """What the checkpoint has it under."""
+    tensor: Tensor
+
+
+def object_key(number: int) -> str:
+    return f"{_HOLDER}/{number}/.ATTRIBUTES/{_VALUE}"
+
+
+def add_objects(meta: MetaGraph, weights: Sequence[Weight]) -> dict[Weight, int]:
+    """Add a variable to the object graph for each weight. Returns their ids."""
+    nodes, ids = meta.objects.nodes, {}
+    holder = next((child.node_id for child in nodes[0].children if child.local_name == _HOLDER), len(nodes))
+    if holder == len(nodes):
+        nodes.add(user_object=objects.PLAIN_OBJECT)
+        nodes[0].children.add(node_id=holder, local_name=_HOLDER)
+    for weight in weights:
+        ids[weight] = len(nodes)
+        nodes[holder].children.add(node_id=len(nodes), local_name=str(weight.number))
+        variable = nodes.add(variable={"dtype": int(weight.tensor.dtype), "name": weight.name}).variable
+        set_dims(variable.shape, weight.tensor.shape)
+    return ids
+
+
+def compact_objects(meta: MetaGraph, old: Checkpoint | None, ids: Mapping[Weight, int]) -> bytes:
+    """Drop the objects that freezing has emptied. Returns the checkpoint's object graph for the rest."""
+    records = objects.match_checkpoint(meta.objects, objects.read_saved(old)) if old else {}
+    record = protos.message_class("TrackableObjectGraph.TrackableObject")
+    for weight, index in ids.items():
+        records[index] = record(attributes=[{"name": _VALUE, "full_name": weight.name, "checkpoint_key": weight.key}])
+    renumbered = objects.compact(meta.objects)
+    kept = {renumbered[index]: each for index, each in records.items() if index in renumbered}
+    return objects.checkpoint_graph(meta.objects, kept)
+
+
+def find_save(meta: MetaGraph, routes: Routes) -> Node | None:
+    """An op of the saver that can write more tensors."""
+    saves = Reach(meta.graph, meta.present([meta.proto.saver_def.save_tensor_name])).nodes("SaveV2")
+    return next((node for node in saves if listed_tensors(node) and routes.is_open(scope_of(node))), None)
+
+
+def add_to_saver(
+    meta: MetaGraph,
+    variables: Mapping[Weight, Value],
+    save: Node | None,
+    handles: Mapping[str, Mapping[Weight, Value]],
+) -> None:
+    """Have the variables restored and saved. `save` is what `find_save` gave."""
+    graph, saver = meta.graph, meta.proto.saver_def
+    build, has_saver = graph.builder(), bool(meta.present([saver.restore_op_name]))
+    # Without a saver, a loader makes one for the variables in the collection. One of ours would stop that.
+    is_implicit = not has_saver and bool(collections.entries(meta.proto, "variables"))
+    if has_saver:
+        path = find_value(graph, saver.filename_tensor_name, "saver's path")
+    else:
+        path = build.PlaceholderWithDefault(build.constant(b"model", name="save/default"), **_PATH)
+    keys = build.constant(_texts([weight.key for weight in variables]), name="save/keys")
+    slices = build.constant(_texts([""] * len(variables)), name="save/slices")
+    types = [weight.tensor.dtype for weight in variables]
+    restored = build.node("RestoreV2", path, keys, slices, dtypes=types, name="save/RestoreV2").outputs
+    assignments = [
+        build.node("AssignVariableOp", handle, value, name=f"{weight.name}/Assign")
+        for (weight, handle), value in zip(variables.items(), restored, strict=True)
+    ]
+    reads = [] if has_saver and meta.objects.nodes else _read_all(variables, None)
+    if not meta.objects.nodes:
+        _add_to_collection(meta, list(variables.values()), assignments, reads)
+    if save is not None:
+        tensors = [*save.inputs[3:], *_read_all(handles[scope_of(save)], save)]
+        entries = [*listed_tensors(save), *(Origin(weight.key) for weight in variables)]
+        relist(save, entries, tensors, [value.dtype for value in tensors])
+    if has_saver:
+        restore = find_node(graph, saver.restore_op_name, "saver's restore op")
+        graph.update(restore, control_inputs=[*restore.control_inputs, *assignments], same_values=True)
+    elif not is_implicit:
+        saved = build.node("SaveV2", path, keys, slices, reads, name="save/SaveV2")
+        saver.filename_tensor_name, saver.version = path.name, _BUNDLE_FORMAT
+        saver.save_tensor_name = build.Identity(path, name="save/control_dependency", after=[saved]).name
+        saver.restore_op_name = build.node("NoOp", name="save/restore_all", after=assignments).name
+
+
+_PATH = {"name": "save/filename", "shape": ShapeAttr(())}
+
+
+def _texts(texts: list[str]) -> Tensor:
+    return Tensor(np.array([text.encode() for text in texts], object), DType.string)
+
+
+def _read_all(handles: Mapping[Weight, Value], beside: Node | None) -> list[Value]:
+    build = next(iter(handles.values())).node.graph.builder(beside and beside.function)
+    return [
+        build.ReadVariableOp(handle, dtype=weight.tensor.dtype, name=f"{weight.name}/saved")
+        for weight, handle in handles.items()
+    ]
+
+
+def _add_to_collection(meta: MetaGraph, handles: list[Value], assignments: list[Node], reads: list[Value]) -> None:
+    """`tf.saved_model.load` gives a TF1 model variables of its own only if they are listed here."""
+    definition = protos.message_class("VariableDef")
+    for handle, assignment, read in zip(handles, assignments, reads, strict=True):
+        names = {"variable_name": handle.name, "initializer_name": assignment.name, "snapshot_name": read.name}
+        entry = definition(**names, is_resource=True).SerializeToString()
+        meta.proto.collection_def["variables"].bytes_list.value.append(entry)
