@@ -32,5 +32,5 @@ def embed_captures(meta: MetaGraph, reach: Reach) -> None:
             function.trim(arguments=embedded)
             bound[:] = [each for index, each in enumerate(bound, first) if index not in embedded]
     used = {each for function in found.concrete_functions.values() for each in function.bound_inputs}
-    used |= {child.node_id for node in found.nodes for child in node.children}
+    used |= {child.node_id for node in found.nodes if not objects.functions_of(node) for child in node.children}
     objects.remove(found, {index for index, node in enumerate(found.nodes) if node.HasField("constant")} - used)
