@@ -38,10 +38,11 @@ if TYPE_CHECKING:
     from optihost.ops.traits import Trait as Trait
     from optihost.pipeline.item import Item as Item
     from optihost.pipeline.options import Options as Options
-    from optihost.pipeline.report import PassRecord as PassRecord
-    from optihost.pipeline.report import Report as Report
+    from optihost.reporting.report import PassRecord as PassRecord
+    from optihost.reporting.report import Report as Report
     from optihost.targets.preferences import Preference as Preference
     from optihost.targets.profile import TargetProfile as TargetProfile
+    from optihost.verification import Verification as Verification
     from optihost.verification import VerificationError as VerificationError
     from optihost.verification import verify as verify
     from optihost.warming import warmup as warmup
@@ -68,12 +69,12 @@ _EXPORTS = {
     "ops.traits": ("Trait",),
     "pipeline.item": ("Item",),
     "pipeline.options": ("Options",),
-    "pipeline.report": ("PassRecord", "Report"),
+    "reporting.report": ("PassRecord", "Report"),
     "targets.preferences": ("Preference",),
     "targets.profile": ("TargetProfile",),
     "warming": ("warmup",),
     "workers.native": ("run_grappler",),
-    "verification": ("VerificationError", "verify"),
+    "verification": ("Verification", "VerificationError", "verify"),
 }
 _SUBMODULES = ("composites", "kernels", "patterns", "testing", "tf", "transform")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -19,9 +19,9 @@ from optihost.models.model import Model
 from optihost.models.saved import MetaModel
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
-from optihost.pipeline.report import Report, Totals
 from optihost.pipeline.runner import Runner
 from optihost.reporting.observers import Dump, Illustrator
+from optihost.reporting.report import Report, Totals
 
 if TYPE_CHECKING:
     from optihost.verification import Verification
@@ -102,14 +102,17 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
         passes=[record for runner in runners for record in runner.records],
         warnings=list(dict.fromkeys(line for runner in runners for line in runner.item._warnings)),
         notes=list(dict.fromkeys([*loaded.notes, *(line for runner in runners for line in runner.item._notes)])),
+        figures={title: figure for runner in runners for title, figure in runner.item._figures.items()},
         _illustrations=list(illustrator.found.values()),
     )
+    report.notes.extend(_idle_plugins(plan, report))
     result = Result(loaded, report, options)
     if options.verify:
         from optihost.verification import check_result
 
         result.verification = check_result(source, loaded, options, None if loaded is original else ".pb")
         report.notes.extend(result.verification.lines())
+        result.report = dataclasses.replace(report, verification=result.verification.to_dict())
     return result
 
 
@@ -118,6 +121,13 @@ def _run(model: Model, plan: Plan, started: float | None) -> list[Runner]:
     for runner in runners:
         runner.run_plan(plan)
     return runners
+
+
+def _idle_plugins(plan: Plan, report: Report) -> list[str]:
+    """A plugin whose pattern never matches, or that needs a setting to do anything, would otherwise pass for a success."""
+    ran, acted = ({each.name for each in report.passes if each.status != other} for other in (None, "unchanged"))
+    idle = (plugin.name for plugin in plan.plugins if not plugin.is_builtin and plugin.name in ran - acted)
+    return [f"The plugin {name} ran and changed nothing" for name in idle]
 
 
 def _totals(model: Model, size: int) -> Totals:

@@ -17,7 +17,7 @@ from optihost.errors import InputError
 from optihost.models import destinations
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
-from optihost.pipeline.report import Report
+from optihost.reporting.report import Report
 
 _KERAS_PACKAGES = ("keras", "tf_keras")
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from optihost.graph.graph import Graph
     from optihost.ops.custom import CustomOp
     from optihost.pipeline.item import Item
-    from optihost.pipeline.report import PassRecord
+    from optihost.reporting.report import PassRecord
 
 hookimpl = pluggy.HookimplMarker("optihost")
 hookspec = pluggy.HookspecMarker("optihost")

@@ -18,7 +18,7 @@ from optihost.errors import InputError, OptihostError, OptihostWarning
 from optihost.models.destinations import SAVED_FILES
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
-from optihost.pipeline.report import Report
+from optihost.reporting.report import Report
 
 
 @dataclass(frozen=True)

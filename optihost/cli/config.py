@@ -25,7 +25,18 @@ _KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     (
         "a list of names",
         _is_names,
-        ("inputs", "outputs", "preserve", "passes", "enable", "disable", "plugins", "tags", "signatures"),
+        (
+            "inputs",
+            "outputs",
+            "preserve",
+            "passes",
+            "enable",
+            "disable",
+            "plugins",
+            "tags",
+            "signatures",
+            "op_libraries",
+        ),
     ),
     (
         "true or false",
@@ -77,6 +88,8 @@ def load(path: Path) -> dict[str, Any]:
     for key in ("checkpoint", "verify_inputs", "dump"):
         if key in options and "://" not in options[key]:
             options[key] = str(path.parent / options[key])
+    if "op_libraries" in options:
+        options["op_libraries"] = [str(path.parent / name) for name in options["op_libraries"]]
     if "plugins" in options:
         options["plugins"] = [_located(name, path.parent) for name in options["plugins"]]
     return options

@@ -14,9 +14,9 @@ from rich.text import Text
 from optihost.errors import printable
 
 if TYPE_CHECKING:
-    from optihost.pipeline.report import Report
+    from optihost.reporting.report import Report
 
-_SHOWN_OPS = 20
+_SHOWN_OPS, _SHOWN_ROWS = 20, 12
 _PATIENCE = 0.5  # seconds of work before a progress bar is worth its flicker
 
 
@@ -29,9 +29,9 @@ def line(text: str) -> None:
 
 
 def table(headings: Sequence[str], *sections: Iterable[Sequence[Any]], numeric: Sequence[int] = ()) -> None:
-    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
     for index, heading in enumerate(headings):
-        shown.add_column(heading, justify="right" if index in numeric else "left", overflow="fold")
+        shown.add_column(Text(printable(heading)), justify="right" if index in numeric else "left", overflow="fold")
     for section in sections:
         for row in section:
             shown.add_row(*(Text(f"{cell:,}" if type(cell) is int else printable(str(cell))) for cell in row))
@@ -56,8 +56,24 @@ def summary(report: "Report") -> None:
     table(("op", "before", "after", "change"), rows, totals, numeric=(1, 2, 3))
     rewrites = sum(sum(record.rewrites.values()) for record in report.passes)
     line(f"time: {report.seconds:.2f} s, for {rewrites:,} rewrites in {len(report.passes)} passes")
+    for title, figure in report.figures.items():
+        _figure(title, figure)
     for note in report.notes:
         line(note)
+
+
+def _figure(title: str, figure: Any) -> None:
+    from optihost.reporting.figures import as_table, spelled
+
+    found = as_table(figure)
+    if found is None:
+        line(f"{title}: {spelled(figure)[:1000]}")
+        return
+    line(f"\n{title}:")
+    rows = [[spelled(cell)[:200] for cell in row] for row in found.rows[:_SHOWN_ROWS]]
+    table(found.headings, rows, numeric=list(filter(found.is_numeric, range(len(found.headings)))))
+    if len(found.rows) > len(rows):
+        line(f"and {len(found.rows) - len(rows):,} more, which --report has")
 
 
 def brief(destination: str, report: "Report") -> None:

@@ -67,8 +67,12 @@ _FLAGS = (
     click.option("--signature", "signatures", multiple=True, metavar="A,B", help="Keep only these signatures."),
     click.option("--checkpoint", metavar="PREFIX", help="The checkpoint to freeze a .meta file with."),
     click.option("--verify", is_flag=True, help="Compare both models in TensorFlow before writing."),
-    click.option("--verify-inputs", metavar="FILE.npz", help="Inputs to verify on. Default: seeded random ones."),
+    click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz or TFRecord. Default: drawn."),
     click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's range."),
+    click.option(
+        "--op-library", "op_libraries", multiple=True, metavar="LIB.so",
+        help="Load the kernels of custom ops, for whatever runs the model.",
+    ),
     click.option("--dump", metavar="DIR", help="Save the graph after each pass that changed it."),
     click.option("--isolate", is_flag=True, help="Run each --plugin in a worker process."),
     click.option("--keep-going", is_flag=True, help="Roll back an optimizer that fails, with a warning."),

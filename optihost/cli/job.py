@@ -11,7 +11,7 @@ from typing import Any
 from optihost import api, locations
 from optihost.errors import Cancelled, InputError, OptihostWarning
 from optihost.models.destinations import is_graph
-from optihost.pipeline.report import Report
+from optihost.reporting.report import Report
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from optihost.graph.builder import Builder
 from optihost.graph.editor import Editor
 from optihost.graph.functions import Function, Library
 from optihost.graph.handles import Node, Value
+from optihost.graph.references import with_shape_rule
 from optihost.graph.tally import Tally
 from optihost.kernels import editing, order
 from optihost.kernels import tables as c
@@ -45,7 +46,8 @@ class Graph:
         self._preserved_functions: frozenset[str] = frozenset()
         self._argument_shapes: Mapping[str, Sequence[tuple[int | None, ...] | None]] = {}
         self._tally = Tally()
-        self._use(reader.read(data, custom_ops))
+        declared = tuple(custom_ops)
+        self._use(reader.read(data, [with_shape_rule(op, declared) for op in declared]))
 
     def _use(self, store: Store) -> None:
         self._store = store

@@ -3,6 +3,7 @@
 import re
 import time
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
 from optihost.pipeline.interface import Interface, find_value, split_name
 from optihost.pipeline.options import Options
+from optihost.reporting.figures import plain
 from optihost.store.census import census
 from optihost.targets.profile import TargetProfile
 from optihost.targets.profiles import PROFILES
@@ -56,6 +58,7 @@ class Item:
         self._started = time.monotonic() if started is None else started
         self._warnings: list[str] = []
         self._notes: list[str] = []
+        self._figures: dict[str, Any] = {}
         self.profile = PROFILES[options.target]
         self._allow_present_ops()
 
@@ -104,6 +107,10 @@ class Item:
         """Add a line to the summary and the report."""
         if message not in self._notes:
             self._notes.append(message)
+
+    def figure(self, title: str, value: Any) -> None:
+        """Add a number, a list, a dict, or a table as a list of dicts, to the reports. It replaces one of that title."""
+        self._figures[str(title)] = plain(value)
 
 
 def _device_types(graph: Graph, default: str) -> frozenset[str]:

@@ -59,6 +59,8 @@ class Options:
     """The inputs to verify on: an .npz file or arrays by name. By default they are drawn from a fixed seed."""
     tolerance: float | None = None
     """The error that verification allows, as a fraction of each output's largest value. The default suits its type."""
+    op_libraries: Sequence[str | os.PathLike[str]] = ()
+    """Shared libraries with the kernels of custom ops, for whatever runs the model."""
     dump: str | os.PathLike[str] | None = None
     """A folder to save the graph in after each pass that changed it."""
     illustrate: bool = False
@@ -91,6 +93,9 @@ class Options:
         object.__setattr__(self, "freeze", self.freeze or is_serving or self.weights == "checkpoint")
         if self.target not in TARGETS:
             raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}, {SERVING}.")
+            raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}.")
+        if isinstance(self.op_libraries, str | os.PathLike):
+            object.__setattr__(self, "op_libraries", (self.op_libraries,))
         if self.max_rounds < 1:
             raise InputError("max_rounds must be at least 1")
 

@@ -19,7 +19,7 @@ from optihost.pipeline.item import Item
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan, Step
 from optihost.pipeline.plugins import Plugin, explain
-from optihost.pipeline.report import PassRecord
+from optihost.reporting.report import PassRecord
 from optihost.store import reader
 from optihost.store.settle import settle
 from optihost.store.store import Store

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from optihost.reporting.drawing import draw, text
+from optihost.reporting.figures import as_table, spelled
 
 if TYPE_CHECKING:
-    from optihost.pipeline.report import Report
+    from optihost.reporting.report import Report
 
-_MAX_OPS, _MAX_NAMES = 200, 12
+_MAX_OPS, _MAX_ROWS, _MAX_NAMES = 200, 200, 12
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1d2430; --soft: #667085; --line: #dfe3ea; --paper: #fff; --card: #f6f7f9;
@@ -50,6 +51,7 @@ def page(report: "Report") -> str:
 <section><h2>Nodes after each pass that changed the graph</h2>{_node_chart(report)}</section>
 <section><h2>Time in each optimizer</h2>{_time_chart(report)}</section>
 </div>
+{"".join(_figure(title, figure) for title, figure in report.figures.items())}
 <h2>Rules</h2>{_rules(report)}
 <h2>Ops</h2>{_ops(report)}
 </body></html>
@@ -87,6 +89,22 @@ def _table(headings: Sequence[str], rows: Iterable[tuple[str, Sequence[str], flo
         for label, cells, length in listed
     )
     return f"<table><tr>{head}<th></th></tr>{body}</table>"
+
+
+def _figure(title: str, figure: Any) -> str:
+    table = as_table(figure)
+    if table is None:
+        return f"<h2>{text(title[:200])}</h2><p>{text(spelled(figure)[:2000])}</p>"
+    kinds = [' class="number"' * table.is_numeric(column) for column in range(len(table.headings))]
+
+    def row(tag: str, cells: Sequence[Any]) -> str:
+        shown = (f"<{tag}{kind}>{text(spelled(cell)[:400])}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))
+        return f"<tr>{''.join(shown)}</tr>"
+
+    head = row("th", table.headings) if any(table.headings) else ""
+    body = "".join(row("td", cells) for cells in table.rows[:_MAX_ROWS])
+    more = f"<p>and {len(table.rows) - _MAX_ROWS:,} more</p>" if len(table.rows) > _MAX_ROWS else ""
+    return f"<h2>{text(title[:200])}</h2><table>{head}{body}</table>{more}"
 
 
 def _node_chart(report: "Report") -> str:

@@ -48,7 +48,8 @@ def check_conformance(
     """Assert that an optimizer respects preserved nodes, control edges, shared values and function bodies.
 
     Each example is a graph that it changes. It runs on variants of them, and must give valid graphs, the same numbers,
-    and the same bytes every time. Pass `numbers=False` if TensorFlow cannot run its results, as with a custom op.
+    and the same bytes every time. Pass `numbers=False` if TensorFlow cannot run its results, as with a custom op that has
+    neither a reference nor an evaluate function.
     The other keywords are those of `optihost.optimize`. Returns a line for each check that was made.
     """
     if not examples:

@@ -16,7 +16,7 @@ from optihost.errors import InputError, OptihostError, OptihostWarning, suggest
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import explain
-from optihost.pipeline.report import PassRecord
+from optihost.reporting.report import PassRecord
 
 if TYPE_CHECKING:
     from optihost.tf.registration import Registration

@@ -14,8 +14,8 @@ from optihost.ops.custom import CustomOp
 from optihost.ops.signatures import Signature
 from optihost.pipeline.interface import Interface, split_name
 from optihost.pipeline.plan import Plan, Step
-from optihost.pipeline.report import PassRecord
 from optihost.pipeline.runner import Runner
+from optihost.reporting.report import PassRecord
 
 _ARGUMENTS = ("_Arg", "_DeviceArg")
 _ENDS = (*_ARGUMENTS, "_Retval", "_DeviceRetval")

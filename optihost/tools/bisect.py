@@ -11,8 +11,8 @@ from optihost.graph.graph import Graph
 from optihost.models import model as models
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan, Step
-from optihost.pipeline.report import PassRecord
 from optihost.pipeline.runner import Runner
+from optihost.reporting.report import PassRecord
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification
 

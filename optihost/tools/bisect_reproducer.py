@@ -105,11 +105,14 @@ def _replay_options(given: Options, culprit: Culprit) -> dict[str, Any]:
     name = culprit.step.name
 
     def is_needed(source: Any) -> bool:
-        return any(plugin.name == name or not plugin.is_optimizer for plugin in plugins.load(source))
+        return any(
+            plugin.name == name or not plugin.is_optimizer or plugin.custom_ops() for plugin in plugins.load(source)
+        )
 
     options = {key: getattr(given, key) for key in ("target", "fast_math", "device_type", "tolerance", "isolate")}
     return {key: value for key, value in options.items() if value != getattr(Options, key)} | {
         "passes": [name],
+        "op_libraries": given.op_libraries,
         "plugins": [source for source in given.plugins if is_needed(source)],
         "settings": {key: value for key, value in given.settings.items() if key.partition(".")[0] == name},
     }
@@ -149,6 +152,8 @@ def _flags(options: dict[str, Any]) -> Iterator[Any]:
         flag = "--" + key.replace("_", "-")
         if key == "plugins":
             yield from (word for source in value for word in ("--plugin", getattr(source, "__file__", source)))
+        elif key == "op_libraries":
+            yield from (word for path in value for word in ("--op-library", path))
         elif key == "settings":
             yield from (word for name, each in value.items() for word in ("--set", f"{name}={each}"))
         elif value is True:

@@ -13,8 +13,8 @@ from optihost.hooks import Phase
 from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Step
-from optihost.pipeline.report import Report, Totals
 from optihost.pipeline.runner import Runner
+from optihost.reporting.report import Report, Totals
 from optihost.store import writer
 
 

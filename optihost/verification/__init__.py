@@ -19,7 +19,7 @@ def verify(original: Any, other: Any, /, **options: Any) -> Verification:
     """Compare two models: paths, URLs, bytes, GraphDef messages or Graphs. The second may be a `Result`.
 
     The keywords are those of `optimize`. These matter here: inputs, outputs, preserve, input_shapes, input_values,
-    tags, signatures, checkpoint, verify_inputs and tolerance.
+    tags, signatures, checkpoint, verify_inputs, tolerance, op_libraries, and plugins for their custom ops.
     Raises VerificationError if the models differ, and InputError if the original cannot be run.
     """
     with fetch_model(original) as first, fetch_model(other) as second, contextlib.ExitStack() as stack:

@@ -85,6 +85,8 @@ class Baseline:
         verification = Verification(notes=list(self._notes))
         if refusal := self._refusal(other):
             detail = f"TensorFlow loads the original, but not this one: {refusal}"
+            if "Op type not registered" in detail:
+                detail += " Give its kernels with --op-library, or a reference in its CustomOp."
             return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
         for loader in self._loaders(other, verification.notes):
             label = loader if self.original.folder else ""
@@ -260,9 +262,9 @@ class Baseline:
 
 def cannot_run(refusal: Refusal) -> InputError:
     if refusal.depends_on_inputs:
-        advice = "Give it inputs that it accepts with --verify-inputs FILE.npz, or their shapes with --input-shape."
+        advice = "Give it inputs that it accepts with --verify-inputs FILE, or their shapes with --input-shape."
     elif str(refusal).startswith("FailedPrecondition"):
         advice = "If it has variables or tables, name their initializer with --preserve, or give --checkpoint."
     else:
-        advice = "If it has custom ops, load their library and verify from Python."
+        advice = "If it has custom ops, give their kernels with --op-library, or a --plugin that has their references."
     return InputError(f"cannot verify, because TensorFlow does not run the original model. {refusal}\n{advice}")

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from optihost import runtimes
+from optihost.graph.graph import Graph
 from optihost.pipeline.options import Options
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import runtime, subjects
+from optihost.runtimes.tensorflow.custom_ops import CustomOps
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification.baseline import Baseline, cannot_run
 from optihost.verification.inputs import read_supplied
@@ -22,13 +24,19 @@ class Reference:
         self._options = options
         self._flags = {"may_be_pinned": may_be_pinned, "timed": timed}
         self._supplied = read_supplied(options.verify_inputs)
+        self._custom_ops = CustomOps(options)
         with runtime.quiet():
-            self._originals = subjects.load(source, options)
+            self._originals = self._load(source, None)
         self.baselines: dict[Subject, Baseline] = {}
         self.checkpoint = self._originals[0].checkpoint
         self.suffix = "" if self._originals[0].folder else ".meta" if subjects.is_meta_graph(source) else ".pb"
         self.suffix = ".pb" if options.as_graph else self.suffix
         self.is_graph = self.suffix == ".pb"
+
+    def _load(self, source: Any, checkpoint: str | None) -> list[Subject]:
+        if isinstance(source, Graph):
+            self._custom_ops.learn(source)
+        return [self._custom_ops.runnable(each) for each in subjects.load(source, self._options, checkpoint)]
 
     def compare(self, source: Any) -> Verification:
         """Raises InputError if nothing of the original runs. A mismatch is in the result."""
@@ -38,7 +46,7 @@ class Reference:
         total = Verification()
         refusals: list[Refusal] = []
         with runtime.quiet():
-            others = subjects.load(source, self._options, self.checkpoint)
+            others = self._load(source, self.checkpoint)
             for original, other in self._pairs(others):
                 label = f"the meta graph {'+'.join(original.tags)}"
                 if other is None:
@@ -60,6 +68,7 @@ class Reference:
                 total.outputs += part.outputs
                 total.latencies += part.latencies
                 total.notes += part.notes
+        total.notes += self._custom_ops.notes
         if refusals and not total.failures and not any(baseline.calls for baseline in self.baselines.values()):
             raise cannot_run(refusals[0])
         return total
@@ -96,7 +105,7 @@ class Reference:
     def replay(self, source: Any) -> Iterator[None]:
         """Make the calls of `compare` on a model, for their side effects, and pause after each."""
         with runtime.quiet():
-            for original, other in self._pairs(subjects.load(source, self._options, self.checkpoint)):
+            for original, other in self._pairs(self._load(source, self.checkpoint)):
                 if other is not None and original in self.baselines:
                     yield from self.baselines[original].replay(other)
 
@@ -116,6 +125,7 @@ class Reference:
     @contextlib.contextmanager
     def written(self, model: Any, suffix: str | None = None) -> Iterator[Any]:
         """An optimized model in memory, as something to `compare`."""
+        self._custom_ops.learn(model.graph)
         if self.is_graph or suffix == ".pb":
             yield model.graph
             return

@@ -1,14 +1,17 @@
 """How two outputs are compared, and the record of all comparisons."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from optihost.errors import OptihostError, printable
 from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Array
+from optihost.reporting.figures import plain
 
+FORMAT_VERSION = 1
 TOLERANCES = {
     DType.float64: 1e-9,
     DType.complex128: 1e-9,
@@ -67,11 +70,24 @@ class Verification:
         """Whether the values of any output were compared."""
         return any(output.status != "unchecked" for output in self.outputs)
 
+    @property
+    def status(self) -> Literal["passed", "failed", "unchecked"]:
+        return "failed" if self.failures else "passed" if self.checked else "unchecked"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain data, as a report holds it."""
+        return {"status": self.status, **plain(self), "notes": list(dict.fromkeys(self.notes))}
+
+    def to_json(self) -> str:
+        return json.dumps({"format": "optihost-verification", "version": FORMAT_VERSION, **self.to_dict()}, indent=1)
+
     def lines(self) -> list[str]:
         """A verdict, then a line for each output, latency and note."""
         statuses = [output.status for output in self.outputs]
         counts = ", ".join(f"{statuses.count(s)} {s}" for s in ("failed", "passed", "unchecked") if s in statuses)
-        verdict = "verification failed" if self.failures else "verified" if self.checked else "nothing was verified"
+        verdict = {"failed": "verification failed", "passed": "verified", "unchecked": "nothing was verified"}[
+            self.status
+        ]
         shown = self.outputs
         if len(shown) > _SHOWN_OUTPUTS:
             shown = sorted(shown, key=lambda o: (o.status != "failed", o.status == "passed", -(o.error or 0)))

@@ -37,7 +37,7 @@ sys.modules.setdefault("tensorflow", importlib.util.module_from_spec(_package))
 
 with _silence():
     importlib.import_module("tensorflow.python.pywrap_tensorflow")
-    from tensorflow.core.framework import graph_pb2, types_pb2
+    from tensorflow.core.framework import graph_pb2, op_def_pb2, types_pb2
     from tensorflow.core.protobuf import config_pb2, device_properties_pb2, meta_graph_pb2
     from tensorflow.python.client import pywrap_tf_session
     from tensorflow.python.framework import errors_impl, op_def_registry
@@ -79,12 +79,21 @@ def _examine(path: str) -> tuple[str, list[str]]:
 
 
 @functools.cache
-def register(path: str) -> tuple[str, list[str]]:
+def register(path: str) -> tuple[str, list[str], list[bytes]]:
+    """Load a plugin. Returns its device type, the toggles that it turns off, and the OpDefs that it has brought."""
+    known = _registered_ops().keys()
     for library in abi.libraries():
         ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)  # a plugin need not be linked to them
     found = _examine(path)
     pywrap_tf_session.TF_LoadPluggableDeviceLibrary(path)
-    return found
+    return *found, [op.SerializeToString() for name, op in sorted(_registered_ops().items()) if name not in known]
+
+
+def _registered_ops() -> dict[str, Message]:
+    buffer = pywrap_tf_session.TF_GetAllOpList()
+    listed = op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(buffer))
+    pywrap_tf_session.TF_DeleteBuffer(buffer)
+    return {op.name: op for op in listed.op}
 
 
 def optimize(request: dict[str, Any]) -> tuple[bytes | None, str | None]:

@@ -3,11 +3,15 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import InputError, OptimizerError, suggest
+from optihost.formats import protos
 from optihost.hooks import Optimizer
+from optihost.ops.custom import CustomOp
+from optihost.ops.signatures import Signature
 from optihost.workers.process import Crashed, Worker
 
 if TYPE_CHECKING:
@@ -72,6 +76,18 @@ def run_grappler(
     return _optimize(_worker(), "grappler", graph_buf, item, rewriter=rewriter, lowers=item.target == "tensorflow")
 
 
+@dataclass(frozen=True)
+class _RegisteredOp(CustomOp):
+    """An op that a library has registered. Nobody has vouched that it is pure, so only its signature is used."""
+
+    op_def: bytes = b""
+
+    def _signature(self) -> Signature:
+        proto = protos.OpDef.FromString(self.op_def)
+        proto.is_stateful = True
+        return Signature._of(proto)
+
+
 class Library:
     """A native Grappler plugin."""
 
@@ -84,7 +100,7 @@ class Library:
         self._name, self._path = name, str(path.resolve())
         self._worker = _worker(self._path, (status.st_ino, status.st_mtime_ns, status.st_size))
         try:
-            device_type, unwanted = self._worker.call(check, "optihost.workers.engine:register", self._path)
+            device_type, unwanted, ops = self._worker.call(check, "optihost.workers.engine:register", self._path)
         except InputError as error:
             self._worker.close()
             raise InputError(f"plugin {path} {error}") from None
@@ -92,6 +108,10 @@ class Library:
             raise OptimizerError(name, f"while it was being loaded, {crash}") from None
         disables = dict.fromkeys(each for field in unwanted for each in COUNTERPARTS.get(field, ()) if each in builtins)
         self._description = Optimizer(device_type=device_type, disables=tuple(disables))
+        self._ops: list[CustomOp] = [_RegisteredOp(protos.OpDef.FromString(op).name, op_def=op) for op in ops]
+
+    def optihost_ops(self) -> list[CustomOp]:
+        return self._ops
 
     def optihost_describe(self) -> Optimizer:
         return self._description

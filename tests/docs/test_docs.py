@@ -21,7 +21,6 @@ from optihost import hooks, kernels, patterns
 from optihost.cli import cli, config, flags
 from optihost.graph.functions import Library
 from optihost.ops.signatures import Signature
-from optihost.verification import Verification
 
 _FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
@@ -202,7 +201,7 @@ CLASSES = [
         for name, each in EXPORTED.items()
         if inspect.isclass(each) and not issubclass(each, Exception) and name not in ("GraphDef", "Array")
     ),
-    *(Library, Signature, Verification),
+    *(Library, Signature),
 ]
 
 

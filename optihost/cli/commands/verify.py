@@ -9,6 +9,7 @@ from optihost.cli.flags import given, pipeline_flags
 _RELEVANT = {
     *("original", "other", "inputs", "outputs", "preserve", "input_shapes", "input_values"),
     *("tags", "signatures", "checkpoint", "verify_inputs", "tolerance", "config", "no_config"),
+    *("as_json", "plugins", "op_libraries"),
 }
 _HELP = {
     "inputs": "Tensors to feed, besides the placeholders.",
@@ -16,6 +17,7 @@ _HELP = {
     "preserve": "Nodes to run first, such as an initializer.",
     "input_shapes": "The shape to draw an input in.",
     "input_values": "The value that an input was pinned to in B.",
+    "plugins": "A plugin that declares the models' custom ops.",
     "tags": "Compare only the meta graph with these tags.",
     "signatures": "Compare only these signatures.",
     "checkpoint": "The checkpoint of a .meta file. Default: the one beside it.",
@@ -25,13 +27,22 @@ _HELP = {
 @click.command("verify")
 @click.argument("original", metavar="A")
 @click.argument("other", metavar="B")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, whether or not the models differ.")
 @pipeline_flags
-def command(original: str, other: str, **flags: Any) -> None:
+def command(original: str, other: str, as_json: bool, **flags: Any) -> None:
     """Run the models A and B in TensorFlow, and compare what they compute. Exit status 1 means that they differ."""
     from optihost.cli import display
-    from optihost.verification import verify
+    from optihost.verification import VerificationError, verify
 
-    for line in verify(original, other, **given(flags)).lines():
+    try:
+        verification = verify(original, other, **given(flags))
+    except VerificationError as error:
+        if as_json:
+            print(error.verification.to_json())
+        raise
+    if as_json:
+        print(verification.to_json())
+    for line in () if as_json else verification.lines():
         display.line(line)
 
 

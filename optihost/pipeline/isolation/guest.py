@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from optihost.analysis.rules import _REFUSALS
 from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarning, OptimizerError
+from optihost.graph import references
 from optihost.graph.graph import Graph
 from optihost.hooks import Optimizer
 from optihost.ops.custom import CustomOp
@@ -22,6 +23,9 @@ from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Step
 from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.runner import Runner
+
+PARTS = ("shape", "evaluate", "reference")
+"""The fields of a CustomOp that are functions."""
 
 
 class Source(NamedTuple):
@@ -60,6 +64,7 @@ class Outcome:
     tally: dict[str, Any] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    figures: dict[str, Any] = dataclasses.field(default_factory=dict)
     python_warnings: list[tuple[str, type[Warning], str, int]] = dataclasses.field(default_factory=list)
     error: OptihostError | None = None
 
@@ -92,7 +97,7 @@ def declarations(source: Source) -> list[Declaration]:
     for member, plugin in enumerate(_load(source)):
         ops = []
         for op in _ops(Address(source, member)).values():
-            has: dict[str, Any] = {"shape": op.shape and True, "evaluate": op.evaluate and True}
+            has: dict[str, Any] = {part: getattr(op, part) and True for part in PARTS}
             ops.append(CustomOp(**{**vars(op), **has}))
         hooks = [hook for hook in vars(plugin.hook) if plugin.implements(hook)]
         found.append(Declaration(dataclasses.replace(plugin.description, options=None), plugin.origin, hooks, ops))
@@ -114,6 +119,16 @@ def apply(address: Address, op: str, part: str, arguments: bytes) -> bytes | Non
         raise OptimizerError(_plugin(address).name, f"the {part} function of {op} raised {explain(error)}") from error
 
 
+def example(address: Address, op: str, arguments: bytes) -> tuple[bytes, str]:
+    """A custom op's reference as a graph, or else why there is none for these inputs."""
+    attrs, *facts = pickling.unpack(arguments, [])
+    others = [other for other in _ops(address).values() if other.name != op]
+    try:
+        return references.example(_ops(address)[op], others, attrs, facts).to_bytes(), ""
+    except Exception as error:
+        return b"", explain(error)
+
+
 @contextlib.contextmanager
 def _running(situation: Situation, outcome: Outcome, observers: list[Plugin]) -> Iterator[Runner]:
     ops = [op if isinstance(op, CustomOp) else _ops(op[0])[op[1]] for op in situation.ops]
@@ -125,7 +140,7 @@ def _running(situation: Situation, outcome: Outcome, observers: list[Plugin]) ->
             yield runner
         except (Cancelled, OptimizerError) as error:
             outcome.error = error
-    outcome.warnings, outcome.notes = runner.item._warnings, runner.item._notes
+    outcome.warnings, outcome.notes, outcome.figures = runner.item._warnings, runner.item._notes, runner.item._figures
     for each in caught:
         if each.category is not OptihostWarning or str(each.message) not in outcome.warnings:
             category = next(

@@ -9,18 +9,21 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from optihost.errors import InputError, OptimizerError
+from optihost.errors import EditError, InputError, OptimizerError
+from optihost.graph import references
+from optihost.graph.builder import Builder
 from optihost.graph.graph import Graph
+from optihost.graph.handles import Value
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.ops.registry import Unfoldable
 from optihost.patterns import Rule
 from optihost.pipeline import plugins
 from optihost.pipeline.isolation import pickling
-from optihost.pipeline.isolation.guest import Address, Declaration, Outcome, Situation, Source
+from optihost.pipeline.isolation.guest import PARTS, Address, Declaration, Outcome, Situation, Source
 from optihost.pipeline.item import Item
 from optihost.pipeline.plugins import Plugin
-from optihost.pipeline.report import PassRecord
+from optihost.reporting.report import PassRecord
 from optihost.workers.process import Crashed, Worker
 
 
@@ -108,6 +111,7 @@ class _Remote(Plugin):
             item.warn(message)
         for message in outcome.notes:
             item.note(message)
+        item._figures |= outcome.figures
         for message, category, file, line in outcome.python_warnings:
             warnings.warn_explicit(message, category, file, line)
         if outcome.error is not None:
@@ -138,7 +142,7 @@ class _Remote(Plugin):
         """The op with each of its functions, which the worker has left as True, standing for a call to the worker."""
         parts: dict[str, Any] = {
             part: _Part(self._address, op.name, part, functools.partial(self._call, self._check))
-            for part in ("shape", "evaluate")
+            for part in PARTS
             if getattr(op, part)
         }
         return dataclasses.replace(op, **parts)
@@ -152,20 +156,29 @@ class _Part:
     call: Callable[..., Any]
 
     def __call__(self, *arguments: Any) -> Any:
+        if self.part == "reference":
+            return self._build(*arguments)
         symbols: list[Symbol] = []
         answer = self.call("apply", self.op, self.part, pickling.pack(arguments, symbols))
         if answer is None:
             raise Unfoldable
         return pickling.unpack(answer, symbols)
 
+    def _build(self, build: Builder, attrs: Mapping[str, Any], *inputs: Value) -> list[Value]:
+        """A builder cannot travel, so the worker builds the reference in a graph of its own, which is copied here."""
+        data, failure = self.call("example", self.op, pickling.pack((attrs, *(value.fact for value in inputs)), []))
+        if failure:
+            raise EditError(failure)
+        return references.copy_example(Graph(data, build.graph._store.custom_ops.values()), build, inputs)
+
 
 def _portable(op: CustomOp) -> CustomOp | tuple[Address, str]:
     """A custom op as the worker can get it: from the plugin that it has loaded, or else as much as can be pickled."""
-    for part in (op.shape, op.evaluate):
+    for part in (op.shape, op.evaluate, op.reference):
         if isinstance(part, _Part):
             return part.address, op.name
     try:
         is_sendable = b"__main__" not in pickle.dumps(op)
     except (pickle.PicklingError, TypeError, AttributeError):
         is_sendable = False
-    return op if is_sendable else dataclasses.replace(op, shape=None, evaluate=None)
+    return op if is_sendable else dataclasses.replace(op, shape=None, evaluate=None, reference=None)

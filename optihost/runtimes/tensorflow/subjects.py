@@ -4,6 +4,9 @@ import contextlib
 import functools
 import importlib
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +41,23 @@ class Subject:
         module = importlib.import_module("tensorflow.python.saved_model.loader_impl")
         found = module.get_asset_tensors(str(self.folder), self.meta)
         return {tensor_name(name): os.fsdecode(path) for name, path in found.items()}
+
+    def with_graph(self, graph: Graph) -> "Subject":
+        """The same model around another graph. A SavedModel gets a temporary folder, with links to its other files."""
+        meta = type(self.meta)()
+        meta.CopyFrom(self.meta)
+        meta.graph_def.ParseFromString(graph.to_bytes())
+        if self.folder is None:
+            return Subject(meta, checkpoint=self.checkpoint)
+        folder = Path(tempfile.mkdtemp(prefix="optihost-"))
+        other = Subject(meta, folder)
+        weakref.finalize(other, shutil.rmtree, folder, ignore_errors=True)
+        for name in ("variables", "assets"):
+            (folder / name).symlink_to(self.folder.absolute() / name)
+        messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
+        saved = messages.SavedModel(saved_model_schema_version=1, meta_graphs=[meta])
+        (folder / _SAVED_FILES[0]).write_bytes(saved.SerializeToString())
+        return other
 
     def drop_shape_hints(self) -> None:
         for node in self.meta.graph_def.node:

@@ -59,6 +59,10 @@ class Report:
     passes: list[PassRecord]
     warnings: list[str]
     notes: list[str]
+    figures: dict[str, Any] = field(default_factory=dict)
+    """What plugins gave to `item.figure`, by title."""
+    verification: dict[str, Any] | None = None
+    """What verification found, as plain data. None if it did not run."""
     _illustrations: "Sequence[Illustration]" = field(default=(), repr=False, compare=False)
     """What the HTML page draws, if the run had `illustrate=True`. JSON leaves it out."""
 
