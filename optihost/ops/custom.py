@@ -34,16 +34,12 @@ class CustomOp:
     """Takes the attributes and a `Fact` for each input. Returns the output's shape, or a list with one for each."""
     evaluate: Callable[..., Any] | None = None
     """Takes the attributes and an array for each input. Returns the output, or a list of them."""
-    reference: Callable[..., Any] | None = None
-    """Takes a `Builder`, the attributes and a `Value` for each input. Builds the outputs from standard ops."""
-
-    @property
-    def _holds_region(self) -> bool:
-        kinds = self._signature().attr_types
-        return (kinds.get("f"), kinds.get("Tin"), kinds.get("Tout")) == ("func", "list(type)", "list(type)")
-
     traits: Trait | None = None
     """All that is true of it. Giving them vouches that it has no others, such as `CAN_RAISE` and `SHARES_MEMORY`."""
+    reference: Callable[..., Any] | None = None
+    """Takes a `Builder`, the attributes and a `Value` for each input. Builds the outputs from standard ops."""
+    region: str | None = None
+    """For an op that holds a region: the attribute with that function, which has the op's inputs and outputs."""
 
     def _signature(self) -> Signature:
         proto = protos.OpDef(name=self.name, is_stateful=not self.pure)

@@ -92,8 +92,8 @@ class CustomOps:
                     raise TypeError(f"it gives ({', '.join(map(str, given))}), not ({', '.join(map(str, types))})")
             graph.update(node, op="IdentityN", inputs=values, attrs=cleared | {"T": types}, same_values=True)
             means = "its reference"
-        elif op._holds_region:
-            called = cleared | signature | {"f": attrs["f"]}
+        elif op.region is not None:
+            called = cleared | signature | {"f": attrs[op.region]}
             graph.update(node, op="StatefulPartitionedCall", attrs=called, same_values=True)
             means = "the region that it holds"
         elif op.evaluate is not None:

@@ -97,9 +97,9 @@ def test_shapes_come_from_the_reference_even_through_another_custom_op():
 
 
 def test_an_op_that_holds_a_region_runs_as_that_region():
-    engine = CustomOp("Engine", ["args: Tin"], ["output: Tout"], ["Tin: list(type)", "Tout: list(type)", "f: func"])
+    engine = CustomOp("Engine", ["x: float"], ["y: float"], ["body: func"], region="body")
     head = "x = Placeholder(dtype=float32, shape=<?, 3>)\n"
-    held = head + "y = Engine(x, f=&f, Tout=[float32])\ndef f(a: float32):\n    r = Exp(a)\n    return r"
+    held = head + "y = Engine(x, body=&f)\ndef f(a: float32):\n    r = Exp(a)\n    return r"
     assert optihost.verify(Graph.parse(head + "y = Exp(x)"), Graph.parse(held, [engine])).status == "passed"
     with pytest.raises(optihost.VerificationError):
         optihost.verify(Graph.parse(head + "y = Sin(x)"), Graph.parse(held, [engine]))
