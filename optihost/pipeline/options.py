@@ -93,7 +93,6 @@ class Options:
         object.__setattr__(self, "freeze", self.freeze or is_serving or self.weights == "checkpoint")
         if self.target not in TARGETS:
             raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}, {SERVING}.")
-            raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}.")
         if isinstance(self.op_libraries, str | os.PathLike):
             object.__setattr__(self, "op_libraries", (self.op_libraries,))
         if self.max_rounds < 1:
