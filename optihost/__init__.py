@@ -4,6 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from optihost.analysis.branches import Branches as Branches
+    from optihost.analysis.closure import closure as closure
+    from optihost.analysis.effects import Effect as Effect
+    from optihost.analysis.effects import Effects as Effects
     from optihost.api import Result as Result
     from optihost.api import optimize as optimize
     from optihost.errors import Cancelled as Cancelled
@@ -21,6 +25,9 @@ if TYPE_CHECKING:
     from optihost.formats.tensors import Array as Array
     from optihost.formats.tensors import Tensor as Tensor
     from optihost.graph.builder import Builder as Builder
+    from optihost.graph.calls import Call as Call
+    from optihost.graph.calls import CallGraph as CallGraph
+    from optihost.graph.calls import Family as Family
     from optihost.graph.functions import Function as Function
     from optihost.graph.graph import Graph as Graph
     from optihost.graph.handles import Node as Node
@@ -50,6 +57,9 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that `optihost --help` loads neither NumPy nor protobuf.
 _EXPORTS = {
+    "analysis.branches": ("Branches",),
+    "analysis.closure": ("closure",),
+    "analysis.effects": ("Effect", "Effects"),
     "api": ("Result", "optimize"),
     "errors": ("Cancelled", "EditError", "InputError", "OptihostError", "OptihostWarning", "OptimizerError"),
     "exporting": ("ExportCallback", "export"),
@@ -58,6 +68,7 @@ _EXPORTS = {
     "formats.protos": ("GraphDef",),
     "formats.tensors": ("Array", "Tensor"),
     "graph.builder": ("Builder",),
+    "graph.calls": ("Call", "CallGraph", "Family"),
     "graph.functions": ("Function",),
     "graph.graph": ("Graph",),
     "graph.handles": ("Node", "Value"),

@@ -41,9 +41,18 @@ class Builder:
 
         `name` gets a suffix if it is taken. `after` are control inputs.
         """
+        form, values, tensor = self._describe(op, inputs, attrs)
+        node = self._add(form, values, name, after)
+        self.graph._store.view.nodes[node.row, c.TENSOR] = tensor
+        return node
+
+    def _describe(self, op: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[int, list[Value], int]:
+        """The form, the flat inputs and the tensor's row for a node."""
         store = self.graph._store
         if op == "Const":
-            return self.constant(attrs["value"], attrs.get("dtype"), name=name, after=after).node
+            value, kind = attrs["value"], None if attrs.get("dtype") is None else DType.of(attrs["dtype"])
+            tensor = value if isinstance(value, Tensor) and kind in (None, value.dtype) else Tensor(value, kind)
+            return store.form_row("Const", {"dtype": tensor.dtype}), [], store.tensor_row(tensor)
         signature = store.signature(op)
         if signature is not None:
             values = self._bind(signature, inputs, attrs)
@@ -53,17 +62,11 @@ class Builder:
             )
         else:
             values = [self._value(given, None) for given in inputs]
-        return self._add(store.form_row(op, attrs), values, name, after)
+        return store.form_row(op, attrs), values, NONE
 
     def constant(self, value: Any, dtype: Any = None, *, name: str | None = None, after: Sequence[Node] = ()) -> Value:
         """Add a Const for an array, a number, a list, a `Tensor`, or another framework's tensor (over DLPack)."""
-        store = self.graph._store
-        kind = None if dtype is None else DType.of(dtype)
-        tensor = value if isinstance(value, Tensor) and kind in (None, value.dtype) else Tensor(value, kind)
-        row = store.tensor_row(tensor)
-        node = self._add(store.form_row("Const", {"dtype": tensor.dtype}), [], name, after)
-        store.view.nodes[node.row, c.TENSOR] = row
-        return Value(node, 0)
+        return Value(self.node("Const", name=name, after=after, value=value, dtype=dtype), 0)
 
     def copy(
         self, node: Node, inputs: Sequence[Any], /, *, name: str | None = None, after: Sequence[Node] = (), **attrs: Any
@@ -95,9 +98,8 @@ class Builder:
             op = store.forms[form].op.lstrip("_")
             name = op if like == NONE else f"{self._prefix}/{op}"
         row = wiring.add_node(store, name, form, self._scope, [(value.node.row, value.port) for value in inputs], like)
-        tally, built = self.graph._tally, store.forms[form]
-        if tally.profile and built.op not in store.functions and not tally.profile.allows(built.op, built.attrs):
-            tally.disallowed.add(row)
+        if not self._is_allowed(form):
+            self.graph._counter.disallowed.add(row)
         controls = [node.row for node in after]
         if not inputs and not controls and like != NONE and store.view.nodes[like, c.DEPTH]:
             controls = [self._frame_anchor]
@@ -105,6 +107,12 @@ class Builder:
             wiring.set_list(store, row, c.CONTROL, controls)
             order.derive(store.view, row)
         return Node(self.graph, row)
+
+    def _is_allowed(self, form: int) -> bool:
+        """Whether the profile that the running optimizer is held to allows such a node."""
+        store, profile = self.graph._store, self.graph._counter.profile
+        built = store.forms[form]
+        return not profile or built.op in store.functions or profile.allows(built.op, built.attrs)
 
     @property
     def _prefix(self) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from optihost.analysis.effects import acts
 from optihost.errors import EditError
 from optihost.formats.tensors import Array
 from optihost.graph import wiring
@@ -168,8 +169,13 @@ class Editor:
         editing.disconnect(store.view, heir)
 
     def _become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
-        store = self.store
         old = self._waits_of(node)
+        self._set_form(node, form)
+        wiring.set_inputs(self.store, node, inputs)
+        self._keep_waiting(node, [*((source, c.CONTROL) for source in after), *old])
+
+    def _set_form(self, node: int, form: int) -> None:
+        store = self.store
         nodes = store.view.nodes
         same_count = store.forms[form].output_count == store.form_of(node).output_count
         if not same_count:
@@ -177,8 +183,40 @@ class Editor:
         if not same_count or store.forms[form].op != store.form_of(node).op:
             nodes[node, c.REST] = c.EMPTY  # its full type and unknown fields described the old op
         nodes[node, c.FORM], nodes[node, c.TENSOR] = form, NONE
+
+    def become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> bool:
+        """Turn a node into another op with the same values and effects. False if that is not safe."""
+        store = self.store
+        flags, old, new = store.view.nodes[node, c.FLAGS], store.form_of(node), store.forms[form]
+        if flags & (c.DEAD | c.OPAQUE | c.ARGUMENT | c.RESULT) or old.outputs is None:
+            return False
+        for port in {*wiring.data_uses(store, node), *store.fetched_ports.get(node, ())}:
+            if new.outputs is not None and new.output_type(port) is not old.output_type(port):
+                raise EditError(
+                    f"{store.describe(node)} cannot become a {new.op}: its output {port} is in use as it is"
+                )
+        # A fetched name without a port means all outputs, so a preserved node must not gain any.
+        if store.fetched_ports.get(node) and (new.output_count or 0) > (old.output_count or 0):
+            return False
+        kept = set(inputs)
+        dropped = [] if old.traits & c.MERGE else [source for source in store.sources(node) if source not in kept]
+        awaited = [*self.waits_for(node, dropped), *after]
+        self._set_form(node, form)
         wiring.set_inputs(store, node, inputs)
-        self._keep_waiting(node, [*((source, c.CONTROL) for source in after), *old])
+        self._keep_waiting(node, [(source, c.CONTROL) for source in awaited])
+        return True
+
+    def waits_for(self, node: int, inputs: Sequence[Output]) -> list[int]:
+        """The control inputs that stand for a node's own and for these of its inputs, as far as anyone could tell."""
+        store = self.store
+        found = wiring.controls(store, node)
+        for source, port in dict.fromkeys(inputs):
+            view = store.view
+            if not view.nodes[source, c.FLAGS] & c.GUARDED or links.is_fed(view, source, port):
+                continue
+            if links.first_wait(view, source) != NONE or acts(links.traits_of(view, source)):
+                found.append(wiring.anchor(store, source, port))
+        return list(dict.fromkeys(found))
 
     def _waits_of(self, node: int) -> list[Output]:
         """The inputs of a node that its replacement has to wait for."""

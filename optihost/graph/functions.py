@@ -2,19 +2,24 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optihost.analysis.calls import UNIT_MARKS, call_index
 from optihost.errors import EditError
 from optihost.formats import attrs as attr_codec
 from optihost.formats import protos
+from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Array
+from optihost.graph import comparison, wiring
 from optihost.graph.handles import Node, Value
 from optihost.kernels import editing
 from optihost.kernels import tables as c
+from optihost.kernels.write import RESULT_PREFIX
 from optihost.ops.signatures import Signature
 from optihost.store import reader, writer
 from optihost.store.settle import scope_rows, settle
@@ -92,6 +97,15 @@ class Function:
         return bool(len(rows) and self.graph._store.view.nodes[rows[0], c.FLAGS] & c.SEALED)
 
     @property
+    def is_unit(self) -> bool:
+        """Whether it is marked to be handled as a whole: compiled, swapped for another implementation or run by tf.data."""
+        return self._is_marked(UNIT_MARKS)
+
+    def _is_marked(self, marks: Iterable[str]) -> bool:
+        stored = self._record.header.attr
+        return len(stored) > 0 and any(mark in stored and attr_codec.decode(stored[mark]) for mark in marks)
+
+    @property
     def size(self) -> int:
         """The number of nodes in its body."""
         return len(self._rows()) - len(self._record.arguments) - len(self._record.results)
@@ -132,11 +146,12 @@ class Function:
     ) -> None:
         """Take out unused arguments and any results, by position, and control results, by their nodes' names.
 
-        Every node that calls the function must then be updated to match.
+        Every node that calls the function must then be updated to match. `Graph.change_signature` does both.
         """
         store, record = self.graph._store, self._record
         gone = [record.results[index] for index in results] + [record.arguments[index] for index in arguments]
         self.graph._delete(np.array(gone, np.int32))
+        arguments, results, control_results, removed = set(arguments), set(results), set(control_results), set(gone)
         header = copy.deepcopy(record.header)
         kept = [index for index in range(len(record.arguments)) if index not in arguments]
         _keep(header.signature.input_arg, kept)
@@ -157,8 +172,8 @@ class Function:
         header.signature.control_output[:] = [o for o in header.signature.control_output if o not in released]
         self._set(
             header,
-            arguments=tuple(row for row in record.arguments if row not in gone),
-            results=tuple(row for row in record.results if row not in gone),
+            arguments=tuple(row for row in record.arguments if row not in removed),
+            results=tuple(row for row in record.results if row not in removed),
         )
 
     def add_control_result(self, node: Node) -> None:
@@ -173,16 +188,51 @@ class Function:
             self.graph._store.view.nodes[node.row, c.FLAGS] |= c.KEPT | c.FETCHED
             self._set(header)
 
+    def update(self, *, attrs: Mapping[str, Any] | None = None, is_stateful: bool | None = None) -> None:
+        """Change its header directly. `attrs` are merged into its own, and None removes one."""
+        header = copy.deepcopy(self._record.header)
+        for name, value in (attrs or {}).items():
+            if value is None:
+                header.attr.pop(name, None)
+            else:
+                header.attr[name].CopyFrom(attr_codec.encode(value))
+        if is_stateful is not None:
+            header.signature.is_stateful = is_stateful
+        if header != self._record.header:
+            self._set(header)
+
+    def _add_argument(self, header: Message, name: str, dtype: DType) -> int:
+        """Add a node for an argument, and declare it in a header that the caller then sets."""
+        row = self._add_end(_end_name(name), "_Arg", dtype, [], c.ARGUMENT)
+        header.signature.input_arg.add(name=self.graph._store.name(row), type=int(dtype))
+        return row
+
+    def _add_result(self, header: Message, name: str, value: wiring.Output, dtype: DType) -> int:
+        name = _end_name(name)
+        while self.graph._store.find(name, self.scope) != c.NONE:
+            name += "_"
+        row = self._add_end(RESULT_PREFIX + name, "_Retval", dtype, [value], c.RESULT)
+        header.signature.output_arg.add(name=self.graph._store.name(row).removeprefix(RESULT_PREFIX), type=int(dtype))
+        return row
+
+    def _add_end(self, name: str, op: str, dtype: DType, inputs: list[wiring.Output], flag: int) -> int:
+        store = self.graph._store
+        row = wiring.add_node(store, name, store.form_row(op, {"T": dtype, "index": 0}), self.scope, inputs)
+        store.view.nodes[row, c.FLAGS] |= flag
+        return row
+
     def _set(self, header: Message, **ends: Any) -> None:
         store = self.graph._store
         signature = Signature._of(header.signature)
         store.functions[self.name] = dataclasses.replace(self._record, header=header, signature=signature, **ends)
-        name = store.intern(self.name.encode(), c.TEXT_KIND)
-        # Few functions are called by op name, and finding those forms in Python costs much more than this.
-        if (store.tables.forms[: len(store.forms), c.OP] == name).any():
-            store.redefine(self.name)
+        store.redefine(self.name)
         store.version += 1
         store.values_version += 1
+
+
+def _end_name(name: str) -> str:
+    """TensorFlow allows fewer names for a function's arguments and results than for nodes."""
+    return re.sub(r"^(?![a-z])", "x", re.sub(r"[^a-z0-9_]", "_", name.lower()))
 
 
 def _keep(repeated: Any, positions: list[int]) -> None:
@@ -226,7 +276,7 @@ class Library(Mapping[str, Function]):
     def remove(self, names: Collection[str], *, rule: str = "remove_function") -> None:
         """Remove functions that nothing calls any more, and the gradient entries that are theirs."""
         store, names = self._graph._store, set(names)
-        if not names or not self._graph._tally.allowance():
+        if not names or not self._graph._counter.allowance():
             return
         if protected := names & self._graph._preserved_functions:
             raise EditError(f"function {min(protected)!r} must be preserved")
@@ -239,18 +289,28 @@ class Library(Mapping[str, Function]):
         gradients = store.library.gradient
         _keep(gradients, [index for index, entry in enumerate(gradients) if entry.function_name not in names])
         store.version += 1
-        self._graph._tally.add(rule, 1, (min(names), ""), (min(names), ""))
+        self._graph._counter.add(rule, 1, (min(names), ""), (min(names), ""))
+
+    def remove_gradients(self, *, registered_only: bool = False) -> None:
+        """Forget which functions are the gradients of others, and of ops. The model can no longer be trained."""
+        store = self._graph._store
+        before = store.library.ByteSize()
+        store.library.ClearField("registered_gradients")
+        if not registered_only:
+            store.library.ClearField("gradient")
+        store.version += store.library.ByteSize() != before
+
+    def equal(self, names: Iterable[str], *, ignoring: Collection[str] = ()) -> dict[str, str]:
+        """For each of these functions, the first of them that differs from it only in names. Callees come first.
+
+        The names are its own, those of its nodes and arguments, and those of callees that are themselves equal.
+        `ignoring` are attributes, of functions or of nodes, that may differ too.
+        """
+        return comparison.first_equals(self._graph, names, ignoring)
 
     def calls(self) -> dict[str, list[str]]:
         """For each function, and "" for the top level, the functions of the library that its nodes name."""
-        store = self._graph._store
-        settle(store)
-        rows = store.order[store.tables.forms[store.nodes[store.order, c.FORM], c.TRAITS] & c.CALLS != 0]
-        called: dict[str, dict[str, None]] = {name: {} for name in ("", *store.functions)}
-        for scope, form in dict.fromkeys(map(tuple, store.nodes[rows][:, [c.SCOPE, c.FORM]].tolist())):
-            named = (name for name in store.forms[form].functions if name in store.functions)
-            called[store.scope_names[scope]].update(dict.fromkeys(named))
-        return {name: list(callees) for name, callees in called.items()}
+        return {name: list(callees) for name, callees in call_index(self._graph._store).callees.items()}
 
     def companions(self) -> dict[str, list[str]]:
         """For each function, those that TensorFlow may use with it or in its place though no node names them.
@@ -279,6 +339,9 @@ class Library(Mapping[str, Function]):
 
     def external(self) -> set[str]:
         """The functions that may be called in ways that the graph does not show. Their signatures must stay."""
-        companions = self.companions()
+        return self._external(self.companions())
+
+    @staticmethod
+    def _external(companions: Mapping[str, list[str]]) -> set[str]:
         tied = {name for name, others in companions.items() if name and others}
         return tied.union(*companions.values())

@@ -4,13 +4,16 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from optihost.analysis import rules
+from optihost.analysis.branches import Branches
+from optihost.analysis.closure import closure
+from optihost.analysis.effects import Effects
 from optihost.analysis.inference import Inference
 from optihost.errors import EditError, InputError, suggest
 from optihost.formats import files, protos
@@ -20,18 +23,21 @@ from optihost.formats.tensors import Array, Tensor
 from optihost.formats.wire import Piece
 from optihost.graph import updates, wiring
 from optihost.graph.builder import Builder
+from optihost.graph.calls import CallGraph, Family
+from optihost.graph.counter import RewriteCounter
 from optihost.graph.editor import Editor
 from optihost.graph.functions import Function, Library
 from optihost.graph.handles import Node, Value
 from optihost.graph.references import with_shape_rule
-from optihost.graph.tally import Tally
+from optihost.graph.signatures import NewArgument, SignatureChange, Typed
+from optihost.graph.trial import Trial
 from optihost.kernels import editing, order
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE, Tables
 from optihost.ops.custom import CustomOp
 from optihost.ops.signatures import Signature
 from optihost.store import reader, writer
-from optihost.store.census import census
+from optihost.store.op_index import op_index
 from optihost.store.settle import settle
 from optihost.store.store import Store
 
@@ -45,7 +51,7 @@ class Graph:
         """Index a binary GraphDef. The bytes are kept, not copied."""
         self._preserved_functions: frozenset[str] = frozenset()
         self._argument_shapes: Mapping[str, Sequence[tuple[int | None, ...] | None]] = {}
-        self._tally = Tally()
+        self._counter = RewriteCounter()
         declared = tuple(custom_ops)
         self._use(reader.read(data, [with_shape_rule(op, declared) for op in declared]))
 
@@ -90,7 +96,7 @@ class Graph:
         """An independent graph. The two share their weights, which no edit ever overwrites."""
         settle(self._store)
         twin = Graph.__new__(Graph)
-        twin._preserved_functions, twin._tally = self._preserved_functions, Tally()
+        twin._preserved_functions, twin._counter = self._preserved_functions, RewriteCounter()
         twin._argument_shapes = self._argument_shapes
         twin._use(self._store.copy())
         return twin
@@ -137,6 +143,9 @@ class Graph:
         """The handle for a row of the node table."""
         return Node(self, int(row))
 
+    def _value(self, row: int, port: int) -> Value:
+        return Value(Node(self, row), port)
+
     def nodes(self, *ops: str, top_level: bool = False) -> list[Node]:
         """The nodes with these ops, or all, in topological order: the top level first, then each function's body."""
         rows = self.rows(*ops)
@@ -146,7 +155,7 @@ class Graph:
 
     def rows(self, *ops: str) -> Array:
         """`nodes` as an int32 array of rows, for NumPy or a kernel."""
-        return census(self._store).rows(ops)
+        return op_index(self._store).rows(ops)
 
     @property
     def order(self) -> Array:
@@ -162,7 +171,7 @@ class Graph:
 
     def op_counts(self) -> dict[str, int]:
         """How many nodes each op has, most frequent first."""
-        return dict(sorted(census(self._store).op_counts.items(), key=lambda entry: (-entry[1], entry[0])))
+        return dict(sorted(op_index(self._store).op_counts.items(), key=lambda entry: (-entry[1], entry[0])))
 
     @property
     def functions(self) -> Library:
@@ -183,6 +192,29 @@ class Graph:
         reached = np.zeros(count, np.uint8)
         order.reach(self.tables, self._rows(roots), past_feeds, reached, np.empty(count, np.int32))
         return reached.view(bool)
+
+    def upstream(self, nodes: Iterable[Node], where: Callable[[Node], object] | None = None) -> KeysView[Node]:
+        """These nodes and all that they wait for, nearest first. With `where`, only by way of the nodes that it accepts."""
+        return closure(nodes, lambda node: filter(where, node.predecessors))
+
+    def downstream(self, nodes: Iterable[Node], where: Callable[[Node], object] | None = None) -> KeysView[Node]:
+        """These nodes and all that wait for them, nearest first. With `where`, only by way of the nodes that it accepts."""
+        return closure(nodes, lambda node: filter(where, node.successors))
+
+    @property
+    def call_graph(self) -> CallGraph:
+        """Which function calls which. Like the next two, it is analysed when asked for, so ask once for many edits."""
+        return CallGraph(self)
+
+    @property
+    def effects(self) -> Effects:
+        """What each node and function does besides computing."""
+        return Effects(self._store)
+
+    @property
+    def branches(self) -> Branches:
+        """When each node runs, in a graph with Switch and Merge."""
+        return Branches(self._store)
 
     @functools.cached_property
     def _inference(self) -> Inference:
@@ -211,17 +243,20 @@ class Graph:
             return Builder(self, beside.row, beside._cell(c.SCOPE))
         return Builder(self, NONE, 0 if beside is None else beside.scope)
 
-    @contextlib.contextmanager
-    def rewrite(self, rule: str, node: Node) -> Iterator[bool]:
+    def rewrite(self, rule: str, node: Node) -> contextlib.AbstractContextManager[bool]:
         """Count all edits in the block as one rewrite. Make them only if the block is given True: bisection says no."""
-        tally, version, place = self._tally, self._store.version, self._place(node.row)
-        allowed = bool(tally.allowance())
-        tally.depth += 1
+        return self._rewrite(rule, self._place(node.row))
+
+    @contextlib.contextmanager
+    def _rewrite(self, rule: str, place: tuple[str, str]) -> Iterator[bool]:
+        counter, version = self._counter, self._store.version
+        allowed = bool(counter.allowance())
+        counter.depth += 1
         try:
             yield allowed
         finally:
-            tally.depth -= 1
-        tally.add(rule, self._store.version != version, place, place)
+            counter.depth -= 1
+        counter.add(rule, self._store.version != version, place, place)
 
     def replace(
         self,
@@ -243,7 +278,9 @@ class Graph:
         pairs = [(port, (value.node.row, value.port)) for port, value in zip(ports, values, strict=False) if value]
         if self._needs_disallowed([row for _, (row, _) in pairs]):
             return False
-        if not self._tally.allowance() or not self._editor.replace(node.row, pairs, [effect.row for effect in effects]):
+        if not self._counter.allowance() or not self._editor.replace(
+            node.row, pairs, [effect.row for effect in effects]
+        ):
             return False
         if not same_values:
             for row in (node.row, *(value.node.row for value in values if value)):
@@ -254,12 +291,77 @@ class Graph:
     def _needs_disallowed(self, rows: list[int]) -> bool:
         """Whether these nodes are, or are built from, new nodes that the target's profile does not allow."""
         store = self._store
-        self._tally.disallowed = disallowed = {row for row in self._tally.disallowed if Node(self, row).is_alive}
+        self._counter.disallowed = disallowed = {row for row in self._counter.disallowed if Node(self, row).is_alive}
         oldest = min(disallowed, default=len(store.nodes))
         for row in rows:
             if row >= oldest:
                 rows += {source for source, _ in store.sources(row)}.difference(rows)
         return not disallowed.isdisjoint(rows)
+
+    def become(
+        self,
+        node: Node,
+        op: str,
+        inputs: Sequence[Any] = (),
+        /,
+        *,
+        after: Sequence[Node] = (),
+        rule: str = "become",
+        same_values: bool = True,
+        **attrs: Any,
+    ) -> bool:
+        """Turn a node into another op, given as to `Builder.node`. False if that is not safe.
+
+        It keeps its name, users, placement and control inputs, and still waits for the inputs that it loses.
+        """
+        if not node.is_alive or node.is_opaque or not self._counter.allowance():
+            return False
+        build, store = self.builder(node), self._store
+        form, values, tensor = build._describe(op, inputs, attrs)
+        sources = [(value.node.row, value.port) for value in values]
+        is_allowed = build._is_allowed(form) and not self._needs_disallowed([row for row, _ in sources])
+        if changed := is_allowed and self._editor.become(node.row, form, sources, [other.row for other in after]):
+            store.view.nodes[node.row, c.TENSOR] = tensor
+            if not same_values:
+                updates.void_hints(store, node.row)
+            self._count(rule, [node.row])
+        build.discard()
+        return changed
+
+    def change_signature(
+        self,
+        functions: Function | Family,
+        *,
+        drop_arguments: Collection[int] = (),
+        drop_results: Collection[int] = (),
+        argument_types: Mapping[int, Typed] | None = None,
+        result_types: Mapping[int, Typed] | None = None,
+        new_arguments: Sequence[NewArgument] = (),
+        external: bool = False,
+        rule: str = "change_signature",
+    ) -> bool:
+        """Change a function, the others of its family, and every call of them. False if that is not safe.
+
+        What is dropped must be unused, and the calls still wait for dropped inputs. A type is a dtype and a shape, and
+        the caller retypes the nodes in between. A new argument is a name, a dtype, and a function that gives its value
+        for a `Call`; a loop passes it through. With `external`, the caller sees to the users outside the graph.
+        """
+        family = functions if isinstance(functions, Family) else self.call_graph.family(functions)
+        dropped = frozenset(drop_arguments), frozenset(drop_results)
+        change = SignatureChange(family, *dropped, argument_types or {}, result_types or {}, new_arguments)
+        if not (family.is_internal or external) or (idle := change.plan()) is None:
+            return False
+        first = family.functions[0]
+        with self._rewrite(
+            rule, self._place(family.calls[0].node.row) if family.calls else (first.name, "")
+        ) as allowed:
+            if allowed:
+                change.apply(idle)
+        return allowed
+
+    def trial(self) -> Trial:
+        """`with graph.trial() as trial:` rolls the block's edits back, unless it calls `trial.keep()`."""
+        return Trial(self)
 
     def replace_all(self, rows: Array, by: Array, ports: Array | int = 0, *, rule: str = "replace") -> Array:
         """`replace` for many pure nodes at once, compiled: output `ports[i]` of `by[i]` stands for the first of `rows[i]`.
@@ -285,7 +387,7 @@ class Graph:
             raise EditError(f"{self._store.describe(row)} must be preserved")
         # Users go first, so that any number of these deletions leaves a graph.
         rows = rows[np.argsort(-self._store.nodes[rows, c.RANK], kind="stable")]
-        allowed = self._tally.allowance(len(rows))
+        allowed = self._counter.allowance(len(rows))
         if allowed < len(rows):
             others = np.setdiff1d(self.order, rows[:allowed])
             rows = rows[~self.reachable(others)[rows]]
@@ -307,7 +409,7 @@ class Graph:
             edges.min() >= 0 and edges.max() < len(table) and (table[edges, c.PORT] == c.CONTROL).all()
         ):
             raise EditError("these are not all rows of control edges")
-        edges = edges[: self._tally.allowance(len(edges))]
+        edges = edges[: self._counter.allowance(len(edges))]
         if len(edges):
             editing.drop_controls(self._store.tables, edges)
             self._count(rule, table[edges, c.TARGET])
@@ -322,6 +424,7 @@ class Graph:
         inputs: Sequence[Value] | None = None,
         control_inputs: Sequence[Node] | None = None,
         attrs: Mapping[str, Any] | None = None,
+        keep_attrs: bool = True,
         tensor: Any = None,
         device: str | None = None,
         colocation: Sequence[Node] | None = None,
@@ -330,16 +433,19 @@ class Graph:
     ) -> None:
         """Change a node directly. Unlike `replace`, this takes your word that the change is right.
 
-        `attrs` are merged into the node's own, and None removes one. Unless `same_values`, shapes are inferred again.
+        `attrs` are merged into the node's own, and None removes one. Unless `keep_attrs`, its own go first.
+        Unless `same_values`, shapes are inferred again.
         """
         store, row = self._store, node.row
         if not node.is_alive:
             raise EditError(f"{store.describe(row)} has been removed")
-        if not self._tally.allowance():
+        if not self._counter.allowance():
             return
         before = updates.state(store, row)
         if name is not None:
             updates.rename(store, row, name)
+        if not keep_attrs:
+            attrs = {**dict.fromkeys(node.stored_attrs), "value": None, **(attrs or {})}
         if op is not None or attrs:
             updates.set_form(store, row, op or node.op, attrs or {})
         if tensor is not None:
@@ -362,7 +468,9 @@ class Graph:
 
     def reroute(self, old: Value, new: Value, *, rule: str = "reroute", same_values: bool = False) -> None:
         """Give the users of `old` the value `new`, which may itself be built from `old`. This inserts a node after one."""
-        if self._tally.allowance() and updates.reroute(self._store, (old.node.row, old.port), (new.node.row, new.port)):
+        if self._counter.allowance() and updates.reroute(
+            self._store, (old.node.row, old.port), (new.node.row, new.port)
+        ):
             if not same_values:
                 updates.void_hints(self._store, new.node.row)
             self._count(rule, [old.node.row])
@@ -376,7 +484,7 @@ class Graph:
     def _in_batches(self, rule: str, rows: Array, edit: Any) -> Array:
         """Run an edit over all rows, or under a limit over as many as it takes to reach that limit."""
         done, start = np.zeros(len(rows), bool), 0
-        while start < len(rows) and (allowed := self._tally.allowance(len(rows) - start)):
+        while start < len(rows) and (allowed := self._counter.allowance(len(rows) - start)):
             part = slice(start, start + allowed)
             done[part] = edit(part)
             self._count(rule, rows[part][done[part]])
@@ -391,4 +499,4 @@ class Graph:
         if len(rows):
             self._store.version += 1
             first = self._place(rows[0])
-            self._tally.add(rule, len(rows), first, first if len(rows) == 1 else self._place(rows[-1]))
+            self._counter.add(rule, len(rows), first, first if len(rows) == 1 else self._place(rows[-1]))

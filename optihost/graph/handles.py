@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from optihost.analysis import effects
 from optihost.errors import EditError, InputError
 from optihost.formats import protos
 from optihost.formats.dtypes import HANDLES, DType
@@ -17,10 +18,12 @@ from optihost.store import writer
 from optihost.store.forms import Form
 
 if TYPE_CHECKING:
+    from optihost.graph.calls import Call
     from optihost.graph.functions import Function
     from optihost.graph.graph import Graph
 
 _new = object.__new__
+_FEW_USES = 16
 
 
 class Node:
@@ -142,6 +145,8 @@ class Node:
         store = self.graph._store
         edges, nodes = store.view.edges, store.view.nodes
         rows, edge = [], nodes[self.row, c.FIRST_USE]
+        if wanted is not None and wanted >= 0 and nodes[self.row, c.USES] > _FEW_USES:
+            rows, edge = [edges[use, c.TARGET] for use in store.uses_by_port(self.row).get(wanted, ())], NONE
         while edge != NONE:
             port = edges[edge, c.PORT]
             if port == wanted or (wanted is None and port >= 0):
@@ -161,6 +166,17 @@ class Node:
         return self._users(c.CONTROL)
 
     @property
+    def predecessors(self) -> list["Node"]:
+        """The nodes that it waits for: those of its inputs, then its control inputs. One may come twice."""
+        graph = self.graph
+        return [*(Node(graph, source) for source, _ in graph._store.sources(self.row)), *self.control_inputs]
+
+    @property
+    def successors(self) -> list["Node"]:
+        """The nodes that wait for it: its users, then its control users. One may come twice."""
+        return [*self.users, *self.control_users]
+
+    @property
     def use_count(self) -> int:
         """How many data edges leave this node, plus one if it is preserved."""
         nodes = self.graph._store.view.nodes
@@ -177,6 +193,15 @@ class Node:
     def called_functions(self) -> tuple[str, ...]:
         """The functions that its op or its attributes name."""
         return self.graph._store.form_of(self.row).functions
+
+    @property
+    def call(self) -> "Call | None":
+        """What a call, an If, a Case or a While runs. None for any other node, and one that does not fit its functions."""
+        if not self.called_functions:
+            return None
+        from optihost.graph.calls import Call
+
+        return Call._of(self)
 
     @property
     def is_alive(self) -> bool:
@@ -200,8 +225,17 @@ class Node:
     @property
     def has_effects(self) -> bool:
         """Whether anyone could tell that it ran, other than from its outputs. A call counts, whatever it calls."""
-        traits = links.traits_of(self.graph._store.view, self.row)
-        return not traits & (c.PURE | c.HARMLESS | c.ENTRY | c.ROUTES) or bool(traits & c.SPECIAL)
+        return bool(effects.acts(links.traits_of(self.graph._store.view, self.row)))
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether its signature says so, or it has none. TensorFlow runs such a node in a function even if it is unused."""
+        return effects.is_stateful(self.graph._store, self.row)
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether its kernel may remember something from run to run, which all calls of its function then share."""
+        return effects.has_memory(self.graph._store, self.row)
 
     @property
     def communicates(self) -> bool:

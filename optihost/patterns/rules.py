@@ -14,7 +14,7 @@ from optihost.graph.handles import Node, Value
 from optihost.kernels import tables as c
 from optihost.patterns.candidates import Prefilter, root_ops
 from optihost.patterns.syntax import Captures, Misses, Pattern
-from optihost.store.census import census
+from optihost.store.op_index import op_index
 
 _CONTEXT = ("build", "root", "item", "options")
 _DECLINES, _BUILDS = -1, -2
@@ -95,7 +95,7 @@ def rules(*chosen: Rule) -> Callable[..., None]:
     def optihost_optimize(graph: Graph, item: Any, options: Any) -> None:
         if not isinstance(graph, Graph):
             raise TypeError("in a class, write optihost_optimize = staticmethod(rules(...))")
-        present = [op for op in census(graph._store).op_counts if op in ops]
+        present = [op for op in op_index(graph._store).op_counts if op in ops]
         if present:
             _Sweep(graph, chosen, prefilter(), {"item": item, "options": options}).run(graph.rows(*present))
 
@@ -112,7 +112,7 @@ class _Sweep:
         hits = self._prefilter.hits(self._graph._store, rows)
         self._settle_groups(rows, hits)
         for row, candidates in self._listed(rows, hits):
-            self._graph._tally.check()
+            self._graph._counter.check()
             self._rewrite_from(Node(self._graph, row), candidates)
 
     def _listed(self, rows: Array, hits: Array) -> list[tuple[int, list[Rule]]]:

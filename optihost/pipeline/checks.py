@@ -5,7 +5,7 @@ from optihost.formats.dtypes import DType
 from optihost.graph.graph import Graph
 from optihost.kernels import tables as c
 from optihost.pipeline.interface import Interface, split_name
-from optihost.store.census import census
+from optihost.store.op_index import op_index
 
 
 class Contract:
@@ -53,7 +53,7 @@ class Contract:
 
     def _missing_functions(self, graph: Graph) -> set[str]:
         store = graph._store
-        found = census(store)
+        found = op_index(store)
         named = {name for row in found.forms_in_use for name in store.forms[row].functions}
         named |= found.op_counts.keys() & self._functions
         return {name for name in named if store.signature(name) is None}

@@ -15,7 +15,7 @@ from optihost.ops.signatures import Signature
 from optihost.pipeline.interface import Interface, find_value, split_name
 from optihost.pipeline.options import Options
 from optihost.reporting.figures import plain
-from optihost.store.census import census
+from optihost.store.op_index import op_index
 from optihost.targets.profile import TargetProfile
 from optihost.targets.profiles import PROFILES
 
@@ -65,7 +65,7 @@ class Item:
     def _allow_present_ops(self) -> None:
         """Let the profile allow all that the graph now holds."""
         store = self._graph._store
-        forms = (store.forms[form] for form in census(store).forms_in_use)
+        forms = (store.forms[form] for form in op_index(store).forms_in_use)
         self.profile = self.profile._allowing((form.op, form.attrs) for form in forms)
 
     def _input_types(self) -> dict[str, int]:

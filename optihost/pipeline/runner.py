@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import Cancelled, InputError, OptihostError, OptimizerError
+from optihost.graph.counter import RewriteCounter
 from optihost.graph.graph import Graph
-from optihost.graph.tally import Tally
 from optihost.hooks import Phase
 from optihost.kernels import links
 from optihost.kernels import tables as c
@@ -85,10 +85,10 @@ class Runner:
         self._observe("optihost_before_pass", name=step.name)
         started, nodes_before = time.perf_counter(), len(graph)
         snapshot = graph._store.copy() if step.keep_going else None
-        graph._tally = tally = Tally(item.check_cancelled, limit)
+        graph._counter = counter = RewriteCounter(item.check_cancelled, limit)
         described = step.plugin.description
         if described.within_profile and (not described.targets or item.target in described.targets):
-            tally.profile = item.profile
+            counter.profile = item.profile
         changed, error = False, None
         try:
             changed = self._attempt(step)
@@ -96,11 +96,11 @@ class Runner:
             if snapshot is None:
                 raise
             graph._use(snapshot)
-            error, tally = failure.reason, Tally()
+            error, counter = failure.reason, RewriteCounter()
             item.warn(f"{failure}. It was rolled back.")
         self._calls[step] = self.options.max_rounds if error else self._calls.get(step, 0) + 1
         self._changes += changed
-        if changed and tally.profile is None:
+        if changed and counter.profile is None:
             item._allow_present_ops()
         if not changed:
             self._finished_at[step] = 2**62 if error else self._changes
@@ -111,8 +111,8 @@ class Runner:
             seconds=time.perf_counter() - started,
             nodes_before=nodes_before,
             nodes_after=len(graph),
-            rewrites=dict(tally.counts) or ({step.name: 1} if changed else {}),
-            first_rewrites={rule: list(place) for rule, place in tally.first.items()},
+            rewrites=dict(counter.counts) or ({step.name: 1} if changed else {}),
+            first_rewrites={rule: list(place) for rule, place in counter.first.items()},
             error=error,
         )
         self.records.append(record)

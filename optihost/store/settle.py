@@ -51,6 +51,7 @@ def settle(store: Store) -> None:
     kernels.derive_all(store.tables, order)
     nodes[:, c.FLAGS] &= ~c.STALE
     store.order, store.settled_rows, store.settled_version = order, len(nodes), store.version
+    store.forget_derived()
     store.free_tensors()
 
 

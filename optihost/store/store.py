@@ -1,10 +1,10 @@
 """The store: the tables, the Python objects that their rows stand for, and the room that they grow into."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from optihost.ops.custom import CustomOp
 from optihost.ops.signatures import Run, Signature
 from optihost.store import forms
 from optihost.store.forms import Form
+
+T = TypeVar("T")
 
 _COUNTS = {
     "nodes": c.NODE_COUNT,
@@ -77,6 +79,7 @@ class Store:
         self.intern(b"", c.TEXT_KIND)
         self.forms: list[Form] = []
         self._form_rows: dict[Any, int] = {}
+        self._forms_of: dict[str, list[int]] = {}
         self._canonical: dict[Any, int] = {}
         self._op_strings: dict[str, int] = {}
         self._attr_values: dict[bytes, Any] = {}
@@ -94,7 +97,18 @@ class Store:
         self.values_version = 0  # counts the edits that may have changed what a node computes
         self.settled_version = -1
         self.settled_rows = 0
-        self.census: Any = None  # census.py keeps its result here
+        self._derived: dict[Any, Any] = {}
+        self._uses_by_port: dict[int, tuple[tuple[int, ...], dict[int, list[int]]]] = {}
+
+    def derived(self, analysis: Callable[["Store"], T]) -> T:
+        """What an analysis makes of the settled store. It is kept until the next edit is settled."""
+        if analysis not in self._derived:
+            self._derived[analysis] = analysis(self)
+        result: T = self._derived[analysis]
+        return result
+
+    def forget_derived(self) -> None:
+        self._derived, self._uses_by_port = {}, {}
 
     def _adopt(self, tables: Tables) -> None:
         self.tables = tables
@@ -106,6 +120,7 @@ class Store:
         for name, value in vars(self).items():
             if isinstance(value, list | dict):
                 setattr(twin, name, value.copy())
+        twin._forms_of = {op: rows.copy() for op, rows in self._forms_of.items()}
         twin.library = copy.deepcopy(self.library)
         tables = self.tables._asdict()
         twin._adopt(
@@ -195,6 +210,17 @@ class Store:
             edge = edges[edge, link]
         return found
 
+    def uses_by_port(self, node: int) -> Mapping[int, Sequence[int]]:
+        """The edges that leave a node, by port. Asking about each of a node's outputs in turn takes one walk."""
+        nodes, edges = self.view.nodes, self.view.edges
+        state = (self.version, nodes[node, c.USES], nodes[node, c.FIRST_USE])
+        known = self._uses_by_port.get(node)
+        if known is None or known[0] != state:
+            known = self._uses_by_port[node] = (state, {})
+            for edge in self.listed(node, c.FIRST_USE):
+                known[1].setdefault(edges[edge, c.PORT], []).append(edge)
+        return known[1]
+
     def signature(self, op: str) -> Signature | None:
         if op in self.functions:
             return self.functions[op].signature
@@ -245,12 +271,12 @@ class Store:
     def decode_new_forms(self) -> None:
         for row in range(len(self.forms), self.view.counts[c.FORM_COUNT]):
             self.forms.append(self._fill_form(row))
+            self._forms_of.setdefault(self.forms[row].op, []).append(row)
 
     def redefine(self, op: str) -> None:
         """Follow a change to the signature that an op's name stands for."""
-        for row, form in enumerate(self.forms):
-            if form.op == op:
-                self.forms[row] = self._fill_form(row)
+        for row in self._forms_of.get(op, ()):
+            self.forms[row] = self._fill_form(row)
 
     def _fill_form(self, row: int) -> Form:
         table = self.view.forms  # nothing here adds a form, so this table stays

@@ -51,7 +51,7 @@ class _Recorder(Runner):
     def run(self, step: Step, limit: int | None = None) -> PassRecord:
         record = super().run(step, limit)
         if record.status == "changed" and limit is None:
-            self.changes.append(_Change(step, len(self.records), self.graph._tally.total, self.graph.copy()))
+            self.changes.append(_Change(step, len(self.records), self.graph._counter.total, self.graph.copy()))
         return record
 
 
@@ -115,7 +115,7 @@ class Bisection:
         def fails(limit: int) -> bool:
             self.use(whole.before)
             self._runner.run(dataclasses.replace(whole.step, keep_going=False), limit)
-            rule, function, node = self._runner.graph._tally.last or ("", "", "")
+            rule, function, node = self._runner.graph._counter.last or ("", "", "")
             after = self._runner.graph.copy()
             found[limit] = dataclasses.replace(
                 whole, rewrite=limit, rewrites=total, rule=rule, function=function, node=node, after=after,

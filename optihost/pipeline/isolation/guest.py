@@ -61,7 +61,7 @@ class Situation(NamedTuple):
 @dataclasses.dataclass
 class Outcome:
     graph_buf: bytes | None = None
-    tally: dict[str, Any] = dataclasses.field(default_factory=dict)
+    counted: dict[str, Any] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -154,7 +154,7 @@ def optimize(address: Address, situation: Situation, values: dict[str, Any], lim
     with _running(situation, outcome, []) as runner:
         if runner.run(Step(plugin, plugin.configure(values)), limit).status == "changed":
             outcome.graph_buf = runner.graph.to_bytes()
-        outcome.tally = {name: getattr(runner.graph._tally, name) for name in ("total", "counts", "first", "last")}
+        outcome.counted = {name: getattr(runner.graph._counter, name) for name in ("total", "counts", "first", "last")}
     return outcome
 
 

@@ -120,8 +120,8 @@ class _Remote(Plugin):
         return outcome
 
     def _optimize(self, graph_buf: bytes, graph: Graph, item: Item, options: Any) -> bytes | None:
-        outcome = self._run("optimize", graph_buf, graph, item, options or {}, graph._tally.limit)
-        vars(graph._tally).update(outcome.tally)
+        outcome = self._run("optimize", graph_buf, graph, item, options or {}, graph._counter.limit)
+        vars(graph._counter).update(outcome.counted)
         return outcome.graph_buf
 
     def _before(self, name: str, graph: Graph, item: Item) -> None:

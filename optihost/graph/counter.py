@@ -6,7 +6,7 @@ from collections.abc import Callable
 from optihost.targets.profile import TargetProfile
 
 
-class Tally:
+class RewriteCounter:
     def __init__(self, check: Callable[[], None] = lambda: None, limit: int | None = None) -> None:
         """`check` raises when the run is cancelled. After `limit` rewrites the editor refuses all further ones."""
         self.check, self.limit = check, limit

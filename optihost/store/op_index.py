@@ -10,9 +10,9 @@ from optihost.store.settle import settle
 from optihost.store.store import Store
 
 
-class Census:
+class OpIndex:
     def __init__(self, store: Store) -> None:
-        self.order = rows = store.order
+        rows = store.order
         if store.functions:
             rows = rows[store.nodes[rows, c.FLAGS] & (c.ARGUMENT | c.RESULT) == 0]
         self._rows, self._forms = rows, store.nodes[:, c.FORM].take(rows)
@@ -44,9 +44,6 @@ class Census:
         return found
 
 
-def census(store: Store) -> Census:
+def op_index(store: Store) -> OpIndex:
     settle(store)
-    if store.census is None or store.census.order is not store.order:
-        store.census = Census(store)
-    kept: Census = store.census
-    return kept
+    return store.derived(OpIndex)
