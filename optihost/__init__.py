@@ -87,7 +87,7 @@ _EXPORTS = {
     "workers.native": ("run_grappler",),
     "verification": ("Verification", "VerificationError", "verify"),
 }
-_SUBMODULES = ("composites", "kernels", "patterns", "testing", "tf", "transform")
+_SUBMODULES = ("composites", "kernels", "patterns", "shapes", "testing", "tf", "transform")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:

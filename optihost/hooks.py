@@ -64,10 +64,11 @@ class Optimizer:
 
 
 @hookspec(firstresult=True)
-def optihost_optimize(graph_buf: bytes, graph: "Graph", item: "Item", options: Any) -> bytes | None:
+def optihost_optimize(graph_buf: bytes, graph: "Graph", item: "Item", options: Any) -> "bytes | Graph | None":
     """Optimize the graph. Take only the arguments that you need.
 
-    With `graph_buf`, a binary GraphDef, return the new one, or None for no change. With `graph`, edit it in place.
+    With `graph_buf`, a binary GraphDef, return the new one, or None for no change. With `graph`, edit it in place,
+    or return another `Graph` to take its place.
     """
 
 

@@ -12,7 +12,7 @@ LAYERS = [
     {"ops"},
     {"store", "targets"},
     {"analysis"},
-    {"graph", "hooks"},
+    {"graph", "hooks", "shapes"},
     {"patterns", "reporting"},
     {"composites"},
     {"workers"},
@@ -25,7 +25,7 @@ LAYERS = [
     {"cli", "__main__", "__init__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
-PUBLIC = {"optihost", "optihost.composites", "optihost.kernels", "optihost.patterns"}
+PUBLIC = {"optihost", "optihost.composites", "optihost.kernels", "optihost.patterns", "optihost.shapes"}
 
 
 def imports(path):

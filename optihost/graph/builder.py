@@ -27,6 +27,14 @@ class Builder:
         self._like, self._scope = like, scope
         self._first_row = graph._store.view.counts[c.NODE_COUNT]
 
+    def __enter__(self) -> "Builder":
+        """Inside the block, Python's operators on values add their nodes with this builder."""
+        self._outer, self.graph._open_builder = self.graph._open_builder, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.graph._open_builder = self._outer
+
     def __getattr__(self, op: str) -> Callable[..., Value]:
         """`build.AddV2(x, y, **attrs)` adds that op and returns its first output."""
         if op.startswith("__"):

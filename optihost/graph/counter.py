@@ -1,7 +1,7 @@
 """Counts an optimizer's rewrites by rule, and is the place where a run can be stopped or cut short."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from optihost.targets.profile import TargetProfile
 
@@ -17,6 +17,11 @@ class RewriteCounter:
         self.depth = 0  # inside `Graph.rewrite`, edits are parts of one rewrite
         self.profile: TargetProfile | None = None  # what the running optimizer's new nodes are held to
         self.disallowed: set[int] = set()  # the rows of the nodes that it has built against that profile
+        self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked
+        self.untrusted: set[str] = set()  # the rules that claimed the same values and changed a shape
+        self.has_changed_values = False
+        # By function and node, the rules that must not fire there again. It outlasts one call of the optimizer.
+        self.history: dict[tuple[str, str], frozenset[Hashable]] = {}
 
     def allowance(self, wanted: int = 1) -> int:
         """How many of this many rewrites may go ahead."""

@@ -47,6 +47,8 @@ Replacement: TypeAlias = Value | Node | Sequence[Value | None]
 class Graph:
     """A GraphDef with its function library, indexed for reading and editing. Use it from one thread at a time."""
 
+    _open_builder: Builder | None = None
+
     def __init__(self, data: Piece = b"", custom_ops: Iterable[CustomOp] = ()) -> None:
         """Index a binary GraphDef. The bytes are kept, not copied."""
         self._preserved_functions: frozenset[str] = frozenset()
@@ -278,15 +280,31 @@ class Graph:
         pairs = [(port, (value.node.row, value.port)) for port, value in zip(ports, values, strict=False) if value]
         if self._needs_disallowed([row for _, (row, _) in pairs]):
             return False
+        clash = self._shape_clash(node, pairs) if same_values and self._counter.warn else None
         if not self._counter.allowance() or not self._editor.replace(
             node.row, pairs, [effect.row for effect in effects]
         ):
             return False
+        if clash and self._counter.warn:
+            self._counter.warn(f"rule {rule!r} claims the same values, but {clash}. Give it same_values=False.")
+            self._counter.untrusted.add(rule)
+        same_values = same_values and rule not in self._counter.untrusted
         if not same_values:
+            self._counter.has_changed_values = True
             for row in (node.row, *(value.node.row for value in values if value)):
                 updates.void_hints(self._store, row)
         self._count(rule, [node.row])
         return True
+
+    def _shape_clash(self, node: Node, pairs: Sequence[tuple[int, wiring.Output]]) -> str | None:
+        """How a replacement is sure to have another shape. After one that changed values, asking would take a sweep each."""
+        for port, (row, heir_port) in pairs if node.is_alive and not self._counter.has_changed_values else ():
+            old, new = Value(node, port).shape, Value(Node(self, row), heir_port).shape
+            if old is None or new is None:
+                continue
+            if len(old) != len(new) or any(type(a) is type(b) is int and a != b for a, b in zip(old, new, strict=True)):
+                return f"changes the shape of {node.name!r} from {old} to {new}"
+        return None
 
     def _needs_disallowed(self, rows: list[int]) -> bool:
         """Whether these nodes are, or are built from, new nodes that the target's profile does not allow."""

@@ -8,7 +8,8 @@ from optihost.errors import EditError, InputError
 from optihost.formats import protos
 from optihost.formats.dtypes import HANDLES, DType
 from optihost.formats.protos import Message
-from optihost.formats.tensors import Array, Tensor
+from optihost.formats.tensors import Array, Tensor, single_value
+from optihost.graph.operators import Operators
 from optihost.kernels import editing, links
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
@@ -184,6 +185,21 @@ class Node:
         return count
 
     @property
+    def is_private(self) -> bool:
+        """Whether it has one user and is not preserved, so that it goes away with that user."""
+        if self.use_count == 1:
+            return not self.is_preserved
+        store = self.graph._store
+        edges, user, edge = store.view.edges, NONE, store.view.nodes[self.row, c.FIRST_USE]
+        while edge != NONE:
+            if edges[edge, c.PORT] >= 0:
+                if user not in (NONE, edges[edge, c.TARGET]):
+                    return False
+                user = edges[edge, c.TARGET]
+            edge = edges[edge, c.NEXT_USE]
+        return user != NONE and not self.is_preserved
+
+    @property
     def tensor(self) -> Tensor | None:
         """What a Const stores, even if it is fed. `Value.constant` tells what may be relied on."""
         row = self._cell(c.TENSOR)
@@ -278,7 +294,7 @@ class Node:
         return protos.NodeDef.FromString(writer.node_bytes(self.graph._store, self.row))
 
 
-class Value:
+class Value(Operators):
     """One output of a node."""
 
     __slots__ = ("node", "port")
@@ -347,6 +363,15 @@ class Value:
         tensor = store.tensor(nodes[row, c.TENSOR])
         is_plain = tensor.dtype is store.forms[nodes[row, c.FORM]].first_type and tensor.dtype not in HANDLES
         return tensor if is_plain and not tensor._spreads else None
+
+    @property
+    def number(self) -> Any:
+        """The real number or bool that every element of a constant is, as a Python object, or None."""
+        array, dtype = self.constant, self.dtype
+        if array is None or not (dtype.is_float or dtype.is_integer or dtype is DType.bool):
+            return None
+        single = single_value(array)
+        return None if single is None else float(single) if dtype.is_float else single.item()
 
     @property
     def constant(self) -> Array | None:

@@ -22,17 +22,20 @@ DEMANDS = 6
 STEP_COLUMNS = 7
 
 # DEMANDS
-CONSTANT, SWAPPED, ONE_USER = 1, 2, 4
+CONSTANT, SWAPPED, PRIVATE = 1, 2, 4
 
 
 @helper
-def _has_one_user(t: Tables, node: int) -> bool:
-    user, edge = NONE, t.nodes[node, FIRST_USE]
+def _is_private(t: Tables, node: int, steps: Ints, first: int, count: int, found: Ints) -> bool:
+    """Whether each user of a node is one of the ops that a program has found."""
+    edge = t.nodes[node, FIRST_USE]
     while edge != NONE and t.nodes[node, USES] > 1:
-        if t.edges[edge, PORT] >= 0:
-            if user != NONE and t.edges[edge, TARGET] != user:
-                return False
-            user = t.edges[edge, TARGET]
+        is_inside = t.edges[edge, PORT] < 0
+        for index in range(count):
+            if found[index] == t.edges[edge, TARGET] and steps[first + index, PART] != NONE:
+                is_inside = True
+        if not is_inside:
+            return False
         edge = t.edges[edge, NEXT_USE]
     return True
 
@@ -59,10 +62,12 @@ def _runs_through(t: Tables, suits: Ints, steps: Ints, first: int, count: int, r
             or (steps[step, ARITY] != NONE and steps[step, ARITY] != nodes[node, INPUTS])
             or (steps[step, SAME_AS] != NONE and found[steps[step, SAME_AS]] != node)
             or (demands & SWAPPED and not traits_of(t, node) & COMMUTATIVE)
-            or (demands & ONE_USER and not _has_one_user(t, node))
         ):
             return False
         found[index] = node
+    for index in range(count):
+        if steps[first + index, DEMANDS] & PRIVATE and not _is_private(t, found[index], steps, first, count, found):
+            return False
     return True
 
 

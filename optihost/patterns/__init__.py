@@ -1,11 +1,32 @@
 """Rewrite rules that read like the identities they state.
 
-@rule(op.Neg(op.Neg(var.x)))
-def double_negation(x: Value) -> Value:
-    return x
+@rule(var.a + -var.b)
+def add_negation(a: Value, b: Value) -> Value:
+    return a - b
 """
 
-from optihost.patterns.rules import Rule, rule, rules
-from optihost.patterns.syntax import Pattern, attr, const, op, rest, var
+from optihost.patterns.compounds import element, product_of, sum_of
+from optihost.patterns.matching import Match
+from optihost.patterns.rules import Rule, decline, rule
+from optihost.patterns.sweep import rules
+from optihost.patterns.syntax import Pattern, attr, const, literal, near, op, rest, scalar, var
 
-__all__ = ["Pattern", "Rule", "attr", "const", "op", "rest", "rule", "rules", "var"]
+__all__ = [
+    "Match",
+    "Pattern",
+    "Rule",
+    "attr",
+    "const",
+    "decline",
+    "element",
+    "literal",
+    "near",
+    "op",
+    "product_of",
+    "rest",
+    "rule",
+    "rules",
+    "scalar",
+    "sum_of",
+    "var",
+]

@@ -1,6 +1,8 @@
 """Spells patterns out as the programs that the prefilter kernel runs."""
 
+import functools
 import itertools
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optihost.formats.tensors import Array
+from optihost.graph.graph import Graph
+from optihost.graph.handles import Node
 from optihost.kernels import prefilter as k
 from optihost.kernels.tables import NONE
 from optihost.ops.safety import may_commute
@@ -24,26 +28,47 @@ class _Tree(NamedTuple):
     pattern: Pattern
     swapped: bool = False
     inputs: tuple[tuple[int, "_Tree"], ...] = ()
+    is_whole: bool = True
+    """Whether it has every node of the match, so that the kernel can tell which users are outside."""
+
+
+def root_parts(pattern: Pattern) -> list[Op]:
+    """The op patterns of which one must match at the root."""
+    if isinstance(pattern := pattern._outline(), Either):
+        return [part for choice in pattern.choices for part in root_parts(choice)]
+    if not isinstance(pattern, Op):
+        raise TypeError("a rule's pattern must start with an op")
+    return [pattern]
 
 
 def root_ops(pattern: Pattern) -> frozenset[str]:
-    if isinstance(pattern, Either):
-        return frozenset().union(*map(root_ops, pattern.choices))
-    if not isinstance(pattern, Op):
-        raise TypeError("a rule's pattern must start with an op")
-    return frozenset(pattern.ops)
+    return frozenset().union(*(part.ops for part in root_parts(pattern)))
+
+
+def candidates(pattern: Pattern, graph: Graph, shared: bool) -> list[Node]:
+    """The nodes where a pattern may match, in order."""
+    rows = graph.rows(*root_ops(pattern), *graph._store.custom_ops)
+    if len(rows):
+        rows = rows[_prefilter_of(pattern, shared).hits(graph._store, rows)[:, 0] != 0]
+    return [Node(graph, row) for row in rows.tolist()]
+
+
+@functools.lru_cache(maxsize=256)
+def _prefilter_of(pattern: Pattern, shared: bool) -> "Prefilter":
+    return Prefilter([(pattern, shared)])
 
 
 class Prefilter:
-    def __init__(self, patterns: Sequence[Pattern]) -> None:
+    def __init__(self, patterns: Sequence[tuple[Pattern, bool]]) -> None:
+        """With each pattern comes whether nodes that it does not match may use its inner nodes."""
         self._parts: list[Op] = []
         self._columns: dict[int, int] = {}
         self._steps: list[list[int]] = []
         programs = []
-        for rule, pattern in enumerate(patterns):
+        for rule, (pattern, shared) in enumerate(patterns):
             for tree in _trees(pattern):
                 first = len(self._steps)
-                self._emit(tree, NONE, 0, first, {})
+                self._emit(tree, NONE, 0, first, {}, shared or not tree.is_whole)
                 programs.append((first, len(self._steps) - first, rule))
         self._rule_count = len(patterns)
         self._programs = np.array(programs, np.int32).reshape(-1, 3)
@@ -55,7 +80,9 @@ class Prefilter:
                 self._parts_of.setdefault(op, []).append(column)
         self._suits: weakref.WeakKeyDictionary[Store, Array] = weakref.WeakKeyDictionary()
 
-    def _emit(self, tree: _Tree, parent: int, position: int, first: int, seen: dict[tuple[bool, str], int]) -> None:
+    def _emit(
+        self, tree: _Tree, parent: int, position: int, first: int, seen: dict[tuple[bool, str], int], shared: bool
+    ) -> None:
         pattern, index = tree.pattern, len(self._steps) - first
         step = [parent, position, NONE, NONE, NONE, NONE, 0]
         names = [(True, pattern._node_name or "_"), (False, pattern.name if type(pattern) is Var else "_")]
@@ -69,10 +96,10 @@ class Prefilter:
                 self._parts.append(pattern)
             step[k.PART], step[k.WANTED_PORT] = self._columns[id(pattern)], pattern.port
             step[k.ARITY] = NONE if any(isinstance(part, Rest) for part in pattern.inputs) else len(pattern.inputs)
-            step[k.DEMANDS] = k.SWAPPED * tree.swapped | k.ONE_USER * (index > 0 and not pattern.is_shared)
+            step[k.DEMANDS] = k.SWAPPED * tree.swapped | k.PRIVATE * (index > 0 and not (shared or pattern._is_shared))
         self._steps.append(step)
         for place, child in tree.inputs:
-            self._emit(child, index, place, first, seen)
+            self._emit(child, index, place, first, seen, shared)
 
     def _suits_of(self, store: Store) -> Array:
         """Which parts each form could be. Forms are only ever added, so each is looked at once."""
@@ -84,8 +111,12 @@ class Prefilter:
             suits[:done] = known
         cells = suits.data
         for row, form in enumerate(store.forms[done:], done):
-            for column in self._parts_of.get(form.op, ()):
-                cells[row, column] = self._parts[column].admits(form)
+            columns = self._parts_of.get(form.op, [])
+            if form.op in store.custom_ops and form.signature:
+                traits = form.signature.traits
+                columns = columns + [i for i, part in enumerate(self._parts) if any(traits & t for t in part._traits)]
+            for column in columns:
+                cells[row, column] = self._parts[column]._admits(form)
         self._suits[store] = suits
         return suits
 
@@ -98,6 +129,8 @@ class Prefilter:
 
 
 def _trees(pattern: Pattern) -> list[_Tree]:
+    if (outline := pattern._outline()) is not pattern:
+        return [tree._replace(is_whole=False) for tree in _trees(outline)]
     if isinstance(pattern, Either):
         return [tree for choice in pattern.choices for tree in _trees(choice)]
     if not isinstance(pattern, Op):
@@ -105,11 +138,14 @@ def _trees(pattern: Pattern) -> list[_Tree]:
     placed = list(_placed(pattern))
     options = [[(place, tree) for tree in _trees(part)] for place, part in placed]
     commutes = any(map(may_commute, pattern.ops))
-    if np.prod([len(choices) for choices in options], dtype=float) * (1 + commutes) > _MAX_PROGRAMS:
-        return [_Tree(pattern)]
-    trees = [_Tree(pattern, False, inputs) for inputs in itertools.product(*options)]
-    if commutes and placed:
-        trees += [_Tree(pattern, True, tuple((1 - place % 2, child) for place, child in tree.inputs)) for tree in trees]
+    if math.prod(map(len, options)) * (1 + commutes) > _MAX_PROGRAMS:
+        return [_Tree(pattern, is_whole=False)]
+    trees = [
+        _Tree(pattern, False, inputs, all(child.is_whole for _, child in inputs))
+        for inputs in itertools.product(*options)
+    ]
+    for tree in trees[:] if commutes and placed else ():
+        trees.append(tree._replace(swapped=True, inputs=tuple((1 - place % 2, child) for place, child in tree.inputs)))
     return trees
 
 

@@ -1,172 +1,178 @@
-"""A rule is a pattern and a function that builds its replacement. This applies rules to a graph."""
+"""A rule is a pattern and a function that builds its replacement."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optihost.formats.tensors import Array
+from optihost.errors import EditError
+from optihost.graph import wiring
 from optihost.graph.builder import Builder
-from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
-from optihost.kernels import tables as c
-from optihost.patterns.candidates import Prefilter, root_ops
-from optihost.patterns.syntax import Captures, Misses, Pattern
-from optihost.store.op_index import op_index
+from optihost.kernels.tables import TARGET
+from optihost.patterns.candidates import root_ops, root_parts
+from optihost.patterns.matching import Captures, Search
+from optihost.patterns.roots import can_replace, further_roots
+from optihost.patterns.syntax import Pattern
 
 _CONTEXT = ("build", "root", "item", "options")
-_DECLINES, _BUILDS = -1, -2
-_FEW = 12  # for fewer nodes, grouping takes longer than asking about each
-_MAX_FOLLOW_UPS = 8
-"""How many users of a rewritten node are tried at once, and how often one node is. Any more wait for the next round."""
+_QUIET = Search()
+
+
+class _Declined(NamedTuple):
+    reason: str
+
+
+class Proposal(NamedTuple):
+    """What a rule has built for one match, and not yet put in place."""
+
+    build: Builder
+    roots: tuple[Node, ...]
+    results: Sequence[Any]
+    found: Captures
+
+
+def decline(reason: str) -> Any:
+    """What a rule's function returns, in place of None, to have `explain` say why it does not fire."""
+    return _Declined(reason)
 
 
 class Rule:
-    def __init__(self, pattern: Pattern, function: Callable[..., Any], local: bool, same_values: bool) -> None:
+    def __init__(
+        self,
+        pattern: Pattern,
+        function: Callable[..., Any],
+        local: bool,
+        same_values: bool,
+        others: Sequence[Pattern] = (),
+    ) -> None:
         self.name = self.__name__ = function.__name__
         self.__doc__ = function.__doc__
         self.pattern = pattern
-        self._function, self._local, self._same_values = function, local, same_values
-        self._root_ops = root_ops(pattern)
+        self._patterns = (pattern, *others)
+        self._function, self._local, self._same_values = function, local and not others, same_values
         self._parameters = tuple(inspect.signature(function).parameters)
-        if unknown := set(self._parameters) - pattern._names() - set(_CONTEXT):
+        names: set[str] = set()
+        for each in self._patterns:
+            root_parts(each)
+            if each is not pattern and not names & each._names - {"_"}:
+                raise TypeError(f"each pattern of rule {self.name!r} must share a capture with one before it")
+            names |= each._names
+        if unknown := set(self._parameters) - names - set(_CONTEXT):
             raise TypeError(f"rule {self.name!r} takes {min(unknown)!r}, which its pattern does not capture")
+        self._needs = set(self._parameters) - names
 
-    def explain(self, node: Node) -> str | None:
-        """Why the pattern does not match at a node, or None if it does."""
-        misses: list[tuple[int, str]] = []
-        if next(self._matches(node, misses), None) is not None:
-            return None
-        return max(misses, key=lambda miss: miss[0])[1]
+    @functools.cached_property
+    def _root_ops(self) -> frozenset[str]:
+        return root_ops(self.pattern)
 
-    def _matches(self, node: Node, misses: Misses = None) -> Iterator[Captures]:
-        return self.pattern._match(Value(node, 0), {}, misses, 0)
+    def explain(self, node: Node, item: Any = None, options: Any = None) -> str | None:
+        """Why the pattern does not match at a node, or the reason that the function gives to `decline`. Else None.
 
-    def _proposals(self, node: Node, context: Captures) -> Iterator[tuple[Builder, Any]]:
-        for found in self._matches(node):
-            build = node.graph.builder(node)
-            given = {**context, "build": build, "root": node, **found}
-            result = self._function(*[given.get(name) for name in self._parameters])
-            if isinstance(result, np.ndarray | np.generic):
-                result = build.constant(result, node.output.dtype or None)
-            if result is not None:
-                yield build, result
+        The function is asked only if it needs no `item` or `options`, or is given them. The graph stays as it was.
+        """
+        search, context = Search(explains=True), {"item": item, "options": options}
+        if any(value is None and name in self._needs for name, value in context.items()):
+            matches = next(self._matches(node, search), None) is not None
+        else:
+            proposal = next(self._proposals(node, context, search, silent_too=True), None)
+            if matches := proposal is not None:
+                proposal.build.discard()
+        return None if matches else max(search.misses or (), key=lambda miss: miss[0])[1]
+
+    def _matches(self, node: Node, search: Search) -> Iterator[tuple[tuple[Node, ...], Captures]]:
+        for first in self.pattern._match(Value(node, 0), None, {}, search, 0):
+            if len(self._patterns) == 1:
+                if search.is_private(first):
+                    yield (node,), first
+            else:
+                for roots, found in further_roots(self._patterns, (node,), first, search):
+                    if search.is_private(found, roots):
+                        yield roots, found
+
+    def _proposals(
+        self, node: Node, context: Captures, search: Search = _QUIET, *, silent_too: bool = False
+    ) -> Iterator[Proposal]:
+        """What the function builds for each match. With `silent_too`, also where it declines and gives no reason."""
+        graph = node.graph
+        for roots, found in self._matches(node, search):
+            uses = node.use_count
+            with graph.builder(node) as build:
+                given = {**context, "build": build, "root": node, **found}
+                result = self._function(*[given.get(name) for name in self._parameters])
+            if type(result) is _Declined:
+                search.miss(2**31, None, result.reason)
+            elif result is None:
+                if silent_too:
+                    yield Proposal(build, roots, (), found)
+            elif len(roots) == 1:
+                if node.use_count > uses:
+                    _read_a_copy(build, node)
+                yield Proposal(build, roots, (_built(build, node, result),), found)
+            else:
+                if not isinstance(result, tuple | list) or len(result) != len(roots):
+                    raise EditError(f"rule {self.name!r} must return one replacement for each of its patterns")
+                results = [_built(build, root, each) for root, each in zip(roots, result, strict=True)]
+                if can_replace(roots, [_values(each) for each in results], found, build._first_row):
+                    yield Proposal(build, roots, results, found)
+                else:
+                    search.miss(
+                        2**31, node, "and its partner cannot be computed together: one may not run, or needs the other"
+                    )
             build.discard()
 
-    def _rewrite(self, node: Node, context: Captures) -> list[Node] | None:
-        """Fire at a node, if it can. Returns the users that the node had, if they are few."""
-        if not node.use_count and node.is_pure:
-            return None
-        for build, result in self._proposals(node, context):
-            users = node.users if node.use_count <= _MAX_FOLLOW_UPS else []
-            if node.graph.replace(node, result, rule=self.name, same_values=self._same_values):
-                build.discard()
-                return users
-        return None
+    def _apply(self, proposal: Proposal) -> bool:
+        """Put a proposal in place, if the editor agrees."""
+        graph, first = proposal.build.graph, proposal.roots[0]
+        if len(proposal.roots) == 1:
+            return graph.replace(first, proposal.results[0], rule=self.name, same_values=self._same_values)
+        # The editor turns a root into a new node of which it is the only user, so first outputs go last.
+        pairs = sorted(
+            zip(proposal.roots, proposal.results, strict=True),
+            key=lambda pair: (not any(value.port for value in _values(pair[1])), -pair[0].position),
+        )
+        done: dict[Any, Node] = {}
+        with graph.rewrite(self.name, first) as allowed:
+            for root, result in pairs if allowed else ():
+                key = tuple(_values(result))
+                is_taken = not all(value.node.is_alive for value in key)
+                if is_taken and key not in done:
+                    continue
+                if graph.replace(root, done[key] if is_taken else result, same_values=self._same_values):
+                    done.setdefault(key, root)
+        return bool(done)
 
-    def _verdict(self, node: Node, context: Captures) -> int:
-        """What it would do at a node and those alike: _DECLINES, _BUILDS, or the position of the input that it returns."""
-        for build, result in self._proposals(node, context):
-            build.discard()
-            inputs = node.inputs
-            # Where two inputs are one value, the answer does not tell which of them the others should take.
-            is_bypass = inputs.count(result) == 1 and len(node.outputs) == 1 and self._same_values
-            return inputs.index(result) if is_bypass else _BUILDS
-        return _DECLINES
+
+def _built(build: Builder, root: Node, result: Any) -> Any:
+    if isinstance(result, np.ndarray | np.generic):
+        return build.constant(result, root.output.dtype or None)
+    return result
 
 
-def rule(pattern: Pattern, *, local: bool = False, same_values: bool = True) -> Callable[[Callable[..., Any]], Rule]:
+def _values(result: Any) -> list[Value]:
+    values = [result] if isinstance(result, Value) else result.outputs if isinstance(result, Node) else result
+    return [value for value in values if value is not None]
+
+
+def _read_a_copy(build: Builder, root: Node) -> None:
+    """A replacement that is built on the root itself would come to read its own result."""
+    store = build.graph._store
+    copy = build.copy(root, root.inputs, after=root.control_inputs)
+    for port, edges in wiring.data_uses(store, root.row).items():
+        new = [edge for edge in edges if store.view.edges[edge, TARGET] >= build._first_row]
+        wiring.move_uses(store, new, copy.row, port)
+
+
+def rule(
+    pattern: Pattern, *others: Pattern, local: bool = False, same_values: bool = True
+) -> Callable[[Callable[..., Any]], Rule]:
     """Make a function a rule. Its parameters name captures, or `build`, `root` (the matched node), `item`, `options`.
 
     It returns what replaces the root: a Value, an array, a Node or list for several outputs, or None to decline.
+    With several patterns, each has a root of its own, and it returns a tuple of their replacements.
     `local` promises that its decision follows from what `Graph.alike` compares, so that it can be asked once per group.
     `same_values=False` says that the replacement computes something else.
     """
-    return lambda function: Rule(pattern, function, local, same_values)
-
-
-def rules(*chosen: Rule) -> Callable[..., None]:
-    """An in-place optimizer that applies these rules: `optihost_optimize = rules(first, second)`."""
-    ops = frozenset().union(*(each._root_ops for each in chosen))
-    prefilter = functools.cache(lambda: Prefilter([each.pattern for each in chosen]))
-
-    def optihost_optimize(graph: Graph, item: Any, options: Any) -> None:
-        if not isinstance(graph, Graph):
-            raise TypeError("in a class, write optihost_optimize = staticmethod(rules(...))")
-        present = [op for op in op_index(graph._store).op_counts if op in ops]
-        if present:
-            _Sweep(graph, chosen, prefilter(), {"item": item, "options": options}).run(graph.rows(*present))
-
-    return optihost_optimize
-
-
-class _Sweep:
-    """One application of a set of rules to a graph."""
-
-    def __init__(self, graph: Graph, chosen: Sequence[Rule], prefilter: Prefilter, context: Captures) -> None:
-        self._graph, self._rules, self._prefilter, self._context = graph, chosen, prefilter, context
-
-    def run(self, rows: Array) -> None:
-        hits = self._prefilter.hits(self._graph._store, rows)
-        self._settle_groups(rows, hits)
-        for row, candidates in self._listed(rows, hits):
-            self._graph._counter.check()
-            self._rewrite_from(Node(self._graph, row), candidates)
-
-    def _listed(self, rows: Array, hits: Array) -> list[tuple[int, list[Rule]]]:
-        listed: dict[int, list[Rule]] = {}
-        indices, columns = np.nonzero(hits)
-        for row, column in zip(rows[indices].tolist(), columns.tolist(), strict=True):
-            listed.setdefault(row, []).append(self._rules[column])
-        return list(listed.items())
-
-    def _settle_groups(self, rows: Array, hits: Array) -> None:
-        """Ask each local rule about one node of each group, and clear the hits that need no further look."""
-        columns = [column for column, each in enumerate(self._rules) if each._local]
-        asked = hits[:, columns].any(axis=1)
-        if np.count_nonzero(asked) < _FEW:
-            return
-        graph, store = self._graph, self._graph._store
-        index_of = np.zeros(len(store.nodes), np.int32)
-        index_of[rows] = np.arange(len(rows))
-        batches: dict[Rule, list[tuple[Array, Array]]] = {}
-        for group in graph.alike(rows[asked]):
-            if len(group) < 2:
-                continue
-            indices = index_of[group]
-            counts = hits[indices].sum(axis=0).tolist()
-            for column in columns:
-                if counts[column] < 2 or len(members := group[hits[indices, column] != 0]) < 2:
-                    continue
-                verdict = self._rules[column]._verdict(graph.node(members[0]), self._context)
-                if verdict == _DECLINES:
-                    hits[index_of[members], column] = 0
-                elif verdict != _BUILDS:
-                    hits[index_of[members]] = 0
-                    batches.setdefault(self._rules[column], []).append(
-                        (members, store.nodes[members, c.FIRST_INPUT] + verdict)
-                    )
-        for each, batch in batches.items():
-            bypassed, edges = (np.concatenate(column) for column in zip(*batch, strict=True))
-            order = np.argsort(store.nodes[bypassed, c.RANK])
-            order = order[store.nodes[bypassed[order], c.FLAGS] & c.DEAD == 0]
-            sources = store.edges[edges[order]]
-            graph.replace_all(bypassed[order], sources[:, c.SOURCE], sources[:, c.PORT], rule=each.name)
-
-    def _rewrite_from(self, first: Node, candidates: list[Rule]) -> None:
-        """Try rules at a node. A rewrite often opens the way for another, there or at a user, so those are next."""
-        pending = [(first, candidates)]
-        rewrites: dict[Node, int] = {}
-        while pending:
-            node, candidates = pending.pop()
-            if not node.is_alive or rewrites.get(node, 0) == _MAX_FOLLOW_UPS:
-                continue
-            for each in candidates:
-                if (users := each._rewrite(node, self._context)) is not None:
-                    rewrites[node] = rewrites.get(node, 0) + 1
-                    rows = np.array([other.row for other in (*reversed(users), node) if other.is_alive], np.int32)
-                    listed = self._listed(rows, self._prefilter.hits(self._graph._store, rows))
-                    pending += [(Node(self._graph, row), rules) for row, rules in listed]
-                    break
+    return lambda function: Rule(pattern, function, local, same_values, others)

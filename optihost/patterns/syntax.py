@@ -1,6 +1,8 @@
 """What a pattern is made of, and how each part matches."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
@@ -8,93 +10,239 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from optihost import shapes
+from optihost.formats.dtypes import DType
+from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
 from optihost.kernels import links
 from optihost.kernels.tables import COMMUTATIVE, SPECIAL
+from optihost.ops import signatures
+from optihost.ops.info import ops_with
+from optihost.ops.traits import Trait
+from optihost.patterns.matching import LATE, Captures, Match, Search, with_node
 from optihost.store.forms import Form
 
-Captures: TypeAlias = dict[str, Any]
-Misses: TypeAlias = list[tuple[int, str]] | None
-"""Where to note each reason for a miss, with how far the match had come. None when nobody asks."""
-
 T = TypeVar("T")
+Operand: TypeAlias = "Pattern | float | Sequence[Any] | np.ndarray[Any, Any]"
+"""A pattern, or a literal."""
+
+_MAX_SEEN_THROUGH = 8
+_PRECISIONS = {DType.float16: 2.0**-10, DType.bfloat16: 2.0**-7}
 
 
-@dataclass(frozen=True, kw_only=True)
+def _binary(*ops: str) -> tuple[Callable[[Any, Operand], "Op"], Callable[[Any, Operand], "Op"]]:
+    """An operator and its reflection."""
+    return lambda self, other: op(*ops)(self, other), lambda self, other: op(*ops)(other, self)
+
+
+def _comparison(name: str, mirror: str) -> Callable[[Any, Operand], "Pattern"]:
+    """Python turns `0 < x` into `x > 0`, so a comparison must match both spellings."""
+    return lambda self, other: op(name)(self, other) | op(mirror)(other, self)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Pattern:
     """Matches a value. `a | b` matches either; what the other would have captured is then None."""
 
     _conditions: tuple[Callable[[Any], Any], ...] = ()
     _node_name: str | None = None
+    _is_shared: bool = False
 
     def where(self, condition: Callable[[Any], Any]) -> Self:
-        """Match only if this holds. It gets the Value for a `var`, the array for a `const`, and the Node for an op."""
+        """Match only if this holds. It gets what a `var`, `const` or `scalar` captures, and the Node for an op."""
         return dataclasses.replace(self, _conditions=(*self._conditions, condition))
 
     def named(self, name: str) -> Self:
         """Also capture the Node that gives the value."""
         return dataclasses.replace(self, _node_name=name)
 
-    def __or__(self, other: "Pattern") -> "Pattern":
-        return Either((self, other))
+    def shared(self) -> Self:
+        """Match an inner node even if others use it too. It then stays, so the rewrite should not repeat its work."""
+        return dataclasses.replace(self, _is_shared=True)
 
-    def _match(self, value: Value, found: Captures, misses: Misses, depth: int) -> Iterator[Captures]:
-        """Each way to match `value` that agrees with what has been `found`."""
+    def having(self, **attrs: Any) -> "Pattern":
+        """Match only a node with these attributes, each a value, a predicate or an `attr`."""
+        raise TypeError("only an op pattern has attributes")
+
+    def through(self, *ops: str | Trait) -> "Pattern":
+        """Match this behind any run of nodes with these ops, each by its first input. By default they are Identities."""
+        return Through(self, op(*ops or ("Identity",))(...))
+
+    def match(self, value: Value | Node, shared: bool = False) -> Match | None:
+        """The first way that it matches at a value, if any. With `shared`, every inner node may have other users."""
+        value, search = Value(value, 0) if isinstance(value, Node) else value, Search(shared=shared)
+        found = next(filter(search.is_private, self._match(value, None, {}, search, 0)), None)
+        return None if found is None else Match(value.node, found, self._names)
+
+    def find(self, graph: Graph, shared: bool = False) -> list[Match]:
+        """Its matches in a graph, in the order of their roots. They may overlap."""
+        from optihost.patterns.candidates import candidates
+
+        return [match for node in candidates(self, graph, shared) if (match := self.match(node, shared))]
+
+    def __or__(self, other: Operand) -> "Pattern":
+        return Either((self, as_pattern(other)))
+
+    def __ror__(self, other: Operand) -> "Pattern":
+        return Either((as_pattern(other), self))
+
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to the pattern
+    __add__, __radd__ = _binary("Add", "AddV2")
+    __sub__, __rsub__ = _binary("Sub")
+    __mul__, __rmul__ = _binary("Mul")
+    __truediv__, __rtruediv__ = _binary("RealDiv", "Div")
+    __floordiv__, __rfloordiv__ = _binary("FloorDiv")
+    __mod__, __rmod__ = _binary("FloorMod")
+    __pow__, __rpow__ = _binary("Pow")
+    __and__, __rand__ = _binary("LogicalAnd")
+    __lt__, __le__ = _comparison("Less", "Greater"), _comparison("LessEqual", "GreaterEqual")
+    __gt__, __ge__ = _comparison("Greater", "Less"), _comparison("GreaterEqual", "LessEqual")
+
+    def __matmul__(self, other: Operand) -> "Pattern":
+        batched = op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")(self, other, adj_x=False, adj_y=False)
+        return op.MatMul(self, other, transpose_a=False, transpose_b=False) | batched
+
+    def __neg__(self) -> "Op":
+        return op.Neg(self)
+
+    def __abs__(self) -> "Op":
+        return op.Abs(self)
+
+    def __invert__(self) -> "Op":
+        return op.LogicalNot(self)
+
+    def _match(
+        self, value: Value, user: Node | None, found: Captures, search: Search, depth: int
+    ) -> Iterator[Captures]:
+        """Each way to match `value`, as `user` reads it, that agrees with what has been `found`. A root has no user."""
         raise NotImplementedError
 
-    def _names(self) -> set[str]:
-        return {self._node_name} if self._node_name else set()
+    def _parts(self) -> Sequence[Any]:
+        """The patterns, `rest` runs and attribute values directly inside it."""
+        return ()
 
-    def _accept(self, subject: Any, node: Node, found: Captures, misses: Misses, depth: int) -> Captures | None:
+    def _outline(self) -> "Pattern":
+        """A pattern of ops, leaves and alternatives that matches wherever this one does, for the prefilter."""
+        return self
+
+    @functools.cached_property
+    def _names(self) -> frozenset[str]:
+        names = {self._node_name} if self._node_name else set()
+        for part in self._parts():
+            names |= (
+                part._names if isinstance(part, Pattern) else {part.name} if isinstance(part, Rest | Attr) else set()
+            )
+        return frozenset(names | {self.name} if isinstance(self, Var) else names)
+
+    def _accept(self, subject: Any, node: Node, found: Captures, search: Search, depth: int) -> Captures | None:
         for condition in self._conditions:
             if not condition(subject):
-                return _miss(
-                    misses, depth, misses is not None and f"{node.name!r} fails the condition {_describe(condition)}"
-                )
-        return _bind(found, self._node_name, node, misses, depth)
+                search.miss(depth, node, f"fails the condition {_describe(condition)}")
+                return None
+        return search.bind(found, self._node_name, self._captured(subject, node), depth) if self._node_name else found
+
+    def _captured(self, subject: Any, node: Node) -> Any:
+        """What `named` captures."""
+        return node
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Var(Pattern):
     name: str
 
-    def _match(self, value: Value, found: Captures, misses: Misses, depth: int) -> Iterator[Captures]:
-        subject = self._subject(value)
-        if subject is None:
-            if misses is None:
-                return
-            why = "may be fed" if value.node.tensor is not None else f"is a {value.node.op}"
-            _miss(misses, depth, f"{value.node.name!r} {why}, where a constant is needed")
-            return
-        accepted = self._accept(subject, value.node, found, misses, depth)
-        if accepted is not None and (bound := _bind(accepted, self.name, subject, misses, depth)) is not None:
+    def _match(
+        self, value: Value, user: Node | None, found: Captures, search: Search, depth: int
+    ) -> Iterator[Captures]:
+        subject = self._subject(value, user, search, depth)
+        accepted = None if subject is None else self._accept(subject, value.node, found, search, depth)
+        if accepted is not None and (bound := search.bind(accepted, self.name, subject, depth)) is not None:
             yield bound
 
-    def _subject(self, value: Value) -> Any:
+    def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
+        """What it captures, or None for a miss."""
         return value
 
-    def _names(self) -> set[str]:
-        return super()._names() | {self.name}
 
-
-@dataclass(frozen=True)
 class Constant(Var):
-    def _subject(self, value: Value) -> Any:
-        return value.constant
+    def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
+        array = value.constant
+        if array is None and search.misses is not None:
+            why = "may be fed" if value.node.tensor is not None else f"is a {value.node.op}"
+            search.miss(depth, value.node, f"{why}, where a constant is needed")
+        return array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Scalar(Constant):
+    """A constant that acts as one number: as the one `wanted`, if there is one."""
+
+    wanted: float | None = None
+    tolerance: float = 0.0
+
+    def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
+        number = value.number
+        if number is None:
+            if super()._subject(value, user, search, depth) is not None:
+                search.miss(depth, value.node, "is not one real number throughout")
+        elif self.wanted is not None and not _is_number(number, value.dtype, self.wanted, self.tolerance):
+            search.miss(depth, value.node, f"is {number}, not {'near ' if self.tolerance else ''}{self.wanted}")
+        elif user is not None and _may_broadcast(value, user):
+            search.miss(depth, value.node, "has a shape that may broadcast the other operand")
+        else:
+            return number
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Elements(Constant):
+    wanted: np.ndarray[Any, Any]
+
+    def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
+        if (array := super()._subject(value, user, search, depth)) is None:
+            return None
+        wanted = self.wanted.astype(array.dtype) if value.dtype.is_float else self.wanted
+        if array.shape == wanted.shape and np.array_equal(array, wanted):
+            return array
+        search.miss(depth, value.node, f"is not {self.wanted.tolist()}")
+        return None
+
+
+def _is_number(number: float, dtype: DType, wanted: float, tolerance: float) -> bool:
+    if number == wanted:
+        is_signed_zero = wanted == 0 and isinstance(wanted, float) and dtype.is_float and not tolerance
+        return not is_signed_zero or math.copysign(1, number) == math.copysign(1, wanted)
+    if not dtype.is_float or not math.isclose(number, wanted, rel_tol=max(tolerance, _PRECISIONS.get(dtype, 2.0**-23))):
+        return False
+    return bool(tolerance) or number == float(dtype.numpy.type(wanted))
+
+
+def _may_broadcast(constant: Value, user: Node) -> bool:
+    """Whether an elementwise op may give a larger result for this operand than it would for a scalar."""
+    if shapes.fits(constant, ()) or not (user.has(Trait.ELEMENTWISE) or user.op not in signatures.table()):
+        return False
+    return not any(other != constant and shapes.fits(constant, other) for other in user.inputs)
+
+
+@dataclass(frozen=True, eq=False)
 class Either(Pattern):
     choices: tuple[Pattern, ...]
 
-    def _match(self, value: Value, found: Captures, misses: Misses, depth: int) -> Iterator[Captures]:
+    def shared(self) -> Self:
+        return dataclasses.replace(self, choices=tuple(choice.shared() for choice in self.choices))
+
+    def having(self, **attrs: Any) -> Pattern:
+        return dataclasses.replace(self, choices=tuple(choice.having(**attrs) for choice in self.choices))
+
+    def _match(
+        self, value: Value, user: Node | None, found: Captures, search: Search, depth: int
+    ) -> Iterator[Captures]:
         for choice in self.choices:
-            for matched in choice._match(value, found, misses, depth):
-                if (accepted := self._accept(value.node, value.node, matched, misses, depth)) is not None:
+            for matched in choice._match(value, user, found, search, depth):
+                if (accepted := self._accept(value.node, value.node, matched, search, depth)) is not None:
                     yield accepted
 
-    def _names(self) -> set[str]:
-        return super()._names().union(*(choice._names() for choice in self.choices))
+    def _parts(self) -> Sequence[Any]:
+        return self.choices
 
 
 @dataclass(frozen=True)
@@ -107,121 +255,150 @@ class Attr:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op(Pattern):
-    ops: tuple[str, ...]
+    kinds: tuple[str | Trait, ...]
     inputs: tuple[Pattern | Rest, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     port: int = 0
-    is_shared: bool = False
 
-    def shared(self) -> "Op":
-        """Match an inner node even if others use it too. It then stays, so the rewrite should not repeat its work."""
-        return dataclasses.replace(self, is_shared=True)
+    @functools.cached_property
+    def ops(self) -> frozenset[str]:
+        return frozenset().union(*([kind] if isinstance(kind, str) else ops_with(kind) for kind in self.kinds))
+
+    @functools.cached_property
+    def _traits(self) -> list[Trait]:
+        return [kind for kind in self.kinds if isinstance(kind, Trait)]
+
+    def _covers(self, node: Node) -> bool:
+        """Whether a node has one of its ops, or is a custom op with one of its traits."""
+        return node.op in self.ops or any(map(node.has, self._traits))
+
+    def having(self, **attrs: Any) -> "Op":
+        return dataclasses.replace(self, attrs={**self.attrs, **attrs})
+
+    def optional(self) -> Pattern:
+        """Match this, or else what its first input matches. What only this would have captured is then None."""
+        if not self.inputs or isinstance(first := self.inputs[0], Rest):
+            raise TypeError("an optional op needs a pattern for its first input")
+        return self | first
 
     def __getitem__(self, port: int) -> "Op":
         """Match this output, instead of the first."""
         return dataclasses.replace(self, port=port)
 
-    def _match(self, value: Value, found: Captures, misses: Misses, depth: int) -> Iterator[Captures]:
+    def _match(
+        self, value: Value, user: Node | None, found: Captures, search: Search, depth: int
+    ) -> Iterator[Captures]:
         node = value.node
-        if why := self._objection(value, is_root=depth == 0):
-            _miss(misses, depth, misses is not None and f"{node.name!r} {why}")
+        if not self._suits(value, user, search, depth):
             return
-        bound: Captures | None = found
-        for name, wanted in self.attrs.items():
-            actual = node.attrs.get(name)
-            if isinstance(wanted, Attr):
-                bound = _bind(found, wanted.name, actual, misses, depth)
-            elif not _is_wanted(actual, wanted):
-                bound = _miss(misses, depth, f"{node.name!r} has {name}={actual!r}, not {_describe(wanted)}")
-            if bound is None:
-                return
-            found = bound
+        bound = match_attrs(self.attrs, node.attrs.get, node, found, search, depth) if self.attrs else found
+        if bound is None:
+            return
+        found = with_node(bound, node, user is None or self._is_shared)
         inputs = node.inputs
-        orders = [inputs]
-        if (
-            len(inputs) == 2
-            and inputs[0] != inputs[1]
-            and links.traits_of(node.graph._store.view, node.row) & COMMUTATIVE
-        ):
-            orders.append(inputs[::-1])
+        orders = [inputs, inputs[::-1]] if len(inputs) == 2 and inputs[0] != inputs[1] and commutes(node) else [inputs]
         for values in orders:
-            for matched in _match_all(self.inputs, values, found, misses, depth + 1):
-                if (accepted := self._accept(node, node, matched, misses, depth + 99)) is not None:
+            for matched in match_all(self.inputs, values, node, found, search, depth + 1):
+                if (accepted := self._accept(node, node, matched, search, depth + LATE)) is not None:
                     yield accepted
 
-    def admits(self, form: Form) -> bool:
+    def _admits(self, form: Form) -> bool:
         """Whether nodes of one of its ops can match, as far as their attributes tell."""
-        if form.traits & SPECIAL:
-            return False
-        for name, wanted in self.attrs.items():
-            if not isinstance(wanted, Attr) and not _is_wanted(form.attrs.get(name), wanted):
-                return False
-        return True
-
-    def _objection(self, value: Value, is_root: bool) -> str | None:
-        node = value.node
-        if node.op not in self.ops:
-            return f"is a {node.op}, not a {' or '.join(self.ops)}"
-        if node.is_opaque:
-            return "is opaque: it is fed or preserved, reads a v1 variable, or has an attribute that pins it"
-        if is_root:
-            return None
-        if value.port != self.port:
-            return f"is read at output {value.port}, not {self.port}"
-        if not node.is_pure:
-            return "is not pure, so it cannot be matched inside a pattern"
-        if not self.is_shared and node.use_count > 1 and (node.is_preserved or len(node.users) > 1):
-            return "has other users, or is preserved"
-        return None
-
-    def _names(self) -> set[str]:
-        inner = ({part.name} if isinstance(part, Rest) else part._names() for part in self.inputs)
-        return (
-            super()._names().union(*inner, (wanted.name for wanted in self.attrs.values() if isinstance(wanted, Attr)))
+        return not form.traits & SPECIAL and all(
+            isinstance(wanted, Attr) or _is_wanted(form.attrs.get(name), wanted) for name, wanted in self.attrs.items()
         )
 
+    def _suits(self, value: Value, user: Node | None, search: Search, depth: int) -> bool:
+        """Whether the node itself can match, whatever its attributes and inputs."""
+        node = value.node
+        if not self._covers(node):
+            if search.misses is not None:
+                kinds = (kind if isinstance(kind, str) else f"{kind.name} op" for kind in self.kinds)
+                search.miss(depth, node, f"is a {node.op}, not a {' or '.join(kinds)}")
+        elif node.is_opaque:
+            why = "is opaque: it is fed or preserved, reads a v1 variable, or has an attribute that pins it"
+            search.miss(depth, node, why)
+        elif user is not None and value.port != self.port:
+            search.miss(depth, node, f"is read at output {value.port}, not {self.port}")
+        elif user is not None and not node.is_pure:
+            search.miss(depth, node, "is not pure, so it cannot be matched inside a pattern")
+        else:
+            return True
+        return False
 
-def _match_all(
-    parts: Sequence[Pattern | Rest], values: list[Value], found: Captures, misses: Misses, depth: int
+    def _parts(self) -> Sequence[Any]:
+        return (*self.inputs, *self.attrs.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Through(Pattern):
+    inner: Pattern
+    passed: Op
+
+    def _match(
+        self, value: Value, user: Node | None, found: Captures, search: Search, depth: int
+    ) -> Iterator[Captures]:
+        first = value.node
+        for _ in range(_MAX_SEEN_THROUGH + 1):
+            for matched in self.inner._match(value, user, found, search, depth):
+                if (accepted := self._accept(first, first, matched, search, depth)) is not None:
+                    yield accepted
+            node = value.node
+            if not (self.passed._covers(node) and self.passed._suits(value, user, search, depth) and node.inputs):
+                return
+            found = with_node(found, node, user is None or self._is_shared)
+            value, user, depth = node.inputs[0], node, depth + 1
+
+    def _parts(self) -> Sequence[Any]:
+        return self.inner, self.passed
+
+    def _outline(self) -> Pattern:
+        return self.inner | self.passed
+
+
+def commutes(node: Node) -> bool:
+    return bool(links.traits_of(node.graph._store.view, node.row) & COMMUTATIVE)
+
+
+def match_attrs(
+    attrs: Mapping[str, Any], read: Callable[[str], Any], node: Node, found: Captures, search: Search, depth: int
+) -> Captures | None:
+    for name, wanted in attrs.items():
+        actual = read(name)
+        if isinstance(wanted, Attr):
+            if (bound := search.bind(found, wanted.name, actual, depth)) is None:
+                return None
+            found = bound
+        elif not _is_wanted(actual, wanted):
+            if search.misses is not None:
+                search.miss(depth, node, f"has {name}={actual!r}, not {_describe(wanted)}")
+            return None
+    return found
+
+
+def match_all(
+    parts: Sequence[Pattern | Rest], values: list[Value], user: Node, found: Captures, search: Search, depth: int
 ) -> Iterator[Captures]:
+    """Each way to match the inputs of a node, in this order."""
     while parts and values and type(part := parts[0]) is Var and not part._conditions and not part._node_name:
         # A plain variable matches in at most one way, so it needs no generator.
-        if (bound := _bind(found, part.name, values[0], misses, depth)) is None:
+        if (bound := search.bind(found, part.name, values[0], depth)) is None:
             return
         parts, values, found, depth = parts[1:], values[1:], bound, depth + 1
     if not parts or (not values and not isinstance(parts[0], Rest)):
         if not parts and not values:
             yield found
         else:
-            _miss(misses, depth, f"the node has {'more' if values else 'fewer'} inputs than the pattern")
+            search.miss(depth, None, f"the node has {'more' if values else 'fewer'} inputs than the pattern")
     elif isinstance(parts[0], Rest):
         taken = max(len(values) - len(parts) + 1, 0)
-        if (bound := _bind(found, parts[0].name, values[:taken], misses, depth)) is not None:
-            yield from _match_all(parts[1:], values[taken:], bound, misses, depth + 1)
+        if (bound := search.bind(found, parts[0].name, values[:taken], depth)) is not None:
+            yield from match_all(parts[1:], values[taken:], user, bound, search, depth + 1)
     else:
-        for matched in parts[0]._match(values[0], found, misses, depth):
-            yield from _match_all(parts[1:], values[1:], matched, misses, depth + 1)
-
-
-def _bind(found: Captures, name: str | None, captured: Any, misses: Misses, depth: int) -> Captures | None:
-    if name is None or name == "_":
-        return found
-    if name not in found:
-        return {**found, name: captured}
-    earlier = found[name]
-    if isinstance(captured, np.ndarray):
-        same = (earlier.dtype, earlier.shape, earlier.tobytes()) == (captured.dtype, captured.shape, captured.tobytes())
-    else:
-        same = earlier == captured
-    return found if same else _miss(misses, depth, f"{name!r} would stand for two different things")
-
-
-def _miss(misses: Misses, depth: int, reason: Any) -> Captures | None:
-    if misses is not None:
-        misses.append((depth, reason))
-    return None
+        for matched in parts[0]._match(values[0], user, found, search, depth):
+            yield from match_all(parts[1:], values[1:], user, matched, search, depth + 1)
 
 
 def _is_wanted(actual: Any, wanted: Any) -> bool:
@@ -232,6 +409,27 @@ def _is_wanted(actual: Any, wanted: Any) -> bool:
 
 def _describe(wanted: Any) -> str:
     return getattr(wanted, "__name__", repr(wanted))
+
+
+def literal(value: Any) -> Pattern:
+    """Matches a constant that acts as this number, or that has the shape and the elements of this list."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"an input of a pattern is a pattern, a number or a list of numbers, not {value!r}")
+    return Elements("_", array) if array.ndim else Scalar("_", array.item())
+
+
+def near(value: float, tolerance: float = 1e-4) -> Pattern:
+    """Matches a constant that acts as this number, within a relative tolerance or the precision of its type."""
+    return Scalar("_", value, tolerance)
+
+
+def as_pattern(given: Operand) -> Pattern:
+    return given if isinstance(given, Pattern) else literal(given)
+
+
+def as_part(given: "Operand | Rest | EllipsisType") -> Pattern | Rest:
+    return Rest("_") if isinstance(given, EllipsisType) else given if isinstance(given, Rest) else as_pattern(given)
 
 
 class _Namespace(Generic[T]):
@@ -247,13 +445,9 @@ class _Namespace(Generic[T]):
 
 
 class _Ops(_Namespace[Callable[..., Op]]):
-    def __call__(self, *ops: str) -> Callable[..., Op]:
-        """`op("Add", "AddV2")(x, y)` matches any of several ops."""
-
-        def make(*inputs: Pattern | Rest | EllipsisType, **attrs: Any) -> Op:
-            return Op(ops, tuple(Rest("_") if isinstance(part, EllipsisType) else part for part in inputs), attrs)
-
-        return make
+    def __call__(self, *ops: str | Trait) -> Callable[..., Op]:
+        """`op("Add", "AddV2")(x, y)` matches any of several ops, and `op(Trait.UNARY)(x)` any op with that trait."""
+        return lambda *inputs, **attrs: Op(ops, tuple(map(as_part, inputs)), attrs)
 
 
 op: _Ops = _Ops(lambda name: op(name))
@@ -262,6 +456,8 @@ var = _Namespace(Var)
 """`var.x` matches any value and captures it as x. Used twice, it must be the same value. `var._` captures nothing."""
 const = _Namespace(Constant)
 """`const.c` matches a constant and captures its read-only array."""
+scalar = _Namespace(Scalar)
+"""`scalar.s` matches a constant that acts as one number, and captures that as a Python number."""
 attr = _Namespace(Attr)
 """`op.LeakyRelu(var.x, alpha=attr.slope)` captures an attribute."""
 rest = _Namespace(Rest)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Runner:
         self._changes = 0
         self._finished_at: dict[Step, int] = {}  # the count of changes at which each step last found nothing to do
         self._calls: dict[Step, int] = {}
+        self._histories: dict[Step, dict[tuple[str, str], frozenset[Hashable]]] = {}
 
     def run_plan(self, plan: Plan) -> None:
         steps, skipped = plan.steps(self.item.device_types)
@@ -86,6 +87,9 @@ class Runner:
         started, nodes_before = time.perf_counter(), len(graph)
         snapshot = graph._store.copy() if step.keep_going else None
         graph._counter = counter = RewriteCounter(item.check_cancelled, limit)
+        counter.history = self._histories.setdefault(step, {})
+        if not step.plugin.is_builtin:
+            counter.warn = lambda message: item.warn(f"optimizer {step.name!r}: {message}")
         described = step.plugin.description
         if described.within_profile and (not described.targets or item.target in described.targets):
             counter.profile = item.profile
@@ -130,11 +134,14 @@ class Runner:
         given = graph.to_bytes() if "graph_buf" in step.plugin.arguments else None
         answer = self._call(step, given)
         try:
-            if isinstance(answer, bytes | bytearray | memoryview):
+            if isinstance(answer, Graph):
+                if answer is not graph and (data := answer.to_bytes()) != graph.to_bytes():
+                    self._reparse(data)
+            elif isinstance(answer, bytes | bytearray | memoryview):
                 if answer != given:
                     self._reparse(bytes(answer))
-            elif answer is not None and (given is not None or not isinstance(answer, bool | Graph)):
-                expected = "None, having edited the graph in place" if given is None else "bytes or None"
+            elif answer is not None and (given is not None or not isinstance(answer, bool)):
+                expected = "None, having edited the graph in place, or a Graph" if given is None else "bytes or None"
                 raise InputError(f"it returned a {type(answer).__name__}, where it should return {expected}")
             settle(graph._store)
             if graph._store is store and store.version == version:
