@@ -16,7 +16,7 @@ from optihost.graph.graph import Graph
 from optihost.models import destinations
 from optihost.models import model as models
 from optihost.models.model import Model
-from optihost.models.saved import MetaModel
+from optihost.models.saved import MetaModel, SavedModel
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.runner import Runner
@@ -50,8 +50,12 @@ class Result:
         return self.graph.to_proto() if message_class is None else message_class.FromString(self.graph.to_bytes())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, to a path or a URL, in the format that the suffix names. A failure leaves it as it was."""
-        locations.publish(self._save, path)
+        """Write the model, to a path or a URL, in the format that the suffix names. A failure leaves it as it was.
+
+        "-" is standard output, where a SavedModel becomes a GraphDef.
+        """
+        destinations.check_name(path)
+        locations.publish(self._save, path, "model.pb" if isinstance(self._model, SavedModel) else "model")
 
     def _save(self, path: str | os.PathLike[str]) -> None:
         model = self._model
@@ -68,17 +72,19 @@ class Result:
 def optimize(model: Any, **options: Any) -> Result:
     """Optimize a model. The keywords are the fields of `Options`.
 
-    The model is the path or URL of a GraphDef, a SavedModel or a .meta file, or it is a GraphDef's bytes or message.
+    The model is a path or a URL, as the command takes it, or a GraphDef's bytes or message.
     Raises InputError for a bad model or option, OptimizerError if an optimizer fails, VerificationError if `verify` finds
     a difference, and Cancelled if told to stop.
     """
     started = time.monotonic()
     given = Options._of(options)
     with contextlib.ExitStack() as copies:
-        source = copies.enter_context(locations.localize(model))
-        if locations.is_url(given.checkpoint):
-            given = dataclasses.replace(given, checkpoint=copies.enter_context(locations.localize(given.checkpoint)))
+        notes: list[str] = []
+        source = copies.enter_context(locations.fetch_model(model, given, notes))
+        checkpoint = given.checkpoint or (given.freeze and locations.implied_checkpoint(model, source)) or None
+        given = dataclasses.replace(given, checkpoint=copies.enter_context(locations.fetch_checkpoint(checkpoint)))
         result = _optimize(source, given, started)
+        result.report.notes[:0] = notes
         # A SavedModel's other files are copied only when it is saved.
         weakref.finalize(result, copies.pop_all().close)
     return result

@@ -46,6 +46,7 @@ def _holds_functions(signatures: Any) -> bool:
 def _check(path: str | os.PathLike[str], options: dict[str, Any]) -> None:
     """Find what is wrong with the arguments before the slow work starts."""
     Plan(Options._of(options))
+    destinations.check_name(path)
     locations.check_destination(os.fspath(path))
 
 

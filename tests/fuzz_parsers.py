@@ -7,7 +7,9 @@ import collections
 import contextlib
 import faulthandler
 import random
+import shutil
 import sys
+import tarfile
 import tempfile
 import traceback
 import warnings
@@ -18,8 +20,9 @@ from google.protobuf import text_format
 
 import optihost
 from optihost import Graph, GraphDef, InputError
-from optihost.formats import table, wire
+from optihost.formats import containers, table, wire
 from optihost.formats.checkpoint import Checkpoint
+from optihost.locations import archives, layouts
 from optihost.transform import grammar
 
 TEXT = """
@@ -128,6 +131,16 @@ class Targets:
                 names = {"shapes_and_slices": names["shape_and_slices"], "data": tensors}
             op(**{name: str(folder / name)}, tensor_names=["w", "s", "sliced"], **names)
         self.files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        model = folder / "download/model"
+        (model / "assets").mkdir(parents=True)
+        (model / "saved_model.pb").write_bytes(self.graph[:200])
+        (model / "assets/link").symlink_to("../saved_model.pb")
+        made = {
+            kind: shutil.make_archive(folder / kind, kind, model.parent) for kind in ("zip", "tar", "gztar", "xztar")
+        }
+        self.archives = {kind: Path(path).read_bytes() for kind, path in made.items()}
+        with tarfile.open(made["tar"]) as archive:
+            self.tar_headers = [at for member in archive for at in (member.offset, member.offset_data - 512)]
 
     def scanner(self, rng):
         data = (mutate_message if rng.random() < 0.75 else mutate)(rng, self.graph)
@@ -143,6 +156,24 @@ class Targets:
 
     def transforms(self, rng):
         grammar.parse(mutate(rng, TRANSFORMS.encode()).decode(errors="replace"))
+
+    def archive(self, rng):
+        kind = rng.choice(list(self.archives))
+        data = mutate(rng, self.archives[kind])
+        if kind == "tar" and rng.random() < 0.8:  # in a header, and past its checksum
+            data, at = bytearray(self.archives[kind]), rng.choice(self.tar_headers)
+            data[at : at + 257] = mutate(rng, data[at : at + 257])[:257].ljust(257, b"\0")
+            data[at + 148 : at + 156] = b"%06o\0 " % tarfile.calc_chksums(data[at : at + 512])[0]
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "archive").write_bytes(data)
+            try:
+                if containers.kind_of(folder / "archive") in containers.ARCHIVES:
+                    archives.unpack(folder / "archive", folder / "a/b", "the archive")
+                    layouts.model_in(folder / "a/b", "the archive")
+            finally:
+                made = {path for path in folder.rglob("*") if path.is_symlink() or folder / "a/b" not in path.parents}
+                assert made <= {folder / "archive", folder / "a", folder / "a/b"}
 
     def checkpoint(self, rng):
         name = rng.choice(list(self.files))
@@ -162,7 +193,7 @@ class Targets:
             (self.folder / name).write_bytes(data)
 
 
-SHARES = {"scanner": 10, "checkpoint": 4, "readable_text": 3, "transforms": 2, "protobuf_text": 1}
+SHARES = {"scanner": 10, "checkpoint": 4, "readable_text": 3, "transforms": 2, "archive": 2, "protobuf_text": 1}
 
 
 def fuzz(count, seed=0):

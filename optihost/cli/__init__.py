@@ -10,7 +10,8 @@ import pkgutil
 import signal
 import sys
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 import click
 
@@ -18,6 +19,7 @@ from optihost.cli import commands
 from optihost.errors import OptihostError, OptihostWarning, printable
 
 INTERRUPTED = 130
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class _Commands(click.Group):
@@ -54,7 +56,35 @@ class _Commands(click.Group):
 
 def say(message: str) -> None:
     """Write to standard error. A message may quote a model, so it cannot be trusted with the terminal."""
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    if sys.stderr is not None:
+        with may_go_unheard(sys.stderr):
+            print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def may_go_unheard(stream: TextIO | None) -> Iterator[None]:
+    """For what is printed beside the real work: a closed pipe or a full disk does not change the exit status."""
+    if stream is None:
+        yield
+        return
+    try:
+        yield
+        stream.flush()
+    except OSError:
+        # Python flushes the stream again at exit, and would make a failure there the exit status.
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _interrupt(*_: Any) -> None:
+    raise KeyboardInterrupt
+
+
+def stop_heeding_signals() -> None:
+    """Once OUT is being swapped in, the run has succeeded, and exit status 130 would say that OUT is as it was."""
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is _interrupt:
+            signal.signal(number, signal.SIG_IGN)
 
 
 class _Notices(logging.Handler):
@@ -76,8 +106,10 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(_Notices())
     log.propagate = False
-    with contextlib.suppress(ValueError):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that files written aside are cleaned up
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+            with contextlib.suppress(ValueError):
+                signal.signal(number, _interrupt)  # so that files written aside are cleaned up
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import traceback
 import warnings
 from collections.abc import Generator, Sequence
@@ -12,10 +13,10 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from optihost import locations
-from optihost.cli import display, say
+from optihost.cli import display, may_go_unheard, say, stop_heeding_signals
 from optihost.cli.job import Job, is_within
 from optihost.errors import InputError, OptihostError, OptihostWarning
-from optihost.models.destinations import SAVED_FILES
+from optihost.models.destinations import SAVED_FILES, is_graph, is_meta
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.reporting.report import Report
@@ -35,7 +36,7 @@ def plan(sources: Sequence[str], folder: str, report: str | None, options: dict[
     jobs: dict[str, Job] = {}
     for source in sources:
         model = _model_path(source)
-        name = locations.name_of(model)
+        name = locations.model_name(model)
         if name in ("", ".", ".."):
             raise InputError(f"{source} has no name to write it under")
         if is_within(folder, model):
@@ -53,6 +54,11 @@ def plan(sources: Sequence[str], folder: str, report: str | None, options: dict[
             if other is not job and is_within(other.source, job.destination):
                 raise InputError(f"writing {job.destination} would replace {other.source}")
         job.check()
+    if locations.is_stdout(folder) or is_graph(folder) or is_meta(folder):
+        raise InputError(
+            f"with several models ({', '.join(sources)}) OUT is a folder for them, and {folder} names a file. "
+            "If one of them belongs to a list, write that without spaces, as in --outputs a,b."
+        )
     return list(jobs.values())
 
 
@@ -75,7 +81,9 @@ def run(jobs: list[Job], workers: int, quiet: bool) -> int:
             if outcome.report is None:
                 say(f"error: {job.source}: {outcome.error.removeprefix(f'{job.source}: ')}")
             elif not quiet:
-                display.brief(job.destination, outcome.report)
+                with may_go_unheard(sys.stdout):
+                    display.brief(job.destination, outcome.report)
+    stop_heeding_signals()
     if failed := sum(map(bool, statuses)):
         say(
             f"error: {failed} of {len(jobs)} models failed, and nothing was written for {'them' if failed > 1 else 'it'}"

@@ -1,5 +1,7 @@
 """Settings from `[tool.optihost]` in pyproject.toml, or from a file given with `--config`."""
 
+import os
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -41,7 +43,7 @@ _KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     (
         "true or false",
         lambda v: isinstance(v, bool),
-        ("fast_math", "freeze", "verify", "isolate", "keep_going", "serialize_each"),
+        ("fast_math", "freeze", "verify", "isolate", "keep_going", "serialize_each", "follow_links"),
     ),
     ("text", lambda v: isinstance(v, str), ("target", "weights", "device_type", "checkpoint", "verify_inputs", "dump")),
     ("a number", lambda v: type(v) in (int, float), ("tolerance", "deadline")),
@@ -57,16 +59,15 @@ def find() -> Path | None:
     for folder in (Path.cwd(), *Path.cwd().parents):
         path = folder / "pyproject.toml"
         if path.is_file():
-            return path if b"optihost" in bytes(files.read(path)).replace(b"\0", b"") else None
+            return path if "optihost" in files.decode(files.read(path)) else None
     return None
 
 
 def load(path: Path) -> dict[str, Any]:
     """A file's settings as keywords for `optimize`. Paths in it are relative to it."""
-    data = files.read(path)
     try:
-        table = tomllib.loads(files.decode(data))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        table = tomllib.loads(files.decode(files.read(path)))
+    except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     if "tool" in table or path.name == "pyproject.toml":
         tools = table.get("tool")
@@ -77,6 +78,8 @@ def load(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has settings of version {version}, and needs a newer optihost")
     options: dict[str, Any] = {}
     for spelled, value in table.items():
+        if re.search(r"\\udc[89a-f]", ascii((spelled, value))):
+            raise InputError(f"{path}: {spelled} is not in UTF-8 or UTF-16. Save the file as UTF-8.")
         key = spelled.replace("-", "_")
         if key not in _KEYS:
             hint = suggest(spelled, (known.replace("_", "-") for known in _KEYS))
@@ -87,9 +90,9 @@ def load(path: Path) -> dict[str, Any]:
     options.pop("version", None)
     for key in ("checkpoint", "verify_inputs", "dump"):
         if key in options and "://" not in options[key]:
-            options[key] = str(path.parent / options[key])
+            options[key] = str(path.parent / os.path.expanduser(options[key]))
     if "op_libraries" in options:
-        options["op_libraries"] = [str(path.parent / name) for name in options["op_libraries"]]
+        options["op_libraries"] = [str(path.parent / os.path.expanduser(name)) for name in options["op_libraries"]]
     if "plugins" in options:
         options["plugins"] = [_located(name, path.parent) for name in options["plugins"]]
     return options
@@ -97,7 +100,7 @@ def load(path: Path) -> dict[str, Any]:
 
 def _located(plugin: str, folder: Path) -> str:
     is_path = "/" in plugin or plugin.endswith((".py", ".so", ".dylib"))
-    return str(folder.absolute() / plugin) if is_path else plugin
+    return str(folder.absolute() / os.path.expanduser(plugin)) if is_path else plugin
 
 
 def merge(stored: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,8 @@ _PATIENCE = 0.5  # seconds of work before a progress bar is worth its flicker
 
 
 def console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    return Console(markup=False, highlight=False, emoji=False, width=None if is_terminal else 160)
 
 
 def line(text: str) -> None:
@@ -36,7 +37,10 @@ def table(headings: Sequence[str], *sections: Iterable[Sequence[Any]], numeric: 
         for row in section:
             shown.add_row(*(Text(f"{cell:,}" if type(cell) is int else printable(str(cell))) for cell in row))
         shown.add_section()
-    console().print(shown)
+    # Left to print by itself, rich would end the process at a closed pipe.
+    with (screen := console()).capture() as captured:
+        screen.print(shown)
+    print(captured.get(), end="")
 
 
 def summary(report: "Report") -> None:
@@ -106,7 +110,7 @@ class _Progress:
 @contextlib.contextmanager
 def progress() -> Iterator[list[Any]]:
     """The plugins to add to a run for it to show its progress: none, unless at a terminal."""
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield []
         return
     plugin = _Progress()

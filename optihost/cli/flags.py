@@ -1,5 +1,6 @@
 """The flags that stand for the fields of `Options`, for every command that runs the pipeline."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -66,6 +67,7 @@ _FLAGS = (
     _names("--tags", "Keep only the meta graph with these tags."),
     click.option("--signature", "signatures", multiple=True, metavar="A,B", help="Keep only these signatures."),
     click.option("--checkpoint", metavar="PREFIX", help="The checkpoint to freeze a .meta file with."),
+    click.option("--follow-links", is_flag=True, help="Copy what a link in the model points to, even from outside it."),
     click.option("--verify", is_flag=True, help="Compare both models in TensorFlow before writing."),
     click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz or TFRecord. Default: drawn."),
     click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's range."),
@@ -99,6 +101,11 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
         for name, value in flags.items()
         if value is not None and value is not False and value not in ((), {})
     }
+    # The shell leaves a ~ alone after an equals sign.
+    for name in chosen.keys() & {"checkpoint", "verify_inputs", "dump", "config"}:
+        chosen[name] = os.path.expanduser(chosen[name])
+    for name in chosen.keys() & {"plugins", "op_libraries"}:
+        chosen[name] = tuple(map(os.path.expanduser, chosen[name]))
     named, ignored = chosen.pop("config", None), chosen.pop("no_config", False)
     path = Path(named) if named else None if ignored else config.find()
     stored = config.load(path) if path else {}

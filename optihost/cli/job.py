@@ -3,14 +3,16 @@
 import contextlib
 import os
 import signal
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from optihost import api, locations
 from optihost.errors import Cancelled, InputError, OptihostWarning
-from optihost.models.destinations import is_graph
+from optihost.formats import replacing
+from optihost.models.destinations import check_name, is_graph
 from optihost.reporting.report import Report
 
 
@@ -23,7 +25,13 @@ class Job:
 
     def check(self) -> None:
         """Raise InputError for what can be seen to be wrong before the model is read."""
+        check_name(self.destination)
         locations.check_destination(self.destination)
+        if locations.is_stdout(self.destination):
+            if sys.stdout is not None and sys.stdout.isatty():
+                raise InputError("a model is binary, and standard output is a terminal. Redirect it, or name a file.")
+            if locations.is_stdout(self.report):
+                raise InputError("the model and the report cannot both go to standard output")
         if self.options.get("verify"):
             from optihost.runtimes.tensorflow import runtime
             from optihost.verification import inputs
@@ -32,14 +40,14 @@ class Job:
             inputs.read_supplied(self.options.get("verify_inputs"))
         elif "verify_inputs" in self.options:
             warnings.warn("--verify-inputs does nothing without --verify", OptihostWarning, stacklevel=1)
-        if self.report is None:
+        if self.report is None or locations.is_stdout(self.report):
             return
         for label, model in (("IN", self.source), ("OUT", self.destination)):
             if is_within(self.report, model):
                 raise InputError(f"the report {self.report} would be written over or into {label}")
         locations.check_destination(self.report, may_be_folder=False)
 
-    def run(self, observers: Sequence[Any] = ()) -> Report:
+    def run(self, observers: Sequence[Any] = (), before_swap: Callable[[], None] | None = None) -> Report:
         options = self.options | {
             "plugins": [*self.options.get("plugins", ()), *observers],
             "illustrate": bool(self.report and self.report.lower().endswith((".html", ".htm"))),
@@ -50,7 +58,8 @@ class Job:
         # The report goes first, so that OUT changes only if all else has worked.
         if self.report:
             locations.publish(result.report.save, self.report)
-        result.save(self.destination)
+        with replacing.before_swap(before_swap):
+            result.save(self.destination)
         return result.report
 
 

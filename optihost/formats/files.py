@@ -1,12 +1,10 @@
 """Reading a model file, whatever it turns out to hold, and writing one so that a failure loses nothing."""
 
-import codecs
 import contextlib
+import json
 import mmap
 import os
 import re
-import secrets
-import shutil
 import stat
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,28 +13,17 @@ from typing import Any
 from google.protobuf.message import DecodeError, EncodeError
 
 from optihost.errors import InputError, printable
-from optihost.formats import protos, wire
+from optihost.formats import protos, replacing, wire
 from optihost.formats.protos import Message
 from optihost.formats.wire import Piece
 
 TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".pbtext")
 
-_BOMS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x19\x1b-\x1f]")
 _FOREIGN = (
     (rb"(?s).{4}TFL3", "a TFLite model. Optimize the TensorFlow model that it was converted from"),
-    (rb"\x89HDF\r\n", "an HDF5 (.h5) file. Load it in Keras and export it with optihost.export()"),
-    (
-        rb"(?s)PK\x03\x04.*(metadata\.json|config\.json|model\.weights\.h5)",
-        "a .keras file. Load it in Keras and export it with optihost.export()",
-    ),
-    (rb"PK\x03\x04", "a zip archive. Unpack it first"),
+    (rb"\x89HDF\r\n", "an HDF5 (.h5) file, not a graph. Give its path to `optimize`"),
+    (rb"PK\x03\x04", "a zip archive or a .keras file, not a graph. Give its path to `optimize`"),
     (rb"\x1f\x8b\x08", "a gzip archive. Unpack it first"),
 )
 _FOREIGN_TEXT = (
@@ -89,40 +76,23 @@ def as_text(data: Piece, source: str) -> str | None:
             raise InputError(f"{source} is {what}.")
     if _is_onnx(data):
         raise InputError(f"{source} is an ONNX model. Optimize the TensorFlow model that it was converted from.")
-    encoding = _encoding(head)
+    encoding = json.detect_encoding(head)
     # Every binary node has a tag for its op, 0x12, which no text has.
     if _NOT_TEXT.search(head.decode(encoding, errors="replace")):
         return None
-    text = str(data, encoding, errors="replace")
+    text = decode(data)
     if _NOT_TEXT.search(text):
         return None
     for pattern, what in _FOREIGN_TEXT:
         if re.match(pattern, text):
             raise InputError(f"{source} is {what}.")
-    if "\ufffd" in text:
-        text = _without_bad_comments(data, encoding, source)
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
-def _encoding(head: bytes) -> str:
-    if marked := [name for bom, name in _BOMS if head.startswith(bom)]:
-        return marked[0]
-    if len(head) > 8 and not (any(head[1:64:2]) and any(head[0:64:2])):
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8"
-
-
 def decode(data: Piece) -> str:
-    """Text in UTF-8 or UTF-16, with a byte order mark or without."""
-    return str(data, _encoding(bytes(data[:64])))
-
-
-def _without_bad_comments(data: Piece, encoding: str, source: str) -> str:
-    """Bytes of some other encoding do no harm in a comment line. Anywhere else they would change the model."""
-    try:
-        return str(re.sub(rb"(?m)^[ \t]*#.*$", b"", bytes(data)) if encoding == "utf-8" else data, encoding)
-    except UnicodeDecodeError:
-        raise InputError(f"{source} is text, but not in UTF-8 or UTF-16. Save it as UTF-8.") from None
+    """Text in UTF-8, UTF-16 or UTF-32. A stray byte becomes a lone surrogate, which only a comment may hold."""
+    encoding = json.detect_encoding(bytes(data[:4]))
+    return str(data, encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 def _is_onnx(data: Piece) -> bool:
@@ -144,6 +114,8 @@ def parse_text(text: str, message_class: Any, source: str) -> Message:
         raise InputError(f"{source} is nested too deeply to be a model") from None
     except (text_format.ParseError, ValueError, OverflowError, DecodeError) as error:
         detail = printable(str(error))
+        if "surrogates not allowed" in detail:
+            raise InputError(f"{source} is text, but not in UTF-8 or UTF-16. Save it as UTF-8.") from None
         detail = detail if len(detail) < 300 else f"{detail[:150]} ... {detail[-150:]}"
         raise InputError(f"{source} is not a valid text {message_class.DESCRIPTOR.name}, at {detail}") from None
 
@@ -170,11 +142,6 @@ def binary_graph(data: Piece, source: str) -> Piece:
     return binary
 
 
-def beside(path: Path) -> Path:
-    """An unused name in the same folder, from which a rename to `path` is atomic."""
-    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
-
-
 def write(path: Path, pieces: Iterable[Piece]) -> None:
     """Write aside, then rename, so that `path` is either complete or as it was."""
     try:
@@ -184,14 +151,12 @@ def write(path: Path, pieces: Iterable[Piece]) -> None:
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        aside = beside(target)
-        try:
-            with aside.open("xb") as file:
+        replacing.clear_abandoned(target)
+        with replacing.temporary(target, is_folder=False) as aside:
+            with aside.open("wb") as file:
                 file.writelines(pieces)
-            if target.exists():
-                shutil.copymode(target, aside)
+            replacing.inherit(target, aside)
+            replacing.announce_swap()
             aside.replace(target)
-        finally:
-            aside.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

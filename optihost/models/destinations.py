@@ -1,11 +1,20 @@
 """What a destination's name says about the format to write."""
 
 import os
+import re
 from pathlib import Path
 
+from optihost.errors import InputError
 from optihost.formats.files import TEXT_SUFFIXES
+from optihost.formats.saved_folder import SAVED_FILES as SAVED_FILES
 
-SAVED_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_NEVER_WRITTEN = re.compile(r"(?i)\.(keras|h5|hdf5|zip|tar|tgz|gz|bz2|xz)$")
+
+
+def check_name(path: str | os.PathLike[str]) -> None:
+    """Refuse a name that promises a format which optihost does not write."""
+    if (match := _NEVER_WRITTEN.search(os.fspath(path))) and not os.path.isdir(path):
+        raise InputError(f"cannot write {path}: optihost writes no {match[0]} files. Name a folder or a .pb file.")
 
 
 def is_meta(path: str | os.PathLike[str]) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.formats import files, folders, protos, wire
+from optihost.formats import files, protos, saved_folder, wire
 from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
 from optihost.formats.checkpoint_writer import Revision
 from optihost.formats.tensors import Tensor
@@ -92,7 +92,7 @@ class MetaModel(Model):
 
     def _open_checkpoint(self, options: Options) -> None:
         if options.checkpoint and options.freeze:
-            self.checkpoint = Checkpoint.open(_prefix(options.checkpoint))
+            self.checkpoint = Checkpoint.open(options.checkpoint)
             self.original_bytes += self.checkpoint.size
 
     def _keep(self, leftovers: list[Leftovers]) -> None:
@@ -112,7 +112,9 @@ class SavedModel(MetaModel):
 
     def __init__(self, file: Path, custom_ops: Sequence[CustomOp], purpose: Options | None = None) -> None:
         self.folder, self.source = file.parent, str(file.parent)
-        self._contents = folders.listing(self.folder)
+        # A model that is read for no purpose is only looked at, so its links lead nothing into a result.
+        self._origin = saved_folder.Origin(self.folder, purpose is None or purpose.follow_links)
+        self._contents = dict(self._origin.contents)
         data = _binary(files.read(file), "SavedModel", str(file))
         try:
             self._header, metas = meta_graph.split(data, _META_GRAPHS_FIELD)
@@ -208,34 +210,8 @@ class SavedModel(MetaModel):
         folder, name = Path(path), destinations.SAVED_FILES[0]
         if folder.name in destinations.SAVED_FILES and not folder.is_dir():
             folder, name = folder.parent, folder.name
-        _check_replaceable(folder)
-        contents, inner = self._contents, folder.resolve()
-        if inner.is_relative_to(self.folder.resolve()):  # an earlier result inside the model is no part of it
-            prefix = f"{inner.relative_to(self.folder.resolve()).as_posix()}/"
-            contents = {each: content for each, content in contents.items() if not f"{each}/".startswith(prefix)}
-        pieces = self.pieces()
-        folders.write(
-            folder, contents | {name: as_text(pieces, "SavedModel") if destinations.is_text(name) else pieces}
-        )
-
-
-def _check_replaceable(folder: Path) -> None:
-    if not os.path.exists(folder):
-        return
-    if not folder.is_dir():
-        raise InputError(f"cannot write the folder {folder}: it is a file")
-    with _named(f"cannot write {folder}"):
-        if any(folder.iterdir()) and not any(_holds_saved_model(folder / name) for name in destinations.SAVED_FILES):
-            raise InputError("it is a folder that is not a SavedModel")
-
-
-def _holds_saved_model(file: Path) -> bool:
-    """People also call a frozen graph saved_model.pb, in a folder of other things."""
-    if not file.is_file():
-        return False
-    with file.open("rb") as opened:
-        head = opened.read(1 << 16)
-    return head.startswith((b"\x08", b"\x12")) or b"meta_graphs" in head
+        pieces = as_text(self.pieces(), "SavedModel") if destinations.is_text(name) else self.pieces()
+        saved_folder.write(folder, self._contents | {name: pieces}, self._origin)
 
 
 @contextmanager
@@ -262,12 +238,3 @@ def _read_meta(data: Piece, source: str, custom_ops: Sequence[CustomOp], purpose
             raise InputError("its meta graph has no graph")
         graph, skipped = skim(proto, graph, purpose) if purpose else (graph, Skipped())
         return MetaGraph(proto, Graph(graph, custom_ops), skipped)
-
-
-def _prefix(checkpoint: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """A folder stands for the one checkpoint in it."""
-    found = sorted(Path(checkpoint).glob("*.index")) if os.path.isdir(checkpoint) else [Path(checkpoint)]
-    if len(found) != 1:
-        names = ", ".join(str(path.with_suffix("")) for path in found) or "none"
-        raise InputError(f"--checkpoint takes one checkpoint's prefix. In the folder {checkpoint} there are: {names}")
-    return found[0]

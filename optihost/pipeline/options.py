@@ -51,6 +51,8 @@ class Options:
     """Keep only these signatures."""
     checkpoint: str | os.PathLike[str] | None = None
     """The checkpoint to freeze a .meta file with."""
+    follow_links: bool = False
+    """Copy what a link in a SavedModel's folder points to, even if that lies outside the folder."""
     as_graph: bool = False
     """Make a GraphDef of one signature. Saving to a .pb does that too, but cannot optimize for that signature alone."""
     verify: bool = False

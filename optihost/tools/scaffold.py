@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 
 from optihost.errors import InputError
-from optihost.formats import files
+from optihost.formats import files, replacing
 from optihost.pipeline import plugins
 
 _FILES = {
@@ -104,7 +104,7 @@ def create(name: str, parent: Path) -> tuple[Path, str]:
     if any(plugin.name == module for plugin in plugins.builtins()) or importlib.util.find_spec(module):
         raise InputError(f"an optimizer or a module is already named {module!r}. Try 'my_{module}'.")
     words = {"module": module, "project": module.replace("_", "-")}
-    aside = files.beside(folder)
+    aside = replacing.beside(folder)
     try:
         for path, content in _FILES.items():
             files.write(aside / Template(path).substitute(words), [Template(content).substitute(words).encode()])

@@ -15,7 +15,7 @@ _SHOWN = 60  # characters on each side of a fault
 
 
 @dataclass(frozen=True)
-class Call:
+class Transform:
     name: str
     text: str
     """The whole list that it is part of."""
@@ -26,18 +26,18 @@ class Call:
         return _error(self.text, self.start, problem)
 
 
-def parse(text: str) -> list[Call]:
+def parse(text: str) -> list[Transform]:
     """Raises InputError, with the place pointed at, for anything that is not a list of transforms."""
     reader, calls = _Reader(text), []
     while reader.skip_space() < len(text):
         start = reader.at
-        calls.append(call := Call(reader.take(_NAME, "a transform's name"), text, start))
+        calls.append(call := Transform(reader.take(_NAME, "a transform's name"), text, start))
         if reader.accept("("):
             _read_arguments(reader, call)
     return calls
 
 
-def _read_arguments(reader: "_Reader", call: Call) -> None:
+def _read_arguments(reader: "_Reader", call: Transform) -> None:
     opening = reader.at - 1
     while not reader.accept(")"):
         if reader.at == len(reader.text):

@@ -9,7 +9,7 @@ from typing import Any
 from optihost.errors import InputError, suggest
 from optihost.pipeline import settings
 from optihost.pipeline.plan import Catalog, Step
-from optihost.transform.grammar import Call
+from optihost.transform.grammar import Transform
 
 # The first optimizer of each takes the transform's arguments as its options.
 OPTIMIZERS: Mapping[str, tuple[str, ...]] = {
@@ -73,7 +73,7 @@ class _Folding:
     exclude_node: tuple[str, ...] = ()
 
 
-def stages(calls: Sequence[Call], catalog: Catalog, warn: Warn) -> list[list[Step]]:
+def stages(calls: Sequence[Transform], catalog: Catalog, warn: Warn) -> list[list[Step]]:
     """The steps of each transform. This checks every name and argument, and needs no graph."""
     last_respelling = next((call for call in reversed(calls) if call.name in RESPELLINGS), None)
     found = []

@@ -32,7 +32,12 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
 
     locations.check_destination(str(folder / "replay.sh"), may_be_folder=False)
     options = given(flags)
-    with locations.localize(source) as local, locations.localize(options.get("checkpoint")) as checkpoint:
+    with (
+        locations.fetch_model(source, Options._of(options)) as local,
+        locations.fetch_checkpoint(
+            options.get("checkpoint") or locations.implied_checkpoint(source, local)
+        ) as checkpoint,
+    ):
         bisection = Bisection(local, Options._of(options | {"checkpoint": checkpoint}))
         culprit = bisection.culprit() if bisection.final.failures else None
         for text in (culprit.verification if culprit else bisection.final).lines():

@@ -8,7 +8,7 @@ import click
 @click.option("--original", metavar="FILE", help="Also write the model as it was, to try other commands on.")
 def command(destination: str | None, original: str | None) -> None:
     """Optimize a small model that comes with optihost, and show what changed."""
-    from optihost import Graph, api
+    from optihost import Graph, api, locations
     from optihost.cli import display
 
     display.line("A small frozen Keras network with batch norm and attention, from `image` to `scores`:")
@@ -16,5 +16,5 @@ def command(destination: str | None, original: str | None) -> None:
     display.summary(result.report)
     for path, graph in ((original, Graph(api.demo_model())), (destination, result.graph)):
         if path:
-            graph.save(path)
+            locations.publish(graph.save, path)
             display.line(f"wrote {path}")

@@ -24,7 +24,9 @@ def command(old: str, new: str, limit: int, as_json: bool) -> None:
     from optihost.reporting.changes import compare
 
     with contextlib.ExitStack() as copies:
-        found = compare(*(model.read(copies.enter_context(locations.localize(source))).graph for source in (old, new)))
+        found = compare(
+            *(model.read(copies.enter_context(locations.fetch_model(source))).graph for source in (old, new))
+        )
     if as_json:
         print(json.dumps({"format": "optihost-diff", "version": FORMAT_VERSION, **dataclasses.asdict(found)}, indent=1))
         return

@@ -21,14 +21,14 @@ _SHOWN = 40
 def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None:
     """Show a model's signatures or its likely inputs and outputs, and its ops, parameters and functions."""
     from optihost.graph import text
-    from optihost.locations import localize
+    from optihost.locations import fetch_model
     from optihost.models import model as models
     from optihost.models.saved import MetaModel
     from optihost.pipeline.options import Options
 
     if as_json and as_text:
         raise click.UsageError("--json and --text cannot be combined")
-    with localize(source) as local:
+    with fetch_model(source) as local:
         model = models.read(local)
     metas = [] if not isinstance(model, MetaModel) else model.parts
     if tags is not None:

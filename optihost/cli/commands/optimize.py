@@ -1,17 +1,23 @@
 """`optihost optimize`."""
 
+import contextlib
+import os
+import re
+import sys
 from typing import Any
 
 import click
 
+from optihost.cli import may_go_unheard, stop_heeding_signals
 from optihost.cli.flags import given, pipeline_flags
+from optihost.errors import InputError
 
 
 @click.command("optimize")
 @click.argument("sources", metavar="IN...", nargs=-1, required=True)
 @click.option(
     "-o", "--output", "destination", required=True, metavar="OUT",
-    help="Its suffix picks the format. With several models, a folder for them.",
+    help="Its suffix picks the format, and - is standard output. With several models, a folder for them.",
 )  # fmt: skip
 @pipeline_flags
 @click.option("--report", metavar="FILE", help="Write what each pass did, as JSON or as an .html page.")
@@ -25,16 +31,35 @@ def command(
     IN and OUT are paths or URLs. Several models go into the folder OUT, each under its own name. One that fails does
     not stop the others.
     """
-    from optihost.cli import batch, display
+    from optihost import locations
+    from optihost.cli import display
     from optihost.cli.job import Job
 
+    destination, report = os.path.expanduser(destination), report and os.path.expanduser(report)
     if len(sources) > 1:
+        from optihost.cli import batch
+
+        _check_commas(sources, flags)
         status = batch.run(batch.plan(sources, destination, report, given(flags)), jobs, quiet)
         click.get_current_context().exit(status)
-    job = Job(sources[0], destination, report, given(flags))
+    job = Job(os.path.expanduser(sources[0]), destination, report, given(flags))
     job.check()
-    with display.progress() as observers:
-        record = job.run(observers)
-    if not quiet:
-        display.summary(record)
-        display.line(f"wrote {destination}")
+    is_streamed = locations.is_stdout(destination) or locations.is_stdout(report)
+    with locations.reserve_stdout() if is_streamed else contextlib.nullcontext():
+        with display.progress() as observers:
+            record = job.run(observers, stop_heeding_signals)
+        if not quiet:
+            with may_go_unheard(sys.stdout):
+                display.summary(record)
+                display.line(f"wrote {destination}")
+
+
+def _check_commas(sources: tuple[str, ...], flags: dict[str, Any]) -> None:
+    """The shell splits `--outputs a, b` at the space, which makes `b` a second model."""
+    lists = [text for value in flags.values() if isinstance(value, tuple) for text in value]
+    strays = [each for each in sources if re.fullmatch(r",.*|.*,|[-\d,?]+", each) and not os.path.exists(each)]
+    if broken := [text for text in lists if text.endswith(",")] + strays:
+        raise InputError(
+            f"a list is split by a space at {broken[0]!r}, so its other part would be read as a model. "
+            "Write it without spaces, as in --outputs a,b."
+        )

@@ -1,7 +1,5 @@
 """`optihost optimize_for_inference`."""
 
-import os
-
 import click
 
 from optihost.cli.commands.transform import finish, old_flag, old_switch
@@ -45,5 +43,5 @@ def command(
     from optihost.transform.inference import prepare
 
     pins = placeholder_to_const_names.split(",")
-    job = prepare(os.path.expanduser(input), input_names, output_names, placeholder_type_enum, toco_compatible, pins)
+    job = prepare(input, input_names, output_names, placeholder_type_enum, toco_compatible, pins)
     finish(job, output, not frozen_graph, quiet)

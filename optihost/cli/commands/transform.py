@@ -1,10 +1,13 @@
 """`optihost transform`."""
 
-import os
+import contextlib
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from optihost.cli import may_go_unheard, stop_heeding_signals
 
 if TYPE_CHECKING:
     from optihost.transform.job import Job
@@ -25,11 +28,15 @@ def old_switch(name: str, default: bool, text: str) -> Callable[[F], F]:
 def finish(job: "Job", destination: str, as_text: bool, quiet: bool) -> None:
     from optihost import locations
     from optihost.cli import display
+    from optihost.formats import replacing
 
-    locations.publish(lambda path: job.save(path, as_text), os.path.expanduser(destination))
-    if not quiet:
-        display.summary(job.report())
-        display.line(f"wrote {destination}")
+    with locations.reserve_stdout() if locations.is_stdout(destination) else contextlib.nullcontext():
+        with replacing.before_swap(stop_heeding_signals):
+            locations.publish(lambda path: job.save(path, as_text), destination)
+        if not quiet:
+            with may_go_unheard(sys.stdout):
+                display.summary(job.report())
+                display.line(f"wrote {destination}")
 
 
 @click.command("transform")
@@ -48,4 +55,4 @@ def command(
 
     if not transforms.strip():
         raise click.UsageError("--transforms must name at least one transform")
-    finish(transform(os.path.expanduser(in_graph), inputs, outputs, transforms), out_graph, output_as_text, quiet)
+    finish(transform(in_graph, inputs, outputs, transforms), out_graph, output_as_text, quiet)

@@ -7,15 +7,17 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from saved_folders import model_files
 
 import optihost
 from optihost import InputError, api, locations
 from optihost.cli import cli
+from optihost.locations import downloads, uploads, urls
 
 s3fs = pytest.importorskip("s3fs")
 moto_server = pytest.importorskip("moto.server")
 
-OLD = {"saved_model.pb": b"\x08\x01old", "variables/variables.index": b"old index", "assets/stale.txt": b"stale"}
+OLD = model_files("Sin", ["stale.txt"]) | {"variables/variables.index": b"old index"}
 NEW = {"saved_model.pb": b"\x08\x01new", "variables/variables.index": b"new index", "assets/fresh.txt": b"fresh"}
 _buckets = itertools.count()
 
@@ -100,7 +102,7 @@ def test_a_real_saved_model_goes_from_bucket_to_bucket(s3, bucket, tmp_path):
 
 
 def test_a_large_file_is_read_in_blocks(s3, bucket, monkeypatch):
-    monkeypatch.setattr(locations, "_BLOCK", 2**16)
+    monkeypatch.setattr(downloads, "_BLOCK", 2**16)
     put(s3, bucket, {"big.pb": (data := os.urandom(5 * 2**16 + 3))})
     with locations.localize(f"s3://{bucket}/big.pb") as path:
         assert Path(path).read_bytes() == data
@@ -121,6 +123,28 @@ def test_a_saved_model_is_replaced_whole(s3, bucket, name):
     assert held(s3, bucket) == {f"model/{name}": data for name, data in NEW.items()}
 
 
+def test_other_files_at_the_url_stay(s3, bucket):
+    mine = {"train.py": b"mine", "assets/labels.txt": b"mine", "original/saved_model.pb": b"mine"}
+    put(s3, f"{bucket}/model", OLD | mine)
+    locations.publish(save_new, f"s3://{bucket}/model")
+    assert held(s3, f"{bucket}/model") == NEW | mine
+
+
+def test_what_a_killed_upload_left_goes_once_it_is_old(s3, bucket, monkeypatch):
+    put(s3, bucket, {"model.0123abcd.tmp.new0": b"", "model.mine.tmp": b""})
+    for age, left in ((3600, {"model.0123abcd.tmp.new0"}), (-3600, set())):
+        monkeypatch.setattr(uploads, "_ABANDONED_AFTER", age)
+        locations.publish(save_new, f"s3://{bucket}/model")
+        assert {name for name in held(s3, bucket) if "tmp" in name} == left | {"model.mine.tmp"}
+
+
+def test_only_the_newest_version_is_downloaded(s3, bucket):
+    put(s3, f"{bucket}/model/9", OLD)
+    put(s3, f"{bucket}/model/10", NEW)
+    with locations.fetch_model(f"s3://{bucket}/model") as path:
+        assert on_disk(Path(path).parent) == {f"10/{name}": data for name, data in NEW.items()}
+
+
 @pytest.mark.parametrize("contents", [{"notes.txt": b"mine"}, {"notes.txt": b"mine", "saved_model.pb": b"\x0a\x00"}])
 def test_any_other_folder_is_never_replaced(s3, bucket, contents):
     put(s3, f"{bucket}/model", contents)
@@ -132,7 +156,7 @@ def test_any_other_folder_is_never_replaced(s3, bucket, contents):
 @pytest.mark.parametrize(("method", "call"), [("put_file", 2), ("cp_file", 1), ("cp_file", 3), ("cp_file", 4)])
 def test_a_failed_upload_leaves_the_old_model(s3, bucket, monkeypatch, method, call):
     put(s3, f"{bucket}/model", OLD)
-    store, calls = locations._connect(f"s3://{bucket}")[0], itertools.count()
+    store, calls = urls.connect(f"s3://{bucket}")[0], itertools.count()
     real = getattr(store, method)
 
     def flaky(*arguments):
