@@ -51,6 +51,8 @@ class _Freezer:
         self.meta, self.graph, self.checkpoint, self.options = meta, meta.graph, checkpoint, options
         if not (options.outputs or meta.signatures or meta.objects.nodes):
             raise InputError("this model has no signature, so name the tensors to freeze it for with --outputs")
+        if options.weights == "checkpoint":
+            _drop_idle_initializers(meta)
         served = meta.served(options)
         for role, names in (("input", served.inputs), ("output", served.outputs), ("preserved node", served.preserve)):
             for name in names:
@@ -269,6 +271,14 @@ def _before_feeds(reach: Reach, feeds: list[Node]) -> Array:
             needed[node.row] = True
             pending += [] if node in stops else [*(value.node for value in node.inputs), *node.control_inputs]
     return needed
+
+
+def _drop_idle_initializers(meta: MetaGraph) -> None:
+    """A loader has the whole graph optimized for each op that it runs, even for one that does nothing."""
+    names = meta.present(meta.initializers())
+    if all(node.op == "NoOp" and not node.control_inputs for node in (meta.graph[split_name(n)[0]] for n in names)):
+        meta.proto.signature_def.pop(signatures.INIT_KEY, None)
+        collections.keep(meta.proto, lambda key, _: key not in collections.INITIALIZERS)
 
 
 def _forget_gradients(graph: Graph, offered: Collection[str]) -> None:
