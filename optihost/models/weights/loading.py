@@ -45,6 +45,10 @@ def add_objects(meta: MetaGraph, weights: Sequence[Weight]) -> dict[Weight, int]
     if holder == len(nodes):
         nodes.add(user_object=objects.PLAIN_OBJECT)
         nodes[0].children.add(node_id=holder, local_name=_HOLDER)
+    # A function refers to its variables only weakly, and may outlive the model that `tf.saved_model.load` gave.
+    for node in nodes:
+        if objects.functions_of(node) and all(child.node_id != holder for child in node.children):
+            node.children.add(node_id=holder, local_name=_HOLDER)
     for weight in weights:
         ids[weight] = len(nodes)
         nodes[holder].children.add(node_id=len(nodes), local_name=str(weight.number))

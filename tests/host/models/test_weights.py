@@ -1,5 +1,7 @@
 """--target serving and --weights checkpoint, through both of TensorFlow's loaders."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -61,6 +63,13 @@ def test_a_shared_weight_is_folded_and_stored_once(shared):
     tf.saved_model.save(loaded, out.parent / "resaved", dict(loaded.signatures))
     assert_alike(shared, out.parent / "resaved", ("b", X))
     assert contents(for_serving(out, "again")) == contents(out)
+
+
+def test_a_function_outlives_the_loaded_model(shared):
+    out = for_serving(shared)
+    method, signature = tf.saved_model.load(out).b, tf.saved_model.load(out).signatures["b"]
+    gc.collect()
+    np.testing.assert_array_equal(method(X["x"]), signature(x=X["x"])["output_0"])
 
 
 def test_serving_is_short_for_three_options_and_plugins_see_tensorflow(shared):
