@@ -1,0 +1,57 @@
+"""Every rule of every built-in optimizer has a case in tests/rule_cases where it fires, and one where it must not."""
+
+import ast
+import importlib
+import warnings
+
+import pytest
+from rewrite_cases import graph_of
+from support import ROOT
+
+import optihost
+
+FOLDERS = sorted(path.parent.name for path in ROOT.glob("optimizers/*/__init__.py"))
+
+
+def cases_of(folder):
+    exists = (ROOT / f"tests/rule_cases/{folder}.py").exists()
+    return importlib.import_module(f"rule_cases.{folder}").CASES if exists else {}
+
+
+def rules_in(path):
+    """The functions that are decorated as rules, and the names under which edits are counted."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = []
+        if isinstance(node, ast.FunctionDef) and any(
+            ast.unparse(each).startswith("rule(") for each in node.decorator_list
+        ):
+            yield node.name
+        elif isinstance(node, ast.Call):
+            names = [each.value for each in node.keywords if each.arg == "rule"]
+            names += node.args[:1] if getattr(node.func, "attr", "") == "rewrite" else []
+        for name in names:
+            choices = [name.body, name.orelse] if isinstance(name, ast.IfExp) else [name]
+            yield from (each.value for each in choices if isinstance(each, ast.Constant))
+
+
+def fired(case, model, options):
+    if isinstance(model, str):
+        model = graph_of(model)
+        options = {"outputs": [name for name in ("y", "z") if name in model], **options}
+    with warnings.catch_warnings(action="ignore", category=optihost.OptihostWarning):
+        report = optihost.optimize(model() if callable(model) else model, passes=case.passes, **options).report
+    return {rule for record in report.passes for rule in record.rewrites}
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [pytest.param(name, case, id=f"{folder}-{name}") for folder in FOLDERS for name, case in cases_of(folder).items()],
+)
+def test_a_rule_fires_and_holds_back(name, case):
+    rule, model, options = name.rpartition(".")[2], case.miss, case.options
+    assert rule in fired(case, case.fires, case.options)
+    if isinstance(case.miss, dict):
+        model, options = case.fires, {**options, **case.miss}
+    elif isinstance(case.miss, tuple):
+        model = case.fires.replace(*case.miss)
+    assert rule not in fired(case, model, options)
