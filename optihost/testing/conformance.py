@@ -94,7 +94,7 @@ class _Checker:
             reference = Reference(example, self._verifying(plain, self._values), timed=False)
             if not reference.compare(example).checked:
                 raise InputError("no output of the example can be compared, as happens when all of them are random")
-            call = next(iter(reference.baselines.values())).calls[0]
+            call = next(iter(reference.baselines.values())).requests[0]
             self._values = {call.endpoint.inputs[key]: value for key, value in call.values.items()}
         fault = self._fault(plain)
         if not fault and (optimized := self._optimize(plain)).to_proto() == example.to_proto():

@@ -24,6 +24,7 @@ from optihost.pipeline import plugins
 from optihost.pipeline.options import Options
 from optihost.tools.bisect import Bisection, Culprit
 from optihost.tools.bisect_cutting import Cut, changed_nodes, find, record, twin
+from optihost.verification.inputs.supplied import LENGTHS
 from optihost.verification.reference import Reference
 from optihost.verification.results import TOLERANCES, difference
 
@@ -166,8 +167,10 @@ def _flags(options: dict[str, Any]) -> Iterator[Any]:
 
 def _npz(values: Mapping[str, Array]) -> bytes:
     buffer = io.BytesIO()
+    texts = {name: array for name, array in values.items() if array.dtype == object}
+    lengths = {name + LENGTHS: np.vectorize(len, [np.int64])(array) for name, array in texts.items()}
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, array in values.items():
+        for name, array in {**values, **lengths}.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(bytes) if array.dtype == object else array, allow_pickle=False)
     return buffer.getvalue()

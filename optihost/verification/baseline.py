@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,8 @@ from optihost.runtimes.tensorflow import loaders, runtime
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart, endpoints
 from optihost.runtimes.tensorflow.loaders import OBJECTS, SESSION
 from optihost.runtimes.tensorflow.subjects import Subject
-from optihost.verification import converted
+from optihost.verification import converted, tables
+from optihost.verification.inputs.supplied import Supplied
 from optihost.verification.requests import Chooser, Request
 from optihost.verification.results import TOLERANCES, Latency, OutputCheck, Verification, difference, is_inexact
 
@@ -40,7 +41,7 @@ class Baseline:
         original: Subject,
         other: Subject | None,
         options: Options,
-        supplied: Mapping[str, Any],
+        supplied: Supplied,
         *,
         may_be_pinned: bool = False,
         timed: bool = True,
@@ -54,7 +55,7 @@ class Baseline:
             original.drop_shape_hints()
             self._has_stale_hints = True
             _ = original.graph
-        self._endpoints = endpoints(original, other, options, list(supplied))
+        self._endpoints = endpoints(original, other, options, list(supplied.names))
         narrower = other if other and may_be_pinned and not self._refusal(other) else None
         chooser = Chooser(original, options, supplied, narrower)
         chooser.check_names(self._endpoints)
@@ -66,8 +67,15 @@ class Baseline:
             except Refusal as refusal:
                 self.refusals.append((endpoint, refusal))
         # Round by round, so that each signature sees what the others have done to the state.
-        self.calls = [calls[turn] for turn in range(3) for calls in chosen if turn < len(calls)]
+        self.requests = [
+            calls[turn] for turn in range(max(map(len, chosen), default=0)) for calls in chosen if turn < len(calls)
+        ]
         self._notes = chooser.notes
+        for lookup in tables.never_hit(original, [(each.endpoint, each.values) for each in self.requests]):
+            self._notes.append(
+                f"The table of {lookup.name} was never hit, so its content was not compared. "
+                "Give keys that it holds with --verify-inputs."
+            )
         self._expected: dict[str, _Trial] = {}
         self._random: set[tuple[str | None, str, str]] = set()
         self._is_probed = False
@@ -105,13 +113,13 @@ class Baseline:
 
     def compare_converted(self, program: Program) -> Verification:
         trial, call = _Trial(), converted.caller(program)
-        for each in self.calls:
+        for each in self.requests:
             try:
                 trial.results.append(call(each.endpoint, each.values))
             except Refusal as refusal:
                 trial.results.append(refusal)
         if self._timed:
-            firsts = {each.endpoint.signature: each for each in reversed(self.calls)}
+            firsts = {each.endpoint.signature: each for each in reversed(self.requests)}
             trial.seconds = {key: loaders.latency(call, each.endpoint, each.values) for key, each in firsts.items()}
         verification = Verification(notes=list(self._notes))
         self._judge(SESSION, trial, verification, program.runtime)
@@ -144,9 +152,9 @@ class Baseline:
         if self._refusal(other):
             return
         other.survey.is_harmless = True  # its caller has made it write files on purpose
-        own = {call.endpoint.signature: counterpart(call.endpoint, other) for call in self.calls}
+        own = {call.endpoint.signature: counterpart(call.endpoint, other) for call in self.requests}
         with contextlib.suppress(Refusal), loaders.start(SESSION, other, list(own.values())) as call:
-            for each in self.calls:
+            for each in self.requests:
                 with contextlib.suppress(Refusal):
                     call(own[each.endpoint.signature], each.values)
                 yield
@@ -161,8 +169,8 @@ class Baseline:
         return None
 
     def _loaders(self, other: Subject, notes: list[str]) -> list[str]:
-        if not (self.original.folder and other.folder and any(call.endpoint.signature for call in self.calls)):
-            return [SESSION] if self.calls else []
+        if not (self.original.folder and other.folder and any(call.endpoint.signature for call in self.requests)):
+            return [SESSION] if self.requests else []
         if not runtime.tensorflow().executing_eagerly():
             notes.append(f"Eager execution is off, so {OBJECTS} was not compared")
             return [SESSION]
@@ -174,21 +182,21 @@ class Baseline:
 
     def _run(self, loader: str, subject: Subject, timed: bool) -> _Trial:
         trial = _Trial()
-        own = {c.endpoint.signature: c.endpoint for c in self.calls}
+        own = {c.endpoint.signature: c.endpoint for c in self.requests}
         if subject is not self.original:
             own = {signature: counterpart(endpoint, subject) for signature, endpoint in own.items()}
         with contextlib.ExitStack() as stack:
             try:
                 call = stack.enter_context(loaders.start(loader, subject, list(own.values())))
             except Refusal as refusal:
-                return _Trial([refusal] * len(self.calls))
-            for each in self.calls:
+                return _Trial([refusal] * len(self.requests))
+            for each in self.requests:
                 endpoint = own[each.endpoint.signature]
                 try:
                     trial.results.append(call(endpoint, each.values) if endpoint.outputs else {})
                 except Refusal as refusal:
                     trial.results.append(refusal)
-            for each, result in zip(self.calls, trial.results, strict=True):
+            for each, result in zip(self.requests, trial.results, strict=True):
                 signature = each.endpoint.signature
                 if timed and signature not in trial.seconds and result and not isinstance(result, Refusal):
                     trial.seconds[signature] = loaders.latency(call, own[signature], each.values)
@@ -202,12 +210,12 @@ class Baseline:
     def _find_random(self, repeats: int) -> None:
         """Run the original again from new sessions, and mark the outputs that it does not reproduce."""
         self._is_probed, first, started = True, self._expect(SESSION), time.monotonic()
-        everything = {(c.endpoint.signature, c.variant, key) for c in self.calls for key in c.endpoint.outputs}
+        everything = {(c.endpoint.signature, c.variant, key) for c in self.requests for key in c.endpoint.outputs}
         for repeat in range(repeats):
             if self._random == everything or (repeat > 1 and time.monotonic() - started > _REPEAT_SECONDS):
                 return
             again = self._run(SESSION, self.original, False)
-            for call, want, got in zip(self.calls, first.results, again.results, strict=True):
+            for call, want, got in zip(self.requests, first.results, again.results, strict=True):
                 for key in call.endpoint.outputs if isinstance(want, dict) else ():
                     assert isinstance(want, dict)
                     # Threads may add in another order from run to run, which is not what random means.
@@ -228,7 +236,7 @@ class Baseline:
     def _checks(self, loader: str, trial: _Trial, label: str) -> Iterator[OutputCheck]:
         """For each output, the worst of its calls."""
         found: dict[tuple[str | None, str, str], list[OutputCheck]] = {}
-        for call, want, got in zip(self.calls, self._expect(loader).results, trial.results, strict=True):
+        for call, want, got in zip(self.requests, self._expect(loader).results, trial.results, strict=True):
             for key in call.endpoint.outputs if loader == SESSION or call.endpoint.signature else ():
                 check = self._check(call, key, want, got, self._where(call.endpoint.signature, label, call.variant))
                 found.setdefault((call.endpoint.signature, call.variant, key), []).append(check)

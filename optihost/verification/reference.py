@@ -69,7 +69,7 @@ class Reference:
                 total.latencies += part.latencies
                 total.notes += part.notes
         total.notes += self._custom_ops.notes
-        if refusals and not total.failures and not any(baseline.calls for baseline in self.baselines.values()):
+        if refusals and not total.failures and not any(baseline.requests for baseline in self.baselines.values()):
             raise cannot_run(refusals[0])
         return total
 
@@ -98,7 +98,7 @@ class Reference:
             baseline = Baseline(original, None, options, self._supplied, **self._flags)
         except Refusal as refusal:
             raise cannot_run(Refusal(str(refusal), False)) from None
-        if baseline.refusals and not baseline.calls:
+        if baseline.refusals and not baseline.requests:
             raise cannot_run(baseline.refusals[0][1])
         return baseline.compare_converted(program)
 

@@ -1,7 +1,12 @@
 """Finds inputs that the original model accepts, for each of its endpoints."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +14,7 @@ import numpy as np
 
 from optihost.errors import InputError
 from optihost.formats.dtypes import DType
+from optihost.graph.handles import Value
 from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Options
 from optihost.runtimes import Arrays, Refusal
@@ -16,98 +22,186 @@ from optihost.runtimes.tensorflow import loaders
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart
 from optihost.runtimes.tensorflow.loaders import Caller
 from optihost.runtimes.tensorflow.subjects import Subject
-from optihost.verification import inputs, sparse
-from optihost.verification.examples import example_for
-from optihost.verification.inputs import Spec
+from optihost.verification import tables
+from optihost.verification.inputs import drawing, sparse
+from optihost.verification.inputs.demands import DEMANDING_OPS, PARSERS, Demand, Tracer
+from optihost.verification.inputs.drawing import Spec
+from optihost.verification.inputs.elements import Style, keys_needed
+from optihost.verification.inputs.supplied import Records, Supplied
 from optihost.verification.results import is_inexact
+
+_MAX_BATCHES = 16
+_SWEEP_KEYS, _SWEEP_ELEMENTS, _SWEEP_CALLS, _SWEEP_SECONDS = 4096, 2**20, 64, 4
+"""The limits on the extra calls that go through a model's vocabularies."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """One call of a model."""
+
     endpoint: Endpoint
     values: Arrays
     variant: str = ""
-    """What sets it apart from the endpoint's ordinary calls. Each variant gets a verdict of its own."""
+    """What sets it apart from the endpoint's ordinary requests. Each variant gets a verdict of its own."""
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How to draw the inputs that have no value yet."""
+
+    specs: list[Spec]
+    wholes: list[sparse.Sparse | sparse.Ragged]
+    style: Style
+
+    def draw(self, turn: int) -> Arrays:
+        values = {spec.key: drawing.draw(spec, self.style, turn) for spec in self.specs}
+        return values | {key: array for whole in self.wholes for key, array in whole.draw(self.style, turn).items()}
 
 
 class Chooser:
-    def __init__(self, original: Subject, options: Options, supplied: Mapping[str, Any], narrower: Subject | None):
+    def __init__(self, original: Subject, options: Options, supplied: Supplied, narrower: Subject | None = None):
         """`narrower` is a model whose inputs may have been pinned to shapes that `options` do not give."""
         self._original, self._options, self._supplied, self._narrower = original, options, supplied, narrower
         self.notes: list[str] = []
 
     def check_names(self, endpoints: Sequence[Endpoint]) -> None:
-        for name in self._supplied:
+        known = ", ".join(dict.fromkeys(key for endpoint in endpoints for key in endpoint.inputs))
+        for name in self._supplied.names:
             if not any(endpoint.key_for(name) for endpoint in endpoints):
-                known = ", ".join(dict.fromkeys(key for endpoint in endpoints for key in endpoint.inputs))
                 raise InputError(f"a value was supplied for {name!r}, which is not an input. The inputs are: {known}")
+        if isinstance(self._supplied, Records) and not any(map(self._takes_records, endpoints)):
+            raise InputError(
+                "the records fit no input: a model needs one string input, or inputs that are named like their "
+                f"features. The inputs are: {known}"
+            )
+
+    def _takes_records(self, endpoint: Endpoint) -> bool:
+        return bool(self._supplied.keys(self.specs(endpoint), endpoint.key_for))
 
     def choose(self, endpoint: Endpoint) -> list[Request]:
-        """Two calls, so that state is carried over, and a third with any flags on. Raises Refusal if none runs."""
-        specs = {key: self._spec(endpoint, key) for key in endpoint.inputs}
-        fixed: Arrays = {}
-        for given, read in ((self._supplied, inputs.supplied_value), (self._options.input_values, inputs.pinned_value)):
-            fixed |= {key: read(specs[key], value) for name, value in given.items() if (key := endpoint.key_for(name))}
-        drawn = [spec for key, spec in specs.items() if key not in fixed]
-        if drawn and self._supplied:
-            self.notes.append(f"Not supplied, so drawn from a seed: {', '.join(spec.key for spec in drawn)}")
+        """At least two requests, so that state is carried over, and one with any flags on. Raises Refusal if none runs."""
         with loaders.start(loaders.SESSION, self._original, [endpoint]) as call:
-            pair = self._first_accepted(call, endpoint, drawn, fixed)
-            calls = [Request(endpoint, values) for values in pair]
-            if flags := [spec.key for spec in drawn if spec.is_flag and not pair[0][spec.key].shape]:
-                flipped = Request(endpoint, pair[0] | dict.fromkeys(flags, np.array(True)), f"{', '.join(flags)} true")
+            specs = self.specs(endpoint, call)
+            batches = list(itertools.islice(self.given(endpoint, specs), _MAX_BATCHES + 1)) or [{}]
+            if len(batches) > _MAX_BATCHES:
+                self.notes.append(f"Only the first {_MAX_BATCHES} batches of the supplied inputs were used")
+            drawn = [spec for key, spec in specs.items() if key not in batches[0]]
+            if drawn and self._options.verify_inputs:
+                self.notes.append(f"Not supplied, so drawn from a seed: {', '.join(spec.key for spec in drawn)}")
+            recipe = self._first_accepted(call, endpoint, specs, batches[0])
+            given = batches * 2 if len(batches) == 1 else batches[:_MAX_BATCHES]
+            requests = [Request(endpoint, batch | recipe.draw(turn)) for turn, batch in enumerate(given)]
+            if flags := [spec.key for spec in drawn if spec.is_flag and not requests[0].values[spec.key].shape]:
+                values = requests[0].values | dict.fromkeys(flags, np.array(True))
+                flipped = Request(endpoint, values, f"{', '.join(flags)} true")
                 try:
                     call(endpoint, flipped.values)
-                    calls.append(flipped)
+                    requests.append(flipped)
                 except Refusal:
                     self.notes.append(f"The original does not run with {flipped.variant}, so that was not compared")
-        return calls
+            with contextlib.suppress(Refusal):
+                requests += self._sweep(call, requests[0], recipe)
+        return requests
 
-    def _first_accepted(self, call: Caller, endpoint: Endpoint, drawn: list[Spec], fixed: Arrays) -> list[Arrays]:
+    def given(self, endpoint: Endpoint, specs: dict[str, Spec], rows: int | None = None) -> Iterator[Arrays]:
+        """The supplied values, batch by batch, each with the pinned ones."""
+        named = ((endpoint.key_for(name), value) for name, value in self._options.input_values.items())
+        pinned = {key: drawing.pinned_value(specs[key], value) for key, value in named if key}
+        if not self._supplied.keys(specs, endpoint.key_for):
+            return iter([pinned])
+        return (batch | pinned for batch in self._supplied.batches(specs, endpoint.key_for, rows))
+
+    def _first_accepted(self, call: Caller, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> _Recipe:
         """Outputs that are all numbers tell most, so a style that gives NaN or infinity is only the fallback."""
-        has_strings = any(spec.dtype is DType.string for spec in drawn)
-        example = example_for(endpoint.reach(self._original).nodes) if has_strings else b""
-        accepted: list[list[Arrays]] = []
+        accepted: list[_Recipe] = []
         refusals: list[Refusal] = []
-        meta, by_key = self._original.meta, {spec.key: spec for spec in drawn}
-        wholes = [] if endpoint.signature is None else list(sparse.find(meta, endpoint.signature, by_key))
-        # Plain inputs may only look like the parts of a composite, so they are tried apart too.
-        tries = [(style, joined) for joined in ([wholes, []] if wholes else [wholes]) for style in inputs.STYLES]
-        for style, joined in tries if drawn else tries[:1]:
+        for recipe in self._recipes(endpoint, specs, fixed):
             try:
-                pair = [fixed | {spec.key: inputs.draw(spec, style, n, example) for spec in drawn} for n in range(2)]
-                for whole in joined:
-                    pair = [values | whole.draw(style, n, example) for n, values in enumerate(pair)]
-                results = [array for values in pair for array in call(endpoint, values).values()]
+                results = [array for turn in range(2) for array in call(endpoint, fixed | recipe.draw(turn)).values()]
             except Refusal as refusal:
                 refusals.append(refusal)
                 if not refusal.depends_on_inputs:
                     break
                 continue
             if all(np.isfinite(array).all() for array in results if is_inexact(array)):
-                return pair
-            accepted.append(pair)
+                return recipe
+            accepted.append(recipe)
             if len(accepted) == 2:
                 break
         if not accepted:
             raise refusals[0]
         return accepted[0]
 
+    def _recipes(self, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> Iterator[_Recipe]:
+        drawn = {key: spec for key, spec in specs.items() if key not in fixed}
+        styles = drawing.STYLES if drawn else drawing.STYLES[:1]
+        rows = [len(array) for key, array in fixed.items() if (specs[key].shape or (0,))[0] is None]
+        if rows and drawn:  # the batch that was supplied is likely to be that of the other inputs too
+            styles = (*(dataclasses.replace(style, batches=(rows[0], rows[0])) for style in styles[:2]), *styles)
+        wholes = [] if endpoint.signature is None else list(sparse.find(self._original.meta, endpoint.signature, drawn))
+        # Plain inputs may only look like the parts of a sparse tensor, so they are tried apart too.
+        for joined, style in itertools.product([wholes, []] if wholes else [wholes], styles):
+            is_guess = style.strings == "examples"
+            each = [self._as_examples(endpoint, spec) if is_guess else spec for spec in drawn.values()]
+            yield _Recipe(each, joined, style)
+
+    def _as_examples(self, endpoint: Endpoint, spec: Spec) -> Spec:
+        """A string input may reach a parser by a way that cannot be followed, such as a dataset."""
+        if spec.dtype is not DType.string or spec.demand != Demand():
+            return spec
+        parsers = self._original.reached(endpoint.reach(self._original), *PARSERS)
+        return dataclasses.replace(spec, demand=Tracer(lambda table: ()).features(parsers)) if parsers else spec
+
+    def _sweep(self, call: Caller, first: Request, recipe: _Recipe) -> Iterator[Request]:
+        """More requests, large ones where the batch is open, so that a table that is wrong in a few keys shows."""
+        counts = {spec.key: min(spec.demand.key_count, _SWEEP_KEYS) for spec in recipe.specs}
+        calls = max((keys_needed(count) / max(first.values[key].size, 1) for key, count in counts.items()), default=0)
+        if calls <= 1:
+            return
+        started = time.process_time()
+        call(first.endpoint, first.values)
+        affordable = 2 ** math.floor(math.log2(_SWEEP_SECONDS / max(time.process_time() - started, 1e-4)))
+        calls = min(calls, affordable, _SWEEP_ELEMENTS / sum(array.size for array in first.values.values()))
+        rows = recipe.style.batches[0] * max(math.ceil(calls), 1)
+        wide = first.values | dataclasses.replace(
+            recipe, style=dataclasses.replace(recipe.style, batches=(rows, rows))
+        ).draw(0)
+        if any(wide[key].size > first.values[key].size for key, count in counts.items() if count):
+            with contextlib.suppress(Refusal):
+                call(first.endpoint, wide)
+                yield Request(first.endpoint, wide)
+                return
+        for turn in range(2, min(2 + math.ceil(calls), _SWEEP_CALLS)):
+            call(first.endpoint, values := first.values | recipe.draw(2 * turn))
+            yield Request(first.endpoint, values)
+
+    def specs(self, endpoint: Endpoint, call: Caller | None = None) -> dict[str, Spec]:
+        """What each input must be like. Only with a running model to `call` does that include its tables' keys."""
+        original = self._original
+        specs = {key: self._spec(endpoint, key) for key in endpoint.inputs}
+        if DEMANDING_OPS.isdisjoint(endpoint.reach(original).ops) or original.index is None:
+            return specs
+        tracer = Tracer(functools.cache(lambda table: tables.keys(original, call, endpoint, table) if call else ()))
+        for key, tensor in endpoint.inputs.items():
+            name, port = split_name(tensor)
+            specs[key] = dataclasses.replace(specs[key], demand=tracer.demand(Value(original.index[name], port or 0)))
+        return specs
+
     def _spec(self, endpoint: Endpoint, key: str) -> Spec:
         tensor = _tensor(self._original, endpoint.inputs[key])
-        spec = Spec(key, DType.of(tensor.dtype.as_datatype_enum), inputs.dims_of(tensor))
+        spec = Spec(key, DType.of(tensor.dtype.as_datatype_enum), drawing.dims_of(tensor))
         for name, dims in self._options.input_shapes.items():
             spec = spec.narrowed(dims) if endpoint.key_for(name) == key else spec
-        if any(endpoint.key_for(name) == key for name in (*self._supplied, *self._options.input_values)):
+        if any(endpoint.key_for(name) == key for name in (*self._supplied.names, *self._options.input_values)):
             return spec
-        if self._narrower and (twin := counterpart(endpoint, self._narrower).inputs.get(key)):
-            declared, spec = spec, spec.narrowed(inputs.dims_of(_tensor(self._narrower, twin)))
+        if self._narrower and (same := counterpart(endpoint, self._narrower).inputs.get(key)):
+            declared, spec = spec, spec.narrowed(drawing.dims_of(_tensor(self._narrower, same)))
             if spec != declared:
                 self.notes.append(f"The second model takes {key} only in the shape {list(spec.shape or ())}")
         if endpoint.signature is not None and key in (infos := self._original.signatures[endpoint.signature].inputs):
             shape = infos[key].tensor_shape
             spec = spec.narrowed([dim.size for dim in shape.dim] or None)
-        return functools.reduce(Spec.narrowed, inputs.implied_dims(tensor), spec)
+        return functools.reduce(Spec.narrowed, drawing.implied_dims(tensor), spec)
 
 
 def _tensor(subject: Subject, name: str) -> Any:

@@ -18,9 +18,10 @@ from optihost.errors import InputError
 from optihost.formats import files
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
+from optihost.graph.handles import Node
 from optihost.pipeline.options import Options
 from optihost.runtimes.tensorflow import runtime
-from optihost.runtimes.tensorflow.survey import Survey, tensor_name
+from optihost.runtimes.tensorflow.survey import Reach, Survey, tensor_name
 
 _SAVED_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
@@ -41,6 +42,24 @@ class Subject:
         module = importlib.import_module("tensorflow.python.saved_model.loader_impl")
         found = module.get_asset_tensors(str(self.folder), self.meta)
         return {tensor_name(name): os.fsdecode(path) for name, path in found.items()}
+
+    @functools.cached_property
+    def index(self) -> Graph | None:
+        """Its graph as optihost reads it, if it does."""
+        try:
+            return Graph(self.meta.graph_def.SerializeToString())
+        except InputError:
+            return None
+
+    def reached(self, reach: Reach, *ops: str) -> list[Node]:
+        """The nodes of `index` with these ops that a run may reach."""
+        if not set(ops) & set(reach.ops) or self.index is None:
+            return []
+        return [
+            node
+            for node in self.index.nodes(*ops)
+            if (node.function.name in reach.functions if node.function else node.name in reach.top_level)
+        ]
 
     def with_graph(self, graph: Graph) -> "Subject":
         """The same model around another graph. A SavedModel gets a temporary folder, with links to its other files."""

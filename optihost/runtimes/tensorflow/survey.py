@@ -1,8 +1,9 @@
 """What running some nodes involves. It reads TensorFlow's own messages, so that no fault of the host can mislead it."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from optihost.analysis.closure import closure
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.pipeline.interface import split_name
@@ -27,8 +28,8 @@ class Survey:
     def __init__(self, graph_def: Message) -> None:
         self.nodes = {node.name: node for node in graph_def.node}
         self._functions = {function.signature.name: function for function in graph_def.library.function}
-        bodies = (node for function in self._functions.values() for node in function.node_def)
-        self.is_harmless = Reach([], [*self.nodes.values(), *bodies], False).obstacle is None
+        bodies = {name: function.node_def for name, function in self._functions.items()}
+        self.is_harmless = Reach(list(self.nodes.values()), bodies, False).obstacle is None
 
     def terminals(self) -> list[str]:
         used = {split_name(name)[0] for node in self.nodes.values() for name in node.input}
@@ -37,24 +38,21 @@ class Survey:
     def reach(self, names: Iterable[str], fed: Collection[str]) -> "Reach":
         """The nodes that run for these tensors or nodes, when the tensors in `fed` are fed."""
         fed_nodes = {split_name(name)[0] for name in fed}
-        found: dict[str, Message] = {}
-        pending, feeds = list(names), set()
-        while pending:
-            name = pending.pop()
-            base = split_name(name)[0]
-            if tensor_name(name) in fed or (name.startswith("^") and base in fed_nodes):
-                feeds.add(name)
-            elif base not in found and base in self.nodes:
-                found[base] = self.nodes[base]
-                pending += found[base].input
-        every = list(found.values())
-        called: set[str] = set()
-        for node in every:  # the list grows by each function's body
-            for name in _functions_named(node):
-                if name in self._functions and name not in called:
-                    called.add(name)
-                    every += self._functions[name].node_def
-        return Reach(list(found.values()), every, bool(feeds))
+
+        def is_fed(name: str) -> bool:
+            return tensor_name(name) in fed or (name.startswith("^") and split_name(name)[0] in fed_nodes)
+
+        def computed(inputs: Iterable[str]) -> Iterator[str]:
+            return (node for name in inputs if (node := split_name(name)[0]) in self.nodes and not is_fed(name))
+
+        def called(nodes: Iterable[Message]) -> Iterator[str]:
+            return (name for node in nodes for name in _functions_named(node) if name in self._functions)
+
+        wanted = list(names)
+        top = [self.nodes[name] for name in closure(computed(wanted), lambda name: computed(self.nodes[name].input))]
+        functions = closure(called(top), lambda name: called(self._functions[name].node_def))
+        reads_feeds = any(map(is_fed, (*wanted, *(name for node in top for name in node.input))))
+        return Reach(top, {name: self._functions[name].node_def for name in functions}, reads_feeds)
 
 
 def _functions_named(node: Message) -> Iterator[str]:
@@ -67,20 +65,21 @@ def _functions_named(node: Message) -> Iterator[str]:
 
 
 class Reach:
-    def __init__(self, top_level: list[Message], every: list[Message], reads_feeds: bool) -> None:
-        self.nodes = every
+    def __init__(self, top_level: list[Message], bodies: Mapping[str, Iterable[Message]], reads_feeds: bool) -> None:
+        self.top_level, self.functions = {node.name for node in top_level}, set(bodies)
+        self.nodes = [*top_level, *(node for body in bodies.values() for node in body)]
         self.placeholders = sorted(f"{n.name}:0" for n in top_level if n.op in ("Placeholder", "PlaceholderV2"))
         self.needs_inputs = reads_feeds or bool(self.placeholders)
-        self._ops = sorted({node.op for node in every})
+        self.ops = sorted({node.op for node in self.nodes})
 
     @property
     def may_be_random(self) -> bool:
-        return any(map(_RANDOM.match, self._ops))
+        return any(map(_RANDOM.match, self.ops))
 
     @property
     def obstacle(self) -> str | None:
         """Why verification will not run these nodes."""
-        return next((f"it {why}" for kind, why in _OBSTACLES if any(map(kind.match, self._ops))), None)
+        return next((f"it {why}" for kind, why in _OBSTACLES if any(map(kind.match, self.ops))), None)
 
     @property
     def types(self) -> set[DType]:

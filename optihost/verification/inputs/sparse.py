@@ -12,7 +12,8 @@ from optihost.formats.protos import Message
 from optihost.formats.tensors import Array
 from optihost.models.signatures import dims
 from optihost.runtimes import Dims
-from optihost.verification.inputs import Spec, Style, draw
+from optihost.verification.inputs.drawing import Spec, draw
+from optihost.verification.inputs.elements import Style
 
 _SPARSE, _RAGGED = 1, 3  # of TypeSpecProto.TypeSpecClass
 _PER_ROW = 2
@@ -25,15 +26,17 @@ class Sparse:
     dense_shape: Spec
     shape: tuple[int | None, ...]
 
-    def draw(self, style: Style, call: int, example: bytes) -> dict[str, Array]:
-        shape = [(style.size if axis else style.batches[call]) if d is None else d for axis, d in enumerate(self.shape)]
+    def draw(self, style: Style, call: int) -> dict[str, Array]:
+        shape = [
+            (style.size if axis else style.batches[call % 2]) if d is None else d for axis, d in enumerate(self.shape)
+        ]
         rng = np.random.default_rng(call)
         rows = np.repeat(np.arange(min(shape[0], 1024) if all(shape) else 0), _PER_ROW)
         others = [rng.integers(max(size, 1), size=len(rows)) for size in shape[1:]]
         indices = np.unique(np.stack([rows, *others], axis=1).astype(np.int64), axis=0)
         return {
             self.indices.key: indices,
-            self.values.key: draw(dataclasses.replace(self.values, shape=(len(indices),)), style, call, example),
+            self.values.key: draw(dataclasses.replace(self.values, shape=(len(indices),)), style, call),
             self.dense_shape.key: np.array(shape, np.int64),
         }
 
@@ -44,18 +47,18 @@ class Ragged:
     splits: tuple[Spec, ...]
     """From the outermost axis in."""
 
-    def draw(self, style: Style, call: int, example: bytes) -> dict[str, Array]:
+    def draw(self, style: Style, call: int) -> dict[str, Array]:
         declared = (self.splits[0].shape or (None,))[0]
-        count, drawn = declared - 1 if declared else style.batches[call], {}
+        count, drawn = declared - 1 if declared else style.batches[call % 2], {}
         for spec in self.splits:
             drawn[spec.key] = np.cumsum([0, *(1 + row % 3 for row in range(count))]).astype(spec.dtype.numpy)
             count = int(drawn[spec.key][-1])
         values = dataclasses.replace(self.values, shape=(count, *(self.values.shape or ())[1:]))
-        return drawn | {values.key: draw(values, style, call, example)}
+        return drawn | {values.key: draw(values, style, call)}
 
 
 def find(meta: Message, signature: str, specs: Mapping[str, Spec]) -> Iterator[Sparse | Ragged]:
-    """The composite inputs of a signature whose parts are all among `specs`."""
+    """The sparse and ragged inputs of a signature whose parts are all among `specs`."""
     offered = meta.object_graph_def.concrete_functions
     traced = [each for name in sorted(offered) for each in _type_specs(offered[name].canonicalized_input_signature)]
     infos = meta.signature_def[signature].inputs
@@ -67,11 +70,11 @@ def find(meta: Message, signature: str, specs: Mapping[str, Spec]) -> Iterator[S
             found = [_sparse(parts, dims(info.tensor_shape))]
         elif info.HasField("composite_tensor"):
             parts = _present(specs, (f"{key}/{index}" for index in itertools.count()))
-            found = [_composite(parts, info.composite_tensor.type_spec)]
+            found = [_of_spec(parts, info.composite_tensor.type_spec)]
         else:
             # TF2 lists the parts as plain inputs with numbered names. Only the traced functions know their kind.
             parts = _present(specs, (f"{key}_{index}" if index else key for index in itertools.count()))
-            found = [_composite(parts, each) for each in traced]
+            found = [_of_spec(parts, each) for each in traced]
         yield from itertools.islice(filter(None, found), 1)
 
 
@@ -88,7 +91,7 @@ def _type_specs(value: Message) -> Iterator[Message]:
         yield from _type_specs(inner)
 
 
-def _composite(parts: list[Spec], type_spec: Message) -> Sparse | Ragged | None:
+def _of_spec(parts: list[Spec], type_spec: Message) -> Sparse | Ragged | None:
     state = type_spec.type_state.tuple_value.values
     if type_spec.type_spec_class == _SPARSE and len(state) == 2 and len(parts) == 3:
         is_alike = parts[1].dtype == state[1].tensor_dtype_value

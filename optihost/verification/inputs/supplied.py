@@ -1,0 +1,187 @@
+"""The inputs that the user gives: arrays by name, or the records of a TFRecord file."""
+
+import contextlib
+import itertools
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from optihost.errors import InputError
+from optihost.formats import records, wire
+from optihost.formats.dtypes import HANDLES, DType
+from optihost.formats.tensors import Array
+from optihost.locations import localize
+from optihost.runtimes import Arrays, as_array
+from optihost.runtimes.tensorflow import runtime
+from optihost.verification.inputs.drawing import Spec
+
+LENGTHS = ".lengths"
+"""In an .npz file, the suffix of the array that says how long each string of another is. NumPy drops final NULs."""
+
+KeyFinder: TypeAlias = Callable[[str], str | None]
+_RECORDS_IN_A_BATCH = 32
+
+
+class Named:
+    """Arrays, by signature key, node or tensor."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = dict(arrays)
+        self.names = list(arrays)
+
+    def keys(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> list[str]:
+        """The inputs that it has values for."""
+        return [key for name in self.names if (key := key_for(name))]
+
+    def batches(self, specs: Mapping[str, Spec], key_for: KeyFinder, rows: int | None = None) -> Iterator[Arrays]:
+        """The arrays in parts that the model takes. If it takes any number of rows, a part has `rows`, or all."""
+        arrays = {key: _typed(specs[key], each) for name, each in self._arrays.items() if (key := key_for(name))}
+        steps = {key: _step(specs[key], array, rows) for key, array in arrays.items()}
+        counts = {-(-len(arrays[key]) // max(step, 1)) for key, step in steps.items() if step is not None}
+        if len(counts) != 1:  # they are not rows that belong together
+            counts, steps = {1}, dict.fromkeys(steps)
+        for index in range(counts.pop()):
+            yield {key: _checked(specs[key], _part(array, steps[key], index)) for key, array in arrays.items()}
+
+
+class Records:
+    """A TFRecord file. Its records go to a model's one string input, or their features to the inputs of those names."""
+
+    names: tuple[str, ...] = ()
+
+    def __init__(self, location: str | os.PathLike[str], first: bytes) -> None:
+        self._location, self._first = location, first
+
+    def keys(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> list[str]:
+        if named := [key for name in sorted(_features(self._first)) if (key := key_for(name))]:
+            return named
+        texts = [key for key, spec in specs.items() if spec.dtype is DType.string]
+        parsed = [key for key in texts if specs[key].demand.features is not None]
+        return found if len(found := parsed or texts) == 1 else []
+
+    def batches(self, specs: Mapping[str, Spec], key_for: KeyFinder, rows: int | None = None) -> Iterator[Arrays]:
+        wanted = [specs[key] for key in self.keys(specs, key_for)]
+        fixed = [1 if spec.shape == () else spec.shape[0] for spec in wanted if spec.shape is not None]
+        size = min(filter(None, fixed), default=None)
+        is_parsed_here = any(map(key_for, _features(self._first)))
+        with localize(self._location) as path:
+            stream, is_first = records.read(path, str(self._location)), True
+            while wanted and (batch := list(itertools.islice(stream, size or rows or _RECORDS_IN_A_BATCH))):
+                if size and len(batch) < size and not is_first:
+                    return
+                is_first = False
+                parsed = [{key_for(name): each for name, each in _features(record).items()} for record in batch]
+                columns = {
+                    spec.key: [row.get(spec.key) for row in parsed] if is_parsed_here else [[each] for each in batch]
+                    for spec in wanted
+                }
+                yield {spec.key: self._stacked(spec, columns[spec.key]) for spec in wanted}
+
+    def _stacked(self, spec: Spec, rows: list[Any]) -> Array:
+        if None in rows or len(set(map(len, rows))) > 1:
+            raise InputError(f"{self._location}: the feature {spec.key!r} must be in every record, with one length")
+        array = _typed(spec, rows)
+        shape = [len(rows), *(-1 if size is None else size for size in (spec.shape or ())[1:])]
+        with contextlib.suppress(ValueError):
+            array = array.reshape(() if spec.shape == () else shape)
+        return _checked(spec, array)
+
+
+Supplied: TypeAlias = Named | Records
+
+
+def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> Supplied:
+    if given is None or isinstance(given, Mapping):
+        return Named(given or {})
+    with localize(given) as path:
+        try:
+            if records.is_records(path):
+                return Records(given, next(records.read(path, str(given))))
+            if not zipfile.is_zipfile(path):
+                raise InputError(
+                    f"{given} is not an .npz file or a TFRecord file. Write one with numpy.savez(path, name=array)."
+                )
+            with np.load(path, allow_pickle=False) as archive:
+                return Named(_with_lengths({name: archive[name] for name in archive.files}))
+        except OSError as error:
+            raise InputError(f"cannot read {given}: {error.strerror or error}") from None
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            hint = " Store strings with dtype 'S' or 'U', since pickles are never read." * ("pickle" in str(error))
+            raise InputError(f"cannot read {given}: {str(error).rstrip('.')}.{hint}") from None
+
+
+def _with_lengths(arrays: dict[str, Array]) -> dict[str, Array]:
+    for name in [name for name in arrays if arrays[name].dtype.kind == "S" and name + LENGTHS in arrays]:
+        texts, lengths = arrays[name], arrays.pop(name + LENGTHS)
+        fits = lengths.shape == texts.shape and lengths.dtype.kind in "iu"
+        if not (fits and np.all((np.char.str_len(texts) <= lengths) & (lengths <= texts.dtype.itemsize))):
+            raise ValueError(f"{name}{LENGTHS} does not have the length of each string of {name}")
+        pairs = zip(texts.ravel().tolist(), lengths.ravel().tolist(), strict=True)
+        arrays[name] = np.array([text.ljust(length, b"\0") for text, length in pairs], object).reshape(texts.shape)
+    return arrays
+
+
+def _features(record: bytes) -> dict[str, list[Any]]:
+    """An Example's features. Any other record has none."""
+    try:
+        features = runtime.tensorflow().train.Example.FromString(record).features.feature
+    except DecodeError:
+        return {}
+    kinds = {name: feature.WhichOneof("kind") for name, feature in features.items()}
+    return {name: list(getattr(features[name], kind).value) for name, kind in kinds.items() if kind}
+
+
+def _step(spec: Spec, array: Array, rows: int | None) -> int | None:
+    """How many rows of an array make one input. 0 is one row without its axis, and None is the whole array."""
+    if spec.shape is None or not array.shape or not len(array):
+        return None
+    if array.ndim == len(spec.shape) + 1:
+        return 0
+    first = spec.shape[0] if spec.shape else None
+    return rows if first is None else first if 0 < first < len(array) and not len(array) % first else None
+
+
+def _part(array: Array, step: int | None, index: int) -> Array:
+    return array if step is None else array[index * step : (index + 1) * step] if step else array[index, ...]
+
+
+def _checked(spec: Spec, array: Array) -> Array:
+    if spec.shape is not None and spec.narrowed(array.shape).shape != array.shape:
+        raise InputError(f"the input {spec.key!r} has the shape {list(spec.shape)}, not {list(array.shape)}")
+    return array
+
+
+def _typed(spec: Spec, given: Any) -> Array:
+    """A user's array in the input's type, if that loses no more than a float's precision."""
+    array = as_array(given)
+    mismatch = InputError(f"the input {spec.key!r} takes {spec.dtype} values, not {array.dtype}")
+    is_raw = array.dtype.name.startswith("void")  # how an .npz holds bfloat16, and bytes of one length
+    if spec.dtype is DType.string:
+        if array.dtype.kind not in "OSU" and not is_raw:
+            raise mismatch
+        is_cut = isinstance(given, np.ndarray) and array.dtype.kind == "S" and spec.demand.features is not None
+        texts = (np.array(given, object) if isinstance(given, list | tuple) else array).ravel().tolist()
+        texts = [each.encode() if isinstance(each, str) else _whole(each) if is_cut else each for each in texts]
+        return np.array(texts, object).reshape(array.shape)
+    if spec.dtype in HANDLES or array.dtype.kind in "OSU" or (is_raw and array.itemsize != spec.dtype.numpy.itemsize):
+        raise mismatch
+    if is_raw:
+        return array.view(spec.dtype.numpy)
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(spec.dtype.numpy, copy=False)
+    if converted.dtype.kind in "iub" and (converted != array).any():
+        raise InputError(f"the input {spec.key!r} takes {spec.dtype} values, and those supplied do not fit that")
+    return converted
+
+
+def _whole(example: bytes) -> bytes:
+    """A serialized Example with the final NULs that NumPy has dropped. Its one field says how long it is."""
+    if not example.startswith(b"\n"):
+        return example
+    length, start = wire.read_varint(example[:5] + b"\0", 1)
+    return example.ljust(start + length, b"\0")
