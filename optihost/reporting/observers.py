@@ -111,8 +111,8 @@ def _first_difference(old: Graph, new: Graph) -> tuple[str, str]:
     for graph, other in ((old, new), (new, old)):
         for node in graph:
             function = node.function.name if node.function else ""
-            twin = _find(other, function, node.name)
-            if twin is None or details(node, twin):
+            namesake = _find(other, function, node.name)
+            if namesake is None or details(node, namesake):
                 return function, node.name
     return "", ""
 
@@ -122,8 +122,8 @@ def _surroundings(graph: Graph, other: Graph, function: str, starts: Iterable[st
     pending = [node for name in starts if (node := _find(graph, function, name))]
     opened, boxes = set(pending), []
     for node in pending:
-        twin = _find(other, function, node.name)
-        status: Any = "unmatched" if twin is None else "changed" if details(node, twin) else "same"
+        namesake = _find(other, function, node.name)
+        status: Any = "unmatched" if namesake is None else "changed" if details(node, namesake) else "same"
         edges = [
             *((value.node, False) for value in node.inputs[:_MAX_INPUTS]),
             *((n, True) for n in node.control_inputs[:2]),

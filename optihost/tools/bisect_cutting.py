@@ -2,17 +2,14 @@
 
 import contextlib
 import itertools
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from optihost.formats import protos
 from optihost.formats.dtypes import HANDLES, DType
 from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
-from optihost.runtimes import as_array
-from optihost.runtimes.tensorflow import runtime
+from optihost.runtimes.tensorflow.probes import Probes
 from optihost.tools.bisect import Bisection
 
 
@@ -22,53 +19,27 @@ def find(graph: Graph, function: str, name: str) -> Node | None:
     return None
 
 
-def twin(node: Node, graph: Graph) -> Node | None:
+def namesake(node: Node, graph: Graph) -> Node | None:
     """The node of this name in another graph."""
     return find(graph, node.function.name if node.function else "", node.name)
 
 
 def changed_nodes(before: Graph, after: Graph) -> list[Node]:
     """The nodes of `before` that are gone or different, in topological order."""
-    return [n for n in before.nodes() if (other := twin(n, after)) is None or other.to_proto() != n.to_proto()]
+    return [n for n in before.nodes() if (other := namesake(n, after)) is None or other.to_proto() != n.to_proto()]
 
 
 def record(bisection: Bisection, graph: Graph, values: Sequence[Value]) -> list[dict[Value, Array]]:
-    """For each of verification's calls, those of these values that it computes. `values` may be another graph's.
-
-    A value in a function or a loop cannot be fetched, so the graph is made to write each one to a temporary file.
-    """
-    graph, tf = graph.copy(), runtime.tensorflow()
-    calls = []
-    with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
-        paths = {value: Path(folder) / str(index) for index, value in enumerate(values) if value.dtype not in HANDLES}
-        for value, path in paths.items():
-            node = twin(value.node, graph)
-            if node is not None and value.port < len(node.outputs):
-                _write_to(Value(node, value.port), path)
-        bisection.use(graph)
-        with bisection.reference.written(bisection.model) as written:
-            for _ in bisection.reference.replay(written):
-                found = {}
-                for value, path in paths.items():
-                    # There is no file for a branch that was not taken, and a loop's iterations may garble one.
-                    with contextlib.suppress(runtime.Refusal), runtime.refusals():
-                        data = path.read_bytes()
-                        path.unlink()
-                        found[value] = as_array(tf.make_ndarray(tf.make_tensor_proto(0).FromString(data)))
-                calls.append(found)
-    return calls
-
-
-def _write_to(value: Value, path: Path) -> None:
-    graph = value.node.graph
-    for user in value.users:
-        if user.op not in ("Merge", "Exit", "NextIteration"):
-            build = graph.builder(user)
-            write = build.node("WriteFile", bytes(path), build.SerializeTensor(value))
-            if user.op == "_Retval" and user.function:
-                user.function.add_control_result(write)
-            else:
-                graph.update(user, control_inputs=[*user.control_inputs, write], same_values=True)
+    """For each of verification's calls, those of these values that it computes. `values` may be another graph's."""
+    own = {
+        Value(node, value.port): value
+        for value in values
+        if value.dtype not in HANDLES and (node := namesake(value.node, graph)) and value.port < len(node.outputs)
+    }
+    probes = Probes(graph, list(own))
+    bisection.use(probes.graph)
+    with bisection.reference.written(bisection.model) as written:
+        return [{own[value]: array for value, array in seen} for seen in bisection.reference.replay(written, probes)]
 
 
 class Cut:
@@ -123,11 +94,8 @@ class Cut:
         for value, name in self.output_names.items():
             identity = proto.node.add(name=name, op="Identity", input=[value.name.removesuffix(":0")])
             identity.attr["T"].type = int(DType.of(value.dtype))
-        library, calls = self._graph.functions, self._graph.functions.calls()
-        needed = list(dict.fromkeys(f for node in self.nodes for f in node.called_functions if f in library))
-        for name in needed:  # the list grows by what each function calls
-            proto.library.function.append(library[name].to_proto())
-            needed += [other for other in calls[name] if other not in needed]
+        for name in self._graph.call_graph.reachable(name for node in self.nodes for name in node.called_functions):
+            proto.library.function.append(self._graph.functions[name].to_proto())
         data: bytes = proto.SerializeToString(deterministic=True)
         return data
 

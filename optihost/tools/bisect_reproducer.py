@@ -23,7 +23,7 @@ from optihost.graph.handles import Node
 from optihost.pipeline import plugins
 from optihost.pipeline.options import Options
 from optihost.tools.bisect import Bisection, Culprit
-from optihost.tools.bisect_cutting import Cut, changed_nodes, find, record, twin
+from optihost.tools.bisect_cutting import Cut, changed_nodes, find, namesake, record
 from optihost.verification.inputs.supplied import LENGTHS
 from optihost.verification.reference import Reference
 from optihost.verification.results import TOLERANCES, difference
@@ -50,7 +50,7 @@ def locate(bisection: Bisection, culprit: Culprit) -> Culprit:
     before, after = culprit.before, culprit.after
     changed = changed_nodes(before, after)
     near = {*changed, *(user for node in changed for user in node.users)}
-    watched = [n for n in before.nodes() if n in near and n.tensor is None and twin(n, after)][:_MAX_WATCHED]
+    watched = [n for n in before.nodes() if n in near and n.tensor is None and namesake(n, after)][:_MAX_WATCHED]
     values = [value for node in watched for value in node.outputs]
     runs = list(zip(record(bisection, before, values), record(bisection, after, values), strict=False))
 

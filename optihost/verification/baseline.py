@@ -1,6 +1,7 @@
 """What the original model computes, and how another model compares with that."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ from typing import Any
 from optihost.errors import InputError
 from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Array
+from optihost.graph.handles import Value
 from optihost.pipeline.options import Options
 from optihost.runtimes import Arrays, Program, Refusal
 from optihost.runtimes.tensorflow import loaders, runtime
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart, endpoints
 from optihost.runtimes.tensorflow.loaders import OBJECTS, SESSION
+from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification import converted, tables
 from optihost.verification.inputs.supplied import Supplied
@@ -67,9 +70,8 @@ class Baseline:
             except Refusal as refusal:
                 self.refusals.append((endpoint, refusal))
         # Round by round, so that each signature sees what the others have done to the state.
-        self.requests = [
-            calls[turn] for turn in range(max(map(len, chosen), default=0)) for calls in chosen if turn < len(calls)
-        ]
+        rounds = itertools.zip_longest(*chosen)
+        self.requests: list[Request] = [request for each in rounds for request in each if request]
         self._notes = chooser.notes
         for lookup in tables.never_hit(original, [(each.endpoint, each.values) for each in self.requests]):
             self._notes.append(
@@ -148,16 +150,13 @@ class Baseline:
                 reasons |= dict.fromkeys(endpoint.outputs, f"the original does not run: {refusal}")
         return reasons
 
-    def replay(self, other: Subject) -> Iterator[None]:
+    def replay(self, other: Subject, probes: Probes) -> Iterator[list[tuple[Value, Array]]]:
         if self._refusal(other):
             return
-        other.survey.is_harmless = True  # its caller has made it write files on purpose
-        own = {call.endpoint.signature: counterpart(call.endpoint, other) for call in self.requests}
+        own = {each.endpoint.signature: counterpart(each.endpoint, other) for each in self.requests}
         with contextlib.suppress(Refusal), loaders.start(SESSION, other, list(own.values())) as call:
             for each in self.requests:
-                with contextlib.suppress(Refusal):
-                    call(own[each.endpoint.signature], each.values)
-                yield
+                yield list(probes.run(call, own[each.endpoint.signature], each.values, may_fail=True))
 
     def _refusal(self, other: Subject) -> Refusal | None:
         if self._has_stale_hints:

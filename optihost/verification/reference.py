@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from optihost import runtimes
+from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
+from optihost.graph.handles import Value
 from optihost.pipeline.options import Options
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
+from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification.baseline import Baseline, cannot_run
 from optihost.verification.inputs import read_supplied
@@ -102,12 +105,12 @@ class Reference:
             raise cannot_run(baseline.refusals[0][1])
         return baseline.compare_converted(program)
 
-    def replay(self, source: Any) -> Iterator[None]:
-        """Make the calls of `compare` on a model, for their side effects, and pause after each."""
+    def replay(self, source: Any, probes: Probes) -> Iterator[list[tuple[Value, Array]]]:
+        """Make the calls of `compare` on a model that has these probes in it, and give what they saw in each."""
         with runtime.quiet():
             for original, other in self._pairs(self._load(source, self.checkpoint)):
                 if other is not None and original in self.baselines:
-                    yield from self.baselines[original].replay(other)
+                    yield from self.baselines[original].replay(other, probes)
 
     def _own_options(self, original: Subject) -> Options:
         """A signature that was asked for need not be in every meta graph."""

@@ -49,10 +49,11 @@ def never_hit(subject: Subject, requests: Sequence[tuple[Endpoint, Arrays]]) -> 
     if not lookups:
         return []
     watched = dict.fromkeys(value for node in lookups for value in (node.output, node.inputs[2]))
+    probes = Probes(lookups[0].graph, list(watched))
     try:
-        with Probes(lookups[0].graph, list(watched)).start(subject, endpoints) as watch:
+        with loaders.start(loaders.SESSION, subject.with_graph(probes.graph), endpoints) as call:
             for endpoint, values in requests:
-                seen = _by_value(watch.run(endpoint, values))
+                seen = _by_value(probes.run(call, endpoint, values))
                 lookups = [node for node in lookups if not _is_hit(seen.get(node.output), seen.get(node.inputs[2]))]
                 if not lookups:
                     break

@@ -8,6 +8,9 @@ from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.pipeline.interface import split_name
 
+PROBE = "optihost_probe"
+"""In the names of the nodes by which optihost watches a model. They are no part of it."""
+
 _RANDOM = re.compile(
     r"(?!Stateless).*(Random|TruncatedNormal|Multinomial|Sampler|SampleDistorted|Shuffle|Stateful(Uniform|Standard))"
     r"|Fractional(Avg|Max)Pool$|Timestamp|NonDeterministicInts|.*PyFunc|CudnnRNN"
@@ -70,7 +73,7 @@ class Reach:
         self.nodes = [*top_level, *(node for body in bodies.values() for node in body)]
         self.placeholders = sorted(f"{n.name}:0" for n in top_level if n.op in ("Placeholder", "PlaceholderV2"))
         self.needs_inputs = reads_feeds or bool(self.placeholders)
-        self.ops = sorted({node.op for node in self.nodes})
+        self.ops = sorted({node.op for node in self.nodes if PROBE not in node.name})
 
     @property
     def may_be_random(self) -> bool:

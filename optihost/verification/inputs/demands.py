@@ -156,7 +156,7 @@ def _carries(user: Node, value: Value, positions: list[int]) -> bool:
         return value.dtype not in (DType.int32, DType.resource) or positions == [2]
     if value.dtype is DType.string:
         return user.op not in (*LOOKUPS, *PARSERS, "DecodeBase64", "DecodeCSV", "ReadFile")
-    if user.op in _CARRIERS or user.has(Trait.MOVES_DATA | Trait.IDENTITY | Trait.SWITCH | Trait.MERGE):
+    if user.op in _CARRIERS or user.has(Trait.MOVES_DATA | Trait.IDENTITY | Trait.DEBUG | Trait.SWITCH | Trait.MERGE):
         # The others of its inputs are shapes, axes or indices.
         return 0 in positions or user.op in ("ConcatV2", "Pack", "Merge", "Select", "SelectV2", "SparseFillEmptyRows")
     return False
