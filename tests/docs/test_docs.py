@@ -2,19 +2,15 @@
 
 import dataclasses
 import enum
-import importlib
 import inspect
 import json
 import re
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import click
 import pytest
-from click.testing import CliRunner
-from support import ROOT, environment
+from manual import FENCE, Reader, blocks, examples, follow, page, run
+from support import ROOT
 
 import optihost
 from optihost import hooks, kernels, patterns
@@ -22,77 +18,21 @@ from optihost.cli import cli, config, flags
 from optihost.graph.functions import Library
 from optihost.ops.signatures import Signature
 
-_FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text()
-
-
-def blocks(name, language=None):
-    return [(kind, code) for kind, code in _FENCE.findall(page(name)) if language in (None, kind)]
-
 
 def section(text, heading):
     """What stands under a heading, up to the next one."""
-    found = re.search(rf"(?ms)^#+ {re.escape(heading)}\n(.*?)(?=^#|\Z)", _FENCE.sub("", text))
+    found = re.search(rf"(?ms)^#+ {re.escape(heading)}\n(.*?)(?=^#|\Z)", FENCE.sub("", text))
     assert found, f"there is no heading {heading!r}"
     return found[1]
 
 
 def spans(text):
-    return re.findall(r"`([^`]+)`", _FENCE.sub("", text))
+    return re.findall(r"`([^`]+)`", FENCE.sub("", text))
 
 
 def words(text):
     """The names and flags that a text sets as code."""
     return {word for span in spans(text) for word in re.findall(r"[\w-]+", span)}
-
-
-def run(*arguments, status=0):
-    done = CliRunner().invoke(cli, arguments, catch_exceptions=False)
-    assert done.exit_code == status, done.output
-    return done.output
-
-
-class Reader:
-    """Follows a page from top to bottom in an empty folder."""
-
-    def __init__(self):
-        self.names, self.site = {}, None
-
-    def python(self, code):
-        if file := re.match(r"# (\w+\.py)\n", code):
-            Path(file[1]).write_text(code)
-            importlib.invalidate_caches()
-        else:
-            exec(code, self.names)
-
-    def sh(self, code):
-        for program, *arguments in map(shlex.split, code.splitlines()):
-            if program == "pip":
-                self.site = Path("site").resolve()
-                offline = ["--no-index", "--no-deps", "--no-build-isolation", "--target", self.site]
-                self._spawn("pip", *arguments, *offline)
-            elif self.site:  # only a new process sees what has been installed
-                self._spawn(program, *arguments)
-            elif program == "pytest":
-                tests = vars(importlib.import_module(Path(*arguments).stem))
-                assert [test() for name, test in tests.items() if name.startswith("test_")]
-            else:
-                assert program == "optihost"
-                run(*arguments)
-
-    def console(self, code):
-        """Commands that fail, each with its output, in which "..." is anything."""
-        for command, shown in re.findall(r"(?ms)^\$ optihost (.*?)\n(.*?)(?=^\$ |\Z)", code):
-            output = run(*shlex.split(command), status=1)
-            assert re.fullmatch(".*".join(map(re.escape, shown.strip().split("..."))), output.strip(), re.S), output
-
-    def _spawn(self, *command):
-        env = environment(PYTHONPATH=str(self.site))
-        done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, env=env)
-        assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.fixture
@@ -102,13 +42,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["plugins.md", "hooks.md", "api.md", "cli.md"])
+# The tests of these pages' subjects follow them, because they bring a model or look at the results.
+FOLLOWED_ELSEWHERE = {"export.md", "migration.md", "native.md", "targets.md", "tensorflow.md", "weights.md"}
+PAGES = sorted({path.name for path in (ROOT / "docs").glob("*.md") if examples(path.name)} - FOLLOWED_ELSEWHERE)
+
+
+@pytest.mark.parametrize("name", PAGES)
 def test_the_examples_run(name, folder):
-    reader = Reader()
-    steps = [(kind, code) for kind, code in blocks(name) if kind in ("python", "sh", "console")]
-    assert steps
-    for kind, code in steps:
-        getattr(reader, kind)(code)
+    follow(name)
 
 
 def test_the_guides_first_plugin_does_what_it_says(folder):
@@ -269,7 +210,7 @@ def test_the_hook_reference_is_complete():
 
 
 def anchors(path):
-    headings = re.findall(r"(?m)^#+ (.*)", _FENCE.sub("", path.read_text()))
+    headings = re.findall(r"(?m)^#+ (.*)", FENCE.sub("", path.read_text()))
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -277,7 +218,7 @@ def anchors(path):
     "path", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )
 def test_relative_links_resolve(path):
-    prose = re.sub(r"`[^`]*`", "", _FENCE.sub("", path.read_text()))
+    prose = re.sub(r"`[^`]*`", "", FENCE.sub("", path.read_text()))
     broken = []
     for link in re.findall(r"\]\(([^)\s]+)\)", prose):
         if not re.match(r"\w+:", link):

@@ -29,7 +29,17 @@ DEMANDING_OPS = frozenset(
     {*LOOKUPS, *PARSERS, *_DECODERS, *_INDEXING, "OneHot", "DecodeBase64", "DecodeCSV", "StringToNumber"}
 )
 
-_CARRIERS = ("Cast", "Enter", "Exit", "NextIteration", "Unique", "Select", "SelectV2", "SparseFillEmptyRows")
+_CARRIERS = (
+    "Cast",
+    "EnsureShape",
+    "Enter",
+    "Exit",
+    "NextIteration",
+    "Unique",
+    "Select",
+    "SelectV2",
+    "SparseFillEmptyRows",
+)
 _MAX_DEPTH = 4  # of formats inside formats
 
 
@@ -156,7 +166,7 @@ def _carries(user: Node, value: Value, positions: list[int]) -> bool:
         return value.dtype not in (DType.int32, DType.resource) or positions == [2]
     if value.dtype is DType.string:
         return user.op not in (*LOOKUPS, *PARSERS, "DecodeBase64", "DecodeCSV", "ReadFile")
-    if user.op in _CARRIERS or user.has(Trait.MOVES_DATA | Trait.IDENTITY | Trait.DEBUG | Trait.SWITCH | Trait.MERGE):
+    if user.op in _CARRIERS or user.has(Trait.MOVES_DATA | Trait.IDENTITY | Trait.SWITCH | Trait.MERGE):
         # The others of its inputs are shapes, axes or indices.
         return 0 in positions or user.op in ("ConcatV2", "Pack", "Merge", "Select", "SelectV2", "SparseFillEmptyRows")
     return False

@@ -1,24 +1,15 @@
-import re
-import shlex
-
 import numpy as np
 import pytest
 import tensorflow as tf
+from manual import follow
 from saved_models import VARIABLE_OPS, called, ops, served, size, spec, weights
-from support import ROOT, cli
 
 import optihost
 
 
 def test_the_guide(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL):
-        if language == "python":
-            exec(code, names)
-        for line in code.splitlines() if language == "sh" else ():
-            done = cli(*shlex.split(line)[1:])
-            assert done.returncode == 0, done.stderr
+    follow("export.md")
     for folder in ("serving/1", "serving/2", "frozen"):
         assert not {*VARIABLE_OPS, "Rsqrt"} & ops(tmp_path / folder).keys()
 

@@ -1,7 +1,6 @@
 """`optihost.tf.activate`, in a live TensorFlow."""
 
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -10,7 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import ROOT
+from manual import blocks
 
 import optihost
 from optihost.patterns import op, rule, var
@@ -293,7 +292,7 @@ def test_a_taken_device_type_is_an_error_and_no_abort():
 
 
 def test_the_manuals_example_logs_nothing_afterwards_and_exits_with_a_block_open(tmp_path):
-    plugin, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)[:2]
+    (_, plugin), (_, example) = blocks("tensorflow.md", "python")[:2]
     (tmp_path / "sin_to_cos.py").write_text(plugin)
     ending = """
         import sys, threading, time

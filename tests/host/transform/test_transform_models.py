@@ -1,17 +1,13 @@
 """The old tools' recipes on real models, `optimize_for_inference`, and the examples of the two manual pages."""
 
-import re
-import shlex
-
 import numpy as np
 import pytest
 import tensorflow as tf
-from click.testing import CliRunner
+from manual import follow
 from old_tools import both, new
-from support import ROOT, as_bytes, assert_same, corpus_cases, lines, tf_run
+from support import as_bytes, assert_same, corpus_cases, lines, tf_run
 
 from optihost import Graph, InputError, OptihostWarning
-from optihost.cli import cli as commands
 from optihost.transform import optimize_for_inference
 
 STRIP = 'strip_unused_nodes(type=float, shape="1,299,299,3")'
@@ -175,11 +171,4 @@ class TestOptimizeForInference:
 def test_the_examples_run(network, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Graph.load(network).save("model.pb")
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    for language, code in blocks:
-        if language == "python":
-            exec(code, {})
-        for command in code.replace("\\\n", "").split("optihost ")[1:] if language == "sh" else ():
-            result = CliRunner().invoke(commands, shlex.split(command))
-            assert result.exit_code == 0 and "warning" not in result.output, result.output
+    assert "warning" not in follow(page)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from manual import blocks
 from support import CORPUS, ROOT, cli, lines, own_messages, tf_run
 
 import optihost
@@ -86,7 +87,7 @@ def on_gpu(graph, library, **options):
 
 
 def test_the_manuals_commands_build_the_example_and_it_changes_a_graph(tmp_path):
-    commands = re.search(r"```sh\n(.*?)```", (ROOT / "docs/native.md").read_text(), re.DOTALL)[1]
+    _, commands = blocks("native.md", "sh")[0]
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     Graph.parse("x = Placeholder(dtype=float32)\na = Relu(x)\nb = Sin(a)\ny = Relu(b)").save(tmp_path / "model.pb")
     prelude = f'python() {{ "{sys.executable}" "$@"; }}; optihost() {{ python -P -m optihost "$@"; }}\n'

@@ -2,15 +2,15 @@
 
 import collections
 import functools
-import re
 import tempfile
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from manual import follow
 from rewrite_cases import feeds_for, graph_of, is_left_alone, optimized
-from support import ROOT, assert_same, tf_run
+from support import assert_same, tf_run
 
 import optihost
 
@@ -254,6 +254,5 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     pytest.importorskip("tf2onnx")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.pb").write_bytes(frozen("lstm"))
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/targets.md").read_text(), re.DOTALL):
-        exec(example, {})
+    follow("targets.md")
     assert {path.name for path in tmp_path.iterdir()} == {"model.pb", "lite.pb", "model.onnx", "model.tflite"}
