@@ -188,9 +188,21 @@ class Function:
             self.graph._store.view.nodes[node.row, c.FLAGS] |= c.KEPT | c.FETCHED
             self._set(header)
 
-    def update(self, *, attrs: Mapping[str, Any] | None = None, is_stateful: bool | None = None) -> None:
-        """Change its header directly. `attrs` are merged into its own, and None removes one."""
+    def update(
+        self,
+        *,
+        attrs: Mapping[str, Any] | None = None,
+        is_stateful: bool | None = None,
+        variables: Mapping[int, tuple[DType, attr_codec.ShapeAttr]] | None = None,
+    ) -> None:
+        """Change its header directly. `attrs` are merged into its own, and None removes one.
+
+        `variables` declares, by position, the type and shape that an argument's variable holds.
+        """
         header = copy.deepcopy(self._record.header)
+        for index, (dtype, shape) in (variables or {}).items():
+            del header.signature.input_arg[index].handle_data[:]
+            header.signature.input_arg[index].handle_data.add(dtype=int(dtype), shape=attr_codec.encode(shape).shape)
         for name, value in (attrs or {}).items():
             if value is None:
                 header.attr.pop(name, None)
@@ -200,6 +212,14 @@ class Function:
             header.signature.is_stateful = is_stateful
         if header != self._record.header:
             self._set(header)
+
+    def _forget_shapes(self) -> None:
+        """Drop the shapes that the header records for the arguments."""
+        header = copy.deepcopy(self._record.header)
+        header.attr.pop("_input_shapes", None)
+        for attrs in header.arg_attr.values():
+            attrs.attr.pop("_output_shapes", None)
+        self._set(header)
 
     def _add_argument(self, header: Message, name: str, dtype: DType) -> int:
         """Add a node for an argument, and declare it in a header that the caller then sets."""

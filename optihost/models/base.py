@@ -1,6 +1,7 @@
 """A model is one or more graphs, the interface to keep of each, and whatever has to be written back around them."""
 
 import abc
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from optihost.models import destinations
 from optihost.models.meta_graph import MetaGraph, MetaGraphDef
 from optihost.models.signatures import Signature
 from optihost.models.skimming import Skipped
+from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.pipeline.options import Options
@@ -98,6 +100,9 @@ class GraphModel(Model):
         interface = named.with_default_outputs(graph)
         if interface.outputs != named.outputs:
             part.notes.append(f"No outputs were named, so every terminal node is kept: {listed(interface.outputs, 20)}")
+        if fills := table_initializers(graph, interface):
+            interface = dataclasses.replace(interface, preserve=(*interface.preserve, *fills))
+            part.notes.append(f"Before first use, fill the lookup tables by running: {listed(fills)}")
         part.interface = pin_inputs(graph, interface, options.input_shapes, options.input_values)
         return self
 

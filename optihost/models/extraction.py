@@ -10,7 +10,6 @@ from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
 from optihost.models import collections
 from optihost.models.base import Plain
-from optihost.models.calls import move_users
 from optihost.models.freezing import VARIABLE_OPS, freeze
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
@@ -121,7 +120,7 @@ class _Namer:
         if not value.node.op.startswith("Placeholder") or value.node in self._fixed:
             shape = ShapeAttr(value.declared_shape)
             fresh = self._graph.builder().Placeholder(dtype=value.dtype or declared, shape=shape)
-            move_users(value, fresh)
+            self._graph.reroute(value, fresh, same_values=True)
             value = fresh
         return self.claim(key, value.node).output
 

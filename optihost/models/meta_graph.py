@@ -125,7 +125,7 @@ class MetaGraph:
             maybe_fed=tuple(inner),
             outputs=_unique([*served.outputs, *runs]),
             preserve=_unique([*served.preserve, *inner, *self.present(constants), *collected]),
-            functions=_unique([*sorted(self.objects.concrete_functions), *aliased, *self._pin_captured_tensors()]),
+            functions=_unique([*sorted(self.objects.concrete_functions), *aliased, *self._protect_captured_tensors()]),
             argument_shapes=objects.argument_shapes(self.objects, graph),
             trainable=trainable,
         )
@@ -134,7 +134,7 @@ class MetaGraph:
             self.interface = dataclasses.replace(self.interface, outputs=_unique([*self.interface.outputs, *ends]))
             self.notes.append("There is no signature and no outputs were named, so every terminal node is kept.")
 
-    def _pin_captured_tensors(self) -> list[str]:
+    def _protect_captured_tensors(self) -> list[str]:
         """A custom gradient reads tensors from inside functions by name. Returns those functions."""
         captured = [node.captured_tensor for node in self.objects.nodes if node.HasField("captured_tensor")]
         for each in captured:

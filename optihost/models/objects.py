@@ -9,6 +9,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from optihost.analysis.closure import closure
 from optihost.errors import InputError
 from optihost.formats import protos
 from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
@@ -19,6 +20,7 @@ from optihost.models.signatures import dims, set_dims
 
 PLAIN_OBJECT = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
 _SEQUENCES = ("trackable_list_wrapper", "trackable_tuple_wrapper")
+_CONTAINERS = (*_SEQUENCES, "trackable_dict_wrapper", "signature_map")
 
 
 def check(objects: Message, graph: Graph) -> None:
@@ -90,15 +92,14 @@ def remove(objects: Message, ids: Collection[int] = (), functions: Collection[st
                 node.function.concrete_functions[:] = [name for name in names if name not in functions]
     for node in objects.nodes if gone else ():
         _detach(node, gone)
-    reached, pending = {0}, [0][: len(objects.nodes)]
-    named: set[str] = set()
-    while pending:
-        node = objects.nodes[pending.pop()]
-        named.update(functions_of(node))
-        bound = [other for name in functions_of(node) for other in objects.concrete_functions[name].bound_inputs]
-        fresh = {*_references(node), *bound} - reached
-        reached |= fresh
-        pending += fresh
+
+    def leads_to(index: int) -> Iterator[int]:
+        yield from _references(objects.nodes[index])
+        for name in functions_of(objects.nodes[index]):
+            yield from objects.concrete_functions[name].bound_inputs
+
+    reached = set(closure([0][: len(objects.nodes)], leads_to))
+    named = {name for index in reached for name in functions_of(objects.nodes[index])}
     # A gradient has no object, and is kept as long as the caller does not say otherwise.
     owned = {name for node in objects.nodes for name in functions_of(node)}
     for name in list(objects.concrete_functions):
@@ -113,15 +114,10 @@ def remove(objects: Message, ids: Collection[int] = (), functions: Collection[st
 
 def compact(objects: Message) -> dict[int, int]:
     """Drop the objects that nothing refers to. Returns the new id of each other one."""
-    order = [0]
-    ids = {0: 0}
     functions = [objects.concrete_functions[name] for name in sorted(objects.concrete_functions)]
-    for index in order:
-        bound = [other for function in functions for other in function.bound_inputs] if index == 0 else []
-        for other in (*_references(objects.nodes[index]), *bound):
-            if other not in ids:
-                ids[other] = len(order)
-                order.append(other)
+    bound = [other for function in functions for other in function.bound_inputs]
+    order = closure([0, *bound], lambda index: _references(objects.nodes[index]))
+    ids = {old: new for new, old in enumerate(order)}
     nodes = [copy.deepcopy(objects.nodes[index]) for index in order]
     for node in nodes:
         for entry in (*node.children, *node.dependencies):
@@ -171,11 +167,18 @@ def filter_list(repeated: Any, wanted: Any) -> None:
             del repeated[index]
 
 
-def forget_keras(objects: Message) -> None:
-    """Keras would rebuild its layers from their descriptions, with fresh weights in place of the frozen ones."""
+def forget_classes(objects: Message) -> None:
+    """Make every object but the containers a plain one.
+
+    Once a library such as Keras is imported, the loader revives its layers, metrics and optimizers as their classes, and
+    those make variables that the frozen checkpoint lacks.
+    """
     for node in objects.nodes:
-        if node.user_object.identifier.startswith(("_tf_keras", "optimizer")) and not node.slot_variables:
+        if node.HasField("user_object") and node.user_object.identifier not in _CONTAINERS:
             node.user_object.CopyFrom(type(node.user_object)(**PLAIN_OBJECT))
+            for slot in node.slot_variables:  # only an optimizer can have slots
+                node.children.add(node_id=slot.slot_variable_node_id, local_name=f"slot_{slot.slot_variable_node_id}")
+            node.ClearField("slot_variables")
 
 
 def read_saved(checkpoint: Checkpoint) -> Message:
@@ -235,9 +238,9 @@ def argument_specs(objects: Message, graph: Graph, name: str) -> list[Message] |
 
 
 def argument_shapes(objects: Message, graph: Graph) -> dict[str, tuple[tuple[int | None, ...] | None, ...]]:
-    """The shapes that the loader asks of the first arguments of each function that it offers."""
-    offered = sorted({name for node in objects.nodes for name in functions_of(node)})
-    specs = {name: argument_specs(objects, graph, name) for name in offered}
+    """The shapes that the loader asks of the first arguments of each function of an object."""
+    names = sorted({name for node in objects.nodes for name in functions_of(node)})
+    specs = {name: argument_specs(objects, graph, name) for name in names}
     return {name: tuple(dims(spec.shape) for spec in found) for name, found in specs.items() if found}
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from optihost.errors import InputError, suggest
 from optihost.formats.attrs import ShapeAttr
 from optihost.graph.functions import Function
-from optihost.graph.handles import Node, Value
+from optihost.graph.handles import Value
 from optihost.models import objects, signatures
-from optihost.models.calls import PLAIN_CALLS, Call, drop_positions, retype_function
 from optihost.models.meta_graph import MetaGraph
 from optihost.pipeline.interface import Interface, find_value, pin_inputs, split_name
 from optihost.pipeline.options import Options
@@ -53,26 +52,19 @@ def _signature_inputs(meta: MetaGraph, pinned: set[Value]) -> Iterator[tuple[str
                 yield name, key, value
 
 
-def _call_sites(meta: MetaGraph) -> dict[str, list[Node]]:
-    sites: dict[str, list[Node]] = {}
-    for node in meta.graph.nodes(*PLAIN_CALLS):
-        for name in node.called_functions[:1] if Call.of(node) else ():
-            sites.setdefault(name, []).append(node)
-    return sites
-
-
 def _pinned_arguments(meta: MetaGraph, pinned: set[Value]) -> list[tuple[Function, int, Value]]:
     """The arguments of the object graph's functions that every call passes a pinned input for, callers first."""
-    graph, sites = meta.graph, _call_sites(meta)
+    graph, call_graph = meta.graph, meta.graph.call_graph
     origin = {value: value for value in pinned}
     found, pending = [], sorted(pinned, key=lambda value: value.name)
     for value in pending:
         for user in value.users:
-            name = user.called_functions[0] if user.op in PLAIN_CALLS and Call.of(user) else ""
+            name = user.called_functions[0] if user.call and user.call.kind == "call" else ""
             if name not in meta.objects.concrete_functions:
                 continue
+            sites = [node.inputs for node in call_graph.callers(name) if node.call and node.call.kind == "call"]
             for index, argument in enumerate(graph.functions[name].arguments):
-                given = [origin.get(site.inputs[index]) for site in sites[name]]
+                given = [origin.get(inputs[index]) for inputs in sites]
                 if argument not in origin and given[0] is not None and all(_alike(given[0], v) for v in given):
                     origin[argument] = given[0]
                     found.append((graph.functions[name], index, given[0]))
@@ -94,13 +86,13 @@ def _narrow(meta: MetaGraph, pinned: set[Value]) -> None:
             continue
         signatures.set_dims(specs[index].shape, shape)
         objects.narrow_input_signatures(meta.objects, function.name, index, shape)
-        retype_function(function, {index: (value.dtype, ShapeAttr(shape))}, {})
+        meta.graph.change_signature(function, argument_types={index: (value.dtype, ShapeAttr(shape))}, external=True)
 
 
 def _bind(meta: MetaGraph, pinned: set[Value]) -> None:
-    """Signatures lose the input. Any other function that takes it can no longer be offered."""
+    """Signatures lose the input. Any other function that takes it has to go."""
     graph, ids = meta.graph, objects.signatures(meta.objects)
-    offered = {name for each in ids.values() for name in objects.functions_of(meta.objects.nodes[each])}
+    served = {name for each in ids.values() for name in objects.functions_of(meta.objects.nodes[each])}
     arguments = _pinned_arguments(meta, pinned)
     for name, key, value in list(_signature_inputs(meta, pinned)):
         del meta.proto.signature_def[name].inputs[key]
@@ -110,17 +102,13 @@ def _bind(meta: MetaGraph, pinned: set[Value]) -> None:
             reached = any(f.name == bare.concrete_function_name and _alike(value, v) for f, _, v in arguments)
             if not reached or not objects.drop_keyword(meta.objects, bare, key):
                 raise InputError(f"cannot pin {key!r} to a value in {name!r} as tf.saved_model.load sees it")
-    for name in sorted(offered):
+    for name in sorted(served):
         function, positions = graph.functions[name], {index: v for f, index, v in arguments if f.name == name}
         for index, value in positions.items():
             argument = function.arguments[index]
             graph.reroute(argument, graph.builder(function).constant(value.node.tensor, name=argument.node.name))
-        if positions:
-            for site in _call_sites(meta)[name]:
-                drop_positions(site, positions.keys(), ())
-            function.trim(arguments=positions.keys())
-    if others := {function.name for function, _, _ in arguments} - offered:
+        if positions and not graph.change_signature(function, drop_arguments=positions.keys(), external=True):
+            raise InputError(f"cannot pin an input of {name!r} to a value: the calls of that function cannot change")
+    if others := {function.name for function, _, _ in arguments} - served:
         objects.remove(meta.objects, functions=others)
-        meta.notes.append(
-            "Only the signatures have the pinned values, so the functions behind them are no longer offered."
-        )
+        meta.notes.append("Only the signatures have the pinned values, so the functions behind them are gone.")

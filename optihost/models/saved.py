@@ -69,9 +69,9 @@ class MetaModel(Model):
 
     def copy(self) -> "MetaModel":
         """Its only meta graph as it is now, with no interface bound."""
-        twin = MetaModel(b"".join(self._only().pieces()), self.source, tuple(self.graph._store.custom_ops.values()))
-        twin.checkpoint = self.checkpoint
-        return twin
+        other = MetaModel(b"".join(self._only().pieces()), self.source, tuple(self.graph._store.custom_ops.values()))
+        other.checkpoint = self.checkpoint
+        return other
 
     def select(self, options: Options) -> None:
         if options.tags is not None:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
+from optihost.analysis.closure import closure
 from optihost.formats import protos
 from optihost.formats.protos import Message
 from optihost.formats.wire import Piece
 from optihost.models import signatures
-from optihost.models.calls import PLAIN_CALLS
 from optihost.pipeline.options import Options
 
 _MAX_BYTES = 32 << 20  # a larger graph is mostly constants, and copying those would cost more than this saves
@@ -64,7 +64,7 @@ def _idle_calls(meta: Message, graph: Message, options: Options) -> set[str]:
     used += [name for collection in meta.collection_def.values() for name in collection.node_list.value]
     used += [name.removeprefix("^") for node in graph.node for name in node.input]
     idle = {name.partition(":")[0] for name in spare} - {name.partition(":")[0] for name in used}
-    return {node.name for node in graph.node if node.name in idle and node.op in PLAIN_CALLS}
+    return {node.name for node in graph.node if node.name in idle and node.op.endswith("PartitionedCall")}
 
 
 def _needed_functions(graph: Message, idle: set[str]) -> set[str]:
@@ -77,22 +77,22 @@ def _needed_functions(graph: Message, idle: set[str]) -> set[str]:
             name for node in nodes if may_call(node.SerializeToString()) for name in (node.op, *_in_attrs(node.attr))
         }
 
-    pending = list(named(node for node in graph.node if node.name not in idle))
-    pending += [name for entry in graph.library.gradient for name in (entry.function_name, entry.gradient_func)]
-    pending += [entry.gradient_func for entry in graph.library.registered_gradients]
+    roots = list(named(node for node in graph.node if node.name not in idle))
+    roots += [name for entry in graph.library.gradient for name in (entry.function_name, entry.gradient_func)]
+    roots += [entry.gradient_func for entry in graph.library.registered_gradients]
     interfaces: dict[bytes, list[str]] = {}
     for name, function in functions.items():
         if "api_implements" in function.attr:
             interfaces.setdefault(function.attr["api_implements"].s, []).append(name)
-    needed: set[str] = set()
-    for name in pending:
-        if name in functions and name not in needed:
-            needed.add(name)
+
+    def leads_to(name: str) -> Iterator[str]:
+        if name in functions:
             attrs = functions[name].attr
-            pending += named(functions[name].node_def)
-            pending += [*_in_attrs(attrs), *(attrs[key].s.decode(errors="replace") for key in attrs)]
-            pending += interfaces[attrs["api_implements"].s] if "api_implements" in attrs else []
-    return needed
+            yield from named(functions[name].node_def)
+            yield from (*_in_attrs(attrs), *(attrs[key].s.decode(errors="replace") for key in attrs))
+            yield from interfaces[attrs["api_implements"].s] if "api_implements" in attrs else ()
+
+    return set(closure(roots, leads_to))
 
 
 def _in_attrs(attrs: Message) -> Iterator[str]:

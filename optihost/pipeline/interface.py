@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +77,21 @@ class Interface:
         return dataclasses.replace(self, outputs=tuple(n.name for n in terminal_nodes(graph) if n.name not in kept))
 
 
+def hold(graph: Graph, nodes: Iterable[Node]) -> None:
+    """Keep just these top-level nodes from being removed as unused. It costs far less than binding an interface."""
+    flags = graph._store.nodes[:, c.FLAGS]
+    flags[graph._store.nodes[:, c.SCOPE] == 0] &= ~(c.KEPT | c.FETCHED)
+    flags[[node.row for node in nodes]] |= c.KEPT | c.FETCHED
+
+
+def release(graph: Graph) -> None:
+    """Undo `Interface.bind`."""
+    hold(graph, [])
+    graph._store.nodes[:, c.FED] = 0
+    graph._store.fetched_ports.clear()
+    Interface().bind(graph)
+
+
 def terminal_nodes(graph: Graph) -> list[Node]:
     """The top-level nodes that nothing reads or waits for."""
     rows, store = graph.rows(), graph._store
@@ -136,9 +151,27 @@ def _source(graph: Graph, name: str) -> Value:
 
 def _become(value: Value, op: str, attrs: dict[str, Any]) -> None:
     node = value.node
+    if node.op != "Placeholder":
+        forget_shapes(value)  # the graph is cut here, so what is given need not have the shape that was computed
     kept = {} if node.op == op else dict.fromkeys(node.stored_attrs)
     changes = kept | {"value": None, "_output_shapes": None, "dtype": value.dtype} | attrs
     node.graph.update(node, op=op, inputs=[], control_inputs=[], attrs=changes, same_values=True)
+
+
+def forget_shapes(value: Value) -> None:
+    """Drop the shapes recorded for all that depends on a value. TensorFlow refuses a graph that contradicts them."""
+    graph = value.node.graph
+    nodes = list(graph.downstream([value.node]))
+    for name in graph.call_graph.reachable(name for node in nodes for name in node.called_functions):
+        function = graph.functions[name]
+        if not function.is_generic:
+            function._forget_shapes()
+            nodes += function.nodes()
+    for node in nodes:
+        attrs: dict[str, Any] = {"_output_shapes": None}
+        if node.call and (shapes := node.attrs.get("output_shapes")):
+            attrs["output_shapes"] = [shape if shape.dims == () else ShapeAttr(None) for shape in shapes]
+        graph.update(node, attrs=attrs, same_values=True)
 
 
 def _narrowed(value: Value, dims: Sequence[int | None]) -> tuple[int | None, ...]:

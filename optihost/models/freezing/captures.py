@@ -2,7 +2,6 @@
 
 from optihost.formats.dtypes import DType
 from optihost.models import objects
-from optihost.models.calls import PLAIN_CALLS, drop_positions
 from optihost.models.freezing.constants import SMALL
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
@@ -11,10 +10,10 @@ from optihost.models.meta_graph import MetaGraph
 def embed_captures(meta: MetaGraph, reach: Reach) -> None:
     """Each function gets its own constant to fold. Long strings stay, because they would be stored in each."""
     graph, found = meta.graph, meta.objects
-    callers = {name: [node for node in reach.calls if name in node.called_functions] for name in reach.entries}
-    for name in sorted(callers.keys() - reach.hidden - set(objects.resource_functions(found))):
-        function, bound = graph.functions[name], found.concrete_functions[name].bound_inputs
-        if "api_implements" in function.attrs or any(node.op not in PLAIN_CALLS for node in callers[name]):
+    families = reach.families(reach.entries)
+    for name in sorted(set(reach.entries) - reach.hidden - set(objects.resource_functions(found))):
+        function, bound, family = graph.functions[name], found.concrete_functions[name].bound_inputs, families[name]
+        if len(family.functions) > 1 or family.conditions:
             continue
         arguments, embedded = function.arguments, set[int]()
         first = len(arguments) - len(bound)
@@ -26,10 +25,7 @@ def embed_captures(meta: MetaGraph, reach: Reach) -> None:
             if tensor.dtype is not DType.string or tensor.stored_bytes <= SMALL:
                 graph.reroute(argument, graph.builder(function).constant(tensor, name=source), same_values=True)
                 embedded.add(index)
-        if embedded:
-            for node in callers[name]:
-                drop_positions(node, embedded, ())
-            function.trim(arguments=embedded)
+        if embedded and graph.change_signature(family, drop_arguments=embedded, external=True):
             bound[:] = [each for index, each in enumerate(bound, first) if index not in embedded]
     used = {each for function in found.concrete_functions.values() for each in function.bound_inputs}
     used |= {child.node_id for node in found.nodes if not objects.functions_of(node) for child in node.children}

@@ -13,16 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from optihost.errors import InputError
 from optihost.formats.attrs import ShapeAttr
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Tensor
-from optihost.graph import wiring
+from optihost.graph.calls import Family
 from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
-from optihost.models.calls import Call, become, drop_positions, move_users, retype_call, retype_function
 from optihost.models.freezing.handles import Variable, Web
-from optihost.models.freezing.reach import Reach
+from optihost.models.freezing.reach import Reach, scope_of
+from optihost.ops.traits import Trait
 
 SMALL = 64
 """A variable of at most this many bytes costs less than a node, so every function that reads it gets a copy."""
@@ -50,6 +51,7 @@ class Rewriter:
 
     def rewrite(self, webs: Sequence[Web], bound: Mapping[tuple[str, int], Variable]) -> None:
         placements = {web: self._place(web) for web in webs}
+        families = self._reach.families(function.name for web in webs for function, _ in web.arguments)
         arguments: dict[Function, dict[int, Web]] = defaultdict(dict)
         results: dict[Function, dict[int, Web]] = defaultdict(dict)
         for web, placement in placements.items():
@@ -58,15 +60,15 @@ class Rewriter:
                     ends[function][index] = web
             self._convert(web, placement)
         self._release([node for web in webs for node in web.reads])
-        for node, call in self._reach.calls.items():
-            if passed := arguments.get(call.callees[0]):
-                self._update_call(node, call, passed, results[call.callees[0]], placements)
         constants: dict[Variable, int] = {}
         for function, taken in arguments.items():
             kept = {index for index, web in taken.items() if function.name in placements[web].takers}
             if function.name in self._reach.entries:
                 self._rebind(function, taken, kept, bound, constants)
-            self._update_function(function, taken, results[function], placements)
+            self._replace_arguments(function, {i: web for i, web in taken.items() if i not in kept}, placements)
+        for family in {id(each): each for each in families.values()}.values():
+            callee = next(function for function in family.functions if function not in family.conditions)
+            self._change_signature(family, arguments[callee], results[callee], placements)
 
     @functools.cached_property
     def _dominators(self) -> dict[str, set[str]]:
@@ -80,7 +82,7 @@ class Rewriter:
         everywhere = _Placement(dtype, shape, frozenset({""}), passed)
         if len(web.variables) > 1:
             return everywhere
-        readers = frozenset(_scope(node) for node in web.reads if is_used(node))
+        readers = frozenset(scope_of(node) for node in web.reads if is_used(node))
         if not passed or web.variables[first][0].gives_reference:
             return everywhere
         if self._may_copy or tensor is None or len(readers) < 2 or tensor.stored_bytes <= SMALL:
@@ -104,7 +106,7 @@ class Rewriter:
         dtype = placement.dtype
         for variable, nodes in web.variables.items():
             for node in nodes:
-                become(node, "Const", [], {"dtype": dtype}, self._tensor(variable, placement, ""))
+                overwrite(node, "Const", [], {"dtype": dtype}, self._tensor(variable, placement, ""))
         for node in web.routers:
             attrs: dict[str, Any] = {"T": dtype, "_output_shapes": None}
             self._graph.update(node, op=node.op.removeprefix("Ref"), attrs=attrs, same_values=True)
@@ -122,53 +124,50 @@ class Rewriter:
         for function, names in idle.items():
             function.trim(control_results=names)
 
-    def _update_call(
-        self,
-        node: Node,
-        call: Call,
-        passed: dict[int, Web],
-        returned: dict[int, Web],
-        placements: dict[Web, _Placement],
+    def _replace_arguments(
+        self, function: Function, unpassed: dict[int, Web], placements: dict[Web, _Placement]
     ) -> None:
-        name = call.callees[0].name
-        inputs, outputs = (
-            {index: (placements[web].dtype, placements[web].shape) for index, web in ends.items()}
-            for ends in (passed, returned)
-        )
-        gone_in, gone_out = (
-            {index for index, web in ends.items() if name not in placements[web].takers} for ends in (passed, returned)
-        )
-        if len(gone_in) < len(passed):
-            retype_call(node, inputs, outputs)
-        given = {web: index + call.skipped for index, web in passed.items()}
-        for port in sorted(gone_out):
-            move_users(Value(node, port), node.inputs[given[returned[port]]])
-        if gone_in:
-            drop_positions(node, gone_in, gone_out)
-
-    def _update_function(
-        self, function: Function, taken: dict[int, Web], returned: dict[int, Web], placements: dict[Web, _Placement]
-    ) -> None:
-        name, build, values = function.name, self._graph.builder(function), function.arguments
-        kept = {index: placements[web] for index, web in taken.items() if name in placements[web].takers}
-        kept_results = {
-            index: placements[web].dtype for index, web in returned.items() if name in placements[web].takers
-        }
-        if kept:
-            retype_function(function, {index: (each.dtype, each.shape) for index, each in kept.items()}, kept_results)
+        """Give the users of the arguments that are no longer passed a constant."""
+        graph, build, values = self._graph, self._graph.builder(function), function.arguments
         constants: dict[Web, Value] = {}
-        for index, web in taken.items():
-            if index not in kept and (values[index].users or values[index].node.control_users):
+        for index, web in unpassed.items():
+            if values[index].node.successors:
                 if web not in constants:
                     variable = next(iter(web.variables))
-                    tensor = self._tensor(variable, placements[web], name)
+                    tensor = self._tensor(variable, placements[web], function.name)
                     constants[web] = build.constant(tensor, name=web.variables[variable][0].name)
-                move_users(values[index], constants[web])
+                graph.reroute(values[index], constants[web], same_values=True)
                 for user in values[index].node.control_users:
                     waits = [other for other in user.control_inputs if other != values[index].node]
-                    self._graph.update(user, control_inputs=waits, same_values=True)
-        if len(kept) < len(taken):
-            function.trim(arguments=taken.keys() - kept.keys(), results=returned.keys() - kept_results.keys())
+                    graph.update(user, control_inputs=waits, same_values=True)
+
+    def _change_signature(
+        self, family: Family, taken: dict[int, Web], returned: dict[int, Web], placements: dict[Web, _Placement]
+    ) -> None:
+        """Pass a value in the place of each handle, or nothing."""
+        name = family.functions[0].name
+        arguments, results = (
+            {
+                i: (placements[web].dtype, placements[web].shape)
+                for i, web in ends.items()
+                if name in placements[web].takers
+            }
+            for ends in (taken, returned)
+        )
+        positions = {web: index for index, web in taken.items()}
+        for call in family.calls:
+            for port in sorted(returned.keys() - results.keys()):
+                self._graph.reroute(Value(call.node, port), call.arguments[positions[returned[port]]], same_values=True)
+        is_changed = self._graph.change_signature(
+            family,
+            drop_arguments=taken.keys() - arguments.keys(),
+            drop_results=returned.keys() - results.keys(),
+            argument_types=arguments,
+            result_types=results,
+            external=True,
+        )
+        if not is_changed:
+            raise InputError(f"cannot freeze the variables that the function {name!r} takes: its calls cannot change")
 
     def _rebind(
         self,
@@ -198,8 +197,10 @@ def is_used(read: Node) -> bool:
     return read.op != "DisableCopyOnRead" and (read.function is None or bool(read.users))
 
 
-def _scope(node: Node) -> str:
-    return "" if node.function is None else node.function.name
+def overwrite(node: Node, op: str, inputs: list[Value], attrs: Mapping[str, Any], tensor: Any = None) -> None:
+    """Turn a node into another op. `Graph.become` would rightly refuse: until all is frozen, the types do not fit."""
+    attrs = {**attrs, "_output_shapes": None} if op == "Const" else attrs
+    node.graph.update(node, op=op, inputs=inputs, attrs=attrs, keep_attrs=False, tensor=tensor, same_values=True)
 
 
 @functools.cache
@@ -211,29 +212,30 @@ def _read_value(node: Node, dtype: DType) -> None:
     """Turn an op on a handle into the same op on a value."""
     op, attrs, inputs = node.op, node.attrs, node.inputs
     if not is_used(node):
-        become(node, "NoOp", [], {})
+        overwrite(node, "NoOp", [], {})
     elif op == "ReadVariableOp":
-        become(node, "Identity", inputs, {"T": dtype})
+        overwrite(node, "Identity", inputs, {"T": dtype})
     elif op == "VariableShape":
-        become(node, "Shape", inputs, {"T": dtype, "out_type": attrs["out_type"]})
+        overwrite(node, "Shape", inputs, {"T": dtype, "out_type": attrs["out_type"]})
     elif op == "ResourceGatherNd":
-        become(node, "GatherNd", inputs, {"Tparams": dtype, "Tindices": attrs["Tindices"]})
+        overwrite(node, "GatherNd", inputs, {"Tparams": dtype, "Tindices": attrs["Tindices"]})
     elif op == "ResourceGather":
         axis = node.graph.builder(node).constant(attrs["batch_dims"], DType.int32)
         types = {"Tparams": dtype, "Tindices": attrs["Tindices"], "Taxis": DType.int32}
-        become(node, "GatherV2", [*inputs, axis], types | {"batch_dims": attrs["batch_dims"]})
+        overwrite(node, "GatherV2", [*inputs, axis], types | {"batch_dims": attrs["batch_dims"]})
     else:
         # It is initialized. Unlike a Const, this is true in just the branches and iterations where the question ran.
         rank = node.graph.builder(node).Rank(inputs[0], T=dtype)
-        become(node, "Equal", [rank, rank], {"T": DType.int32})
+        overwrite(node, "Equal", [rank, rank], {"T": DType.int32})
 
 
 def _drop_write(node: Node, dtype: DType) -> None:
     """Whoever waited for the write still waits for all that the write did."""
-    graph, store = node.graph, node.graph._store
-    waits = [graph.node(wiring.anchor(store, *source)) for source in store.sources(node.row)[1:]]
+    graph, build = node.graph, node.graph.builder(node)
+    # A control edge from a Switch cannot say which branch it means.
+    waits = [(build.Identity(value) if value.node.has(Trait.SWITCH) else value).node for value in node.inputs[1:]]
     graph.update(node, control_inputs=[*node.control_inputs, *waits], same_values=True)
     if node.outputs:
-        become(node, "Identity", node.inputs[:1], {"T": dtype})
+        overwrite(node, "Identity", node.inputs[:1], {"T": dtype})
     else:
-        become(node, "NoOp", [], {})
+        overwrite(node, "NoOp", [], {})

@@ -1,14 +1,14 @@
 """Decides which variables to freeze, and takes out of a meta graph all that refers to them."""
 
-import copy
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from optihost.analysis.closure import closure
 from optihost.errors import InputError
 from optihost.formats import wire
 from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
@@ -18,16 +18,16 @@ from optihost.graph.graph import Graph
 from optihost.graph.handles import Node
 from optihost.models import collections, objects, signatures
 from optihost.models.freezing import liveness
+from optihost.models.freezing.account import Account, names
 from optihost.models.freezing.captures import embed_captures
 from optihost.models.freezing.constants import Rewriter, is_used
 from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, Web, variable_of
-from optihost.models.freezing.offers import Offers
-from optihost.models.freezing.reach import Reach, release
+from optihost.models.freezing.object_functions import ObjectFunctions
+from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
-from optihost.models.freezing.twins import share_traces
+from optihost.models.freezing.traces import share_traces
 from optihost.models.meta_graph import MetaGraph
-from optihost.models.wording import counted, listed
-from optihost.pipeline.interface import find_node, split_name
+from optihost.pipeline.interface import find_node, hold, split_name
 from optihost.pipeline.options import Options
 
 _NO_CHECKPOINT = "freezing needs the variables' values. Name the checkpoint with --checkpoint PREFIX."
@@ -42,20 +42,19 @@ class Leftovers:
     object_graph: bytes
 
 
-def freeze(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) -> Leftovers:
-    return _Freezer(meta, checkpoint, options).run()
+class Freezer:
+    """One round of freezing."""
 
-
-class _Freezer:
-    def __init__(self, meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) -> None:
+    def __init__(self, meta: MetaGraph, checkpoint: Checkpoint | None, options: Options, account: Account) -> None:
+        self.account = account
         self.meta, self.graph, self.checkpoint, self.options = meta, meta.graph, checkpoint, options
         if not (options.outputs or meta.signatures or meta.objects.nodes):
             raise InputError("this model has no signature, so name the tensors to freeze it for with --outputs")
         if options.weights == "checkpoint":
             _drop_idle_initializers(meta)
         served = meta.served(options)
-        for role, names in (("input", served.inputs), ("output", served.outputs), ("preserved node", served.preserve)):
-            for name in names:
+        for role, listed in (("input", served.inputs), ("output", served.outputs), ("preserved node", served.preserve)):
+            for name in listed:
                 find_node(self.graph, name, role)
         self.roots = [*served.outputs, *served.inputs, *served.preserve]
         self.untouchable = [split_name(name)[0] for name in (*served.inputs, *options.preserve)]
@@ -67,8 +66,8 @@ class _Freezer:
         self.saver = Saver(meta)
         if checkpoint is None and self.saver.origins and meta.objects.nodes:
             raise InputError(_NO_CHECKPOINT)
-        self.offers = Offers(meta, checkpoint, self.saver.origins)
-        self.entries = self.offers.required()
+        self.functions = ObjectFunctions(meta, checkpoint, self.saver.origins)
+        self.entries = self.functions.required()
         self.state: dict[Variable, str] = {}
         """The variables that stay, and why."""
 
@@ -78,7 +77,7 @@ class _Freezer:
         gone = saver.origins.keys() - self.state.keys()
         webs = [web for web in handles.webs if self.state.keys().isdisjoint(web.variables)]
         tensors = self._read([web for web in webs if _is_read(web, reach)])
-        self._tell(reach, webs, tensors)
+        self._record(reach, webs, tensors)
         changed = gone | {variable for web in webs for variable in web.variables}
         self._filter_collections(reach, changed)
         keeps_saver = saver.is_needed(gone)
@@ -89,21 +88,18 @@ class _Freezer:
             webs = [web for web in handles.webs if not changed.isdisjoint(web.variables)]
             for web in webs:
                 if web.obstacle or not changed.issuperset(web.variables):
-                    raise InputError(f"cannot freeze {_names(web.variables)[0]!r}: the saver uses it in an unknown way")
+                    raise InputError(f"cannot freeze {names(web.variables)[0]!r}: the saver uses it in an unknown way")
         else:
             meta.proto.ClearField("saver_def")
         self._prune([node.name for web in webs for nodes in web.variables.values() for node in nodes])
         Rewriter(reach, tensors, meta.objects, may_copy=self.options.weights == "checkpoint").rewrite(
             webs, self._bound()
         )
-        if lost := self.offers.restrict(self.entries, gone):
-            meta.notes.append(
-                f"No signature uses these functions, and they need frozen variables, so they are gone: {listed(lost)}"
-            )
+        self.account.lost_methods += self.functions.restrict(self.entries, gone)
         if self.options.weights == "checkpoint" and meta.objects.nodes:
             embed_captures(meta, Reach(self.graph, self.roots, self.entries))
         self._prune([])
-        release(self.graph)
+        hold(self.graph, [])
         self._drop_reference_types()
         return self._leftovers(gone, keeps_saver)
 
@@ -112,7 +108,7 @@ class _Freezer:
         return reach, Handles(reach, self.variables, self._bound(), self.untouchable)
 
     def _bound(self) -> dict[tuple[str, int], Variable]:
-        return {place: variable for place, variable in self.offers.bound.items() if place[0] in self.entries}
+        return {place: variable for place, variable in self.functions.bound.items() if place[0] in self.entries}
 
     def _prune(self, held: list[str]) -> None:
         constants = [node.constant.operation for node in self.meta.objects.nodes if node.HasField("constant")]
@@ -121,7 +117,7 @@ class _Freezer:
 
     def _decide(self) -> tuple[Reach, Handles]:
         """Find the state. What stays for its sake, such as an initializer, may make more variables state."""
-        graph, methods = self.graph, self.offers.methods()
+        graph, methods = self.graph, self.functions.methods()
         if methods:
             reached = Reach(graph, self.roots, self.entries).callees
             self.entries = sorted({*self.entries, *(name for name in methods if name in reached)})
@@ -140,7 +136,9 @@ class _Freezer:
                 elif _is_read(web, reach) and not self.saver.origins.keys() >= web.variables.keys():
                     self.state = dict.fromkeys(web.variables, "the saver does not simply restore it") | self.state
             gone = self.saver.origins.keys() - self.state.keys()
-            entries = [name for name in methods if name not in self.entries and not self.offers.needs_any(name, gone)]
+            entries = [
+                name for name in methods if name not in self.entries and not self.functions.needs_any(name, gone)
+            ]
             roots = [name for name in self._definitions() if name not in self.roots]
             if not entries and not roots:
                 return reach, handles
@@ -192,24 +190,15 @@ class _Freezer:
             tensors[variable] = tensor
         return tensors
 
-    def _tell(self, reach: Reach, webs: list[Web], tensors: dict[Variable, Tensor]) -> None:
-        notes = self.meta.notes
-        dropped = [variable for web in webs if web.writes for variable in web.variables]
-        if frozen := [tensor for variable, tensor in tensors.items() if variable not in dropped]:
-            notes.append(
-                f"Froze {counted(len(frozen), 'variable')} of {counted(sum(t.size for t in frozen), 'parameter')}."
-            )
-        if dropped:
-            notes.append(f"Dropped state that no output depends on: {listed(_names(dropped))}")
-        for reason in dict.fromkeys(self.state.values()):
-            names = _names([variable for variable, why in self.state.items() if why == reason])
-            notes.append(f"Kept as state, because {reason}: {listed(names, 40)}")
+    def _record(self, reach: Reach, webs: list[Web], tensors: dict[Variable, Tensor]) -> None:
+        account = self.account
+        account.state = self.state
+        account.dropped += [variable for web in webs if web.writes for variable in web.variables]
+        account.frozen |= {each: tensor.size for each, tensor in tensors.items() if each not in account.dropped}
         ops = [op for op in self.graph.op_counts() if "HashTable" in op]
         found = reach.nodes(*ops) if ops else []
         # In a TF2 model, a function opens each table a second time.
-        tables = [node.name for node in found if node.function is None] or [node.name for node in found]
-        if tables:
-            notes.append(f"Kept as lookup tables: {listed(tables, 40)}")
+        account.tables = [node.name for node in found if node.function is None] or [node.name for node in found]
 
     def _filter_collections(self, reach: Reach, gone: set[Variable]) -> None:
         """Keep the entries that name only nodes which are needed in any case, and which freezing leaves alone."""
@@ -238,7 +227,7 @@ class _Freezer:
         keys |= {origin.key for variable, origin in origins.items() if variable not in gone}
         if not found.nodes:
             return Leftovers(frozenset(keys), b"")
-        return Leftovers(frozenset(keys - {OBJECT_GRAPH_KEY}), objects.checkpoint_graph(found, self.offers.records))
+        return Leftovers(frozenset(keys - {OBJECT_GRAPH_KEY}), objects.checkpoint_graph(found, self.functions.records))
 
 
 def _is_read(web: Web, reach: Reach) -> bool:
@@ -258,42 +247,29 @@ def _fits(shape: tuple[int, ...], declared: tuple[int | None, ...] | None) -> bo
     return len(shape) == len(declared) and all(b in (a, None) for a, b in zip(shape, declared, strict=True))
 
 
-def _names(variables: Iterable[Variable]) -> list[str]:
-    return sorted(name for _, name in variables)
-
-
 def _before_feeds(reach: Reach, feeds: list[Node]) -> Array:
     """A mask of what the roots need when these nodes are fed."""
-    needed, pending, stops = np.zeros_like(reach.mask), list(reach.roots), set(feeds)
-    while pending:
-        node = pending.pop()
-        if not needed[node.row]:
-            needed[node.row] = True
-            pending += [] if node in stops else [*(value.node for value in node.inputs), *node.control_inputs]
+    needed = np.zeros_like(reach.mask)
+    needed[[node.row for node in closure(reach.roots, lambda node: () if node in feeds else node.predecessors)]] = True
     return needed
 
 
 def _drop_idle_initializers(meta: MetaGraph) -> None:
     """A loader has the whole graph optimized for each op that it runs, even for one that does nothing."""
-    names = meta.present(meta.initializers())
-    if all(node.op == "NoOp" and not node.control_inputs for node in (meta.graph[split_name(n)[0]] for n in names)):
+    present = meta.present(meta.initializers())
+    if all(node.op == "NoOp" and not node.control_inputs for node in (meta.graph[split_name(n)[0]] for n in present)):
         meta.proto.signature_def.pop(signatures.INIT_KEY, None)
         collections.keep(meta.proto, lambda key, _: key not in collections.INITIALIZERS)
 
 
-def _forget_gradients(graph: Graph, offered: Collection[str]) -> None:
+def _forget_gradients(graph: Graph, described: Collection[str]) -> None:
     """A gradient takes the same arguments as its function, and would keep those from changing."""
-    library = graph._store.library
-    library.ClearField("registered_gradients")
-    if not len(graph.rows("SymbolicGradient")):
-        library.ClearField("gradient")
-    halves = [each for each in graph.functions.values() if any(name in each._record.header.attr for name in _HALVES)]
-    called = set(chain(*graph.functions.calls().values())) if halves else set()
+    library = graph.functions
+    library.remove_gradients(registered_only=bool(len(graph.rows("SymbolicGradient"))))
+    halves = [each for each in library.values() if not each.attrs.keys().isdisjoint(_HALVES)]
+    called = set(chain(*graph.call_graph.callees.values())) if halves else set()
     for function in halves:
-        if function.name not in called and function.name not in offered:
-            graph.functions.remove([function.name])
+        if function.name not in called and function.name not in described:
+            library.remove([function.name])
         elif "api_implements" not in function.attrs:
-            header = copy.deepcopy(function._record.header)
-            for name in _HALVES:
-                header.attr.pop(name, None)
-            function._set(header)
+            function.update(attrs=dict.fromkeys(_HALVES))

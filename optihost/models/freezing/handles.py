@@ -7,10 +7,10 @@ from typing import TypeAlias
 import numpy as np
 
 from optihost.formats.dtypes import HANDLES, DType
+from optihost.graph.calls import Call
 from optihost.graph.functions import Function
 from optihost.graph.handles import Node
 from optihost.kernels import tables as c
-from optihost.models.calls import Call
 from optihost.models.freezing.reach import Reach
 from optihost.store.forms import Form
 

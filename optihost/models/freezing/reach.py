@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from optihost.analysis.effects import acts
 from optihost.formats.tensors import Array
-from optihost.graph.functions import Function
+from optihost.graph.calls import Call, Family
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node
 from optihost.kernels import tables as c
-from optihost.models.calls import Call
-from optihost.pipeline.interface import split_name
+from optihost.pipeline.interface import hold, split_name
 
 
 class Reach:
@@ -20,30 +20,42 @@ class Reach:
     def __init__(self, graph: Graph, names: Iterable[str], entries: Iterable[str] = ()) -> None:
         self.graph, self.entries = graph, list(dict.fromkeys(entries))
         self.roots = [graph[name] for name in dict.fromkeys(split_name(name)[0] for name in names)]
-        store, library = graph._store, graph.functions
+        library, call_graph = graph.functions, graph.call_graph
         self.mask: Array = graph.reachable(np.array([node.row for node in self.roots], np.int32))
-        calls, companions = library.calls(), library.companions()
-        top = [name for node in self.where(c.CALLS) for name in node.called_functions if name in library]
-        self.callees = {"": list(dict.fromkeys([*top, *self.entries, *companions[""]]))}
+        companions = library.companions()
+        top = [name for node in call_graph.nodes if self.mask[node.row] for name in node.called_functions]
+        started = [name for name in dict.fromkeys([*top, *self.entries, *companions[""]]) if name in library]
+        reached = call_graph.reachable(started, companions=True)
+        self.callees = {"": started} | {name: [*call_graph.callees[name], *companions[name]] for name in reached}
         """For each function that is reached, and "" for the top level, those that it may start."""
-        pending = list(self.callees[""])
-        for name in pending:
-            if name not in self.callees:
-                self.callees[name] = [*calls[name], *companions[name]]
-                pending += self.callees[name]
-        self.mask |= np.isin(store.nodes[:, c.SCOPE], [library[name].scope for name in self.callees if name])
-        self.calls: dict[Node, Call] = {}
-        twins = {n: _alternatives(library[n], companions[n]) for n in self.callees if n and companions[n]}
-        tied = [(name, *companions[name]) for name, others in twins.items() if not others]
-        self.hidden = {*companions[""]}.union(*tied)
+        self.mask |= np.isin(graph.tables.nodes[: len(self.mask), c.SCOPE], [library[name].scope for name in reached])
+        self.hidden = set(companions[""])
         """Functions whose callers do not all pass arguments in a known way."""
-        for node in self.where(c.CALLS):
-            if call := Call.of(node):
-                others = [other for function in call.callees for other in twins.get(function.name, ())]
+        families, alternatives = self.families(name for name in reached if companions[name]), {}
+        for name in (name for name in reached if companions[name]):
+            others = [library[other] for other in companions[name]]
+            if "api_implements" in library[name].attrs and set(families[name].functions).issuperset(others):
+                alternatives[name] = others
+            else:
+                self.hidden.update([name], companions[name])
+        self.calls: dict[Node, Call] = {}
+        """The known calls. Their callees include the other implementations that TensorFlow may call instead."""
+        for node in (node for node in call_graph.nodes if self.mask[node.row]):
+            if (call := node.call) and call.kind != "region":
+                others = [other for function in call.callees for other in alternatives.get(function.name, ())]
                 self.calls[node] = dataclasses.replace(call, callees=(*call.callees, *others)) if others else call
-                self.callees[node.function.name if node.function else ""] += [other.name for other in others]
+                self.callees[scope_of(node)] += [other.name for other in others]
             else:
                 self.hidden.update(name for name in node.called_functions if name in library)
+
+    def families(self, names: Iterable[str]) -> dict[str, Family]:
+        """The family of each of these functions, and of its other members."""
+        found, call_graph = dict[str, Family](), self.graph.call_graph
+        for name in names:
+            if name not in found:
+                family = call_graph.family(self.graph.functions[name])
+                found |= {function.name: family for function in family.functions}
+        return found
 
     def rows(self) -> Array:
         order = self.graph.order
@@ -62,17 +74,17 @@ class Reach:
     def effects(self) -> list[Node]:
         """The nodes, other than known calls, whose running could be noticed."""
         rows, tables = self.rows(), self.graph.tables
-        loud = tables.forms[tables.nodes[rows, c.FORM], c.TRAITS] & (c.PURE | c.HARMLESS | c.ENTRY | c.ROUTES) == 0
-        loud &= tables.nodes[rows, c.FLAGS] & (c.ARGUMENT | c.RESULT) == 0
-        return [node for node in map(self.graph.node, rows[loud].tolist()) if node not in self.calls]
+        is_loud = acts(tables.forms[tables.nodes[rows, c.FORM], c.TRAITS])
+        is_loud &= tables.nodes[rows, c.FLAGS] & (c.ARGUMENT | c.RESULT) == 0
+        return [node for node in map(self.graph.node, rows[is_loud].tolist()) if node not in self.calls]
 
     def remove_the_rest(self) -> None:
-        """Delete all else. The roots are then held, so that no edit removes one as unused, until `release`."""
+        """Delete all else. The roots are then held, so that no edit removes one as unused."""
         graph = self.graph
         order = graph.order
-        release(graph)
-        graph._store.nodes[[node.row for node in self.roots], c.FLAGS] |= c.KEPT | c.FETCHED
-        graph.delete(order[~self.mask[order] & (graph._store.nodes[order, c.SCOPE] == 0)])
+        is_top = graph.tables.nodes[order, c.SCOPE] == 0
+        hold(graph, self.roots)
+        graph.delete(order[~self.mask[order] & is_top])
         graph.functions.remove(graph.functions.keys() - self.callees.keys())
 
     def dominators(self) -> dict[str, set[str]]:
@@ -92,17 +104,6 @@ class Reach:
         return found
 
 
-def release(graph: Graph) -> None:
-    nodes = graph._store.nodes
-    nodes[nodes[:, c.SCOPE] == 0, c.FLAGS] &= ~(c.KEPT | c.FETCHED)
-
-
-def _alternatives(function: Function, companions: list[str]) -> list[Function]:
-    """Its companions, if they are all other implementations of it, which TensorFlow may call in its place."""
-    others = [function.graph.functions[name] for name in companions]
-    described = {
-        (each.attrs.get("api_implements"), *(tuple(end.dtype for end in ends) for ends in (s.inputs, s.outputs)))
-        for each in (function, *others)
-        for s in [each.signature]
-    }
-    return others if len(described) == 1 and "api_implements" in function.attrs else []
+def scope_of(node: Node) -> str:
+    """The name of its function, or "" for the top level."""
+    return "" if node.function is None else node.function.name

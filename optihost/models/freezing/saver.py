@@ -10,7 +10,7 @@ from optihost.formats.checkpoint import Checkpoint, Region
 from optihost.formats.dtypes import DType
 from optihost.graph.handles import Node, Value
 from optihost.models import collections
-from optihost.models.calls import PLAIN_CALLS, become, move_users
+from optihost.models.freezing.constants import overwrite
 from optihost.models.freezing.handles import VARIABLE_OPS, Variable, variable_of
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
@@ -46,16 +46,13 @@ class Saver:
         self._assignments: dict[Node, Variable] = {}
         self._others: list[Node] = []
         if self.names():
-            self._read_restore(Reach(self._graph, self._present(meta.proto.saver_def.restore_op_name)))
+            self._read_restore(Reach(self._graph, self._meta.present([meta.proto.saver_def.restore_op_name])))
         else:
             self._read_collections()
 
-    def _present(self, *names: str) -> list[str]:
-        return [name for name in names if split_name(name)[0] in self._graph]
-
     def names(self) -> list[str]:
         saver = self._meta.proto.saver_def
-        return self._present(saver.restore_op_name, saver.save_tensor_name, saver.filename_tensor_name)
+        return self._meta.present([saver.restore_op_name, saver.save_tensor_name, saver.filename_tensor_name])
 
     def _read_collections(self) -> None:
         """Without a saver, a loader makes one that goes by the variables' names."""
@@ -67,10 +64,10 @@ class Saver:
 
     def _read_restore(self, reach: Reach) -> None:
         passed: dict[Value, Value | None] = {}
-        for node, call in reach.calls.items():
+        for call in reach.calls.values():
             for function in call.functions:
-                for argument, given in zip(function.arguments, node.inputs[call.skipped :], strict=True):
-                    passed[argument] = given if node.op in PLAIN_CALLS and argument not in passed else None
+                for argument, given in zip(function.arguments, call.arguments, strict=True):
+                    passed[argument] = given if call.kind == "call" and argument not in passed else None
 
         def trace(value: Value) -> Value:
             for _ in range(64):
@@ -109,16 +106,16 @@ class Saver:
         for node, variable in self._assignments.items():
             if variable in gone:
                 restored = node.inputs[1]
-                become(node, "NoOp", [], {})
+                overwrite(node, "NoOp", [], {})
                 _drop_chain(restored)
         for node in restores:
             entries, outputs = listed_tensors(node), node.outputs
             kept = [port for port, entry in enumerate(entries) if entry not in forgotten or outputs[port].users]
             if entries and not kept:
-                become(node, "NoOp", [], {})
+                overwrite(node, "NoOp", [], {})
             elif len(kept) < len(entries):
                 for new, old in enumerate(kept):
-                    move_users(outputs[old], Value(node, new))
+                    graph.reroute(outputs[old], Value(node, new), same_values=True)
                 relist(node, [entries[port] for port in kept], [], [outputs[port].dtype for port in kept])
         for node in saves:
             entries, tensors = listed_tensors(node), node.inputs[_SAVES[node.op] :]
@@ -140,10 +137,12 @@ class Saver:
                 raise InputError("this model's state can only be restored from a checkpoint. Write a SavedModel.")
             for entry, value in zip(entries, node.outputs, strict=True):
                 if value.users:
-                    move_users(value, build.constant(checkpoint.read(entry.key, entry.region), value.dtype))
-            become(node, "NoOp", [], {})
-        for name in self._present(saver.filename_tensor_name):
-            become(graph[split_name(name)[0]], "Const", [], {"dtype": DType.string}, b"")
+                    graph.reroute(
+                        value, build.constant(checkpoint.read(entry.key, entry.region), value.dtype), same_values=True
+                    )
+            overwrite(node, "NoOp", [], {})
+        for name in self._meta.present([saver.filename_tensor_name]):
+            overwrite(graph[split_name(name)[0]], "Const", [], {"dtype": DType.string}, b"")
         return split_name(saver.restore_op_name)[0]
 
 
@@ -174,4 +173,4 @@ def _drop_chain(value: Value) -> None:
     """Cut off the copies of a tensor that nothing uses any more."""
     while value.node.op == "Identity" and not value.users and value.node.inputs:
         node, value = value.node, value.node.inputs[0]
-        become(node, "NoOp", [], {})
+        overwrite(node, "NoOp", [], {})

@@ -12,11 +12,11 @@ from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Tensor
 from optihost.graph.handles import Node, Value
 from optihost.models import collections, objects
-from optihost.models.freezing.reach import Reach
+from optihost.models.freezing.reach import Reach, scope_of
 from optihost.models.freezing.saver import Origin, listed_tensors, relist
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.signatures import set_dims
-from optihost.models.weights.passing import Routes, scope_of
+from optihost.models.weights.passing import Routes
 from optihost.pipeline.interface import find_node, find_value
 
 _HOLDER = "_frozen_weights"

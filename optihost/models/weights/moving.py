@@ -12,11 +12,11 @@ from optihost.formats.tensors import Tensor
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
 from optihost.models import objects
-from optihost.models.freezing.reach import Reach
+from optihost.models.freezing.reach import Reach, scope_of
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.weights import loading
 from optihost.models.weights.loading import Weight
-from optihost.models.weights.passing import Routes, scope_of
+from optihost.models.weights.passing import Routes
 from optihost.models.wording import counted
 from optihost.pipeline.options import Options
 
@@ -121,10 +121,11 @@ def _read_variables(
         function.bound_inputs.extend(ids[weight] for weight in handles.get(name, ()))
     for node, weight in constants.items():
         handle = _enter_loops(handles[scope_of(node)][weight], node)
-        read = graph.builder(node).ReadVariableOp(handle, dtype=weight.tensor.dtype)
-        graph.replace(node, read)
+        attrs = {"dtype": weight.tensor.dtype, "_output_shapes": None}
         # A read runs where its variable is, and other readers may be on other devices.
-        graph.update(node, device="", attrs={"_output_shapes": None}, same_values=True)
+        graph.update(
+            node, op="ReadVariableOp", inputs=[handle], attrs=attrs, keep_attrs=False, device="", same_values=True
+        )
     loading.add_to_saver(meta, variables, save, handles)
 
 
@@ -145,13 +146,8 @@ def _enter_loops(handle: Value, inner: Node) -> Value:
     """The handle as it is seen inside the v1 loops that a node is in."""
     if not inner.loop_depth:
         return handle
-    seen, pending = {inner}, [inner]
-    for node in pending:
-        if node.op in ("Enter", "RefEnter") and node.loop_depth == inner.loop_depth:
-            break
-        fresh = [other for other in (*node.control_inputs, *(v.node for v in node.inputs)) if other not in seen]
-        seen.update(fresh)
-        pending += fresh
+    enters = (node for node in inner.graph.upstream([inner]) if node.op in ("Enter", "RefEnter"))
+    node = next(node for node in enters if node.loop_depth == inner.loop_depth)
     frame = {name: node.attrs[name] for name in ("frame_name", "parallel_iterations")}
     outer = _enter_loops(handle, node.inputs[0].node)
     return node.graph.builder(node.function).Enter(outer, is_constant=True, **frame)

@@ -1,49 +1,58 @@
 """Hands variables down from the top level, through calls, branches and loops, to the functions that read them."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, KeysView, Mapping
 from typing import TYPE_CHECKING
 
+from optihost.analysis.closure import closure
+from optihost.formats.attrs import ShapeAttr
+from optihost.formats.dtypes import DType
+from optihost.graph.calls import Call, Family
 from optihost.graph.handles import Node, Value
-from optihost.models.calls import append_handles, pass_handles
-from optihost.models.freezing.reach import Reach
+from optihost.models.freezing.reach import Reach, scope_of
 
 if TYPE_CHECKING:
     from optihost.models.weights.loading import Weight
 
-
-def scope_of(node: Node) -> str:
-    """The name of its function, or "" for the top level."""
-    return "" if node.function is None else node.function.name
+_READ_ONLY = "_read_only_resource_inputs"
+_STATEFUL = {
+    "PartitionedCall": "StatefulPartitionedCall",
+    **{f"Stateless{op}": op for op in ("If", "Case", "While")},
+}
 
 
 class Routes:
     def __init__(self, reach: Reach, closed: Iterable[str]) -> None:
         """The `closed` functions must keep their arguments."""
-        self._reach = reach
-        self._suppliers: dict[str, set[str]] = defaultdict(set)
-        """For each function, those that must have whatever it takes: its callers, and its other branches."""
-        for node, call in reach.calls.items():
-            names = [function.name for function in call.functions]
-            for name in names:
-                self._suppliers[name].update(names, [scope_of(node)])
-        library = reach.graph.functions
-        self._closed = {*closed, *reach.hidden, *(name for name in library if library[name].is_generic)}
-        self._chains: dict[str, set[str]] = {}
+        self._graph = reach.graph
+        self._families = reach.families(name for name in reach.callees if name)
+        self._closed = {*closed, *reach.hidden}
+        self._chains: dict[str, KeysView[str]] = {}
 
-    def _chain(self, name: str) -> set[str]:
-        """The functions that have to take a handle for this one to get it."""
+    def _callers(self, name: str) -> list[str]:
+        """The functions that call this one or another of its family, with their own families."""
+        scopes = {scope_of(call.node) for call in self._families[name].calls} & self._families.keys()
+        return [function.name for scope in sorted(scopes) for function in self._families[scope].functions]
+
+    def _above(self, name: str) -> KeysView[str]:
         if name not in self._chains:
-            found, pending = {name}, [name]
-            for each in pending:
-                pending += self._suppliers[each] - found
-                found |= self._suppliers[each]
-            self._chains[name] = found - {""}
+            self._chains[name] = closure(self._callers(name), self._callers)
         return self._chains[name]
 
+    def _chain(self, name: str) -> list[str]:
+        """The functions that have to take a handle for this one to get it."""
+        return [*(function.name for function in self._families[name].functions), *self._above(name)] if name else []
+
     def is_open(self, name: str) -> bool:
-        """Whether a handle can be brought to this function."""
-        return self._closed.isdisjoint(self._chain(name))
+        """Whether a handle can be brought to this function. One that its own family calls would have to come first."""
+        return (not name or name in self._families) and all(
+            each not in self._closed
+            and each not in self._above(each)
+            and self._families[each].is_known
+            and all(scope_of(call.node) in ("", *self._above(each)) for call in self._families[each].calls)
+            for each in self._chain(name)
+        )
 
     def supply(
         self, variables: Mapping["Weight", Value], wanted: Iterable[tuple[str, "Weight"]]
@@ -53,13 +62,31 @@ class Routes:
         for name, weight in wanted:
             for each in self._chain(name):
                 needs[each].add(weight)
-        library, handles = self._reach.graph.functions, {"": dict(variables)}
-        bodies = {function.name for call in self._reach.calls.values() if call.condition for function in call.callees}
-        for name in sorted(needs):
-            weights = sorted(needs[name], key=lambda weight: weight.number)
-            contents = {f"weight_{weight.number}": weight.tensor for weight in weights}
-            handles[name] = dict(zip(weights, append_handles(library[name], contents, name in bodies), strict=True))
-        for node, call in self._reach.calls.items():
-            if taken := handles.get(call.callees[0].name):
-                pass_handles(node, [handles[scope_of(node)][weight] for weight in taken])
+        handles = {"": dict(variables)}
+        # A function has more above it than any of its callers has.
+        for name in sorted(needs, key=lambda name: (len(self._above(name)), name)):
+            if name not in handles:
+                self._extend(self._families[name], sorted(needs[name], key=lambda weight: weight.number), handles)
         return handles
+
+    def _extend(self, family: Family, weights: list["Weight"], handles: dict[str, dict["Weight", Value]]) -> None:
+        def given(weight: "Weight", call: Call) -> Value:
+            return handles[scope_of(call.node)][weight]
+
+        added = [(f"weight_{weight.number}", DType.resource, functools.partial(given, weight)) for weight in weights]
+        is_changed = self._graph.change_signature(family, new_arguments=added, external=True)
+        assert is_changed, "is_open has vouched for the family"
+        contents = [(weight.tensor.dtype, ShapeAttr(weight.tensor.shape)) for weight in weights]
+        for function in family.functions:
+            first = len(function.arguments) - len(weights)
+            function.update(is_stateful=True, variables=dict(enumerate(contents, first)))
+            handles[function.name] = dict(zip(weights, function.arguments[first:], strict=True))
+        for call in family.calls:
+            _mark_reading(call.node, len(weights))
+
+
+def _mark_reading(node: Node, count: int) -> None:
+    """Say that a call reads state, and that it only reads the variables that it takes last."""
+    inputs = len(node.inputs)
+    attrs = {_READ_ONLY: [*node.attrs.get(_READ_ONLY, ()), *range(inputs - count, inputs)]}
+    node.graph.update(node, op=_STATEFUL.get(node.op, node.op), attrs=attrs, same_values=True)

@@ -220,3 +220,35 @@ def test_a_graph_def_is_made_without_indexing_the_other_functions(tmp_path, key)
         for each in (skimmed.prepare(options), whole.prepare(options))
     )
     assert first.report.after.ops == second.report.after.ops
+
+
+@pytest.mark.parametrize("flag", ["pinned", "variable", "open"])
+def test_statistics_that_only_a_dead_branch_wrote_are_frozen(tmp_path, flag):
+    m = tf.Module()
+    m.items = [tf.Variable(weights(128)), tf.Variable(1.0, name="mean"), tf.Variable(0.0, name="calls")]
+    m.training = tf.Variable(False)
+
+    def f(x, training):
+        scale, mean, calls = m.items
+        branches = lambda: mean.assign(tf.reduce_mean(x)) + 0, lambda: mean + 0
+        return x * scale - tf.cond(m.training if flag == "variable" else training, *branches) + calls.assign_add(1.0)
+
+    m.f = tf.function(f, input_signature=[spec(None, 128), spec(dtype=tf.bool)], autograph=False)
+    original, out, notes = frozen(tmp_path, m, m.f, input_values={"training": False} if flag == "pinned" else {})
+    assert ("written: calls, mean" if flag == "open" else "written: calls\n") in notes + "\n"
+    assert notes.count("Kept as state") == notes.count("Froze") == 1
+    given = X | {"training": False}
+    expected = served(original, [("serving_default", given)] * 2)[1]["output_0"]
+    for run in (served, called):
+        results = run(out, [("serving_default", X if flag == "pinned" else given)] * 2)
+        np.testing.assert_allclose(results[1]["output_0"], expected, atol=1e-6)
+
+
+def test_a_compiled_tf_keras_model_loads_while_tf_keras_is_imported(tmp_path):
+    keras = pytest.importorskip("tf_keras")
+    model = keras.Sequential([keras.Input((128,), name="x"), keras.layers.Dense(2)])
+    model.compile("adam", "mse", metrics=["mae"])
+    model.optimizer.build(model.trainable_variables)
+    model.save(tmp_path / "in")
+    original, out, _ = frozen(tmp_path, None, None)
+    assert_alike(original, out, ("serving_default", X))

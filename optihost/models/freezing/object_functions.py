@@ -1,4 +1,4 @@
-"""Which of the object graph's functions a frozen model goes on offering, and which variables they are passed."""
+"""Which of the object graph's functions a frozen model keeps, and which variables they are passed."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,7 +9,7 @@ from optihost.models.freezing.saver import Origin
 from optihost.models.meta_graph import MetaGraph
 
 
-class Offers:
+class ObjectFunctions:
     def __init__(self, meta: MetaGraph, checkpoint: Checkpoint | None, origins: Mapping[Variable, Origin]) -> None:
         self._objects = found = meta.objects
         self.records = (
@@ -55,7 +55,7 @@ class Offers:
         ids = [index for index, variable in self._variables.items() if variable in gone]
         ids += [index for index, node in enumerate(found.nodes) if node.HasField("captured_tensor")]
         objects.remove(found, ids, found.concrete_functions.keys() - set(functions))
-        objects.forget_keras(found)
+        objects.forget_classes(found)
         for index in ids:
             self.records.pop(index, None)
         kept = set(functions)

@@ -1,0 +1,70 @@
+"""Freezes and folds in turn. A frozen flag decides a branch, and what only the dead branch wrote can then be frozen."""
+
+import dataclasses
+from typing import Any
+
+from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
+from optihost.formats.checkpoint_writer import Revision
+from optihost.formats.tensors import Tensor
+from optihost.models import collections
+from optihost.models.freezing.account import Account
+from optihost.models.freezing.freezer import Freezer, Leftovers
+from optihost.models.freezing.handles import WRITES
+from optihost.models.meta_graph import MetaGraph
+from optihost.ops.traits import Trait
+from optihost.pipeline.interface import release
+from optihost.pipeline.options import Options
+from optihost.pipeline.plan import Plan
+from optihost.pipeline.runner import Runner
+
+# The optimizers that find a predicate's value and remove what it rules out. None of them loses digits.
+_DECIDING = (
+    *("prune", "remove_controls", "remove_identities", "simplify_logic", "fold_branches"),
+    *("inline_functions", "trim_functions", "fold_constants"),
+)
+
+
+def freeze(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) -> Leftovers:
+    account = Account()
+    leftovers = Freezer(meta, checkpoint, options, account).run()
+    while account.state and _has_branches(meta) and _fold(meta, options):
+        state = len(account.state)
+        if leftovers.object_graph:
+            checkpoint = Revision(checkpoint, leftovers.keys, {OBJECT_GRAPH_KEY: Tensor(leftovers.object_graph)})
+        elif checkpoint is not None:
+            checkpoint = Revision(checkpoint, leftovers.keys, {})
+        leftovers = Freezer(meta, checkpoint, options, account).run()
+        if len(account.state) == state:
+            break
+    meta.notes += account.lines()
+    return leftovers
+
+
+def _has_branches(meta: MetaGraph) -> bool:
+    graph = meta.graph
+    has_switch = any((found := graph.signature(op)) and Trait.SWITCH in found.traits for op in graph.op_counts())
+    return has_switch or any(node.call and node.call.selector for node in graph.call_graph.nodes)
+
+
+def _forget_updates(meta: MetaGraph) -> None:
+    """A collection such as `update_ops` would keep a write alive, and with it the dead branch that it is in."""
+
+    def is_wanted(key: str, entry: Any) -> bool:
+        names = collections.nodes_of(entry, meta.graph) if isinstance(entry, str) else []
+        return key in collections.INITIALIZERS or not any(meta.graph[name].op in WRITES for name in names)
+
+    collections.keep(meta.proto, is_wanted)
+
+
+def _fold(meta: MetaGraph, options: Options) -> bool:
+    """Run those of the deciding optimizers that the user has not turned off. Returns whether the graph has changed."""
+    allowed = _DECIDING if options.passes is None else (*options.passes, *options.enable)
+    passes = [name for name in _DECIDING if name in allowed and name not in options.disable]
+    settings = {key: value for key, value in options.settings.items() if key.partition(".")[0] in passes}
+    plan = Plan(dataclasses.replace(options, passes=passes, enable=(), disable=(), plugins=(), settings=settings))
+    _forget_updates(meta)
+    meta.derive_interface(options, trainable=False)
+    runner = Runner(meta.graph, meta.interface, plan.options)
+    runner.run_plan(plan)
+    release(meta.graph)
+    return any(record.status == "changed" for record in runner.records)
