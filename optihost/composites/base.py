@@ -1,11 +1,17 @@
 """What all composites share, and how they are found."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
+from optihost.ops.traits import Trait
+from optihost.patterns import Pattern, element
+
+_MAX_SEARCHED = 48
+"""How many nodes before an output are looked at for its anchor."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +25,31 @@ class Composite:
     anchors: ClassVar[tuple[str, ...]] = ()
     """Every spelling has exactly one node with one of these ops, so a search starts from those."""
 
+    last_ops: ClassVar[tuple[str | Trait, ...]] = ()
+    """The ops that may give its output."""
+
     @classmethod
     def around(cls, anchor: Node) -> Self | None:
         """The largest composite of this kind that has this node as its anchor."""
         raise NotImplementedError
+
+    @classmethod
+    def at(cls, value: Value) -> Self | None:
+        """The composite of this kind whose output is this value."""
+        nodes = [value.node]
+        for node in nodes:
+            if node.op not in cls.anchors:
+                nodes += [each.node for each in node.inputs if len(nodes) < _MAX_SEARCHED and each.node not in nodes]
+            elif (found := cls.around(node)) is not None and found.output == value:
+                return found
+        return None
+
+    @classmethod
+    def pattern(cls, **fields: Any) -> Pattern:
+        """A part for a rule's pattern. A keyword gives a pattern for an operand, or what another field must be."""
+        if unknown := fields.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise TypeError(f"{cls.__name__} has no field {min(unknown)!r}")
+        return element(cls.at, *cls.last_ops)(**fields)
 
     @property
     def is_private(self) -> bool:
@@ -49,8 +76,11 @@ def nodes_between(operands: Iterable[Value | None], output: Value) -> tuple[Node
         if value in ends:
             return True
         if node not in depends:
-            is_data = not value.dtype.is_integer
-            depends[node] = is_data and sum(map(visit, node.inputs)) > 0
+            is_reached = not value.dtype.is_integer and sum(map(visit, node.inputs)) > 0
+            if is_reached and node.has(Trait.IDENTITY) and node.inputs[0] in ends:
+                ends.add(value)  # it is only another name for the operand
+                return True
+            depends[node] = is_reached
         return depends[node]
 
     visit(output)

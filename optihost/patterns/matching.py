@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optihost.graph.handles import Node
+from optihost.graph.handles import Node, Value
 
 Captures: TypeAlias = dict[str, Any]
 """By name. They are copied on each change, so that backtracking need not undo anything."""
@@ -24,6 +24,14 @@ class Search:
     def __init__(self, *, shared: bool = False, explains: bool = False) -> None:
         self.shared = shared
         self.misses: list[tuple[int, str]] | None = [] if explains else None
+
+    def inputs(self, node: Node) -> list[Value]:
+        """What a node reads, as op patterns see it."""
+        return node.inputs
+
+    def number(self, value: Value) -> Any:
+        """The number that a value is, as literals see it."""
+        return value.number
 
     def miss(self, depth: int, node: Node | None, reason: str) -> None:
         """Note why a node does not match, and how far the match had come."""

@@ -180,7 +180,7 @@ class Scalar(Constant):
     tolerance: float = 0.0
 
     def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
-        number = value.number
+        number = search.number(value)
         if number is None:
             if super()._subject(value, user, search, depth) is not None:
                 search.miss(depth, value.node, "is not one real number throughout")
@@ -297,7 +297,7 @@ class Op(Pattern):
         if bound is None:
             return
         found = with_node(bound, node, user is None or self._is_shared)
-        inputs = node.inputs
+        inputs = search.inputs(node)
         orders = [inputs, inputs[::-1]] if len(inputs) == 2 and inputs[0] != inputs[1] and commutes(node) else [inputs]
         for values in orders:
             for matched in match_all(self.inputs, values, node, found, search, depth + 1):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Node, Tensor, Value
+from optihost import Array, Builder, DType, Graph, Node, Tensor, Value, composites
 
 from ._chains import CARRIERS, candidates
 from ._linear import Linear, Side, read_linear
@@ -104,6 +104,8 @@ def _preceding(linear: Linear) -> list[Step]:
     # Only a positive scale commutes with a Relu.
     if step is None or step.scale is None or not (step.scale > 0 if between else step.scale).all():
         return []
+    if not step.shape and step.scale == 0.5 and composites.Gelu.at(node.output):
+        return []  # without its half, neither a converter nor a back end would know it
     steps = [step, *between]
     return steps if all(_fits(each, linear.before) and _keeps_shape(each) for each in steps) else []
 
