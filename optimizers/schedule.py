@@ -18,6 +18,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         # Bypassing a node moves its control edges, so those are removed after it.
         "edits.remove_nodes": 20,
         "edits.remove_control_dependencies": 22,
+        # A function that has another implementation is neither inlined nor trimmed.
+        "recurrent.choose_implementations": 30,
     },
     Phase.SIMPLIFY: {
         # The compiled cleanups are the cheapest passes, and every node that they remove is one that the others skip.
@@ -57,6 +59,9 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "targets.unfuse_ops": 10,
         "targets.lower_for_onnx": 20,
         "targets.lower_for_tflite": 20,
+        # A whole LSTM is recognised before its products are taken out of the loop, and both before ops are fused.
+        "recurrent.fuse_lstms": 30,
+        "recurrent.streamline_loops": 32,
         # Strides and weight layouts are settled while the ops are plain, since no rule looks into a fused op.
         "linear.hoist_strides": 40,
         "linear.tune_products": 50,

@@ -38,7 +38,7 @@ class Inference:
         self._sizes: dict[tuple[int, ...], Size] = {}
         self._swept = (NONE, NONE)  # the store's version and values_version
         self._trusted = False
-        self._variables_keep_shape = True
+        self._doubted: frozenset[str] = frozenset()
         # For one sweep:
         self._summaries: dict[tuple[str, tuple[Fact, ...]], list[Fact] | None] = {}
         self._contexts: dict[int, list[tuple[str, Sequence[Fact] | None]]] = {}
@@ -100,16 +100,28 @@ class Inference:
         if store.settled_version != store.version:
             settle(store)
         self._cover()
-        reshaping = [form.op == "Assign" and not form.attrs.get("validate_shape") for form in store.forms]
-        keep_shape = not (any(reshaping) and np.array(reshaping)[store.nodes[store.order, c.FORM]].any())
-        if keep_shape != self._variables_keep_shape:
-            self._variables_keep_shape, self._known, self._tensor_count = keep_shape, Outcomes(), 0
+        if (doubted := self._doubted_ops()) != self._doubted:
+            self._doubted, self._known, self._tensor_count = doubted, Outcomes(), 0
             self._open_answers.clear()
             self._cover()
         self._summaries.clear()
         self._budget = 4 * len(store.order) + 20_000
         self._sweep_all()
         self._swept = (store.version, store.values_version)
+
+    def _doubted_ops(self) -> frozenset[str]:
+        """The ops about whose outputs nothing is known in this graph, because of some other node in it."""
+        store = self._store
+        suspects = [
+            (form.op == "Assign" and not form.attrs.get("validate_shape")) or "HashTable" in form.op
+            for form in store.forms
+        ]
+        used = store.nodes[store.order, c.FORM] if any(suspects) else np.zeros(0, np.int32)
+        ops = {store.forms[form].op for form in np.unique(used[np.array(suspects, bool)[used]]).tolist()}
+        # Only a dense table can have vectors for keys, and a table that comes from outside may be one.
+        has_scalar_keys = ops - {"Assign"} and not any("Dense" in op for op in ops)
+        doubted = ["Variable", "VariableV2"] if "Assign" in ops else []
+        return frozenset(doubted if has_scalar_keys else [*doubted, "LookupTableFindV2"])
 
     def _cover(self) -> None:
         store, known = self._store, self._known
@@ -212,9 +224,9 @@ class Inference:
         if facts is None:
             form, flags = store.form_of(node), store.view.nodes[node, c.FLAGS]
             facts = []
-            if form.op.startswith(("Placeholder", "IteratorGetNext")) or (
-                form.op in ("Variable", "VariableV2") and self._variables_keep_shape
-            ):
+            if form.op in self._doubted:
+                pass
+            elif form.op.startswith(("Placeholder", "IteratorGetNext")) or form.op in ("Variable", "VariableV2"):
                 types = rules.output_types(form)
                 facts = [rules.conform(dtype, store.declared_shape(node, port)) for port, dtype in enumerate(types)]
             elif not flags & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL:

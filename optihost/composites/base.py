@@ -34,6 +34,12 @@ class Composite:
         raise NotImplementedError
 
     @classmethod
+    def all_around(cls, anchor: Node) -> list[Self]:
+        """All that have this node as their anchor. Only a loop is that of several."""
+        found = cls.around(anchor)
+        return [] if found is None else [found]
+
+    @classmethod
     def at(cls, value: Value) -> Self | None:
         """The composite of this kind whose output is this value."""
         nodes = [value.node]
@@ -64,7 +70,7 @@ Kind = TypeVar("Kind", bound=Composite)
 
 def find(graph: Graph, kind: type[Kind]) -> list[Kind]:
     """All composites of one kind, at the top level and in functions, in the order of their anchors."""
-    return [found for anchor in graph.nodes(*kind.anchors) if (found := kind.around(anchor)) is not None]
+    return [found for anchor in graph.nodes(*kind.anchors) for found in kind.all_around(anchor)]
 
 
 def nodes_between(operands: Iterable[Value | None], output: Value) -> tuple[Node, ...]:

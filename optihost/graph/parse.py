@@ -39,6 +39,7 @@ class _Body:
     nodes: dict[str, _Node] = field(default_factory=dict)
     arguments: list[_Node] = field(default_factory=list)
     ends: _Node | None = None  # the `return` line
+    attrs: dict[str, Any] = field(default_factory=dict)
 
     def add(self, node: _Node) -> _Node:
         if self.nodes.setdefault(node.name, node) is not node:
@@ -79,6 +80,9 @@ def _read_header(line: Line) -> _Body:
     body = _Body(line.name())
 
     def argument() -> None:
+        if line.peek(1)[1] == "=":
+            body.attrs.update([line.keyword()])
+            return
         name = line.name()
         line.need(":")
         body.arguments.append(body.add(_Node(line, name, "_Arg", attrs={"T": line.dtype()})))
@@ -148,7 +152,9 @@ class _Writer:
             for name in body.ends.controls:
                 function.signature.control_output.append(name)
                 function.control_ret[name] = name
-        except ValueError as error:
+            for name, value in body.attrs.items():
+                function.attr[name].CopyFrom(attr_codec.encode(value, ""))
+        except (TypeError, ValueError) as error:
             body.ends.line.fail(str(error))
         nodes = [node for node in body.nodes.values() if node.op != "_Arg"]
         function.node_def.extend(self._node(body, node) for node in nodes)

@@ -39,6 +39,56 @@ _GRAPHS = {
         """,
         {"y": None},
     ),
+    "lookup": (
+        """
+        table = MutableHashTableV2(key_dtype=int64, value_dtype=int64)
+        keys = Cast(x, DstT=int64)
+        y = LookupTableFindV2(table, keys, int64[]{0})
+        """,
+        {"y": "x[0], 3"},
+    ),
+    "lookup of vectors": (
+        """
+        table = MutableDenseHashTableV2(int64[3]{77}, int64[3]{78}, value_dtype=int64)
+        keys = Cast(x, DstT=int64)
+        y = LookupTableFindV2(table, keys, int64[]{0})
+        """,
+        {"y": None},
+    ),
+    "examples": (
+        """
+        column = Sum(x, 1)
+        text = AsString(column)
+        blank = Substr(text, 0, 0)
+        serialized = EnsureShape(blank, shape=<?>)
+        """
+        """old = ParseExample(serialized, string[0]{}, string[]{"s"}, string[]{"d"}, float32[2]{1.0}, Nsparse=1, """
+        """Ndense=1, sparse_types=[int64], Tdense=[float32], dense_shapes=[<2>])\n"""
+        """        new = ParseExampleV2(serialized, string[0]{}, string[1]{"s"}, string[1]{"d"}, string[1]{"r"}, """
+        """float32[2]{1.0}, num_sparse=1, sparse_types=[int64], dense_shapes=[<2>], ragged_value_types=[int64], """
+        """ragged_split_types=[int64])
+        flat = SparseReshape(int64[1, 2]{0, 1}, int64[2]{2, 3}, int64[1]{6})
+        """,
+        {"old:3": "serialized[0], 2", "new:3": "serialized[0], 2", "new:2": "2", "flat": "1, 1"},
+    ),
+    "segments": (
+        "".join(
+            f"{kind.lower()} = SparseSegment{kind}WithNumSegments(float32[2, 4]{{1.0}}, int32[1]{{1}}, int32[1]{{0}}, 3)\n"
+            for kind in ("Mean", "SqrtN", "Sum")
+        ),
+        {"mean": "3, 4", "sqrtn": "3, 4", "sum": "3, 4"},
+    ),
+    "cells": (
+        """
+        h = MatMul(x, float32[3, 2]{0.5})
+        steps = Pack(x, x)
+        none = Const(float32[2]{0.0})
+        old = BlockLSTM(int64[]{2}, steps, h, h, float32[5, 8]{0.5}, none, none, none, float32[8]{0.0})
+        new = BlockLSTMV2(int64[]{2}, steps, h, h, float32[5, 8]{0.5}, none, none, none, float32[8]{0.0})
+        gru = GRUBlockCell(x, h, float32[5, 4]{0.5}, float32[5, 2]{0.5}, float32[4]{0.0}, none)
+        """,
+        {"old:6": "2, x[0], 2", "new:1": "2, x[0], 2", "gru:3": "x[0], 2"},
+    ),
     "resources": (
         """
         handle = VarHandleOp(dtype=float32, shape=<2, 3>)

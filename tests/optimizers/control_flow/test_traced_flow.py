@@ -60,7 +60,7 @@ def test_a_compiled_function_stays_whole(tf):
 
 @pytest.mark.parametrize(("target", "variables"), [("portable", 6), ("tensorflow", 5)])
 def test_a_loop_over_a_tensor_array_stays_functional(tf, target, variables):
-    graph = check(recurrent(tf), X, target=target, tolerance=1e-6)
+    graph = check(recurrent(tf), X, target=target, tolerance=1e-6, disable=["streamline_loops"])
     [loop] = graph.nodes("While", "StatelessWhile")
     assert len(loop.inputs) == variables
     assert not {"Sin", "Max"} & graph.op_counts().keys()

@@ -1,0 +1,297 @@
+"""One view of a While and of a loop of Enter, Merge and Switch nodes, for loops that count their steps."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from optihost.graph.handles import Node, Value
+
+WHILES = ("While", "StatelessWhile")
+_ROUTING = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond")
+
+
+def origin(value: Value) -> Value:
+    """The value that a run of Identities hands on."""
+    while value.node.op == "Identity" and not value.node.is_opaque:
+        value = value.node.inputs[0]
+    return value
+
+
+def is_op(value: Value, *ops: str) -> bool:
+    return value.node.op in ops and not value.node.is_opaque
+
+
+def operands(value: Value, *ops: str) -> list[Value]:
+    """The inputs of the node that gives a value, past any Identities. Empty unless it is one of these ops."""
+    return [origin(each) for each in value.node.inputs] if is_op(value, *ops) else []
+
+
+def is_number(value: Value, number: float) -> bool:
+    array = origin(value).constant
+    return array is not None and array.ndim == 0 and bool(array == number)
+
+
+@dataclass(frozen=True)
+class State:
+    """A variable of a loop."""
+
+    initial: Value
+    current: Value
+    """What a step starts from."""
+    following: Value
+    """What a step hands to the next."""
+    final: Value | None
+    """What the loop leaves. None in a v1 loop that has no Exit for it."""
+
+    @property
+    def update(self) -> Value:
+        """`following` without its mask."""
+        return self._masking[0]
+
+    @property
+    def mask(self) -> Value | None:
+        """The condition of a Select that chooses between `update` and `current`."""
+        return self._masking[1]
+
+    @property
+    def holds_on(self) -> bool:
+        """The value of `mask` at which the state stays as it is."""
+        return self._masking[2]
+
+    @property
+    def _masking(self) -> tuple[Value, Value | None, bool]:
+        match operands(self.following, "Select", "SelectV2"):
+            case [mask, update, self.current]:
+                return update, mask, False
+            case [mask, self.current, update]:
+                return update, mask, True
+        return self.following, None, False
+
+
+class Collection(NamedTuple):
+    """A value of each step that the loop writes to a TensorList or a TensorArray, and that is stacked afterwards."""
+
+    item: Value
+    stacked: Value
+    size: Value
+    """The length of the list. The steps fill it from the front, and the rest is zeros."""
+    keeps_last: bool
+    """Whether the list has one place, which every step overwrites."""
+    creation: Node
+    write: Node
+
+
+class _Parts(NamedTuple):
+    variables: dict[Value, State]
+    """By the value that the condition sees."""
+    condition: Value
+    entering: dict[Value, Value]
+    nodes: list[Node]
+
+
+class Loop:
+    """A loop that counts from zero to a limit that is known when it starts. It is valid until its nodes are edited."""
+
+    node: Node
+    """The While, or the LoopCond of a v1 loop."""
+    nodes: tuple[Node, ...]
+    """The nodes of its condition and its body, each after its inputs."""
+    limits: tuple[Value, ...]
+    """It takes as many steps as the least of these."""
+    counters: tuple[State, ...]
+    invariants: tuple[State, ...]
+    collections: tuple[Collection, ...]
+    states: tuple[State, ...]
+    """The variables that are none of the three kinds above."""
+
+    def __init__(self, node: Node, parts: _Parts) -> None:
+        self.node, self.nodes = node, tuple(parts.nodes)
+        variables = parts.variables.values()
+        self.invariants = tuple(each for each in variables if each.following == each.current)
+        self._outside = parts.entering | {
+            value: each.initial
+            for tested, each in parts.variables.items()
+            if each.following == each.current
+            for value in (tested, each.current)
+        }
+        self._unchanging: set[Node] = set()
+        for each in self.nodes:
+            if (each.is_pure or each.op == "ReadVariableOp") and all(map(self.is_invariant, each.inputs)):
+                self._unchanging.add(each)
+        self.counters = tuple(filter(self._counts, variables))
+        self._times = {each.current for each in self.counters}
+        others = [each for each in variables if each.following != each.current and each.current not in self._times]
+        collected = {each: self._collection(each) for each in others}
+        self.collections = tuple(filter(None, collected.values()))
+        self.states = tuple(each for each in others if collected[each] is None)
+        counted = {tested for tested, each in parts.variables.items() if each.current in self._times}
+        self.limits = tuple(dict.fromkeys(self._limits(parts.condition, counted)))
+
+    @classmethod
+    def of(cls, node: Node) -> Self | None:
+        """The loop of a While or a LoopCond. None if it does not count its steps, or holds other v1 control flow."""
+        parts = _while_parts(node) if node.op in WHILES else _frame_parts(node) if node.op == "LoopCond" else None
+        loop = None if parts is None else cls(node, parts)
+        return loop if loop is not None and loop.limits else None
+
+    def outside(self, value: Value) -> Value:
+        """What an invariant is before it enters the loop. Any other value is returned as it is."""
+        value = origin(value)
+        return origin(self._outside.get(value, value))
+
+    def is_invariant(self, value: Value) -> bool:
+        """Whether a value of the body follows from constants, weights and invariants alone."""
+        return value in self._outside or value.node in self._unchanging
+
+    def sequence(self, value: Value) -> tuple[Value, int] | None:
+        """If step t reads this value as slice t of an invariant tensor: that tensor, and the axis of the steps."""
+        value = origin(value)
+        node, inputs = value.node, [self.outside(each) for each in value.node.inputs]
+        if is_op(value, "StridedSlice") and self.is_invariant(origin(node.inputs[0])):
+            axis = self._sliced_axis(node)
+            return None if axis is None else (inputs[0], axis)
+        if len(inputs) < 2 or inputs[1] not in self._times or not self.is_invariant(origin(node.inputs[0])):
+            return None
+        if is_op(value, "TensorListGetItem") and is_op(inputs[0], "TensorListFromTensor"):
+            return origin(inputs[0].node.inputs[0]), 0
+        if is_op(value, "TensorArrayReadV3") and (scatter := operands(inputs[2], "TensorArrayScatterV3")):
+            is_whole = scatter[0] == inputs[0] and scatter[3].node == inputs[0].node and _range_end(scatter[1])
+            return (scatter[2], 0) if is_whole and is_op(inputs[0], "TensorArrayV3") else None
+        if is_op(value, "GatherV2") and not node.attrs["batch_dims"]:
+            axis = next((axis for axis in (0, 1) if is_number(inputs[2], axis)), None)
+            return None if axis is None else (inputs[0], axis)
+        return None
+
+    def _sliced_axis(self, node: Node) -> int | None:
+        """The axis of `t` in `x[t]` or `x[:, t]`."""
+        attrs, begin = node.attrs, operands(origin(node.inputs[1]), "Pack")
+        axis, strides = {1: 0, 2: 1}.get(attrs["shrink_axis_mask"]), origin(node.inputs[3]).constant
+        if axis is None or len(begin) <= axis or begin[axis] not in self._times or strides is None:
+            return None
+        others = (1 << len(begin)) - 1 - (1 << axis)
+        is_whole = attrs["begin_mask"] == attrs["end_mask"] == others and (strides == 1).all()
+        return axis if is_whole and not attrs["ellipsis_mask"] and not attrs["new_axis_mask"] else None
+
+    def _counts(self, variable: State) -> bool:
+        terms = operands(variable.following, "Add", "AddV2")
+        if not variable.initial.dtype.is_integer or not is_number(variable.initial, 0) or variable.current not in terms:
+            return False
+        return is_number(self.outside(terms[1 - terms.index(variable.current)]), 1)
+
+    def _limits(self, condition: Value, counters: set[Value]) -> list[Value]:
+        if both := operands(origin(condition), "LogicalAnd"):
+            first, second = (self._limits(each, counters) for each in both)
+            return first + second if first and second else []
+        match operands(origin(condition), "Less"):
+            case [counter, limit] if counter in counters and (limit in self._outside or limit.tensor is not None):
+                return [self.outside(limit)] if self.outside(limit).shape == () else []
+        return []
+
+    def _collection(self, variable: State) -> Collection | None:
+        creation, write, final = origin(variable.initial), variable.following, variable.final
+        if final is None or final.is_fetched or _readers(variable.current) != [write.node]:
+            return None
+        if write.is_fetched or any(user.op not in ("_Retval", "NextIteration") for user in _readers(write)):
+            return None
+        if is_op(creation, "TensorListReserve") and is_op(write, "TensorListSetItem"):
+            held, index, item = operands(write, "TensorListSetItem")
+            size, stacks = origin(creation.node.inputs[1]), _readers(final)
+            if [each.op for each in stacks] != ["TensorListStack"] or write.node.attrs["resize_if_index_out_of_bounds"]:
+                return None
+        elif is_op(creation, "TensorArrayV3") and is_op(write, "TensorArrayWriteV3"):
+            handle, index, item, held = operands(write, "TensorArrayWriteV3")
+            size, stacks = origin(creation.node.inputs[0]), _whole_gathers(creation.node, final)
+            if len(stacks) != 1 or self.outside(handle) != creation.node.output:
+                return None
+        else:
+            return None
+        keeps_last = is_number(size, 1) and is_number(self.outside(index), 0) and write.node.op == "TensorListSetItem"
+        if held != variable.current or not (keeps_last or index in self._times) or stacks[0].is_opaque:
+            return None
+        return Collection(item, stacks[0].output, size, keeps_last, creation.node, write.node)
+
+
+def _readers(value: Value) -> list[Node]:
+    """The users of a value, past any Identities."""
+    found = []
+    for user in value.users:
+        found += _readers(user.output) if user.op == "Identity" and not user.is_preserved else [user]
+    return found
+
+
+def _range_end(indices: Value) -> Value | int | None:
+    """n, if these are the numbers from 0 to n - 1."""
+    if (array := indices.constant) is not None:
+        return array.size if np.array_equal(array, np.arange(array.size)) else None
+    match operands(indices, "Range"):
+        case [start, end, step] if is_number(start, 0) and is_number(step, 1):
+            return end
+    return None
+
+
+def _whole_gathers(array: Node, flow: Value) -> list[Node]:
+    """The nodes that stack all of a TensorArray, if nothing else reads it."""
+    gathers = [each for each in _readers(flow) if each.op != "TensorArraySizeV3"]
+    size = origin(array.inputs[0])
+    for gather in gathers:
+        if gather.op != "TensorArrayGatherV3" or origin(gather.inputs[0]) != array.output:
+            return []
+        end = _range_end(origin(gather.inputs[1]))
+        if isinstance(end, Value):
+            is_whole = end == size or operands(end, "TensorArraySizeV3")[:1] == [array.output]
+        else:
+            is_whole = end is not None and is_number(size, end)
+        if not is_whole or array.attrs["dynamic_size"]:
+            return []
+    return gathers
+
+
+def _is_constant(initial: Value, following: Value) -> bool:
+    """Whether a body returns the constant that the variable starts as."""
+    return origin(initial).tensor is not None and origin(initial).tensor == origin(following).tensor
+
+
+def _while_parts(node: Node) -> _Parts | None:
+    library = node.graph.functions
+    condition, body = (library.get(node.attrs[side].name) for side in ("cond", "body"))
+    if condition is None or body is None or condition.is_generic or body.is_generic or node.is_opaque:
+        return None
+    columns = (condition.arguments, node.inputs, body.arguments, body.results, node.outputs)
+    if len(set(map(len, columns))) != 1 or len(condition.results) != 1:
+        return None
+    variables = {
+        tested: State(initial, current, current if _is_constant(initial, following) else origin(following), final)
+        for tested, initial, current, following, final in zip(*columns, strict=True)
+    }
+    return _Parts(variables, condition.results[0], {}, condition.nodes() + body.nodes())
+
+
+def _frame_parts(loop_cond: Node) -> _Parts | None:
+    variables, routing = {}, {loop_cond}
+    for switch in loop_cond.users:
+        merge = switch.inputs[0].node
+        ends = {each.node.op: each.node for each in merge.inputs}
+        if switch.op != "Switch" or merge.op != "Merge" or sorted(ends) != ["Enter", "NextIteration"]:
+            return None
+        exits = switch.outputs[0].users
+        if len(merge.inputs) != 2 or merge.outputs[1].users or [each.op for each in exits] not in ([], ["Exit"]):
+            return None
+        initial, following = ends["Enter"].inputs[0], origin(ends["NextIteration"].inputs[0])
+        variables[merge.output] = State(initial, switch.outputs[1], following, exits[0].output if exits else None)
+        routing |= {switch, merge, *ends.values(), *exits}
+    members, pending = set(routing), list(routing)
+    for node in pending:
+        sources = [] if node.op == "Enter" else [each.node for each in node.inputs] + node.control_inputs
+        for other in sources + ([] if node.op == "Exit" else node.users + node.control_users):
+            if other not in members:
+                if other.op.removeprefix("Ref") in _ROUTING and not (
+                    other.op == "Enter" and other.attrs["is_constant"]
+                ):
+                    return None
+                members.add(other)
+                pending.append(other)
+    if any(node.is_opaque or node.loop_depth > loop_cond.loop_depth for node in members):
+        return None
+    entering = {node.output: node.inputs[0] for node in members - routing if node.op == "Enter"}
+    return _Parts(variables, loop_cond.inputs[0], entering, sorted(members, key=lambda node: node.position))

@@ -1,0 +1,1 @@
+"""Loops over sequences: LSTMs, GRUs and the like."""

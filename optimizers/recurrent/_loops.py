@@ -1,0 +1,103 @@
+"""Which loops may be rewritten, and how new values take a loop's place."""
+
+from collections.abc import Iterator, Mapping
+
+from optihost import Builder, Graph, Item, Node, Trait, Value, ops_with
+from optihost.composites import Loop
+
+_PLUMBING = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond", "Identity", "Const", "NoOp")
+
+
+def rewritable_loops(graph: Graph, item: Item) -> Iterator[Loop]:
+    """The counted loops that run on a CPU and do nothing but compute."""
+    anchors = graph.nodes("While", "StatelessWhile", "LoopCond")
+    if not anchors or item.trainable or item.device_types != {"CPU"}:
+        return
+    compiled = graph.call_graph.compiled
+    branches = graph.branches if len(graph.rows(*ops_with(Trait.SWITCH))) else None
+    for node in anchors:
+        if not node.is_alive or any(name in compiled for name in node.called_functions):
+            continue
+        loop = None if node.function and node.function.name in compiled else Loop.of(node)
+        if loop is None or not _only_computes(loop):
+            continue
+        # Inside a v1 branch or loop, what replaces a loop might run where the loop did not.
+        entries = [each for each in loop.nodes if each.op == "Enter"] if node.op == "LoopCond" else [node]
+        if branches is None or not any(map(branches.context, entries)):
+            yield loop
+
+
+def _only_computes(loop: Loop) -> bool:
+    writes = {each.write for each in loop.collections}
+    # A list may have no reader but its stack, not even an Identity, because nothing will stand for it.
+    finals = [each.stacked.node.inputs[0] for each in loop.collections if loop.node.op != "LoopCond"]
+    if any(each.node != loop.node or len(each.users) > 1 for each in finals):
+        return False
+    for node in loop.nodes:
+        if node.op in _PLUMBING:
+            if node.is_preserved and node.function is None and node.op != "Exit":
+                return False
+            continue
+        is_read = node.op == "TensorArrayReadV3" and loop.sequence(node.output) is not None
+        if node.is_preserved or node.control_users or not (node.is_pure or is_read or node in writes):
+            return False
+    arrays = _arrays(loop)
+    stacks = {each.stacked.node for each in loop.collections}
+    inside = {*loop.nodes, *arrays, *stacks}
+    return not any(
+        node.is_preserved
+        or node.control_users
+        or (node.op != "TensorArraySizeV3" and not inside.issuperset(node.users))
+        for node in arrays
+    )
+
+
+def _arrays(loop: Loop) -> list[Node]:
+    """The nodes around a v1 loop that make, fill and measure its TensorArrays."""
+    entering = [node.inputs[0].node for node in loop.nodes if node.op == "Enter"]
+    arrays = [node for node in entering if node.op == "TensorArrayV3"]
+    others = [
+        user for node in arrays for user in node.users if user.op in ("TensorArrayScatterV3", "TensorArraySizeV3")
+    ]
+    return list(dict.fromkeys(arrays + others))
+
+
+def is_used(value: Value | None) -> bool:
+    return value is not None and (bool(value.users) or value.is_fetched)
+
+
+def replace_loop(loop: Loop, build: Builder, results: Mapping[Value, Value]) -> None:
+    """Let new values stand for what a loop leaves, and for what is stacked after it. The loop is removed."""
+    graph = loop.node.graph
+    if loop.node.op == "LoopCond":
+        _replace_frame(loop, build, results)
+        return
+    finals = [results[value] if is_used(value) and value in results else None for value in loop.node.outputs]
+    effects = [build.Identity(new).node for old, new in results.items() if is_used(old)]
+    for each in loop.collections:
+        # The editor would have each result wait for the old loop, and so for all that only the old loop reads.
+        _forward(each.stacked.node, results[each.stacked], each.stacked.node.control_inputs)
+    graph.replace(loop.node, finals, effects=effects)
+
+
+def _forward(node: Node, value: Value, after: list[Node]) -> None:
+    attrs = {"T": value.dtype}
+    node.graph.update(node, op="Identity", inputs=[value], control_inputs=after, attrs=attrs, keep_attrs=False)
+
+
+def _replace_frame(loop: Loop, build: Builder, results: Mapping[Value, Value]) -> None:
+    graph, arrays = loop.node.graph, _arrays(loop)
+    entries = [node for node in loop.nodes if node.op == "Enter"] + arrays
+    inside = {*loop.nodes, *arrays}
+    after = [other for node in entries for other in node.control_inputs]
+    after += [
+        build.Identity(value).node
+        for value in dict.fromkeys(value for node in entries for value in node.inputs)
+        if value.node not in inside and value.node.is_guarded and not value.node.has(Trait.SWITCH)
+    ]
+    for old, new in results.items():
+        _forward(old.node, new, after + [node for node in old.node.control_inputs if node not in inside])
+    measures = [node for node in arrays if node.op == "TensorArraySizeV3"]
+    for node in measures:
+        _forward(node, node.inputs[0].node.inputs[0], [])
+    graph.delete(inside.difference(measures, (value.node for value in results)))

@@ -1,0 +1,196 @@
+"""Writes what is left of a loop once all that can be is computed before it: as a lean While, or step after step."""
+
+from collections.abc import Mapping, Sequence
+
+from optihost import Builder, DType, Function, FunctionRef, GraphDef, Node, ShapeAttr, Value, closure
+from optihost.composites import Collection, State
+
+from ._gru import Shortcut
+from ._loops import is_used
+from ._steps import AllSteps, is_zeros
+
+SMALL_STEP_EXECUTOR = {"_executor": "SINGLE_THREADED_EXECUTOR"}
+"""This runs a function's ops in a fixed order on the caller's thread. Each op may still use all threads."""
+
+
+class Step:
+    """The part of a body that depends on the state."""
+
+    def __init__(self, steps: AllSteps, shortcuts: Mapping[Value, Shortcut]) -> None:
+        self.steps, self._shortcuts, loop = steps, shortcuts, steps.loop
+        self.starts = {each: steps.cheap(each.initial) for each in loop.states}
+        # Under a mask Keras keeps the last output beside the state, which is the same if both start the same.
+        firsts: dict[object, State] = {}
+        self._same: dict[Value, Value] = {}
+        self.finals: dict[Value, State] = {}
+        for each in sorted(loop.states, key=lambda state: state.following.node.position):
+            key = (self.starts[each], each.update, each.mask, each.holds_on, each.following.node.op)
+            first = firsts.setdefault(key, each)
+            self._same |= {each.current: first.current, each.following: first.following}
+            if each.final is not None and is_used(each.final):
+                self.finals[each.final] = first
+        collections = [each._replace(item=self._first(each.item)) for each in loop.collections]
+        self.collections = [each for each in collections if not self.is_precomputed(each.item)]
+        self._followers = {each.current: each for each in firsts.values()}
+        self._times = [each.current for each in loop.counters]
+        roots = [each.item for each in self.collections] + [each.current for each in self.finals.values()]
+        needed = closure(roots, lambda value: map(self._first, self._sources(value)))
+        self.states = [each for each in firsts.values() if each.current in needed]
+        self.uses = [each for each in needed if each in steps.stacked or each in steps.fixed]
+        """The values of the body that now come from outside."""
+        inner = {each.node for each in needed if not self._is_given(each)}
+        self.nodes = [node for node in loop.nodes if node in inner]
+        sequences = [steps.stacked[each] for each in self.uses if each in steps.stacked]
+        sequences += [value for each in needed if each in shortcuts for value in shortcuts[each].sequences]
+        self.sequences = list(dict.fromkeys(sequences))
+        fixed = [steps.fixed[each] for each in self.uses if each in steps.fixed]
+        self.invariants = list(dict.fromkeys(each for each in fixed if each.tensor is None))
+
+    def _first(self, value: Value) -> Value:
+        return self._same.get(value, value)
+
+    def is_precomputed(self, value: Value) -> bool:
+        return value in self.steps.stacked and self.steps.stacked[value].shape is not None
+
+    def _is_given(self, value: Value) -> bool:
+        return (
+            value in self.steps.stacked or value in self.steps.fixed or value in self._followers or value in self._times
+        )
+
+    def _sources(self, value: Value) -> Sequence[Value]:
+        if value in self._followers:
+            return [self._followers[value].following]
+        if self._is_given(value):
+            return []
+        return self._shortcuts[value].operands if value in self._shortcuts else value.node.inputs
+
+    def write(self, build: Builder, time: Value, given: Mapping[Value, Value]) -> dict[Value, Value]:
+        """Build one step. `given` has a value for each state's `current`, each sequence and each invariant."""
+        steps = self.steps
+        values = {each.current: given[each.current] for each in self.states}
+        values |= {
+            each: time if each.dtype is time.dtype else build.Cast(time, DstT=each.dtype) for each in self._times
+        }
+        for each in self.uses:
+            outer = steps.stacked.get(each) or steps.fixed[each]
+            values[each] = given[outer] if outer in given else build.constant(outer.tensor)
+        for node in self.nodes:
+            if shortened := [each for each in node.outputs if each in self._shortcuts]:
+                operands, sequences, make = self._shortcuts[shortened[0]]
+                values[shortened[0]] = make(
+                    build, *(values[self._first(each)] for each in operands), *map(given.get, sequences)
+                )
+            else:
+                copy = build.copy(node, [values[self._first(each)] for each in node.inputs])
+                values.update(zip(node.outputs, copy.outputs, strict=True))
+        return values
+
+
+def unroll(step: Step) -> dict[Value, Value]:
+    """What the loop leaves, with its steps written one after another."""
+    build, length = step.steps.build, step.steps.length
+    assert isinstance(length, int)
+    slices = {each: build.node("Unpack", each, num=length).outputs for each in step.sequences}
+    given = {each: each for each in step.invariants} | {each.current: step.starts[each] for each in step.states}
+    items: dict[Collection, list[Value]] = {each: [] for each in step.collections}
+    for time in range(length):
+        values = step.write(build, build.constant(time), given | {each: slices[each][time] for each in slices})
+        given |= {each.current: values[each.following] for each in step.states}
+        for collection, collected in items.items():
+            collected.append(values[collection.item])
+    results = {final: given[state.current] for final, state in step.finals.items()}
+    for each, collected in items.items():
+        results[each.stacked] = build.Pack(collected[-1:]) if each.keeps_last else build.Pack(collected)
+    return results
+
+
+def rebuild(step: Step, *, is_small: bool) -> dict[Value, Value]:
+    """What the loop leaves, from a While with one counter and no more variables than it needs."""
+    steps, build, graph = step.steps, step.steps.build, step.steps.loop.node.graph
+    lasts = {each: state for each in step.collections if (state := _last_state(step, each)) is not None}
+    listed = [each for each in step.collections if each not in lasts]
+    lists = [
+        build.TensorListReserve(_item_shape(build, each.creation), each.size, element_dtype=each.item.dtype)
+        for each in listed
+    ]
+    changing = [step.starts[each] for each in step.states] + lists
+    constant = [steps.count, *step.sequences, *step.invariants]
+    starts = [build.constant(0), *changing, *constant]
+    types, limit = [each.dtype for each in starts], 1 + len(changing)
+
+    condition = _new_function(steps, "more_steps", types, [DType.bool])
+    inner, arguments = graph.builder(condition), condition.arguments
+    _return(condition, [inner.Less(arguments[0], arguments[limit])])
+
+    body = _new_function(steps, "step", types, types)
+    inner, (time, *arguments) = graph.builder(body), body.arguments
+    currents, held, (_, *outer) = arguments[: len(step.states)], arguments[len(step.states) :], arguments[limit - 1 :]
+    given = dict(zip([each.current for each in step.states], currents, strict=True))
+    given |= zip(step.sequences + step.invariants, outer, strict=True)
+    given |= {each: inner.GatherV2(given[each], time, 0) for each in step.sequences}
+    values = step.write(inner, time, given)
+    written = [
+        inner.TensorListSetItem(old, 0 if each.keeps_last else time, values[each.item])
+        for each, old in zip(listed, held, strict=False)
+    ]
+    followings = [values[each.following] for each in step.states]
+    _return(body, [inner.AddV2(time, 1), *followings, *written, *arguments[limit - 1 :]])
+
+    shapes = [(), *(each.current.shape for each in step.states), *(each.shape for each in lists + constant)]
+    executor = SMALL_STEP_EXECUTOR if is_small else {}
+    loop = build.node(
+        "StatelessWhile",
+        starts,
+        cond=FunctionRef(condition.name, executor),
+        body=FunctionRef(body.name, executor),
+        output_shapes=[ShapeAttr(None if each is None else _static(each)) for each in shapes],
+        parallel_iterations=32,
+        _lower_using_switch_merge=not is_small,
+    )
+    if is_small:
+        graph.update(loop, device=loop.device or "/device:CPU:0")  # that executor cannot copy between devices
+    results = {final: loop.outputs[1 + step.states.index(state)] for final, state in step.finals.items()}
+    for each, final in zip(listed, loop.outputs[1 + len(step.states) :], strict=False):
+        shape = _item_shape(build, each.stacked.node)
+        count = each.stacked.node.attrs.get("num_elements", -1)
+        results[each.stacked] = build.TensorListStack(final, shape, element_dtype=each.item.dtype, num_elements=count)
+    for each, index in lasts.items():
+        results[each.stacked] = build.ExpandDims(loop.outputs[1 + index], 0)
+    return results
+
+
+def _last_state(step: Step, collection: Collection) -> int | None:
+    """The place of a state that ends as a list of one does. With no step that holds zeros, so it must start as zeros."""
+    for index, state in enumerate(step.states):
+        if collection.keeps_last and state.following == collection.item and is_zeros(step.starts[state]):
+            return index
+    return None
+
+
+def _item_shape(build: Builder, node: Node) -> Value:
+    """The shape of a list's items, as the node that makes or stacks it was told."""
+    if node.op.startswith("TensorList"):
+        return node.inputs[node.op == "TensorListStack"]
+    dims = node.attrs["element_shape"].dims
+    return build.constant(-1 if dims is None else [-1 if each is None else each for each in dims], DType.int32)
+
+
+def _static(shape: Sequence[object]) -> tuple[int | None, ...]:
+    return tuple(each if isinstance(each, int) else None for each in shape)
+
+
+def _new_function(steps: AllSteps, name: str, arguments: list[DType], results: list[DType]) -> Function:
+    """A function that returns its first argument for every result, until it is given a body."""
+    definition = GraphDef().library.function.add()
+    definition.signature.name = name
+    for index, dtype in enumerate(arguments):
+        definition.signature.input_arg.add(name=f"argument_{index}", type=dtype)
+    for index, dtype in enumerate(results):
+        definition.signature.output_arg.add(name=f"result_{index}", type=dtype)
+        definition.ret[f"result_{index}"] = f"argument_{index}"
+    return steps.loop.node.graph.functions.add(definition)
+
+
+def _return(function: Function, values: list[Value]) -> None:
+    for node, value in zip(function.result_nodes, values, strict=True):
+        function.graph.update(node, inputs=[value])

@@ -1,0 +1,217 @@
+"""Computes before a loop, for all steps at once, what its body computes without the state."""
+
+import numpy as np
+
+from optihost import Array, DType, Node, Size, Trait, Value, shapes
+from optihost.composites import Collection, Loop, Part
+
+_MAX_BROADCAST_RANK = 5
+_SELECTS = ("Select", "SelectV2")
+
+
+class AllSteps:
+    """Values outside a loop that stand for values of its body. Discard what finds no use, through `build`."""
+
+    def __init__(self, loop: Loop, *, assumes_fit: bool = False) -> None:
+        """With `assumes_fit`, sizes need not be known to fit: ones that do not then fail even if there is no step."""
+        self.loop, self._assumes_fit = loop, assumes_fit
+        beside = loop.counters[0].initial.node if loop.node.op == "LoopCond" else loop.node
+        self.build = loop.node.graph.builder(beside)
+        self.fixed: dict[Value, Value] = {}
+        """For a value that is the same in every step."""
+        self.stacked: dict[Value, Value] = {}
+        """For one that is not: its values along a new first axis."""
+        self.computed: set[Value] = set()
+        """The keys of those two that take more than a read or a constant."""
+        self.length, self.count = self._count()
+        self._done: set[Node] = set()
+        for each in loop.invariants:
+            self.fixed[each.current] = self.outer(self.cheap(each.initial))
+
+    def cheap(self, start: Value) -> Value:
+        """A variable's first value. Keras runs a whole step before the loop, only to make zeros of its shape."""
+        if start.node.op == "ZerosLike" and start.node.is_pure:
+            for other in (each.initial for each in self.loop.states):
+                if other.node.op != "ZerosLike" and other.dtype is start.dtype and shapes.same(start, other):
+                    return other if is_zeros(other) else self.build.ZerosLike(other)
+        return start
+
+    def outer(self, value: Value) -> Value:
+        """A value from outside the loop, or a constant of its body, for use outside."""
+        return value if value.tensor is None else self.build.constant(value.tensor)
+
+    def _count(self) -> tuple[int | Size | None, Value]:
+        """The number of steps: as it is inferred, and as an int32."""
+        limits, build = [self.outer(each) for each in self.loop.limits], self.build
+        known = {_number(each) for each in limits}
+        length = known.pop() if len(known) == 1 else None
+        count = limits[0]
+        if length is None or (isinstance(length, int) and length < 0):
+            for other in limits[1:]:
+                count = build.Minimum(count, other if other.dtype is count.dtype else self.cast(other, count.dtype))
+            length, count = None, build.Maximum(count, 0)
+        return length, self.cast(count, DType.int32)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.build.Cast(value, DstT=dtype)
+
+    def array(self, part: Part | None) -> Array | None:
+        """A gate's weights, if they are constant."""
+        whole = None if part is None else self.fixed.get(part.value, part.value).constant
+        return None if part is None or whole is None else part.of(whole)
+
+    def stack_counters(self) -> None:
+        for each in self.loop.counters:
+            self.stacked[each.current] = self.cast(self.build.Range(0, self.count, 1), each.current.dtype)
+
+    def advance(self) -> None:
+        """Add all that follows from what is known so far."""
+        for node in self.loop.nodes:
+            if node in self._done or not node.outputs or node.output in self.stacked:
+                continue
+            value, inputs = node.output, node.inputs
+            if node.op == "Const" or (node.op == "Enter" and self.loop.is_invariant(value)):
+                self.fixed[value] = self.outer(self.loop.outside(value))
+            elif node.op != "Identity" and (read := self.loop.sequence(value)):
+                self._read(value, *read)
+            elif not node.is_pure or not all(each in self.fixed or each in self.stacked for each in inputs):
+                continue
+            elif node.op == "Identity":
+                known = self.fixed if inputs[0] in self.fixed else self.stacked
+                known[value] = known[inputs[0]]
+            elif inputs and all(each in self.fixed for each in inputs):
+                self._hoist(node)
+            elif inputs and (stacked := self._stack(node)) is not None:
+                self.stacked[value] = stacked
+                self.computed.add(value)
+            self._done.add(node)
+
+    def _read(self, value: Value, sequence: Value, axis: int) -> None:
+        build = self.build
+        if sequence in self.fixed:
+            sequence = self.fixed[sequence]
+        elif self.loop.is_invariant(sequence) and sequence.tensor is None:
+            return  # the body computes it, in a way that cannot be moved
+        shape = sequence.shape
+        if shape is None or len(shape) <= axis:
+            return
+        sequence = self.outer(sequence)
+        if axis:
+            sequence = build.Transpose(sequence, [1, 0, *range(2, len(shape))])
+        if self.length is None or shape[axis] != self.length:
+            sequence = build.GatherV2(sequence, build.Range(0, self.count, 1), 0)
+        self.stacked[value] = sequence
+
+    def _hoist(self, node: Node) -> None:
+        """A loop may take no step, so nothing is moved out of it that could raise."""
+        inputs = [self.fixed[each] for each in node.inputs]
+        arrays = [array for each in inputs if (array := each.constant) is not None]
+        results = node.graph.evaluate(node, arrays) if len(arrays) == len(inputs) else None
+        if results is not None and sum(each.size for each in results) <= 2 * sum(each.size for each in arrays):
+            made = [self.build.constant(each, old.dtype) for each, old in zip(results, node.outputs, strict=True)]
+        elif _cannot_raise(node, inputs):
+            made = self.build.copy(node, inputs).outputs
+            self.computed.update(node.outputs)
+        else:
+            return
+        self.fixed.update(zip(node.outputs, made, strict=True))
+
+    def _stack(self, node: Node) -> Value | None:
+        build, inputs = self.build, node.inputs
+        known = [self.stacked.get(each) or self.fixed[each] for each in inputs]
+        varies = [each in self.stacked for each in inputs]
+        if any(each.shape is None for each in known):
+            return None
+        sizes = [(each.shape or ())[is_stacked:] for each, is_stacked in zip(known, varies, strict=True)]
+        if node.has(Trait.UNARY):
+            return build.copy(node, known).output
+        if node.has(Trait.BINARY) or node.op in _SELECTS:
+            return self._stack_elementwise(node, known, varies)
+        if node.op == "ConcatV2" and all(varies[:-1]) and not varies[-1]:
+            is_last = shapes.axis(known[-1], len(sizes[0])) == len(sizes[0]) - 1
+            fit = self._assumes_fit or all(shapes.same(each[:-1], sizes[0][:-1]) for each in sizes[:-1])
+            return build.ConcatV2(known[:-1], -1) if is_last and fit else None
+        if node.op == "GatherV2" and varies == [False, True, False] and not node.attrs["batch_dims"]:
+            return build.GatherV2(*known) if shapes.axis(known[2], len(sizes[0])) == 0 else None
+        if varies != [True, False]:
+            return None
+        if node.op == "ExpandDims" and (axis := shapes.axis(known[1], len(sizes[0]) + 1)) is not None:
+            return build.ExpandDims(known[0], axis + 1)
+        if node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC" and len(sizes[0]) > 1:
+            return build.BiasAdd(*known) if shapes.same(sizes[0][-1:], sizes[1]) else None
+        if node.op == "MatMul" and not node.attrs["transpose_a"] and list(map(len, sizes)) == [2, 2]:
+            depth, width = sizes[1][:: -1 if node.attrs["transpose_b"] else 1]
+            if isinstance(depth, int) and isinstance(width, int) and depth == sizes[0][1] != 0:
+                return self.product(known[0], known[1], width, transpose_b=node.attrs["transpose_b"])
+        return None
+
+    def _stack_elementwise(self, node: Node, known: list[Value], varies: list[bool]) -> Value | None:
+        build = self.build
+        ranks = [len(each.shape or ()) - is_stacked for each, is_stacked in zip(known, varies, strict=True)]
+        rank = max(ranks)
+        if rank >= _MAX_BROADCAST_RANK or (node.op == "Select" and not (varies[0] and self._assumes_fit)):
+            return None
+        for index in np.flatnonzero(varies).tolist():
+            for _ in range(rank - ranks[index]):
+                # The old Select lines its condition up with the first axis, and every other op with the last.
+                known[index] = build.ExpandDims(known[index], -1 if node.op == "Select" and not index else 1)
+        # One that changes must have the whole shape, or all steps together could take far more memory than the inputs.
+        wholes = [each for each, is_stacked in zip(known, varies, strict=True) if is_stacked]
+        if not self._assumes_fit and not any(all(shapes.fits(each, whole) for each in known) for whole in wholes):
+            return None
+        return build.SelectV2(*known) if node.op in _SELECTS else build.copy(node, known).output
+
+    def product(self, sequence: Value, weights: Value | Array, width: int, *, transpose_b: bool = False) -> Value:
+        """The product of each step's matrix with the weights, as one product."""
+        build = self.build
+        rows = build.Reshape(sequence, [-1, (sequence.shape or ())[-1]])
+        shape = build.ConcatV2([build.Slice(build.Shape(sequence), [0], [2]), [width]], 0)
+        return build.Reshape(build.MatMul(rows, weights, transpose_b=transpose_b), shape)
+
+    def last(self, stacked: Value, initial: Value | None = None) -> Value:
+        """The last step's value. If there is no step, the initial value, or else zeros."""
+        build = self.build
+        if not (isinstance(self.length, int) and self.length):
+            stacked = build.StridedSlice(stacked, [-1], [0], [1], end_mask=1)
+            if initial is None:
+                return build.Sum(stacked, 0)
+            stacked = build.ConcatV2([build.ExpandDims(initial, 0), stacked], 0)
+        return build.StridedSlice(stacked, [-1], [0], [1], shrink_axis_mask=1)
+
+    def collected(self, collection: Collection, stacked: Value) -> Value:
+        """What is stacked after the loop, given the items of all steps."""
+        build = self.build
+        if collection.keeps_last:
+            return build.ExpandDims(self.last(stacked), 0)
+        if self.length is not None and _number(collection.size) == self.length:
+            return stacked
+        rest = build.Pack([0, build.Sub(collection.size, self.count)])
+        return build.Pad(stacked, build.Pack([rest, *[[0, 0]] * (len(stacked.shape or ()) - 1)]))
+
+    def plain_finals(self) -> dict[Value, Value]:
+        """What the loop leaves of its counters and its invariants."""
+        finals = [(each.final, self.cast(self.count, each.current.dtype)) for each in self.loop.counters]
+        finals += [(each.final, each.initial) for each in self.loop.invariants]
+        return {old: new for old, new in finals if old is not None}
+
+
+def is_zeros(value: Value) -> bool:
+    node = value.node
+    array = node.inputs[1].constant if node.op == "Fill" and node.is_pure else value.constant
+    return not array.tobytes().strip(b"\0") if array is not None else node.op == "ZerosLike" and node.is_pure
+
+
+def _number(scalar: Value) -> int | Size | None:
+    elements = scalar.fact.elements
+    return elements[0] if elements else None
+
+
+def _cannot_raise(node: Node, inputs: list[Value]) -> bool:
+    if not all(each.dtype.is_float or each.dtype is DType.bool for each in inputs):
+        return False
+    if node.op == "MatMul":
+        (left, right), attrs = (each.shape or () for each in inputs), node.attrs
+        return len(left) == len(right) == 2 and left[not attrs["transpose_a"]] == right[attrs["transpose_b"]]
+    if node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC":
+        return len(inputs[0].shape or ()) > 1 and shapes.same((inputs[0].shape or ())[-1:], inputs[1])
+    return node.has(Trait.UNARY) or (node.has(Trait.BINARY) and (shapes.fits(*inputs) or shapes.fits(*inputs[::-1])))

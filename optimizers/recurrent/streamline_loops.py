@@ -1,0 +1,115 @@
+"""Leave in a loop over a sequence only what depends on its state, and run that with little overhead.
+
+What a step computes from its input alone, such as a GRU's product with it, is computed for all steps at once before
+the loop. A GRU's step is written in fewer ops. The loop then has one counter and no lists but those of its outputs. If
+its steps are small, TensorFlow is asked to run their ops in order on one thread, which spares it their scheduling. A
+short loop of a fixed length is unrolled, and one that has no state left goes.
+
+It takes a While or a v1 loop that counts its steps and has no side effects. A model that can still be trained stays
+as it is.
+
+Before:
+    x = Placeholder(dtype=float32, shape=<2, 3>)
+    start = Placeholder(dtype=float32, shape=<3>)
+    loop = StatelessWhile(int32[]{0}, x, start, cond=&more, body=&step)
+    y = Neg(loop:2)
+    def more(t: int32, xs: float32, h: float32):
+        r = Less(t, int32[]{2})
+        return r
+    def step(t: int32, xs: float32, h: float32):
+        now = GatherV2(xs, t, int32[]{0})
+        squashed = Tanh(now)
+        new_h = Mul(squashed, h)
+        later = AddV2(t, int32[]{1})
+        return later, xs, new_h
+After:
+    x = Placeholder(dtype=float32, shape=<2, 3>)
+    start = Placeholder(dtype=float32, shape=<3>)
+    squashed = Tanh(x)
+    steps = Unpack(squashed, num=2)
+    first = Mul(steps, start)
+    second = Mul(steps:1, first)
+    y = Neg(second)
+"""
+
+from dataclasses import dataclass
+
+from optihost import Graph, Item, Trait, Value
+from optihost.composites import Gru, Loop
+
+from ..schedule import scheduled
+from ._gru import Shortcut, gru_shortcut
+from ._loops import replace_loop, rewritable_loops
+from ._rebuilding import SMALL_STEP_EXECUTOR, Step, rebuild, unroll
+from ._steps import AllSteps
+
+_MAX_SMALL_WEIGHTS = 4 << 20
+"""The bytes of constants up to which a step counts as small."""
+
+
+@dataclass(frozen=True)
+class Options:
+    unroll: int = 200
+    """Unroll a loop of a fixed length if all its steps together have at most this many ops."""
+    one_thread: bool = True
+    """Run the ops of a small step in order on one thread."""
+
+
+optihost_describe = scheduled(__name__, options=Options, targets=("tensorflow",))
+
+
+def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
+    for loop in rewritable_loops(graph, item):
+        steps = AllSteps(loop)
+        steps.advance()
+        if steps.stacked:
+            _streamline(loop, steps, options)
+        steps.build.discard()
+
+
+def _streamline(loop: Loop, steps: AllSteps, options: Options) -> None:
+    shortcuts = {gru.output: found for gru in Gru.within(loop) if (found := gru_shortcut(steps, gru))}
+    step = Step(steps, shortcuts)
+    is_left = bool(step.states or step.collections)
+    if not all(node.is_pure for node in step.nodes) or (is_left and not step.states):
+        return  # TensorFlow runs steps side by side where none depends on another
+    is_small = options.one_thread and _is_small(step)
+    is_short = _is_short(step, options.unroll)
+    if is_left and not is_short and not _gains(step, shortcuts, is_small):
+        return
+    graph, node = loop.node.graph, loop.node
+    if not is_left:
+        rewrite = graph.rewrite("loop_without_state", node)
+    else:
+        rewrite = graph.rewrite("unrolled_loop" if is_short else "lean_loop", node)
+    with rewrite as allowed:
+        if allowed:
+            results = steps.plain_finals()
+            for each in loop.collections:
+                if step.is_precomputed(each.item):
+                    results[each.stacked] = steps.collected(each, steps.stacked[each.item])
+            if is_left:
+                results |= unroll(step) if is_short else rebuild(step, is_small=is_small)
+            replace_loop(loop, steps.build, results)
+
+
+def _gains(step: Step, shortcuts: dict[Value, Shortcut], is_small: bool) -> bool:
+    body = step.steps.loop.node.attrs.get("body")
+    is_scheduled = body is None or dict(body.attrs) != SMALL_STEP_EXECUTOR
+    has_less_work = shortcuts or len(step.collections) < len(step.steps.loop.collections)
+    return bool(has_less_work or step.steps.computed.intersection(step.uses) or (is_small and is_scheduled))
+
+
+def _is_small(step: Step) -> bool:
+    """Whether no step has ops that would gain from running side by side."""
+    weights = sum(each.tensor.stored_bytes for node in step.steps.loop.nodes for each in node.inputs if each.tensor)
+    weights += sum(each.initial.tensor.stored_bytes for each in step.steps.loop.invariants if each.initial.tensor)
+    has_images = any(node.has(Trait.CONVOLUTION | Trait.POOL) for node in step.nodes)
+    return weights <= _MAX_SMALL_WEIGHTS and not has_images
+
+
+def _is_short(step: Step, limit: int) -> bool:
+    length = step.steps.length
+    if not isinstance(length, int) or not 0 < length * max(len(step.nodes), 1) <= limit:
+        return False
+    return all(each.keeps_last or each.size.fact.ints == (length,) for each in step.collections)

@@ -1,0 +1,68 @@
+import re
+
+from optihost import Graph
+
+from . import Case
+
+_FOR_TENSORFLOW = {"target": "tensorflow"}
+
+_LOOP = """
+x: float32<{length}, 1, 2>
+start: float32<1, 2>
+sizes = Shape(x)
+length = GatherV2(sizes, 0, 0)
+list = TensorListReserve(-1, length, element_dtype=float32)
+loop = StatelessWhile(0, length, x, start, start, list, cond=&more, body=&step)
+y = TensorListStack(loop:5, -1, element_dtype=float32)
+def more(t: int32, n: int32, xs: float32, h: float32, c: float32, list: variant):
+    r = Less(t, n)
+    return r
+def step(t: int32, n: int32, xs: float32, h: float32, c: float32, list: variant):
+    now = GatherV2(xs, t, 0)
+    {cell}
+    later = AddV2(t, 1)
+    longer = TensorListSetItem(list, t, new_h)
+    return later, n, xs, new_h, new_c, longer
+"""
+_LSTM = """
+    both = ConcatV2(now, h, 1); product = MatMul(both, float32[4, 8]{0.5}); gates = Split(1, product, num_split=4)
+    i = Sigmoid(gates); f = Sigmoid(gates:1); g = Tanh(gates:2); o = Sigmoid(gates:3)
+    kept = Mul(f, c); added = Mul(i, g); new_c = AddV2(kept, added); squashed = Tanh(new_c); new_h = Mul(o, squashed)
+"""
+_SUM = "new_c = Tanh(now); new_h = AddV2(new_c, h)"
+
+
+def _loop(cell, length="?"):
+    def parsed():
+        text = _LOOP.format(length=length, cell=cell.strip().replace("; ", "\n    "))
+        return Graph.parse(re.sub(r"(?m)^(\w+): (\w+)(<.*>)", r"\1 = Placeholder(dtype=\2, shape=\3)", text))
+
+    return parsed
+
+
+def _implementations(device):
+    return lambda: Graph.parse(f"""
+        x = Placeholder(dtype=float32)
+        y = PartitionedCall(x, f=&layer)
+        def layer(a: float32, api_implements="layer", api_preferred_device="{device}"):
+            r = Tanh(a)
+            return r
+    """)
+
+
+CASES = {
+    "cpu_implementation": Case(
+        "choose_implementations", _implementations("CPU"), _implementations("GPU"), _FOR_TENSORFLOW
+    ),
+    "block_lstm": Case("fuse_lstms", _loop(_LSTM), _loop(_LSTM.replace("Tanh(new_c)", "Relu(new_c)")), _FOR_TENSORFLOW),
+    "lean_loop": Case(
+        "streamline_loops",
+        _loop(_SUM),
+        _loop(_SUM.replace("Tanh(now)", 'CheckNumerics(now, message="m")')),
+        _FOR_TENSORFLOW,
+    ),
+    "unrolled_loop": Case("streamline_loops", _loop(_SUM, 3), _loop(_SUM, 300), _FOR_TENSORFLOW),
+    "loop_without_state": Case(
+        "streamline_loops", _loop("new_c = Neg(c); new_h = Tanh(now)"), _loop(_SUM), _FOR_TENSORFLOW
+    ),
+}
