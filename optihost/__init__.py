@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from optihost.graph.graph import Graph as Graph
     from optihost.graph.handles import Node as Node
     from optihost.graph.handles import Value as Value
+    from optihost.graph.inlining import Inliner as Inliner
+    from optihost.graph.partition import Partition as Partition
+    from optihost.graph.regions import Region as Region
     from optihost.hooks import Optimizer as Optimizer
     from optihost.hooks import Phase as Phase
     from optihost.hooks import hookimpl as hookimpl
@@ -72,6 +75,9 @@ _EXPORTS = {
     "graph.functions": ("Function",),
     "graph.graph": ("Graph",),
     "graph.handles": ("Node", "Value"),
+    "graph.inlining": ("Inliner",),
+    "graph.partition": ("Partition",),
+    "graph.regions": ("Region",),
     "hooks": ("Optimizer", "Phase", "hookimpl"),
     "ops.custom": ("CustomOp",),
     "ops.facts": ("Fact", "Size"),

@@ -28,6 +28,10 @@ all_sizes = Shape(rows)
 size = Slice(all_sizes, [0], [1])
 same_size = Shape(sums)
 z = ConcatV2(size, same_size, 0)
+called = f(x)
+def f(a: float32):
+    r = Tanh(a)
+    return r
 """
 
 
@@ -35,4 +39,6 @@ def warmup() -> None:
     """Compile the kernels, or load them from numba's cache, and use them from now on for graphs of any size."""
     jit.prefer_compiled()
     optimize(demo_model())
-    optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z"])
+    optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called"])
+    for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):
+        region.outline()

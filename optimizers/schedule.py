@@ -13,6 +13,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
     Phase.PREPARE: {
         # The cut comes first, so that nothing else spends time on what lies beyond it.
         "edits.strip_unused_nodes": 2,
+        # The editor does not touch what reads a reference, so false references go before anything is simplified.
+        "control_flow.repair_frozen_references": 4,
         # Nodes on different devices cannot merge, so the devices go before anything is simplified.
         "cleanup.clear_devices": 10,
         # Bypassing a node moves its control edges, so those are removed after it.

@@ -50,13 +50,14 @@ class Branches:
         """Whether the second context is live whenever the first is."""
         return kernels.implies(self._tree, inner, outer)
 
-    def decisions(self, node: "Node") -> "list[tuple[Value, int]]":
-        """The predicates that are known whenever a node runs, with their values, innermost first."""
-        found, context = [], self.context(node)
+    def decisions(self, source: "Node | Value") -> "list[tuple[Value, int]]":
+        """The predicates that are known whenever a node runs or a value is live, with their values, innermost first."""
+        found, context = [], self.context(source)
+        graph = source.graph if hasattr(source, "row") else source.node.graph
         for _ in range(min(self._tree[context, kernels.LEVEL], kernels.MAX_STEPS)):
             context, _, branch, predicate, port, _ = self._tree[context].tolist()
             if branch != c.NONE:
-                found.append((node.graph._value(predicate, port), branch))
+                found.append((graph._value(predicate, port), branch))
         return found
 
     def idle_controls(self) -> Array:

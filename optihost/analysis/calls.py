@@ -40,6 +40,16 @@ class Callees(NamedTuple):
     def functions(self) -> tuple[str, ...]:
         return self.names if self.condition is None else (*self.names, self.condition)
 
+    def branch(self, selector: float) -> int:
+        return branch_taken(self.kind, len(self.names), selector)
+
+
+def branch_taken(kind: Kind, count: int, selector: float) -> int:
+    """The position of the branch that an If or a Case takes for a scalar selector."""
+    if kind == "if":
+        return int(not selector)
+    return int(selector) if 0 <= selector < count else count - 1
+
 
 def decode(store: Store, node: int) -> Callees | None:
     """None for a node that is no call, branch or loop, and for one that does not fit its functions."""
@@ -64,7 +74,7 @@ def decode(store: Store, node: int) -> Callees | None:
 def _named(store: Store, form: Form) -> Callees | None:
     if form.op in store.functions:
         return Callees("call", (form.op,), None, 0)
-    holder = getattr(store.custom_ops.get(form.op), "region", None)
+    holder = store.custom_ops[form.op].region if form.op in store.custom_ops else None
     kind, attrs = ("region", (holder,)) if holder else _KINDS.get(form.op, (None, ()))
     values: list[Any] = [form.attrs.get(name) for name in attrs]
     values = list(values[0]) if kind == "case" and isinstance(values[0], tuple) else values

@@ -4,13 +4,13 @@ A replacement computes the same values, so what is known stays true while an opt
 inferred, when asked about. The next optimizer, or an edit that changes values, starts a new sweep.
 """
 
-import graphlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 
 import numpy as np
 
 from optihost.analysis import rules
+from optihost.analysis.calls import CallIndex, decode
 from optihost.analysis.outcomes import Outcomes
 from optihost.formats.tensors import Array
 from optihost.kernels import jit, memo
@@ -24,8 +24,6 @@ from optihost.store.store import Store
 MAX_CALL_DEPTH = 24
 MAX_LOOP_ROUNDS = 8
 _COMPARED_CONSTANTS = 5
-
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 class Inference:
@@ -58,6 +56,14 @@ class Inference:
         if node >= len(state) or state[node, memo.INFERRED_FORM] != store.view.nodes[node, c.FORM]:
             self._catch_up(node)
         return self._output(node, port)
+
+    def carry_over(self, node: int, outputs: Sequence[tuple[int, int]]) -> None:
+        """Give a new call the facts of the outputs that it stands for. Only a new sweep would look into it."""
+        if self._trusted and self._swept[1] == self._store.values_version:
+            facts = [self.fact(*output) for output in outputs]
+            self._cover()
+            self._assign(node, facts)
+            self._known.view.state[node, memo.INFERRED_FORM] = self._store.view.nodes[node, c.FORM]
 
     def alike(self, rows: Array) -> list[Array]:
         if not len(rows):
@@ -156,24 +162,18 @@ class Inference:
         if not store.functions:
             self._sweep("", None)
             return
-        callers: dict[str, set[str]] = {name: set() for name in ("", *store.functions)}
-        contexts: dict[str, list[Sequence[Fact] | None]] = {name: [] for name in callers}
-        order = store.order
-        calls = order[store.tables.forms[store.nodes[order, c.FORM], c.TRAITS] & c.CALLS != 0]
-        for scope, form in store.nodes[calls][:, [c.SCOPE, c.FORM]].tolist():
-            for callee in store.forms[form].functions:
-                callers.get(callee, set()).add(store.scope_names[scope])
+        calls = store.derived(CallIndex)
+        names = ["", *calls.order]
+        contexts: dict[str, list[Sequence[Fact] | None]] = {name: [] for name in names}
         for name, shapes in self._external_functions().items():
             promised = zip(store.functions[name].signature.inputs, chain(shapes, repeat(None)), strict=False)
             contexts[name].append([Fact(each.dtype, shape) for each, shape in promised] if shapes else None)
-        try:
-            names = list(graphlib.TopologicalSorter(callers).static_order())
-        except graphlib.CycleError:
-            names, contexts = list(callers), {name: [None] for name in callers}
+        if calls.recursive:
+            contexts = {name: [None] for name in names}
         for name in names:
             # Summaries overwrite a body's facts, but only callees are summarized from here on, and they come later.
             self._contexts = {}
-            self._active = [*names] if contexts[""] else [name]
+            self._active = names if calls.recursive else [name]
             self._sweep(name, _join(contexts[name]))
             for seen in self._contexts.values():
                 for callee, arguments in seen:
@@ -297,24 +297,20 @@ class Inference:
     def _call(self, node: int) -> list[Fact]:
         store = self._store
         form, inputs = store.form_of(node), self._inputs(node)
-        op, attrs = form.op.removeprefix("Stateless"), form.attrs
-        callees: list[str] = []
+        is_plain = not store.view.nodes[node, c.FLAGS] & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL
+        callees = decode(store, node) if is_plain else None
         results: Sequence[Fact] | None = None
-        if not store.view.nodes[node, c.FLAGS] & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL:
-            if op in ("If", "Case"):
-                branches = attrs["branches"] if op == "Case" else (attrs["then_branch"], attrs["else_branch"])
-                callees, inputs = [branch.name for branch in branches], inputs[1:]
-            elif op in _CALLS or form.op in store.functions:
-                callees = [form.op if form.op in store.functions else attrs["f"].name]
-            if op == "While":
-                callees = [attrs["cond"].name, attrs["body"].name]
-                results = self._iterate(callees[1], inputs)
-                inputs = list(results or [])
-            else:
-                results = _join([self._summary(callee, inputs) for callee in callees])
+        if callees and callees.kind == "while":
+            results = self._iterate(callees.names[0], inputs)
+            inputs = list(results or [])
+        elif callees:
+            is_decided = callees.skipped and inputs[0].shape == () and inputs[0].ints
+            names = [callees.names[callees.branch(is_decided[0])]] if is_decided else callees.names
+            inputs = inputs[callees.skipped :]
+            results = _join([self._summary(name, inputs) for name in names])
         if len(self._active) == 1:
             self._contexts[node] = [
-                (name, inputs if name in callees and len(inputs) == len(store.functions[name].arguments) else None)
+                (name, inputs if callees and len(inputs) == len(store.functions[name].arguments) else None)
                 for name in form.functions
                 if name in store.functions
             ]

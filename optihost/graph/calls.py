@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from optihost.analysis.calls import UNIT_MARKS, XLA_MARKS, Kind, call_index, decode
+from optihost.analysis.calls import UNIT_MARKS, XLA_MARKS, Kind, branch_taken, call_index, decode
 from optihost.analysis.closure import closure
 from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
@@ -47,6 +47,10 @@ class Call:
     @property
     def arguments(self) -> list[Value]:
         return self.node.inputs[self.skipped :]
+
+    def branch(self, selector: float) -> Function:
+        """The branch that an If or a Case takes when its selector is this scalar."""
+        return self.callees[branch_taken(self.kind, len(self.callees), selector)]
 
     @property
     def is_unit(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from optihost.targets.profile import TargetProfile
 
@@ -15,6 +16,7 @@ class RewriteCounter:
         self.first: dict[str, tuple[str, str]] = {}  # for each rule, the function and the node where it first fired
         self.last: tuple[str, str, str] | None = None  # the rule, the function and the node
         self.depth = 0  # inside `Graph.rewrite`, edits are parts of one rewrite
+        self.figure: Callable[[str, Any], None] | None = None  # adds to the running optimizer's report
         self.profile: TargetProfile | None = None  # what the running optimizer's new nodes are held to
         self.disallowed: set[int] = set()  # the rows of the nodes that it has built against that profile
         self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked

@@ -4,16 +4,17 @@ A replacement keeps a preserved node's name, the other users of every value, the
 frames, devices and colocation. Where it cannot, it refuses. The rules that need no new node are in kernels/editing.py.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from optihost.analysis.closure import closure
 from optihost.analysis.effects import acts
 from optihost.errors import EditError
 from optihost.formats.tensors import Array
 from optihost.graph import wiring
 from optihost.graph.wiring import Output
-from optihost.kernels import editing, links, waits
+from optihost.kernels import copying, editing, links, waits
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.store.store import Store
@@ -90,16 +91,18 @@ class Editor:
         """New nodes that touch state must wait for the old node's control inputs, as it did."""
         store = self.store
         before = wiring.controls(store, node)
-        seen: set[int] = set()
-        while before and results:
-            new = results.pop()
-            if new < max(store.settled_rows, self._first_built) or new in seen:
-                continue
-            seen.add(new)
-            results += [source for source, _ in store.sources(new)]
+        for new in self.built_for(results, max(store.settled_rows, self._first_built)) if before else ():
             if not links.is_pure(store.view, new):
                 wiring.set_list(store, new, c.CONTROL, [*wiring.controls(store, new), *before])
                 wiring.rederive(store, new)
+
+    def built_for(self, rows: Iterable[int], first_row: int, stops: Collection[int] = ()) -> Collection[int]:
+        """Those of these nodes, and of the nodes that they read, that were added from `first_row` on, up to `stops`."""
+
+        def is_new(row: int) -> bool:
+            return row >= first_row and row not in stops
+
+        return closure(filter(is_new, rows), lambda row: (each for each, _ in self.store.sources(row) if is_new(each)))
 
     def _replace_single(self, node: int, port: int, value: Output, effects: Sequence[int]) -> bool:
         store, (heir, heir_port) = self.store, value
@@ -137,12 +140,17 @@ class Editor:
         store = self.store
         scope, name = store.view.nodes[node, c.SCOPE], store.name(node)
         uses, old = wiring.data_uses(store, node), self._waits_of(node)
+        old += [(effect, c.CONTROL) for effect in effects]
+        if len(old) * len(values) > editing.MAX_WAITS:
+            ready = wiring.add_node(store, f"{name}/ready", store.form_row("NoOp", {}), scope, [], node)
+            self._keep_waiting(ready, old)
+            old = [(ready, c.CONTROL)]
         stand_ins = []
         for index, (port, value) in enumerate(values.items()):
             stand_in = wiring.add_node(
                 store, f"{name}/{index}", wiring.identity_form(store, *value), scope, [value], node
             )
-            self._keep_waiting(stand_in, [*old, *((effect, c.CONTROL) for effect in effects)])
+            self._keep_waiting(stand_in, old)
             wiring.move_uses(store, uses[port], stand_in, 0)
             stand_ins.append(stand_in)
         self._become(node, store.form_row("NoOp", {}), [], [*effects, *stand_ins])
@@ -208,15 +216,17 @@ class Editor:
 
     def waits_for(self, node: int, inputs: Sequence[Output]) -> list[int]:
         """The control inputs that stand for a node's own and for these of its inputs, as far as anyone could tell."""
-        store = self.store
-        found = wiring.controls(store, node)
+        return list(dict.fromkeys([*wiring.controls(self.store, node), *self.waits_for_outputs(inputs)]))
+
+    def waits_for_outputs(self, inputs: Iterable[Output]) -> list[int]:
+        store, found = self.store, []
         for source, port in dict.fromkeys(inputs):
             view = store.view
             if not view.nodes[source, c.FLAGS] & c.GUARDED or links.is_fed(view, source, port):
                 continue
             if links.first_wait(view, source) != NONE or acts(links.traits_of(view, source)):
                 found.append(wiring.anchor(store, source, port))
-        return list(dict.fromkeys(found))
+        return found
 
     def _waits_of(self, node: int) -> list[Output]:
         """The inputs of a node that its replacement has to wait for."""
@@ -273,6 +283,21 @@ class Editor:
             taken = nodes[node, c.FORWARD_PORT]
             node, port = nodes[node, c.FORWARD], port if taken == c.ALL_PORTS else taken
         return node, port
+
+    def make_constants(self, rows: Array, forms: Array, tensors: Array) -> Array:
+        """Turn many nodes into constants in a kernel, and those with something to wait for one by one."""
+        store, done = self.store, np.zeros(len(rows), np.uint8)
+        copying.make_constants(store.tables, rows, forms, tensors, done)
+        for index in np.flatnonzero(done == 0).tolist():
+            node = int(rows[index])
+            if links.is_pure(store.view, node) and not store.view.nodes[node, c.FLAGS] & c.DEAD:
+                name, scope = f"{store.name(node)[:200]}/Const", store.view.nodes[node, c.SCOPE]
+                constant = wiring.add_node(store, name, int(forms[index]), scope, [], node)
+                store.view.nodes[constant, c.TENSOR] = int(tensors[index])
+                done[index] = self.replace(node, [(0, (constant, 0))], ())
+                self.discard(constant)
+        self.collect()
+        return done.view(bool)
 
     def dissolve_all(self, rows: Array) -> Array:
         store = self.store

@@ -176,17 +176,18 @@ class Function:
             results=tuple(row for row in record.results if row not in removed),
         )
 
-    def add_control_result(self, node: Node) -> None:
-        """Make a node of the body run in every call."""
-        if not node.is_preserved:
+    def add_control_result(self, node: Node, *more: Node) -> None:
+        """Make nodes of the body run in every call."""
+        if nodes := [each for each in dict.fromkeys((node, *more)) if not each.is_preserved]:
             header = copy.deepcopy(self._record.header)
-            output = node.name
-            while output in header.control_ret:
-                output += "_"
-            header.control_ret[output] = node.name
-            header.signature.control_output.append(output)
-            self.graph._store.view.nodes[node.row, c.FLAGS] |= c.KEPT | c.FETCHED
-            self._set(header)
+            for each in nodes:
+                output = each.name
+                while output in header.control_ret:
+                    output += "_"
+                header.control_ret[output] = each.name
+                header.signature.control_output.append(output)
+                self.graph._store.view.nodes[each.row, c.FLAGS] |= c.KEPT | c.FETCHED
+            self._set(header, changes_values=False)
 
     def update(
         self,
@@ -211,7 +212,7 @@ class Function:
         if is_stateful is not None:
             header.signature.is_stateful = is_stateful
         if header != self._record.header:
-            self._set(header)
+            self._set(header, changes_values=False)
 
     def _forget_shapes(self) -> None:
         """Drop the shapes that the header records for the arguments."""
@@ -241,13 +242,13 @@ class Function:
         store.view.nodes[row, c.FLAGS] |= flag
         return row
 
-    def _set(self, header: Message, **ends: Any) -> None:
+    def _set(self, header: Message, changes_values: bool = True, **ends: Any) -> None:
         store = self.graph._store
         signature = Signature._of(header.signature)
         store.functions[self.name] = dataclasses.replace(self._record, header=header, signature=signature, **ends)
         store.redefine(self.name)
         store.version += 1
-        store.values_version += 1
+        store.values_version += changes_values
 
 
 def _end_name(name: str) -> str:
@@ -284,14 +285,42 @@ class Library(Mapping[str, Function]):
         """Add a FunctionDef, of optihost's class or TensorFlow's. Its name gets a suffix if it is taken."""
         store = self._graph._store
         proto = protos.FunctionDef.FromString(function_def.SerializeToString())
-        base, suffix = proto.signature.name, 0
-        while store.signature(proto.signature.name) is not None:
-            suffix += 1
-            proto.signature.name = f"{base}_{suffix}"
+        proto.signature.name = self._free_name(proto.signature.name)
         reader.add_functions(store, [proto])
         store.values_version += 1
         settle(store)
         return self[proto.signature.name]
+
+    def _free_name(self, base: str) -> str:
+        store, name = self._graph._store, base
+        while store.signature(name) is not None:
+            store.name_counts[c.NONE, base] = count = store.name_counts.get((c.NONE, base), 0) + 1
+            name = f"{base}_{count}"
+        return name
+
+    def _create(self, name: str, is_stateful: bool) -> Function:
+        """Add a function without arguments, nodes or results. Unlike `add`, this does not have the graph sorted."""
+        store, header = self._graph._store, protos.FunctionDef()
+        header.signature.name = name = self._free_name(
+            re.sub(r"^(?![A-Za-z])", "f", re.sub(r"[^A-Za-z0-9_]", "_", name))
+        )
+        header.signature.is_stateful = is_stateful
+        store.functions[name] = Scope(len(store.scope_names), header, Signature._of(header.signature))
+        store.scope_names.append(name)
+        return self[name]
+
+    def redirect(self, names: Mapping[str, str], *, rule: str = "redirect_function") -> list[str]:
+        """Have the nodes that name each key name its value, which does the same. Returns the keys that none names now."""
+        graph, calls, done = self._graph, self._graph.call_graph, []
+        for old, new in names.items():
+            nodes = calls.callers(old)
+            with graph._rewrite(rule, graph._place(nodes[0].row) if nodes else (old, "")) as allowed:
+                for node in nodes if allowed else ():
+                    attrs = {name: comparison.renamed(value, {old: new}) for name, value in node.attrs.items()}
+                    attrs = {name: value for name, value in attrs.items() if value != node.attrs[name]}
+                    graph.update(node, op=new if node.op == old else None, attrs=attrs)
+                done += [old] * allowed
+        return done
 
     def remove(self, names: Collection[str], *, rule: str = "remove_function") -> None:
         """Remove functions that nothing calls any more, and the gradient entries that are theirs."""

@@ -28,6 +28,7 @@ from optihost.graph.counter import RewriteCounter
 from optihost.graph.editor import Editor
 from optihost.graph.functions import Function, Library
 from optihost.graph.handles import Node, Value
+from optihost.graph.partition import Partition, Supported
 from optihost.graph.references import with_shape_rule
 from optihost.graph.signatures import NewArgument, SignatureChange, Typed
 from optihost.graph.trial import Trial
@@ -218,6 +219,13 @@ class Graph:
         """When each node runs, in a graph with Switch and Merge."""
         return Branches(self._store)
 
+    def partition(self, supported: Supported, *, min_size: int = 1) -> Partition:
+        """The largest regions of supported nodes that can each become one node. It is shown in the optimizer's report.
+
+        `supported` is op names, a `Trait`, or a function of a node, which may return text to say why it refuses.
+        """
+        return Partition(self, supported, min_size)
+
     @functools.cached_property
     def _inference(self) -> Inference:
         graph = weakref.proxy(self)  # a cycle would keep the weights in memory until the next garbage collection
@@ -308,13 +316,8 @@ class Graph:
 
     def _needs_disallowed(self, rows: list[int]) -> bool:
         """Whether these nodes are, or are built from, new nodes that the target's profile does not allow."""
-        store = self._store
         self._counter.disallowed = disallowed = {row for row in self._counter.disallowed if Node(self, row).is_alive}
-        oldest = min(disallowed, default=len(store.nodes))
-        for row in rows:
-            if row >= oldest:
-                rows += {source for source, _ in store.sources(row)}.difference(rows)
-        return not disallowed.isdisjoint(rows)
+        return bool(disallowed) and not disallowed.isdisjoint(self._editor.built_for(rows, min(disallowed)))
 
     def become(
         self,
@@ -392,6 +395,16 @@ class Graph:
         if len(ports) and ports[ports != c.ALL_PORTS].min(initial=0) < 0:
             raise EditError("a port is an output's number, or ALL_PORTS")
         return self._in_batches(rule, rows, lambda part: self._editor.replace_all(rows[part], heirs[part], ports[part]))
+
+    def replace_by_constants(self, rows: Array, tensors: Sequence[Tensor], *, rule: str = "replace") -> Array:
+        """`replace` the first output of each of many pure nodes by a constant, compiled. Returns which were replaced."""
+        rows, store = self._rows(rows), self._store
+        if len(rows) != len(tensors):
+            raise EditError(f"there are {len(rows)} rows, but {len(tensors)} tensors")
+        forms = {dtype: store.form_row("Const", {"dtype": dtype}) for dtype in dict.fromkeys(t.dtype for t in tensors)}
+        stored = {key: store.tensor_row(tensor) for key, tensor in {id(each): each for each in tensors}.items()}
+        columns = np.array([[forms[t.dtype] for t in tensors], [stored[id(t)] for t in tensors]], np.int32)
+        return self._in_batches(rule, rows, lambda part: self._editor.make_constants(rows[part], *columns[:, part]))
 
     def dissolve(self, rows: Array, *, rule: str = "dissolve") -> Array:
         """Remove pure nodes whose values nobody uses, handing their waits on. Returns which rows were removed."""

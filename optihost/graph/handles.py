@@ -147,7 +147,7 @@ class Node:
         edges, nodes = store.view.edges, store.view.nodes
         rows, edge = [], nodes[self.row, c.FIRST_USE]
         if wanted is not None and wanted >= 0 and nodes[self.row, c.USES] > _FEW_USES:
-            rows, edge = [edges[use, c.TARGET] for use in store.uses_by_port(self.row).get(wanted, ())], NONE
+            rows, edge = [edges[use, c.TARGET] for use in store.uses(self.row, wanted)], NONE
         while edge != NONE:
             port = edges[edge, c.PORT]
             if port == wanted or (wanted is None and port >= 0):

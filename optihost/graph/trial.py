@@ -33,7 +33,7 @@ class Trial:
         self._nodes, self._edges, self._order = store.nodes.copy(), store.edges.copy(), store.order
         self._fields = {name: copy.copy(getattr(store, name)) for name in _RESTORED}
         self._tensors = dict(store._tensors)
-        self._counted = {name: copy.copy(value) for name, value in vars(counter).items() if name != "check"}
+        self._counted = {name: copy.copy(value) for name, value in vars(counter).items() if not callable(value)}
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:

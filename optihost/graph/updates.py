@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from optihost.analysis.closure import closure
 from optihost.errors import EditError
 from optihost.formats.tensors import Tensor
 from optihost.graph import wiring
@@ -120,15 +121,12 @@ def set_tensor(store: Store, node: int, tensor: Tensor) -> None:
 def reroute(store: Store, old: Output, new: Output) -> bool:
     """Move the uses of `old` to `new`, except those by the new nodes that `new` is built from."""
     wiring.require_usable(store, new[0], old[0])
-    upstream, pending = set(), [new[0]]
-    while pending:
-        node = pending.pop()
-        if node not in upstream and node != old[0]:
-            upstream.add(node)
-            pending += [source for source, _ in store.sources(node) if source >= store.settled_rows]
+
+    def new_sources(node: int) -> list[int]:
+        return [source for source, _ in store.sources(node) if source >= store.settled_rows and source != old[0]]
+
+    upstream = closure([new[0]], new_sources) if new[0] != old[0] else ()
     edges = store.view.edges
-    uses = [edge for edge in wiring.data_uses(store, old[0]).get(old[1], ()) if edges[edge, c.TARGET] not in upstream]
-    wiring.move_uses(store, uses, *new)
-    for edge in uses:
-        wiring.rederive(store, store.view.edges[edge, c.TARGET])
+    uses = [edge for edge in store.uses(*old) if edges[edge, c.TARGET] not in upstream]
+    wiring.redirect(store, uses, *new)
     return bool(uses) and old != new

@@ -12,6 +12,8 @@ from optihost.store.store import Store
 Output: TypeAlias = tuple[int, int]
 """A node's row and a port."""
 
+_FEW_INPUTS = 16
+
 
 def fresh_name(store: Store, base: str, scope: int) -> int:
     """A string that no live node of the scope has as its name."""
@@ -94,6 +96,27 @@ def move_uses(store: Store, uses: Sequence[int], source: int, port: int) -> None
     for edge in uses:
         links.detach(view, edge)
         links.attach(view, edge, source, port)
+
+
+def redirect(store: Store, uses: Sequence[int], source: int, port: int) -> None:
+    """`move_uses`, and bring the users' flags up to date. Where they cannot change, a user's other inputs are not read."""
+    nodes, edges = store.view.nodes, store.view.edges
+
+    def inherited(row: int, output: int) -> tuple[int, ...]:
+        form = store.form_of(row)
+        return form.output_type(output), form.traits & c.REFERENCE, nodes[row, c.DEPTH], nodes[row, c.FLAGS] & c.STALE
+
+    new, is_guarded = inherited(source, port), nodes[source, c.FLAGS] & c.GUARDED
+    changed = {
+        user: None
+        for edge in uses
+        if nodes[user := edges[edge, c.TARGET], c.INPUTS] <= _FEW_INPUTS
+        or inherited(edges[edge, c.SOURCE], edges[edge, c.PORT]) != new
+        or is_guarded & ~nodes[user, c.FLAGS]
+    }
+    move_uses(store, uses, source, port)
+    for user in changed:
+        rederive(store, user)
 
 
 def identity_form(store: Store, source: int, port: int) -> int:

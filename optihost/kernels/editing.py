@@ -35,10 +35,10 @@ def device_of(t: Tables, node: int) -> int:
 
 
 @helper
-def count_uses(t: Tables, node: int, port: int) -> int:
-    """How many edges of one port, CONTROL or COLOCATION lead from this node to others."""
+def count_uses(t: Tables, node: int, port: int, most: int) -> int:
+    """How many edges of one port, CONTROL or COLOCATION lead from this node to others. It stops counting at `most`."""
     count, edge = 0, t.nodes[node, FIRST_USE]
-    while edge != NONE:
+    while edge != NONE and count < most:
         if t.edges[edge, PORT] == port and t.edges[edge, TARGET] != node:
             count += 1
         edge = t.edges[edge, NEXT_USE]
@@ -144,11 +144,11 @@ def dissolve(t: Tables, node: int, most_users: int, waits: Ints) -> int:
     nodes, edges = t.nodes, t.edges
     if nodes[node, USES] or nodes[node, FLAGS] & (DEAD | KEPT | RESULT):
         return REFUSED
-    users = count_uses(t, node, CONTROL)
+    users = count_uses(t, node, CONTROL, most_users + 1)
     replaced = nodes[node, FORWARD] != NONE and users == 0
     if not (is_pure(t, node) or replaced) or users > most_users:
         return REFUSED
-    if is_placed(t, node) and count_uses(t, node, COLOCATION):
+    if is_placed(t, node) and count_uses(t, node, COLOCATION, 1):
         return REFUSED
     if users:
         count = list_waits(t, node, NONE, CONTROL, waits)
@@ -195,7 +195,7 @@ def _check_bypass(t: Tables, node: int, heir: int, port: int) -> int:
         if flags & KEPT or not t.forms[form, TRAITS] & MERGEABLE or nodes[heir, FLAGS] & OPAQUE:
             return REFUSED
     else:
-        if not t.forms[form, TRAITS] & PURE or nodes[node, USES] != count_uses(t, node, 0):
+        if not t.forms[form, TRAITS] & PURE or nodes[node, USES] != count_uses(t, node, 0, nodes[node, USES]):
             return REFUSED
         old_type, new_type = output_type(t, node, 0), output_type(t, heir, port)
         if old_type != new_type and old_type != 0 and new_type != 0:
@@ -207,7 +207,7 @@ def _check_bypass(t: Tables, node: int, heir: int, port: int) -> int:
         # The node takes a snapshot of a variable, or tells its control users which branch is live.
         if traits_of(t, heir) & (REFERENCE | UNKNOWN) and not is_fed(t, heir, port):
             return NEEDS_NODE
-        if traits_of(t, heir) & SWITCH and count_uses(t, node, CONTROL):
+        if traits_of(t, heir) & SWITCH and count_uses(t, node, CONTROL, 1):
             return NEEDS_NODE
     device = device_of(t, node)
     if nodes[node, DEPTH] != nodes[heir, DEPTH] or (device != EMPTY and device != device_of(t, heir)):

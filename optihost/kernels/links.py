@@ -47,16 +47,26 @@ def is_fed(t: Tables, node: int, port: int) -> bool:
 
 
 @helper
+def output_run(t: Tables, form: int, port: int) -> int:
+    """The run that has this output, which must exist."""
+    low: int = t.forms[form, FIRST_OUTPUT_RUN]
+    high = low + t.forms[form, OUTPUT_RUNS]
+    while high - low > 1:
+        middle = (low + high) // 2
+        if t.runs[middle, FIRST_PORT] <= port:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@helper
 def output_type(t: Tables, node: int, port: int) -> int:
     """An output's DataType number, or 0 where that is not known."""
     form = t.nodes[node, FORM]
     if port >= t.forms[form, OUTPUT_COUNT]:
         return 0
-    run = t.forms[form, FIRST_OUTPUT_RUN]
-    while port >= t.runs[run, LENGTH]:
-        port -= t.runs[run, LENGTH]
-        run += 1
-    dtype: int = t.runs[run, DTYPE]
+    dtype: int = t.runs[output_run(t, form, port), DTYPE]
     return dtype
 
 
@@ -72,6 +82,7 @@ def attach(t: Tables, edge: int, source: int, port: int) -> None:
     if first != NONE:
         edges[first, PREVIOUS_USE] = edge
     nodes[source, FIRST_USE] = edge
+    nodes[source, ATTACHED] = (nodes[source, ATTACHED] + 1) & 0x7FFFFFFF
     if port >= 0:
         nodes[source, USES] += 1
 

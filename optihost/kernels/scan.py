@@ -374,10 +374,16 @@ def _number_port(t: Tables, edge: int, source: int, label: int) -> int:
         return LABELLED + label
     name = lookup(t, t.pool, start, name_end, TEXT_KIND)
     runs = t.runs
-    port, run = 0, t.forms[form, FIRST_OUTPUT_RUN]
-    while port < t.forms[form, OUTPUT_COUNT]:
-        if runs[run, LABEL] == name and 0 <= index - runs[run, FIRST_INDEX] < runs[run, LENGTH]:
-            return int(port + index - runs[run, FIRST_INDEX])
-        port += runs[run, LENGTH]
-        run += 1
+    low = t.forms[form, FIRST_OUTPUT_RUN]
+    high = low + t.forms[form, OUTPUT_RUNS]
+    while low < high:
+        middle = (low + high) // 2
+        run = runs[middle, BY_LABEL]
+        offset = index - runs[run, FIRST_INDEX]
+        if runs[run, LABEL] == name and 0 <= offset < runs[run, LENGTH]:
+            return int(runs[run, FIRST_PORT] + offset)
+        if runs[run, LABEL] < name or (runs[run, LABEL] == name and offset > 0):
+            low = middle + 1
+        else:
+            high = middle
     return NONE

@@ -52,7 +52,8 @@ VIA = 18  # the port by which the search that set MARK came
 FORWARD = 19  # the node that took over its users
 FORWARD_PORT = 20
 NEXT_WORK = 21
-NODE_COLUMNS = 22
+ATTACHED = 22  # how often an edge has joined its list of uses, so that an index of them can tell that it is out of date
+NODE_COLUMNS = 23
 LAST_FED_BIT = 30
 
 # FLAGS of a node
@@ -99,7 +100,8 @@ OUTPUT_COUNT = 5  # NONE where the signature is unknown
 FIRST_OUTPUT_RUN = 6
 INPUT_COUNT = 7
 FIRST_INPUT_RUN = 8
-FORM_COLUMNS = 9
+OUTPUT_RUNS = 9  # how many runs its outputs are
+FORM_COLUMNS = 10
 
 # TRAITS of a form
 PURE = 1  # its outputs depend on its inputs alone, and it does nothing else
@@ -129,7 +131,9 @@ LABEL = 0  # a string: the argument's name in the signature
 FIRST_INDEX = 1  # where the run starts within that argument
 LENGTH = 2
 DTYPE = 3
-RUN_COLUMNS = 4
+FIRST_PORT = 4  # where the run starts among the form's inputs or outputs
+BY_LABEL = 5  # in the rows of one form's outputs: those rows, sorted by LABEL and FIRST_INDEX
+RUN_COLUMNS = 6
 
 # tensors
 INLINE = 0  # a string: the encoded attribute. NONE for a large one, which stays where it is

@@ -1,7 +1,7 @@
 """From rows to protobuf bytes. Written back to front, so that each length is known when its turn comes."""
 
 from optihost.kernels.jit import helper, kernel
-from optihost.kernels.links import first_wait, next_wait
+from optihost.kernels.links import first_wait, next_wait, output_run
 from optihost.kernels.scan import (
     ATTR_TAG,
     CARET,
@@ -76,11 +76,8 @@ def _put_input(t: Tables, out: Ints, end: int, tag: int, edge: int) -> int:
     if port >= LABELLED:
         label = port - LABELLED
     elif port >= 0 and t.nodes[source, SCOPE] and not t.nodes[source, FLAGS] & ARGUMENT:
-        run = t.forms[t.nodes[source, FORM], FIRST_OUTPUT_RUN]
-        while port >= t.runs[run, LENGTH]:
-            port -= t.runs[run, LENGTH]
-            run += 1
-        at, label = _put_number(out, at, t.runs[run, FIRST_INDEX] + port), t.runs[run, LABEL]
+        run = output_run(t, t.nodes[source, FORM], port)
+        at, label = _put_number(out, at, t.runs[run, FIRST_INDEX] + port - t.runs[run, FIRST_PORT]), t.runs[run, LABEL]
     elif port > 0:
         at = _put_number(out, at, port)
     if label != NONE:

@@ -87,6 +87,7 @@ class Runner:
         started, nodes_before = time.perf_counter(), len(graph)
         snapshot = graph._store.copy() if step.keep_going else None
         graph._counter = counter = RewriteCounter(item.check_cancelled, limit)
+        counter.figure = item.figure
         counter.history = self._histories.setdefault(step, {})
         if not step.plugin.is_builtin:
             counter.warn = lambda message: item.warn(f"optimizer {step.name!r}: {message}")

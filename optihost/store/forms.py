@@ -1,5 +1,7 @@
 """A form is an op with its attributes. Thousands of nodes share one, so Python decodes each just once."""
 
+import bisect
+import itertools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -17,6 +19,7 @@ _OP_FIELD, _ATTR_FIELD = 2, 5
 
 class Form:
     __slots__ = (
+        "_run_ends",
         "attrs",
         "first_type",
         "functions",
@@ -51,6 +54,7 @@ class Form:
         self.inputs = expand(signature.inputs, attrs, MAX_INPUTS) if signature else None
         self.outputs = expand(signature.outputs, attrs) if signature else None
         self.output_count = None if self.outputs is None else sum(run.length for run in self.outputs)
+        self._run_ends = list(itertools.accumulate(run.length for run in self.outputs or ()))
         self.first_type = self.output_type(0)
         self.traits = traits_of(signature, attrs, is_function)
         if signature and (self.inputs is None or self.outputs is None or not _fits(signature, attrs)):
@@ -61,19 +65,21 @@ class Form:
             self.functions = (self.op, *named) if is_function else tuple(named)
 
     def output_type(self, port: int) -> DType:
-        for run in self.outputs or ():
-            if port < run.length:
+        index = bisect.bisect_right(self._run_ends, port)
+        return self.outputs[index].dtype if self.outputs and index < len(self.outputs) else DType.unknown
+
+    def input_type(self, index: int) -> DType:
+        for run in self.inputs or ():
+            if index < run.length:
                 return run.dtype
-            port -= run.length
+            index -= run.length
         return DType.unknown
 
     def output_label(self, port: int) -> str:
         """How a function body spells this output after the node's name, such as "output:0"."""
-        for run in self.outputs or ():
-            if port < run.length:
-                return f"{run.label}:{run.first_index + port}"
-            port -= run.length
-        raise IndexError(port)
+        index = bisect.bisect_right(self._run_ends, port)
+        run = (self.outputs or [])[index]
+        return f"{run.label}:{run.first_index + port - (self._run_ends[index] - run.length)}"
 
 
 _PYTHON_TYPES: dict[str, type] = {

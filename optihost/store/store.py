@@ -1,7 +1,7 @@
 """The store: the tables, the Python objects that their rows stand for, and the room that they grow into."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, TypeVar
@@ -98,7 +98,7 @@ class Store:
         self.settled_version = -1
         self.settled_rows = 0
         self._derived: dict[Any, Any] = {}
-        self._uses_by_port: dict[int, tuple[tuple[int, ...], dict[int, list[int]]]] = {}
+        self._uses_by_port: dict[int, tuple[int, dict[int, list[int]]]] = {}
 
     def derived(self, analysis: Callable[["Store"], T]) -> T:
         """What an analysis makes of the settled store. It is kept until the next edit is settled."""
@@ -210,16 +210,15 @@ class Store:
             edge = edges[edge, link]
         return found
 
-    def uses_by_port(self, node: int) -> Mapping[int, Sequence[int]]:
-        """The edges that leave a node, by port. Asking about each of a node's outputs in turn takes one walk."""
-        nodes, edges = self.view.nodes, self.view.edges
-        state = (self.version, nodes[node, c.USES], nodes[node, c.FIRST_USE])
+    def uses(self, node: int, port: int) -> list[int]:
+        """The edges that leave one output. Asking about each of a node's outputs in turn takes one walk over its uses."""
+        edges, attached = self.view.edges, self.view.nodes[node, c.ATTACHED]
         known = self._uses_by_port.get(node)
-        if known is None or known[0] != state:
-            known = self._uses_by_port[node] = (state, {})
+        if known is None or known[0] != attached:
+            known = self._uses_by_port[node] = (attached, {})
             for edge in self.listed(node, c.FIRST_USE):
                 known[1].setdefault(edges[edge, c.PORT], []).append(edge)
-        return known[1]
+        return [edge for edge in known[1].get(port, ()) if edges[edge, c.SOURCE] == node]
 
     def signature(self, op: str) -> Signature | None:
         if op in self.functions:
@@ -289,6 +288,7 @@ class Store:
         table[row, c.CANONICAL] = self._canonical.setdefault(form.identity, row)
         table[row, c.FIRST_INPUT_RUN], table[row, c.INPUT_COUNT] = self._runs(form.inputs, labelled=False)
         table[row, c.FIRST_OUTPUT_RUN], table[row, c.OUTPUT_COUNT] = self._runs(form.outputs, labelled=True)
+        table[row, c.OUTPUT_RUNS] = len(form.outputs or ())
         return form
 
     def _runs(self, runs: list[Run] | None, labelled: bool) -> tuple[int, int]:
@@ -303,13 +303,18 @@ class Store:
     def _add_runs(self, runs: list[Run], labelled: bool) -> tuple[int, int]:
         first = self.view.counts[c.RUN_COUNT]
         self.reserve(runs=len(runs))
+        port, keys = 0, []
         for row, run in enumerate(runs, first):
             label = self.intern(run.label.encode(), c.TEXT_KIND) if labelled else c.EMPTY
             table = self.view.runs
             table[row, c.LABEL], table[row, c.FIRST_INDEX] = label, run.first_index
-            table[row, c.LENGTH], table[row, c.DTYPE] = run.length, run.dtype
+            table[row, c.LENGTH], table[row, c.DTYPE], table[row, c.FIRST_PORT] = run.length, run.dtype, port
+            port = min(port + run.length, c.LABELLED - 1)
+            keys.append((label, run.first_index, row))
+        for row, key in enumerate(sorted(keys), first):
+            self.view.runs[row, c.BY_LABEL] = key[-1]
         self.view.counts[c.RUN_COUNT] += len(runs)
-        return first, min(sum(run.length for run in runs), c.LABELLED - 1)
+        return first, port
 
     def tensor(self, row: int) -> Tensor:
         if row not in self._tensors:

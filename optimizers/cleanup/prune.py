@@ -13,24 +13,9 @@ After:
 
 import numpy as np
 
-from optihost import Array, Graph, Item, Node, ShapeAttr, Value
-from optihost.kernels import (
-    ARGUMENT,
-    CALLS,
-    ENTRY,
-    FLAGS,
-    FORM,
-    HARMLESS,
-    KEPT,
-    OPAQUE,
-    PURE,
-    RESULT,
-    ROUTES,
-    SCOPE,
-    TRAITS,
-)
+from optihost import Array, Effect, Graph, Item, Node, ShapeAttr, Value
+from optihost.kernels import ARGUMENT, CALLS, FLAGS, FORM, KEPT, RESULT, SCOPE, TRAITS
 
-from ..functions._purity import Purity
 from ..schedule import scheduled
 
 optihost_describe = scheduled(__name__)
@@ -52,13 +37,12 @@ def _roots(graph: Graph) -> Array:
     flags = tables.nodes[order, FLAGS]
     needed = flags & (KEPT | ARGUMENT | RESULT) != 0
     if graph.functions:
-        quiet = tables.forms[tables.nodes[order, FORM], TRAITS] & (PURE | HARMLESS | ENTRY | ROUTES) != 0
-        needed |= (tables.nodes[order, SCOPE] != 0) & (~quiet | (flags & OPAQUE != 0))
+        effects = graph.effects
+        needed |= (tables.nodes[order, SCOPE] != 0) & (effects.levels[order] == Effect.ACTS)
         # Asking what a function does takes time, so only calls that nothing else needs are asked about.
         calls = needed & (flags & KEPT == 0) & (tables.forms[tables.nodes[order, FORM], TRAITS] & CALLS != 0)
         if calls.any() and (calls := calls & ~graph.reachable(order[needed & ~calls])[order]).any():
-            purity = Purity(graph)
-            needed[calls] = [purity.has_effects(graph.node(row)) for row in order[calls].tolist()]
+            needed[calls] = [effects.of(graph.node(row)) == Effect.ACTS for row in order[calls].tolist()]
     roots: Array = order[needed]
     return roots
 
@@ -119,14 +103,5 @@ def _cut(graph: Graph, node: Node) -> None:
 
 
 def _remove_unused_functions(graph: Graph) -> None:
-    library = graph.functions
-    if not library:
-        return
-    calls, companions = library.calls(), library.companions()
-    needed, pending = {""}, [""]
-    while pending:
-        name = pending.pop()
-        fresh = {*calls[name], *companions[name]} - needed
-        needed |= fresh
-        pending += fresh
-    library.remove(calls.keys() - needed, rule="unused_function")
+    if library := graph.functions:
+        library.remove(library.keys() - graph.call_graph.reachable([""], companions=True), rule="unused_function")

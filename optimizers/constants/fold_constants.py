@@ -109,7 +109,10 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
         spared[_widening_rows(graph) if options.max_growth <= Options.max_growth else []] = True
         if item.profile.wants(Preference.QUANTIZERS):
             spared[graph.rows(*(op for op in graph.op_counts() if op.startswith(_QUANTIZERS)), "")] = True
-        for node, tensors in Cone(graph, rows[~spared[rows]]).worthwhile(options.max_growth):
+        folds = list(Cone(graph, rows[~spared[rows]]).worthwhile(options.max_growth))
+        single = {node.row: tensors[0] for node, tensors in folds if len(tensors) == 1 and tensors[0] is not None}
+        graph.replace_by_constants(np.array(list(single), np.int32), list(single.values()), rule="evaluate")
+        for node, tensors in (fold for fold in folds if fold[0].row not in single):
             build = graph.builder(node)
             constants = [None if tensor is None else build.constant(tensor) for tensor in tensors]
             graph.replace(node, constants, rule="evaluate")

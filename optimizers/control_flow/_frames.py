@@ -3,10 +3,9 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from optihost import Function, Graph, Node, Value
+from optihost import Branches, Effect, Effects, Function, Graph, Node, Value, closure
 
-from ..functions._calls import SMALL_CONSTANT
-from ._flow import SILENT, Flow
+from ..functions.inline_functions import SMALL_CONSTANT
 
 
 class Variable(NamedTuple):
@@ -41,24 +40,24 @@ class Variable(NamedTuple):
 
 def simplify_frames(graph: Graph) -> None:
     """Remove idle control edges, then equal and invariant variables, then the Enters of constants."""
-    flow = Flow(graph)
+    branches, effects = graph.branches, graph.effects
     conditions, constants = graph.nodes("LoopCond"), dict[tuple[Function | None, str], list[Node]]()
     for enter in graph.nodes("Enter"):
         if not enter.is_opaque and enter.attrs["is_constant"]:
             constants.setdefault((enter.function, enter.attrs["frame_name"]), []).append(enter)
-    flow.drop_idle_controls()
+    graph.drop_controls(branches.idle_controls(), rule="idle_control")
     for condition in conditions:
         variables = _variables(condition)
         if not variables:
             continue
         entering = constants.get((condition.function, variables[0].enter.attrs["frame_name"]), [])
-        if not (_may_simplify(variables, entering) and all(_is_usual(each, condition, flow) for each in variables)):
+        if not (_may_simplify(variables, entering) and all(_is_usual(each, condition, branches) for each in variables)):
             continue
         variables = _merge_equal(graph, variables)
         invariant = [v for v in variables if _origin(v.advance.inputs[0]) == v.current]
         # Waiting for a variable that the condition reads makes nothing run that did not have to.
-        tested = _tested(condition)
-        leaders = [v for v in variables if v.merge in tested and v not in invariant]
+        tested = closure([condition], lambda n: () if n.op in ("Merge", "Enter") else (v.node for v in n.inputs))
+        leaders = [v for v in variables if v.merge in tested and _origin(v.advance.inputs[0]) != v.current]
         if not leaders:
             continue
         leader = next((v for v in leaders if v.pivot), leaders[0])
@@ -67,7 +66,7 @@ def simplify_frames(graph: Graph) -> None:
                 entering.append(variable.enter)
         for enter in entering:
             if enter.is_alive and (enter.use_count or enter.control_users):
-                _pull_in(graph, enter, leader, flow)
+                _pull_in(graph, enter, leader, branches, effects)
 
 
 def _variables(condition: Node) -> list[Variable]:
@@ -97,13 +96,13 @@ def _may_simplify(variables: list[Variable], entering: list[Node]) -> bool:
     return len(kinds) < len(variables) or any(enter.inputs[0].tensor is not None for enter in entering)
 
 
-def _is_usual(variable: Variable, condition: Node, flow: Flow) -> bool:
+def _is_usual(variable: Variable, condition: Node, branches: Branches) -> bool:
     enter, merge, _, advance = variable
     if Value(merge, 1).users or enter.users != [merge] or advance.users != [merge] or enter.attrs["is_constant"]:
         return False
     if any(node.op != "Exit" or node.is_opaque or node.control_inputs for node in variable.exits):
         return False
-    return flow.context(merge) == flow.context(condition)
+    return branches.context(merge) == branches.context(condition)
 
 
 def _is_copy(node: Node) -> bool:
@@ -114,18 +113,6 @@ def _origin(value: Value) -> Value:
     while _is_copy(value.node):
         value = value.node.inputs[0]
     return value
-
-
-def _tested(condition: Node) -> set[Node]:
-    """What a loop's condition is computed from in one iteration."""
-    found, pending = {condition}, [condition]
-    while pending:
-        for value in pending.pop().inputs:
-            if value.node not in found:
-                found.add(value.node)
-                if value.node.op not in ("Merge", "Enter"):
-                    pending.append(value.node)
-    return found
 
 
 def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
@@ -162,8 +149,10 @@ def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
 
 
 def _become_copy(graph: Graph, node: Node, value: Value, after: list[Node]) -> None:
-    attrs = dict.fromkeys(node.attrs) | {"T": node.output.dtype}
-    graph.update(node, op="Identity", inputs=[value], control_inputs=after, attrs=attrs, same_values=True)
+    attrs = {"T": node.output.dtype}
+    graph.update(
+        node, op="Identity", inputs=[value], control_inputs=after, attrs=attrs, keep_attrs=False, same_values=True
+    )
 
 
 def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
@@ -191,7 +180,7 @@ def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
     return allowed
 
 
-def _pull_in(graph: Graph, enter: Node, leader: Variable, flow: Flow) -> None:
+def _pull_in(graph: Graph, enter: Node, leader: Variable, branches: Branches, effects: Effects) -> None:
     """Put a constant in the place of its Enter, where folding can reach it."""
     source = enter.inputs[0]
     tensor = source.tensor
@@ -199,18 +188,21 @@ def _pull_in(graph: Graph, enter: Node, leader: Variable, flow: Flow) -> None:
         return
     if tensor.stored_bytes > SMALL_CONSTANT and (source.node.use_count > 1 or source.node.control_users):
         return
-    if flow.loudness(enter) != SILENT or not flow.implies(flow.context(leader.merge), flow.context(enter)):
+    if effects.upstream(enter) != Effect.NONE or not branches.implies(
+        branches.context(leader.merge), branches.context(enter)
+    ):
         return
     # Under the same control input as the body's own constants, it can merge with them.
-    body = flow.context(leader.current)
+    body = branches.context(leader.current)
     users = (*enter.users, *enter.control_users)
-    in_body = all(flow.knows(user) and flow.implies(flow.context(user), body) for user in users)
+    in_body = all(branches.knows(user) and branches.implies(branches.context(user), body) for user in users)
     graph.update(
         enter,
         op="Const",
         inputs=[],
         control_inputs=[(leader.pivot if in_body else None) or leader.merge],
-        attrs=dict.fromkeys(enter.attrs) | {"dtype": tensor.dtype},
+        attrs={"dtype": tensor.dtype},
+        keep_attrs=False,
         tensor=tensor,
         rule="entering_constant",
         same_values=True,

@@ -1,19 +1,12 @@
 """Folds conditionals that are made of Switch and Merge."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 
-from optihost import Graph, Node, Value
+from optihost import Branches, Effect, Effects, Graph, Node, Trait, Value
 
-from ._flow import ACTS, Flow
+from ._predicates import Predicates
 
-_MERGES = ("Merge", "RefMerge", "_XlaMerge")
 _ADVANCES = ("NextIteration", "RefNextIteration")
-
-
-def truth(predicate: Value) -> int | None:
-    """The value of a scalar boolean or integer, if it is the same in every run."""
-    fact = predicate.fact
-    return int(fact.ints[0]) if fact.shape == () and fact.ints else None
 
 
 def fold_switches(graph: Graph, may_reshape: bool) -> None:
@@ -21,22 +14,22 @@ def fold_switches(graph: Graph, may_reshape: bool) -> None:
     switches = [node for node in graph.nodes("Switch", "RefSwitch") if _is_conditional(node)]
     if not switches:
         return
-    flow = Flow(graph)
-    decided: dict[tuple[Value, int], list[Node]] = {}
-    known = {predicate: truth(predicate) for predicate in dict.fromkeys(node.inputs[1] for node in switches)}
+    predicates = Predicates(graph)
+    branches, decided = predicates.branches, dict[tuple[Value, int], list[Node]]()
     for switch in switches:
-        predicate = switch.inputs[1]
-        taken = known[predicate] if known[predicate] is not None else _decided(switch, flow)
-        if taken is not None:
-            decided.setdefault((predicate, taken), []).append(switch)
+        known = predicates.scalar(switch.inputs[1])
+        if (taken := _decided(switch, branches) if known is None else int(known)) is not None:
+            decided.setdefault((switch.inputs[1], taken), []).append(switch)
     changed = False
-    for (_, taken), group in decided.items():
-        if group := [switch for switch in group if switch.is_alive]:
-            changed |= _fold(graph, flow, group, taken)
+    if decided:
+        effects = graph.effects
+        for (_, taken), group in decided.items():
+            if group := [switch for switch in group if switch.is_alive]:
+                changed |= _fold(graph, branches, effects, group, taken)
     if may_reshape and not changed:
-        flow.drop_idle_controls()
+        graph.drop_controls(branches.idle_controls(), rule="idle_control")
         for switch in switches:
-            _bypass_constant(graph, flow, switch)
+            _bypass_constant(graph, branches, switch)
 
 
 def _is_conditional(switch: Node) -> bool:
@@ -44,81 +37,51 @@ def _is_conditional(switch: Node) -> bool:
     if len(inputs) != 2 or inputs[1].node.op == "LoopCond" or any(value.is_fed for value in switch.outputs):
         return False
     data = inputs[0].node
-    return not (data.op in _MERGES and any(value.node.op in _ADVANCES for value in data.inputs))
+    return not (data.has(Trait.MERGE) and any(value.node.op in _ADVANCES for value in data.inputs))
 
 
 def _origin(value: Value) -> Value:
     """The first of the tensors that have this one's value whenever it is live."""
     node = value.node
-    while not node.is_opaque and (node.op in ("Identity", "Switch") or node.attrs.get("is_constant") is True):
+    while not node.is_opaque and (node.has(Trait.IDENTITY | Trait.SWITCH) or node.attrs.get("is_constant") is True):
         value = node.inputs[0]
         node = value.node
     return value
 
 
-def _decided(switch: Node, flow: Flow) -> int | None:
+def _decided(switch: Node, branches: Branches) -> int | None:
     """The branch that a Switch takes because it is inside a branch of the same predicate."""
-    decisions = flow.decisions(switch)
+    decisions = branches.decisions(switch)
     origin = _origin(switch.inputs[1]) if decisions else None
     return next((taken for predicate, taken in decisions if _origin(predicate) == origin), None)
 
 
-def _fold(graph: Graph, flow: Flow, switches: list[Node], taken: int) -> bool:
+def _fold(graph: Graph, branches: Branches, effects: Effects, switches: list[Node], taken: int) -> bool:
     """Returns whether the graph has changed."""
     untaken = {Value(switch, 1 - taken) for switch in switches}
     dead, merges = _find_dead(untaken)
-
-    def is_dead(value: Value) -> bool:
-        return value in untaken or (value.node in dead and not value.is_fed)
-
     # What is upstream of a dead branch still ran, so effects there must stay needed.
-    is_loud = any(_acts(flow, source) for node in dead for source in _sources(node) if source not in dead)
-    plans = {merge: _plan(flow, merge, [is_dead(v) for v in merge.inputs], dead if is_loud else {}) for merge in merges}
+    is_loud = any(effects.upstream(n) == Effect.ACTS for node in dead for n in node.predecessors if n not in dead)
+    plans = []
+    for merge in merges:
+        live = [i for i, v in enumerate(merge.inputs) if v not in untaken and (v.node not in dead or v.is_fed)]
+        awaited = _awaited(effects, merge, live, dead, is_loud)
+        plans += [(merge, live, awaited)] if _may_close(branches, merge, live, awaited) else []
     with graph.rewrite("constant_switch", switches[0]) as allowed:
         if not allowed:
             return False
-        changed = False
-        for merge, plan in plans.items():
-            if plan and merge.is_alive:
-                changed |= _close(graph, merge, *plan)
+        changed = True in [merge.is_alive and _close(graph, merge, live, awaited) for merge, live, awaited in plans]
         remaining = [node for node in dead if node.is_alive]
         # A dead node stays if it is preserved, or if a node that cannot do without it is not dead itself.
-        held = [
-            node
-            for node in remaining
-            if node.is_preserved or node.op == "_Retval" or any(u not in dead for u in _users(node))
-        ]
-        staying = _upstream(held, dead)
+        held = [n for n in remaining if n.is_preserved or n.op == "_Retval" or any(u not in dead for u in n.successors)]
+        staying = graph.upstream(held, dead.__contains__)
         if doomed := [node for node in remaining if node not in staying]:
             graph.delete(doomed)
         for switch in switches:
             lost = Value(switch, 1 - taken)
-            if switch.is_alive and switch.op == "Switch" and not lost.users and not lost.is_fetched:
-                changed |= graph.replace(switch, [None] * taken + [switch.inputs[0]])
+            if switch.is_alive and not lost.users and not lost.is_fetched:
+                changed |= _pass_through(graph, Value(switch, taken), switch.inputs[0], [])
     return changed or bool(doomed)
-
-
-def _sources(node: Node) -> list[Node]:
-    return [*(value.node for value in node.inputs), *node.control_inputs]
-
-
-def _users(node: Node) -> list[Node]:
-    return [*node.users, *node.control_users]
-
-
-def _acts(flow: Flow, node: Node) -> bool:
-    return not flow.knows(node) or flow.loudness(node) == ACTS
-
-
-def _upstream(roots: Iterable[Node], within: dict[Node, None]) -> dict[Node, None]:
-    found = dict.fromkeys(roots)
-    pending = list(found)
-    while pending:
-        for source in _sources(pending.pop()):
-            if source in within and source not in found:
-                found[source] = None
-                pending.append(source)
-    return found
 
 
 def _find_dead(untaken: set[Value]) -> tuple[dict[Node, None], list[Node]]:
@@ -131,7 +94,7 @@ def _find_dead(untaken: set[Value]) -> tuple[dict[Node, None], list[Node]]:
         node, by_data = pending.pop()
         if node in dead or node.op == "ControlTrigger":
             continue
-        if node.op in _MERGES:
+        if node.has(Trait.MERGE):
             if not by_data:
                 continue
             reached[node] = None
@@ -146,43 +109,65 @@ def _find_dead(untaken: set[Value]) -> tuple[dict[Node, None], list[Node]]:
     return dead, [merge for merge in reached if merge not in dead]
 
 
-def _plan(flow: Flow, merge: Node, is_dead: list[bool], dead: dict[Node, None]) -> tuple[list[int], list[Node]] | None:
-    """The inputs that a Merge keeps and the effects that it takes over, or None if it must stay as it is."""
-    inputs = merge.inputs
-    live = [index for index, gone in enumerate(is_dead) if not gone]
-    if merge.is_opaque or merge.op != "Merge" or any(value.node.op in _ADVANCES for value in inputs):
-        return None
-    branch = _upstream((value.node for value in inputs if value.node in dead), dead)
-    outside = [source for node in branch for source in _sources(node) if source not in dead]
-    outside += [value.node for value, gone in zip(inputs, is_dead, strict=True) if gone and value.node not in branch]
-    effects = [node for node in dict.fromkeys(outside) if _acts(flow, node)]
+def _awaited(effects: Effects, merge: Node, live: list[int], dead: Collection[Node], is_loud: bool) -> list[Node]:
+    """The effects that a Merge makes needed only through its dead inputs."""
+    lost = [value.node for index, value in enumerate(merge.inputs) if index not in live]
+    branch = merge.graph.upstream((node for node in lost if node in dead), dead.__contains__) if is_loud else ()
+    outside = [source for node in branch for source in node.predecessors if source not in dead]
+    outside += [node for node in lost if node not in dead]
+    return [node for node in dict.fromkeys(outside) if effects.upstream(node) == Effect.ACTS]
+
+
+def _may_close(branches: Branches, merge: Node, live: list[int], awaited: list[Node]) -> bool:
+    index = Value(merge, 1)
+    if merge.op == "_XlaMerge" or any(value.node.op in _ADVANCES for value in merge.inputs):
+        return False
     if len(live) > 1:
-        index = Value(merge, 1)
-        return None if effects or index.users or index.is_fetched else (live, [])
+        return not (merge.is_opaque or awaited or index.users or index.is_fetched)
     # Any other node dies of a dead control input, so each must be live whenever the Merge is.
-    for node in (*effects, *merge.control_inputs):
-        if not flow.knows(node) or node.loop_depth != merge.loop_depth:
-            return None
-        if not flow.implies(flow.context(merge), flow.context(node)):
-            return None
-    return live, effects
+    return all(
+        branches.knows(node)
+        and node.loop_depth == merge.loop_depth
+        and branches.implies(branches.context(merge), branches.context(node))
+        for node in (*awaited, *merge.control_inputs)
+    )
 
 
-def _close(graph: Graph, merge: Node, live: Sequence[int], effects: list[Node]) -> bool:
-    inputs = [merge.inputs[index] for index in live]
+def _close(graph: Graph, merge: Node, live: list[int], awaited: list[Node]) -> bool:
+    inputs = [value for index, value in enumerate(merge.inputs) if index in live]
     if len(inputs) > 1:
-        graph.update(merge, inputs=inputs, attrs={"N": len(inputs)}, same_values=True)
-        return True
-    index, build = Value(merge, 1), graph.builder(merge)
-    if index.users or index.is_fetched:
-        value = build.Identity(inputs[0])
-        inputs = [value, build.constant(live[0], index.dtype, after=[value.node])]
-    changed = graph.replace(merge, inputs, effects=[node for node in effects if node.is_alive])
+        return graph.become(merge, "Merge", [inputs])
+    index, build, awaited = Value(merge, 1), graph.builder(merge), [node for node in awaited if node.is_alive]
+    if not index.users and not index.is_fetched:
+        return _pass_through(graph, merge.output, inputs[0], awaited)
+    value = build.Identity(inputs[0])
+    changed = graph.replace(merge, [value, build.constant(live[0], index.dtype, after=[value.node])], effects=awaited)
     build.discard()
     return changed
 
 
-def _bypass_constant(graph: Graph, flow: Flow, switch: Node) -> None:
+def _pass_through(graph: Graph, old: Value, new: Value, awaited: list[Node]) -> bool:
+    """Let an input of a Switch or a Merge stand for its one output that is in use."""
+    node = old.node
+    if not node.gives_reference and not any(value.node.gives_reference for value in node.inputs):
+        return graph.replace(node, [None] * old.port + [new], effects=awaited)
+    # The editor leaves a v1 variable's readers alone. But this one only hands the variable on, as its stand-in will.
+    if node.is_preserved or any(value.is_fed for value in node.outputs):
+        return False
+    after = [*node.control_inputs, *awaited]
+    if node.has(Trait.SWITCH) and (predicate := node.inputs[1]).node.is_guarded and not predicate.is_fed:
+        after.append(graph.builder(node).Identity(predicate).node)
+    op = "RefIdentity" if node.gives_reference and new.node.gives_reference else "Identity"
+    graph.reroute(old, node.output, same_values=True)
+    attrs = {"T": old.dtype}
+    graph.update(node, op=op, inputs=[new], control_inputs=after, attrs=attrs, keep_attrs=False, same_values=True)
+    if op == "RefIdentity" and not after and not node.control_users:
+        graph.reroute(node.output, new, same_values=True)
+        graph.delete([node])
+    return True
+
+
+def _bypass_constant(graph: Graph, branches: Branches, switch: Node) -> None:
     """A constant needs no Switch on its way to nodes that another input already keeps in their branch."""
     if not switch.is_alive or switch.is_opaque or switch.is_preserved:
         return
@@ -191,9 +176,9 @@ def _bypass_constant(graph: Graph, flow: Flow, switch: Node) -> None:
         return
     for value in switch.outputs:
         for user in value.users:
-            contexts = [flow.context(other) for other in user.inputs if other.node != switch]
-            contexts += map(flow.context, user.control_inputs)
-            if not user.is_pure or not any(flow.implies(context, flow.context(value)) for context in contexts):
+            contexts = [branches.context(other) for other in user.inputs if other.node != switch]
+            contexts += map(branches.context, user.control_inputs)
+            if not user.is_pure or not any(branches.implies(context, branches.context(value)) for context in contexts):
                 return
     with graph.rewrite("switched_constant", switch) as allowed:
         if allowed:

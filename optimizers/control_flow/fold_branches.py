@@ -1,6 +1,7 @@
 """Keep only the branch that a known predicate takes, in If, in Case, and between Switch and Merge.
 
-A predicate is known if it is constant, perhaps through `--input-value`, or if an enclosing branch has decided it.
+A predicate is known if it follows from constants, perhaps through `--input-value` or the branches before it, or if an
+enclosing branch has decided it.
 An If or a Case becomes a call, which `inline_functions` then removes. A node in a dead branch stays if it is fetched.
 Constants on their way into a branch that stays lose their Switches, so that folding can reach them.
 
@@ -17,15 +18,11 @@ After:
     y = Neg(if_true)
 """
 
-from optihost import DType, Graph, Item, Node, Preference
+from optihost import Call, Effects, Function, FunctionRef, Graph, Item, Preference
 
-from ..functions._calls import CASES, IFS, callees, unlisted_effects, upstream, waits_for
-from ..functions._trimming import READ_ONLY
 from ..schedule import scheduled
-from ._switches import fold_switches, truth
-
-_FLOATS = (DType.float16, DType.float32, DType.float64)
-
+from ._predicates import Predicates
+from ._switches import fold_switches
 
 optihost_describe = scheduled(__name__)
 
@@ -33,47 +30,30 @@ optihost_describe = scheduled(__name__)
 def optihost_optimize(graph: Graph, item: Item) -> None:
     fold_switches(graph, may_reshape=not item.trainable and not item.profile.wants(Preference.EXPORTED_CONTROL_FLOW))
     if graph.functions:
-        choices = [(node, _choice(node)) for node in graph.nodes(*IFS, *CASES) if callees(node)]
-        for node, index in [(node, index) for node, index in choices if index is not None and _runs_alike(node, index)]:
-            _call_branch(graph, node, index)
+        predicates, calls = Predicates(graph), (node.call for node in graph.call_graph.nodes)
+        selected = [(call, predicates.scalar(call.selector)) for call in calls if call and call.selector]
+        if decided := [(call, call.branch(number)) for call, number in selected if number is not None]:
+            effects = graph.effects
+            for call, branch in [each for each in decided if _runs_alike(*each, effects)]:
+                _call_branch(graph, call, branch)
 
 
-def _runs_alike(node: Node, index: int) -> bool:
-    """Whether a call of the branch has just the effects that it has now."""
-    branch = callees(node)[index]
-    unlisted = unlisted_effects(branch, branch.nodes())
-    is_lowered = node.attrs.get("_lower_using_switch_merge")
-    needed = [
-        result.node
-        for result, value in zip(branch.results, node.outputs, strict=True)
-        if not is_lowered or value.users or value.is_fetched
-    ]
-    return not unlisted or upstream(needed).issuperset(unlisted)
+def _runs_alike(call: Call, branch: Function, effects: Effects) -> bool:
+    """Whether a plain call of the branch has just the effects that it has now."""
+    if not (unlisted := effects.unlisted(branch)):
+        return True
+    is_lowered = call.node.attrs.get("_lower_using_switch_merge")
+    pairs = zip(branch.result_nodes, call.node.outputs, strict=True)
+    needed = branch.graph.upstream(
+        result for result, value in pairs if not is_lowered or value.users or value.is_fetched
+    )
+    return all(node in needed for node in unlisted)
 
 
-def _choice(node: Node) -> int | None:
-    """The position among `callees` of the branch that is always taken."""
-    selector = node.inputs[0]
-    value = truth(selector)
-    if node.op in CASES:
-        last = len(node.attrs["branches"]) - 1
-        return None if value is None else value if 0 <= value <= last else last
-    if selector.dtype in _FLOATS and selector.shape == () and (number := selector.constant) is not None:
-        value = int(number != 0)
-    return None if value is None else int(not value)
-
-
-def _call_branch(graph: Graph, node: Node, index: int) -> None:
-    old, (selector, *inputs) = node.attrs, node.inputs
-    attrs = {name: None for name in node.stored_attrs if not name.startswith("_Xla")} | {
-        "f": old["branches"][index] if node.op in CASES else old[("then_branch", "else_branch")[index]],
-        "Tin": old["Tin"],
-        "Tout": old["Tout"],
-    }
-    if old.get(READ_ONLY):
-        attrs[READ_ONLY] = [position - 1 for position in old[READ_ONLY]]
-    op = "PartitionedCall" if node.op.startswith("Stateless") else "StatefulPartitionedCall"
-    with graph.rewrite("constant_branch", node) as allowed:
-        if allowed:
-            after = waits_for(node, [selector])
-            graph.update(node, op=op, inputs=inputs, control_inputs=after, attrs=attrs, same_values=True)
+def _call_branch(graph: Graph, call: Call, branch: Function) -> None:
+    node, old = call.node, call.node.attrs
+    attrs = {name: old[name] for name in node.stored_attrs if name.startswith("_Xla") or name in ("Tin", "Tout")}
+    if read_only := old.get("_read_only_resource_inputs"):
+        attrs["_read_only_resource_inputs"] = [position - 1 for position in read_only]
+    op = "StatefulPartitionedCall" if node.is_stateful else "PartitionedCall"
+    graph.become(node, op, [call.arguments], rule="constant_branch", f=FunctionRef(branch.name), **attrs)

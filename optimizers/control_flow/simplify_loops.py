@@ -28,10 +28,12 @@ After:
         return r
 """
 
-from optihost import DType, Function, Graph, Item, Node, Preference, Value
+from collections import Counter
 
-from ..functions._calls import SMALL_CONSTANT, WHILES, callees, callers_first, users_by_function
-from ..functions._trimming import Needs, families, trim_call, used_results
+from optihost import DType, Family, Graph, Item, Node, Preference, Value
+
+from ..functions._trimming import unused_ends, used_results
+from ..functions.inline_functions import SMALL_CONSTANT
 from ..schedule import scheduled
 from ._frames import simplify_frames
 
@@ -42,23 +44,19 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     # A v1 loop's gradient is built from a record of its nodes, and tf2onnx recognises recurrent cells by their Enters.
     if len(graph.rows("LoopCond")) and not item.trainable and not item.profile.wants(Preference.EXPORTED_FRAMES):
         simplify_frames(graph)
-    if not len(graph.rows(*WHILES)):
+    if not len(graph.rows("While", "StatelessWhile")):
         return
-    names, recursive = callers_first(graph.functions.calls())
-    found = [
-        family
-        for family in families(graph, users_by_function(graph), names)
-        if all(call.op in WHILES for call in family.callers)
-        and not any(function.name in recursive for function in family.functions)
-    ]
-    nodes = {function: function.nodes() for family in found for function in family.functions}
-    for functions, loops in found:
-        conditions, bodies = (list(dict.fromkeys(callees(loop)[side] for loop in loops)) for side in (0, 1))
-        if len(conditions) + len(bodies) == len(functions):
-            fixed = used_results(loops) | _conventional(loops[0], item)
-            _move_constants(graph, loops, conditions, bodies, fixed)
-            needs = [Needs(function, [n for n in nodes[function] if n.is_alive]) for function in conditions + bodies]
-            _remove_variables(graph, loops, needs[: len(conditions)], needs[len(conditions) :], fixed)
+    effects = graph.effects
+    for family in graph.call_graph.families():
+        bodies = {call.callees[0] for call in family.calls}
+        if all(call.kind == "while" for call in family.calls) and bodies.isdisjoint(family.conditions):
+            fixed = used_results(family) | _conventional(family.calls[0].node, item)
+            _move_constants(graph, family, fixed)
+            unused = unused_ends(family, effects, fixed)[1]
+            if unused and len(unused) == len(family.calls[0].arguments):
+                unused = unused_ends(family, effects, {0})[1]  # a While needs a variable
+            if unused:
+                graph.change_signature(family, drop_arguments=unused, drop_results=unused, rule="unused_variable")
 
 
 def _conventional(loop: Node, item: Item) -> set[int]:
@@ -77,11 +75,11 @@ def _carriers(argument: Value, result: Node) -> list[Node] | None:
     return carriers
 
 
-def _move_constants(
-    graph: Graph, loops: list[Node], conditions: list[Function], bodies: list[Function], fixed: set[int]
-) -> None:
+def _move_constants(graph: Graph, family: Family, fixed: set[int]) -> None:
+    loops, conditions = [call.node for call in family.calls], dict.fromkeys(family.conditions)
+    bodies = [function for function in family.functions if function not in conditions]
     results = [body.result_nodes for body in bodies]
-    columns = zip(*(function.arguments for function in bodies + conditions), strict=True)
+    columns = zip(*(function.arguments for function in (*bodies, *conditions)), strict=True)
     for index, starts in enumerate(zip(*(loop.inputs for loop in loops), strict=True)):
         arguments, tensor = next(columns), starts[0].tensor
         if tensor is None or any(start.tensor != tensor for start in starts[1:]):
@@ -97,7 +95,9 @@ def _move_constants(
             # The variable, and with it the constant outside, must be sure to go.
             is_needed = index in fixed or any(value.node.control_users for value in arguments)
             is_needed |= any(node.use_count > 1 or node.control_users for node in carriers)
-            is_needed |= any(start.node.use_count > starts.count(start) or start.node.placement for start in starts)
+            is_needed |= any(
+                start.node.use_count > count or start.node.placement for start, count in Counter(starts).items()
+            )
             if is_needed or len(readers) > 1:
                 continue
         for argument, found in readers.items():
@@ -107,31 +107,3 @@ def _move_constants(
                     for node in found:
                         inputs = [constant if value == argument else value for value in node.inputs]
                         graph.update(node, inputs=inputs, same_values=True)
-
-
-def _remove_variables(
-    graph: Graph, loops: list[Node], conditions: list[Needs], bodies: list[Needs], fixed: set[int]
-) -> None:
-    for need in conditions:
-        need.add(value.node for value in need.function.results)
-    used = fixed.union(*(need.arguments for need in conditions + bodies), *(need.results for need in bodies))
-    pending, results = sorted(used) or [0], [need.function.results for need in bodies]
-    used.update(pending)
-    count = len(results[0])
-    while pending and count:
-        index = pending.pop()
-        for need, returned in zip(bodies, results, strict=True):
-            fresh = set(need.add([returned[index].node])) - used
-            used |= fresh
-            pending += fresh
-    unused = set(range(count)) - used
-    if not unused:
-        return
-    with graph.rewrite("unused_variable", loops[0]) as allowed:
-        if allowed:
-            for need in conditions:
-                need.trim(unused, ())
-            for need in bodies:
-                need.trim(unused, unused)
-            for loop in loops:
-                trim_call(loop, unused, unused, count)

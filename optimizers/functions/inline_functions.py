@@ -3,7 +3,8 @@
 A function is inlined if it then leaves the library and its copies are no more than it and its calls were, or if it is
 tiny. Side effects keep their order. If and While stay functional. These stay whole: recursive and generic functions,
 those marked for XLA, tf.data or another implementation, those with unknown ops, and, in a model that can still be
-trained, those with a gradient of their own. A function that holds a seeded random op is never copied twice.
+trained, those with a gradient of their own. A function that holds a seeded random op is never copied twice. For a
+reader that wants no calls, the marks for XLA go, and so does every function that can.
 
 Before:
     x = Placeholder(dtype=float32)
@@ -18,13 +19,18 @@ After:
     y = Exp(r)
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
-from optihost import Graph, InputError, Item, Node
+import numpy as np
+
+from optihost import Array, Effect, Function, Graph, Inliner, InputError, Item, Node, Preference
+from optihost.kernels import FORM, SCOPE
 
 from ..schedule import scheduled
-from ._calls import PLAIN_CALLS, SMALL_CONSTANT, callees, callers_first, is_unit, users_by_function
-from ._inlining import Body, Inliner
+
+SMALL_CONSTANT = 128
+"""A constant of at most this many bytes may be stored a second time, where it is used."""
 
 
 @dataclass(frozen=True)
@@ -40,107 +46,111 @@ class Options:
 optihost_describe = scheduled(__name__, options=Options)
 
 
+class _Bodies:
+    """What each function holds, counted for all of them at once. Everything goes by `Function.scope`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, scopes = graph, graph.tables.nodes[:, SCOPE]
+        rows, constants = (rows[scopes[rows] != 0] for rows in (graph.rows(), graph.rows("Const")))
+        self.sizes = self._count(rows)
+        self.work = self.sizes - self._count(graph.rows("Identity", "NoOp"))
+        self.constants = self._count(constants)
+        self.calls = self._count([node.row for node in graph.call_graph.nodes])
+        tensors = zip(constants, (graph.node(row).tensor for row in constants), strict=True)
+        self.weights = self._count([row for row, tensor in tensors if tensor and tensor.stored_bytes > SMALL_CONSTANT])
+        stateful = rows[graph.effects.levels[rows] != Effect.NONE]
+        self.memories = self._count([row for row in stateful if graph.node(row).has_memory])
+        forms = graph.tables.nodes[rows, FORM]
+        kinds = map(graph.node, rows[np.unique(forms, return_index=True)[1]])
+        overriding = [node.row for node in kinds if "_gradient_op_type" in node.attrs and not _is_call(node)]
+        self.gradients = self._count(rows[np.isin(forms, graph.tables.nodes[overriding, FORM])])
+
+    def _count(self, rows: Array | list[int]) -> Counter[int]:
+        scopes, counts = np.unique(self._graph.tables.nodes[rows, SCOPE], return_counts=True)
+        return Counter(dict(zip(scopes.tolist(), counts.tolist(), strict=True)))
+
+    def is_tiny(self, scope: int, limit: int) -> bool:
+        return self.work[scope] <= limit and not self.calls[scope] and not self.weights[scope]
+
+    def shrinks(self, scope: int, calls: list[Node]) -> bool:
+        """Whether copies for all calls are no more nodes than the function and those calls."""
+        size, constants = self.work[scope], self.constants[scope]
+        if self.weights[scope] or (self.calls[scope] and size > 1):
+            return len(calls) == 1  # with more calls, its callees could no longer be inlined themselves
+        hosts = len({call.function for call in calls})  # equal constants merge within each
+        return (size - constants) * len(calls) + constants * hosts <= size + len(calls)
+
+
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    library = graph.functions
-    if not library:
+    library, wants_none = graph.functions, item.profile.wants(Preference.INLINED_CALLS)
+    if not library or not any(map(_is_call, graph.call_graph.nodes)):
         return
-    users, companions = users_by_function(graph), library.companions()
-    if not any(_is_call(node) for nodes in users.values() for node in nodes):
-        return
-    pinned = {name for others in companions.values() for name in others}
-    order, recursive = callers_first(library.calls())
-    candidates = [
-        name
-        for name in order
-        if name not in recursive and any(map(_is_call, users[name])) and not (item.trainable and companions[name])
-    ]
-    if not options.all:
-        # A SavedModel's functions are large and must stay, so it pays not to read them.
-        candidates = [name for name in candidates if name not in pinned or library[name].size <= 4 * options.tiny]
-    bodies = {name: body for name in candidates if _may_inline(body := Body(library[name]), item)}
+    if wants_none:
+        _unmark(graph)
+    call_graph, companions, bodies, inliner = graph.call_graph, library.companions(), _Bodies(graph), Inliner(graph)
+    users = {name: call_graph.callers(name) for name in library}
+    needed = {name for others in companions.values() for name in others}
+    candidates = [library[name] for name in call_graph.order if name not in call_graph.recursive]
+    if item.trainable:
+        candidates = [each for each in candidates if not companions[each.name] and not bodies.gradients[each.scope]]
     if options.all:
-        _check_growth(bodies, users, options.max_nodes)
-    inliner, gone, growth = Inliner(graph), set[str](), 0
+        movable = [each for each in candidates if any(map(inliner.can_inline, users[each.name]))]
+        _check_growth(movable, bodies, users, options.max_nodes)
+    gone, growth = set[str](), 0
     # Callers come first, so that each body is copied as it was, and straight to where it ends up.
-    for name, body in bodies.items():
+    for function in candidates:
+        name, scope = function.name, function.scope
+        is_tiny = bodies.is_tiny(scope, options.tiny)
+        if name in needed and not (is_tiny or options.all):
+            continue  # a SavedModel's functions are large and must stay, so it pays not to read them
         named_by = [node for node in users[name] if not node.function or node.function.name not in gone]
-        calls = [node for node in named_by if _is_call(node) and _is_open(node) and body.fits(node)]
-        disappears = len(calls) == len(named_by) and name not in pinned
-        if not calls or (body.has_memory and not (disappears and len(calls) == 1)):
+        calls = list(filter(inliner.can_inline, named_by))
+        disappears = len(calls) == len(named_by) and name not in needed
+        if not calls or (bodies.memories[scope] and not (disappears and len(calls) == 1)):
             continue
-        if not options.all and not (disappears and _shrinks(body, calls)):
-            if not _is_tiny(body, options.tiny):
+        if not options.all and not (disappears and bodies.shrinks(scope, calls)):
+            if not is_tiny and not (wants_none and disappears):
                 continue
-            growth += (_size(body) - 1) * len(calls)
-            _check(growth, options.max_nodes, name)
+            growth = _checked(growth + (bodies.work[scope] - 1) * len(calls), options.max_nodes, name)
         for call in calls:
-            with graph.rewrite("inline_call", call) as allowed:
-                disappears &= allowed
-                for node in inliner.inline(call, body) if allowed else ():
-                    for callee in dict.fromkeys(node.called_functions):
-                        users.get(callee, []).append(node)
+            copies = inliner.inline(call)
+            disappears &= copies is not None
+            for node in copies or ():
+                for callee in dict.fromkeys(node.called_functions):
+                    users.get(callee, []).append(node)
         if disappears:
             gone.add(name)
     library.remove(gone, rule="inlined_function")
 
 
 def _is_call(node: Node) -> bool:
-    return node.op in PLAIN_CALLS or node.op in node.graph.functions
+    return (call := node.call) is not None and call.kind == "call"
 
 
-def _is_open(call: Node) -> bool:
-    """Whether a call, and the function that it is in, may be changed."""
-    return bool(callees(call)) and not (call.function and is_unit(call.function))
+def _unmark(graph: Graph) -> None:
+    """Take off the marks that have XLA compile a function as a whole. tf.function adds `_noinline` beside them."""
+    marks = dict.fromkeys(("_XlaMustCompile", "_XlaCompile", "jit_compile", "_noinline"))
+    for node in graph.call_graph.nodes:
+        if (call := node.call) and call.kind == "call" and (call.is_unit or call.callees[0].is_unit):
+            with graph.rewrite("xla_mark", node) as allowed:
+                if allowed:
+                    graph.update(node, attrs=marks, same_values=True)
+                    call.callees[0].update(attrs=marks)
 
 
-def _may_inline(body: Body, item: Item) -> bool:
-    if item.trainable and any("_gradient_op_type" in node.attrs and not _is_call(node) for node in body.nodes):
-        return False
-    return body.is_movable()
-
-
-def _size(body: Body) -> int:
-    return sum(node.op not in ("Identity", "NoOp") for node in body.nodes)
-
-
-def _holds_weights(body: Body) -> bool:
-    return any(node.tensor is not None and node.tensor.stored_bytes > SMALL_CONSTANT for node in body.nodes)
-
-
-def _makes_calls(body: Body) -> bool:
-    return any(node.called_functions for node in body.impure)
-
-
-def _is_tiny(body: Body, limit: int) -> bool:
-    return _size(body) <= limit and not _makes_calls(body) and not _holds_weights(body)
-
-
-def _shrinks(body: Body, calls: list[Node]) -> bool:
-    """Whether copies for all calls are no more nodes than the function and those calls."""
-    if len(calls) == 1:
-        return True
-    size = _size(body)
-    if _holds_weights(body) or (_makes_calls(body) and size > 1):
-        return False  # with more calls, its callees could no longer be inlined themselves
-    constants = sum(node.op == "Const" for node in body.nodes)
-    scopes = len({call.function for call in calls})  # equal constants merge within each
-    return (size - constants) * len(calls) + constants * scopes <= size + len(calls)
-
-
-def _check_growth(bodies: dict[str, Body], users: dict[str, list[Node]], limit: int) -> None:
+def _check_growth(functions: list[Function], bodies: _Bodies, users: dict[str, list[Node]], limit: int) -> None:
     """Count before copying anything: calls that double at each level need more memory than there is."""
-    copies: dict[str, int] = {}
+    copies: dict[Function | None, int] = {}
     growth = 0
-    for name, body in bodies.items():
-        hosts = [node.function for node in users[name] if _is_call(node)]
-        copies[name] = sum(copies.get(host.name, 1) if host else 1 for host in hosts)
-        growth += (copies[name] - 1) * max(len(body.nodes), 1)
-        _check(growth, limit, name)
+    for function in functions:
+        copies[function] = sum(copies.get(node.function, 1) for node in users[function.name] if _is_call(node))
+        growth = _checked(growth + (copies[function] - 1) * max(bodies.sizes[function.scope], 1), limit, function.name)
 
 
-def _check(growth: int, limit: int, name: str) -> None:
+def _checked(growth: int, limit: int, name: str) -> int:
     if growth > limit:
         raise InputError(
             f"inlining {name!r} would add more than {limit:,} nodes. "
             "Inline less, or raise the limit with --set inline_functions.max_nodes=N."
         )
+    return growth

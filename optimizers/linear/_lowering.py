@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 from optihost import DType, Graph, Item, Node
 
-from ..functions._calls import calling_nodes
-
 _XLA_MARKS = ("_XlaMustCompile", "_XlaCompile", "jit_compile")
 
 
 def cpu_nodes(graph: Graph, item: Item, *ops: str) -> Iterator[Node]:
     """The float32 nodes with these ops that a CPU kernel runs: on no other device, and not compiled by XLA."""
     nodes = graph.nodes(*ops)
-    compiled = _compiled_functions(graph) if nodes and graph.functions else set()
+    compiled = graph.call_graph.compiled if nodes and graph.functions else set()
     for node in nodes:
         if not node.is_alive or node.is_opaque or len(node.inputs) != 2 or node.output.dtype is not DType.float32:
             continue
@@ -20,19 +18,6 @@ def cpu_nodes(graph: Graph, item: Item, *ops: str) -> Iterator[Node]:
             continue
         if item.device_types == {"CPU"} or "CPU" in node.placement.upper().rpartition("/")[2].split(":"):
             yield node
-
-
-def _compiled_functions(graph: Graph) -> set[str]:
-    pending = [name for name, function in graph.functions.items() if any(map(function.attrs.get, _XLA_MARKS))]
-    for node in calling_nodes(graph):
-        if node.op.lstrip("_").startswith(("Xla", "TPU")) or any(map(node.attrs.get, _XLA_MARKS)):
-            pending += node.called_functions
-    calls, compiled = graph.functions.calls(), set[str]()
-    while pending:
-        if (name := pending.pop()) not in compiled:
-            compiled.add(name)
-            pending += calls.get(name, ())
-    return compiled
 
 
 def is_ungrouped(conv: Node) -> bool:

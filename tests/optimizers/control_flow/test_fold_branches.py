@@ -1,6 +1,9 @@
+import importlib
+import re
+
 import numpy as np
 import pytest
-from support import assert_same, check, lines, tf_run
+from support import ROOT, assert_same, check, lines, tf_run
 
 import optihost
 
@@ -183,3 +186,62 @@ def test_a_constant_loses_its_switch_only_where_another_input_keeps_the_branch()
         ["y:0"],
     )
     assert {"t = Mul(gate:1, two)", "f = Neg(needed)"} <= set(lines(graph))
+
+
+@pytest.mark.parametrize("shape", ["dependent_ifs", "dependent_switches"])
+def test_branches_that_each_decide_the_next_all_fold(shape, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    graph, _ = importlib.import_module("growth_calls").SHAPES[shape](30)
+    result = check(graph, {"x": np.float32([1, -2, 3, 4])}, tolerance=1e-6)
+    assert result.op_counts() == {"Sin": 15, "Tanh": 15, "Neg": 1, "Placeholder": 1}
+
+
+def test_a_predicate_that_only_one_of_two_calls_decides_stays():
+    text = """
+        x = Placeholder(dtype=float32, shape=<>)
+        known = f(float32[]{1.0}, x)
+        y = f(x, known)
+        def f(a: float32, b: float32):
+            p = Greater(a, 0.0)
+            r = StatelessIf(p, b, then_branch=&g, else_branch=&h)
+            return r
+        def g(a: float32):
+            r = Tanh(a)
+            return r
+        def h(a: float32):
+            r = Exp(a)
+            return r
+    """
+    assert "StatelessIf" in folded(text, [{"x": np.float32(1)}, {"x": np.float32(-1)}]).op_counts()
+
+
+UPDATING = """
+    x = Placeholder(dtype=float32, shape=<3>)
+    p = Placeholder(dtype=bool, shape=<>)
+    mean = VariableV2(dtype=float32, shape=<3>)
+    init = Assign(mean, float32[3]{1.0, 2.0, 3.0})
+    gate = RefSwitch(mean, p)
+    given = Switch(x, p)
+    update = AssignSub(gate:1, given:1)
+    if_true = Identity(update)
+    if_false = Mul(gate, given)
+    either = Merge(if_false, if_true)
+    y = Neg(either)
+"""
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_variable_passes_a_known_ref_switch(training):
+    result = optihost.optimize(
+        optihost.Graph.parse(UPDATING), outputs=["y"], preserve=["init"], input_values={"p": training}
+    )
+    ops = result.graph.op_counts()
+    assert not {"RefSwitch", "Switch", "Merge"} & set(ops) and ("AssignSub" in ops) == training
+    assert_same(tf_run(UPDATING, X | {"p": training}, ["y"], ["init"]), tf_run(result, X, ["y"], ["init"]))
+
+
+def test_constants_in_the_place_of_variables_are_repaired():
+    broken = re.sub(r"mean = .*\n.*", "mean = Const(float32[3]{1.0, 2.0, 3.0})", UPDATING)
+    result = optihost.optimize(optihost.Graph.parse(broken), outputs=["y"])
+    for feed in BOTH:
+        assert_same(tf_run(UPDATING, feed, ["y"], ["init"]), tf_run(result, feed, ["y"]))

@@ -5,8 +5,7 @@ import pytest
 from support import check, tf_run
 
 import optihost
-from optihost.kernels import jit
-from optihost_optimizers.control_flow import _flow
+from optihost.kernels import branches, jit
 
 X = {"x": np.float32(1.5)}
 CLEANUP = ["remove_identities", "prune"]
@@ -117,8 +116,8 @@ def test_the_compiled_analysis_gives_the_same_bytes(monkeypatch):
             patch.setattr(jit, "is_compiled", lambda size: True)
             return kernel(*arguments)
 
-    for name in ("find_contexts", "find_loudness", "find_idle"):
-        monkeypatch.setattr(_flow, name, functools.partial(compiled, getattr(_flow, name)))
+    for name in ("find_contexts", "spread_downstream", "find_idle"):
+        monkeypatch.setattr(branches, name, functools.partial(compiled, getattr(branches, name)))
     assert optihost.optimize(data, outputs=["y"], passes=["simplify_loops"]).to_bytes() == interpreted
 
 
