@@ -1,214 +1,144 @@
-"""Folds the scales and shifts around a linear op into its weights and one bias, touching the weights once."""
+"""Folds the scales and shifts around a linear op into its weights and one bias, touching the weights once.
+
+linear(x * before, weights) * scale + shift  =  linear(x, before * weights * scale) + shift
+"""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Node, Tensor, Value, composites
+from optihost import Array, Builder, DType, Graph, Tensor, Value
 
-from ._chains import CARRIERS, candidates
+from ._chains import candidates, following, preceding
 from ._linear import Linear, Side, read_linear
-from ._steps import (
-    BIAS_ADDS,
-    SCALES,
-    Step,
-    combine,
-    compact,
-    narrowed,
-    read_step,
-    sole_user,
-    stored_bytes,
-)
+from ._steps import BIAS_ADDS, Step, compact, freed_bytes, narrowed
 
-_SMALLEST_NORMAL = {DType.float16: 2.0**-14, DType.float64: 2.0**-1022}
-_MAX_STEPS = 16
-_GUARD = 2.0**-16
-"""A scalar this much smaller than what it is added to was put there to be added last."""
+_LARGEST_SHIFT = 2.0**100
+"""Less than the last digit of the largest float32. A sum that such a shift brings into range was in range already."""
+_EVERY_LENGTH = 8
+_CHUNK = 1 << 16
+"""How many weights stay in the processor's cache between copying, scaling and checking them."""
 
 
 def fold_chains(graph: Graph, rule: str, max_growth: int, wanted: Callable[[list[Step]], bool]) -> None:
     """Fold as much as is safe around each linear op whose following steps are `wanted`."""
     with np.errstate(all="ignore"):
-        for node in map(graph.node, candidates(graph)):
-            linear = read_linear(node) if node.is_alive else None
-            if linear is None:
-                continue
-            steps = list(_following(linear))
-            if not wanted(steps):
-                continue
-            first = _preceding(linear)
-            for before, after in _attempts(first, steps, linear.after):
-                if _fold(linear, before, after, rule, max_growth):
+        pending = candidates(graph)[::-1]
+        while pending:
+            linear = read_linear(pending.pop())
+            run = [] if linear is None else list(following(linear))
+            steps = [step for step, _, _ in run]
+            for before, count in _attempts(linear, steps) if linear and wanted(steps) else ():
+                _, scale, shift = run[count - 1] if count else (None, None, None)
+                if linear and (product := _fold(linear, before, steps[:count], scale, shift, rule, max_growth)):
+                    pending += [product.node] if len(steps) - count > _EVERY_LENGTH else []
                     break
 
 
-def _following(linear: Linear) -> Iterator[Step]:
-    """The steps after a linear op that act on its channels. A carrier is a step without constants."""
-    node, side, shift = linear.node, linear.after, None
-    for _ in range(_MAX_STEPS):
-        user = sole_user(node)
-        if user is None:
-            return
-        if user.op in CARRIERS:
-            if not _keeps_channels(user, node.output, side):
-                return
-            side = side._replace(rank=user.output.fact.rank)
-            yield Step(user, node.output, [], (), None, None)
-        else:
-            step = read_step(user, side.rank)
-            if step is None or step.source != node.output or not _fits(step, side) or _is_deliberate(shift, step):
-                return
-            shift = combine([step._replace(scale=None, shift=shift), step])[1]
-            yield step
-        node = user
+def _attempts(linear: Linear, steps: list[Step]) -> Iterator[tuple[list[Step], int]]:
+    """The steps before, and the numbers of steps after, that are worth folding. The most come first."""
+    first = preceding(linear)
+    for before in (first, []) if first else ([],):
+        count = len(steps)
+        while count >= 0:
+            active = [step for step in steps[:count] if step.constants]
+            is_done = not active or (len(active) == 1 and _is_bias(active[0], linear.after))
+            if (before or not is_done) and (not count or steps[count - 1].constants):
+                yield before, count
+            count = count // 2 if count > 2 * _EVERY_LENGTH else count - 1
 
 
-def _keeps_channels(carrier: Node, source: Value, side: Side) -> bool:
-    if list(side.axes) != [-1] or carrier.is_opaque or not carrier.is_pure or carrier.inputs[0] != source:
-        return False
-    shape = carrier.output.shape
-    if shape is None or len(shape) < 2 or shape[-1] != side.size(-1):
-        return False
-    block = carrier.inputs[1].fact.static_shape if carrier.op == "BatchToSpaceND" else (0,)
-    return block is not None and math.prod(block) < len(shape) - 1
+def _is_bias(step: Step, side: Side) -> bool:
+    """Whether a lone step already is the bias that folding would write."""
+    is_shift = step.scale is None and step.shift is not None
+    return is_shift and (step.node.op in BIAS_ADDS or side.bias_axis(np.shape(np.asarray(step.shift))) is None)
 
 
-def _fits(step: Step, side: Side) -> bool:
-    return side.admits(step.shape) and (step.axis is None or step.shape[0] == side.size(step.axis))
+def _fold(
+    linear: Linear,
+    before: list[Step],
+    after: list[Step],
+    scale: Array | None,
+    shift: Array | None,
+    rule: str,
+    max_growth: int,
+) -> Value | None:
+    """Fold steps that come to this scale and shift. Returns the linear op's new result."""
+    node, old, graph = linear.node, linear.weights, linear.node.graph
+    bias = None if shift is None else narrowed(shift, old.dtype)
+    if (bias is None) != (shift is None) or (scale is not None and not _may_scale(scale, shift, old.dtype)):
+        return None
+    factors = [(linear.before, step.scale) for step in before if step.scale is not None]
+    factors += [] if scale is None else [(linear.after, scale)]
+    room = freed_bytes([*(step for step in before if step.shift is None), *after]) - (
+        0 if bias is None else bias.nbytes
+    )
+    # Each user of shared weights may come to want its own copy, so they share the allowance too.
+    users, stored = old.node.use_count if factors else 1, old.tensor.stored_bytes if factors and old.tensor else 0
+    room += max_growth + stored if users == 1 else max_growth // (users - 1)
+    weights = _scaled(old, factors, room) if factors else old
+    if weights is None or room < 0:
+        return None
+    root, side = after[-1].node if after else node, linear.after
+    carriers = [step.node for step in after if not step.constants]
+    if bias is not None and not before and not carriers and users == 1:
+        # This is the usual layer. Nobody else sees its product or its weights, so they change in place.
+        with graph.rewrite(rule, root) as allowed:
+            op, addend, attrs = _addition(bias, side)
+            if (done := allowed and graph.become(root, op, [node.output, addend], **attrs)) and factors:
+                graph.update(old.node, tensor=weights, same_values=True)
+        return node.output if done else None
+    build = graph.builder(root)
+    data = _unscaled(build, before) if before else linear.data
+    product = result = data and build.copy(node, linear.inputs(data, weights)).output
+    for carrier in carriers if result else ():
+        result = build.copy(carrier, [result, *carrier.inputs[1:]]).output
+        side = side._replace(rank=carrier.output.fact.rank)
+    if result and bias is not None:
+        op, addend, attrs = _addition(bias, side)
+        result = build.node(op, result, addend, **attrs).output
+    done = result is not None and graph.replace(root, result, rule=rule)
+    build.discard()
+    return (product if product and product.node.is_alive else root.output) if done else None
 
 
-def _is_deliberate(earlier: Array | None, step: Step) -> bool:
-    """Whether the order of two shifts is the point: a tiny guard term, or a huge one that is there to round."""
-    if earlier is None or step.shift is None or step.axis is not None or not step.shift.any():
-        return False
-    old, new = earlier if step.scale is None else earlier * step.scale, step.shift
-    if new.min() != new.max():
-        return bool((np.abs(new) < _GUARD * np.abs(old)).all())
-    epsilon = 2.0**-6 if step.source.dtype.numpy.itemsize == 2 else _GUARD
-    return bool((np.abs(new) < epsilon * np.abs(old)).any() or (np.abs(old + new) < epsilon * np.abs(old)).all())
-
-
-def _preceding(linear: Linear) -> list[Step]:
-    """The scale before a linear op, if it has one to itself, with any shift and Relu between the two."""
-    node, between = linear.node.inputs[linear.operand].node, list[Step]()
-    if node.op == "Relu" and node.use_count == 1 and node.is_pure and not node.is_opaque and node.inputs:
-        between.append(Step(node, node.inputs[0], [], (), None, None))
-        node = node.inputs[0].node
-        shift = read_step(node, linear.before.rank) if node.use_count == 1 else None
-        if shift is not None and shift.scale is None:
-            between.insert(0, shift)
-            node = shift.source.node
-    step = read_step(node, None) if node.op in SCALES and node.use_count == 1 else None
-    # Only a positive scale commutes with a Relu.
-    if step is None or step.scale is None or not (step.scale > 0 if between else step.scale).all():
-        return []
-    if not step.shape and step.scale == 0.5 and composites.Gelu.at(node.output):
-        return []  # without its half, neither a converter nor a back end would know it
-    steps = [step, *between]
-    return steps if all(_fits(each, linear.before) and _keeps_shape(each) for each in steps) else []
-
-
-def _keeps_shape(step: Step) -> bool:
-    shape = step.source.shape if step.shape else ()
-    if shape is None or len(shape) < len(step.shape):
-        return False
-    return all(size in (1, own) for size, own in zip(step.shape[::-1], shape[::-1], strict=False))
+def _may_scale(scale: Array, shift: Array | None, dtype: DType) -> bool:
+    if dtype.numpy.itemsize == 2:
+        # In a half type a larger sum may overflow, though the shift or its own later terms would bring it back.
+        return shift is None and bool(((np.abs(scale) <= 1) & (scale != 0)).all())
+    # A zero scale makes zeros of both signs, which only a bias evens out.
+    return bool(scale.all() if shift is None else np.abs(shift).max() < _LARGEST_SHIFT)
 
 
 def _unscaled(build: Builder, before: list[Step]) -> Value | None:
-    """The linear op's input without the scale: `relu(x * s + b)` is `relu(x + b / s) * s`."""
-    value, scale = before[0].source, np.asarray(before[0].scale)
-    for step in before[1:]:
-        if step.shift is None:
+    """The linear op's input without the scales: `relu(x * s + b)` is `relu(x + b / s) * s`."""
+    value, scale = before[0].source, np.ones(())
+    for step in before:
+        if step.scale is not None:
+            scale = scale * step.scale
+        elif step.shift is None:
             value = build.copy(step.node, [value]).output
-            continue
-        shift = narrowed(np.asarray(step.shift / scale), value.dtype.numpy)
-        if shift is None or np.count_nonzero(np.abs(shift * scale - step.shift) > 2.0**-8 * np.abs(step.shift)):
-            return None
-        value = build.AddV2(value, shift)
+        else:
+            shift = narrowed(np.asarray(step.shift / scale), value.dtype)
+            if shift is None or not _may_scale(scale, shift, value.dtype):
+                return None
+            if np.count_nonzero(np.abs(shift * scale - step.shift) > 2.0**-8 * np.abs(step.shift)):
+                return None
+            value = build.AddV2(value, shift)
     return value
 
 
-def _attempts(first: list[Step], steps: list[Step], side: Side) -> Iterator[tuple[list[Step], list[Step]]]:
-    """The chains worth folding, longest first."""
-    for before in (first, []) if first else ([],):
-        for count in range(len(steps), -1, -1):
-            after = steps[:count]
-            if after and not after[-1].constants:
-                continue
-            active = [step for step in after if step.constants]
-            if before or len(active) > 1 or (active and not _is_final(active[0], side)):
-                yield before, after
-
-
-def _is_final(step: Step, side: Side) -> bool:
-    """Whether a lone step already is the bias that folding would write."""
-    if step.scale is not None or step.shift is None:
-        return False
-    return step.node.op in BIAS_ADDS or _bias_axis(step.shift, side) is None
-
-
-def _bias_axis(shift: Array, side: Side) -> int | None:
-    """The axis along which BiasAdd can add this shift."""
-    varying = {axis for axis in range(-shift.ndim, 0) if shift.shape[axis] != 1}
-    if side.rank is None or not 2 <= side.rank <= 5 or len(side.axes) != 1:
-        return None
-    return next((axis for axis in (-1, 1 - side.rank) if axis in side.axes and varying <= {axis}), None)
-
-
-def _fold(linear: Linear, before: list[Step], after: list[Step], rule: str, max_growth: int) -> bool:
-    node, dtype = linear.node, linear.weights.dtype
-    scale, shift = combine(after)
-    bias = None if shift is None else narrowed(shift, dtype.numpy)
-    # A zero scale makes zeros of both signs, which only a bias evens out.
-    if (bias is None) != (shift is None) or (scale is not None and bias is None and not scale.all()):
-        return False
-    factors = [(linear.before, step.scale) for step in before if step.scale is not None]
-    factors += [] if scale is None else [(linear.after, scale)]
-    freed = [value for step in (*before, *after) for value in step.constants]
-    room = sum(stored_bytes(value) for value in freed if value.node.use_count == 1) - (
-        0 if bias is None else bias.nbytes
-    )
-    if len(before) == 3:
-        room -= np.size(np.asarray(combine(before)[1])) * dtype.numpy.itemsize
-    inputs: list[Value | Tensor] = [*node.inputs]
-    if factors:
-        users = linear.weights.node.use_count
-        # Each user of shared weights may come to want its own copy, so they share the allowance too.
-        room += max_growth + stored_bytes(linear.weights) if users == 1 else max_growth // max(users - 1, 1)
-        weights = _scaled(linear.weights, factors, room)
-        if weights is None:
-            return False
-        inputs[1] = weights
-    elif room + max_growth < 0:
-        return False
-    root, side = after[-1].node if after else node, linear.after
-    build = node.graph.builder(root)
-    operand = _unscaled(build, before) if before else inputs[linear.operand]
-    if operand is None:
-        return False
-    inputs[linear.operand] = operand
-    result = build.copy(node, inputs).output
-    for step in after:
-        if not step.constants:
-            result = build.copy(step.node, [result, *step.node.inputs[1:]]).output
-            side = side._replace(rank=step.node.output.fact.rank)
-    if bias is not None:
-        result = _add_bias(build, result, bias, side)
-    done = node.graph.replace(root, result, rule=rule)
-    build.discard()
-    return done
-
-
-def _add_bias(build: Builder, value: Value, bias: Array, side: Side) -> Value:
-    axis = _bias_axis(bias, side)
+def _addition(bias: Array, side: Side) -> tuple[str, Array, dict[str, Any]]:
+    """The op that adds a bias, its constant and its attributes."""
+    axis = side.bias_axis(bias.shape)
     if axis is None:
-        return build.AddV2(value, bias)
+        return "AddV2", bias, {}
     size = side.size(axis) or 0
     vector = bias.reshape(-1) if bias.size == size else np.broadcast_to(bias.reshape(-1), size)
-    return build.BiasAdd(value, vector, data_format="NHWC" if axis == -1 else "NCHW")
+    return "BiasAdd", vector, {"data_format": "NHWC" if axis == -1 else "NCHW"}
 
 
 def _scaled(value: Value, factors: list[tuple[Side, Array]], room: int) -> Tensor | None:
@@ -216,21 +146,18 @@ def _scaled(value: Value, factors: list[tuple[Side, Array]], room: int) -> Tenso
     weights, dtype = value.constant, value.dtype
     if weights is None:
         return None
-    working = np.dtype(np.float64 if dtype is DType.float64 else np.float32)
-    factor = np.ones((1,) * weights.ndim)
+    factor = None
     for side, part in factors:
         spread = side.spread(part)
         if spread.ndim != weights.ndim:
             # A depthwise output channel is input channel times multiplier plus multiplier index.
-            spread = spread.reshape((1, 1, *weights.shape[2:]) if spread.size > 1 else ())
-        if spread.size * factor.size > 1 and np.broadcast(factor, spread).size > room:
+            spread = spread.reshape((1, 1, *weights.shape[2:]) if spread.size > 1 else (1,) * 4)
+        if factor is not None and spread.size * factor.size > 1 and np.broadcast(factor, spread).size > room:
             return None
-        factor = factor * spread
-    rounded = narrowed(factor, working)
-    if (
-        rounded is None
-        or ((np.abs(rounded) < _SMALLEST_NORMAL.get(DType.of(working), 2.0**-126)) & (factor != 0)).any()
-    ):
+        factor = spread if factor is None else factor * spread
+    working = DType.float32 if dtype is DType.float32 else DType.float64
+    rounded = narrowed(np.asarray(factor), working)
+    if rounded is None or np.count_nonzero(np.abs(rounded) >= np.finfo(working.numpy).tiny) != np.count_nonzero(factor):
         return None
     distinct = compact(weights)
     is_uniform = distinct.size == 1 and rounded.min() == rounded.max()
@@ -244,21 +171,34 @@ def _scaled(value: Value, factors: list[tuple[Side, Array]], room: int) -> Tenso
 
 def _product(weights: Array, factor: Array, dtype: DType) -> Array | None:
     """`weights * factor` if every weight stays finite and none that counts is lost."""
-    if weights.dtype == factor.dtype:
+    if weights.dtype == factor.dtype and weights.flags.c_contiguous and factor.ndim == weights.ndim:
         # The processor's flags spare a search for lost weights.
         with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
-            # Weights in a file are rarely aligned, and NumPy copies those much faster than it multiplies them.
-            product: Array = np.empty(np.broadcast(weights, factor).shape, weights.dtype)
-            product[...] = weights
-            product *= factor
-            if math.isfinite(np.einsum("i->", product.reshape(-1))):
+            if (product := _multiplied(weights, factor)) is not None:
                 return product
     old = weights.astype(factor.dtype)
-    product = old * factor
-    old, new = np.abs(np.broadcast_to(old, product.shape)), np.abs(product)
-    tiny = _SMALLEST_NORMAL.get(dtype, 2.0**-126)
-    if dtype is DType.float16:
-        # Ordinary half weights reach below the normal range, so only each channel's largest has to stay in it.
-        others = tuple(axis for axis in range(-new.ndim, 0) if axis < -factor.ndim or factor.shape[axis] == 1)
-        old, new = old.max(others, keepdims=True), new.max(others, keepdims=True)
-    return None if ((new < tiny) & (old >= tiny) & (factor != 0)).any() else narrowed(product, dtype.numpy)
+    new, tiny = old * factor, 2.0**-1022 if dtype is DType.float64 else 2.0**-126
+    is_lost = (np.abs(new) < tiny) & (np.abs(old) >= tiny) & (factor != 0)
+    return None if is_lost.any() or not np.isfinite(new).all() else narrowed(new, dtype)
+
+
+def _multiplied(weights: Array, factor: Array) -> Array | None:
+    """The product, if it has the shape of the weights and its sum is finite."""
+    if any(size > own for size, own in zip(factor.shape, weights.shape, strict=True)):
+        return None
+    shape = weights.shape[next((axis for axis, size in enumerate(factor.shape) if size > 1), -1) :]
+    product: Array = np.empty(weights.shape, weights.dtype)
+    old, new, factor = (
+        weights.reshape(-1, *shape),
+        product.reshape(-1, *shape),
+        factor.reshape(factor.shape[-len(shape) :]),
+    )
+    count = max(_CHUNK // math.prod(shape), 1)
+    for start in range(0, len(new), count):
+        # Weights in a file are rarely aligned, and NumPy copies those much faster than it multiplies them.
+        part = new[start : start + count]
+        part[...] = old[start : start + count]
+        part *= factor
+        if not math.isfinite(np.einsum("i->", part.reshape(-1))):
+            return None
+    return product

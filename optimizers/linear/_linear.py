@@ -1,16 +1,14 @@
 """Convolutions and matrix products, described alike: which axes of the weights meet which axes of input and output."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optihost import Array, Node, Value
+from optihost import Array, Node, Trait, Value, ops_with
 
-_CONVOLUTIONS = {"Conv2D": 4, "Conv3D": 5, "DepthwiseConv2dNative": 4}
-_TRANSPOSED = {"Conv2DBackpropInput": 4, "Conv3DBackpropInputV2": 5}
-_PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-LINEAR_OPS = (*_CONVOLUTIONS, *_TRANSPOSED, *_PRODUCTS, "Einsum")
+_TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+LINEAR_OPS = ops_with(Trait.PRODUCT | Trait.CONVOLUTION) | {"Einsum", *_TRANSPOSED}
 
 
 class Side(NamedTuple):
@@ -31,42 +29,55 @@ class Side(NamedTuple):
     def size(self, axis: int) -> int | None:
         return self.view[self.axes[axis]] if axis in self.axes else None
 
+    def bias_axis(self, shape: tuple[int, ...]) -> int | None:
+        """The axis along which BiasAdd can add a constant of this shape."""
+        if self.rank is None or not 2 <= self.rank <= 5 or len(self.axes) != 1:
+            return None
+        [axis] = self.axes
+        is_vector = all(size == 1 for place, size in enumerate(shape, -len(shape)) if place != axis)
+        return axis if is_vector and axis in (-1, 1 - self.rank) else None
+
     def spread(self, factor: Array) -> Array:
         """An admitted constant, laid out to broadcast against the weights."""
         varying = [axis for axis in range(-factor.ndim, 0) if factor.shape[axis] != 1]
         places = [self.axes[axis] for axis in varying]
         shape = [size if place in places else 1 for place, size in enumerate(self.view)]
-        return factor.squeeze().transpose(np.argsort(places)).reshape(shape)
+        return (factor.squeeze().transpose(np.argsort(places)) if len(places) > 1 else factor).reshape(shape)
 
 
 class Linear(NamedTuple):
     node: Node
-    operand: int
-    """Which input is the data."""
+    data: Value
     weights: Value
-    """Always the second input."""
     before: Side
     after: Side
+
+    def inputs(self, data: Value, weights: Any) -> list[Any]:
+        """The node's inputs, with other data and weights."""
+        return [self.node.inputs[0], weights, data] if self.node.op in _TRANSPOSED else [data, weights]
 
 
 def read_linear(node: Node) -> Linear | None:
     """The description of a floating-point linear op whose weights have a known shape."""
-    if node.is_opaque or not node.is_pure or not node.output.dtype.is_float:
-        return None
     inputs, op = node.inputs, node.op
-    if len(inputs) != (3 if op in _TRANSPOSED else 2) or inputs[1].dtype is not node.output.dtype:
+    if op not in LINEAR_OPS or not (node.is_alive and node.is_pure) or len(inputs) != 2 + (op in _TRANSPOSED):
         return None
-    tensor = inputs[1].tensor
-    shape = inputs[1].fact.static_shape if tensor is None else tensor.shape
-    if not shape or min(shape) <= 0:
+    data, weights, dtype = inputs[2 if op in _TRANSPOSED else 0], inputs[1], node.output.dtype
+    shape = weights.fact.static_shape if (tensor := weights.tensor) is None else tensor.shape
+    if not shape or min(shape) <= 0 or not (dtype.is_float and data.dtype is weights.dtype is dtype):
         return None
-    sides = (_einsum if op == "Einsum" else _product if op in _PRODUCTS else _convolution)(node, shape)
-    return sides and Linear(node, 2 if op in _TRANSPOSED else 0, inputs[1], *sides)
+    sides = (_einsum if op == "Einsum" else _product if node.has(Trait.PRODUCT) else _convolution)(node, shape)
+    return sides and Linear(node, data, weights, *sides)
+
+
+def transpose_flags(product: Node) -> tuple[str, str]:
+    """The attributes that transpose the operands of a matrix product."""
+    return ("adj_x", "adj_y") if "adj_x" in product.attrs else ("transpose_a", "transpose_b")
 
 
 def _convolution(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
-    rank, layout = _CONVOLUTIONS.get(node.op) or _TRANSPOSED[node.op], node.attrs["data_format"]
-    if len(shape) != rank or len(layout) != rank or "C" not in layout:
+    rank, layout = len(shape), node.attrs["data_format"]
+    if len(layout) != rank or "C" not in layout:
         return None
     channel = layout.index("C") - rank
     inner, outer = Side(rank, {channel: rank - 2}, shape), Side(rank, {channel: rank - 1}, shape)
@@ -81,16 +92,15 @@ def _convolution(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None
 
 
 def _product(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
-    if len(shape) < 2 or node.inputs[0].dtype is not node.output.dtype:
+    if len(shape) < 2:
         return None
-    is_plain = node.op == "MatMul"
-    flip_a, flip_b = (node.attrs[name] for name in (("transpose_a", "transpose_b") if is_plain else ("adj_x", "adj_y")))
-    rank_in, rank_out = (2, 2) if is_plain else (node.inputs[0].fact.rank, node.output.fact.rank)
+    flip_a, flip_b = (node.attrs[name] for name in transpose_flags(node))
+    rank_in, rank_out = (node.inputs[0].fact.rank, node.output.fact.rank) if "adj_x" in node.attrs else (2, 2)
     rows, columns = len(shape) - 2 + flip_b, len(shape) - 1 - flip_b
     return Side(rank_in, {-2 if flip_a else -1: rows}, shape), Side(rank_out, {-1: columns}, shape)
 
 
-def einsum_terms(node: Node) -> tuple[str, str, str] | None:
+def _einsum_terms(node: Node) -> tuple[str, str, str] | None:
     """The labels of both operands and of the result. A "." stands for an ellipsis."""
     operands, arrow, result = node.attrs.get("equation", "").replace("...", ".").partition("->")
     left, comma, right = operands.partition(",")
@@ -100,7 +110,7 @@ def einsum_terms(node: Node) -> tuple[str, str, str] | None:
 
 
 def _einsum(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
-    terms = einsum_terms(node)
+    terms = _einsum_terms(node)
     if terms is None or "." in terms[1] or len(terms[1]) != len(shape):
         return None
     left, weights, result = terms

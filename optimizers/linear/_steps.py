@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optihost import Array, Graph, Node, Value
-from optihost.kernels import FIRST_INPUT, INPUTS, NONE, SOURCE, TENSOR
+from optihost import Array, DType, Node, Trait, Value, ops_with
 
 SCALES = ("Mul", "RealDiv", "Div")
 BIAS_ADDS = ("BiasAdd", "BiasAddV1")
 SHIFTS = ("Add", "AddV2", "Sub")
-BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "BatchNormWithGlobalNormalization")
-STEP_OPS = (*SCALES, *BIAS_ADDS, *SHIFTS, *BATCH_NORMS)
+BATCH_NORMS = ops_with(Trait.BATCH_NORM)
+STEP_OPS = frozenset((*SCALES, *BIAS_ADDS, *SHIFTS, *BATCH_NORMS))
 
 _MAX_ELEMENTS = 1 << 20
 
@@ -19,52 +18,56 @@ _MAX_ELEMENTS = 1 << 20
 class Step(NamedTuple):
     node: Node
     source: Value
-    constants: list[Value]
-    shape: tuple[int, ...]
+    constants: tuple[Value, ...] = ()
+    """A step without any does no arithmetic that could be folded: it is a reshape or a Relu on the way."""
+    shape: tuple[int, ...] = ()
     """The shape that the constants broadcast as. `scale` and `shift` have a 1 in it wherever they are uniform."""
-    scale: Array | None
-    shift: Array | None
+    scale: Array | None = None
+    shift: Array | None = None
     axis: int | None = None
     """For an op that does not broadcast: the axis, counted from the end, that must be as long as the constants."""
+
+    def after(self, scale: Array | None, shift: Array | None) -> tuple[Array | None, Array | None]:
+        """The one scale and the one shift that an earlier pair and this step come to."""
+        if self.scale is not None:
+            scale = self.scale if scale is None else np.asarray(scale * self.scale)
+            shift = None if shift is None else np.asarray(shift * self.scale)
+        if self.shift is not None:
+            shift = self.shift if shift is None else np.asarray(shift + self.shift)
+        return scale, shift
 
 
 def read_step(node: Node, rank: int | None) -> Step | None:
     """What a node does to its one variable input, of this rank, in float64."""
     op = node.op
-    if op not in STEP_OPS or node.is_opaque or not node.is_pure or not node.output.dtype.is_float:
+    if op not in STEP_OPS or not node.is_pure or not node.output.dtype.is_float:
         return None
     inputs = node.inputs
-    if op in BATCH_NORMS:
-        return _batch_norm(node, inputs, rank) if len(inputs) == 5 else None
     if len(inputs) != 2:
-        return None
-    is_swapped = inputs[1].tensor is None
+        return _batch_norm(node, inputs, rank) if op in BATCH_NORMS and len(inputs) == 5 else None
+    is_swapped = (array := inputs[1].constant) is None
     source, constant = inputs[::-1] if is_swapped else inputs
-    array = constant.constant
+    array = constant.constant if is_swapped else array
     if array is None or (values := _widened(array)) is None:
         return None
     if op in BIAS_ADDS:
         is_channels_first = node.attrs.get("data_format") == "NCHW"
-        axis = rank and 1 - rank if is_channels_first else -1
-        if is_swapped or array.ndim != 1 or not axis or (rank or 0) < (3 if is_channels_first else 2):
+        if is_swapped or array.ndim != 1 or rank is None or rank < 2 + is_channels_first:
             return None
-        tail = (1,) * (-1 - axis)
-        return Step(node, source, [constant], array.shape + tail, None, values.reshape(-1, *tail), axis)
-    scale, shift = None, None
-    if op == "Mul":
-        scale = values
-    elif op in SCALES:
+        tail = (1,) * (rank - 2) * is_channels_first
+        return Step(node, source, (constant,), array.shape + tail, None, values.reshape(-1, *tail), -1 - len(tail))
+    scale, shift = (values, None) if op == "Mul" else (None, values)
+    if op == "Sub":
+        scale, shift = (np.array(-1.0), values) if is_swapped else (None, np.asarray(-values))
+    elif op != "Mul" and op in SCALES:
         if is_swapped or (np.abs(values) < np.finfo(np.float64).tiny).any():
             return None
-        scale = np.asarray(1 / values)
-    elif op == "Sub":
-        scale, shift = (np.array(-1.0), values) if is_swapped else (None, np.asarray(-values))
-    else:
-        shift = values
-    return Step(node, source, [constant], array.shape, scale, shift)
+        scale, shift = np.asarray(1 / values), None
+    return Step(node, source, (constant,), array.shape, scale, shift)
 
 
 def _batch_norm(node: Node, inputs: list[Value], rank: int | None) -> Step | None:
+    """`(x - mean) * gamma / sqrt(variance + epsilon) + beta`."""
     attrs, layout = node.attrs, node.attrs.get("data_format", "NHWC")
     if attrs.get("is_training") or len(layout) != rank or "C" not in layout:
         return None
@@ -81,11 +84,9 @@ def _batch_norm(node: Node, inputs: list[Value], rank: int | None) -> Step | Non
         (gamma, beta, mean, variance), epsilon = vectors, attrs["epsilon"]
     if not (variance + epsilon >= np.finfo(np.float32).tiny).all():
         return None
-    scale = gamma / np.sqrt(variance + epsilon)
-    axis = layout.index("C") - len(layout)
-    tail = (1,) * (-1 - axis)
-    shift = (beta - mean * scale).reshape(-1, *tail)
-    return Step(node, inputs[0], inputs[1:], arrays[0].shape + tail, scale.reshape(-1, *tail), shift, axis)
+    scale, tail = gamma / np.sqrt(variance + epsilon), (1,) * (len(layout) - 1 - layout.index("C"))
+    scale, shift = scale.reshape(-1, *tail), (beta - mean * scale).reshape(-1, *tail)
+    return Step(node, inputs[0], tuple(inputs[1:]), arrays[0].shape + tail, scale, shift, -1 - len(tail))
 
 
 def compact(array: Array) -> Array:
@@ -95,50 +96,22 @@ def compact(array: Array) -> Array:
 
 def _widened(array: Array) -> Array | None:
     values = compact(array)
-    if not 0 < values.size <= _MAX_ELEMENTS:
-        return None
-    values = values.astype(np.float64)
-    return values if _is_finite(values) else None
+    return narrowed(values, DType.float64) if 0 < values.size <= _MAX_ELEMENTS else None
 
 
-def combine(steps: list[Step]) -> tuple[Array | None, Array | None]:
-    """The one scale and the one shift that the steps come to."""
-    scale, shift = None, None
-    for step in steps:
-        if step.scale is not None:
-            scale = step.scale if scale is None else np.asarray(scale * step.scale)
-            shift = None if shift is None else np.asarray(shift * step.scale)
-        if step.shift is not None:
-            shift = step.shift if shift is None else np.asarray(shift + step.shift)
-    return scale, shift
+def narrowed(values: Array, dtype: DType) -> Array | None:
+    """The values in a type, if they stay finite. A half type has no digits to spare, so there they must stay exact."""
+    result = values.astype(dtype.numpy)
+    is_kept = result.astype(values.dtype) == values if result.itemsize == 2 else np.isfinite(result)
+    return result if np.count_nonzero(is_kept) == result.size else None  # for a vector, much faster than `all`
 
 
-def narrowed(values: Array, dtype: np.dtype[np.generic]) -> Array | None:
-    """The values in a tensor's own type, if they stay finite."""
-    result = values.astype(dtype)
-    return result if _is_finite(result) else None
-
-
-def _is_finite(array: Array) -> bool:
-    return bool(np.count_nonzero(np.isfinite(array)) == array.size)  # several times as fast as `all` for a vector
-
-
-def stored_bytes(value: Value) -> int:
-    tensor = value.tensor
-    return 0 if tensor is None else tensor.stored_bytes
+def freed_bytes(steps: list[Step]) -> int:
+    """The size of the constants that only these steps use."""
+    tensors = (value.tensor for step in steps for value in step.constants if value.node.use_count == 1)
+    return sum(tensor.stored_bytes for tensor in tensors if tensor is not None)
 
 
 def sole_user(node: Node) -> Node | None:
     """The one node that reads this one, provided that nobody else can see its value."""
     return node.users[0] if node.use_count == 1 and not node.is_preserved else None
-
-
-def with_constant_operand(graph: Graph, *ops: str) -> tuple[Array, Array]:
-    """The rows of these ops that have one Const among their first two inputs, and the rows that give the other."""
-    rows = graph.rows(*ops)
-    nodes, edges = graph.tables.nodes, graph.tables.edges
-    rows = rows[nodes[rows, INPUTS] >= 2]
-    first, second = (edges[nodes[rows, FIRST_INPUT] + index, SOURCE] for index in (0, 1))
-    is_first, is_second = nodes[first, TENSOR] != NONE, nodes[second, TENSOR] != NONE
-    keep = is_first != is_second
-    return rows[keep], np.where(is_first, second, first)[keep]

@@ -14,22 +14,20 @@ After:
 
 from typing import Any
 
-from optihost import Builder, Item, Node, Preference, Value
+from optihost import Builder, Item, Node, Preference, Trait, Value
 from optihost.patterns import const, op, rule, rules, var
 
 from ..schedule import scheduled
 from ._padding import Pairs, has_finite_weights, own_padding, read_pairs, spans
 
 _FEW_CHANNELS = 8
-_ZERO_PAD = op.Pad(var.x, var.amounts) | op.PadV2(
-    var.x, var.amounts, const._.where(lambda fill: fill.shape == () and fill == 0)
-)
+_ZERO_PAD = op.Pad(var.x, var.amounts) | op.PadV2(var.x, var.amounts, const._.where(lambda c: c.shape == () and c == 0))
 
 
 optihost_describe = scheduled(__name__)
 
 
-@rule(op("Conv2D", "Conv3D", "DepthwiseConv2dNative")(_ZERO_PAD, var.weights))
+@rule(op(Trait.CONVOLUTION)(_ZERO_PAD, var.weights))
 def pad_into_convolution(
     build: Builder, root: Node, item: Item, x: Value, amounts: Value, weights: Value
 ) -> Node | None:
@@ -46,7 +44,9 @@ def pad_into_convolution(
     if len(sizes) != len(covered) or not has_finite_weights(root):
         return None
     axes = list(zip(sizes, covered, strides, total, strict=True))
-    if all(_is_same(*axis) for axis in axes):
+    # Where the windows leave pixels over, SAME comes to a negative padding, which Conv3D's kernel does not clamp at zero.
+    is_sound = root.op != "Conv3D" or all(_covers(size, span, stride) for size, span, stride, _ in axes)
+    if is_sound and all(_is_same(*axis) for axis in axes):
         cleared: dict[str, Any] = {"explicit_paddings": []} if root.attrs.get("explicit_paddings") else {}
         return build.copy(root, [x, weights], padding="SAME", **cleared)
     if root.op == "Conv3D":
@@ -66,6 +66,11 @@ def pad_into_convolution(
 
 def _is_positive(size: object) -> bool:
     return isinstance(size, int) and size > 0
+
+
+def _covers(size: object, span: int, stride: int) -> bool:
+    """Whether the last window that SAME places reaches the end of an axis."""
+    return span >= stride or (isinstance(size, int) and (size - 1) % stride < span)
 
 
 def _is_same(size: object, span: int, stride: int, pair: tuple[int, int]) -> bool:

@@ -2,7 +2,8 @@
 
 It takes any run of Mul, RealDiv, Add, Sub and BiasAdd by a scalar or by one value for each channel after the op, and a
 scale before it, which passes through a Relu if it is positive. Nothing is folded if the weights would leave their
-type's range, or if copying shared or uniform weights would grow the file.
+type's range, or if copying shared or uniform weights would grow the file. A half type has neither digits nor range to
+spare, so there only a shift alone is folded, or a scale of at most one that leaves the weights exact.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, 2>)

@@ -1,5 +1,8 @@
 """Fold an inference batch norm into the linear op before it, or else into one multiply and one add.
 
+With `scale = gamma / sqrt(variance + epsilon)`, a batch norm is `x * scale + (beta - mean * scale)`, and a linear op takes
+the scale into its weights and the rest into its bias.
+
 It takes the FusedBatchNorm ops, BatchNormWithGlobalNormalization, and the decomposed forms `x * scale + shift` and
 `(x - mean) * scale + beta` once `fold_constants` has computed their vectors. A batch norm stays if it is in training
 mode or its statistics are read.
@@ -24,20 +27,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost import DType, Graph, Node
+from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value, shapes
+from optihost.patterns import const, op, rule, rules, var
 
 from ..schedule import scheduled
 from ._folding import fold_chains
-from ._steps import (
-    BATCH_NORMS,
-    SCALES,
-    Step,
-    combine,
-    narrowed,
-    read_step,
-    sole_user,
-    stored_bytes,
-    with_constant_operand,
+from ._steps import SCALES, Step, narrowed, read_step
+
+_scaled = op(*SCALES)
+BATCH_NORM = op(Trait.BATCH_NORM)(var.x, ...) | op("Add", "AddV2", "BiasAdd", "Sub")(
+    _scaled(_scaled(var.x - const.mean, const.inverse), const.gamma).optional(), const.beta
 )
 
 _MAX_DEVIATIONS = 64
@@ -57,69 +56,65 @@ class Options:
 optihost_describe = scheduled(__name__, options=Options)
 
 
-def optihost_optimize(graph: Graph, options: Options) -> None:
-    fold_chains(graph, "into_linear", options.max_growth, _has_batch_norm)
-    subtractions, _ = with_constant_operand(graph, "Sub")
-    if len(subtractions):
-        subtractions = subtractions[np.isin(subtractions, with_constant_operand(graph, *SCALES)[1])]
-    with np.errstate(all="ignore"):
-        for node in (*graph.nodes(*BATCH_NORMS), *map(graph.node, subtractions)):
-            # In a half type the two ops would round more than the batch norm did.
-            if node.is_alive and node.output.dtype in (DType.float32, DType.float64):
-                _multiply_and_add(_fused(node) if node.op in BATCH_NORMS else _decomposed(node), options.max_growth)
-
-
 def _has_batch_norm(steps: list[Step]) -> bool:
     """Whether a scale for each channel is followed by a shift."""
     scales = [index for index, step in enumerate(steps) if step.scale is not None and step.shape]
     return bool(scales) and any(step.shift is not None for step in steps[scales[0] :])
 
 
-def _fused(node: Node) -> list[Step]:
-    shape = None if node.attrs.get("is_training") else node.inputs[0].shape
-    step = read_step(node, len(shape)) if shape else None
-    if not (shape and step and step.axis and shape[step.axis] == step.shape[0]):
-        return []
-    return [step] if np.abs(np.asarray(step.shift)).max() <= _MAX_SHIFT else []
+@rule(BATCH_NORM)
+def multiply_and_add(build: Builder, root: Node, options: Options, x: Value) -> Value | None:
+    """Without a linear op before it, a batch norm is still only `x * scale + shift`."""
+    # In a half type the two ops would round more than the batch norm did.
+    steps = _steps_between(x, root) if x.dtype in (DType.float32, DType.float64) else []
+    scale, shift, centre = None, None, None
+    for step in steps:
+        centre, (scale, shift) = shift, step.after(scale, shift)
+    if scale is None or shift is None or not _keeps_digits(steps, centre):
+        return None
+    factor, addend = narrowed(scale, x.dtype), narrowed(shift, x.dtype)
+    if factor is None or addend is None or ((np.abs(factor) < np.finfo(np.float32).tiny) & (scale != 0)).any():
+        return None
+    constants = [value for step in steps for value in step.constants]
+    freed = [v.tensor.stored_bytes for v in set(constants) if v.tensor and v.node.use_count == constants.count(v)]
+    if len(steps) + len(freed) < 4 or factor.nbytes + addend.nbytes - sum(freed) > options.max_growth:
+        return None
+    shape = steps[0].shape
+    factor, addend = (np.broadcast_to(part.reshape(-1, *_trimmed(shape)[1:]), shape) for part in (factor, addend))
+    return build.AddV2(build.Mul(x, factor), addend)
 
 
-def _decomposed(node: Node) -> list[Step]:
-    """The steps of `(x - mean) * inverse * gamma + beta`, with one or two scales and all along one axis of a batch."""
-    first = read_step(node, None)
-    if first is None or first.scale is not None or sum(size > 1 for size in first.shape) != 1:
+def _steps_between(x: Value, root: Node) -> list[Step]:
+    """The steps from x to the root, if all of their constants are vectors along one axis of a batch."""
+    steps, value, shape = list[Step](), root.output, x.shape or ()
+    while value != x and (step := read_step(value.node, len(shape))):
+        steps, value = [step, *steps], step.source
+    axes = {_trimmed(step.shape) for step in steps}
+    if value != x or len(axes) != 1 or any(len(step.shape) > len(shape) for step in steps):
         return []
-    steps, rank = [first], first.source.fact.rank
-    while len(steps) < 4 and (len(steps) == 1 or steps[-1].shift is None) and (user := sole_user(steps[-1].node)):
-        step = read_step(user, rank)
-        if step is None or _trimmed(step.shape) != _trimmed(first.shape):
-            return []
-        steps.append(step)
-    beta = steps[-1].shift
-    if len(steps) < 3 or beta is None or steps[-1].scale is not None or (rank or 0) <= len(_trimmed(first.shape)):
-        return []
-    centre = np.abs(np.asarray(combine(steps[:-1])[1]))
-    is_safe = centre.max() <= _MAX_DEVIATIONS and not ((beta != 0) & (np.abs(beta) < _SMALLEST_BETA * centre)).any()
-    return steps if is_safe and all(len(step.shape) <= (rank or 0) for step in steps) else []
+    if len(steps) == 1:
+        return steps if shapes.same(shape[steps[0].axis :][:1], steps[0].shape[:1]) else []
+    [vector] = axes
+    return steps if len(vector) < len(shape) and sum(size > 1 for size in vector) == 1 else []
 
 
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[next((axis for axis, size in enumerate(shape) if size != 1), len(shape)) :]
 
 
-def _multiply_and_add(steps: list[Step], max_growth: int) -> None:
-    scale, shift = combine(steps)
-    if scale is None or shift is None:
-        return
-    root, dtype = steps[-1].node, steps[0].source.dtype.numpy
-    constants = [value for step in steps for value in step.constants]
-    freed = {value for value in constants if value.node.use_count == constants.count(value)}
-    factor, addend = narrowed(scale, dtype), narrowed(shift, dtype)
-    if factor is None or addend is None or ((np.abs(factor) < np.finfo(np.float32).tiny) & (scale != 0)).any():
-        return
-    growth = factor.nbytes + addend.nbytes - sum(map(stored_bytes, freed))
-    if len(steps) + len(freed) < 4 or growth > max_growth:
-        return
-    build, shape = root.graph.builder(root), steps[0].shape
-    factor, addend = (np.broadcast_to(part.reshape(-1, *_trimmed(shape)[1:]), shape) for part in (factor, addend))
-    root.graph.replace(root, build.AddV2(build.Mul(steps[0].source, factor), addend), rule="multiply_and_add")
-    build.discard()
+def _keeps_digits(steps: list[Step], centre: Array | None) -> bool:
+    """Whether the scaled mean, which is `centre`, and the last shift may be added to each other first."""
+    last = np.abs(np.asarray(steps[-1].shift))
+    if centre is None:
+        return bool(last.max() <= _MAX_SHIFT)
+    is_guard = (last != 0) & (last < _SMALLEST_BETA * np.abs(centre))
+    return bool(np.abs(centre).max() <= _MAX_DEVIATIONS) and not is_guard.any()
+
+
+_apply_rules = rules(multiply_and_add)
+
+
+def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
+    fold_chains(graph, "into_linear", options.max_growth, _has_batch_norm)
+    with np.errstate(all="ignore"):
+        _apply_rules(graph, item, options)

@@ -3,7 +3,7 @@ import pytest
 from support import assert_same, check, tf_run
 
 import optihost
-from optihost import Graph
+from optihost import DType, Graph
 
 PASSES = ["fold_batch_norms", "fold_affine", "prune"]
 ONES = 'strides=[1, 1, 1, 1], padding="SAME"'
@@ -94,13 +94,56 @@ def test_five_dimensions():
     assert fold(text, random(*x), w=random(*w), **statistics(6)) == ["Conv3D", "BiasAdd"]
 
 
-def test_half_values_with_float_statistics():
-    text = f"p = Conv2D(x, w, {ONES}); y = FusedBatchNormV3(p, {NORM})"
-    x, w = random(2, 4, 4, 3, dtype=np.float16), random(2, 2, 3, 6, dtype=np.float16)
-    w[0, 0, 0] = 7e-5
-    assert fold(text, x, tolerance=1e-2, w=w, **statistics(6)) == ["Conv2D", "BiasAdd"]
+@pytest.mark.parametrize("dtype", [DType.float16, DType.bfloat16])
+def test_a_half_type_loses_no_digit_and_no_range(dtype):
+    x, w = random(2, 4, 4, 3, dtype=dtype.numpy), random(2, 2, 3, 6, dtype=dtype.numpy, low=0.1)
+    quarter, third, two = np.array([0.25, 0.33, 2], dtype.numpy)
+    conv = f"p = Conv2D(x, w, {ONES}); "
+    assert fold(conv + "y = Mul(p, s)", x, tolerance=0, w=w, s=quarter) == ["Conv2D"]
+    assert_stays(conv + "y = Mul(p, s)", x, w=w, s=third)
+    assert_stays(conv + "y = Mul(p, s)", x, w=w, s=two)
+    assert_stays(conv + "b = BiasAdd(p, c); y = Mul(b, s)", x, w=w, c=w[0, 0, 0], s=quarter)
+    assert_stays(conv + f"y = FusedBatchNormV3(p, {NORM})", x, w=w, **statistics(6))
     assert_stays(f"y = FusedBatchNormV3(x, {NORM})", x, **statistics(3))
-    assert_stays(f"p = Conv2D(x, w, {ONES}); y = Mul(p, s)", x, w=w, s=np.float16(1e-6))
+    assert_stays(f"m = Mul(x, s); a = AddV2(m, s); r = Relu(a); y = Conv2D(r, w, {ONES})", x, w=w, s=quarter)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float16, 100), (np.float32, 1e19)])
+def test_a_scale_does_not_overflow_a_product_that_its_bias_brings_back(dtype, size):
+    x, text = np.full((1, 1), size, dtype), "p = MatMul(x, w); b = BiasAdd(p, c); y = Mul(b, s)"
+    graph = parse(text, x, w=x, c=-0.4 * x[0] * x[0], s=dtype(8 if dtype is np.float16 else 4))
+    assert np.isfinite(tf_run(check(graph, {"x": x}, passes=PASSES), {"x": x}, ["y"])).all()
+
+
+@pytest.mark.parametrize("ops_in_turn", [("Mul", "AddV2"), ("Sub", "RealDiv")])
+def test_a_long_run_is_folded_at_once(ops_in_turn):
+    before = [f"a{index + 1} = Mul(a{index}, 1.001)" for index in range(100)]
+    after = [f"b{index + 1} = {ops_in_turn[index % 2]}(b{index}, 1.001)" for index in range(400)]
+    text = "; ".join(["a0 = Neg(x)", *before, "b0 = MatMul(a100, w)", *after, "y = Neg(b400)"])
+    graph = parse(text, random(2, 3), w=random(3, 2))
+    result = check(graph, {"x": random(2, 3)}, passes=PASSES, max_rounds=3, tolerance=1e-4)
+    assert ops(result) == ["Neg", "MatMul", "BiasAdd", "Neg"]
+
+
+def test_a_long_run_is_folded_as_far_as_the_weights_have_range():
+    steps = [f"b{index + 1} = Mul(b{index}, 2.0)" for index in range(200)]
+    graph = parse("; ".join(["b0 = MatMul(x, w)", *steps]), random(2, 1), w=np.float32([[1]]))
+    result = optihost.optimize(graph, outputs=["b200"], passes=PASSES, max_rounds=1).graph
+    assert result.op_counts()["Mul"] == 200 - 127
+
+
+def test_the_gradient_stays():
+    import tensorflow as tf
+
+    text = f"m = Mul(x, s); a = AddV2(m, s); r = Relu(a); p = Conv2D(r, w, {ONES}); y = FusedBatchNormV3(p, {NORM})"
+    x, gradients = random(2, 4, 4, 3), []
+    graph = parse(text, x, s=random(3, low=0.1), w=random(2, 2, 3, 6), **statistics(6))
+    for each in (graph, optihost.optimize(graph, outputs=["y:0"], passes=PASSES).graph):
+        with tf.Graph().as_default() as imported:
+            ends = tf.import_graph_def(tf.compat.v1.GraphDef.FromString(each.to_bytes()), {}, ["y:0", "x:0"], "")
+            [gradient] = tf.gradients(*ends)
+        gradients.append(tf_run(imported.as_graph_def(), {"x": x}, [gradient.name]))
+    assert_same(*gradients, 1e-5)
 
 
 @pytest.mark.parametrize("scaled", [True, False])

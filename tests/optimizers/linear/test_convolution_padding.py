@@ -72,6 +72,20 @@ def test_pads_that_stay():
     assert absorb(padded("DepthwiseConv2dNative", w=np.full((3, 3, 2, 1), np.inf, np.float32))) == "Pad"
 
 
+@pytest.mark.parametrize(
+    ("depth", "stride", "is_absorbed"), [(6, 1, True), (7, 3, True), (6, 3, False), ("?", 3, False)]
+)
+def test_three_dimensions_with_a_stride_beyond_the_window(depth, stride, is_absorbed):
+    text = f"""
+        x = Placeholder(dtype=float32, shape=<1, {depth}, 2, 2, 1>)
+        p = Pad(x, int32[5, 2]{{0, 0, 0, 0, 1, 1, 1, 1, 0, 0}})
+        y = Conv3D(p, w, strides=[1, {stride}, 1, 1, 1], padding="VALID")
+    """
+    x = random(1, 6 if depth == "?" else depth, 2, 2, 1)
+    result = check(Graph.parse(text, w=random(1, 3, 3, 1, 1)), {"x": x}, passes=["absorb_padding"], tolerance=1e-6)
+    assert ("Pad" not in ops(result)) == is_absorbed
+
+
 def test_the_depthwise_kernel_does_not_dilate():
     """That is why neither pass asks it to."""
     import tensorflow as tf
