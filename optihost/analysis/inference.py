@@ -21,6 +21,11 @@ from optihost.ops.facts import Dim, Fact, Shape, Size, Symbol, common
 from optihost.store.settle import scope_rows, settle
 from optihost.store.store import Store
 
+_HELD_TO_SHAPE = (
+    *("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "IteratorGetNext", "IteratorGetNextSync"),
+    *("Variable", "VariableV2"),
+)
+
 MAX_CALL_DEPTH = 24
 MAX_LOOP_ROUNDS = 8
 _COMPARED_CONSTANTS = 5
@@ -226,9 +231,8 @@ class Inference:
             facts = []
             if form.op in self._doubted:
                 pass
-            elif form.op.startswith(("Placeholder", "IteratorGetNext")) or form.op in ("Variable", "VariableV2"):
-                types = rules.output_types(form)
-                facts = [rules.conform(dtype, store.declared_shape(node, port)) for port, dtype in enumerate(types)]
+            elif form.op in _HELD_TO_SHAPE:
+                facts = self._declared(node)
             elif not flags & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL:
                 facts = rules.infer(store, form, self._inputs(node))
             facts = self._restrict(node, facts)
@@ -239,14 +243,24 @@ class Inference:
         known.view.questions[question, memo.ANSWER] = answer
         known.view.state[node, memo.QUESTION] = question
 
+    def _declared(self, node: int) -> list[Fact]:
+        """What a source's attributes promise, as far as anything enforces it."""
+        store = self._store
+        form = store.form_of(node)
+        types = rules.output_types(form)
+        facts = [rules.conform(dtype, store.declared_shape(node, port)) for port, dtype in enumerate(types)]
+        if form.op == "PlaceholderWithDefault":
+            # A feed is held to the declared shape, but the default is not.
+            facts = [common(fact, Fact(shape=default.shape)) for fact in facts for default in self._inputs(node)[:1]]
+        return facts
+
     def _restrict(self, node: int, facts: list[Fact]) -> list[Fact]:
         """Take back what cannot be relied on because the node is opaque or fed."""
         store = self._store
         if not store.view.nodes[node, c.FLAGS] & c.OPAQUE:
             return facts
         if store.view.nodes[node, c.FED]:
-            types = rules.output_types(store.form_of(node))
-            return [rules.conform(dtype, store.declared_shape(node, port)) for port, dtype in enumerate(types)]
+            return self._declared(node)
         return [Fact(fact.dtype, fact.shape) for fact in facts]
 
     def _assign(self, node: int, facts: Sequence[Fact]) -> bool:

@@ -18,6 +18,7 @@ class RewriteCounter:
         self.depth = 0  # inside `Graph.rewrite`, edits are parts of one rewrite
         self.figure: Callable[[str, Any], None] | None = None  # adds to the running optimizer's report
         self.profile: TargetProfile | None = None  # what the running optimizer's new nodes are held to
+        self.keeps_gradients = False  # whether its replacements must leave the same tensors with a gradient
         self.disallowed: set[int] = set()  # the rows of the nodes that it has built against that profile
         self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked
         self.untrusted: set[str] = set()  # the rules that claimed the same values and changed a shape

@@ -4,7 +4,7 @@ A replacement keeps a preserved node's name, the other users of every value, the
 frames, devices and colocation. Where it cannot, it refuses. The rules that need no new node are in kernels/editing.py.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -307,3 +307,24 @@ class Editor:
         self.collect()
         done: Array = verdicts == editing.DONE
         return done
+
+    def dissolve_unless_check(self, node: int, can_raise: Callable[[int], bool]) -> list[int] | None:
+        """Dissolve a node that the kernel took for a check, if it is none. Returns its inputs if it has gone."""
+        store = self.store
+        if (
+            not links.is_pure(store.view, node)
+            or store.view.nodes[node, c.USES]
+            or store.view.nodes[node, c.FLAGS] & c.DEAD
+        ):
+            return None
+        going = [node]
+        for row in going:
+            going += [source for source, _ in store.sources(row) if editing.goes_with_user(store.view, source)]
+        if any(links.traits_of(store.view, row) & c.FALLIBLE and can_raise(row) for row in going):
+            return None
+        sources = [source for source, _ in store.sources(node)]
+        room = len(store.view.edges)
+        while (verdict := editing.dissolve(store.view, node, room, self._waits.data, True)) == editing.NEEDS_EDGES:
+            store.reserve(edges=len(store.view.edges))
+        self.collect()
+        return sources if verdict == editing.DONE else None

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optihost.analysis import rules
+from optihost.analysis import gradients, rules
 from optihost.analysis.branches import Branches
 from optihost.analysis.closure import closure
 from optihost.analysis.effects import Effects
@@ -288,6 +288,8 @@ class Graph:
         pairs = [(port, (value.node.row, value.port)) for port, value in zip(ports, values, strict=False) if value]
         if self._needs_disallowed([row for _, (row, _) in pairs]):
             return False
+        if same_values and self._changes_gradients(node, pairs):
+            return False
         clash = self._shape_clash(node, pairs) if same_values and self._counter.warn else None
         if not self._counter.allowance() or not self._editor.replace(
             node.row, pairs, [effect.row for effect in effects]
@@ -313,6 +315,12 @@ class Graph:
             if len(old) != len(new) or any(type(a) is type(b) is int and a != b for a, b in zip(old, new, strict=True)):
                 return f"changes the shape of {node.name!r} from {old} to {new}"
         return None
+
+    def _changes_gradients(self, node: Node, values: Sequence[tuple[int, tuple[int, int]]]) -> bool:
+        """Whether, in a model that can still be trained, a gradient would become None or stop being None."""
+        if not self._counter.keeps_gradients or not node.is_pure:
+            return False
+        return not all(gradients.same_sources(self._store, (node.row, port), value) for port, value in values)
 
     def _needs_disallowed(self, rows: list[int]) -> bool:
         """Whether these nodes are, or are built from, new nodes that the target's profile does not allow."""
@@ -409,7 +417,16 @@ class Graph:
     def dissolve(self, rows: Array, *, rule: str = "dissolve") -> Array:
         """Remove pure nodes whose values nobody uses, handing their waits on. Returns which rows were removed."""
         rows = self._rows(rows)
-        return self._in_batches(rule, rows, lambda part: self._editor.dissolve_all(rows[part]))
+        done = self._in_batches(rule, rows, lambda part: self._editor.dissolve_all(rows[part]))
+        # The kernel goes by ops alone. What is known of a node's inputs may show that it is no check after all.
+        pending = rows[~done].tolist()
+        while pending and self._counter.allowance():
+            row = pending.pop()
+            if (inputs := self._editor.dissolve_unless_check(row, lambda row: Node(self, row).can_raise)) is not None:
+                self._count(rule, [row])
+                pending += inputs
+        gone: Array = self._store.nodes[rows, c.FLAGS] & c.DEAD != 0
+        return gone
 
     def delete(self, nodes: Array | Collection[Node], *, rule: str = "delete") -> None:
         """Delete nodes of any kind that only each other use. What they did no longer happens."""

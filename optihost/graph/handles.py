@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from optihost.analysis import effects
+from optihost.analysis import checks, effects
 from optihost.errors import EditError, InputError
 from optihost.formats import protos
 from optihost.formats.dtypes import HANDLES, DType
@@ -252,6 +252,11 @@ class Node:
     def has_memory(self) -> bool:
         """Whether its kernel may remember something from run to run, which all calls of its function then share."""
         return effects.has_memory(self.graph._store, self.row)
+
+    @property
+    def can_raise(self) -> bool:
+        """Whether it raises for some inputs, as far as inference can tell. If it is waited for, it is then a check."""
+        return checks.can_raise(self.graph._store, self.graph._inference.fact, self.row)
 
     @property
     def communicates(self) -> bool:

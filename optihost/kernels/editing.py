@@ -139,8 +139,34 @@ def _hand_on(t: Tables, user: int, waits: Ints, count: int) -> None:
 
 
 @helper
-def dissolve(t: Tables, node: int, most_users: int, waits: Ints) -> int:
-    """Remove a pure node whose values nobody uses. Whoever waited for it waits for what it waited for."""
+def goes_with_user(t: Tables, node: int) -> bool:
+    """Whether a node would go, with no control edge left in its place, if its one user did."""
+    return bool(t.nodes[node, USES] == 1 and not t.nodes[node, FLAGS] & (GUARDED | KEPT))
+
+
+@helper
+def _may_be_check(t: Tables, node: int) -> bool:
+    """Whether the op of a node, or of one that would go with it, can raise. A search that gets too long says yes."""
+    t.queue[0], position, length = node, 0, 1
+    while position < length:
+        current = t.queue[position]
+        position += 1
+        first, inputs = t.nodes[current, FIRST_INPUT], t.nodes[current, INPUTS]
+        if traits_of(t, current) & FALLIBLE or length + inputs > len(t.queue):
+            return True
+        for edge in range(first, first + inputs):
+            if goes_with_user(t, t.edges[edge, SOURCE]):
+                t.queue[length] = t.edges[edge, SOURCE]
+                length += 1
+    return False
+
+
+@helper
+def dissolve(t: Tables, node: int, most_users: int, waits: Ints, cannot_raise: bool) -> int:
+    """Remove a pure node whose values nobody uses. Whoever waited for it waits for what it waited for.
+
+    A node that is waited for and may raise is a check, and stays unless the caller knows that it `cannot_raise`.
+    """
     nodes, edges = t.nodes, t.edges
     if nodes[node, USES] or nodes[node, FLAGS] & (DEAD | KEPT | RESULT):
         return REFUSED
@@ -151,8 +177,10 @@ def dissolve(t: Tables, node: int, most_users: int, waits: Ints) -> int:
     if is_placed(t, node) and count_uses(t, node, COLOCATION, 1):
         return REFUSED
     if users:
+        if not cannot_raise and _may_be_check(t, node):
+            return REFUSED
         count = list_waits(t, node, NONE, CONTROL, waits)
-        if traits_of(t, node) & FALLIBLE or users * count > users + count or not _can_hand_on(t, waits, count):
+        if users * count > users + count or not _can_hand_on(t, waits, count):
             return REFUSED
         if t.counts[EDGE_COUNT] + users * count > len(edges):
             return NEEDS_EDGES
@@ -175,7 +203,7 @@ def collect(t: Tables, waits: Ints) -> int:
         node = t.counts[WORK]
         t.counts[WORK] = t.nodes[node, NEXT_WORK]
         t.nodes[node, FLAGS] &= ~QUEUED
-        if dissolve(t, node, MAX_WAITS, waits) == NEEDS_EDGES:
+        if dissolve(t, node, MAX_WAITS, waits, False) == NEEDS_EDGES:
             release(t, node)
             return NEEDS_EDGES
     return DONE
@@ -271,7 +299,7 @@ def bypass_all(t: Tables, rows: Ints, heirs: Ints, ports: Ints, first: int, wait
 def dissolve_all(t: Tables, rows: Ints, first: int, waits: Ints, verdicts: Ints) -> int:
     """Dissolve each of `rows` from `first` on, noting each verdict. Returns where it stopped for want of edges."""
     for index in range(first, len(rows)):
-        verdicts[index] = dissolve(t, rows[index], len(t.edges), waits)
+        verdicts[index] = dissolve(t, rows[index], len(t.edges), waits, False)
         if verdicts[index] == NEEDS_EDGES:
             return index
     return len(rows)

@@ -92,7 +92,7 @@ def derive(t: Tables, node: int) -> None:
             depth = max(depth, nodes[edges[edge, SOURCE], DEPTH])
         edge = edges[edge, NEXT]
     is_held = flags & PINNED or flags & (KEPT | FETCHED) == KEPT
-    if flags & (MALFORMED | SEALED) or is_held or nodes[node, FED] or traits & SPECIAL:
+    if flags & (MALFORMED | SEALED) or is_held or nodes[node, FED] or traits & (SPECIAL | OWN_GRADIENT):
         flags |= OPAQUE
     if traits & ENTER:
         depth += 1

@@ -120,11 +120,12 @@ COMMUTATIVE = 4096
 IN_PLACE = 8192  # it overwrites its first input
 MERGEABLE = 16384  # two of it with the same inputs may become one
 SPECIAL = 32768  # it has an attribute whose meaning optihost cannot vouch for
-FALLIBLE = 65536  # pure, but raises for some values, so a control edge from it is a check
+FALLIBLE = 65536  # pure, but raises for some inputs, so a control edge from it is a check
 COMMUNICATES = 131072  # it exchanges data with a node on another device
 WRITES = 262144  # it overwrites a v1 variable or a tensor
 SHARES = 524288  # its output may be its input's memory
 IGNORES_ELEMENTS = 1048576  # it never looks into its input's memory
+OWN_GRADIENT = 2097152  # an attribute gives it another op's gradient
 
 # runs
 LABEL = 0  # a string: the argument's name in the signature

@@ -14,6 +14,8 @@ from optihost.ops.traits import CAREFUL, NO_TRAITS, Trait, satisfies
 NEWEST = 2474
 """The GraphDef version of the release that the tables follow. What no older release is known to have dates from it."""
 
+_INERT = {"raises": False, "shares": False}  # true of an op without inputs or state
+
 
 @dataclass(frozen=True)
 class OpInfo:
@@ -57,10 +59,16 @@ def _types(names: str) -> frozenset[DType]:
 
 @functools.lru_cache(maxsize=4096)
 def traits_of_op(name: str) -> Trait:
-    probed = _table("probed").get(name, {})
+    probed = _INERT if name in ("Const", "NoOp") else _table("probed").get(name, {})
     raises = Trait.CAN_RAISE if probed.get("raises", True) else NO_TRAITS
     shares = Trait.SHARES_MEMORY if probed.get("shares", True) else NO_TRAITS
     return registry.declared_traits().get(name, NO_TRAITS) | raises | shares
+
+
+def causes_of_errors(name: str) -> Mapping[str, str] | None:
+    """For each argument whose values can make an op raise, the kinds of type for which they can. None if unknown."""
+    causes: Mapping[str, str] | None = _table("probed").get(name, {}).get("raises")
+    return causes
 
 
 @functools.lru_cache(maxsize=4096)

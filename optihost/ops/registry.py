@@ -13,6 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _traits: dict[str, Trait] = {}
 _shape_rules: dict[str, Callable[..., Any]] = {}
+_proofs: dict[str, Callable[..., Any]] = {}
 _evaluators: dict[str, Callable[..., Any]] = {}
 
 
@@ -56,6 +57,11 @@ def evaluator(*ops: str) -> Callable[[F], F]:
     return _register(_evaluators, ops)
 
 
+def cannot_raise(*ops: str) -> Callable[[F], F]:
+    """Register `proof(attrs, *input_facts)`. It returns True only if the op accepts all inputs of which these hold."""
+    return _register(_proofs, ops)
+
+
 @functools.cache
 def _load() -> None:
     families = importlib.import_module("optihost.ops.families")
@@ -76,3 +82,8 @@ def find_shape_rule(op: str) -> Callable[..., Any] | None:
 def find_evaluator(op: str) -> Callable[..., Any] | None:
     _load()
     return _evaluators.get(op)
+
+
+def find_proof(op: str) -> Callable[..., Any] | None:
+    _load()
+    return _proofs.get(op)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from optihost.formats.attrs import FunctionRef, functions_in
-from optihost.formats.dtypes import INTEGERS, DType
+from optihost.formats.dtypes import DType
 from optihost.kernels import tables as t
 from optihost.ops.info import traits_of_op
 from optihost.ops.signatures import Signature, table
@@ -38,15 +38,7 @@ _HARMLESS = re.compile(
     r"(ReadVariableOp|_ReadVariablesOp|VarHandleOp|VariableShape|VarIsInitializedOp|ResourceGather|ResourceGatherNd"
     r"|HashTableV2|LookupTable(Find|Size|Export)V2|Random(Uniform|UniformInt|StandardNormal|Shuffle)|TruncatedNormal)$"
 )
-_FALLIBLE = re.compile(r"Gather|.*Scatter|Decode|Parse|StringToNumber|Cholesky|Matrix(Inverse|Solve)|SparseToDense")
-_DIVISIONS = {"Div", "FloorDiv", "TruncateDiv", "RealDiv", "Mod", "FloorMod", "TruncateMod", "Pow"}
 _ASSIGNS = re.compile(r"Assign|(Sparse)?Apply|Scatter|CountUpTo|StridedSliceAssign")
-_MAY_SHARE = re.compile(
-    r"(Identity|IdentityN|StopGradient|PreventGradient|PlaceholderWithDefault|CheckNumerics|EnsureShape|Print|Reshape"
-    r"|Squeeze|ExpandDims|Bitcast|Slice|StridedSlice|Split|SplitV|Unpack|Switch|Merge|Enter|Exit|NextIteration)$"
-)
-_IGNORES_ELEMENTS = {"Identity", "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
-
 _ORDER_MATTERS = {DType.string, DType.complex64, DType.complex128}
 _MAY_NAME_FUNCTIONS = (FunctionRef, tuple)
 
@@ -72,10 +64,13 @@ def traits_of(signature: Signature | None, attrs: Mapping[str, Any], is_function
             traits |= t.SPECIAL if _SPECIAL_ATTRS.match(name) else 0
         elif not (signature is None or is_function or name in signature.attr_types):
             traits |= t.SPECIAL
+    # Passes look after the two ops that exist to carry a gradient's name: a call and IdentityN.
+    if "_gradient_op_type" in attrs and not traits & t.CALLS and not (signature and signature.name == "IdentityN"):
+        traits |= t.OWN_GRADIENT
     if signature is None:
-        return traits | t.UNKNOWN
+        return traits | t.UNKNOWN | t.SHARES
     if is_function:
-        return traits | _reference(signature)
+        return traits | t.SHARES | _reference(signature)
     traits |= _op_traits(signature)
     op = signature.name
     if op == "Enter" and attrs.get("is_constant") is True:
@@ -85,7 +80,6 @@ def traits_of(signature: Signature | None, attrs: Mapping[str, Any], is_function
     if traits & t.PURE:
         dtype = attrs.get("T") if isinstance(attrs.get("T"), DType) else None
         traits |= t.COMMUTATIVE if Trait.COMMUTATIVE in signature.traits and dtype not in _ORDER_MATTERS else 0
-        traits |= t.FALLIBLE if op in _DIVISIONS and dtype in INTEGERS else 0
     return traits
 
 
@@ -97,7 +91,8 @@ def _reference(signature: Signature) -> int:
 def _op_traits(signature: Signature) -> int:
     """The bits that do not depend on attributes."""
     op, traits = signature.name, _reference(signature)
-    traits |= (t.SHARES if _MAY_SHARE.match(op) else 0) | (t.IGNORES_ELEMENTS if op in _IGNORES_ELEMENTS else 0)
+    traits |= t.SHARES if Trait.SHARES_MEMORY in signature.traits else 0
+    traits |= t.IGNORES_ELEMENTS if op == "Identity" or Trait.MEASURES in signature.traits else 0
     if op.removeprefix("Ref") in _ROUTERS:
         return traits | t.ROUTES | _ROUTERS[op.removeprefix("Ref")] | (t.MERGEABLE if op == "Switch" else 0)
     if signature.proto.is_distributed_communication or _COMMUNICATES.match(op):
@@ -114,4 +109,4 @@ def _op_traits(signature: Signature) -> int:
     gives_nothing = not signature.outputs and op != "NoOp"
     if signature.is_stateful or takes_ref or traits & t.REFERENCE or gives_nothing or _NOT_PURE.match(op):
         return traits
-    return traits | t.PURE | t.MERGEABLE | (t.FALLIBLE if _FALLIBLE.match(op) else 0)
+    return traits | t.PURE | t.MERGEABLE | (t.FALLIBLE if Trait.CAN_RAISE in signature.traits else 0)

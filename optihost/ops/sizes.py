@@ -190,3 +190,23 @@ def axis_of(axis: int, rank: int) -> int:
 def replaced(shape: Sequence[Dim], axis: int, *dims: Dim) -> tuple[Dim, ...]:
     """A shape with these sizes, which may be none, in place of the one at a non-negative axis."""
     return (*shape[:axis], *dims, *shape[axis + 1 :])
+
+
+def surely_broadcast(one: Shape, other: Shape) -> bool:
+    """Whether two shapes broadcast in every run."""
+    if one is None or other is None:
+        return False
+    return all(a == 1 or b == 1 or (a == b and a is not None) for a, b in zip(one[::-1], other[::-1], strict=False))
+
+
+def are_axes(given: Fact, rank: int | None) -> bool:
+    """Whether a scalar or a vector is known to list distinct axes of a tensor of this rank."""
+    axes = given.ints
+    if axes is None or rank is None or given.rank not in (0, 1):
+        return False
+    return all(-rank <= axis < rank for axis in axes) and len({axis % rank for axis in axes}) == len(axes)
+
+
+def surely_equal(shapes: Sequence[Shape]) -> bool:
+    """Whether these are one shape in every run."""
+    return shapes[0] is not None and None not in shapes[0] and all(shape == shapes[0] for shape in shapes)

@@ -51,6 +51,8 @@ class Trait(enum.Flag):
     """It looks only at its inputs' shapes."""
     DEBUG = auto()
     """It checks, prints or records its first input, and hands that on."""
+    STOPS_GRADIENT = auto()
+    """Its gradient is None, though it takes and gives floats."""
     SWITCH = auto()
     MERGE = auto()
     VARIABLE = auto()

@@ -60,6 +60,9 @@ class Scope:
     results: tuple[int, ...] = ()
 
 
+_DECLARE_A_SHAPE = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "Variable", "VariableV2")
+
+
 class Store:
     def __init__(self, source: Piece, custom_ops: Iterable[CustomOp] = ()) -> None:
         jit.read_mode()
@@ -232,10 +235,10 @@ class Store:
     def declared_shape(self, node: int, port: int) -> tuple[int | None, ...] | None:
         """The shape that a source's own attributes promise for an output. TensorFlow holds a feed to it."""
         form = self.form_of(node)
-        if form.op.startswith("IteratorGetNext"):
+        if form.op in ("IteratorGetNext", "IteratorGetNextSync"):
             shapes = form.attrs.get("output_shapes", ())
         else:
-            shapes = (form.attrs.get("shape"),) if form.op.startswith(("Placeholder", "Variable")) else ()
+            shapes = (form.attrs.get("shape"),) if form.op in _DECLARE_A_SHAPE else ()
         shape = shapes[port] if isinstance(shapes, tuple) and port < len(shapes) else None
         if not isinstance(shape, ShapeAttr):
             return None

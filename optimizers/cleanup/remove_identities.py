@@ -1,5 +1,7 @@
 """Bypass Identity and its kin, and remove NoOps and other nodes that only relay control edges.
 
+Once a model cannot be trained, this also removes what only changes gradients, such as StopGradient.
+
 Before:
     x = Placeholder(dtype=float32)
     copy = Identity(x)
@@ -17,11 +19,14 @@ from optihost.kernels import (
     FIRST_INPUT,
     FIRST_USE,
     FLAGS,
+    FORM,
     INPUTS,
     KEPT,
     NONE,
+    OWN_GRADIENT,
     PORT,
     SOURCE,
+    TRAITS,
     USES,
     Ints,
     Tables,
@@ -58,6 +63,10 @@ def find_relays(t: Tables, order: Ints, relays: Ints) -> int:
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
+    if not item.trainable:
+        order, tables = graph.order, graph.tables
+        for row in order[tables.forms[tables.nodes[order, FORM], TRAITS] & OWN_GRADIENT != 0]:
+            graph.update(graph.node(row), attrs={"_gradient_op_type": None}, rule="gradient_override", same_values=True)
     gradient_marks = () if item.trainable else ("StopGradient", "PreventGradient")
     rows = graph.rows("Identity", *gradient_marks)
     copies, sources, ports = np.empty((3, len(rows)), np.int32)

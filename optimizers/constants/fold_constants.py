@@ -130,6 +130,8 @@ def _fold_known(graph: Graph, group: Array) -> None:
     for node in nodes:
         if node.op == "Identity" and not node.inputs[0].node.is_pure and node.control_users:
             continue  # it is a branch's pivot, and would have to stay beside the constant
+        if node.control_users and node.can_raise:
+            continue  # it is a check, and its value is known only for the runs that pass
         if len(arrays) > 1:
             _fold_some_outputs(graph, node, arrays)
         elif node.is_alive and not (

@@ -17,7 +17,21 @@ After:
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Item, Node, Optimizer, Phase, Preference, Size, Value, hookimpl
+from optihost import (
+    Array,
+    Builder,
+    DType,
+    Graph,
+    Item,
+    Node,
+    Optimizer,
+    Phase,
+    Preference,
+    Size,
+    Value,
+    hookimpl,
+    op_info,
+)
 from optihost.patterns import op, rule, rules, var
 
 from ._sizes import merge_equal_sizes
@@ -90,7 +104,8 @@ def dense_without_scaffolding(
     transposed = product.attrs["transpose_b"]
     if item.profile.wants(Preference.BROADCAST_PRODUCTS):
         return build.BatchMatMulV2(x, weights, adj_y=transposed)
-    if item.profile.wants(Preference.CPU_KERNELS) and len(before) <= len(_LEADING_AXES):
+    is_precise = x.dtype not in op_info("Einsum").imprecise_types
+    if item.profile.wants(Preference.CPU_KERNELS) and is_precise and len(before) <= len(_LEADING_AXES):
         # TensorFlow's BatchMatMulV2 packs the matrix again for each element of the batch, and its Einsum does not.
         leading = _LEADING_AXES[: len(before) - 1]
         return build.Einsum([x, weights], equation=f"{leading}k,{'nk' if transposed else 'kn'}->{leading}n")

@@ -1,6 +1,7 @@
 """Elementwise ops of several tensors: arithmetic, comparisons and selection."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,13 @@ from optihost.ops import sizes
 from optihost.ops.elements import combined
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient
 from optihost.ops.guards import INDICES, PLAIN, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
 from optihost.ops.sizes import agree_shapes, broadcast_shapes
 from optihost.ops.traits import Trait
 
 _BOOL = frozenset({DType.bool})
+
+_MAX_BROADCAST_RANK = 5
 
 _MAX_OPERAND = 1 << 20
 """Arithmetic on sizes is taken not to overflow. One with a larger number, such as a hash, is not followed."""
@@ -30,6 +33,7 @@ declare(Trait.APPROXIMATE, "Atan2", "Igamma", "Igammac", "Polygamma", "Pow", "Xl
 declare(Trait.COMMUTATIVE, "Add", "AddV2", "Mul", "SquaredDifference", "Equal", "NotEqual")
 declare(Trait.COMMUTATIVE | Trait.EXACT, "LogicalAnd", "LogicalOr", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 declare(Trait.LINEAR, "BiasAdd")
+declare(Trait.STOPS_GRADIENT, "FloorDiv", "TruncateDiv")
 
 
 @shape_rule(
@@ -69,16 +73,10 @@ def _follow(combine: Callable[[Any, Any], Dim], *ops: str) -> None:
 
     @shape_rule(*ops, traits=Trait.BINARY)
     def rule(attrs: Attrs, x: Fact, y: Fact) -> Fact | Shape:
-        if not attrs.get("incompatible_shape_error", True) and not _surely_broadcast(x.shape, y.shape):
+        if not attrs.get("incompatible_shape_error", True) and not sizes.surely_broadcast(x.shape, y.shape):
             return None
         shape = broadcast_shapes(x.shape, y.shape)
         return shape if x.elements is None or y.elements is None else combined(shape, element, x, y)
-
-
-def _surely_broadcast(one: Shape, other: Shape) -> bool:
-    if one is None or other is None:
-        return False
-    return all(a == 1 or b == 1 or (a == b and a is not None) for a, b in zip(one[::-1], other[::-1], strict=False))
 
 
 def _is_negative(dim: Dim) -> bool:
@@ -349,3 +347,33 @@ def _select_v2(attrs: Attrs, condition: Array, x: Array, y: Array) -> Array:
 def _select(attrs: Attrs, condition: Array, x: Array, y: Array) -> Array:
     require(x.shape == y.shape and condition.shape in ((), x.shape[:1], x.shape))
     return _select_v2(attrs, condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
+
+
+def _broadcasts(*inputs: Fact) -> bool:
+    pairs = itertools.combinations([x.shape for x in inputs], 2)
+    return (
+        all(sizes.surely_broadcast(*pair) for pair in pairs) and max(x.rank or 0 for x in inputs) <= _MAX_BROADCAST_RANK
+    )
+
+
+@cannot_raise(
+    *("Add", "AddV2", "DivNoNan", "Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalOr"),
+    *("Maximum", "Minimum", "Mul", "MulNoNan", "NotEqual", "SelectV2", "SquaredDifference", "Sub"),
+)
+def _operands_fit(attrs: Attrs, *inputs: Fact) -> bool:
+    return _broadcasts(*inputs)
+
+
+@cannot_raise("Div", "FloorDiv", "FloorMod", "Mod", "Pow", "RealDiv", "TruncateDiv", "TruncateMod")
+def _second_is_allowed(attrs: Attrs, x: Fact, y: Fact) -> bool:
+    return _broadcasts(x, y) and (y.dtype.is_float or (y.ints is not None and min(y.ints, default=1) > 0))
+
+
+@cannot_raise("AddN")
+def _terms_fit(attrs: Attrs, *inputs: Fact) -> bool:
+    return sizes.surely_equal([x.shape for x in inputs])
+
+
+@cannot_raise("BiasAdd")
+def _bias_fits(attrs: Attrs, x: Fact, bias: Fact) -> bool:
+    return x.shape is not None and sizes.surely_equal([bias.shape, (x.shape[_bias_axis(attrs, len(x.shape))],)])

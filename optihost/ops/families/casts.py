@@ -54,7 +54,7 @@ def _cast(attrs: Attrs, x: Array) -> Array:
     return normal(pointwise(convert, normal(x), itemsize=kind.itemsize))
 
 
-@shape_rule("Bitcast")
+@shape_rule("Bitcast", traits=Trait.STOPS_GRADIENT)
 def _bitcast_shape(attrs: Attrs, x: Fact) -> Shape:
     before, after = attrs["T"].numpy.itemsize, attrs["type"].numpy.itemsize
     if x.shape is None or before == after:

@@ -22,7 +22,7 @@ from optihost.ops.guards import (
     vector,
     zero,
 )
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single
 from optihost.ops.traits import Trait
 
@@ -163,3 +163,9 @@ def _shuffled_shape(attrs: Attrs, x: Fact) -> Shape:
 @shape_rule("StatelessRandomGetKeyCounter")
 def _key_counter_shapes(attrs: Attrs, seed: Fact) -> list[Shape]:
     return [(1,), (2,)]
+
+
+@cannot_raise("Fill")
+def _sizes_are_valid(attrs: Attrs, dims: Fact, value: Fact) -> bool:
+    given = dims.elements if dims.rank == 1 and value.rank == 0 else None
+    return given is not None and all(isinstance(dim, Size) or (dim is not None and dim >= 0) for dim in given)

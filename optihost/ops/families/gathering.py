@@ -23,7 +23,7 @@ from optihost.ops.guards import (
     uniform,
     vector,
 )
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
@@ -204,3 +204,11 @@ def _bound_shape(attrs: Attrs, ordered: Fact, values: Fact) -> Shape:
 @shape_rule("Bucketize", traits=Trait.UNARY | Trait.EXACT)
 def _bucket_shape(attrs: Attrs, x: Fact) -> Shape:
     return x.shape
+
+
+@cannot_raise("GatherV2")
+def _indices_are_inside(attrs: Attrs, x: Fact, indices: Fact, along: Fact) -> bool:
+    axis = single(along)
+    if x.shape is None or indices.ints is None or not isinstance(axis, int) or along.rank != 0 or attrs["batch_dims"]:
+        return False
+    return isinstance(limit := x.shape[axis], int) and all(0 <= index < limit for index in indices.ints)

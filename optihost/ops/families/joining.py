@@ -12,7 +12,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import boxed, is_small, moved
 from optihost.ops.facts import Dim, Fact, Shape
 from optihost.ops.guards import PLAIN, REALS, afford, compact, is_uniform, require, scalar, uniform, vector, zero
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
 from optihost.ops.sizes import agree_shapes, axis_of, replaced, single, unknown
 from optihost.ops.traits import Trait
 
@@ -220,3 +220,23 @@ def _mirror_pad(attrs: Attrs, x: Array, paddings: Array) -> Array:
     require(all(max(pair) <= size - edge for size, pair in zip(x.shape, widths, strict=True)))
     afford(shape, x.itemsize, x)
     return np.pad(x, widths, "reflect") if edge else np.pad(x, widths, "symmetric")
+
+
+@cannot_raise("Pack")
+def _parts_are_alike(attrs: Attrs, *inputs: Fact) -> bool:
+    rank = inputs[0].rank or 0
+    return sizes.surely_equal([x.shape for x in inputs]) and -rank - 1 <= attrs["axis"] <= rank
+
+
+@cannot_raise("ConcatV2")
+def _parts_fit(attrs: Attrs, *arguments: Fact) -> bool:
+    *inputs, along = arguments
+    rank, axis = inputs[0].rank, single(along)
+    if rank is None or not isinstance(axis, int) or along.rank != 0 or any(x.rank != rank for x in inputs):
+        return False
+    return sizes.surely_equal([replaced(x.shape or (), axis_of(axis, rank)) for x in inputs])
+
+
+@cannot_raise("Unpack")
+def _count_is_known(attrs: Attrs, x: Fact) -> bool:
+    return x.shape is not None and bool(x.shape[attrs["axis"]] == attrs["num"])

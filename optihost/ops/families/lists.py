@@ -77,7 +77,8 @@ def _scalar(attrs: Attrs, *_: Fact) -> Shape:
 
 @shape_rule("TensorArrayV3")
 def _new_array(attrs: Attrs, size: Fact) -> list[Fact | Shape]:
-    return [Fact(shape=(2,), content=Fact(attrs["dtype"], attrs["element_shape"].dims)), ()]
+    # The handle is a scalar when the graph runs, and a pair to TensorFlow's shape function. Neither is relied on.
+    return [Fact(content=Fact(attrs["dtype"], attrs["element_shape"].dims)), ()]
 
 
 @shape_rule("TensorArrayScatterV3", "TensorArraySplitV3", "TensorArrayWriteV3")
@@ -87,7 +88,7 @@ def _flow(attrs: Attrs, *inputs: Fact) -> Shape:
 
 @shape_rule("TensorArrayGradV3")
 def _gradient_array(attrs: Attrs, handle: Fact, flow: Fact) -> list[Shape]:
-    return [(2,), () if flow.shape == () else None]
+    return [None, () if flow.shape == () else None]
 
 
 @shape_rule("TensorArrayReadV3")

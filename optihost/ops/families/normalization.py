@@ -6,7 +6,7 @@ from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import WIDE_FLOATS, afford, finite, normal, require
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
 from optihost.ops.sizes import ranked
 from optihost.ops.traits import Trait
 
@@ -62,3 +62,8 @@ def _sparse_cross_entropy_shapes(attrs: Attrs, logits: Fact, labels: Fact) -> li
 @shape_rule("InTopK", "InTopKV2")
 def _in_top_shape(attrs: Attrs, predictions: Fact, targets: Fact, *_: Fact) -> Shape:
     return ranked(targets, 1)
+
+
+@cannot_raise("LogSoftmax", "Softmax")
+def _has_an_axis(attrs: Attrs, x: Fact) -> bool:
+    return bool(x.shape)

@@ -9,7 +9,7 @@ from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape
 from optihost.ops.guards import INDICES, WIDE_FLOATS, afford, compact, normal, require, scalar
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
 from optihost.ops.sizes import ranked
 from optihost.ops.traits import Trait
 
@@ -110,3 +110,17 @@ def _determinant_shape(attrs: Attrs, x: Fact) -> Shape:
 @shape_rule("QuantizedMatMul")
 def _quantized_matmul_shapes(attrs: Attrs, a: Fact, b: Fact, *limits: Fact) -> list[Shape]:
     return [_matmul_shape(attrs, a, b), (), ()]
+
+
+@cannot_raise("MatMul")
+def _matrices_fit(attrs: Attrs, a: Fact, b: Fact) -> bool:
+    inner = ranked(a, 2)[1 - attrs["transpose_a"]], ranked(b, 2)[int(attrs["transpose_b"])]
+    return a.rank == b.rank == 2 and sizes.surely_equal([inner[:1], inner[1:]])
+
+
+@cannot_raise("BatchMatMulV2", "BatchMatMulV3")
+def _batches_fit(attrs: Attrs, a: Fact, b: Fact) -> bool:
+    if a.shape is None or b.shape is None or min(len(a.shape), len(b.shape)) < 2:
+        return False
+    inner = a.shape[-2 if attrs["adj_x"] else -1], b.shape[-1 if attrs["adj_y"] else -2]
+    return sizes.surely_equal([inner[:1], inner[1:]]) and sizes.surely_broadcast(a.shape[:-2], b.shape[:-2])

@@ -99,7 +99,8 @@ def _quantize(attrs: Attrs, x: Array, given_low: Array, given_high: Array) -> li
     return [np.asarray(levels).astype(attrs["T"].numpy), _checked(low), _checked(high)]
 
 
-def _fake_quantize(attrs: Attrs, x: Array, low: Array, high: Array) -> Array:
+def _fake_quantize(attrs: Attrs, x: Array, low: Array, high: Array, divides: bool = False) -> Array:
+    """One kernel divides by the scale where the others multiply by its inverse, which is a whole level at a tie."""
     require(2 <= attrs["num_bits"] <= 16 and (_checked(low) < _checked(high)).all())
     afford(x.shape, 4, x)
     first, last = np.float32(attrs["narrow_range"]), np.float32(2 ** attrs["num_bits"] - 1)
@@ -107,7 +108,8 @@ def _fake_quantize(attrs: Attrs, x: Array, low: Array, high: Array) -> Array:
     # The range moves a little, so that 0 is one of the levels.
     zero_level = _round(np.clip(first - low / scale, first, last))
     low, high = (first - zero_level) * scale, (last - zero_level) * scale
-    steps = (np.clip(_checked(x), low, high) - low) * inverse
+    shifted = np.clip(_checked(x), low, high) - low
+    steps = shifted / scale if divides else shifted * inverse
     return _checked(np.floor(steps - np.floor(-low * inverse + _HALF) + _HALF) * scale)
 
 
@@ -119,7 +121,7 @@ def _fake_with_attrs(attrs: Attrs, x: Array) -> Array:
 @evaluator("FakeQuantWithMinMaxVars")
 def _fake_with_inputs(attrs: Attrs, x: Array, low: Array, high: Array) -> Array:
     require(low.ndim == high.ndim == 0)
-    return _fake_quantize(attrs, x, low, high)
+    return _fake_quantize(attrs, x, low, high, divides=True)
 
 
 @evaluator("FakeQuantWithMinMaxVarsPerChannel")

@@ -12,7 +12,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import boxed
 from optihost.ops.facts import Dim, Fact, Shape, Size, product
 from optihost.ops.guards import INDICES, REALS, WIDE_FLOATS, afford, compact, finite, normal, require, scalar
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
@@ -208,3 +208,8 @@ def _top(attrs: Attrs, x: Array, count: Array) -> list[Array]:
 @shape_rule("L2Loss")
 def _scalar_shape(attrs: Attrs, x: Fact) -> Shape:
     return ()
+
+
+@cannot_raise("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
+def _axes_exist(attrs: Attrs, x: Fact, axes: Fact) -> bool:
+    return sizes.are_axes(axes, x.rank)

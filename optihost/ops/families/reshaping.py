@@ -11,7 +11,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import known, moved
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient
 from optihost.ops.guards import PLAIN, afford, is_uniform, require, uniform, vector
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
@@ -181,3 +181,32 @@ def _tile(attrs: Attrs, x: Array, multiples: Array) -> Array:
 @shape_rule("QuantizedReshape")
 def _quantized_reshape_shapes(attrs: Attrs, x: Fact, shape: Fact, *limits: Fact) -> list[Fact | Shape]:
     return [_reshape_shape(attrs, x, shape), (), ()]
+
+
+@cannot_raise("Reshape")
+def _count_fits(attrs: Attrs, x: Fact, shape: Fact) -> bool:
+    target = listed(shape)
+    if x.shape is None or target is None or shape.rank != 1 or None in target or (count := product(x.shape)) is None:
+        return False
+    given = [dim for dim in target if dim != -1]
+    if any(isinstance(dim, int) and dim < 0 for dim in given) or len(target) - len(given) > 1:
+        return False
+    if len(given) == len(target):
+        return product(given) == count
+    return isinstance(part := product(given), int) and quotient(count, part) is not None
+
+
+@cannot_raise("ExpandDims")
+def _new_axis_fits(attrs: Attrs, x: Fact, axis: Fact) -> bool:
+    return x.rank is not None and len(axis.ints or ()) == 1 and sizes.are_axes(axis, x.rank + 1)
+
+
+@cannot_raise("Squeeze")
+def _axes_are_ones(attrs: Attrs, x: Fact) -> bool:
+    return all(x.shape is not None and x.shape[axis] == 1 for axis in attrs["squeeze_dims"])
+
+
+@cannot_raise("Transpose")
+def _is_permutation(attrs: Attrs, x: Fact, permutation: Fact) -> bool:
+    order = permutation.ints
+    return order is not None and x.rank is not None and permutation.rank == 1 and sorted(order) == list(range(x.rank))

@@ -13,6 +13,7 @@ _COPIES = ("Identity", "StopGradient", "PreventGradient")
 
 declare(Trait.IDENTITY, "Identity", "StopGradient", "PreventGradient", "Snapshot")
 declare(Trait.MOVES_DATA, "IdentityN")
+declare(Trait.STOPS_GRADIENT, "StopGradient")
 declare(Trait.DEBUG, "CheckNumerics", "CheckNumericsV2", "Print")
 declare(Trait.DEBUG, "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugGradientIdentity")
 declare(Trait.SWITCH, "Switch", "RefSwitch", "_SwitchN")

@@ -8,7 +8,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import known, moved
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived
 from optihost.ops.guards import PLAIN, require, vector
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
 from optihost.ops.sizes import listed, listed_exactly
 from optihost.ops.traits import Trait
 
@@ -131,3 +131,14 @@ def _gradient_shape(attrs: Attrs, shape: Fact, *_: Fact) -> Shape:
 @shape_rule("TensorStridedSliceUpdate")
 def _updated_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
     return x.shape
+
+
+@cannot_raise("StridedSlice")
+def _cuts_are_inside(attrs: Attrs, x: Fact, begin: Fact, end: Fact, strides: Fact) -> bool:
+    if x.shape is None or len(x.shape) > 8 or strides.ints is None or not begin.shape == end.shape == strides.shape:
+        return False
+    count = len(strides.ints)
+    cuts = _cuts(attrs, len(x.shape), listed_exactly(begin, count), listed_exactly(end, count), strides.ints)
+    # A range is clamped, but an index is checked.
+    indices = [(dim, cut.begin) for dim, cut in zip(x.shape, filter(None, cuts), strict=True) if cut.shrinks]
+    return strides.rank == 1 and all(isinstance(d, int) and isinstance(at, int) and -d <= at < d for d, at in indices)

@@ -36,7 +36,7 @@ declare(
     *("Softsign", "Sqrt", "Tanh"),
 )
 declare(Trait.DECREASING, "Neg", "Rsqrt")
-declare(Trait.ROUNDING, "Ceil", "Floor", "Rint", "Round")
+declare(Trait.ROUNDING | Trait.STOPS_GRADIENT, "Ceil", "Floor", "Rint", "Round")
 
 
 @shape_rule(

@@ -109,10 +109,10 @@ def _pooled(attrs: Attrs, x: Fact, window: Sequence[Dim], strides: Sequence[Dim]
     shape = ranked(x, len(window))
     channels = _channel_axis(attrs, len(shape))
     if window[channels] == 1:
-        depth = shape[channels]
-    else:
-        depth = sizes.divide(shape[channels], window[channels]) if len(shape) == 4 else None
-    return _slide(attrs, shape, sizes.replaced(window, channels)[1:], strides, depth)
+        return _slide(attrs, shape, sizes.replaced(window, channels)[1:], strides, shape[channels])
+    # A pool across channels keeps every position, whatever its strides say.
+    require(len(shape) == 4 and isinstance(window[channels], int))
+    return sizes.replaced(shape, channels, sizes.divide(shape[channels], window[channels]))
 
 
 @shape_rule("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", traits=Trait.POOL)

@@ -244,6 +244,11 @@ def _(draw):
     x = draw.tensor(draw.shape(1, 4), DType.float32, 0.2)
     low, high = _range(draw, x.shape[-1:] if draw.op.endswith("Channel") else ())
     attrs = {"num_bits": draw.choice([2, 4, 8, 16]), "narrow_range": draw.flag()}
+    if draw.flag():
+        # Halfway between two levels, where the order of a kernel's steps decides.
+        levels = 2 ** attrs["num_bits"] - 1 - attrs["narrow_range"]
+        halves = f32([draw.randint(-levels, levels) + 0.5 for _ in range(8 * max(low.size, 1))])
+        x = f32(halves.reshape(8, -1)[:, : low.size] * ((high - low) / np.float32(levels)))
     return (x, attrs | {"min": float(low), "max": float(high)}) if draw.op.endswith("Args") else (x, low, high, attrs)
 
 

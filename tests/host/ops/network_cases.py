@@ -65,8 +65,8 @@ def _(draw):
     image, window, attrs = _window(draw, 3 if "3D" in draw.op else 2, paddings)
     if draw.op == "MaxPoolV2":
         return image, ints(1, *window, 1), i32(attrs.pop("strides")), attrs
-    if draw.op == "MaxPool" and draw.chance(0.1):
-        return image, {"ksize": [1, 1, 1, 2], "strides": [1, 1, 1, 2], "padding": "VALID"}
+    if draw.op == "MaxPool" and draw.chance(0.2):
+        return image, {"ksize": [1, 1, 1, 2], "strides": [*attrs["strides"][:3], 2], "padding": "VALID"}
     return image, attrs | {"ksize": [1, *window, 1]}
 
 

@@ -1,9 +1,11 @@
 """Runs one op in TensorFlow and in optihost, and checks facts against the tensors that TensorFlow gave."""
 
 import math
+import os
 from typing import NamedTuple
 
 import numpy as np
+from ops.inputs import EVERY, GENERATORS, Draw
 
 import optihost
 from optihost.analysis import rules
@@ -13,6 +15,7 @@ from optihost.ops import signatures
 from optihost.ops.facts import Fact, Size, product
 from optihost.store import forms
 
+SEED = os.environ.get("OPTIHOST_TEST_SEED", "0")
 STORE = optihost.Graph()._store
 
 
@@ -41,8 +44,8 @@ class Call(NamedTuple):
     def __repr__(self):
         return f"{self.op}({self.arrays}, {dict(self.form.attrs)})"
 
-    def tensorflow(self):
-        """The outputs, or None if TensorFlow raises."""
+    def _execute(self):
+        """TensorFlow's input tensors, and its outputs or None if it raises."""
         import tensorflow as tf
         from tensorflow.python.eager import context, execute  # tf.raw_ops renames arguments and lacks the fused ops
 
@@ -53,12 +56,25 @@ class Call(NamedTuple):
         ]
         attrs = tuple(part for name, value in self.form.attrs.items() for part in (name, _plain(value)))
         try:
-            results = execute.execute(self.op.encode(), self.form.output_count, tensors, attrs, context.context())
+            return tensors, execute.execute(self.op.encode(), self.form.output_count, tensors, attrs, context.context())
         except tf.errors.OpError:
+            return tensors, None
+
+    def shares_memory(self):
+        """Whether an output is part of an input. The inputs are held meanwhile, so no kernel may overwrite one."""
+        inputs, outputs = self._execute()
+        if all(x.dtype == "string" for x in inputs + outputs) and "T" not in self.form.attrs:
+            return True  # NumPy gets copies of strings, and the op has no other type to try
+        return any(np.shares_memory(x._numpy(), y._numpy()) for x in inputs for y in outputs)
+
+    def tensorflow(self):
+        """The outputs, or None if TensorFlow raises."""
+        _, results = self._execute()
+        if results is None:
             return None
         return [
             np.asarray(result.numpy(), dtype.numpy).reshape(result.shape)
-            for result, dtype in zip(results or [], rules.output_types(self.form), strict=True)
+            for result, dtype in zip(results, rules.output_types(self.form), strict=True)
         ]
 
     def evaluate(self, arrays=None):
@@ -66,6 +82,18 @@ class Call(NamedTuple):
 
     def infer(self, facts=None):
         return rules.infer(STORE, self.form, [Fact.of(x) for x in self.arrays] if facts is None else facts)
+
+
+def calls(op, count=None):
+    """Generated calls of an op, each with the source of its random choices."""
+    generate, usual = GENERATORS[op]
+    draw = Draw(f"{op} {SEED}")
+    draw.op, draw.signature = op, signatures.standard(op)
+    declared = [attr.allowed_values.list.type for attr in draw.signature.proto.attr if attr.name in ("T", "Ta")]
+    draw.allowed = [dtype for dtype in EVERY if not declared or not declared[0] or dtype in declared[0]]
+    for _ in range(count or usual):
+        *arguments, last = generate(draw)
+        yield draw, Call.of(op, arguments, last) if isinstance(last, dict) else Call.of(op, [*arguments, last], {})
 
 
 def _plain(value):

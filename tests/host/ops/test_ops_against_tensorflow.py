@@ -1,7 +1,5 @@
 """Every shape rule and evaluator, on generated inputs, against the kernel that TensorFlow runs."""
 
-import os
-
 import numpy as np
 import pytest
 from ops import (
@@ -10,15 +8,14 @@ from ops import (
     network_cases,  # noqa: F401
 )
 from ops.graphs import GRAPHS
-from ops.inputs import EVERY, GENERATORS, Draw
-from ops.oracle import Call, Run
+from ops.inputs import GENERATORS
+from ops.oracle import Call, Run, calls
 from support import assert_same
 
 import optihost
 from optihost.formats.dtypes import DType
-from optihost.ops import registry, signatures
-
-SEED = os.environ.get("OPTIHOST_TEST_SEED", "0")
+from optihost.ops import registry
+from optihost.ops.facts import Fact
 
 ROUNDED = {
     *("Acos", "Acosh", "AddN", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BatchMatMul", "BatchMatMulV2"),
@@ -36,17 +33,6 @@ OPEN_ENDED = {
     *("Range", "SegmentMax", "SegmentMean", "SegmentMin", "SegmentProd", "SegmentSum", "SparseSegmentMean"),
     *("SparseSegmentSqrtN", "SparseSegmentSum", "StringSplit", "StringSplitV2", "Unique", "Where"),
 }
-
-
-def calls(op):
-    generate, count = GENERATORS[op]
-    draw = Draw(f"{op} {SEED}")
-    draw.op, draw.signature = op, signatures.standard(op)
-    declared = [attr.allowed_values.list.type for attr in draw.signature.proto.attr if attr.name in ("T", "Ta")]
-    draw.allowed = [dtype for dtype in EVERY if not declared or not declared[0] or dtype in declared[0]]
-    for _ in range(count):
-        *arguments, last = generate(draw)
-        yield draw, Call.of(op, arguments, last) if isinstance(last, dict) else Call.of(op, [*arguments, last], {})
 
 
 def compare(call, expected, actual):
@@ -73,6 +59,7 @@ def test_op(op):
         expected, actual, facts = call.tensorflow(), call.evaluate(), call.infer()
         if expected is None:
             assert actual is None, f"TensorFlow raises for {call}"
+            assert not is_proven(call, [Fact.of(x) for x in call.arrays]) or not has_kernel(call), call
             continue
         ran += 1
         if actual is not None:
@@ -91,6 +78,19 @@ def test_op(op):
                 run.check(fact, array, (call, blurred))
     assert ran, "TensorFlow refused every input"
     assert folded >= ran / 8 or not registry.find_evaluator(op), f"only {folded} of {ran} were folded"
+
+
+def is_proven(call, facts):
+    """Whether the op's proof says that it cannot raise."""
+    proof = registry.find_proof(call.op)
+    try:
+        return proof is not None and proof(call.form.attrs, *facts)
+    except (registry.Unfoldable, ValueError, IndexError):
+        return False
+
+
+def has_kernel(call):
+    return optihost.op_info(call.op).runs_on_cpu(**call.form.attrs)
 
 
 def is_regular(call):
