@@ -52,7 +52,7 @@ class Trait(enum.Flag):
     DEBUG = auto()
     """It checks, prints or records its first input, and hands that on."""
     STOPS_GRADIENT = auto()
-    """Its gradient is None, though it takes and gives floats."""
+    """It has no gradient, though it takes and gives floats."""
     SWITCH = auto()
     MERGE = auto()
     VARIABLE = auto()

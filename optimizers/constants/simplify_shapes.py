@@ -62,7 +62,7 @@ def _restores(x: Value, reshape: Node) -> bool:
 
 def _cannot_fail(reshape: Node) -> bool:
     """Inference solves for a size that it does not know, on the grounds that any other would raise. So that one may."""
-    return reshape.op != "Reshape" or None not in (reshape.inputs[1].fact.elements or ())
+    return reshape.op != "Reshape" or None not in (reshape.inputs[1].fact.elements or (None,)) or not reshape.can_raise
 
 
 @rule(_REDUCTIONS(var.x, var.axes), local=True)

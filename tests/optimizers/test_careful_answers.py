@@ -41,7 +41,7 @@ def optimized(text, inputs=("x", "i")):
 def test_an_awaited_op_still_raises(call, awaited):
     import tensorflow as tf
 
-    text = f"{HEAD}a = {call}\ncopy = ZerosLike(a)\ny = Neg(x, ^{awaited})"
+    text = f"{HEAD}a = {call}\ncopy = Identity(a)\ny = Neg(x, ^{awaited})"
     for graph in (text, optimized(text)):
         with pytest.raises(tf.errors.InvalidArgumentError):
             tf_run(graph, FEEDS | {"i": np.int32(CHECKS[call])}, ["y"])
@@ -119,14 +119,15 @@ def test_a_model_that_can_be_trained_keeps_its_gradients(tmp_path):
         lambda x, w: tf.where(True, x, w),
         lambda x, w: tf.concat([x, w], 0)[:3],
         lambda x, w: tf.unstack(tf.stack([x, w]))[1],
-        lambda x, w: tf.bitcast(tf.bitcast(x, tf.int32), tf.float32) * w,
+        lambda x, w: tf.cast(tf.cast(x, tf.int32), tf.float32) * w,
     ]
     module = tf.Module()
     module.w = tf.Variable([2.0, 3.0, 4.0])
-    module.functions = [
-        tf.function(lambda x, body=body: body(x, module.w), input_signature=[tf.TensorSpec([3])], autograph=False)
-        for body in bodies
-    ]
+
+    def traced(body):
+        return tf.function(lambda x: body(x, module.w), input_signature=[tf.TensorSpec([3])], autograph=False)
+
+    module.functions = [traced(body) for body in bodies]
     tf.saved_model.save(
         module, tmp_path / "in", options=tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     )
