@@ -1,5 +1,6 @@
 """When each node of a graph with Switch and Merge runs. kernels/branches.py says what a context is."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 class Branches:
     """The contexts of a graph's nodes as it was when it was asked. They hold through edits that keep when each runs."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, can_raise: Callable[[int], bool]) -> None:
+        self._can_raise = can_raise
         switches = op_index(store).rows(("Switch", "RefSwitch"))
         self._store, self._order = store, store.order
         count = len(store.nodes)
@@ -67,5 +69,5 @@ class Branches:
         """
         store = self._store
         waiting = self._order[store.nodes[self._order, c.FIRST_CONTROL] != c.NONE]
-        idle, effects = np.empty(len(store.edges), np.int32), Effects(store)._upstream
+        idle, effects = np.empty(len(store.edges), np.int32), Effects(store, self._can_raise)._upstream
         return idle[: kernels.find_idle(store.tables, waiting, self._state, self._tree, effects, idle)]

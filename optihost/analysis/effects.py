@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,10 +57,10 @@ def has_memory(store: Store, node: int) -> bool:
 class Effects:
     """The effects in a graph as it was when it was asked. They hold through edits that keep what each node does."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, can_raise: Callable[[int], bool]) -> None:
         settle(store)
         self._store, self._order, self._calls = store, store.order, call_index(store)
-        self.levels: Array = _own_levels(store)
+        self.levels: Array = _own_levels(store, can_raise)
         """The `Effect` of each row of the node table. Here any call acts, whatever it calls."""
 
     def of(self, subject: "Node | Function") -> Effect:
@@ -136,7 +136,7 @@ class Effects:
         return [node for node in effects if node not in listed]
 
 
-def _own_levels(store: Store) -> Array:
+def _own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     nodes, edges = store.nodes, store.edges
     flags, traits = nodes[:, c.FLAGS], store.tables.forms[nodes[:, c.FORM], c.TRAITS]
     in_function, is_opaque = nodes[:, c.SCOPE] != 0, flags & c.OPAQUE != 0
@@ -146,5 +146,7 @@ def _own_levels(store: Store) -> Array:
     levels = np.zeros(len(nodes), np.int8)
     levels[(traits & c.HARMLESS != 0) | is_variable | (is_opaque & (traits & c.ENTRY == 0))] = Effect.READS
     levels[acts(traits) & ~is_variable & (flags & c.RESULT == 0)] = Effect.ACTS
-    levels[((traits & c.FALLIBLE != 0) & is_awaited) | (is_opaque & in_function)] = Effect.ACTS
+    suspects = np.flatnonzero((traits & c.FALLIBLE != 0) & is_awaited & (flags & c.DEAD == 0))
+    levels[[row for row in suspects.tolist() if can_raise(row)]] = Effect.ACTS
+    levels[is_opaque & in_function] = Effect.ACTS
     return levels

@@ -212,12 +212,12 @@ class Graph:
     @property
     def effects(self) -> Effects:
         """What each node and function does besides computing."""
-        return Effects(self._store)
+        return Effects(self._store, self._can_raise)
 
     @property
     def branches(self) -> Branches:
         """When each node runs, in a graph with Switch and Merge."""
-        return Branches(self._store)
+        return Branches(self._store, self._can_raise)
 
     def partition(self, supported: Supported, *, min_size: int = 1) -> Partition:
         """The largest regions of supported nodes that can each become one node. It is shown in the optimizer's report.
@@ -315,6 +315,9 @@ class Graph:
             if len(old) != len(new) or any(type(a) is type(b) is int and a != b for a, b in zip(old, new, strict=True)):
                 return f"changes the shape of {node.name!r} from {old} to {new}"
         return None
+
+    def _can_raise(self, row: int) -> bool:
+        return Node(self, row).can_raise
 
     def _changes_gradients(self, node: Node, values: Sequence[tuple[int, tuple[int, int]]]) -> bool:
         """Whether, in a model that can still be trained, a gradient would become None or stop being None."""
@@ -422,7 +425,7 @@ class Graph:
         pending = rows[~done].tolist()
         while pending and self._counter.allowance():
             row = pending.pop()
-            if (inputs := self._editor.dissolve_unless_check(row, lambda row: Node(self, row).can_raise)) is not None:
+            if (inputs := self._editor.dissolve_unless_check(row, self._can_raise)) is not None:
                 self._count(rule, [row])
                 pending += inputs
         gone: Array = self._store.nodes[rows, c.FLAGS] & c.DEAD != 0

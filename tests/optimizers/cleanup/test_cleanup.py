@@ -150,7 +150,7 @@ def test_a_control_edge_is_not_implied_through_a_merge():
 
 
 def test_an_op_that_can_raise_stays_as_a_control_input():
-    assert stays("i = ArgMax(x, 0)\ng = GatherV2(x, i, 0)\ny = Exp(x, ^g)")
+    assert stays("i = ArgMax(x, -1)\ng = GatherV2(x, i, 0)\ny = Exp(x, ^g)")
 
 
 def test_duplicates_merge_through_defaults_encodings_and_operand_order():
