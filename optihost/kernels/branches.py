@@ -133,7 +133,9 @@ def find_contexts(t: Tables, order: Ints, two_way: Ints, state: Ints, contexts: 
             if traits & CALLS:
                 context = _called(t, state, contexts, node, context)
             if traits & EXIT:
-                leaves = contexts[context, _BRANCH] == 0 and traits_of(t, contexts[context, _PREDICATE]) == ROUTES
+                leaves = (
+                    contexts[context, _BRANCH] == 0 and traits_of(t, contexts[context, _PREDICATE]) & ~SHARES == ROUTES
+                )
                 context = contexts[context, _PARENT] if leaves else _add(contexts, ALWAYS, NONE)
         state[node, CONTEXT] = context
         if two_way[node] and not t.nodes[node, FED] and t.nodes[node, INPUTS] == 2:
