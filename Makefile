@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.base
 	$(BIN)/optihost demo
 
-test: $(VENV)/.test
+test: $(VENV)/.test tests/tfjs/node_modules
 	$(BIN)/python -m compileall -q optihost optimizers
 	$(BIN)/optihost warmup
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --durations 10
@@ -19,6 +19,10 @@ lint: $(VENV)/.test
 
 benchmark: $(VENV)/.test
 	$(BIN)/python benchmarks/run.py
+
+# Without npm, the tests that run models in TensorFlow.js are skipped.
+tests/tfjs/node_modules: tests/tfjs/package.json
+	if command -v npm >/dev/null; then npm install --prefix tests/tfjs --silent --no-package-lock --ignore-scripts; fi
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -11,6 +11,8 @@ from optihost import Optimizer, Phase
 
 SCHEDULE: dict[Phase, dict[str, int]] = {
     Phase.PREPARE: {
+        # Every other pass may rely on a graph that TensorFlow can import.
+        "training.repair_frozen": 1,
         # The cut comes first, so that nothing else spends time on what lies beyond it.
         "edits.strip_unused_nodes": 2,
         # The editor does not touch what reads a reference, so false references go before anything is simplified.
@@ -20,6 +22,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         # Bypassing a node moves its control edges, so those are removed after it.
         "edits.remove_nodes": 20,
         "edits.remove_control_dependencies": 22,
+        # The updates that lead to the moving statistics are about to be pruned, and a dropout's scale to be folded.
+        "training.remove_training": 25,
         # A function that has another implementation is neither inlined nor trimmed.
         "recurrent.choose_implementations": 30,
     },
@@ -49,6 +53,7 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "layout.simplify_slices": 65,
         # The exact identities have had the first choice.
         "algebra.fast_math": 68,
+        "training.remove_idle_dropout": 69,
         # A convolution must stand bare before anything is folded into it. These touch the weights, so they come last.
         "linear.flatten_atrous": 70,
         "linear.absorb_padding": 72,
@@ -57,10 +62,14 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "linear.fold_affine": 76,
     },
     Phase.LOWER: {
+        # A slice can pass only plain ops, and the query of an attention only before it is merged with the key.
+        "layout.push_slices": 5,
         # A fused op may hold a GELU, which each converter then wants in its own spelling.
         "targets.unfuse_ops": 10,
         "targets.lower_for_onnx": 20,
         "targets.lower_for_tflite": 20,
+        "targets.lower_for_tfjs": 20,
+        "targets.lower_for_opencv": 20,
         # A whole LSTM is recognised before its products are taken out of the loop, and both before ops are fused.
         "recurrent.fuse_lstms": 30,
         "recurrent.streamline_loops": 32,
@@ -78,8 +87,11 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "edits.fuse_pad_and_conv": 804,
         # Weights lose digits only after all folding, which would otherwise widen them again.
         "weights.round_weights": 890,
-        # These two must see the graph as the other optimizers leave it.
+        # No later pass may store a constant short again.
+        "targets.expand_constants": 895,
+        # These must see the graph as the other optimizers leave it.
         "targets.check_target": 900,
+        "training.check_training": 900,
         "targets.grappler": 900,
         # The narrowest storage chooses first, and float16 takes the weights that are left.
         "weights.int8_weights": 900,
@@ -93,6 +105,7 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "edits.rename_op": 972,
         "edits.rename_attribute": 974,
         "edits.remove_attribute": 976,
+        "edits.strip_default_attributes": 978,
         "edits.set_device": 980,
         # Every message before this one can still name a node as the user knows it.
         "edits.obfuscate_names": 990,

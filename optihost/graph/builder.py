@@ -56,7 +56,8 @@ class Builder:
 
     def _describe(self, op: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> tuple[int, list[Value], int]:
         """The form, the flat inputs and the tensor's row for a node."""
-        store = self.graph._store
+        store, profile = self.graph._store, self.graph._counter.profile
+        op = profile._spelling(op) if profile else op
         if op == "Const":
             value, kind = attrs["value"], None if attrs.get("dtype") is None else DType.of(attrs["dtype"])
             tensor = value if isinstance(value, Tensor) and kind in (None, value.dtype) else Tensor(value, kind)

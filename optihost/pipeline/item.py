@@ -59,7 +59,7 @@ class Item:
         self._warnings: list[str] = []
         self._notes: list[str] = []
         self._figures: dict[str, Any] = {}
-        self.profile = PROFILES[options.target]
+        self.profile = PROFILES[options.target]._for_model(graph.op_counts(), graph.producer)
         self._allow_present_ops()
 
     def _allow_present_ops(self) -> None:

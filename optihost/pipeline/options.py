@@ -9,7 +9,7 @@ from typing import Any
 
 from optihost.errors import InputError, suggest
 
-TARGETS = ("portable", "tensorflow", "onnx", "tflite")
+TARGETS = ("portable", "tensorflow", "onnx", "tflite", "tfjs", "opencv")
 SERVING = "serving"
 """Not a target that plugins see: it is short for the target tensorflow, frozen, with its weights in the checkpoint."""
 WEIGHTS = ("graph", "checkpoint")

@@ -28,5 +28,7 @@ class Preference(enum.Enum):
     """A While keeps the counter and the limit that `tf.while_loop` puts first, even if nothing uses them."""
     UNSHARED_BODIES = enum.auto()
     """No two loops or branches name the same function, because the reader rewrites a body in place."""
+    FULL_CONSTANTS = enum.auto()
+    """A constant stores every element, even if they are all the same."""
     INLINED_CALLS = enum.auto()
     """Every plain call is inlined, even one that is marked for XLA."""

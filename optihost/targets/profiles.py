@@ -1,28 +1,15 @@
 """The profile of each target."""
 
-from optihost.targets import reader_ops
 from optihost.targets.preferences import Preference
 from optihost.targets.profile import TargetProfile
 
-_ONNX_ACCEPTS = frozenset(reader_ops.ONNX_ACCEPTS.split())
-_TFLITE_REJECTS = frozenset(reader_ops.TFLITE_REJECTS.split())
-
-_CONVERTER_PREFERENCES = frozenset(
-    {
-        Preference.FUSIBLE_LAYERS,
-        Preference.BROADCAST_PRODUCTS,
-        Preference.QUANTIZERS,
-        Preference.EXPORTED_CONTROL_FLOW,
-        Preference.FUNCTIONAL_CONTROL_FLOW,
-        Preference.LOOP_COUNTERS,
-        Preference.INLINED_CALLS,
-    }
-)
-
-
-def _is_public(op: str) -> bool:
-    return not op.startswith(("_Fused", "_Mkl"))
-
+_FOR_A_RUNTIME = frozenset({Preference.FUSIBLE_LAYERS, Preference.INLINED_CALLS, Preference.LOOP_COUNTERS})
+_FOR_A_CONVERTER = _FOR_A_RUNTIME | {
+    Preference.BROADCAST_PRODUCTS,
+    Preference.QUANTIZERS,
+    Preference.EXPORTED_CONTROL_FLOW,
+    Preference.FUNCTIONAL_CONTROL_FLOW,
+}
 
 PROFILES = {
     profile.name: profile
@@ -31,8 +18,11 @@ PROFILES = {
             name="portable",
             reader="any reader",
             _preferences=frozenset({Preference.LOOP_COUNTERS}),
-            _reads=_is_public,
-            _avoided_ops=frozenset({"Einsum", "Erfc", "BlockLSTM", "BlockLSTMV2", "LSTMBlockCell", "GRUBlockCell"}),
+            _readers=("onnx", "tflite", "tfjs"),
+            _serves_any_reader=True,
+            # TensorFlow.js runs an Einsum very slowly, and vendors' plugins do not accelerate it.
+            _avoided_ops=frozenset({"Einsum"}),
+            # OpenCV ignores dilations without a word, and TFLite and older releases lack explicit padding.
             _avoided_attrs=frozenset({"dilations", "explicit_paddings"}),
         ),
         TargetProfile(
@@ -43,18 +33,34 @@ PROFILES = {
         TargetProfile(
             name="onnx",
             reader="tf2onnx",
-            _preferences=_CONVERTER_PREFERENCES | {Preference.EXPORTED_FRAMES, Preference.UNSHARED_BODIES},
-            _reads=_ONNX_ACCEPTS.__contains__,
-            _avoided_ops=frozenset({"AddN", "Einsum", "ConjugateTranspose"}),
+            _preferences=_FOR_A_CONVERTER | {Preference.EXPORTED_FRAMES, Preference.UNSHARED_BODIES},
+            _readers=("onnx",),
+            _avoided_ops=frozenset({"AddN", "Einsum"}),
         ),
         TargetProfile(
             name="tflite",
             reader="the TFLite converter",
-            _preferences=_CONVERTER_PREFERENCES | {Preference.ERFC_GELU, Preference.PLAIN_PRODUCTS},
-            _reads=lambda op: _is_public(op) and op not in _TFLITE_REJECTS,
-            _welcome_ops=frozenset({"Erfc"}),
-            _avoided_ops=frozenset({"AddN", "Einsum", "Log1p", "Expm1", "ConjugateTranspose"}),
+            _preferences=_FOR_A_CONVERTER | {Preference.ERFC_GELU, Preference.PLAIN_PRODUCTS},
+            _readers=("tflite",),
+            _avoided_ops=frozenset({"AddN", "Einsum", "Log1p", "Expm1"}),
             _avoided_attrs=frozenset({"explicit_paddings"}),
+            _given_ops=frozenset({"Erfc"}),
+        ),
+        TargetProfile(
+            name="tfjs",
+            reader="TensorFlow.js",
+            _preferences=_FOR_A_RUNTIME,
+            _readers=("tfjs",),
+            _avoided_ops=frozenset({"Einsum", "_FusedConv2D", "_FusedMatMul"}),
+            _avoided_attrs=frozenset({"explicit_paddings"}),
+        ),
+        TargetProfile(
+            name="opencv",
+            reader="OpenCV",
+            _preferences=_FOR_A_RUNTIME | {Preference.PLAIN_PRODUCTS, Preference.FULL_CONSTANTS},
+            _readers=("opencv",),
+            _avoided_ops=frozenset({"Einsum"}),
+            _avoided_attrs=frozenset({"dilations", "explicit_paddings"}),
         ),
     )
 }

@@ -3,6 +3,7 @@
 They can differ in rounding, in the sign of a zero, and wherever a NaN, an infinity or an overflow arises. A tie in
 ArgMax may fall another way. Types and shapes stay as they were.
 
+Flags: --target tensorflow
 Before:
     x = Placeholder(dtype=float32, shape=<?, 3>)
     shifted = AddV2(x, 0.0)

@@ -29,7 +29,7 @@ _ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Tanh", "Sigmoid")
 _MAX_NODES = 12
 
 
-optihost_describe = scheduled(__name__, targets=("tensorflow", "onnx", "tflite"))
+optihost_describe = scheduled(__name__, targets=("tensorflow", "onnx", "tflite", "tfjs"))
 
 
 @rule(op.BatchToSpaceND(var.last, const._, var.crops))

@@ -1,4 +1,4 @@
-"""Warn of the ops that the target's converter will reject. It changes nothing.
+"""Warn of the ops that the target's reader will reject, or that have no CPU kernel. It changes nothing.
 
 Before:
     x = Placeholder(dtype=float32)
@@ -8,59 +8,109 @@ After:
     y = Lgamma(x)
 """
 
-from optihost import Graph, Item, Node
+import numpy as np
+
+from optihost import DType, Graph, Item, Node, Preference, op_info
+from optihost.kernels import FORM
 
 from ..schedule import scheduled
 from ._gelu import gelus_around
 
+optihost_describe = scheduled(__name__, targets=("onnx", "tflite", "tfjs", "opencv", "tensorflow"))
+
 _LOOP_OPS = ("Enter", "Exit", "LoopCond", "NextIteration", "TensorArray")
-_FLEX = "Convert with tf.lite.OpsSet.SELECT_TF_OPS, or replace it."
-
-
-optihost_describe = scheduled(__name__, targets=("onnx", "tflite"))
+_LACKS = {
+    "onnx": "tf2onnx cannot convert {op} ({where}), though it may exit as if it had.",
+    "tflite": "TFLite has no builtin for {op} ({where}). Convert with tf.lite.OpsSet.SELECT_TF_OPS, or replace it.",
+    "tfjs": "TensorFlow.js has no {op} ({where}). Replace it, or register it with tf.registerOp.",
+    "opencv": "OpenCV has no layer for {op} ({where}). Pin the inputs with --input-shape, or cut the model before it.",
+}
 
 
 def _where(nodes: list[Node]) -> str:
     return f"node {nodes[0].name!r}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
 
 
-def _check_onnx(graph: Graph, item: Item, ops: list[str]) -> None:
-    if loops := graph.nodes("LoopCond"):
+def _kinds(graph: Graph) -> list[Node]:
+    """One node for each op with its attributes."""
+    rows = graph.rows()
+    _, first = np.unique(graph.tables.nodes[rows, FORM], return_index=True)
+    return [node for node in map(graph.node, rows[np.sort(first)].tolist()) if node.op not in graph.functions]
+
+
+def _like(kind: Node) -> list[Node]:
+    return [node for node in kind.graph.nodes(kind.op) if node.attrs.get("T") == kind.attrs.get("T")]
+
+
+def _named(kind: Node, with_type: bool) -> str:
+    return f"{kind.op!r} in {kind.attrs['T']}" if with_type and "T" in kind.attrs else repr(kind.op)
+
+
+def _check_cpu_kernels(graph: Graph, item: Item) -> None:
+    for kind in _kinds(graph) if item.device_types == {"CPU"} else ():
+        known = op_info(kind.op)
+        # XLA's and oneDNN's kernels are registered by the builds that have them.
+        if kind.op.startswith(("Xla", "_")) or graph.signature(kind.op) is None or known.runs_on_cpu(**kind.attrs):
+            continue
+        compiled = graph.call_graph.compiled
+        if nodes := [node for node in _like(kind) if node.function is None or node.function.name not in compiled]:
+            op = _named(kind, bool(known.cpu_kernels))
+            item.warn(f"TensorFlow has no CPU kernel for {op} ({_where(nodes)}), so the model cannot run on a CPU.")
+
+
+def _check_ops(graph: Graph, item: Item, message: str) -> None:
+    profile, loops = item.profile, graph.nodes("LoopCond")
+    if loops and profile.wants(Preference.EXPORTED_FRAMES):
         item.warn(
-            f"tf2onnx fails on most loops made of Switch and Merge ({_where(loops)}). "
+            f"{profile.reader} fails on most loops made of Switch and Merge ({_where(loops)}). "
             "Start from the SavedModel, or freeze with lower_control_flow=False."
         )
-    for op in ops:
-        if item.profile.reads(op) or (loops and op.startswith(_LOOP_OPS)):
+    for kind in _kinds(graph):
+        dtype = kind.attrs.get("T")
+        if profile.reads(kind.op, dtype if isinstance(dtype, DType) else None) or (
+            loops and kind.op.startswith(_LOOP_OPS)
+        ):
             continue
-        # tf2onnx drops control edges, and with them a node such as an Assert.
-        if nodes := [node for node in graph.nodes(op) if node.use_count and node.outputs]:
-            item.warn(f"tf2onnx cannot convert {op!r} ({_where(nodes)}), though it may exit as if it had.")
+        if graph.signature(kind.op) is None:
+            item.warn(f"{profile.reader} does not know the custom op {kind.op!r} ({_where(_like(kind))}).")
+            continue
+        nodes = _like(kind)
+        if profile.wants(Preference.FUNCTIONAL_CONTROL_FLOW):  # the converters drop a node such as an Assert
+            nodes = [node for node in nodes if node.use_count and node.outputs]
+        if profile.wants(Preference.ERFC_GELU) and kind.op in ("Erf", "Erfc"):
+            nodes = [node for node in nodes if not gelus_around(node)]
+        if nodes:
+            item.warn(message.format(op=_named(kind, profile.reads(kind.op)), where=_where(nodes)))
 
 
-def _has_open_shape(made: Node) -> bool:
-    sizes = made.inputs[0].fact.ints
-    return sizes is None or min(sizes, default=0) < 0
-
-
-def _check_tflite(graph: Graph, item: Item, ops: list[str]) -> None:
-    for op in ops:
-        if graph.signature(op) is None:
-            item.warn(f"the TFLite converter does not know the custom op {op!r} ({_where(graph.nodes(op))}).")
-        elif not item.profile.reads(op):
-            nodes = [node for node in graph.nodes(op) if op not in ("Erf", "Erfc") or not gelus_around(node)]
-            if nodes:
-                item.warn(f"TFLite has no builtin for {op!r} ({_where(nodes)}). {_FLEX}")
-    if lists := list(filter(_has_open_shape, graph.nodes("TensorListReserve", "EmptyTensorList"))):
+def _check_lists(graph: Graph, item: Item) -> None:
+    made = graph.nodes("TensorListReserve", "EmptyTensorList")
+    if lists := [node for node in made if (sizes := node.inputs[0].fact.ints) is None or min(sizes, default=0) < 0]:
         item.warn(
             f"the TFLite converter needs a static shape for the elements of a tensor list ({_where(lists)}). "
             "Pin the inputs' sizes, the batch included, with --input-shape."
         )
 
 
+def _check_layers(graph: Graph, item: Item) -> None:
+    if dilated := [node for node in graph.nodes("Conv2D") if max(node.attrs["dilations"]) > 1]:
+        item.warn(
+            f"OpenCV ignores the dilations of a convolution ({_where(dilated)}), and will give wrong results. "
+            "Pin the input's height and width with --input-shape."
+        )
+    if waiting := [node for node in graph.nodes() if node.control_inputs]:
+        item.warn(
+            f"OpenCV cannot read control edges ({_where(waiting)}). Add --enable strip_debug if they are for checks."
+        )
+
+
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    ops = sorted(graph.op_counts().keys() - graph.functions.keys())
-    if item.target == "onnx":
-        _check_onnx(graph, item, ops)
-    elif item.target == "tflite":
-        _check_tflite(graph, item, ops)
+    target = item.target
+    if target == "tensorflow":
+        _check_cpu_kernels(graph, item)
+    elif target in _LACKS:
+        _check_ops(graph, item, _LACKS[target])
+    if target == "tflite":
+        _check_lists(graph, item)
+    elif target == "opencv":
+        _check_layers(graph, item)

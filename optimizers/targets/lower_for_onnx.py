@@ -1,5 +1,6 @@
 """Write the ops that tf2onnx lacks with ones that it has. Erfc, which a GELU uses, becomes 1 - Erf.
 
+Bucketize becomes a count of comparisons, and XlaDynamicUpdateSlice a choice between the tensor and the padded update.
 Loops and branches stay functional when tf2onnx loads them, and no two loops share a body or a new tensor list,
 because tf2onnx rewrites those in place.
 
@@ -12,41 +13,16 @@ After:
     y = Sub(1.0, erf)
 """
 
-from optihost import Builder, Graph, Item, Value
-from optihost.patterns import op, rule, rules, var
+from optihost import Graph, Item
+from optihost.patterns import rules
 
 from ..schedule import scheduled
-from ._gelu import has_sound_erf
+from ._missing_ops import bucketize, erfc, expm1, inv, log1p, shapes_one_by_one, snapshot, update_slice
 
 optihost_describe = scheduled(__name__, targets=("onnx",), disables=("merge_functions",))
 
 
-@rule(op.Erfc(var.x.where(has_sound_erf)))
-def erfc(build: Builder, x: Value) -> Value:
-    return build.Sub(1.0, build.Erf(x))
-
-
-@rule(op.Expm1(var.x))
-def expm1(build: Builder, x: Value) -> Value:
-    return build.Sub(build.Exp(x), 1.0)
-
-
-@rule(op.Log1p(var.x))
-def log1p(build: Builder, x: Value) -> Value:
-    return build.Log(build.AddV2(x, 1.0))
-
-
-@rule(op.Inv(var.x))
-def inv(build: Builder, x: Value) -> Value:
-    return build.Reciprocal(x)
-
-
-@rule(op.Snapshot(var.x))
-def snapshot(x: Value) -> Value:
-    return x
-
-
-_apply_rules = rules(erfc, expm1, log1p, inv, snapshot)
+_apply_rules = rules(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucketize, update_slice)
 
 
 def _keep_functional(graph: Graph) -> None:

@@ -29,6 +29,7 @@ from optihost.patterns import const, op, rest, rule, rules, var
 from ..algebra._operands import is_real
 from ..schedule import scheduled
 from ._gelu import exact_gelu, gelus_around, has_sound_erf, is_as_exported
+from ._missing_ops import clip
 from ._tensor_lists import written_shape
 
 # The converter fails to narrow the shapes in a body that two loops share.
@@ -67,7 +68,7 @@ def static_reads(build: Builder, root: Node, others: list[Value], declared: Arra
     return None if shape is None else build.copy(root, [*others, shape])
 
 
-_apply_rules = rules(pairwise_sum, static_elements, static_reads)
+_apply_rules = rules(pairwise_sum, clip, static_elements, static_reads)
 
 
 def _restore_gelus(graph: Graph) -> None:

@@ -29,7 +29,7 @@ _ARGUMENTS = {
 }
 
 
-optihost_describe = scheduled(__name__, targets=("onnx", "tflite"))
+optihost_describe = scheduled(__name__, targets=("onnx", "tflite", "tfjs", "opencv"))
 
 
 def _approximate_gelu(build: Builder, x: Value) -> Value:

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from optihost.graph.parse import parse
-from random_graphs import effects, flow, formulas, layers
+from random_graphs import effects, flow, formulas, layers, selections
 from random_graphs.scopes import Draft
 from random_graphs.values import BATCH, Rejected, Value, draw, is_dynamic
 
@@ -33,7 +33,9 @@ def _add_motif(scope):
         return scope.one(*flow.MOTIFS)(scope, _fill)
     if kind > 0.9 and not draft.fast_math:
         return scope.one(*effects.MOTIFS)(scope)
-    return scope.one(*(layers.MOTIFS if kind > 0.74 else _FAST if draft.fast_math else _EXACT))(scope)
+    return scope.one(*(layers.MOTIFS + selections.MOTIFS if kind > 0.74 else _FAST if draft.fast_math else _EXACT))(
+        scope
+    )
 
 
 def _step(scope):

@@ -22,10 +22,14 @@ _DECIDING = (
     *("prune", "remove_controls", "remove_identities", "simplify_logic", "fold_branches"),
     *("inline_functions", "trim_functions", "fold_constants"),
 )
+# It finds a batch norm's moving statistics through their updates, which freezing drops.
+_ON_UPDATES = "remove_training"
 
 
 def freeze(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) -> Leftovers:
     account = Account()
+    if _ON_UPDATES in (*options.enable, *(options.passes or ())):
+        _run(meta, options, [_ON_UPDATES])
     leftovers = Freezer(meta, checkpoint, options, account).run()
     while account.state and _has_branches(meta) and _fold(meta, options):
         state = len(account.state)
@@ -59,7 +63,10 @@ def _forget_updates(meta: MetaGraph) -> None:
 def _fold(meta: MetaGraph, options: Options) -> bool:
     """Run those of the deciding optimizers that the user has not turned off. Returns whether the graph has changed."""
     allowed = _DECIDING if options.passes is None else (*options.passes, *options.enable)
-    passes = [name for name in _DECIDING if name in allowed and name not in options.disable]
+    return _run(meta, options, [name for name in _DECIDING if name in allowed and name not in options.disable])
+
+
+def _run(meta: MetaGraph, options: Options, passes: list[str]) -> bool:
     settings = {key: value for key, value in options.settings.items() if key.partition(".")[0] in passes}
     plan = Plan(dataclasses.replace(options, passes=passes, enable=(), disable=(), plugins=(), settings=settings))
     _forget_updates(meta)

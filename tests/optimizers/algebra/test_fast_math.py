@@ -66,7 +66,7 @@ LEFT_ALONE = [
 
 @pytest.mark.parametrize(("case", "expected"), REWRITTEN.items())
 def test_rewrites(case, expected):
-    assert optimized(INPUTS + case, "fast_math", tolerance=1e-5) == expected
+    assert optimized(INPUTS + case, "fast_math", tolerance=1e-5, target="tensorflow") == expected
 
 
 @pytest.mark.parametrize("case", LEFT_ALONE)

@@ -55,7 +55,7 @@ LEFT_ALONE = [
 
 @pytest.mark.parametrize(("case", "expected"), REWRITTEN.items())
 def test_rewrites(case, expected):
-    assert optimized(INPUTS + case, "simplify_transposes", tolerance=1e-6) == expected
+    assert optimized(INPUTS + case, "simplify_transposes", tolerance=1e-6, target="tensorflow") == expected
 
 
 @pytest.mark.parametrize("case", LEFT_ALONE)

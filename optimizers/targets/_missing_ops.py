@@ -1,0 +1,66 @@
+"""Rules that write an op that some reader lacks with ops that it has. Each target's optimizer picks its own."""
+
+import numpy as np
+
+from optihost import Builder, DType, Node, Value
+from optihost.patterns import op, rest, rule, var
+
+from ._gelu import has_sound_erf
+
+
+@rule(op.Erfc(var.x.where(has_sound_erf)))
+def erfc(build: Builder, x: Value) -> Value:
+    return 1.0 - build.Erf(x)
+
+
+@rule(op.Expm1(var.x))
+def expm1(build: Builder, x: Value) -> Value:
+    return build.Exp(x) - 1.0
+
+
+@rule(op.Log1p(var.x))
+def log1p(build: Builder, x: Value) -> Value:
+    return build.Log(x + 1.0)
+
+
+@rule(op.Inv(var.x))
+def inv(build: Builder, x: Value) -> Value:
+    return build.Reciprocal(x)
+
+
+@rule(op("Snapshot", "PreventGradient")(var.x))
+def snapshot(x: Value) -> Value:
+    return x
+
+
+@rule(op.ShapeN(rest.tensors))
+def shapes_one_by_one(build: Builder, root: Node, tensors: list[Value]) -> list[Value]:
+    return [build.Shape(each, out_type=root.attrs["out_type"]) for each in tensors]
+
+
+@rule(op.ClipByValue(var.x, var.low, var.high))
+def clip(build: Builder, x: Value, low: Value, high: Value) -> Value | None:
+    if low.constant is None or high.constant is None or low.shape or high.shape or not low.constant <= high.constant:
+        return None
+    return build.Maximum(build.Minimum(x, high), low)
+
+
+@rule(op.Bucketize(var.x))
+def bucketize(build: Builder, root: Node, x: Value) -> Value | None:
+    """The bucket is the number of boundaries less those above x, which puts a NaN in the last one, as the kernel does."""
+    boundaries = np.array(root.attrs["boundaries"], np.float32)
+    if not boundaries.size or not (boundaries[:-1] <= boundaries[1:]).all():
+        return None
+    x = x if x.dtype.is_float else build.Cast(x, DstT=DType.float32)
+    above = build.Cast(build.Less(build.ExpandDims(x, -1), boundaries), DstT=DType.int32)
+    return build.Sub(boundaries.size, build.Sum(above, -1))
+
+
+@rule(op.XlaDynamicUpdateSlice(var.x, var.update, var.start))
+def update_slice(build: Builder, x: Value, update: Value, start: Value) -> Value:
+    """The update, padded out to its place, is chosen wherever it lies. A start that is out of range is clamped."""
+    spare = build.Shape(x, out_type=start.dtype) - build.Shape(update, out_type=start.dtype)
+    before = build.Minimum(build.Maximum(start, 0), spare)
+    margins = build.Pack([before, spare - before], axis=1)
+    covered = build.Pad(build.Fill(build.Shape(update), 1.0), margins)
+    return build.SelectV2(build.Greater(covered, 0.0), build.Pad(update, margins), x)

@@ -1,0 +1,96 @@
+"""Recognises the layers that act differently in training: dropout, and a batch norm that uses the batch's statistics."""
+
+import numpy as np
+
+from optihost import Graph, Node, Trait, Value
+from optihost.patterns import op, var
+
+DRAWS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
+_LONGEST_MASK = 6
+
+
+def _is_uniform(node: Node) -> bool:
+    """Whether it gives numbers from 0 up to 1. tf.random.uniform may scale and shift a draw to that same range."""
+    for neutral, ops in ((0, ("Add", "AddV2")), (1, ("Mul",))):
+        if node.op in ops and len(node.inputs) == 2 and known_number(node.inputs[1].node) == neutral:
+            node = node.inputs[0].node
+    return node.op in DRAWS and not node.output.is_fed
+
+
+def known_number(node: Node, depth: int = 4) -> float | None:
+    """The number that a node gives, if it is a constant or a little arithmetic on constants."""
+    if (array := node.output.constant if len(node.outputs) == 1 else None) is not None:
+        return float(array.item()) if array.size == 1 and array.dtype != object else None
+    if not depth or not node.has(Trait.ELEMENTWISE | Trait.IDENTITY) or node.output.is_fed:
+        return None
+    numbers = [known_number(value.node, depth - 1) for value in node.inputs]
+    if None in numbers:
+        return None
+    arrays = [np.array(number, value.dtype.numpy) for number, value in zip(numbers, node.inputs, strict=True)]
+    results = node.graph.evaluate(node, arrays)
+    return None if results is None else float(results[0])
+
+
+uniform = var.draw.where(lambda value: _is_uniform(value.node))
+is_kept = op.GreaterEqual(uniform, var.rate)
+"""The mask since TensorFlow 1.14, which is true where an element is kept."""
+old_mask = op.Floor(var.keep + uniform)
+"""The mask before that, which is 1 or 0."""
+
+_mask = op.Cast(is_kept.shared()).shared() | old_mask.shared()
+dropout = (
+    op("Select", "SelectV2")(
+        is_kept.shared(),
+        var.scaled,
+        var._.where(lambda zero: known_number(zero.node) == 0 or zero.node.op == "ZerosLike"),
+    )
+    | var.scaled * _mask
+)
+
+
+_corrected = op.Maximum(var.mean_square - op.Square(op.Mean(...)), var._)
+
+
+def origin(value: Value) -> Value:
+    """The value before any ops that only change its type or drop its axes."""
+    while value.node.has(Trait.IDENTITY) or value.node.op in ("Cast", "Squeeze"):
+        value = value.node.inputs[0]
+    return value
+
+
+def moment_of(value: Value) -> Value:
+    """The mean or the variance that a value stands for, where tf.nn.moments has corrected it for rounding."""
+    match = _corrected.match(origin(value), shared=True)
+    return origin(match["mean_square"] if match else value)
+
+
+def _is_batch_variance(value: Value) -> bool:
+    mean = moment_of(value).node
+    is_over_batch = mean.op == "Mean" and 0 in (mean.inputs[1].fact.ints or ()) and (mean.inputs[0].fact.rank or 0) > 1
+    return is_over_batch and mean.inputs[0].node.op in ("SquaredDifference", "Square")
+
+
+spelled_out_norm = op.Rsqrt(var._.where(_is_batch_variance) + var._)
+"""A batch norm in training mode that is written with plain ops."""
+
+
+def training_norms(graph: Graph) -> list[Node]:
+    """The fused batch norms in training mode. A layer norm may be written as one too, of a reshaped tensor."""
+    return [
+        node
+        for node in graph.nodes("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+        if node.attrs["is_training"]
+        and not (node.attrs["data_format"] == "NCHW" and node.inputs[0].node.op == "Reshape")
+    ]
+
+
+def remove_unread_draws(graph: Graph) -> None:
+    """Each random op has a state of its own, so nobody can tell whether one ran if its numbers go nowhere."""
+    for draw in graph.nodes(*DRAWS):
+        chain = [draw]
+        while len(chain) <= _LONGEST_MASK and len(users := chain[-1].users) == 1 and users[0].is_pure:
+            chain += users
+        if not chain[-1].use_count:
+            graph.dissolve(np.array([node.row for node in reversed(chain[1:])], np.int32), rule="unread_draw")
+            if draw.is_alive and not draw.use_count:
+                graph.become(draw, "NoOp", rule="unread_draw")

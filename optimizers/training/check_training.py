@@ -1,0 +1,50 @@
+"""Warn of a dropout or a batch norm that is left in training mode in a model for inference. It changes nothing.
+
+Before:
+    x = Placeholder(dtype=float32, shape=<2>)
+    draw = RandomUniform([2], dtype=float32)
+    kept = GreaterEqual(draw, 0.5)
+    y = SelectV2(kept, x, 0.0)
+After:
+    x = Placeholder(dtype=float32, shape=<2>)
+    draw = RandomUniform([2], dtype=float32)
+    kept = GreaterEqual(draw, 0.5)
+    y = SelectV2(kept, x, 0.0)
+"""
+
+from optihost import Graph, Item, Node
+
+from ..schedule import scheduled
+from ._layers import DRAWS, dropout, known_number, spelled_out_norm, training_norms
+
+optihost_describe = scheduled(__name__)
+
+_NEEDS_STATISTICS = (
+    " That needs the moving statistics: if the model has lost them, export it again with training=False."
+)
+
+
+def _always_runs(node: Node) -> bool:
+    """Whether no flag can turn it off."""
+    graph, function = node.graph, node.function
+    callers = graph.call_graph.callers(function.name) if function else ()
+    return not graph.branches.decisions(node) and not any(
+        each.call and each.call.kind in ("if", "case") for each in callers
+    )
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    if item.trainable:
+        return
+    dropouts = []
+    for match in dropout.find(graph) if len(graph.rows(*DRAWS)) else ():
+        number = known_number((match["rate"] or match["keep"]).node)
+        dropouts += [match.root] if number is not None and 0 < number < 1 else []
+    norms = training_norms(graph) + [match.root for match in spelled_out_norm.find(graph, shared=True)]
+    for what, nodes, advice in (("dropout", dropouts, ""), ("batch norm", norms, _NEEDS_STATISTICS)):
+        if found := list(filter(_always_runs, nodes)):
+            others = f" and {len(found) - 1} more are" if len(found) > 1 else " is"
+            item.warn(
+                f"the {what} {found[0].name!r}{others} in training mode. If the model is for inference, "
+                f"add --enable remove_training.{advice}"
+            )

@@ -1,0 +1,129 @@
+"""Make an inference graph of one that was saved in training mode: no dropout, and batch norms on their moving statistics.
+
+This changes the results, so it runs only when named. A batch norm's moving statistics are its own inputs, or are found
+through the updates that it makes to them, which are removed. One whose statistics are no longer in the model stays, and
+`check_training` warns of it.
+
+Flags: --passes remove_training,remove_controls,remove_identities,prune
+Before:
+    x = Placeholder(dtype=float32, shape=<2>)
+    draw = RandomUniform([2], dtype=float32)
+    kept = GreaterEqual(draw, 0.5)
+    scaled = Mul(x, 2.0)
+    dropped = SelectV2(kept, scaled, 0.0)
+    y = Relu(dropped)
+After:
+    x = Placeholder(dtype=float32, shape=<2>)
+    y = Relu(x)
+"""
+
+import math
+from typing import NamedTuple
+
+from optihost import Builder, Graph, Item, Node, Trait, Value
+from optihost.patterns import rule, rules, var
+
+from ..schedule import scheduled
+from ._layers import dropout, known_number, moment_of, origin, remove_unread_draws, training_norms
+
+optihost_describe = scheduled(__name__, default=False)
+
+
+@rule(dropout, same_values=False)
+def no_dropout(build: Builder, scaled: Value, rate: Value | None, keep: Value | None) -> Value:
+    """Dropout scales by 1 / keep and then keeps that share, so on average it gives its input."""
+    number = known_number((keep or rate).node)  # type: ignore[union-attr]
+    share = number if keep or number is None else 1 - number
+    if scaled.node.op in ("Mul", "RealDiv", "Div"):
+        x, factor = scaled.node.inputs
+        known, power = known_number(factor.node), -1 if scaled.node.op == "Mul" else 1
+        is_keep = factor == keep or {**((1 - var.rate).match(factor, shared=True) or {})} == {"rate": rate}
+        if (power == 1 and is_keep) or (known and share and math.isclose(known**power, share, rel_tol=1e-2)):
+            return x
+    return scaled * (keep or build.Sub(1.0, rate))
+
+
+class _Update(NamedTuple):
+    """A write that moves a variable toward a statistic of the batch."""
+
+    write: Node
+    moving: Value
+    statistic: Value
+
+
+def _reads(value: Value, variable: Value) -> bool:
+    source = origin(value)
+    return variable in (source, *source.node.inputs[: source.node.op == "ReadVariableOp"])
+
+
+def _fits(statistic: Value, moving: Value) -> bool:
+    """A function's argument may not show its shape, and a moving average has the shape of its statistic."""
+    return statistic.dtype is moving.dtype and (moving.shape is None or statistic.fact.rank in (None, moving.fact.rank))
+
+
+def _is_statistic(value: Value) -> bool:
+    return moment_of(value).node.op == "Mean" or origin(value).node.has(Trait.BATCH_NORM)
+
+
+def _operands(value: Value, depth: int) -> list[Value]:
+    """What a few binary ops combine into a value."""
+    if not depth or _is_statistic(value) or not origin(value).node.has(Trait.BINARY):
+        return [value]
+    return [each for operand in origin(value).node.inputs for each in _operands(operand, depth - 1)]
+
+
+def _updates(graph: Graph) -> list[_Update]:
+    """`moving -= (moving - statistic) * rate`, or `moving = moving * decay + statistic * rate`."""
+    found = []
+    for write in graph.nodes("AssignSub", "AssignSubVariableOp", "Assign", "AssignVariableOp"):
+        variable, change = write.inputs
+        operands = _operands(change, 2)
+        moving, statistics = (
+            [each for each in operands if _reads(each, variable)],
+            list(filter(_is_statistic, operands)),
+        )
+        if len(moving) == len(statistics) == 1:
+            found.append(_Update(write, moving[0], statistics[0]))
+    return found
+
+
+def _remove_write(graph: Graph, write: Node) -> None:
+    """What is left only passes the control edges on, and gives the variable to whoever read the result."""
+    if write.outputs:
+        graph.update(write, op="Identity", inputs=write.inputs[:1], attrs={"T": write.attrs["T"]}, keep_attrs=False)
+    else:
+        graph.update(write, op="NoOp", inputs=[], keep_attrs=False)
+
+
+def _use_moving_statistics(graph: Graph, norm: Node, updates: list[_Update]) -> None:
+    own = {origin(each.statistic).port: each for each in updates if origin(each.statistic).node == norm}
+    given = norm.inputs[3:]
+    if own.keys() == {1, 2}:
+        given = [own[1].moving, own[2].moving]
+    elif any(0 in (value.shape or ()) for value in given):
+        return
+    # With a factor, the op averages by itself, and its outputs are written as they are.
+    writes = [user for value in norm.outputs[1:3] for user in value.users if user.op in ("Assign", "AssignVariableOp")]
+    with graph.rewrite("moving_statistics", norm) as allowed:
+        if allowed:
+            for write in [*writes, *(each.write for each in own.values())]:
+                _remove_write(graph, write)
+            attrs = {"is_training": False, "exponential_avg_factor": None}
+            graph.update(norm, inputs=[*norm.inputs[:3], *given], attrs=attrs)
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    _apply_rules(graph, item, None)
+    remove_unread_draws(graph)
+    updates = _updates(graph)
+    for norm in training_norms(graph):
+        _use_moving_statistics(graph, norm, updates)
+    for write, moving, statistic in updates:
+        if moment_of(statistic).node.op == "Mean" and len(statistic.users) > 1 and _fits(statistic, moving):
+            with graph.rewrite("moving_moments", write) as allowed:
+                if allowed:
+                    _remove_write(graph, write)
+                    graph.reroute(statistic, moving)
+
+
+_apply_rules = rules(no_dropout)

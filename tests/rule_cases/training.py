@@ -1,0 +1,19 @@
+from . import Case
+
+DROPOUT = "x: float32<2>; u = RandomUniform([2], dtype=float32); k = GreaterEqual(u, 0.0); y = SelectV2(k, x, 0.0)"
+NORM = "x: float32<1, 2, 2, 2>; v: float32<2>; y = FusedBatchNormV3(x, v, v, v, v, is_training=true)"
+MOMENTS = """x: float32<4, 2>; v = VariableV2(dtype=float32, shape=<2>); r = Identity(v); m = Mean(x, [0]); y = Sub(x, m)
+    d = Sub(r, m); step = Mul(d, 0.1); z = AssignSub(v, step)"""
+
+CASES = {
+    "no_dropout": Case("remove_training", DROPOUT, ("x, 0.0", "x, 1.0")),
+    "keeps_everything": Case("remove_idle_dropout", DROPOUT, ("u, 0.0", "u, 0.1")),
+    "unread_draw": Case("remove_idle_dropout", DROPOUT, DROPOUT + "; z = Neg(u)"),
+    "moving_statistics": Case("remove_training", NORM, ("v: float32<2>", "v: float32<0>")),
+    "moving_moments": Case("remove_training", MOMENTS, ("Sub(r, m)", "Neg(m)")),
+    "no_variable": Case(
+        "repair_frozen",
+        "x: float32<>; v = Const(1.0); y = AssignSub(v, x)",
+        ("Const(1.0)", "VariableV2(dtype=float32, shape=<>)"),
+    ),
+}
