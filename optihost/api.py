@@ -1,20 +1,24 @@
 """`optihost.optimize`, and its result."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 import time
 import weakref
 from collections import Counter
-from importlib.resources import files
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optihost import locations
+from optihost.formats import files
 from optihost.formats.joining import join
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
 from optihost.models import destinations
 from optihost.models import model as models
+from optihost.models.base import GraphModel, Plain
 from optihost.models.model import Model
 from optihost.models.saved import MetaModel, SavedModel
 from optihost.pipeline.options import Options
@@ -30,8 +34,9 @@ if TYPE_CHECKING:
 class Result:
     """An optimized model. It reads its weights from the original, so leave that file's content alone until it is saved."""
 
-    def __init__(self, model: Model, report: Report, options: Options) -> None:
-        self._model, self._options = model, options
+    def __init__(self, model: Model, report: Report, options: Options, origin: Model | None = None) -> None:
+        self._model, self._options, self._origin = model, options, origin or model
+        self._converted: bytes | None = None
         self.report = report
         self.verification: Verification | None = None
         """What `verify=True` found."""
@@ -42,8 +47,8 @@ class Result:
         return self._model.graph
 
     def to_bytes(self) -> bytes:
-        """The model in binary form: a GraphDef, a MetaGraphDef, or a SavedModel's saved_model.pb."""
-        return join(self._model.pieces())
+        """The model in binary form: a GraphDef, a MetaGraphDef, a SavedModel's saved_model.pb, or a converted file."""
+        return join(self._model.pieces()) if self._converted is None else self._converted
 
     def to_proto(self, message_class: Any = None) -> Message:
         """The graph as a GraphDef. Pass `tf.compat.v1.GraphDef` for one of TensorFlow's class."""
@@ -55,18 +60,37 @@ class Result:
         "-" is standard output, where a SavedModel becomes a GraphDef.
         """
         destinations.check_name(path)
-        locations.publish(self._save, path, "model.pb" if isinstance(self._model, SavedModel) else "model")
+        suffix = f".{self._options.target}" if self._converted else ".pb" * isinstance(self._model, SavedModel)
+        locations.publish(self._save, path, f"model{suffix}")
 
     def _save(self, path: str | os.PathLike[str]) -> None:
+        target = destinations.converted_to(path)
+        if target is None:
+            is_flattened = isinstance(self._model, MetaModel) and destinations.is_graph(path)
+            return (self._as_graph()[0] if is_flattened else self._model).save(path)
+        content = self._converted if target == self._options.target else None
+        if content is None:
+            from optihost.conversion.converting import convert
+
+            model, options = self._as_graph(target=target, convert=True)
+            content = convert(model, self._origin, options, None)
+        files.write(Path(path), [content])
+
+    def _as_graph(self, **changes: Any) -> tuple[Model, Options]:
+        """A copy as one GraphDef. The pins and the plugins have had their turn, so only built-in optimizers run."""
+        kept = ("inputs", "outputs", "preserve", "signatures", "freeze", "target", "fast_math", "device_type")
+        options = _for_conversion(Options(**{name: getattr(self._options, name) for name in kept} | changes))
         model = self._model
-        if isinstance(model, MetaModel) and destinations.is_graph(path):
-            # The pins and the plugins have had their turn. The built-in optimizers flatten the signature.
-            kept = ("inputs", "outputs", "preserve", "signatures", "freeze", "target", "fast_math", "device_type")
-            options = Options(**{name: getattr(self._options, name) for name in kept})
-            is_default = self._options.passes is None and not self._options.disable
+        if isinstance(model, MetaModel):
             model = model.copy().to_graph(options)
-            _run(model, Plan(options if is_default else dataclasses.replace(options, passes=["prune"])), None)
-        model.save(path)
+        else:
+            part = copy.copy(model.parts[0])
+            assert isinstance(part, Plain)
+            part.graph = part.graph.copy()
+            model = GraphModel(part, model.original_bytes)
+        is_default = self._options.passes is None and not self._options.disable
+        _run(model, Plan(options if is_default else dataclasses.replace(options, passes=["prune"])), None)
+        return model, options
 
 
 def optimize(model: Any, **options: Any) -> Result:
@@ -77,7 +101,7 @@ def optimize(model: Any, **options: Any) -> Result:
     a difference, and Cancelled if told to stop.
     """
     started = time.monotonic()
-    given = Options._of(options)
+    given = _for_conversion(Options._of(options))
     with contextlib.ExitStack() as copies:
         notes: list[str] = []
         source = copies.enter_context(locations.fetch_model(model, given, notes))
@@ -112,14 +136,54 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
         _illustrations=list(illustrator.found.values()),
     )
     report.notes.extend(_idle_plugins(plan, report))
-    result = Result(loaded, report, options)
+    result = Result(loaded, report, options, original)
+    if options.convert:
+        from optihost.conversion.converting import convert
+
+        result._converted = convert(loaded, original, options, started, _as_exported(source, plan, report))
+        after = dataclasses.replace(report.after, bytes=len(result._converted))
+        result.report = report = dataclasses.replace(report, after=after)
     if options.verify:
         from optihost.verification import check_result
 
-        result.verification = check_result(source, loaded, options, None if loaded is original else ".pb")
+        if result._converted is None:
+            result.verification = check_result(source, loaded, options, None if loaded is original else ".pb")
+        else:
+            result.verification = check_result(source, result._converted, options, f".{options.target}")
         report.notes.extend(result.verification.lines())
         result.report = dataclasses.replace(report, verification=result.verification.to_dict())
     return result
+
+
+def _for_conversion(options: Options) -> Options:
+    """Fail early if the converter is missing. It will say for itself what it rejects, so nothing has to guess."""
+    if not options.convert:
+        return options
+    from optihost.conversion.converting import require
+
+    require(options.target)
+    is_named = options.passes is not None or "check_target" in options.enable
+    return options if is_named else dataclasses.replace(options, disable=[*options.disable, "check_target"])
+
+
+def _as_exported(source: Any, plan: Plan, report: Report) -> Callable[[], Model] | None:
+    """How to get the model with its pins but with no optimizer's work, unless the user asked for such work."""
+    options = plan.options
+    changers = {record.name for record in report.passes if record.status == "changed"}
+    has_plugins = any(not plugin.is_builtin and plugin.name in changers for plugin in plan.plugins)
+    if has_plugins or options.enable or options.passes is not None:
+        return None
+
+    def load() -> Model:
+        is_cut = bool(options.inputs or options.outputs)
+        model = models.read(source, plan.custom_ops(), Options(follow_links=options.follow_links))
+        if isinstance(model, SavedModel) and not is_cut:
+            return model.prepare(dataclasses.replace(options, convert=False, as_graph=False, freeze=False))
+        model = model.prepare(options)
+        _run(model, Plan(Options(passes=["prune"])), None)
+        return model
+
+    return load
 
 
 def _run(model: Model, plan: Plan, started: float | None) -> list[Runner]:
@@ -146,4 +210,4 @@ def _totals(model: Model, size: int) -> Totals:
 
 def demo_model() -> bytes:
     """The small model that scripts/make_demo_model.py builds."""
-    return files("optihost").joinpath("demo.pb").read_bytes()
+    return Path(__file__).with_name("demo.pb").read_bytes()

@@ -1,10 +1,8 @@
 """`optihost.export`: from a model in a running program to an optimized one on disk. Nothing else here needs TensorFlow."""
 
-import contextlib
 import copy
 import functools
 import importlib
-import io
 import os
 import sys
 import tempfile
@@ -13,6 +11,7 @@ from typing import Any
 
 from optihost import locations
 from optihost.api import Result, optimize
+from optihost.conversion import from_keras
 from optihost.errors import InputError
 from optihost.models import destinations
 from optihost.pipeline.options import Options
@@ -30,7 +29,7 @@ def export(model: Any, path: str | os.PathLike[str], *, input_signature: Any = N
     argument, and is needed where the model does not know its inputs.
     """
     functions = options.pop("signatures") if _holds_functions(options.get("signatures")) else None
-    options = {"freeze": True, "as_graph": destinations.is_graph(path)} | options
+    options = {"freeze": True} | destinations.implied_options(path, options) | options
     _check(path, options)
     with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
         _save(model, folder, input_signature, functions)
@@ -46,7 +45,7 @@ def _holds_functions(signatures: Any) -> bool:
 def _check(path: str | os.PathLike[str], options: dict[str, Any]) -> None:
     """Find what is wrong with the arguments before the slow work starts."""
     Plan(Options._of(options))
-    destinations.check_name(path)
+    destinations.implied_options(path, options)
     locations.check_destination(os.fspath(path))
 
 
@@ -58,7 +57,7 @@ def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> Non
     packages = [sys.modules[name] for name in _KERAS_PACKAGES if name in sys.modules]
     keras = next((each for each in packages if isinstance(model, each.layers.Layer)), None)
     if keras is not None and signatures is None:
-        _save_keras(keras, model, folder, input_signature)
+        from_keras.save(keras, model, folder, _listed(input_signature))
     elif isinstance(model, tf.types.experimental.Callable):
         function = _typed(tf, model, input_signature)
         root = tf.Module()
@@ -72,23 +71,6 @@ def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> Non
         tf.saved_model.save(model, folder, signatures or _default_signature(tf, model, input_signature))
     else:
         raise InputError(f"export takes a Keras model, a tf.Module or a tf.function, not {type(model).__name__}")
-
-
-def _save_keras(keras: Any, model: Any, folder: str, input_signature: Any) -> None:
-    if not model.built:
-        raise InputError("this Keras model has no weights yet. Call it or build it first.")
-    try:
-        # Keras announces the folder, which is only a temporary one.
-        with contextlib.redirect_stdout(io.StringIO()):
-            if input_signature is None and hasattr(model, "export"):
-                model.export(folder)
-            else:
-                archive = keras.export.ExportArchive()
-                archive.track(model)
-                archive.add_endpoint("serve", model.__call__, input_signature=_listed(input_signature))
-                archive.write_out(folder)
-    except ValueError as error:
-        raise InputError(f"Keras cannot export this model: {error}") from error
 
 
 def _listed(input_signature: Any) -> Any:

@@ -39,6 +39,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "algebra.simplify_logic": 35,
         "control_flow.fold_branches": 40,
         "functions.inline_functions": 42,
+        # A layer's shapes show once the calls around it are inlined.
+        "targets.prepare_fused_lstms": 43,
         # Only the functions and loops that inlining leaves are worth trimming.
         "functions.trim_functions": 44,
         "control_flow.simplify_loops": 46,

@@ -16,7 +16,7 @@ from optihost import locations
 from optihost.cli import display, may_go_unheard, say, stop_heeding_signals
 from optihost.cli.job import Job, is_within
 from optihost.errors import InputError, OptihostError, OptihostWarning
-from optihost.models.destinations import SAVED_FILES, is_graph, is_meta
+from optihost.models.destinations import SAVED_FILES, converted_to, is_graph, is_meta
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.reporting.report import Report
@@ -54,7 +54,7 @@ def plan(sources: Sequence[str], folder: str, report: str | None, options: dict[
             if other is not job and is_within(other.source, job.destination):
                 raise InputError(f"writing {job.destination} would replace {other.source}")
         job.check()
-    if locations.is_stdout(folder) or is_graph(folder) or is_meta(folder):
+    if locations.is_stdout(folder) or is_graph(folder) or is_meta(folder) or converted_to(folder):
         raise InputError(
             f"with several models ({', '.join(sources)}) OUT is a folder for them, and {folder} names a file. "
             "If one of them belongs to a list, write that without spaces, as in --outputs a,b."

@@ -38,12 +38,13 @@ _KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
             "tags",
             "signatures",
             "op_libraries",
+            "custom_objects",
         ),
     ),
     (
         "true or false",
         lambda v: isinstance(v, bool),
-        ("fast_math", "freeze", "verify", "isolate", "keep_going", "serialize_each", "follow_links"),
+        ("fast_math", "freeze", "verify", "isolate", "keep_going", "serialize_each", "follow_links", "allow_code"),
     ),
     ("text", lambda v: isinstance(v, str), ("target", "weights", "device_type", "checkpoint", "verify_inputs", "dump")),
     ("a number", lambda v: type(v) in (int, float), ("tolerance", "deadline")),
@@ -93,8 +94,8 @@ def load(path: Path) -> dict[str, Any]:
             options[key] = str(path.parent / os.path.expanduser(options[key]))
     if "op_libraries" in options:
         options["op_libraries"] = [str(path.parent / os.path.expanduser(name)) for name in options["op_libraries"]]
-    if "plugins" in options:
-        options["plugins"] = [_located(name, path.parent) for name in options["plugins"]]
+    for key in options.keys() & {"plugins", "custom_objects"}:
+        options[key] = [_located(name, path.parent) for name in options[key]]
     return options
 
 

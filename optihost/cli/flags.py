@@ -68,6 +68,10 @@ _FLAGS = (
     click.option("--signature", "signatures", multiple=True, metavar="A,B", help="Keep only these signatures."),
     click.option("--checkpoint", metavar="PREFIX", help="The checkpoint to freeze a .meta file with."),
     click.option("--follow-links", is_flag=True, help="Copy what a link in the model points to, even from outside it."),
+    click.option("--allow-code", is_flag=True, help="Let a Keras file run its own code, such as a Lambda layer's."),
+    click.option(
+        "--custom-objects", multiple=True, metavar="FILE_OR_MODULE", help="Where a Keras file's own layers are defined."
+    ),
     click.option("--verify", is_flag=True, help="Compare both models in TensorFlow before writing."),
     click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz or TFRecord. Default: drawn."),
     click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's range."),
@@ -104,7 +108,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     # The shell leaves a ~ alone after an equals sign.
     for name in chosen.keys() & {"checkpoint", "verify_inputs", "dump", "config"}:
         chosen[name] = os.path.expanduser(chosen[name])
-    for name in chosen.keys() & {"plugins", "op_libraries"}:
+    for name in chosen.keys() & {"plugins", "op_libraries", "custom_objects"}:
         chosen[name] = tuple(map(os.path.expanduser, chosen[name]))
     named, ignored = chosen.pop("config", None), chosen.pop("no_config", False)
     path = Path(named) if named else None if ignored else config.find()

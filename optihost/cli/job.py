@@ -12,7 +12,7 @@ from typing import Any
 from optihost import api, locations
 from optihost.errors import Cancelled, InputError, OptihostWarning
 from optihost.formats import replacing
-from optihost.models.destinations import check_name, is_graph
+from optihost.models.destinations import implied_options
 from optihost.reporting.report import Report
 
 
@@ -25,7 +25,7 @@ class Job:
 
     def check(self) -> None:
         """Raise InputError for what can be seen to be wrong before the model is read."""
-        check_name(self.destination)
+        implied_options(self.destination, self.options)
         locations.check_destination(self.destination)
         if locations.is_stdout(self.destination):
             if sys.stdout is not None and sys.stdout.isatty():
@@ -51,7 +51,7 @@ class Job:
         options = self.options | {
             "plugins": [*self.options.get("plugins", ()), *observers],
             "illustrate": bool(self.report and self.report.lower().endswith((".html", ".htm"))),
-            "as_graph": is_graph(self.destination),
+            **implied_options(self.destination, self.options),
         }
         with _alarm(self.options.get("deadline")):
             result = api.optimize(self.source, **options)

@@ -63,7 +63,8 @@ def _unpacked(path: Path) -> Iterator[Path]:
 def fetch_model(source: Any, options: Options | None = None, notes: list[str] | None = None) -> Iterator[Any]:
     """A model as the local path of a SavedModel, a .meta file or a graph, for the length of the block.
 
-    It is downloaded, unpacked, or picked from its folder, and `notes` is told which was picked. What is no path is as given.
+    It is downloaded, unpacked, picked from its folder or exported by Keras. `notes` is told which model was picked.
+    What is no path is as given.
     """
     if not isinstance(source, str | os.PathLike):
         yield source
@@ -78,6 +79,12 @@ def fetch_model(source: Any, options: Options | None = None, notes: list[str] | 
             path = layouts.model_at(root)
         if notes is not None and root in path.parents:
             notes.append(f"The model is {path.relative_to(root).as_posix()} in {source}.")
+        if (kind := containers.kind_of(path)) in containers.KERAS:
+            from optihost.conversion import from_keras
+
+            exported = stack.enter_context(_scratch(str(path), "exported"))
+            from_keras.export_file(path, kind, exported, options or Options())
+            path = exported
         yield given if path == Path(given) else str(path)
 
 

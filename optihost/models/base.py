@@ -81,6 +81,10 @@ class Plain:
 
     def __init__(self, graph: Graph, interface: Interface, notes: Sequence[str] = ()) -> None:
         self.graph, self.interface, self.notes = graph, interface, list(notes)
+        self.keys: dict[str, list[str]] = {}
+        """If it was a signature, the keys of each input and output node, whose name may have had to differ."""
+        self.assets: dict[str, str] = {}
+        """The name of the asset whose path each of these inputs takes."""
 
 
 class GraphModel(Model):

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from optihost.errors import InputError
 from optihost.formats.files import TEXT_SUFFIXES
@@ -15,6 +17,24 @@ def check_name(path: str | os.PathLike[str]) -> None:
     """Refuse a name that promises a format which optihost does not write."""
     if (match := _NEVER_WRITTEN.search(os.fspath(path))) and not os.path.isdir(path):
         raise InputError(f"cannot write {path}: optihost writes no {match[0]} files. Name a folder or a .pb file.")
+
+
+def converted_to(path: str | os.PathLike[str]) -> str | None:
+    """The target whose converter writes such a file, if any."""
+    suffix = Path(os.fspath(path)).suffix.lower()
+    return suffix[1:] if suffix in (".onnx", ".tflite") else None
+
+
+def implied_options(path: str | os.PathLike[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for `optimize` that follow from where the result goes."""
+    check_name(path)
+    if (target := converted_to(path)) is None:
+        return {"as_graph": is_graph(path)}
+    if os.path.isdir(path):
+        raise InputError(f"cannot write {path}: it is a folder")
+    if given.get("target", target) != target:
+        raise InputError(f"{path} needs the target {target}, not {given['target']}. Leave the target out.")
+    return {"target": target, "convert": True}
 
 
 def is_meta(path: str | os.PathLike[str]) -> bool:

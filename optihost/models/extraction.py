@@ -64,11 +64,11 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) ->
         namer.output(key, placed.get(value, value), signature.outputs[key].dtype) for key, value in fetches.items()
     ]
     setup = [namer.claim(name, graph.builder().node("NoOp", after=nodes)).name for name, nodes in waits.items()]
-    if setup:
+    if setup and not options.convert:
         meta.notes.append(f"Before first use, run {' and then '.join(setup)}.")
     needed = Reach(graph, [*(node.name for node in outputs), *options.outputs, *options.preserve, *setup]).mask
     paths = {name: value.name for name, value in assets.items() if needed[value.node.row]}
-    if paths:
+    if paths and not options.convert:
         meta.notes.append(f"Feed the assets' paths: {listed([f'{t} with {name}' for name, t in paths.items()], 40)}")
     inputs = [
         name for name in options.inputs if kept[name].name == split_name(name)[0] and kept[name].output not in placed
@@ -78,7 +78,12 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) ->
         outputs=(*(node.name for node in outputs), *options.outputs),
         preserve=(*options.preserve, *setup),
     )
-    return Plain(graph, interface, meta.notes)
+    part = Plain(graph, interface, meta.notes)
+    part.assets = {tensor.removesuffix(":0"): name for name, tensor in paths.items()}
+    part.keys = {node.name: [key] for key, node in zip(fetches, outputs, strict=True)}
+    for key, value in feeds.items():
+        part.keys.setdefault(placed[value].node.name, []).append(key)
+    return part
 
 
 def _restore(meta: MetaGraph, checkpoint: Checkpoint | None) -> list[str]:

@@ -55,6 +55,12 @@ class Options:
     """Copy what a link in a SavedModel's folder points to, even if that lies outside the folder."""
     as_graph: bool = False
     """Make a GraphDef of one signature. Saving to a .pb does that too, but cannot optimize for that signature alone."""
+    convert: bool = False
+    """Also run the converter of the target, "onnx" or "tflite", so that `verify` checks the file that it makes."""
+    allow_code: bool = False
+    """Let a Keras file run its own code, such as a Lambda layer's."""
+    custom_objects: Sequence[str] = ()
+    """Python files or modules that define a Keras file's own layers and functions."""
     verify: bool = False
     """Run both models in TensorFlow, and raise if they differ."""
     verify_inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None
@@ -97,6 +103,12 @@ class Options:
             raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}, {SERVING}.")
         if isinstance(self.op_libraries, str | os.PathLike):
             object.__setattr__(self, "op_libraries", (self.op_libraries,))
+        if isinstance(self.custom_objects, str | os.PathLike):
+            object.__setattr__(self, "custom_objects", (self.custom_objects,))
+        object.__setattr__(self, "custom_objects", tuple(map(os.fspath, self.custom_objects)))
+        if self.convert:
+            object.__setattr__(self, "freeze", True)
+            object.__setattr__(self, "as_graph", True)
         if self.max_rounds < 1:
             raise InputError("max_rounds must be at least 1")
 

@@ -16,7 +16,7 @@ from optihost.formats.tensors import Array
 Arrays: TypeAlias = dict[str, Array]
 Dims: TypeAlias = tuple[int | None, ...] | None
 
-_READERS: dict[str, str] = {}
+_READERS = {".onnx": "onnx", ".tflite": "litert"}
 """For a file's suffix, the module of this package whose `load(path)` gives a `Program`."""
 
 

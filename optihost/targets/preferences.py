@@ -26,6 +26,8 @@ class Preference(enum.Enum):
     """Loops and branches are While and If, not Switch and Merge."""
     LOOP_COUNTERS = enum.auto()
     """A While keeps the counter and the limit that `tf.while_loop` puts first, even if nothing uses them."""
+    WEIGHTS_AS_LOOP_INPUTS = enum.auto()
+    """A loop's weights stay among its inputs, where the reader looks for them to make a fused LSTM or GRU."""
     UNSHARED_BODIES = enum.auto()
     """No two loops or branches name the same function, because the reader rewrites a body in place."""
     FULL_CONSTANTS = enum.auto()

@@ -33,7 +33,8 @@ PROFILES = {
         TargetProfile(
             name="onnx",
             reader="tf2onnx",
-            _preferences=_FOR_A_CONVERTER | {Preference.EXPORTED_FRAMES, Preference.UNSHARED_BODIES},
+            _preferences=_FOR_A_CONVERTER
+            | {Preference.EXPORTED_FRAMES, Preference.UNSHARED_BODIES, Preference.WEIGHTS_AS_LOOP_INPUTS},
             _readers=("onnx",),
             _avoided_ops=frozenset({"AddN", "Einsum"}),
         ),

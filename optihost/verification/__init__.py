@@ -22,11 +22,14 @@ def verify(original: Any, other: Any, /, **options: Any) -> Verification:
     tags, signatures, checkpoint, verify_inputs, tolerance, op_libraries, and plugins for their custom ops.
     Raises VerificationError if the models differ, and InputError if the original cannot be run.
     """
-    with fetch_model(original) as first, fetch_model(other) as second, contextlib.ExitStack() as stack:
+    given = Options._of(options)
+    with fetch_model(original, given) as first, fetch_model(other, given) as second, contextlib.ExitStack() as stack:
         options["checkpoint"] = stack.enter_context(fetch_checkpoint(options.get("checkpoint")))
         reference = Reference(first, Options._of(options), may_be_pinned=True)
         if hasattr(second, "graph") and not isinstance(second, Graph):
-            second = stack.enter_context(reference.written(second))
+            converted = getattr(second, "_converted", None)
+            suffix = f".{second._options.target}" if converted else None
+            second = stack.enter_context(reference.written(converted or second, suffix))
         return _accept(reference.compare(second))
 
 

@@ -127,14 +127,18 @@ class Reference:
 
     @contextlib.contextmanager
     def written(self, model: Any, suffix: str | None = None) -> Iterator[Any]:
-        """An optimized model in memory, as something to `compare`."""
-        self._custom_ops.learn(model.graph)
-        if self.is_graph or suffix == ".pb":
-            yield model.graph
-            return
+        """An optimized model in memory, or the bytes of a converted one, as something to `compare`."""
+        if not isinstance(model, bytes):
+            self._custom_ops.learn(model.graph)
+            if self.is_graph or suffix == ".pb":
+                yield model.graph
+                return
         with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
             path = Path(folder) / f"model{suffix or self.suffix}"
-            model.save(path)
+            if isinstance(model, bytes):
+                path.write_bytes(model)
+            else:
+                model.save(path)
             yield path
 
 

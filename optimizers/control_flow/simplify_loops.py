@@ -51,7 +51,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         bodies = {call.callees[0] for call in family.calls}
         if all(call.kind == "while" for call in family.calls) and bodies.isdisjoint(family.conditions):
             fixed = used_results(family) | _conventional(family.calls[0].node, item)
-            _move_constants(graph, family, fixed)
+            if not item.profile.wants(Preference.WEIGHTS_AS_LOOP_INPUTS):
+                _move_constants(graph, family, fixed)
             unused = unused_ends(family, effects, fixed)[1]
             if unused and len(unused) == len(family.calls[0].arguments):
                 unused = unused_ends(family, effects, {0})[1]  # a While needs a variable

@@ -8,7 +8,17 @@ from optihost.cli.flags import given, pipeline_flags
 
 _RELEVANT = {
     *("original", "other", "inputs", "outputs", "preserve", "input_shapes", "input_values"),
-    *("tags", "signatures", "checkpoint", "verify_inputs", "tolerance", "config", "no_config"),
+    *(
+        "tags",
+        "signatures",
+        "checkpoint",
+        "verify_inputs",
+        "tolerance",
+        "config",
+        "no_config",
+        "allow_code",
+        "custom_objects",
+    ),
     *("as_json", "plugins", "op_libraries"),
 }
 _HELP = {

@@ -33,7 +33,7 @@ def tensorflow() -> Any:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # oneDNN rewrites graphs too, whatever the session says
         try:
-            with _no_stderr(), warnings.catch_warnings(action="ignore"):
+            with no_stderr(), warnings.catch_warnings(action="ignore"):
                 importlib.import_module("tensorflow")
         except ImportError as error:
             raise InputError(f"TensorFlow cannot be imported ({error}). {_INSTALL}") from None
@@ -41,7 +41,7 @@ def tensorflow() -> Any:
 
 
 @contextlib.contextmanager
-def _no_stderr() -> Iterator[None]:
+def no_stderr() -> Iterator[None]:
     """TensorFlow's libraries write to the descriptor as they load, before any log level applies."""
     try:
         saved = os.dup(2)

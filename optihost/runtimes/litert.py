@@ -1,0 +1,79 @@
+"""A .tflite file in LiteRT, or in the same interpreter as TensorFlow ships it."""
+
+import contextlib
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optihost.formats import files
+from optihost.formats.tensors import Array
+from optihost.runtimes import Arrays, Dims, Refusal, as_array
+from optihost.runtimes.tensorflow import runtime
+
+
+def load(path: Path) -> "LiteProgram":
+    if importlib.util.find_spec("ai_edge_litert"):
+        interpreter = importlib.import_module("ai_edge_litert.interpreter").Interpreter
+    else:
+        interpreter = runtime.tensorflow().lite.Interpreter
+    content = bytes(files.read(path))
+    with _refusals(depends_on_inputs=False), warnings.catch_warnings(action="ignore"):
+        return LiteProgram(interpreter(model_content=content))
+
+
+@contextlib.contextmanager
+def _refusals(*, depends_on_inputs: bool) -> Iterator[None]:
+    try:
+        with runtime.no_stderr():  # the interpreter announces its delegate there
+            yield
+    except (ValueError, RuntimeError) as error:
+        raise Refusal(" ".join(str(error).split())[:600], depends_on_inputs) from None
+
+
+class LiteProgram:
+    runtime = "LiteRT"
+
+    def __init__(self, interpreter: Any) -> None:
+        self._interpreter, self._has_run = interpreter, False
+        self.signatures = list(interpreter.get_signature_list())
+        # An open size starts at 1, which may be too small for the model. Its kernels are then prepared at the first call.
+        if all(size >= 0 for each in interpreter.get_input_details() for size in each["shape_signature"]):
+            interpreter.allocate_tensors()
+
+    def _details(self, signature: str | None) -> dict[str, Any]:
+        if signature is None:
+            return {each["name"]: each for each in self._interpreter.get_input_details()}
+        return dict(self._interpreter.get_signature_runner(signature).get_input_details())
+
+    def inputs(self, signature: str | None) -> Mapping[str, Dims]:
+        return {
+            name: tuple(None if size < 0 else int(size) for size in each["shape_signature"]) or None
+            for name, each in self._details(signature).items()
+        }
+
+    def run(self, signature: str | None, values: Mapping[str, Array]) -> Arrays:
+        interpreter = self._interpreter
+        with _refusals(depends_on_inputs=True):
+            # A fused LSTM keeps its last state, where the layer that it stands for starts each call afresh.
+            if self._has_run:
+                interpreter.reset_all_variables()
+            self._has_run = True
+            if signature is not None:
+                results = interpreter.get_signature_runner(signature)(**{k: np.asarray(v) for k, v in values.items()})
+                return {name: as_array(result) for name, result in results.items()}
+            indices = {name: each["index"] for name, each in self._details(None).items()}
+            for name, index in indices.items():
+                interpreter.resize_tensor_input(index, np.shape(values[name]))
+            interpreter.allocate_tensors()
+            for name, index in indices.items():
+                interpreter.set_tensor(index, np.asarray(values[name]))
+            interpreter.invoke()
+            return {
+                each["name"]: as_array(interpreter.get_tensor(each["index"]))
+                for each in interpreter.get_output_details()
+            }

@@ -1,0 +1,72 @@
+"""An .onnx file in ONNX Runtime."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optihost.errors import InputError
+from optihost.formats.tensors import Array
+from optihost.runtimes import Arrays, Dims, Refusal
+
+_FATAL_ONLY = 4
+
+
+def load(path: Path) -> "OnnxProgram":
+    try:
+        import onnxruntime
+    except ImportError:
+        raise InputError("running an ONNX model needs ONNX Runtime. Run: pip install 'optihost[onnx]'") from None
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    try:
+        return OnnxProgram(onnxruntime.InferenceSession(str(path), settings, ["CPUExecutionProvider"]))
+    except Exception as error:  # its exceptions have no common base
+        raise Refusal(_reason(error).replace(str(path), path.name), False) from None
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ")[:600]
+
+
+class OnnxProgram:
+    runtime = "ONNX Runtime"
+    signatures = ()
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def inputs(self, signature: str | None) -> Mapping[str, Dims]:
+        # ONNX Runtime shows a scalar and an unknown rank alike, with no sizes.
+        return {
+            each.name: tuple(size if isinstance(size, int) and size >= 0 else None for size in each.shape) or None
+            for each in self._session.get_inputs()
+        }
+
+    def run(self, signature: str | None, values: Mapping[str, Array]) -> Arrays:
+        try:
+            results = self._session.run(None, {name: _to_text(np.asarray(value)) for name, value in values.items()})
+        except Exception as error:
+            raise Refusal(_reason(error)) from None
+        return {
+            each.name: _to_bytes(np.asarray(result))
+            for each, result in zip(self._session.get_outputs(), results, strict=True)
+        }
+
+
+def _to_text(array: Array) -> Array:
+    """ONNX's strings are UTF-8 text, where TensorFlow's are bytes."""
+    if array.dtype.kind not in "OS":
+        return array
+    return np.array([each.decode() if isinstance(each, bytes) else each for each in array.flat], object).reshape(
+        array.shape
+    )
+
+
+def _to_bytes(array: Array) -> Array:
+    if array.dtype.kind not in "OU":
+        return array
+    return np.array([each.encode() for each in array.flat], object).reshape(array.shape)

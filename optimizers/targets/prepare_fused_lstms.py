@@ -1,0 +1,62 @@
+"""Keep the mark of each tf-keras LSTM that the TFLite converter can fuse, and open all other marked functions.
+
+The converter knows an LSTM by its function's `api_implements`, and fuses it if its shapes are static and it has no mask.
+Any other recurrent layer stays a loop. It loses the mark, so that it is inlined and the pinned shapes reach it.
+
+Before:
+    x = Placeholder(dtype=float32)
+    y = PartitionedCall(x, f=&layer)
+    def layer(a: float32, api_implements="gru_1", api_preferred_device="CPU"):
+        r = Tanh(a)
+        return r
+After:
+    x = Placeholder(dtype=float32)
+    y = PartitionedCall(x, f=&layer)
+    def layer(a: float32):
+        r = Tanh(a)
+        return r
+"""
+
+from optihost import Graph, Item, Node
+
+from ..schedule import scheduled
+
+optihost_describe = scheduled(__name__, targets=("tflite",))
+
+_MARKS = ("api_implements", "api_preferred_device", "forward_function_name", "backward_function_name")
+_UNMASKED_ARGUMENTS = 6  # the sequence, two states, two kernels and a bias
+
+
+def _is_fused_by_its_mark(call: Node, interface: str) -> bool:
+    """The fused op keeps its states in tensors of a fixed size."""
+    is_plain_lstm = interface.startswith("lstm_") and len(call.inputs) == _UNMASKED_ARGUMENTS
+    return is_plain_lstm and all(value.fact.static_shape is not None for value in call.inputs)
+
+
+def _state_sequence_shape(graph: Graph, call: Node) -> None:
+    """No shape shows through a marked function, and the next layer needs that of this one's sequence."""
+    steps, state, sequence = call.inputs[0].fact.static_shape, call.inputs[1].fact.static_shape, call.outputs[1]
+    users = [user for user in sequence.users if user.op != "Reshape"]
+    if steps and state and users and sequence.fact.static_shape is None:
+        with graph.rewrite("sequence_shape", call) as allowed:
+            if allowed:
+                shaped = graph.builder(call).Reshape(sequence, [*steps[:2], state[1]])
+                for user in users:
+                    graph.update(user, inputs=[shaped if value == sequence else value for value in user.inputs])
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    marked = [name for name in graph.functions if graph.functions[name].attrs.get("api_preferred_device") == "CPU"]
+    if item.trainable or not marked:
+        return
+    calls = [call for name in marked for call in graph.call_graph.callers(name)]
+    position = {row: index for index, row in enumerate(graph.order.tolist())}
+    for call in sorted(calls, key=lambda call: position[call.row]):
+        function = graph.functions[call.called_functions[0]]
+        interface = function.attrs.get("api_implements", "")
+        if _is_fused_by_its_mark(call, interface):
+            _state_sequence_shape(graph, call)
+        elif interface:
+            with graph.rewrite("open_layer", call) as allowed:
+                if allowed:
+                    function.update(attrs=dict.fromkeys(_MARKS))
