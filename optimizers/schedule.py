@@ -11,8 +11,6 @@ from optihost import Optimizer, Phase
 
 SCHEDULE: dict[Phase, dict[str, int]] = {
     Phase.PREPARE: {
-        # Every other pass may rely on a graph that TensorFlow can import.
-        "training.repair_frozen": 1,
         # The cut comes first, so that nothing else spends time on what lies beyond it.
         "edits.strip_unused_nodes": 2,
         # The editor does not touch what reads a reference, so false references go before anything is simplified.

@@ -1,1 +1,1 @@
-"""Optimizers of what training leaves in a model: dropout, batch statistics and updates of frozen variables."""
+"""Optimizers of what training leaves in a model: dropout and batch statistics."""

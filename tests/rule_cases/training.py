@@ -11,9 +11,4 @@ CASES = {
     "unread_draw": Case("remove_idle_dropout", DROPOUT, DROPOUT + "; z = Neg(u)"),
     "moving_statistics": Case("remove_training", NORM, ("v: float32<2>", "v: float32<0>")),
     "moving_moments": Case("remove_training", MOMENTS, ("Sub(r, m)", "Neg(m)")),
-    "no_variable": Case(
-        "repair_frozen",
-        "x: float32<>; v = Const(1.0); y = AssignSub(v, x)",
-        ("Const(1.0)", "VariableV2(dtype=float32, shape=<>)"),
-    ),
 }
