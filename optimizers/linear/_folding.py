@@ -3,37 +3,35 @@
 linear(x * before, weights) * scale + shift  =  linear(x, before * weights * scale) + shift
 """
 
-import contextlib
-import math
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Tensor, Value
+from optihost import Array, Builder, DType, Graph, Value
 
 from ._chains import candidates, following, preceding
 from ._linear import Linear, Side, read_linear
-from ._steps import BIAS_ADDS, Step, compact, freed_bytes, narrowed
+from ._scaling import Memory, scaled
+from ._steps import BIAS_ADDS, Step, freed_bytes, narrowed
 
 _LARGEST_SHIFT = 2.0**100
 """Less than the last digit of the largest float32. A sum that such a shift brings into range was in range already."""
 _EVERY_LENGTH = 8
-_CHUNK = 1 << 16
-"""How many weights stay in the processor's cache between copying, scaling and checking them."""
 
 
 def fold_chains(graph: Graph, rule: str, max_growth: int, wanted: Callable[[list[Step]], bool]) -> None:
     """Fold as much as is safe around each linear op whose following steps are `wanted`."""
     with np.errstate(all="ignore"):
-        pending = candidates(graph)[::-1]
+        pending, memory = candidates(graph)[::-1], Memory()
         while pending:
             linear = read_linear(pending.pop())
             run = [] if linear is None else list(following(linear))
             steps = [step for step, _, _ in run]
             for before, count in _attempts(linear, steps) if linear and wanted(steps) else ():
                 _, scale, shift = run[count - 1] if count else (None, None, None)
-                if linear and (product := _fold(linear, before, steps[:count], scale, shift, rule, max_growth)):
+                if linear and (product := _fold(linear, before, steps[:count], scale, shift, rule, max_growth, memory)):
                     pending += [product.node] if len(steps) - count > _EVERY_LENGTH else []
                     break
 
@@ -65,21 +63,23 @@ def _fold(
     shift: Array | None,
     rule: str,
     max_growth: int,
+    memory: Memory,
 ) -> Value | None:
     """Fold steps that come to this scale and shift. Returns the linear op's new result."""
     node, old, graph = linear.node, linear.weights, linear.node.graph
     bias = None if shift is None else narrowed(shift, old.dtype)
     if (bias is None) != (shift is None) or (scale is not None and not _may_scale(scale, shift, old.dtype)):
         return None
-    factors = [(linear.before, step.scale) for step in before if step.scale is not None]
-    factors += [] if scale is None else [(linear.after, scale)]
+    scales = [step.scale for step in before if step.scale is not None]
+    factors = [linear.before.spread(functools.reduce(np.multiply, scales))] if scales else []
+    factors += [] if scale is None else [linear.after.spread(scale)]
     room = freed_bytes([*(step for step in before if step.shift is None), *after]) - (
         0 if bias is None else bias.nbytes
     )
     # Each user of shared weights may come to want its own copy, so they share the allowance too.
     users, stored = old.node.use_count if factors else 1, old.tensor.stored_bytes if factors and old.tensor else 0
     room += max_growth + stored if users == 1 else max_growth // (users - 1)
-    weights = _scaled(old, factors, room) if factors else old
+    weights = scaled(old, factors, room, memory) if factors else old
     if weights is None or room < 0:
         return None
     root, side = after[-1].node if after else node, linear.after
@@ -139,66 +139,3 @@ def _addition(bias: Array, side: Side) -> tuple[str, Array, dict[str, Any]]:
     size = side.size(axis) or 0
     vector = bias.reshape(-1) if bias.size == size else np.broadcast_to(bias.reshape(-1), size)
     return "BiasAdd", vector, {"data_format": "NHWC" if axis == -1 else "NCHW"}
-
-
-def _scaled(value: Value, factors: list[tuple[Side, Array]], room: int) -> Tensor | None:
-    """The weights times the factors, unless they would not fit in `room` bytes or in their type."""
-    weights, dtype = value.constant, value.dtype
-    if weights is None:
-        return None
-    factor = None
-    for side, part in factors:
-        spread = side.spread(part)
-        if spread.ndim != weights.ndim:
-            # A depthwise output channel is input channel times multiplier plus multiplier index.
-            spread = spread.reshape((1, 1, *weights.shape[2:]) if spread.size > 1 else (1,) * 4)
-        if factor is not None and spread.size * factor.size > 1 and np.broadcast(factor, spread).size > room:
-            return None
-        factor = spread if factor is None else factor * spread
-    working = DType.float32 if dtype is DType.float32 else DType.float64
-    rounded = narrowed(np.asarray(factor), working)
-    if rounded is None or np.count_nonzero(np.abs(rounded) >= np.finfo(working.numpy).tiny) != np.count_nonzero(factor):
-        return None
-    distinct = compact(weights)
-    is_uniform = distinct.size == 1 and rounded.min() == rounded.max()
-    if not is_uniform and weights.nbytes > room:
-        return None
-    product = _product(distinct, rounded.flat[:1] if is_uniform else rounded, dtype)
-    if product is None:
-        return None
-    return Tensor(product if product.shape == weights.shape else np.broadcast_to(product, weights.shape))
-
-
-def _product(weights: Array, factor: Array, dtype: DType) -> Array | None:
-    """`weights * factor` if every weight stays finite and none that counts is lost."""
-    if weights.dtype == factor.dtype and weights.flags.c_contiguous and factor.ndim == weights.ndim:
-        # The processor's flags spare a search for lost weights.
-        with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
-            if (product := _multiplied(weights, factor)) is not None:
-                return product
-    old = weights.astype(factor.dtype)
-    new, tiny = old * factor, 2.0**-1022 if dtype is DType.float64 else 2.0**-126
-    is_lost = (np.abs(new) < tiny) & (np.abs(old) >= tiny) & (factor != 0)
-    return None if is_lost.any() or not np.isfinite(new).all() else narrowed(new, dtype)
-
-
-def _multiplied(weights: Array, factor: Array) -> Array | None:
-    """The product, if it has the shape of the weights and its sum is finite."""
-    if any(size > own for size, own in zip(factor.shape, weights.shape, strict=True)):
-        return None
-    shape = weights.shape[next((axis for axis, size in enumerate(factor.shape) if size > 1), -1) :]
-    product: Array = np.empty(weights.shape, weights.dtype)
-    old, new, factor = (
-        weights.reshape(-1, *shape),
-        product.reshape(-1, *shape),
-        factor.reshape(factor.shape[-len(shape) :]),
-    )
-    count = max(_CHUNK // math.prod(shape), 1)
-    for start in range(0, len(new), count):
-        # Weights in a file are rarely aligned, and NumPy copies those much faster than it multiplies them.
-        part = new[start : start + count]
-        part[...] = old[start : start + count]
-        part *= factor
-        if not math.isfinite(np.einsum("i->", part.reshape(-1))):
-            return None
-    return product
