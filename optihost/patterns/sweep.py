@@ -22,6 +22,8 @@ _DECLINES, _BUILDS = -1, -2
 _FEW = 12  # for fewer nodes, grouping takes longer than asking about each
 _MAX_FOLLOW_UPS = 8
 """How many users of a rewritten node are tried at once, and how often one node is. Any more wait for the next round."""
+_WIDE = 32
+"""A user with more inputs is tried again once, at the end, and not each time that one of them is rewritten."""
 _NO_RULES: frozenset[Hashable] = frozenset()
 
 
@@ -48,6 +50,7 @@ class _Sweep:
 
     def __init__(self, graph: Graph, chosen: Sequence[Rule], prefilter: Prefilter, context: Captures) -> None:
         self._graph, self._rules, self._prefilter, self._context = graph, chosen, prefilter, context
+        self._postponed: dict[Node, None] = {}
         self._unsorted_until = NONE  # the last position that a rule with several roots has put out of order
 
     def run(self, rows: Array) -> None:
@@ -56,6 +59,12 @@ class _Sweep:
         for row, candidates in self._listed(rows, hits):
             self._graph._counter.check()
             self._rewrite_from(Node(self._graph, row), candidates)
+        for row, candidates in self._follow_ups(list(self._postponed)):
+            self._rewrite_from(Node(self._graph, row), candidates)
+
+    def _follow_ups(self, nodes: Sequence[Node]) -> list[tuple[int, list[Rule]]]:
+        rows = np.array([node.row for node in nodes if node.is_alive], np.int32)
+        return self._listed(rows, self._prefilter.hits(self._graph._store, rows)) if len(rows) else []
 
     def _listed(self, rows: Array, hits: Array) -> list[tuple[int, list[Rule]]]:
         listed: dict[int, list[Rule]] = {}
@@ -120,8 +129,10 @@ class _Sweep:
             for each in candidates:
                 if (users := self._rewrite(each, node)) is not None:
                     rewrites[node] = rewrites.get(node, 0) + 1
-                    rows = np.array([other.row for other in (*reversed(users), node) if other.is_alive], np.int32)
-                    listed = self._listed(rows, self._prefilter.hits(self._graph._store, rows))
+                    self._postponed.update((user, None) for user in users if user._cell(c.INPUTS) > _WIDE)
+                    listed = self._follow_ups(
+                        [*(user for user in reversed(users) if user not in self._postponed), node]
+                    )
                     pending += [(Node(self._graph, row), rules) for row, rules in listed]
                     break
 

@@ -220,7 +220,7 @@ def _may_broadcast(constant: Value, user: Node) -> bool:
     """Whether an elementwise op may give a larger result for this operand than it would for a scalar."""
     if shapes.fits(constant, ()) or not (user.has(Trait.ELEMENTWISE) or user.op not in signatures.table()):
         return False
-    return not any(other != constant and shapes.fits(constant, other) for other in user.inputs)
+    return not any(other.number is None and shapes.fits(constant, other) for other in user.inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,6 +248,9 @@ class Either(Pattern):
 @dataclass(frozen=True)
 class Rest:
     name: str
+
+
+_ANY_INPUTS = (Rest("_"),)
 
 
 @dataclass(frozen=True)
@@ -283,6 +286,10 @@ class Op(Pattern):
             raise TypeError("an optional op needs a pattern for its first input")
         return self | first
 
+    def either_way(self) -> Pattern:
+        """Match its two inputs in either order, though the op is not commutative."""
+        return self | dataclasses.replace(self, inputs=self.inputs[::-1])
+
     def __getitem__(self, port: int) -> "Op":
         """Match this output, instead of the first."""
         return dataclasses.replace(self, port=port)
@@ -297,7 +304,9 @@ class Op(Pattern):
         if bound is None:
             return
         found = with_node(bound, node, user is None or self._is_shared)
-        inputs = search.inputs(node)
+        inputs = (
+            [] if self.inputs == _ANY_INPUTS else search.inputs(node)
+        )  # a join may have thousands, each with a user
         orders = [inputs, inputs[::-1]] if len(inputs) == 2 and inputs[0] != inputs[1] and commutes(node) else [inputs]
         for values in orders:
             for matched in match_all(self.inputs, values, node, found, search, depth + 1):

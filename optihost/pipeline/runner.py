@@ -94,7 +94,7 @@ class Runner:
         described = step.plugin.description
         if described.within_profile and (not described.targets or item.target in described.targets):
             counter.profile = item.profile
-            counter.keeps_gradients = item.trainable and not item.fast_math
+            counter.keeps_gradients = item.trainable
         changed, error = False, None
         try:
             changed = self._attempt(step)

@@ -17,193 +17,195 @@ After:
     y = SquaredDifference(x, mean)
 """
 
+import itertools
 import math
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Item, Node, Preference, Value
-from optihost.patterns import const, op, rule, rules, var
+from optihost import Array, Builder, DType, Item, Node, Preference, Trait, Value, op_info, ops_with, shapes
+from optihost.patterns import Pattern, const, op, rule, rules, scalar, var
 
 from ..schedule import scheduled
-from ._needless_shapes import implicit_broadcast, implicit_leading_axes, reduce_unflattened
-from ._operands import (
-    SMALL,
-    fits,
-    is_real,
-    is_replaceable,
-    keeps_shape,
-    number,
-)
-
-add = op("Add", "AddV2")
-_WIDE = (DType.float32, DType.float64, DType.int32, DType.int64)
-_INTEGER_NEUTRALS = {
-    **dict.fromkeys(("Add", "AddV2", "Sub", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"), 0),
-    **dict.fromkeys(("Mul", "Div", "RealDiv", "FloorDiv", "TruncateDiv", "Pow"), 1),
-}
-_FLOAT_NEUTRALS = {"Add": -0.0, "AddV2": -0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0, "RealDiv": 1.0}
-_ROUNDINGS = ("Floor", "Ceil", "Rint")
-_UNCHANGED_BY = {
-    "Relu": ("Relu", "Relu6", "Abs", "Sigmoid", "Exp"),
-    "Relu6": ("Relu6", "Sigmoid"),
-    "Abs": ("Abs", "Exp"),
-    "Sign": ("Sign",),
-    "Snapshot": ("Snapshot",),
-    **dict.fromkeys(_ROUNDINGS, (*_ROUNDINGS, "Round")),
-}
-
+from ._operands import SMALL, floats, integers, is_real, is_replaceable, rounds_by_position
 
 optihost_describe = scheduled(__name__)
 
-
-def _is_integer(dtype: DType | None) -> bool:
-    return dtype is not None and dtype.is_integer
+x, a, b = var.x, var.a, var.b
 
 
 # Neutral operands
 
-
-@rule(op(*_INTEGER_NEUTRALS)(var.x, const._.named("c")), local=True)
-def neutral_operand(root: Node, x: Value, c: Node) -> Value | None:
-    value = number(c.output)
-    neutral = (_FLOAT_NEUTRALS if x.dtype.is_float else _INTEGER_NEUTRALS).get(root.op)
-    if neutral is None or value != neutral or math.copysign(1, value) != math.copysign(1, neutral):
-        return None
-    return x if keeps_shape(x, c.output) else None
+_bits = op("BitwiseOr", "BitwiseXor", "LeftShift", "RightShift")
+_neutral_for_integers = (x // 1 | x**1 | op.TruncateDiv(x, 1) | _bits(x, 0)).having(T=integers)
 
 
-@rule(add(op("Abs", "Square", "SquaredDifference", "Exp", "Cast")(...).shared().named("x"), const._.named("c")))
-def zero_added_to_unsigned_zero(x: Node, c: Node) -> Value | None:
-    """Adding +0 changes only -0, which these ops never give."""
-    if number(c.output) != 0 or (
-        x.op == "Cast" and not (x.inputs[0].dtype.is_integer or x.attrs["SrcT"] is DType.bool)
-    ):
-        return None
-    return x.output if keeps_shape(x.output, c.output) else None
-
-
-@rule(op.AddN(var.x))
-def sum_of_one(x: Value) -> Value:
+@rule(x * 1 | x / 1 | x - 0.0 | x + -0.0 | _neutral_for_integers, local=True)
+def neutral_operand(x: Value) -> Value:
     return x
 
 
-@rule(op("Maximum", "Minimum", "BitwiseAnd", "BitwiseOr")(var.x, var.x))
+_from_whole = op.Cast(..., SrcT=lambda dtype: dtype is DType.bool or integers(dtype))
+
+
+@rule((op("Abs", "Square", "SquaredDifference", "Exp")(...) | _from_whole).shared().named("x") + 0)
+def zero_added_to_unsigned_zero(x: Node) -> Node:
+    """Adding +0 changes only -0, which these ops never give."""
+    return x
+
+
+@rule(op.AddN(x) | op("Maximum", "Minimum", "BitwiseAnd", "BitwiseOr")(x, x))
 def same_operands(x: Value) -> Value:
     return x
 
 
-@rule(op("Div", "RealDiv")(var.x, const._.named("c")))
-def divide_by_power_of_two(build: Builder, x: Value, c: Node) -> Value | None:
+@rule((x / const.c.named("divisor")).having(T=lambda dtype: dtype in (DType.float32, DType.float64)))
+def divide_by_power_of_two(x: Value, c: Array, divisor: Node) -> Value | None:
     """The product is the same number if the reciprocal is exact. TensorFlow reads a subnormal one as zero."""
-    value = number(c.output)
-    if x.dtype not in (DType.float32, DType.float64) or value is None or c.tensor is None or c.use_count > 1:
+    value, tiny = divisor.output.number, float(np.finfo(c.dtype).tiny)
+    if value is None or divisor.use_count > 1 or abs(math.frexp(value)[0]) != 0.5 or not tiny <= abs(value) <= 1 / tiny:
         return None
-    tiny = float(np.finfo(x.dtype.numpy).tiny)
-    if abs(math.frexp(value)[0]) != 0.5 or not tiny <= abs(value) <= 1 / tiny:
+    return x * np.broadcast_to(np.array(1 / value, c.dtype), c.shape)
+
+
+# Operands that are spread out or reshaped for an op that has no need of it
+
+_spread = op("BroadcastTo", "Fill", "Tile", "ZerosLike", "OnesLike")(...).named("spread")
+
+
+@rule(op(*ops_with(Trait.BINARY, Trait.EXACT))(x, _spread).either_way())
+def implicit_broadcast(build: Builder, root: Node, x: Value, spread: Node) -> Node | None:
+    """An operand need not be spread over a shape that the other one has. A Tile takes more axes than a broadcast does."""
+    wide = spread.output
+    if x == wide or not shapes.fits(wide, x) or not root.attrs.get("incompatible_shape_error", True):
         return None
-    reciprocal = np.broadcast_to(np.array(1 / value, x.dtype.numpy), c.tensor.shape)
-    return build.Mul(x, reciprocal)
+    if spread.has(Trait.MEASURES):
+        small = build.constant(np.array(spread.op == "OnesLike", x.dtype.numpy)) if is_real(x) else None
+    else:
+        small = spread.inputs[spread.op == "Fill"]
+    if small is None or rounds_by_position(root) or not shapes.fits(small, () if spread.op == "Fill" else wide):
+        return None
+    if small.shape != () and not op_info(root.op).runs_on_cpu(x.fact.rank):
+        return None
+    return build.copy(root, [small if value == wide else value for value in root.inputs])
+
+
+@rule(op(Trait.BINARY)(x, op("Reshape", "ExpandDims")(var.small, var._).named("reshape")).either_way())
+def implicit_leading_axes(build: Builder, root: Node, x: Value, reshape: Node, small: Value) -> Node | None:
+    """Broadcasting puts axes of size 1 in front by itself."""
+    known = [shape for shape in (small.shape, reshape.output.shape, x.shape) if shape is not None]
+    if len(known) < 3 or x == reshape.output or not len(known[0]) < len(known[1]) <= len(known[2]):
+        return None
+    if not shapes.same(*(tuple(itertools.dropwhile(lambda size: size == 1, shape)) for shape in known[:2])):
+        return None
+    return build.copy(root, [small if value == reshape.output else value for value in root.inputs])
+
+
+@rule(op(Trait.REDUCTION)(op.Reshape(x, [-1]).shared().named("flat"), var.axes, keep_dims=False))
+def reduce_unflattened(build: Builder, root: Node, flat: Node, x: Value, axes: Value) -> Node | None:
+    """The kernel flattens its input itself when it reduces every axis, so even sums keep their order."""
+    if not (rank := x.fact.rank) or axes.fact.ints not in ((0,), (-1,)) or flat.is_preserved or flat.use_count > SMALL:
+        return None
+    goes = all(user.has(Trait.REDUCTION) and not user.attrs["keep_dims"] for user in flat.users)
+    return build.copy(root, [x, np.arange(rank, dtype=axes.dtype.numpy)]) if goes else None
 
 
 # Negations
 
 
-@rule(op.Neg(op.Neg(var.x).shared()) | op.Invert(op.Invert(var.x).shared()) | op.Conj(op.Conj(var.x).shared()))
+@rule(op.Neg((-x).shared()) | op.Invert(op.Invert(x).shared()) | op.Conj(op.Conj(x).shared()))
 def involution(x: Value) -> Value:
     return x
 
 
-@rule(add(var.a, op.Neg(var.b).shared()))
-def add_negation(build: Builder, a: Value, b: Value) -> Value:
-    return build.Sub(a, b)
+@rule(a + (-b).shared())
+def add_negation(a: Value, b: Value) -> Value:
+    return a - b
 
 
-@rule(op.Sub(var.a, op.Neg(var.b).shared()))
-def subtract_negation(build: Builder, a: Value, b: Value) -> Value:
-    return build.AddV2(a, b)
+@rule(a - (-b).shared())
+def subtract_negation(a: Value, b: Value) -> Value:
+    return a + b
 
 
-@rule(op("Mul", "RealDiv")(op.Neg(var.a).shared(), op.Neg(var.b).shared()))
-def two_negations(build: Builder, root: Node, a: Value, b: Value) -> Node | None:
-    return build.copy(root, [a, b]) if a.dtype.is_float else None
+@rule(op("Mul", "RealDiv")((-a).shared(), (-b).shared(), T=floats))
+def two_negations(build: Builder, root: Node, a: Value, b: Value) -> Node:
+    return build.copy(root, [a, b])
 
 
-@rule(add(var.a, op.Mul(op.Neg(var.b), var.c)))
-def add_negated_product(build: Builder, a: Value, b: Value, c: Value) -> Value | None:
-    return build.Sub(a, build.Mul(b, c)) if is_real(a) else None
+@rule(x + -a * b)
+def add_negated_product(x: Value, a: Value, b: Value) -> Value | None:
+    return x - a * b if is_real(x) else None
 
 
-@rule(
-    op("Mul", "RealDiv")(op.Neg(var.x), const.c.named("factor")).named("product")
-    | op.Neg(op("Mul", "RealDiv")(var.x, const.c.named("factor")).named("product"))
-)
+_scale, _factor = op("Mul", "RealDiv"), const.c.named("factor")
+
+
+@rule(_scale(-x, _factor).named("product") | -_scale(x, _factor).named("product"))
 def negate_constant(build: Builder, item: Item, product: Node, x: Value, c: Array, factor: Node) -> Node | None:
-    # The TFLite converter knows a GELU by its Neg.
     if not x.dtype.is_float or not is_replaceable(factor.output) or item.profile.wants(Preference.ERFC_GELU):
         return None
-    single = number(factor.output)
+    single = factor.output.number
     return build.copy(product, [x, -c if single is None else np.broadcast_to(np.array(-single, c.dtype), c.shape)])
 
 
-@rule(op("Abs", "Square")(op("Neg", "Abs")(var.x).shared()))
+@rule(op("Abs", "Square")((-x | abs(x)).shared()))
 def sign_ignored(build: Builder, root: Node, x: Value) -> Node | None:
     return build.copy(root, [x]) if is_real(x) else None
 
 
-@rule(op.Neg(op.Sub(var.a, var.b), T=_is_integer))
-def negated_difference(build: Builder, a: Value, b: Value) -> Value:
+@rule(op.Neg(a - b, T=integers))
+def negated_difference(a: Value, b: Value) -> Value:
     """For floats the sign of a zero would change."""
-    return build.Sub(b, a)
+    return b - a
 
 
 # Ops that have a name of their own
 
 
-@rule(op.Square(op.Sub(var.a, var.b)) | op.Mul(op.Sub(var.a, var.b).named("same"), var._.named("same")))
+@rule(op.Square(a - b) | (a - b).named("same") * var._.named("same"))
 def squared_difference(build: Builder, a: Value, b: Value) -> Value | None:
-    return build.SquaredDifference(a, b) if a.dtype in _WIDE else None
+    is_wide = a.dtype in (DType.float32, DType.float64, DType.int32, DType.int64)
+    return build.SquaredDifference(a, b) if is_wide else None
 
 
-_relu = op.Relu(var.x)
-_six = const._.named("limit")
-
-
-@rule(op.Minimum(_relu, _six) | op.Minimum(_six, _relu) | op.Relu(op.Minimum(var.x, _six)))
-def relu6(build: Builder, item: Item, x: Value, limit: Node) -> Value | None:
+@rule(op.Minimum(op.Relu(x), 6).either_way() | op.Relu(op.Minimum(x, 6)))
+def relu6(build: Builder, item: Item, x: Value) -> Value | None:
     """The gradients differ at 6."""
-    if number(limit.output) != 6 or not x.dtype.is_float or item.trainable or not keeps_shape(x, limit.output):
-        return None
-    return build.Relu6(x)
+    return build.Relu6(x) if x.dtype.is_float and not item.trainable else None
 
 
-_sloped = op.Mul(var.x, const._.named("slope"))
+_sloped = x * scalar.slope.where(lambda slope: 1e-30 < slope < 1)  # a slope of 0 would make NaN of infinity
 
 
-@rule(op.Maximum(var.x, _sloped) | op.Maximum(_sloped, var.x))
-def leaky_relu(build: Builder, item: Item, x: Value, slope: Node) -> Value | None:
-    """The gradients differ at 0, and a slope of 0 would make NaN of infinity."""
-    alpha = number(slope.output)
-    if x.dtype is not DType.float32 or alpha is None or not 1e-30 < alpha < 1 or item.trainable:
-        return None
-    return build.LeakyRelu(x, alpha=alpha) if keeps_shape(x, slope.output) else None
+@rule(op.Maximum(x, _sloped, T=DType.float32).either_way())
+def leaky_relu(build: Builder, item: Item, x: Value, slope: float) -> Value | None:
+    """The gradients differ at 0."""
+    return None if item.trainable else build.LeakyRelu(x, alpha=slope)
 
 
-@rule(op("Select", "SelectV2")(op.Greater(var.x, const._.named("zero")), var.x, _sloped, T=DType.float32))
-def selected_leaky_relu(build: Builder, x: Value, zero: Node, slope: Node) -> Value | None:
-    alpha = number(slope.output)
-    if alpha is None or number(zero.output) != 0 or not 1e-30 < alpha < 1:
-        return None
-    return build.LeakyRelu(x, alpha=alpha) if keeps_shape(x, slope.output) and keeps_shape(x, zero.output) else None
+@rule(op("Select", "SelectV2")(x > 0, x, _sloped, T=DType.float32))
+def selected_leaky_relu(build: Builder, x: Value, slope: float) -> Value:
+    return build.LeakyRelu(x, alpha=slope)
 
 
-@rule(op(*_UNCHANGED_BY)(op(*sorted({op for ops in _UNCHANGED_BY.values() for op in ops}))(...).shared().named("x")))
-def idempotent(root: Node, x: Node) -> Value | None:
-    if (root.op, x.op) == ("Relu", "Abs") and not x.output.dtype.is_float:
-        return None  # the lowest integer is its own absolute value
-    return x.output if x.op in _UNCHANGED_BY[root.op] and is_real(x.output) else None
+def _result_of(*ops: str | Trait) -> Pattern:
+    return op(*ops)(...).shared().named("x")
 
 
-@rule(op.Relu6(op.Relu(var.x)))
+@rule(
+    op.Relu(_result_of("Relu", "Relu6", "Sigmoid", "Exp") | _result_of("Abs").having(T=floats))
+    | op.Relu6(_result_of("Relu6", "Sigmoid"))
+    | abs(_result_of("Abs", "Exp"))
+    | op.Sign(_result_of("Sign"))
+    | op.Snapshot(_result_of("Snapshot"))
+    | op("Floor", "Ceil", "Rint")(_result_of(Trait.ROUNDING))
+)
+def idempotent(x: Node) -> Node | None:
+    """The lowest integer is its own absolute value, so Relu changes that one."""
+    return x if is_real(x.output) else None
+
+
+@rule(op.Relu6(op.Relu(x)))
 def relu6_of_relu(build: Builder, x: Value) -> Value:
     return build.Relu6(x)
 
@@ -211,63 +213,36 @@ def relu6_of_relu(build: Builder, x: Value) -> Value:
 # Integers, which wrap around and so can be regrouped at will
 
 
-@rule(op.Mul(var.x, const._.named("c"), T=_is_integer) | op.Sub(var.x, var.x, T=_is_integer))
-def integer_zero(build: Builder, x: Value, c: Node | None) -> Value | None:
-    if c is not None and (number(c.output) != 0 or not keeps_shape(x, c.output)):
-        return None
+@rule((x * 0 | x - x).having(T=integers))
+def integer_zero(build: Builder, x: Value) -> Value:
     return build.ZerosLike(x)
 
 
-@rule(
-    op("Add", "AddV2", "Sub", "Mul")(
-        op("Add", "AddV2", "Sub", "Mul")(var.x, const.a).named("inner"), const.b, T=_is_integer
-    )
-)
-def integer_constants(build: Builder, root: Node, inner: Node, x: Value, a: Array, b: Array) -> Value | None:
-    if (root.op == "Mul") != (inner.op == "Mul") or max(a.size, b.size) > SMALL:
-        return None
-    if not (fits(a.shape, b.shape) or fits(b.shape, a.shape)):
-        return None
-    if root.op == "Mul":
-        return build.Mul(x, np.multiply(a, b))
-    if inner.op == root.op == "Sub":
-        return build.Sub(x, np.add(a, b))
-    return build.AddV2(
-        x, np.subtract(b, a) if inner.op == "Sub" else (np.subtract if root.op == "Sub" else np.add)(a, b)
-    )
+@rule(((x + a).shared() - a | (x - a).shared() + a).having(T=integers))
+def integer_cancellation(x: Value, a: Value) -> Value | None:
+    return x if shapes.fits(a, x) else None
 
 
-@rule(
-    op.Sub(add(var.x, var.y).shared(), var.y, T=_is_integer) | add(op.Sub(var.x, var.y).shared(), var.y, T=_is_integer)
-)
-def integer_cancellation(x: Value, y: Value) -> Value | None:
-    return x if keeps_shape(x, y) else None
+_shift = op("Add", "AddV2", "Sub")
+_m, _n = (each.where(lambda array: array.size <= SMALL and array.ndim <= 4) for each in (const.m, const.n))
+
+
+@rule((_shift(_shift(x, _m).named("inner"), _n) | x * _m * _n).having(T=integers))
+def integer_constants(root: Node, inner: Node | None, x: Value, m: Array, n: Array) -> Value | None:
+    if not (shapes.fits(m.shape, n.shape) or shapes.fits(n.shape, m.shape)):
+        return None
+    if inner is None:
+        return x * np.multiply(m, n)
+    if inner.op == "Sub":
+        return x - np.add(m, n) if root.op == "Sub" else x + np.subtract(n, m)
+    return x + (np.subtract if root.op == "Sub" else np.add)(m, n)
 
 
 optihost_optimize = rules(
-    neutral_operand,
-    zero_added_to_unsigned_zero,
-    sum_of_one,
-    same_operands,
-    divide_by_power_of_two,
-    implicit_broadcast,
-    implicit_leading_axes,
-    reduce_unflattened,
-    involution,
-    add_negation,
-    subtract_negation,
-    two_negations,
-    add_negated_product,
-    negate_constant,
-    idempotent,
-    sign_ignored,
-    negated_difference,
-    squared_difference,
-    relu6,
-    leaky_relu,
-    selected_leaky_relu,
-    relu6_of_relu,
-    integer_zero,
-    integer_cancellation,
-    integer_constants,
+    *(neutral_operand, zero_added_to_unsigned_zero, same_operands, divide_by_power_of_two),
+    *(implicit_broadcast, implicit_leading_axes, reduce_unflattened),
+    *(involution, add_negation, subtract_negation, two_negations, add_negated_product, negate_constant),
+    *(idempotent, sign_ignored, negated_difference),
+    *(squared_difference, relu6, leaky_relu, selected_leaky_relu, relu6_of_relu),
+    *(integer_zero, integer_cancellation, integer_constants),
 )

@@ -11,11 +11,11 @@ After:
 
 import numpy as np
 
-from optihost import Builder, DType, Node, Value
-from optihost.patterns import op, rule, rules, var
+from optihost import Builder, DType, Item, Node, Value, shapes
+from optihost.patterns import attr, op, rule, rules, var
 
 from ..schedule import scheduled
-from ._operands import axis_of, is_real
+from ._operands import is_real
 
 # The bits of the significand and of the exponent.
 _FLOATS = {DType.float16: (11, 5), DType.bfloat16: (8, 8), DType.float32: (24, 8), DType.float64: (53, 11)}
@@ -37,9 +37,9 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return wide.is_integer and np.can_cast(narrow.numpy, wide.numpy)
 
 
-@rule(op("Cast", "Bitcast")(var.x), local=True)
-def cast_to_same_type(root: Node, x: Value) -> Value | None:
-    return x if x.dtype and x.dtype is root.output.dtype else None
+@rule(op.Cast(var.x, SrcT=attr.same, DstT=attr.same), local=True)
+def cast_to_same_type(x: Value) -> Value:
+    return x
 
 
 @rule(op.Cast(op.Cast(var.x, Truncate=False).shared().named("first"), Truncate=False))
@@ -54,18 +54,22 @@ def merge_casts(build: Builder, root: Node, first: Node, x: Value) -> Value | No
     return x if source is target else build.Cast(x, DstT=target)
 
 
-@rule(op.Bitcast(op.Bitcast(var.x).shared().named("first")))
-def merge_bitcasts(build: Builder, root: Node, first: Node, x: Value) -> Value | None:
-    """Between types of different sizes a bitcast changes the shape."""
-    values = (x, first.output, root.output)
-    if not all(map(is_real, values)) or len({value.dtype.numpy.itemsize for value in values}) > 1:
-        return None
-    return build.Bitcast(x, type=root.output.dtype)
+@rule(op.Bitcast(op.Bitcast(var.x).shared().named("first").optional()))
+def merge_bitcasts(build: Builder, root: Node, item: Item, first: Node | None, x: Value) -> Value | None:
+    """Between types of different sizes a bitcast changes the shape. And no gradient passes one."""
+    if x.dtype is root.output.dtype and (first is None or _has_size_of(x, first.output)):
+        return None if item.trainable and not x.dtype.is_integer else x
+    can_merge = first and _has_size_of(x, first.output) and _has_size_of(x, root.output)
+    return build.Bitcast(x, type=root.output.dtype) if can_merge else None
+
+
+def _has_size_of(one: Value, other: Value) -> bool:
+    return is_real(one) and is_real(other) and one.dtype.numpy.itemsize == other.dtype.numpy.itemsize
 
 
 @rule(op.Cast(op("ArgMax", "ArgMin")(var.x, var.axis).named("search"), DstT=DType.int32))
 def narrow_index(build: Builder, search: Node, x: Value, axis: Value) -> Node | None:
-    shape, index = x.shape, axis_of(axis, x.fact.rank)
+    shape, index = x.shape, shapes.axis(axis, x.fact.rank)
     size = None if shape is None or index is None else shape[index]
     if not isinstance(size, int) or size >= 2**31 or search.output.dtype is not DType.int64:
         return None

@@ -16,108 +16,81 @@ After:
     y = Cast(other, DstT=float32)
 """
 
-from optihost import Builder, DType, Item, Node, Optimizer, Phase, Value, hookimpl
-from optihost.patterns import const, op, rule, rules, var
+from optihost import Builder, DType, Node, Trait, Value, shapes
+from optihost.patterns import const, op, rule, rules, scalar, var
 
-from ._elementwise import COMPARISONS, OPPOSITES
-from ._operands import is_real, keeps_shape, needs_gradient, number, same_shape
+from ..schedule import scheduled
+from ._operands import OPPOSITES, is_real
 
-both = op("LogicalAnd", "LogicalOr")
-select = op("Select", "SelectV2")
+optihost_describe = scheduled(__name__)
 
-
-@hookimpl
-def optihost_describe() -> Optimizer:
-    # Merging duplicates shows which operands are equal, and folding branches needs the simplest predicates.
-    return Optimizer(phase=Phase.SIMPLIFY, order=35)
+x, a, b = var.x, var.a, var.b
+both, select = op("LogicalAnd", "LogicalOr"), op("Select", "SelectV2")
 
 
-@rule(op.LogicalNot(op.LogicalNot(var.x).shared()) | both(var.x, var.x))
+@rule(~(~x).shared() | both(x, x))
 def repeated_logic(x: Value) -> Value:
     return x
 
 
-@rule(both(var.x, const._.named("c")))
+@rule(both(x, const._.named("c")))
 def constant_operand(root: Node, x: Value, c: Node) -> Value | None:
-    value = number(c.output)
-    if value is None:
-        return None
-    result, other = (x, c.output) if value == (root.op == "LogicalAnd") else (c.output, x)
-    return result if keeps_shape(result, other) else None
+    result, other = (x, c.output) if c.output.number == (root.op == "LogicalAnd") else (c.output, x)
+    return result if c.output.number is not None and shapes.fits(other, result) else None
 
 
-@rule(both(op.LogicalNot(var.a), op.LogicalNot(var.b)))
-def de_morgan(build: Builder, root: Node, a: Value, b: Value) -> Value:
-    return build.LogicalNot(build.LogicalOr(a, b) if root.op == "LogicalAnd" else build.LogicalAnd(a, b))
+@rule(both(~a, ~b))
+def de_morgan(root: Node, a: Value, b: Value) -> Value:
+    return ~(a | b) if root.op == "LogicalAnd" else ~(a & b)
 
 
-@rule(op.LogicalNot(op(*sorted(COMPARISONS))(var.a, var.b).named("test")))
+@rule(~op(Trait.COMPARISON)(a, b).named("test"))
 def negated_comparison(build: Builder, test: Node, a: Value, b: Value) -> Node | None:
-    if test.op in OPPOSITES:
-        return build.node(OPPOSITES[test.op], a, b) if a.dtype.is_integer else None
-    return build.node("Equal" if test.op == "NotEqual" else "NotEqual", a, b, **test.attrs)
+    if test.op in ("Equal", "NotEqual"):
+        return build.node("Equal" if test.op == "NotEqual" else "NotEqual", a, b, **test.attrs)
+    return build.node(OPPOSITES[test.op], a, b) if test.op in OPPOSITES and a.dtype.is_integer else None
 
 
-@rule(
-    op("Equal", "NotEqual", "Greater")(op.Cast(var.x, SrcT=DType.bool).shared(), const._.named("c"))
-    | op("Equal", "NotEqual")(var.x, const._.named("c"), T=DType.bool)
-)
-def compared_flag(build: Builder, root: Node, x: Value, c: Node) -> Value | None:
+_number, _equality = op.Cast(x, SrcT=DType.bool).shared(), op("Equal", "NotEqual")
+_bit = scalar.bit.where(lambda bit: bit in (0, 1))
+
+
+@rule(_equality(_number, _bit) | _equality(x, _bit, T=DType.bool) | op.Greater(_number, 0))
+def compared_flag(root: Node, x: Value, bit: float | None) -> Value:
     """A flag that is compared with a constant is the flag or its negation."""
-    value = number(c.output)
-    if value not in ((0,) if root.op == "Greater" else (0, 1)) or not keeps_shape(x, c.output):
-        return None
-    return x if (root.op == "Equal") == bool(value) else build.LogicalNot(x)
+    return x if (root.op == "Equal") == bool(bit) else ~x
 
 
 def _gives_shape(root: Node, chosen: Value) -> bool:
     """Whether a Select is sure to succeed, with the shape of one of its branches."""
-    condition, *branches = root.inputs
     if root.op == "SelectV2":
-        return all(keeps_shape(chosen, other) for other in root.inputs)
-    if branches[0] != branches[1] and not same_shape(branches[0].shape, branches[1].shape):
-        return False
-    shape = chosen.shape
-    return condition.shape == () or any(same_shape(condition.shape, each) for each in (shape, shape and shape[:1]))
+        return all(shapes.fits(other, chosen) for other in root.inputs)
+    (condition, a, b), shape = root.inputs, chosen.shape
+    return shapes.same(a, b) and any(shapes.same(condition, each) for each in ((), shape, shape and shape[:1]))
 
 
-@rule(select(const._.named("condition"), var.a, var.b))
-def known_choice(root: Node, item: Item, condition: Node, a: Value, b: Value) -> Value | None:
-    value = number(condition.output)
-    chosen, other = (a, b) if value else (b, a)
-    if value is None or (needs_gradient(item, other) and other.tensor is None):
-        return None
-    return chosen if _gives_shape(root, chosen) else None
+@rule(select(const._.named("condition"), a, b))
+def known_choice(root: Node, condition: Node, a: Value, b: Value) -> Value | None:
+    value = condition.output.number
+    return (a if value else b) if value is not None and _gives_shape(root, a if value else b) else None
 
 
-@rule(select(var._, var.x, var.x))
+@rule(select(var._, x, x))
 def equal_branches(root: Node, x: Value) -> Value | None:
     return x if _gives_shape(root, x) else None
 
 
-@rule(select(op.LogicalNot(var.condition).shared(), var.a, var.b))
-def negated_choice(build: Builder, root: Node, condition: Value, a: Value, b: Value) -> Node:
-    return build.copy(root, [condition, b, a])
+@rule(select((~x).shared(), a, b))
+def negated_choice(build: Builder, root: Node, x: Value, a: Value, b: Value) -> Node:
+    return build.copy(root, [x, b, a])
 
 
-@rule(op.SelectV2(var.condition, const._.named("a"), const._.named("b")))
-def choice_of_one_or_zero(build: Builder, condition: Value, a: Node, b: Node) -> Value | None:
-    one, zero = a.output, b.output
-    if number(one) != 1 or number(zero) != 0 or str(number(zero)).startswith("-"):
-        return None
-    if not (keeps_shape(condition, one) and keeps_shape(condition, zero)):
-        return None
-    return build.Cast(condition, DstT=one.dtype) if is_real(one) else condition
+@rule(op.SelectV2(x, 1, 0.0))
+def choice_of_one_or_zero(build: Builder, root: Node, x: Value) -> Value:
+    return build.Cast(x, DstT=root.output.dtype) if is_real(root.output) else x
 
 
 optihost_optimize = rules(
-    repeated_logic,
-    constant_operand,
-    de_morgan,
-    negated_comparison,
-    compared_flag,
-    known_choice,
-    equal_branches,
-    negated_choice,
-    choice_of_one_or_zero,
+    *(repeated_logic, constant_operand, de_morgan, negated_comparison, compared_flag),
+    *(known_choice, equal_branches, negated_choice, choice_of_one_or_zero),
 )

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from optihost import Node, Value
+from optihost import Item, Node, Value, shapes
 
-from ..algebra._operands import axis_of, same_shape
+from ..algebra._operands import is_complex
 
 CONCATS = ("Concat", "ConcatV2")
 SPLITS = ("Split", "SplitV")
 
 
 def joined(concat: Node) -> tuple[list[Value], int] | None:
-    """The parts of a concat and its axis, counted from the front."""
+    """The parts of a concat or a Pack and its axis, counted from the front."""
     parts = concat.inputs
-    axis = parts.pop(0 if concat.op == "Concat" else -1)
-    index = None if axis.tensor is None else axis_of(axis, concat.output.fact.rank)
+    axis = concat.attrs["axis"] if concat.op == "Pack" else parts.pop(0 if concat.op == "Concat" else -1).constant
+    index = None if axis is None else shapes.axis(axis, concat.output.fact.rank)
     return None if index is None else (parts, index)
 
 
@@ -22,7 +22,7 @@ def split_up(split: Node) -> tuple[Value, int] | None:
     """What a split cuts up and along which axis, if it is sure to succeed."""
     inputs, count = split.inputs, split.attrs["num_split"]
     whole, axis = (inputs[1], inputs[0]) if split.op == "Split" else (inputs[0], inputs[2])
-    shape, index = whole.shape, axis_of(axis, whole.fact.rank)
+    shape, index = whole.shape, shapes.axis(axis, whole.fact.rank)
     if shape is None or index is None:
         return None
     total = shape[index]
@@ -37,8 +37,13 @@ def split_up(split: Node) -> tuple[Value, int] | None:
     return (whole, index) if (rests == 0 and total == fixed) or (rests == 1 and fixed <= least) else None
 
 
+def carries_gradient(item: Item, value: Value) -> bool:
+    """Whether a gradient may flow through it. Every part of a join then gets one, even if only of zeros."""
+    return item.trainable and (value.dtype.is_float or is_complex(value))
+
+
 def lines_up(parts: Sequence[Value], axis: int) -> bool:
     """Whether these are sure to agree in every size but that of one axis."""
-    shapes = [part.shape for part in parts]
-    others = [(*shape[:axis], *shape[axis + 1 :]) if shape and len(shape) > axis else None for shape in shapes]
-    return all(same_shape(each, others[0]) for each in others)
+    known = [part.shape for part in parts]
+    others = [(*shape[:axis], *shape[axis + 1 :]) if shape and len(shape) > axis else None for shape in known]
+    return all(shapes.same(each, others[0]) for each in others)

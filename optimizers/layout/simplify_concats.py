@@ -16,28 +16,38 @@ import itertools
 
 import numpy as np
 
-from optihost import Builder, Item, Node, Preference, Value
+from optihost import Builder, Item, Node, Preference, Trait, Value, ops_with, shapes
 from optihost.patterns import op, rest, rule, rules, var
 
-from ..algebra._elementwise import EXACT_UNARY, LINEAR
-from ..algebra._operands import SMALL, axis_of, is_plain, is_private, is_replaceable, needs_gradient
+from ..algebra._operands import SMALL, is_replaceable
 from ..schedule import scheduled
-from ._joins import CONCATS, SPLITS, joined, lines_up, split_up
-
-_MAX_PARTS = 1024
-
+from ._joins import CONCATS, SPLITS, carries_gradient, joined, lines_up, split_up
 
 optihost_describe = scheduled(__name__)
 
 
+def _inner_parts(part: Value, axis: int) -> list[Value] | None:
+    """The parts of a part that is itself a concat along this axis, and that nothing else uses."""
+    node = part.node
+    inner = joined(node) if node.op in CONCATS and node.is_pure and node.use_count == 1 else None
+    return inner[0] if inner and inner[1] == axis else None
+
+
 def _flattened(parts: list[Value], axis: int) -> list[Value]:
-    flat = []
-    for part in parts:
-        node = part.node
-        inner = joined(node) if is_plain(node, *CONCATS) and node.use_count == 1 else None
-        fits = inner is not None and inner[1] == axis and len(inner[0]) + len(parts) <= _MAX_PARTS
-        flat += inner[0] if inner and fits else [part]
+    flat, pending = [], parts[::-1]
+    while pending:
+        inner = _inner_parts(part := pending.pop(), axis)
+        pending += reversed(inner or ())
+        flat += [] if inner else [part]
     return flat
+
+
+def _is_flattened_later(concat: Node, axis: int) -> bool:
+    """Flattening each link of a chain in turn would copy the parts again and again, so only the last one does."""
+    user = concat.users[0] if concat.use_count == 1 and not concat.is_preserved else None
+    if user is None or user.op not in CONCATS or not user.is_pure or not user.use_count:
+        return False
+    return user.attrs["N"] <= SMALL * concat.attrs["N"] and (found := joined(user)) is not None and found[1] == axis
 
 
 def _without_splits(parts: list[Value], axis: int) -> list[Value]:
@@ -45,7 +55,7 @@ def _without_splits(parts: list[Value], axis: int) -> list[Value]:
     result, index = [], 0
     while index < len(parts):
         node = parts[index].node
-        split = split_up(node) if parts[index].port == 0 and is_plain(node, *SPLITS) else None
+        split = split_up(node) if parts[index].port == 0 and node.op in SPLITS and node.is_pure else None
         if split is not None and split[1] == axis and parts[index : index + len(node.outputs)] == node.outputs:
             result.append(split[0])
             index += len(node.outputs)
@@ -57,15 +67,14 @@ def _without_splits(parts: list[Value], axis: int) -> list[Value]:
 
 def _without_empty(parts: list[Value], axis: int, item: Item) -> list[Value]:
     """Even an empty part must agree with the others in its other sizes, or TensorFlow raises."""
-    shapes = [part.shape for part in parts]
-    is_empty = [shape is not None and shape[axis : axis + 1] == (0,) for shape in shapes]
+    is_empty = [(part.shape or ())[axis : axis + 1] == (0,) for part in parts]
     model = is_empty.index(False) if False in is_empty else 0
     return [
         part
         for index, part in enumerate(parts)
         if index == model
         or not (is_empty[index] and lines_up([part, parts[model]], axis))
-        or (needs_gradient(item, part) and part.tensor is None)
+        or (carries_gradient(item, part) and part.tensor is None)
     ]
 
 
@@ -89,7 +98,7 @@ def _with_constants_joined(build: Builder, parts: list[Value], axis: int) -> lis
 
 @rule(op(*CONCATS)(...))
 def simplify_parts(build: Builder, root: Node, item: Item) -> Value | None:
-    if (found := joined(root)) is None:
+    if (found := joined(root)) is None or _is_flattened_later(root, found[1]):
         return None
     old, axis = found
     parts = _without_empty(_without_splits(_flattened(old, axis), axis), axis, item)
@@ -101,24 +110,21 @@ def simplify_parts(build: Builder, root: Node, item: Item) -> Value | None:
 
 @rule(op.ConcatV2(op.ExpandDims(...).shared(), ...))
 def concat_of_expanded(build: Builder, root: Node) -> Value | None:
-    if (found := joined(root)) is None:
-        return None
-    parts, axis = found
-    rank = root.output.fact.rank
-    if not all(is_plain(part.node, "ExpandDims") and axis_of(part.node.inputs[1], rank) == axis for part in parts):
-        return None
-    return build.Pack([part.node.inputs[0] for part in parts], axis=axis)
+    parts, axis = joined(root) or ([], 0)
+    nodes, rank = [part.node for part in parts], root.output.fact.rank
+    fit = [node.op == "ExpandDims" and node.is_pure and shapes.axis(node.inputs[1], rank) == axis for node in nodes]
+    return build.Pack([node.inputs[0] for node in nodes], axis=axis) if fit and all(fit) else None
 
 
 @rule(op.Pack(op.Unpack(var.x).shared().named("unpack"), ...))
 def pack_of_unpack(root: Node, unpack: Node, x: Value) -> Value | None:
-    shape, axis = x.shape, axis_of(unpack.attrs["axis"], x.fact.rank)
-    if shape is None or axis is None or axis != axis_of(root.attrs["axis"], len(shape)):
+    shape, axis = x.shape, shapes.axis(unpack.attrs["axis"], x.fact.rank)
+    if shape is None or axis is None or joined(root) != (unpack.outputs, axis):
         return None
-    return x if root.inputs == unpack.outputs and shape[axis] == len(root.inputs) else None
+    return x if shape[axis] == root.attrs["N"] else None
 
 
-_unary = op(*sorted(EXACT_UNARY - {"Cast"}))(var._).named("first")
+_unary = op(*ops_with(Trait.UNARY, Trait.EXACT) - {"Cast"})(var._).named("first")
 
 
 @rule(op.ConcatV2(_unary, rest.others, var.axis) | op.Pack(_unary, rest.others))
@@ -126,16 +132,14 @@ def common_unary(
     build: Builder, root: Node, item: Item, first: Node, others: list[Value], axis: Value | None
 ) -> Node | None:
     """One op after the join replaces one before it for each part. For a runtime, it stays with a layer that can fuse it."""
-    nodes = [first, *(part.node for part in others)]
-    if not others or not all(is_plain(node, first.op) and is_private(node) for node in nodes):
+    nodes, like = [first, *(part.node for part in others)], (first.op, first.attrs, root.device)
+    if len(set(nodes)) == 1 or not all((n.op, n.attrs, n.device) == like and n.is_pure and n.is_private for n in nodes):
         return None
     parts = [node.inputs[0] for node in nodes]
-    if any(node.attrs != first.attrs or node.device != root.device for node in nodes) or len(set(nodes)) == 1:
-        return None
-    may_fuse = item.profile.wants(Preference.FUSIBLE_LAYERS) and any(
-        part.node.op in (*LINEAR, "Add", "AddV2") for part in parts
+    ends_layer = any(
+        part.node.has(Trait.LINEAR | Trait.BATCH_NORM) or part.node.op in ("Add", "AddV2") for part in parts
     )
-    if parts[0].dtype is not first.output.dtype or may_fuse:
+    if parts[0].dtype is not first.output.dtype or (ends_layer and item.profile.wants(Preference.FUSIBLE_LAYERS)):
         return None
     return build.copy(first, [build.copy(root, parts if axis is None else [*parts, axis]).output])
 

@@ -14,16 +14,17 @@ After:
     y = Tanh(b)
 """
 
+import functools
+
 import numpy as np
 
-from optihost import Array, Builder, Graph, Item, Node, Value
+from optihost import Array, Builder, Graph, Item, Node, Value, op_info, shapes
 from optihost.kernels import FIRST_INPUT, SOURCE
 from optihost.patterns import const, op, rule, rules, var
 
-from ..algebra._operands import axis_of, needs_gradient, same_shape
 from ..schedule import scheduled
 from ._cuts import Cut, cuts_of, merge_into_splits
-from ._joins import CONCATS, SPLITS, joined, lines_up, split_up
+from ._joins import CONCATS, SPLITS, carries_gradient, joined, lines_up, split_up
 
 slicing = op("Slice", "StridedSlice")
 
@@ -56,15 +57,16 @@ def empty_padding(root: Node, x: Value, paddings: Array, filler: Value | None) -
 
 @rule(op.Pad(op.Pad(var.x, const.inner), const.outer))
 def merge_paddings(build: Builder, x: Value, inner: Array, outer: Array) -> Value | None:
+    """The kernel takes any number of axes if few are padded, so the sum may be too much for it."""
     if inner.shape != outer.shape or not all(((each >= 0) & (each < 2**30)).all() for each in (inner, outer)):
         return None
-    return build.Pad(x, inner + outer)
+    return build.Pad(x, inner + outer) if op_info("Pad").runs_on_cpu(inner.size // 2) else None
 
 
 def _reversed_axes(x: Value, axes: Array) -> set[int] | None:
     """The axes that a reversal changes, if it is sure to succeed."""
     shape = x.shape
-    found = {axis_of(axis, x.fact.rank) for axis in axes.ravel().tolist()}
+    found = {shapes.axis(axis, x.fact.rank) for axis in axes.ravel().tolist()}
     if shape is None or axes.ndim != 1 or None in found or len(found) != len(axes):
         return None
     return {axis for axis in found if axis is not None and shape[axis] != 1}
@@ -85,12 +87,12 @@ def merge_reversals(build: Builder, x: Value, inner: Array, outer: Array) -> Val
 
 @rule(op.BroadcastTo(var.x, var.shape), local=True)
 def broadcast_to_own_shape(x: Value, shape: Value) -> Value | None:
-    return x if shape.fact.rank == 1 and same_shape(shape.fact.elements, x.shape) else None
+    return x if shape.fact.rank == 1 and shapes.same(shape.fact.elements, x.shape) else None
 
 
 @rule(op.GatherV2(var.x, const.indices, const.axis, batch_dims=0), local=True)
 def gather_of_everything(x: Value, indices: Array, axis: Array) -> Value | None:
-    shape, index = x.shape, axis_of(axis, x.fact.rank)
+    shape, index = x.shape, shapes.axis(axis, x.fact.rank)
     if shape is None or index is None or indices.shape != (shape[index],):
         return None
     return x if indices[:1].sum() == 0 and np.array_equal(indices, np.arange(len(indices))) else None
@@ -110,90 +112,72 @@ def gather_of_unique(build: Builder, root: Node, item: Item, table: Value, ids: 
 # A part of a join
 
 
-def _packed(pack: Node, axis: int | None, item: Item) -> list[Value] | None:
-    """The parts of a Pack along this axis, if it is sure to succeed and may be skipped."""
-    parts = pack.inputs
-    if axis is None or axis != axis_of(pack.attrs["axis"], pack.output.fact.rank):
+def _parts(join: Node, item: Item) -> tuple[list[Value], int] | None:
+    """The parts and the axis of a concat or a Pack, if it is sure to succeed and may be skipped."""
+    found = joined(join)
+    if found is None or (len(found[0]) > 1 and carries_gradient(item, join.output)):
         return None
-    if len(parts) > 1 and needs_gradient(item, parts[0]):
-        return None
-    shape = parts[0].shape
-    return parts if all(part == parts[0] or same_shape(part.shape, shape) for part in parts) else None
+    is_sound = all(shapes.same(part, found[0][0]) for part in found[0]) if join.op == "Pack" else lines_up(*found)
+    return found if is_sound else None
 
 
-_pack = op.Pack(...).shared().named("pack")
-_concat = op(*CONCATS)(...).shared().named("concat")
-
-
-@rule(op.StridedSlice(_pack, ...))
-def slice_of_pack(root: Node, item: Item, pack: Node) -> Value | None:
-    cuts = cuts_of(root)
-    if cuts is None or len(cuts) != 1 or not cuts[0].shrinks:
-        return None
-    parts = _packed(pack, cuts[0].axis, item)
-    return None if parts is None else parts[cuts[0].start]
-
-
-@rule(op.GatherV2(_pack, const.index, const.axis, batch_dims=0))
-def gather_of_pack(item: Item, pack: Node, index: Array, axis: Array) -> Value | None:
-    parts = None if index.ndim else _packed(pack, axis_of(axis, pack.output.fact.rank), item)
-    return parts[int(index)] if parts and 0 <= index < len(parts) else None
+_pack = op.Pack(...).shared().named("join")
+_concat = op(*CONCATS)(...).shared().named("join")
 
 
 @rule(op.Unpack(_pack))
-def unpack_of_pack(root: Node, item: Item, pack: Node) -> list[Value] | None:
-    parts = _packed(pack, axis_of(root.attrs["axis"], pack.output.fact.rank), item)
-    return parts if parts and len(parts) == root.attrs["num"] else None
-
-
-@rule(slicing(_concat, ...))
-def slice_of_concat(root: Node, item: Item, concat: Node) -> Value | None:
-    cuts, found = cuts_of(root), joined(concat)
-    if cuts is None or len(cuts) != 1 or found is None or needs_gradient(item, root.output):
-        return None
-    (parts, axis), start = found, 0
-    for part in parts if lines_up(parts, axis) else ():
-        size = (part.shape or ())[axis]
-        if not isinstance(size, int):
-            break
-        if cuts[0] == Cut(axis, start, start + size):
-            return part
-        start += size
-    return None
+def unpack_of_pack(root: Node, item: Item, join: Node) -> list[Value] | None:
+    parts, axis = _parts(join, item) or ([], -1)
+    return (
+        parts
+        if (len(parts), axis) == (root.attrs["num"], shapes.axis(root.attrs["axis"], join.output.fact.rank))
+        else None
+    )
 
 
 @rule(op.Split(var._, _concat) | op.SplitV(_concat, ...))
-def split_of_concat(root: Node, item: Item, concat: Node) -> list[Value] | None:
-    split, found = split_up(root), joined(concat)
-    if split is None or found is None or split[1] != found[1] or len(found[0]) != len(root.outputs):
-        return None
-    if needs_gradient(item, root.output) or not lines_up(*found):
-        return None
-    pairs = zip(found[0], root.outputs, strict=True)
-    return found[0] if all(same_shape(part.shape, piece.shape) for part, piece in pairs) else None
+def split_of_concat(root: Node, item: Item, join: Node) -> list[Value] | None:
+    parts, axis = (root.attrs["num_split"] == join.attrs["N"] and _parts(join, item)) or ([], -1)
+    return parts if split_up(root) == (join.output, axis) and all(map(shapes.same, parts, root.outputs)) else None
+
+
+def _parts_by_cut(join: Node, item: Item) -> dict[Cut, Value]:
+    """Each part, by the cut that takes it out again."""
+    (parts, axis), start, cuts = _parts(join, item) or ([], 0), 0, {}
+    for part in parts:
+        if not isinstance(size := 1 if join.op == "Pack" else (part.shape or ())[axis], int):
+            break
+        cuts[Cut(axis, start, start + size, shrinks=join.op == "Pack")] = part
+        start += size
+    return cuts
+
+
+_cut_of_join = slicing(_pack | _concat, ...) | op.GatherV2(_pack, const.index, const.axis, batch_dims=0)
+
+
+def _take_parts(graph: Graph, item: Item) -> None:
+    """A join may have thousands of parts with a slice for each, so it is read once for all of them."""
+    parts_of = functools.cache(lambda join: _parts_by_cut(join, item))
+    for match in _cut_of_join.find(graph):
+        node, join, index = match.root, match["join"], match["index"]
+        if index is None:
+            cuts = cuts_of(node) if node.is_alive else None
+        else:
+            axis = shapes.axis(match["axis"], join.output.fact.rank)
+            cuts = None if index.ndim or axis is None else [Cut(axis, int(index), int(index) + 1, shrinks=True)]
+        if cuts and len(cuts) == 1 and join.is_alive and (part := parts_of(join).get(cuts[0])) and part.node.is_alive:
+            graph.replace(node, part, rule="part_of_join")
 
 
 _apply_rules = rules(
-    whole_slice,
-    split_in_one,
-    tile_once,
-    empty_padding,
-    merge_paddings,
-    empty_reversal,
-    merge_reversals,
-    broadcast_to_own_shape,
-    gather_of_everything,
-    gather_of_unique,
-    slice_of_pack,
-    gather_of_pack,
-    unpack_of_pack,
-    slice_of_concat,
-    split_of_concat,
+    *(whole_slice, split_in_one, tile_once, empty_padding, merge_paddings, empty_reversal, merge_reversals),
+    *(broadcast_to_own_shape, gather_of_everything, gather_of_unique, unpack_of_pack, split_of_concat),
 )
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _apply_rules(graph, item, None)
+    _take_parts(graph, item)
     rows, tables = graph.rows("Slice", "StridedSlice"), graph.tables
     sources = tables.edges[tables.nodes[rows, FIRST_INPUT], SOURCE]
     shared = rows[np.bincount(sources)[sources] > 1]

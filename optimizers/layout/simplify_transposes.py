@@ -18,15 +18,15 @@ After:
 import re
 from typing import Any
 
-from optihost import Builder, DType, Graph, Item, Node, Preference, Value
+from optihost import Builder, Graph, Item, Node, Preference, Trait, Value, op_info
 from optihost.patterns import op, rule, rules, var
 
-from ..algebra._operands import is_plain, is_private
+from ..algebra._operands import SMALL, is_complex
 from ..schedule import scheduled
-from ._transposed_regions import compose, invert, is_identity, move_transposes, permutation
+from ._permutations import compose, invert, is_identity, permutation
+from ._transposed_regions import move_transposes
 
 _TRANSPOSES = ("Transpose", "ConjugateTranspose")
-_BATCHED = ("BatchMatMul", "BatchMatMulV2")
 _EQUATION = re.compile(r"[a-zA-Z]*(,[a-zA-Z]*)?->[a-zA-Z]*")
 transpose = op(*_TRANSPOSES)
 _inner = transpose(var.x, var._).shared().named("inner")
@@ -35,12 +35,8 @@ _inner = transpose(var.x, var._).shared().named("inner")
 optihost_describe = scheduled(__name__)
 
 
-def _is_complex(value: Value) -> bool:
-    return value.dtype in (DType.complex64, DType.complex128)
-
-
 def _conjugates(node: Node) -> bool:
-    return node.op == "ConjugateTranspose" and _is_complex(node.output)
+    return node.op == "ConjugateTranspose" and is_complex(node.output)
 
 
 def _keeps_order(node: Node) -> bool:
@@ -67,17 +63,17 @@ def merge_transposes(build: Builder, root: Node, inner: Node, x: Value, order: V
         return None
     perm = compose(first, second)
     if _conjugates(root) != _conjugates(inner):
-        return build.ConjugateTranspose(x, list(perm)) if is_private(inner) else None
+        return build.ConjugateTranspose(x, list(perm)) if inner.is_private else None
     if is_identity(perm) and x.fact.rank == len(perm):
         return x
     # Where the first one stays, the second only trades its constant for another.
-    goes = not inner.is_preserved and all(user.op in _TRANSPOSES for user in inner.users)
+    goes = not inner.is_preserved and inner.use_count <= SMALL and all(user.op in _TRANSPOSES for user in inner.users)
     return build.Transpose(x, list(perm)) if goes or order.node.use_count == 1 else None
 
 
 @rule(transpose(op.Conj(var.x), var._).named("inner") | op.Conj(transpose(var.x, var._).named("inner")))
 def conjugate_transpose(build: Builder, inner: Node, x: Value) -> Node | None:
-    if not _is_complex(x):
+    if not is_complex(x):
         return None
     return build.node("Transpose" if _conjugates(inner) else "ConjugateTranspose", x, inner.inputs[1])
 
@@ -87,7 +83,7 @@ def reshape_of_transpose(build: Builder, root: Node, inner: Node, x: Value, shap
     return build.copy(root, [x, shape]) if _keeps_order(inner) else None
 
 
-@rule(transpose(op("Reshape", "ExpandDims", "Squeeze")(...).named("reshape"), var._))
+@rule(transpose(op(Trait.RESHAPE)(...).named("reshape"), var._))
 def transpose_of_reshape(build: Builder, root: Node, reshape: Node) -> Value | None:
     shape = root.output.shape
     if shape is None or not _keeps_order(root):
@@ -96,13 +92,16 @@ def transpose_of_reshape(build: Builder, root: Node, reshape: Node) -> Value | N
     if sizes.count(-1) > 1 or 0 in sizes or max(sizes, default=0) >= 2**31:
         return None
     # The old shape may have been a check on the number of elements, which a -1 would give up.
-    if reshape.op == "Reshape" and -1 in sizes and reshape.inputs[1].constant is None:
+    is_checked = (
+        reshape.inputs[1].constant is None if reshape.op == "Reshape" else reshape.op == "Squeeze" and reshape.can_raise
+    )
+    if -1 in sizes and is_checked:
         return None
     return build.Reshape(reshape.inputs[0], sizes)
 
 
 def _flags(product: Node) -> tuple[str, str]:
-    return ("adj_x", "adj_y") if product.op in _BATCHED else ("transpose_a", "transpose_b")
+    return ("adj_x", "adj_y") if product.op != "MatMul" else ("transpose_a", "transpose_b")
 
 
 def _is_flag(node: Node, product: Node) -> bool:
@@ -110,88 +109,79 @@ def _is_flag(node: Node, product: Node) -> bool:
     perm = permutation(node)
     if perm is None or len(perm) < 2 or perm != (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2):
         return False
-    if product.op in _BATCHED:
-        return node.inputs[0].fact.rank == len(perm) and _conjugates(node) == _is_complex(node.output)
+    if product.op != "MatMul":
+        return node.inputs[0].fact.rank == len(perm) and _conjugates(node) == is_complex(node.output)
     return len(perm) == 2 and not _conjugates(node)
 
 
-_product = op("MatMul", *_BATCHED)
+_product = op(Trait.PRODUCT)
 
 
-@rule(_product(_inner, var._) | _product(var._, _inner))
+@rule(_product(_inner, var._).either_way())
 def transposed_factor(build: Builder, root: Node, inner: Node, x: Value) -> Node | None:
     if not _is_flag(inner, root):
         return None
-    flags: dict[str, Any] = {}
-    for flag, factor in zip(_flags(root), root.inputs, strict=True):
-        flags[flag] = root.attrs[flag] != (factor.node == inner)
+    pairs = zip(_flags(root), root.inputs, strict=True)
+    flags: dict[str, Any] = {flag: root.attrs[flag] != (factor.node == inner) for flag, factor in pairs}
     return build.copy(root, [x if factor.node == inner else factor for factor in root.inputs], **flags)
 
 
 @rule(transpose(_product(var.a, var.b).named("product"), var._))
 def transposed_product(build: Builder, root: Node, item: Item, product: Node, a: Value, b: Value) -> Node | None:
     """Weights stay on the right, where converters and kernels look for them. TFLite has no flag for the left."""
-    if not _is_flag(root, product) or b.tensor is not None or item.profile.wants(Preference.PLAIN_PRODUCTS):
+    if (
+        not _is_flag(root, product)
+        or b.tensor is not None
+        or a.dtype is not b.dtype
+        or item.profile.wants(Preference.PLAIN_PRODUCTS)
+    ):
         return None
     left, right = _flags(product)
     flags: dict[str, Any] = {left: not product.attrs[right], right: not product.attrs[left]}
     return build.copy(product, [b, a], **flags)
 
 
-def _is_explicit_einsum(node: Node) -> bool:
-    return is_plain(node, "Einsum") and bool(_EQUATION.fullmatch(str(node.attrs.get("equation"))))
+def _takes_transposes(node: Node, item: Item) -> bool:
+    """Whether it is an Einsum whose labels may change places. In a half type, the order of its sums matters too much."""
+    if node.op != "Einsum" or not node.is_pure or item.profile.wants(Preference.PLAIN_PRODUCTS):
+        return False
+    return (
+        bool(_EQUATION.fullmatch(node.attrs["equation"])) and node.output.dtype not in op_info("Einsum").imprecise_types
+    )
 
 
-def _relabelled(einsum: Node, position: int, perm: tuple[int, ...]) -> str | None:
-    """An Einsum's equation with the labels of an operand, or of the result, in another order."""
-    terms = re.split(",|->", einsum.attrs["equation"]) if _is_explicit_einsum(einsum) else []
-    if len(terms) != len(einsum.inputs) + 1 or len(terms[position]) != len(perm):
+def _relabelled(einsum: Node, position: int, transpose: Node, item: Item) -> str | None:
+    """An Einsum's equation if it does a transpose itself: that of an operand, or at position -1 that of its result."""
+    perm = None if _conjugates(transpose) or not _takes_transposes(einsum, item) else permutation(transpose)
+    terms = re.split(",|->", einsum.attrs["equation"])
+    if perm is None or len(terms) != len(einsum.inputs) + 1 or len(terms[position]) != len(perm):
         return None
-    terms[position] = "".join(terms[position][axis] for axis in perm)
+    terms[position] = "".join(terms[position][axis] for axis in (perm if position < 0 else invert(perm)))
     return f"{','.join(terms[:-1])}->{terms[-1]}"
 
 
 @rule(op.Einsum(_inner, ...) | op.Einsum(var._, _inner))
 def transposed_einsum_operand(build: Builder, root: Node, item: Item, inner: Node, x: Value) -> Node | None:
-    inputs, perm = root.inputs, permutation(inner)
-    if perm is None or _conjugates(inner) or item.profile.wants(Preference.PLAIN_PRODUCTS):
-        return None
-    position = inputs.index(inner.output)
-    inputs[position] = x
-    equation = _relabelled(root, position, invert(perm))
+    inputs = root.inputs
+    inputs[position := inputs.index(inner.output)] = x
+    equation = _relabelled(root, position, inner, item)
     return None if equation is None else build.copy(root, inputs, equation=equation)
 
 
 @rule(transpose(op.Einsum(...).named("einsum"), var._))
 def transposed_einsum(build: Builder, root: Node, item: Item, einsum: Node) -> Node | None:
-    perm = permutation(root)
-    equation = (
-        None
-        if perm is None or _conjugates(root) or item.profile.wants(Preference.PLAIN_PRODUCTS)
-        else _relabelled(einsum, -1, perm)
-    )
+    equation = _relabelled(einsum, -1, root, item)
     return None if equation is None else build.copy(einsum, einsum.inputs, equation=equation)
 
 
 _apply_rules = rules(
-    identity_transpose,
-    merge_transposes,
-    conjugate_transpose,
-    reshape_of_transpose,
-    transpose_of_reshape,
-    transposed_factor,
-    transposed_product,
-    transposed_einsum_operand,
-    transposed_einsum,
+    *(identity_transpose, merge_transposes, conjugate_transpose, reshape_of_transpose, transpose_of_reshape),
+    *(transposed_factor, transposed_product, transposed_einsum_operand, transposed_einsum),
 )
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     if len(graph.rows(*_TRANSPOSES)):
         _apply_rules(graph, item, None)
-        if move_transposes(
-            graph,
-            lambda node: not item.profile.wants(Preference.PLAIN_PRODUCTS) and _is_explicit_einsum(node),
-            exact=not item.fast_math,
-        ):
+        if move_transposes(graph, lambda node: _takes_transposes(node, item), exact=not item.fast_math):
             _apply_rules(graph, item, None)

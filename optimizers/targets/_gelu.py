@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
-from optihost import Builder, DType, Node, Value
-
-from ..algebra._operands import is_plain, keeps_shape, number
+from optihost import Builder, DType, Node, Value, shapes
 
 _SLOPE = math.sqrt(0.5)
+
+
+def _is(node: Node, *ops: str) -> bool:
+    return node.op in ops and node.is_pure
 
 
 def has_sound_erf(x: Value) -> bool:
@@ -23,9 +25,9 @@ def exact_gelu(build: Builder, x: Value) -> Value:
 
 def _constant_operand(node: Node, *ops: str) -> tuple[Value, float, int] | None:
     """The other operand of an op with a uniform constant that does not broadcast, that number, and its position."""
-    inputs = node.inputs if is_plain(node, *ops) else []
+    inputs = node.inputs if _is(node, *ops) else []
     for position, constant in enumerate(inputs):
-        if (value := number(constant)) is not None and keeps_shape(inputs[1 - position], constant):
+        if (value := constant.number) is not None and shapes.fits(constant, inputs[1 - position]):
             return inputs[1 - position], value, position
     return None
 
@@ -36,7 +38,7 @@ def _scale(value: Value, x: Value) -> float | None:
     for _ in range(3):
         if value == x:
             return scale
-        if is_plain(value.node, "Neg"):
+        if _is(value.node, "Neg"):
             value, scale = value.node.inputs[0], -scale
         elif found := _constant_operand(value.node, "Mul"):
             value, scale = found[0], scale * found[1]
@@ -50,9 +52,9 @@ def _scale(value: Value, x: Value) -> float | None:
 def _is_gate(value: Value, x: Value) -> bool:
     """Whether it is erfc(-x / sqrt(2)), 1 - erf(-x / sqrt(2)) or 1 + erf(x / sqrt(2))."""
     node, slope = value.node, -_SLOPE
-    if not is_plain(node, "Erfc"):
+    if not _is(node, "Erfc"):
         found = _constant_operand(node, "Add", "AddV2", "Sub")
-        if found is None or found[1] != 1 or (node.op == "Sub" and found[2] == 1) or not is_plain(found[0].node, "Erf"):
+        if found is None or found[1] != 1 or (node.op == "Sub" and found[2] == 1) or not _is(found[0].node, "Erf"):
             return False
         node, slope = found[0].node, -_SLOPE if node.op == "Sub" else _SLOPE
     scale = _scale(node.inputs[0], x)
@@ -61,12 +63,12 @@ def _is_gate(value: Value, x: Value) -> bool:
 
 def gelu_input(product: Node) -> Value | None:
     """The x of which a Mul is the GELU, whichever two of its three factors are multiplied first."""
-    for outer, inner in (product.inputs, product.inputs[::-1]) if is_plain(product, "Mul") else ():
-        factors = [outer, *inner.node.inputs] if is_plain(inner.node, "Mul") else []
-        halves = [factor for factor in factors if number(factor) == 0.5]
+    for outer, inner in (product.inputs, product.inputs[::-1]) if _is(product, "Mul") else ():
+        factors = [outer, *inner.node.inputs] if _is(inner.node, "Mul") else []
+        halves = [factor for factor in factors if factor.number == 0.5]
         others = [factor for factor in factors if factor not in halves]
         for x, gate in (others, others[::-1]) if len(others) == 2 else ():
-            if _is_gate(gate, x) and keeps_shape(x, halves[0]):
+            if _is_gate(gate, x) and shapes.fits(halves[0], x):
                 return x
     return None
 

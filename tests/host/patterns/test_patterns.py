@@ -69,6 +69,7 @@ ERF = "e = Erf(x); p = AddV2(e, 1.0); "
         (x ** (2 | literal(3)), "y = Pow(x, 3.0)", "y = Pow(x, 4.0)"),
         (op.Sum(x, -1), "y = Sum(x, [-1])", "y = Sum(x, [0])"),
         (op.Transpose(x, [1, 0]), "y = Transpose(x, [1, 0])", "y = Transpose(x, [0, 1])"),
+        (op.Maximum(x, 0).either_way(), "y = Maximum(0.0, x)", "y = Maximum(1.0, x)"),
         (x > 0, "y = Less(0.0, x)", "y = Less(x, 0.0)"),
         (x @ a, "y = BatchMatMulV2(x, a)", "y = MatMul(x, a, transpose_b=true)"),
         (abs(-x) / a, "n = Neg(x); m = Abs(n); y = RealDiv(m, a)", "n = Neg(x); m = Abs(n); y = RealDiv(a, m)"),

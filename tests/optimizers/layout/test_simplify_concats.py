@@ -6,6 +6,7 @@ INPUTS = "a: float32<2, 4>; b: float32<2, 4>; e: float32<2, 0>; x: float32<?, ?>
 REWRITTEN = {
     "c = ConcatV2(a, b, -1); y = ConcatV2(b, c, a, 1)": "ConcatV2(b, a, b, a, 1)",
     "c = Concat(0, a, b); y = Concat(0, c, a)": "ConcatV2(a, b, a, 0)",
+    "c = Concat(0, a, b); d = Concat(0, c, a); f = Concat(0, b, d); y = Concat(0, f, b)": "ConcatV2(b, a, b, a, b, 0)",
     "y = ConcatV2(e, a, 1)": "a",
     "y = ConcatV2(a, e, b, 1)": "ConcatV2(a, b, 1)",
     "y = ConcatV2(e, e, 1)": "e",

@@ -52,6 +52,8 @@ LEFT_ALONE = [
     "y = Tile(x, [1])",
     "y = Pad(x, [[0, 0], [0, 1]])",
     "p = Pad(x, [[1, 0], [0, 2]]); y = Pad(p, [[-1, 0], [0, 0]])",
+    # The kernel takes either of these paddings of seven axes, and not their sum.
+    f"v: float32<2, 1, 2, 1, 2, 1, 2>; p = Pad(v, {[[1, 0]] * 3 + [[0, 0]] * 4}); y = Pad(p, {[[0, 0]] * 4 + [[0, 1]] * 3})",
     "y = ReverseV2(x, [0])",
     "r = ReverseV2(x, [1, 1]); y = ReverseV2(r, [1])",
     "y = BroadcastTo(x, [4, 4])",

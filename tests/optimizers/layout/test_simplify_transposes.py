@@ -46,6 +46,9 @@ LEFT_ALONE = [
     "t = Transpose(x, [1, 0, 2]); y = BatchMatMulV2(t, t, adj_x=true)",
     "m = MatMul(a, float32[4, 2]{2.0}); y = Transpose(m, [1, 0])",
     THERE + 'y = Einsum(t, equation="...j->j")',
+    "v: float32<2, 2, 2, 2, 2, 2, 2>; t = Transpose(v, [0, 2, 4, 6, 1, 3, 5]); "
+    f"m = Pad(t, {[[1, 0]] * 4 + [[0, 0]] * 3}); y = Transpose(m, [0, 4, 1, 5, 2, 6, 3])",
+    "v: float32<?, ?, 1>; s = Squeeze(v, squeeze_dims=[0]); y = Transpose(s, [1, 0])",
     THERE + "y = Relu(t)",
     THERE + "m = Softmax(t)" + BACK,
     THERE + "v: float32<3>; m = Mul(t, v)" + BACK,
