@@ -15,11 +15,11 @@ Before:
         return s
 After:
     x = Placeholder(dtype=float32)
-    first = PartitionedCall(x, f=&f)
-    y = PartitionedCall(first, f=&f)
-    def f(a: float32):
-        r = Tanh(a)
-        return r
+    first = PartitionedCall(x, f=&g)
+    y = PartitionedCall(first, f=&g)
+    def g(b: float32):
+        s = Tanh(b)
+        return s
 """
 
 from optihost import Effect, Family, Graph, Item, Preference

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 from support import ROOT
 
-from optihost import Graph
+from optihost import Graph, Tensor, closure
 from optihost.cli import cli
 from optihost.pipeline import plugins
 
@@ -26,6 +26,34 @@ def test_the_page_has_what_the_command_lists():
     assert [(name, re.findall(r"(?m)^\| `(\w+)`", text)) for name, text in sections] == list(built_in.items())
 
 
+def spelled(value):
+    """An attribute or an element. An example gives a float to five digits."""
+    if isinstance(value, Tensor):
+        return f"{value.dtype}{list(value.shape)}{spelled(tuple(value.numpy().ravel().tolist()))}"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(spelled, value))}]"
+    return f"{value:.5g}" if isinstance(value, float) else repr(value)
+
+
+def whole(graph):
+    """A line for each node, with all that it holds. Only the names of inner nodes are left out, and the order of nodes."""
+    lines = []
+    for function in [None, *(graph.functions[name] for name in sorted(graph.functions))]:
+        nodes = graph.nodes(top_level=True) if function is None else [*function.result_nodes, *function.nodes()]
+        ends = [node for node in nodes if not node.users and not node.control_users]
+        ends.sort(key=lambda node: (node.attrs["index"], "") if node.op == "_Retval" else (-1, node.name))
+        found = list(closure(ends, lambda node: [*(value.node for value in node.inputs), *node.control_inputs]))
+        found += [node for node in nodes if node not in found]
+        lines.append(function and (function.name, [value.dtype for value in function.arguments], dict(function.attrs)))
+        for node in found:
+            name = node.name if function is None and (node in ends or node.op == "Placeholder") else ""
+            parts = [f"{found.index(value.node)}:{value.port}" for value in node.inputs]
+            parts += sorted(f"^{found.index(other)}" for other in node.control_inputs)
+            parts += [f"{key}={spelled(value)}" for key, value in sorted({**node.attrs, "value": node.tensor}.items())]
+            lines.append(f"{name} = {node.op}({', '.join(parts)}) @ {node.device}")
+    return lines
+
+
 @pytest.mark.parametrize("plugin", plugins.builtins(), ids=lambda plugin: plugin.name)
 def test_the_example_is_true(plugin, tmp_path):
     example = reference["entry"](plugin)
@@ -35,5 +63,5 @@ def test_the_example_is_true(plugin, tmp_path):
     done = CliRunner().invoke(cli, ["optimize", str(source), "-o", str(result), "--no-config", *example.flags, *fed])
     assert done.exit_code == 0, done.output
     graph = Graph.load(result)
-    assert graph.op_counts() == Graph.parse(example.after).op_counts(), graph.to_text()
+    assert whole(graph) == whole(Graph.parse(example.after)), graph.to_text()
     assert example.before == example.after or result.read_bytes() != source.read_bytes()
