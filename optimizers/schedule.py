@@ -24,6 +24,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "training.remove_training": 25,
         # A function that has another implementation is neither inlined nor trimmed.
         "recurrent.choose_implementations": 30,
+        # A weight that is cast to a half type keeps all of its digits if that cast goes before it can be folded.
+        "precision.full_precision": 32,
     },
     Phase.SIMPLIFY: {
         # The compiled cleanups are the cheapest passes, and every node that they remove is one that the others skip.
@@ -46,6 +48,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "constants.simplify_shapes": 49,
         "constants.fold_constants": 50,
         "algebra.simplify_arithmetic": 60,
+        # It needs folded axes and inlined calls, and simplify_transposes merges its transposes with the model's own.
+        "layout.convert_layout": 61,
         "algebra.simplify_casts": 62,
         # Transposes are moved before concats and slices are simplified, because they stand between such pairs.
         "layout.simplify_transposes": 63,
@@ -73,6 +77,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         # A whole LSTM is recognised before its products are taken out of the loop, and both before ops are fused.
         "recurrent.fuse_lstms": 30,
         "recurrent.streamline_loops": 32,
+        # Batch norms have been folded in float32 by now, and no op has been fused into one that lacks a half kernel.
+        "precision.mixed_precision": 35,
         # Strides and weight layouts are settled while the ops are plain, since no rule looks into a fused op.
         "linear.hoist_strides": 40,
         "linear.tune_products": 50,

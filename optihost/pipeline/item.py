@@ -9,6 +9,7 @@ import numpy as np
 
 from optihost.errors import Cancelled, OptihostWarning
 from optihost.graph.graph import Graph
+from optihost.graph.handles import Node
 from optihost.kernels import tables as c
 from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
@@ -75,6 +76,10 @@ class Item:
         """The signature of a function of the library, one of TensorFlow's ops, or a declared custom op."""
         return self._graph.signature(op)
 
+    def device_type_of(self, node: Node) -> str:
+        """The kind of device that a node runs on: the one that it asks for, or else that of `--device-type`."""
+        return _device_type(node.placement, self._options.device_type)
+
     def input_properties(self, node: str) -> list[Fact]:
         """The inferred type, shape and elements of each data input of a top-level node."""
         return [value.fact for value in self._graph[node].inputs]
@@ -116,5 +121,9 @@ class Item:
 def _device_types(graph: Graph, default: str) -> frozenset[str]:
     rows, store = graph.rows(), graph._store
     devices = np.flatnonzero(np.bincount(store.nodes[rows, c.DEVICE]))
-    matches = (_DEVICE_TYPE.search(store.text(row)) for row in devices.tolist())
-    return frozenset(((match[1] or match[2]) if match else default).upper() for match in matches)
+    return frozenset(_device_type(store.text(row), default) for row in devices.tolist())
+
+
+def _device_type(device: str, default: str) -> str:
+    match = _DEVICE_TYPE.search(device)
+    return ((match[1] or match[2]) if match else default).upper()

@@ -23,7 +23,13 @@ from optihost.verification.inputs.supplied import Supplied
 from optihost.verification.requests import Chooser, Request
 from optihost.verification.results import TOLERANCES, Latency, OutputCheck, Verification, difference, is_inexact
 
-LOSSY = {"float16_weights": 0.01, "int8_weights": 0.25, "quantize_weights": 0.25, "round_weights": 0.25}
+LOSSY = {
+    "float16_weights": 0.01,
+    "mixed_precision": 0.05,
+    "int8_weights": 0.25,
+    "quantize_weights": 0.25,
+    "round_weights": 0.25,
+}
 """The default tolerance when one of these optimizers was named."""
 
 _REPEATS = 24  # a fair coin gives the same side in all of these once in 16 million times

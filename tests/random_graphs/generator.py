@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from optihost.graph.parse import parse
-from random_graphs import effects, flow, formulas, layers, selections
+from random_graphs import effects, flow, formulas, layers, layouts, selections
 from random_graphs.scopes import Draft
 from random_graphs.values import BATCH, Rejected, Value, draw, is_dynamic
 
@@ -29,6 +29,8 @@ class Case:
 
 def _add_motif(scope):
     draft, kind = scope.draft, scope.random.random()
+    if draft.target == "tensorflow" and 0.74 < kind < 0.77:
+        return scope.one(*layouts.MOTIFS)(scope)
     if kind < 0.2 / (1 + 2 * scope.depth) and scope.depth < 3:
         return scope.one(*flow.MOTIFS)(scope, _fill)
     if kind > 0.9 and not draft.fast_math:

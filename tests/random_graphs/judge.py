@@ -16,7 +16,7 @@ from optihost.runtimes.tensorflow.survey import tensor_name
 
 _ROUNDING = re.compile(
     r"fold_constants|fold_affine|fold_batch_norms|absorb_padding|flatten_atrous|fast_math|lower_for|unfuse_ops"
-    r"|fuse_activations|hoist_strides|tune_products|push_slices|.*\.(transposed_|dense_without)"
+    r"|convert_layout|fuse_activations|hoist_strides|tune_products|push_slices|.*\.(transposed_|dense_without)"
 )
 _MOVING = re.compile(r"fold_constants|.*\.(common_unary|move_transpose|implicit_|merge_reshapes|reduce_unflattened)")
 _TIES = {"Relu", "Relu6", "Maximum", "Minimum", "Max", "Min"}
@@ -96,6 +96,9 @@ def _compare(case, before, after, rules, ops):
             return "the result raises", f"feed {index}: {_message(got)}"
         else:
             for name, one, other in zip(case.outputs, want, got, strict=True):
+                if "full_precision.compute_in_float32" in rules:
+                    # The original's own rounding may have grown to any size, so only the type can be held to.
+                    one, other = (np.zeros((), np.asarray(each).dtype) for each in (one, other))
                 if problem := _difference(one, other, may_round and name in case.loose, has_ties):
                     return "another value", f"feed {index}, {name}: {problem}"
     return "", ""

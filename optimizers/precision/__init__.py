@@ -1,0 +1,1 @@
+"""Optimizers that change the type in which a model computes."""

@@ -1,0 +1,11 @@
+from . import Case
+
+LAYER = f"x: float32<?, 32>; y = MatMul(x, float32[32, 2]{set(range(64))})"
+
+CASES = {
+    name: Case(name, LAYER, {"settings": {f"{name}.minimum_size": 65}}, {"settings": {f"{name}.minimum_size": 64}})
+    for name in ("float16_weights", "int8_weights", "quantize_weights")
+}
+CASES["round_weights"] = Case(
+    "round_weights", LAYER, ("float32", "int32"), {"settings": {"round_weights": {"minimum_size": 64, "num_steps": 4}}}
+)
