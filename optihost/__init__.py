@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from optihost.graph.inlining import Inliner as Inliner
     from optihost.graph.partition import Partition as Partition
     from optihost.graph.regions import Region as Region
+    from optihost.hooks import Alternative as Alternative
     from optihost.hooks import Optimizer as Optimizer
     from optihost.hooks import Phase as Phase
     from optihost.hooks import hookimpl as hookimpl
@@ -52,6 +53,9 @@ if TYPE_CHECKING:
     from optihost.reporting.report import Report as Report
     from optihost.targets.preferences import Preference as Preference
     from optihost.targets.profile import TargetProfile as TargetProfile
+    from optihost.tuning import tune as tune
+    from optihost.tuning.record import Attempt as Attempt
+    from optihost.tuning.record import Tuning as Tuning
     from optihost.verification import Verification as Verification
     from optihost.verification import VerificationError as VerificationError
     from optihost.verification import verify as verify
@@ -78,7 +82,7 @@ _EXPORTS = {
     "graph.inlining": ("Inliner",),
     "graph.partition": ("Partition",),
     "graph.regions": ("Region",),
-    "hooks": ("Optimizer", "Phase", "hookimpl"),
+    "hooks": ("Alternative", "Optimizer", "Phase", "hookimpl"),
     "ops.custom": ("CustomOp",),
     "ops.facts": ("Fact", "Size"),
     "ops.info": ("OpInfo", "op_info", "ops_with"),
@@ -89,6 +93,8 @@ _EXPORTS = {
     "reporting.report": ("PassRecord", "Report"),
     "targets.preferences": ("Preference",),
     "targets.profile": ("TargetProfile",),
+    "tuning": ("tune",),
+    "tuning.record": ("Attempt", "Tuning"),
     "warming": ("warmup",),
     "workers.native": ("run_grappler",),
     "verification": ("Verification", "VerificationError", "verify"),

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import time
 import weakref
@@ -28,6 +29,7 @@ from optihost.reporting.observers import Dump, Illustrator
 from optihost.reporting.report import Report, Totals
 
 if TYPE_CHECKING:
+    from optihost.tuning.record import Tuning
     from optihost.verification import Verification
 
 
@@ -40,6 +42,8 @@ class Result:
         self.report = report
         self.verification: Verification | None = None
         """What `verify=True` found."""
+        self.tuning: Tuning | None = None
+        """What `tune` tried and chose."""
 
     @property
     def graph(self) -> Graph:
@@ -104,14 +108,20 @@ def optimize(model: Any, **options: Any) -> Result:
     given = _for_conversion(Options._of(options))
     with contextlib.ExitStack() as copies:
         notes: list[str] = []
-        source = copies.enter_context(locations.fetch_model(model, given, notes))
-        checkpoint = given.checkpoint or (given.freeze and locations.implied_checkpoint(model, source)) or None
-        given = dataclasses.replace(given, checkpoint=copies.enter_context(locations.fetch_checkpoint(checkpoint)))
+        source, given = _fetch(model, given, copies, notes)
         result = _optimize(source, given, started)
         result.report.notes[:0] = notes
         # A SavedModel's other files are copied only when it is saved.
         weakref.finalize(result, copies.pop_all().close)
     return result
+
+
+def _fetch(model: Any, given: Options, copies: contextlib.ExitStack, notes: list[str]) -> tuple[Any, Options]:
+    """The model as a local source, and the options with a local checkpoint, for as long as `copies` is open."""
+    source = copies.enter_context(locations.fetch_model(model, given, notes))
+    checkpoint = given.checkpoint or (given.freeze and locations.implied_checkpoint(model, source)) or None
+    given = dataclasses.replace(given, checkpoint=copies.enter_context(locations.fetch_checkpoint(checkpoint)))
+    return source, given
 
 
 def _optimize(source: Any, options: Options, started: float) -> Result:
@@ -188,9 +198,16 @@ def _as_exported(source: Any, plan: Plan, report: Report) -> Callable[[], Model]
 
 def _run(model: Model, plan: Plan, started: float | None) -> list[Runner]:
     runners = [Runner(part.graph, part.interface, plan.options, plan.plugins, started) for part in model.parts]
-    for runner in runners:
+    for runner, part in zip(runners, model.parts, strict=True):
+        runner.item._sampler = functools.partial(_samples, model, part, plan.options)
         runner.run_plan(plan)
     return runners
+
+
+def _samples(*arguments: Any) -> Any:
+    from optihost.verification import calibration
+
+    return calibration.samples(*arguments)
 
 
 def _idle_plugins(plan: Plan, report: Report) -> list[str]:

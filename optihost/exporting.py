@@ -21,19 +21,28 @@ from optihost.reporting.report import Report
 _KERAS_PACKAGES = ("keras", "tf_keras")
 
 
-def export(model: Any, path: str | os.PathLike[str], *, input_signature: Any = None, **options: Any) -> Report:
+def export(
+    model: Any, path: str | os.PathLike[str], *, input_signature: Any = None, tune: bool = False, **options: Any
+) -> Report:
     """Export a Keras 3 or tf-keras model, a `tf.Module` or a `tf.function`, and optimize it. The suffix picks the format.
 
     The keywords are those of `optimize`, but `freeze` is on by default. `signatures` may also be what
     `tf.saved_model.save` takes: a function, or functions by name. `input_signature` lists a `tf.TensorSpec` for each
-    argument, and is needed where the model does not know its inputs.
+    argument, and is needed where the model does not know its inputs. With `tune`, the model goes through
+    `optihost.tune` in place of `optimize`.
     """
     functions = options.pop("signatures") if _holds_functions(options.get("signatures")) else None
     options = {"freeze": True} | destinations.implied_options(path, options) | options
     _check(path, options)
+    make = optimize
+    if tune:
+        from optihost import tuning
+
+        tuning.check_destination(path)
+        make = tuning.tune
     with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
         _save(model, folder, input_signature, functions)
-        result: Result = optimize(folder, **options)
+        result: Result = make(folder, **options)
         result.save(path)
     return result.report
 
@@ -126,7 +135,11 @@ def ExportCallback(path: str | os.PathLike[str], **options: Any) -> Any:
 
     Put it after an EarlyStopping that restores the best weights.
     """
-    ours = {name: value for name, value in options.items() if name != "input_signature" and not _holds_functions(value)}
+    ours = {
+        name: value
+        for name, value in options.items()
+        if name not in ("input_signature", "tune") and not _holds_functions(value)
+    }
     _check(path, ours)
     # tf-keras accepts only callbacks with its own private methods, while Keras 3 needs a model property.
     packages = tuple(name for name in _KERAS_PACKAGES if name in sys.modules) or _KERAS_PACKAGES[:1]

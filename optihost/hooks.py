@@ -1,8 +1,8 @@
 """The hooks that a plugin may implement, and how an optimizer describes itself."""
 
 import enum
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from optihost.graph.graph import Graph
     from optihost.ops.custom import CustomOp
     from optihost.pipeline.item import Item
-    from optihost.reporting.report import PassRecord
+    from optihost.reporting.report import PassRecord, Report
 
 hookimpl = pluggy.HookimplMarker("optihost")
 hookspec = pluggy.HookspecMarker("optihost")
@@ -63,6 +63,31 @@ class Optimizer:
     """Whether `Graph.replace` refuses a replacement with a new op or attribute that the target's profile does not allow."""
 
 
+@dataclass(frozen=True)
+class Alternative:
+    """What `optihost_alternatives` offers: a change to a run's options, which `tune` keeps if the model gets faster."""
+
+    name: str
+    _: KW_ONLY
+    enable: Sequence[str] = ()
+    disable: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Optimizers' options, as {"name.option": value}. A list adds to that of an alternative that has been kept."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Values for `weights` and `fast_math`."""
+    lossy: bool = False
+    """Whether it is tried only if the user gives a tolerance."""
+    needs: str = ""
+    """What a machine must have to run the result, such as "the kernels in libmine.so"."""
+    order: int = 0
+    """Lower is tried first. The built-in ones are above the default."""
+
+    def __post_init__(self) -> None:
+        for name in ("enable", "disable"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
+
+
 @hookspec(firstresult=True)
 def optihost_optimize(graph_buf: bytes, graph: "Graph", item: "Item", options: Any) -> "bytes | Graph | None":
     """Optimize the graph. Take only the arguments that you need.
@@ -85,6 +110,11 @@ def optihost_ops() -> "Iterable[CustomOp] | None":
 @hookspec(firstresult=True)
 def optihost_plugins() -> Iterable[Any] | None:
     """Bundle further plugins: modules, objects or functions."""
+
+
+@hookspec(firstresult=True)
+def optihost_alternatives(graph: "Graph", item: "Item", report: "Report") -> Iterable[Alternative] | None:
+    """Offer `tune` other ways to optimize a model. The graph and the report are those of the default way."""
 
 
 @hookspec

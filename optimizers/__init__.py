@@ -10,4 +10,5 @@ from .schedule import SCHEDULE
 
 @optihost.hookimpl
 def optihost_plugins() -> list[ModuleType]:
-    return [importlib.import_module(f"{__name__}.{name}") for names in SCHEDULE.values() for name in names]
+    names = [*(name for names in SCHEDULE.values() for name in names), "alternatives"]
+    return [importlib.import_module(f"{__name__}.{name}") for name in names]

@@ -87,10 +87,14 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "functions.merge_functions": 900,
     },
     Phase.FINISH: {
+        # No other optimizer knows these kernels, so they are named when the graph is final, while weights are constants.
+        "targets.use_onednn": 790,
         # The longest chain is tried before its parts.
         "edits.fuse_resize_pad_and_conv": 800,
         "edits.fuse_resize_and_conv": 802,
         "edits.fuse_pad_and_conv": 804,
+        # Activations are measured while the weights are still exact.
+        "weights.calibrate_ranges": 880,
         # Weights lose digits only after all folding, which would otherwise widen them again.
         "weights.round_weights": 890,
         # No later pass may store a constant short again.

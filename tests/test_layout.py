@@ -23,6 +23,7 @@ LAYERS = [
     {"locations"},
     {"verification"},
     {"api"},
+    {"profiling", "tuning"},
     {"exporting", "testing", "tf", "tools", "transform", "warming"},
     {"cli", "__main__", "__init__"},
 ]

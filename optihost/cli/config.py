@@ -9,8 +9,7 @@ from typing import Any
 
 from optihost.errors import InputError, suggest
 from optihost.formats import files
-
-FORMAT_VERSION = 1
+from optihost.pipeline.options import SETTINGS_VERSION
 
 
 def _is_names(value: Any) -> bool:
@@ -47,8 +46,8 @@ _KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
         ("fast_math", "freeze", "verify", "isolate", "keep_going", "serialize_each", "follow_links", "allow_code"),
     ),
     ("text", lambda v: isinstance(v, str), ("target", "weights", "device_type", "checkpoint", "verify_inputs", "dump")),
-    ("a number", lambda v: type(v) in (int, float), ("tolerance", "deadline")),
-    ("a whole number", lambda v: type(v) is int, ("max_rounds", "version")),
+    ("a number", lambda v: type(v) in (int, float), ("tolerance", "deadline", "budget", "max_memory")),
+    ("a whole number", lambda v: type(v) is int, ("max_rounds", "threads", "version")),
     ("a table", lambda v: isinstance(v, dict), ("settings", "input_values")),
     ("a table of shapes, such as {x = [1, -1]}", _is_shapes, ("input_shapes",)),
 ]
@@ -75,7 +74,7 @@ def load(path: Path) -> dict[str, Any]:
         table = tools.get("optihost", {}) if isinstance(tools, dict) else {}
     if not isinstance(table, dict):
         raise InputError(f"{path}: tool.optihost must be a table")
-    if type(version := table.get("version")) is int and version > FORMAT_VERSION:
+    if type(version := table.get("version")) is int and version > SETTINGS_VERSION:
         raise InputError(f"{path} has settings of version {version}, and needs a newer optihost")
     options: dict[str, Any] = {}
     for spelled, value in table.items():

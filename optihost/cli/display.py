@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -66,7 +67,14 @@ def summary(report: "Report") -> None:
         line(note)
 
 
-def _figure(title: str, figure: Any) -> None:
+def tuning(report: "Report") -> None:
+    """What `tune` tried, all of it."""
+    _figure("Tuning", report.figures["Tuning"], limit=None)
+    for note in report.notes:
+        line(note)
+
+
+def _figure(title: str, figure: Any, limit: int | None = _SHOWN_ROWS) -> None:
     from optihost.reporting.figures import as_table, spelled
 
     found = as_table(figure)
@@ -74,7 +82,7 @@ def _figure(title: str, figure: Any) -> None:
         line(f"{title}: {spelled(figure)[:1000]}")
         return
     line(f"\n{title}:")
-    rows = [[spelled(cell)[:200] for cell in row] for row in found.rows[:_SHOWN_ROWS]]
+    rows = [[spelled(cell)[:200] for cell in row] for row in found.rows[:limit]]
     table(found.headings, rows, numeric=list(filter(found.is_numeric, range(len(found.headings)))))
     if len(found.rows) > len(rows):
         line(f"and {len(found.rows) - len(rows):,} more, which --report has")
@@ -123,6 +131,22 @@ def progress() -> Iterator[list[Any]]:
         timer.join()
         if plugin.bar.live.is_started:
             plugin.bar.stop()
+
+
+@contextlib.contextmanager
+def countdown(seconds: float) -> Iterator[Callable[[str], None]]:
+    """A bar that fills as the seconds pass, at a terminal. It gives a function that says what is being done."""
+    if not sys.stderr.isatty():
+        yield lambda step: None
+        return
+    shown, started = _Progress(), time.monotonic()
+
+    def announce(step: str) -> None:
+        spent = min(time.monotonic() - started, 0.99 * seconds)  # a full bar would stop the clock beside it
+        shown.bar.update(shown.task, description=printable(step), total=seconds or None, completed=spent)
+
+    with shown.bar:
+        yield announce
 
 
 def shape(dims: Sequence[int | None] | None) -> str:

@@ -90,6 +90,9 @@ _FLAGS = (
 )  # fmt: skip
 
 
+THREADS = click.option("--threads", type=click.IntRange(1), help="How many threads the model runs on. Default: 1.")
+
+
 def pipeline_flags(command: F) -> F:
     for flag in reversed(_FLAGS):
         command = flag(command)

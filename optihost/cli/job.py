@@ -22,6 +22,8 @@ class Job:
     destination: str
     report: str | None
     options: dict[str, Any]
+    runs_model: bool = False
+    """Whether it needs TensorFlow even without --verify."""
 
     def check(self) -> None:
         """Raise InputError for what can be seen to be wrong before the model is read."""
@@ -32,13 +34,13 @@ class Job:
                 raise InputError("a model is binary, and standard output is a terminal. Redirect it, or name a file.")
             if locations.is_stdout(self.report):
                 raise InputError("the model and the report cannot both go to standard output")
-        if self.options.get("verify"):
+        if self.runs_model or self.options.get("verify"):
             from optihost.runtimes.tensorflow import runtime
             from optihost.verification import inputs
 
             runtime.require()
             inputs.read_supplied(self.options.get("verify_inputs"))
-        elif "verify_inputs" in self.options:
+        elif "verify_inputs" in self.options and not self.options.keys() & {"enable", "passes", "plugins"}:
             warnings.warn("--verify-inputs does nothing without --verify", OptihostWarning, stacklevel=1)
         if self.report is None or locations.is_stdout(self.report):
             return
@@ -47,14 +49,19 @@ class Job:
                 raise InputError(f"the report {self.report} would be written over or into {label}")
         locations.check_destination(self.report, may_be_folder=False)
 
-    def run(self, observers: Sequence[Any] = (), before_swap: Callable[[], None] | None = None) -> Report:
+    def run(
+        self,
+        observers: Sequence[Any] = (),
+        before_swap: Callable[[], None] | None = None,
+        make: Callable[..., api.Result] = api.optimize,
+    ) -> Report:
         options = self.options | {
             "plugins": [*self.options.get("plugins", ()), *observers],
             "illustrate": bool(self.report and self.report.lower().endswith((".html", ".htm"))),
             **implied_options(self.destination, self.options),
         }
         with _alarm(self.options.get("deadline")):
-            result = api.optimize(self.source, **options)
+            result = make(self.source, **options)
         # The report goes first, so that OUT changes only if all else has worked.
         if self.report:
             locations.publish(result.report.save, self.report)

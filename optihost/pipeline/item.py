@@ -3,13 +3,15 @@
 import re
 import time
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from optihost.errors import Cancelled, OptihostWarning
+from optihost.errors import Cancelled, InputError, OptihostWarning
+from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.graph.handles import Node, Value
 from optihost.kernels import tables as c
 from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
@@ -61,6 +63,7 @@ class Item:
         self._notes: list[str] = []
         self._figures: dict[str, Any] = {}
         self.profile = PROFILES[options.target]._for_model(graph.op_counts(), graph.producer)
+        self._sampler: Callable[[Sequence[Value], int], Iterator[tuple[Value, Array]]] | None = None
         self._allow_present_ops()
 
     def _allow_present_ops(self) -> None:
@@ -87,6 +90,17 @@ class Item:
     def output_properties(self, node: str) -> list[Fact]:
         """The inferred type, shape and elements of each output of a top-level node."""
         return [value.fact for value in self._graph[node].outputs]
+
+    def samples(self, values: Sequence[Value], batch_size: int = 16) -> Iterator[tuple[Value, Array]]:
+        """Run the graph as it is now on the user's sample inputs, and give these values as they are computed.
+
+        Only one batch's arrays exist at a time. A value in a loop comes once for each iteration.
+        """
+        if self._sampler is None:
+            raise InputError("item.samples cannot run the model under --isolate or inside TensorFlow")
+        for sample in self._sampler(values, batch_size):
+            self.check_cancelled()
+            yield sample
 
     @property
     def seconds_left(self) -> float | None:

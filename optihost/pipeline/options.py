@@ -12,6 +12,8 @@ from optihost.errors import InputError, suggest
 TARGETS = ("portable", "tensorflow", "onnx", "tflite", "tfjs", "opencv")
 SERVING = "serving"
 """Not a target that plugins see: it is short for the target tensorflow, frozen, with its weights in the checkpoint."""
+SETTINGS_VERSION = 1
+"""The version of the settings files that hold options."""
 WEIGHTS = ("graph", "checkpoint")
 
 
@@ -69,6 +71,12 @@ class Options:
     """The error that verification allows, as a fraction of each output's largest value. The default suits its type."""
     op_libraries: Sequence[str | os.PathLike[str]] = ()
     """Shared libraries with the kernels of custom ops, for whatever runs the model."""
+    budget: float = 120
+    """For `tune`: the seconds after which it tries no further alternative."""
+    threads: int = 1
+    """For `tune` and `profile`: how many threads the model runs on."""
+    max_memory: float | None = None
+    """For `tune`: the megabytes that the result may take. By default, 1.5 times as many as the original."""
     dump: str | os.PathLike[str] | None = None
     """A folder to save the graph in after each pass that changed it."""
     illustrate: bool = False
@@ -109,6 +117,8 @@ class Options:
         if self.convert:
             object.__setattr__(self, "freeze", True)
             object.__setattr__(self, "as_graph", True)
+        if self.threads < 1:
+            raise InputError("threads must be at least 1")
         if self.max_rounds < 1:
             raise InputError("max_rounds must be at least 1")
 

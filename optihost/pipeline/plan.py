@@ -32,7 +32,7 @@ class Step:
         return self.moved_to or self.plugin.description.phase
 
 
-def _watch(options: Options) -> Callable[[], None]:
+def watch(options: Options) -> Callable[[], None]:
     """`Item.check_cancelled`, for the waits on a worker that come before there is an item."""
     started = time.monotonic()
 
@@ -53,7 +53,7 @@ class Catalog:
         self._by_name: dict[str, Plugin] = {}
         self._add(plugins.builtins())
         options = options or Options()
-        check = _watch(options)
+        check = watch(options)
         isolation = None
         if options.isolate:
             from optihost.pipeline.isolation.host import Isolation
@@ -149,6 +149,11 @@ class Plan:
         described = plugin.description
         suits_target = not described.targets or self.options.target in described.targets
         return described.default and suits_target and (self.options.fast_math or not described.fast_math)
+
+    @property
+    def given(self) -> list[Plugin]:
+        """The user's plugins, whether or not they run."""
+        return self._catalog.given
 
     def custom_ops(self) -> list[CustomOp]:
         return [op for plugin in self.plugins for op in plugin.custom_ops()]

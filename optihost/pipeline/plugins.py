@@ -20,8 +20,8 @@ from typing import Any
 import pluggy
 
 from optihost import hooks
-from optihost.errors import InputError, OptimizerError, suggest
-from optihost.hooks import Optimizer, Phase
+from optihost.errors import Cancelled, InputError, OptimizerError, suggest
+from optihost.hooks import Alternative, Optimizer, Phase
 from optihost.ops.custom import CustomOp
 from optihost.patterns import Rule, rules
 from optihost.pipeline import settings
@@ -92,6 +92,25 @@ class Plugin:
     def configure(self, values: Mapping[str, Any]) -> Any:
         """What its hook takes as `options`, for these settings."""
         return settings.build(self.name, self.description.options, values)
+
+    def alternatives(self, graph: Any, item: Any, report: Any) -> list[Alternative]:
+        try:
+            answer = self.hook.optihost_alternatives(graph=graph, item=item, report=report) or []
+            offered = list(answer) if isinstance(answer, Iterable) else [answer]
+        except (Cancelled, OptimizerError):
+            raise
+        except Exception as error:
+            raise OptimizerError(self.name, f"optihost_alternatives raised {explain(error)}") from error
+        for each in offered:
+            if not isinstance(each, Alternative):
+                raise InputError(
+                    f"plugin {self.origin}: optihost_alternatives must return optihost.Alternative objects"
+                )
+            if strange := sorted(each.options.keys() - {"weights", "fast_math"}):
+                raise InputError(
+                    f"plugin {self.origin}: an alternative may set weights and fast_math, not {strange[0]}"
+                )
+        return offered
 
     def custom_ops(self) -> list[CustomOp]:
         answer = self.ask("optihost_ops") or []
@@ -205,12 +224,12 @@ def installed() -> tuple[Installed, ...]:
     return tuple(sorted(entries, key=lambda each: (not each.is_builtin, each.package, each.entry.name)))
 
 
-def builtins() -> list[Plugin]:
+def builtins(optimizers_only: bool = True) -> list[Plugin]:
     with _loading:
         found = [plugin for entry in installed() if entry.is_builtin for plugin in entry.plugins]
     if not found:
         raise InputError("the built-in optimizers are not registered. Install optihost with pip.")
-    return found
+    return [plugin for plugin in found if plugin.is_optimizer or not optimizers_only]
 
 
 def third_party() -> tuple[list[Plugin], list[str]]:

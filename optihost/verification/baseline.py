@@ -26,6 +26,7 @@ from optihost.verification.results import TOLERANCES, Latency, OutputCheck, Veri
 LOSSY = {
     "float16_weights": 0.01,
     "mixed_precision": 0.05,
+    "calibrate_ranges": 0.25,
     "int8_weights": 0.25,
     "quantize_weights": 0.25,
     "round_weights": 0.25,
@@ -129,8 +130,16 @@ class Baseline:
         if self._timed:
             firsts = {each.endpoint.signature: each for each in reversed(self.requests)}
             trial.seconds = {key: loaders.latency(call, each.endpoint, each.values) for key, each in firsts.items()}
+        return self._conclude(trial, program.runtime)
+
+    def compare_answers(self, answers: list[Arrays | Refusal], label: str) -> Verification:
+        """`answers` are another model's to `requests`, in order and from its initial state."""
+        with runtime.quiet():
+            return self._conclude(_Trial(answers), label)
+
+    def _conclude(self, trial: _Trial, label: str) -> Verification:
         verification = Verification(notes=list(self._notes))
-        self._judge(SESSION, trial, verification, program.runtime)
+        self._judge(SESSION, trial, verification, label)
         for endpoint in self._endpoints:
             where = self._where(endpoint.signature)
             for key, why in self._left_out(endpoint).items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from optihost import runtimes
+from optihost.errors import InputError
 from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Value
@@ -82,7 +83,7 @@ class Reference:
         except Refusal as refusal:
             detail = f"its runtime does not load it: {refusal}"
             return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
-        original = _serving(self._originals)
+        original = subjects.serving(self._originals)
         shared = [key for key in program.signatures if key in original.signatures]
         default = ["serving_default"] if "serving_default" in original.signatures and not self._options.outputs else []
         # A converter may have fixed sizes that the original leaves open.
@@ -97,13 +98,33 @@ class Reference:
             signatures=self._options.signatures or shared or default,
             input_shapes=shapes | dict(self._options.input_shapes),
         )
+        return self._alone(original, options).compare_converted(program)
+
+    def baseline(self) -> Baseline:
+        """What the original computes as it is served, for comparing with models that run somewhere else."""
+        original, options = subjects.serving(self._originals), self._options
+        if (
+            options.as_graph
+            and "serving_default" in original.signatures
+            and not (options.signatures or options.outputs)
+        ):
+            options = dataclasses.replace(options, signatures=["serving_default"])
+        elif original.signatures and original.folder and not (options.signatures or options.as_graph):
+            options = dataclasses.replace(options, signatures=list(original.signatures))
+        with runtime.quiet():
+            baseline = self._alone(original, options)
+        if not baseline.requests:
+            raise InputError("the model has no output that can be computed. Name some with --outputs.")
+        return baseline
+
+    def _alone(self, original: Subject, options: Options) -> Baseline:
         try:
             baseline = Baseline(original, None, options, self._supplied, **self._flags)
         except Refusal as refusal:
             raise cannot_run(Refusal(str(refusal), False)) from None
         if baseline.refusals and not baseline.requests:
             raise cannot_run(baseline.refusals[0][1])
-        return baseline.compare_converted(program)
+        return baseline
 
     def replay(self, source: Any, probes: Probes) -> Iterator[list[tuple[Value, Array]]]:
         """Make the calls of `compare` on a model that has these probes in it, and give what they saw in each."""
@@ -123,7 +144,7 @@ class Reference:
         originals = [each for each in self._originals if wanted & each.signatures.keys()] or self._originals
         if originals[0].folder and others[0].folder:
             return [(each, next((other for other in others if other.tags == each.tags), None)) for each in originals]
-        return [(_serving(originals), _serving(others))]
+        return [(subjects.serving(originals), subjects.serving(others))]
 
     @contextlib.contextmanager
     def written(self, model: Any, suffix: str | None = None) -> Iterator[Any]:
@@ -140,7 +161,3 @@ class Reference:
             else:
                 model.save(path)
             yield path
-
-
-def _serving(found: list[Subject]) -> Subject:
-    return next((each for each in found if each.tags == ["serve"]), found[0])

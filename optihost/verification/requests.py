@@ -111,6 +111,17 @@ class Chooser:
             return iter([pinned])
         return (batch | pinned for batch in self._supplied.batches(specs, endpoint.key_for, rows))
 
+    def stream(self, endpoint: Endpoint, rows: int) -> Iterator[Arrays]:
+        """All the supplied values that fit an endpoint, in batches, each completed with drawn ones."""
+        specs = self.specs(endpoint)
+        drawn: dict[tuple[tuple[int, ...], ...], Arrays] = {}
+        for batch in self.given(endpoint, specs, rows) if self._supplied.keys(specs, endpoint.key_for) else ():
+            shapes = tuple(array.shape for array in batch.values())
+            if len(batch) < len(specs) and shapes not in drawn:
+                with loaders.start(loaders.SESSION, self._original, [endpoint]) as call:
+                    drawn[shapes] = self._first_accepted(call, endpoint, specs, batch).draw(0)
+            yield batch | drawn.get(shapes, {})
+
     def _first_accepted(self, call: Caller, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> _Recipe:
         """Outputs that are all numbers tell most, so a style that gives NaN or infinity is only the fallback."""
         accepted: list[_Recipe] = []

@@ -178,6 +178,10 @@ class Worker:
             raise error
         return answer
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and not self._process.is_ended
+
     def close(self) -> None:
         if self._process is not None:
             self._process.end()

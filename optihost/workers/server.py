@@ -17,7 +17,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def serve(parent: int) -> None:
-    _die_with(parent)
+    die_with(parent)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # A plugin that reads or prints must not reach those pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -38,7 +38,7 @@ def serve(parent: int) -> None:
             del arguments, reply
 
 
-def _die_with(parent: int) -> None:
+def die_with(parent: int) -> None:
     """Leave no orphan, even if the host is killed while a plugin hangs."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from support import ROOT
@@ -55,7 +56,9 @@ def whole(graph):
 
 
 @pytest.mark.parametrize("plugin", plugins.builtins(), ids=lambda plugin: plugin.name)
-def test_the_example_is_true(plugin, tmp_path):
+def test_the_example_is_true(plugin, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("samples.npz", x=[[-1.0, 2.0], [0.0, 1.0]])
     example = reference["entry"](plugin)
     source, result = tmp_path / "before.pb", tmp_path / "after.pb"
     Graph.parse(example.before).save(source)

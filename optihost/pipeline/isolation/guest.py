@@ -13,7 +13,7 @@ from optihost.analysis.rules import _REFUSALS
 from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarning, OptimizerError
 from optihost.graph import references
 from optihost.graph.graph import Graph
-from optihost.hooks import Optimizer
+from optihost.hooks import Alternative, Optimizer
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.pipeline import plugins
@@ -23,6 +23,7 @@ from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Step
 from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.runner import Runner
+from optihost.reporting.report import Report
 
 PARTS = ("shape", "evaluate", "reference")
 """The fields of a CustomOp that are functions."""
@@ -66,6 +67,7 @@ class Outcome:
     notes: list[str] = dataclasses.field(default_factory=list)
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
     python_warnings: list[tuple[str, type[Warning], str, int]] = dataclasses.field(default_factory=list)
+    alternatives: list[Alternative] = dataclasses.field(default_factory=list)
     error: OptihostError | None = None
 
 
@@ -155,6 +157,13 @@ def optimize(address: Address, situation: Situation, values: dict[str, Any], lim
         if runner.run(Step(plugin, plugin.configure(values)), limit).status == "changed":
             outcome.graph_buf = runner.graph.to_bytes()
         outcome.counted = {name: getattr(runner.graph._counter, name) for name in ("total", "counts", "first", "last")}
+    return outcome
+
+
+def alternatives(address: Address, situation: Situation, report: Report) -> Outcome:
+    plugin, outcome = _plugin(address), Outcome()
+    with _running(situation, outcome, []) as runner:
+        outcome.alternatives = plugin.alternatives(runner.graph, runner.item, report)
     return outcome
 
 

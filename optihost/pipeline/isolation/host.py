@@ -14,6 +14,7 @@ from optihost.graph import references
 from optihost.graph.builder import Builder
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Value
+from optihost.hooks import Alternative
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.ops.registry import Unfoldable
@@ -23,7 +24,7 @@ from optihost.pipeline.isolation import pickling
 from optihost.pipeline.isolation.guest import PARTS, Address, Declaration, Outcome, Situation, Source
 from optihost.pipeline.item import Item
 from optihost.pipeline.plugins import Plugin
-from optihost.reporting.report import PassRecord
+from optihost.reporting.report import PassRecord, Report
 from optihost.workers.process import Crashed, Worker
 
 
@@ -83,6 +84,7 @@ class _Remote(Plugin):
             "optihost_describe": lambda: declaration.description,
             "optihost_optimize": self._optimize,
             "optihost_ops": lambda: [self._adopt(op) for op in declaration.ops],
+            "optihost_alternatives": self._alternatives,
             "optihost_before_pass": self._before,
             "optihost_after_pass": self._after,
         }
@@ -123,6 +125,9 @@ class _Remote(Plugin):
         outcome = self._run("optimize", graph_buf, graph, item, options or {}, graph._counter.limit)
         vars(graph._counter).update(outcome.counted)
         return outcome.graph_buf
+
+    def _alternatives(self, graph: Graph, item: Item, report: Report) -> list[Alternative]:
+        return self._run("alternatives", graph.to_bytes(), graph, item, report).alternatives
 
     def _before(self, name: str, graph: Graph, item: Item) -> None:
         self._observe(graph, item, "optihost_before_pass", {"name": name})

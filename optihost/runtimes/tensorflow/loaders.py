@@ -32,6 +32,13 @@ def _in_session(subject: Subject, endpoints: Sequence[Endpoint]) -> Iterator[Cal
                 session.run(subject.graph.get_operation_by_name(step), feeds)
             return {key: as_array(value) for key, value in session.run(endpoint.outputs, feeds).items()}
 
+    with prepared(subject, endpoints) as (session, assets):
+        yield call
+
+
+@contextlib.contextmanager
+def prepared(subject: Subject, endpoints: Sequence[Endpoint]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """A new session in which the endpoints' initializers have run, and the assets that each call must be fed."""
     assets: dict[str, Any] = {name: path for each in endpoints for name, path in each.assets.items() if subject.is_bare}
     with subject.session() as session:
         pending = [name for endpoint in endpoints for name in endpoint.setup]
@@ -44,7 +51,7 @@ def _in_session(subject: Subject, endpoints: Sequence[Endpoint]) -> Iterator[Cal
                 if chance >= len(pending):
                     raise
                 queue.append(name)
-        yield call
+        yield session, assets
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class Probes:
             self._watch(Value(node, value.port), label)
 
     def _watch(self, value: Value, label: str) -> None:
-        users = [user for user in value.users if user.op not in _ROUTERS]
+        users = [] if value.node.op.endswith("NextIteration") else value.users
         if not value.users and not value.node.function:
             self._fetched[label] = value.name
         if not users:
@@ -41,14 +41,17 @@ class Probes:
         queue = build.node("FIFOQueueV2", after=[build.Identity(value).node], **shared)
         put = build.node("QueueEnqueueV2", queue.output, [value], name=label)
         for user in users:
-            self._wait(user, put)
+            self._wait(user, value, put)
         handle = top.FIFOQueueV2(**shared)
         self._sizes[label] = top.QueueSizeV2(handle).name
         self._heads[label] = top.QueueDequeueV2(handle, component_types=(value.dtype,), name=f"{label}_head").name
 
-    def _wait(self, user: Node, put: Node) -> None:
+    def _wait(self, user: Node, value: Value, put: Node) -> None:
         if user.op == "_Retval" and user.function:
             user.function.add_control_result(put)
+        elif user.op in _ROUTERS:
+            gate = self.graph.builder(value.node).node("Identity", value, after=[put]).output
+            self.graph.update(user, inputs=[gate if each == value else each for each in user.inputs], same_values=True)
         else:
             self.graph.update(user, control_inputs=[*user.control_inputs, put], same_values=True)
 

@@ -81,6 +81,13 @@ def session(graph: Any, **fields: Any) -> Any:
     return v1.Session(graph=graph, config=config)
 
 
+def serving_session(graph: Any, threads: int) -> Any:
+    """A new session as serving has it, with Grappler on. The first one in a process sets the number of its threads."""
+    v1 = tensorflow().compat.v1
+    counts = {"intra_op_parallelism_threads": threads, "inter_op_parallelism_threads": threads}
+    return v1.Session(graph=graph, config=v1.ConfigProto(allow_soft_placement=True, **counts))
+
+
 def plain_calls(graph_def: Any) -> Any:
     """Turn Grappler off in a GraphDef's calls. Each has a configuration of its own, and ignores the session's."""
     v1 = tensorflow().compat.v1

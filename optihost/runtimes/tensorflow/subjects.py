@@ -33,6 +33,8 @@ class Subject:
         self.signatures = {key: meta.signature_def[key] for key in sorted(meta.signature_def) if key[:2] != "__"}
         self.is_bare = folder is None and not (meta.HasField("saver_def") or meta.collection_def or self.signatures)
         self.survey = Survey(meta.graph_def)
+        self.threads: int | None = None
+        """Set before it is first run, this makes it run as in serving, and not exactly as it is written."""
 
     @property
     def assets(self) -> dict[str, str]:
@@ -86,14 +88,15 @@ class Subject:
     def _imported(self) -> tuple[Any, Any, Any]:
         tf = runtime.tensorflow()
         graph, loader, saver = tf.Graph(), None, None
+        prepare = (lambda graph_def: graph_def) if self.threads else runtime.plain_calls
         with runtime.refusals(), graph.as_default():
             if self.folder is None:
-                tf.import_graph_def(runtime.plain_calls(self.meta.graph_def), name="")
+                tf.import_graph_def(prepare(self.meta.graph_def), name="")
             else:
                 # This is what tf.compat.v1.saved_model.load is made of. Its parts let many sessions share one import.
                 module = importlib.import_module("tensorflow.python.saved_model.loader_impl")
                 loader = module.SavedModelLoader(str(self.folder))
-                runtime.plain_calls(loader.get_meta_graph_def_from_tags(self.tags).graph_def)
+                prepare(loader.get_meta_graph_def_from_tags(self.tags).graph_def)
                 saver, _ = loader.load_graph(graph, self.tags)
         return graph, loader, saver
 
@@ -106,7 +109,8 @@ class Subject:
     def session(self) -> Iterator[Any]:
         """A new session, with the variables and tables as they were saved."""
         graph, loader, saver = self._imported
-        with contextlib.closing(runtime.session(graph)) as session:
+        session = runtime.serving_session(graph, self.threads) if self.threads else runtime.session(graph)
+        with contextlib.closing(session):
             with runtime.refusals():
                 saved = self.meta.saver_def
                 if loader is not None:
@@ -117,6 +121,11 @@ class Subject:
                 if loader is None and "table_initializer" in self.meta.collection_def:
                     session.run(list(self.meta.collection_def["table_initializer"].node_list.value))
             yield session
+
+
+def serving(found: list[Subject]) -> Subject:
+    """Of a model's meta graphs, the one that a server would load."""
+    return next((each for each in found if each.tags == ["serve"]), found[0])
 
 
 def saved_model_file(source: Any) -> Path | None:

@@ -1,0 +1,70 @@
+"""`Served`: this process's handle on a model that a server process has loaded."""
+
+import os
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from optihost.graph.graph import Graph
+from optihost.pipeline.options import Options
+from optihost.runtimes import Arrays, Refusal
+from optihost.runtimes.tensorflow import runtime, subjects
+from optihost.runtimes.tensorflow.endpoints import Endpoint
+from optihost.runtimes.tensorflow.server import NodeTime, Server, Start
+from optihost.workers.forks import Fork
+
+
+class Served(Fork):
+    """Its methods raise Refusal for TensorFlow's errors, and Crashed if the process ends or passes a limit."""
+
+    def __init__(self, check: Callable[[], None], max_bytes: float | None = None) -> None:
+        super().__init__(f"{Server.__module__}:{Server.__name__}", check, max_bytes)
+
+    def start(
+        self,
+        path: str | os.PathLike[str],
+        options: Options,
+        requests: Sequence[tuple[Endpoint, Arrays]],
+        *,
+        is_original: bool,
+        seconds: float | None = None,
+    ) -> Start:
+        plugins = (
+            getattr(each, "__file__", None) if isinstance(each, types.ModuleType) else each for each in options.plugins
+        )
+        portable = Options(
+            tags=options.tags,
+            threads=options.threads,
+            checkpoint=options.checkpoint and os.path.abspath(options.checkpoint),
+            op_libraries=list(map(os.path.abspath, options.op_libraries)),
+            plugins=[
+                os.path.abspath(p) if os.path.exists(p) else p for p in plugins if isinstance(p, str | os.PathLike)
+            ],
+        )
+        started: Start = self.call("start", os.path.abspath(path), portable, requests, is_original, seconds=seconds)
+        return started
+
+    def answers(self, seconds: float | None = None) -> list[Arrays | Refusal]:
+        return list(self.call("answers", seconds=seconds))
+
+    def latency(self) -> float:
+        return float(self.call("latency", seconds=2 * runtime.TIMEOUT))
+
+    def peak_bytes(self) -> int | None:
+        peak: int | None = self.call("peak_bytes")
+        return peak
+
+    def trace(self, count: int) -> dict[str, NodeTime]:
+        return dict(self.call("trace", count))
+
+
+def as_path(source: Any, path: Path) -> str:
+    """A server reads a file, so a model that is in memory is written to `path`, with the suffix that fits it."""
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    if subjects.is_meta_graph(source):
+        path.with_suffix(".meta").write_bytes(source.SerializeToString())
+        return str(path.with_suffix(".meta"))
+    (source if isinstance(source, Graph) else Graph.load(source)).save(path.with_suffix(".pb"))
+    return str(path.with_suffix(".pb"))

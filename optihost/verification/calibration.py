@@ -1,0 +1,62 @@
+"""What `Item.samples` does: runs a model that is being optimized on the user's inputs, and reads its inner tensors."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from optihost.errors import InputError
+from optihost.formats.dtypes import HANDLES
+from optihost.formats.tensors import Array
+from optihost.graph.handles import Value
+from optihost.models.base import GraphModel, Model, Part
+from optihost.models.saved import SavedModel
+from optihost.pipeline.options import Options
+from optihost.runtimes import Refusal
+from optihost.runtimes.tensorflow import loaders, runtime, subjects
+from optihost.runtimes.tensorflow.custom_ops import CustomOps
+from optihost.runtimes.tensorflow.endpoints import endpoints
+from optihost.runtimes.tensorflow.probes import Probes
+from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.verification.inputs import read_supplied
+from optihost.verification.requests import Chooser
+
+
+def samples(
+    model: Model, part: Part, options: Options, values: Sequence[Value], batch_size: int
+) -> Iterator[tuple[Value, Array]]:
+    if not options.verify_inputs:
+        raise InputError("it needs sample inputs. Give them with --verify-inputs FILE.")
+    if handles := [value for value in values if value.dtype in HANDLES]:
+        raise InputError(f"{handles[0].name} is a {handles[0].dtype} handle, which no array can hold")
+    supplied, probes = read_supplied(options.verify_inputs), Probes(part.graph, list(dict.fromkeys(values)))
+    options = dataclasses.replace(options, input_values={})  # they are constants by now
+    if isinstance(model, GraphModel):
+        ends = part.interface
+        options = dataclasses.replace(
+            options, inputs=ends.inputs, outputs=ends.outputs, preserve=ends.preserve, signatures=()
+        )
+    custom_ops = CustomOps(options)
+    custom_ops.learn(part.graph)
+    with tempfile.TemporaryDirectory(prefix="optihost-") as folder, contextlib.ExitStack() as stack:
+        try:
+            with runtime.quiet():
+                written = _written(model, part, options, Path(folder))
+                plain, probed = map(custom_ops.runnable, (written, written.with_graph(probes.graph)))
+                chooser = Chooser(plain, options, supplied)
+                found = [each for each in endpoints(plain, None, options, list(supplied.names)) if each.outputs]
+                chooser.check_names(found)
+                call = stack.enter_context(loaders.start(loaders.SESSION, probed, found))
+            for endpoint in found:
+                for batch in chooser.stream(endpoint, batch_size):
+                    yield from probes.run(call, endpoint, batch)
+        except Refusal as refusal:
+            raise InputError(f"TensorFlow does not run the model on the sample inputs. {refusal}") from None
+
+
+def _written(model: Model, part: Part, options: Options, folder: Path) -> Subject:
+    if isinstance(model, GraphModel):
+        return subjects.load(part.graph, options)[0]
+    model.save(path := folder / ("model" if isinstance(model, SavedModel) else "model.meta"))
+    return subjects.load(path, options)[list(model.parts).index(part)]

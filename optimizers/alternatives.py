@@ -1,0 +1,37 @@
+"""What `optihost tune` tries beside the default optimizers. The likeliest gains come first, in case time runs out."""
+
+from collections.abc import Iterator
+
+from optihost import Alternative, Graph, Item, Phase, Preference, Report
+
+from .schedule import SCHEDULE
+from .targets import use_onednn
+
+_NEEDS_ONEDNN = "an x86 build of TensorFlow with oneDNN"
+_NEEDS_XLA = "a build of TensorFlow with XLA"
+_LOWERING = {name.rpartition(".")[2] for name in SCHEDULE[Phase.LOWER]}
+_LOWERING_FOR_SIZE = {"merge_functions"}
+
+
+def optihost_alternatives(graph: Graph, item: Item, report: Report) -> Iterator[Alternative]:
+    if item.profile.wants(Preference.CPU_KERNELS) and not item.trainable:
+        yield from _onednn(graph, report)
+    changed = dict.fromkeys(record.name for record in report.passes if record.status == "changed")
+    for name in changed:
+        if name in _LOWERING - _LOWERING_FOR_SIZE:
+            yield Alternative(f"without {name}", disable=[name], order=600)
+    yield Alternative("fast math", options={"fast_math": True}, lossy=True, order=400)
+    if len(graph.rows("ReadVariableOp")):
+        yield Alternative("weights as constants", options={"weights": "graph"}, order=500)
+
+
+def _was_named(optimizer: str, report: Report) -> bool:
+    return any(record.name == optimizer for record in report.passes)
+
+
+def _onednn(graph: Graph, report: Report) -> Iterator[Alternative]:
+    for order, (kind, ops) in enumerate(use_onednn.KINDS.items(), 100):
+        if len(graph.rows(*ops)) or _was_named("use_onednn", report):
+            settings = {"use_onednn.kinds": [kind]}
+            name = f"oneDNN for {kind.replace('_', ' ')}"
+            yield Alternative(name, enable=["use_onednn"], settings=settings, needs=_NEEDS_ONEDNN, order=order)

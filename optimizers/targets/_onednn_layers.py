@@ -1,0 +1,181 @@
+"""A convolution or a product together with all that one of oneDNN's kernels can do after it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from optihost import Array, Builder, Node, Value, composites, shapes
+
+KERNEL = {"_kernel": "MklNameChangeOp"}
+"""The label under which TensorFlow registers the kernels that it would otherwise pick by itself."""
+
+_CONVOLUTION, _DEPTHWISE, _PRODUCT = (
+    "_MklNativeFusedConv2D",
+    "_MklNativeFusedDepthwiseConv2dNative",
+    "_MklNativeFusedMatMul",
+)
+_RELUS = ("Relu", "Relu6", "Elu", "LeakyRelu")
+_STEPS = {
+    _CONVOLUTION: {(), ("Add",), ("_MklSwish",), *((*start, op) for op in _RELUS for start in ((), ("Add",)))},
+    _DEPTHWISE: {(), ("Relu",), ("Relu6",), ("Elu",)},
+    _PRODUCT: {(), *((op,) for op in (*_RELUS, "Add", "Tanh", "Sigmoid", "GeluExact", "GeluApproximate"))},
+}
+"""What each kernel can do after adding the bias."""
+
+
+@dataclass
+class Layer:
+    kernel: str
+    root: Node
+    """The last node that it stands for."""
+    x: Value
+    weights: Value | Array
+    units: tuple[int, ...]
+    """The last sizes of the result, which the weights give."""
+    attrs: dict[str, Any] = field(default_factory=dict)
+    rows: int | None = None
+    """For a product that is not of matrices: how many of the first axes of `x` are its rows."""
+    bias: Array | None = None
+    steps: tuple[str, ...] = ()
+    residual: Value | None = None
+    reshape: Node | None = None
+    """A Reshape between the product and a step. It is made last instead."""
+
+    @staticmethod
+    def at(node: Node) -> "Layer | None":
+        weights = node.inputs[1].tensor if len(node.inputs) > 1 else None
+        if weights is None or not weights.size:
+            return None
+        layer = _convolution(node, weights.shape) if "Conv2" in node.op else _product(node, weights.shape)
+        if layer is None or not layer.take_bias():
+            return None
+        while layer.take_step():
+            pass
+        return layer
+
+    def _next(self) -> Node | None:
+        root = self.root
+        return root.users[0] if root.use_count == 1 and root.users and self._may_join(root.users[0]) else None
+
+    def _may_join(self, node: Node) -> bool:
+        return node.is_pure and node.placement == self.root.placement
+
+    def take_bias(self) -> bool:
+        """False if the node is fused already, in a way that the kernel cannot repeat."""
+        node = self.root
+        if fused := node.attrs.get("fused_ops"):
+            self.bias, self.steps = node.inputs[2].constant, tuple(fused[1:])
+            self.attrs["leakyrelu_alpha"] = node.attrs["leakyrelu_alpha"]
+            is_usable = self.bias is not None and self.bias.shape == self.units and len(node.inputs) == 3
+            return is_usable and fused[0] == "BiasAdd" and self.steps in _STEPS[self.kernel]
+        user = self._next()
+        if user and user.op in ("BiasAdd", "Add", "AddV2") and user.attrs.get("data_format", "NHWC") == "NHWC":
+            bias = _other(user, node.output).constant
+            if bias is not None and bias.shape == self.units and (user.op != "BiasAdd" or user.inputs[0].node == node):
+                self.root, self.bias = user, bias
+        return True
+
+    def take_step(self) -> bool:
+        before, user = self.root, self._next()
+        is_view = user is not None and user.op == "Reshape" and self.kernel == _PRODUCT and not self.steps
+        if user and is_view:
+            self.root = user
+        step, last = self._following()
+        if last is None or (*self.steps, step) not in _STEPS[self.kernel]:
+            self.root = before
+            return False
+        if step == "Add":
+            self.residual = _other(last, self.root.output)
+        elif step == "LeakyRelu":
+            self.attrs["leakyrelu_alpha"] = last.attrs["alpha"]
+        self.reshape = user if is_view else None
+        self.root, self.steps = last, (*self.steps, step)
+        return True
+
+    def _following(self) -> tuple[str, Node | None]:
+        """The step that is all that reads the root, and the step's last node."""
+        output, user = self.root.output, self._next()
+        if user and user.op in ("Add", "AddV2"):
+            return "Add", user if shapes.same(output, _other(user, output)) else None
+        if user:
+            return user.op, user
+        near = [*output.users, *(node for user in output.users for node in user.users)]
+        near += [node for user in near for node in user.users]
+        for kind in (composites.Gelu, composites.Swish):
+            for found in (kind.around(node) for node in dict.fromkeys(near) if node.op in kind.anchors):
+                if not found or found.x != output or not found.is_private or self.root.is_preserved:
+                    continue
+                if all(user in found.nodes for user in output.users) and all(map(self._may_join, found.nodes)):
+                    if isinstance(found, composites.Gelu):
+                        return "GeluApproximate" if found.approximate else "GeluExact", found.output.node
+                    return "_MklSwish", found.output.node if found.beta == 1 else None
+        return "", None
+
+    def build(self, build: Builder) -> Value:
+        width, x, residual = math.prod(self.units), self.x, self.residual
+        if self.rows is not None:
+            x = build.Reshape(x, [-1, (self.weights.shape or ())[0]])
+        if residual and (self.rows is not None or self.reshape):
+            residual = build.Reshape(residual, [-1, width])
+        bias = build.constant(np.zeros(width, np.float32) if self.bias is None else self.bias.ravel())
+        extras = [bias, *([residual] if residual else [])]
+        attrs = self.attrs | KERNEL | {"fused_ops": ["BiasAdd", *self.steps], "is_filter_const": True}
+        if self.kernel == _CONVOLUTION:
+            return build.node(self.kernel, x, self.weights, extras, [], num_args=len(extras), **attrs).output
+        y = build.node(self.kernel, x, self.weights, extras, **attrs).output
+        if self.reshape:
+            return build.Reshape(y, self.reshape.inputs[1])
+        if self.rows is None:
+            return y
+        sizes = [size if isinstance(size, int) else -1 for size in (self.x.shape or ())[: self.rows]]
+        if sizes.count(-1) <= 1 and 0 not in sizes:
+            return build.Reshape(y, [*sizes, *self.units])
+        leading = build.Slice(build.Shape(self.x), [0], [self.rows])
+        return build.Reshape(y, build.ConcatV2([leading, list(self.units)], 0))
+
+
+def _other(node: Node, value: Value) -> Value:
+    return node.inputs[node.inputs[0] == value]
+
+
+def _convolution(node: Node, filters: tuple[int, ...]) -> Layer | None:
+    x, attrs, is_depthwise = node.inputs[0], node.attrs, node.op.startswith("Depthwise")
+    if attrs["data_format"] != "NHWC" or len(filters) != 4 or x.fact.rank != 4 or (x.shape or ())[3] != filters[2]:
+        return None
+    if set(attrs["dilations"]) != {1} or (is_depthwise and (attrs["padding"] == "EXPLICIT" or filters[3] != 1)):
+        return None
+    carried = {name: attrs[name] for name in ("strides", "padding", *(() if is_depthwise else ("explicit_paddings",)))}
+    kernel, units = (_DEPTHWISE, filters[2:3]) if is_depthwise else (_CONVOLUTION, filters[3:])
+    return Layer(kernel, node, x, node.inputs[1], units, carried)
+
+
+def _product(node: Node, sizes: tuple[int, ...]) -> Layer | None:
+    """A product whose last axes of `x` meet the first axes of the weights."""
+    x, weights = node.inputs[:2]
+    attrs, rank = node.attrs, x.fact.rank
+    if node.op.endswith("MatMul"):
+        is_turned = attrs["transpose_b"]
+        if attrs["transpose_a"] or len(sizes) != 2:
+            return None
+        return Layer(_PRODUCT, node, x, weights, (sizes[not is_turned],), {"transpose_b": is_turned})
+    if node.op == "Einsum":
+        summed = _summed_axes(attrs["equation"]) if len(node.inputs) == 2 else 0
+    else:
+        summed = int(len(sizes) == 2 and not attrs["adj_x"] and not attrs["adj_y"])
+    if not summed or rank is None or rank <= summed or (x.shape or ())[-summed:] != sizes[:summed]:
+        return None
+    assert weights.constant is not None
+    matrix = weights if len(sizes) == 2 else weights.constant.reshape(math.prod(sizes[:summed]), -1)
+    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rank - summed)
+
+
+def _summed_axes(equation: str) -> int:
+    """How many axes an equation such as "abc,cde->abde" sums over. 0 if it has another form."""
+    operands, _, result = equation.replace("...", "_").partition("->")
+    left, right = operands.split(",")
+    count = len(set(left) & set(right))
+    is_distinct = len(set(left + right)) == len(left) + len(right) - count and "_" not in right
+    fits = 0 < count < len(right) and left[-count:] == right[:count] and result == left[:-count] + right[count:]
+    return count if is_distinct and fits else 0

@@ -1,0 +1,113 @@
+"""oneDNN's kernels, named in the graph, compute what the ops that they replace do."""
+
+import numpy as np
+import pytest
+from support import check
+
+import optihost
+from optihost import Graph
+from optihost.runtimes.tensorflow import runtime
+
+runtime.tensorflow()
+from tensorflow.python.framework import kernels  # noqa: E402
+
+pytestmark = pytest.mark.skipif(
+    not kernels.get_registered_kernels_for_op("_MklNativeFusedMatMul").kernel, reason="this TensorFlow has no oneDNN"
+)
+NAMED = {"target": "tensorflow", "enable": ["use_onednn"]}
+GELU = "s = RealDiv({0}, 1.4142135)\ne = Erf(s)\ng = AddV2(e, 1.0)\nh = Mul({0}, 0.5)\nr = Mul(h, g)"
+CONV = 'c = Conv2D(x, f, strides=[1, 1, 1, 1], padding="SAME")\n'
+DEPTHWISE = 'c = DepthwiseConv2dNative(x, d, strides=[1, 2, 2, 1], padding="SAME")\n'
+IMAGE, MATRIX, SEQUENCE = "?, ?, ?, 4", "?, 4", "?, ?, 4"
+
+
+def normal(*shape):
+    return np.random.default_rng(len(shape)).normal(size=shape).astype("float32")
+
+
+CONSTANTS = {"w": normal(4, 4), "b": normal(4), "f": normal(3, 3, 4, 4), "d": normal(3, 3, 4, 1), "w3": normal(4, 2, 3)}
+
+
+def optimized(shape, text, **options):
+    graph = Graph.parse(f"x = Placeholder(dtype=float32, shape=<{shape}>)\n{text}\ny = Neg(r)", **CONSTANTS)
+    rank = shape.count(",")
+    feeds = [
+        {"x": normal(*sizes[:rank], 4)} for sizes in ((2, 5, 6), (3, 4, 7), (1, 3, 3) if shape == IMAGE else (0, 3, 3))
+    ]
+    return check(graph, feeds, tolerance=1e-5, **NAMED | options)
+
+
+def named(graph):
+    return [(node.op, *node.attrs.get("fused_ops", ())[1:]) for node in graph if node.op.startswith("_Mkl")]
+
+
+@pytest.mark.parametrize(
+    ("shape", "text", "expected"),
+    [
+        (MATRIX, "r = MatMul(x, w, transpose_b=true)", ["FusedMatMul"]),
+        (MATRIX, "p = MatMul(x, w)\nq = BiasAdd(p, b)\nr = LeakyRelu(q, alpha=0.3)", ["FusedMatMul", "LeakyRelu"]),
+        (MATRIX, "p = MatMul(x, w)\nq = BiasAdd(p, b)\nr = AddV2(x, q)", ["FusedMatMul", "Add"]),
+        (MATRIX, "p = MatMul(x, w)\nq = BiasAdd(p, b)\n" + GELU.format("q"), ["FusedMatMul", "GeluExact"]),
+        (SEQUENCE, "p = BatchMatMulV2(x, w)\nq = AddV2(p, b)\n" + GELU.format("q"), ["FusedMatMul", "GeluExact"]),
+        (SEQUENCE, "p = BatchMatMulV2(x, w)\nr = AddV2(p, x)", ["FusedMatMul", "Add"]),
+        (SEQUENCE, 'r = Einsum(x, w3, equation="abc,cde->abde")', ["FusedMatMul"]),
+        (IMAGE, CONV + "q = BiasAdd(c, b)\nr = Relu6(q)", ["FusedConv2D", "Relu6"]),
+        (IMAGE, CONV + "q = BiasAdd(c, b)\na = AddV2(q, x)\nr = Relu(a)", ["FusedConv2D", "Add", "Relu"]),
+        (IMAGE, CONV + "s = Sigmoid(c)\nr = Mul(c, s)", ["FusedConv2D", "_MklSwish"]),
+        (
+            IMAGE,
+            'r = Conv2D(x, f, strides=[1, 2, 1, 1], padding="EXPLICIT", explicit_paddings=[0, 0, 2, 0, 1, 3, 0, 0])',
+            ["FusedConv2D"],
+        ),
+        (IMAGE, DEPTHWISE + "q = BiasAdd(c, b)\nr = Relu6(q)", ["FusedDepthwiseConv2dNative", "Relu6"]),
+    ],
+)
+def test_a_layer_becomes_one_kernel(shape, text, expected):
+    assert named(optimized(shape, text)) == [(f"_MklNative{expected[0]}", *expected[1:])]
+
+
+LAYER_NORM = """
+m = Mean(x, [-1], keep_dims=true)
+centred = Sub(x, m)
+squared = Square(centred)
+variance = Mean(squared, [-1], keep_dims=true)
+shifted = AddV2(variance, 0.001)
+scale = Rsqrt(shifted)
+n = Mul(centred, scale)
+r = Mul(n, b)
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "op"),
+    [
+        ("r = Softmax(x)", "_MklSoftmax"),
+        ("r = BatchMatMulV2(x, x, adj_y=true)", "_MklBatchMatMulV2"),
+        ('r = Einsum(x, x, equation="abc,adc->adb")', "_MklEinsum"),
+        ("s = Sigmoid(x)\nr = Mul(x, s)", "_MklSwish"),
+        (LAYER_NORM, "_MklLayerNorm"),
+    ],
+)
+def test_other_kernels(text, op):
+    assert named(optimized(SEQUENCE, text)) == [(op,)]
+    assert named(optimized(SEQUENCE, text, settings={"use_onednn.kinds": "convolutions"})) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "text", "expected"),
+    [
+        (MATRIX, "r = MatMul(x, x, transpose_b=true)", []),
+        (MATRIX, "p = MatMul(x, w)\na = Relu(p)\nr = Sub(a, p)", [("_MklNativeFusedMatMul",)]),
+        (MATRIX, "p = MatMul(x, w)\nm = Sum(x, [1], keep_dims=true)\nr = AddV2(p, m)", [("_MklNativeFusedMatMul",)]),
+        (IMAGE, DEPTHWISE + "r = Tanh(c)", [("_MklNativeFusedDepthwiseConv2dNative",)]),
+    ],
+    ids=["weights that vary", "a product with two users", "a sum that broadcasts", "an activation that it lacks"],
+)
+def test_what_a_kernel_cannot_do_stays_outside(shape, text, expected):
+    assert named(optimized(shape, text)) == expected
+
+
+def test_it_runs_only_when_named_and_only_for_tensorflow():
+    assert named(optimized(MATRIX, "r = MatMul(x, w)", enable=[])) == []
+    with pytest.warns(optihost.OptihostWarning, match="use_onednn did nothing"):
+        assert named(optimized(MATRIX, "r = MatMul(x, w)", target="portable")) == []
