@@ -72,15 +72,18 @@ def _runs_through(t: Tables, suits: Ints, steps: Ints, first: int, count: int, r
 
 
 @kernel
-def find_matches(t: Tables, rows: Ints, suits: Ints, programs: Ints, steps: Ints, found: Ints, hits: Ints) -> None:
+def find_matches(
+    t: Tables, rows: Ints, suits: Ints, starts: Ints, programs: Ints, steps: Ints, found: Ints, hits: Ints
+) -> None:
     """Set `hits[i, rule]` where one of a rule's programs runs through at `rows[i]`.
 
-    `suits[form, part]` says whether a form's op and attributes are those of a part. `found` is scratch for one program.
+    `suits[form, part]` says whether a form's op and attributes are those of a part. The `programs` whose root suits a form
+    are those from `starts[form]` up to `starts[form + 1]`. `found` is scratch for one program.
     """
     for index in range(len(rows)):
         node = rows[index]
         form = t.nodes[node, FORM]
-        for program in range(len(programs)):
+        for program in range(starts[form], starts[form + 1]):
             first, rule = programs[program, FIRST_STEP], programs[program, RULE]
-            if suits[form, steps[first, PART]] and not hits[index, rule]:
+            if not hits[index, rule]:
                 hits[index, rule] = _runs_through(t, suits, steps, first, programs[program, STEP_COUNT], node, found)

@@ -32,6 +32,14 @@ class _Tree(NamedTuple):
     """Whether it has every node of the match, so that the kernel can tell which users are outside."""
 
 
+class _ByForm(NamedTuple):
+    """The arguments of the kernel that depend on a store's forms."""
+
+    suits: Array
+    starts: Array
+    programs: Array
+
+
 def root_parts(pattern: Pattern) -> list[Op]:
     """The op patterns of which one must match at the root."""
     if isinstance(pattern := pattern._outline(), Either):
@@ -78,7 +86,7 @@ class Prefilter:
         for column, part in enumerate(self._parts):
             for op in part.ops:
                 self._parts_of.setdefault(op, []).append(column)
-        self._suits: weakref.WeakKeyDictionary[Store, Array] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Store, _ByForm] = weakref.WeakKeyDictionary()
 
     def _emit(
         self, tree: _Tree, parent: int, position: int, first: int, seen: dict[tuple[bool, str], int], shared: bool
@@ -101,14 +109,14 @@ class Prefilter:
         for place, child in tree.inputs:
             self._emit(child, index, place, first, seen, shared)
 
-    def _suits_of(self, store: Store) -> Array:
-        """Which parts each form could be. Forms are only ever added, so each is looked at once."""
-        known = self._suits.get(store)
-        if known is not None and len(known) == len(store.forms):
+    def _by_form(self, store: Store) -> _ByForm:
+        """Which parts each form could be, and which programs start there. Forms are only added, so each is seen once."""
+        known = self._known.get(store)
+        if known is not None and len(known.suits) == len(store.forms):
             return known
-        suits, done = np.zeros((len(store.forms), len(self._parts)), np.uint8), 0 if known is None else len(known)
+        suits, done = np.zeros((len(store.forms), len(self._parts)), np.uint8), 0 if known is None else len(known.suits)
         if known is not None:
-            suits[:done] = known
+            suits[:done] = known.suits
         cells = suits.data
         for row, form in enumerate(store.forms[done:], done):
             columns = self._parts_of.get(form.op, [])
@@ -117,14 +125,16 @@ class Prefilter:
                 columns = columns + [i for i, part in enumerate(self._parts) if any(traits & t for t in part._traits)]
             for column in columns:
                 cells[row, column] = self._parts[column]._admits(form)
-        self._suits[store] = suits
-        return suits
+        forms, programs = np.nonzero(suits[:, self._step_table[self._programs[:, k.FIRST_STEP], k.PART]])
+        starts = np.searchsorted(forms, np.arange(len(suits) + 1)).astype(np.int32)
+        self._known[store] = known = _ByForm(suits, starts, self._programs[programs])
+        return known
 
     def hits(self, store: Store, rows: Array) -> Array:
         """For each row and each pattern, whether the pattern may match there."""
         hits = np.zeros((len(rows), self._rule_count), np.uint8)
         found = np.empty(self._longest, np.int32)
-        k.find_matches(store.tables, rows, self._suits_of(store), self._programs, self._step_table, found, hits)
+        k.find_matches(store.tables, rows, *self._by_form(store), self._step_table, found, hits)
         return hits
 
 

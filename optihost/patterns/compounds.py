@@ -7,6 +7,7 @@ from types import EllipsisType
 from typing import Any
 
 from optihost.graph.handles import Node, Value
+from optihost.patterns.attributes import match_attrs
 from optihost.patterns.matching import LATE, Captures, Search, with_node
 from optihost.patterns.syntax import (
     Op,
@@ -17,7 +18,6 @@ from optihost.patterns.syntax import (
     as_part,
     commutes,
     match_all,
-    match_attrs,
     op,
     var,
 )

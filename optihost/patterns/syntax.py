@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
@@ -10,16 +9,15 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from optihost import shapes
-from optihost.formats.dtypes import DType
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
 from optihost.kernels import links
 from optihost.kernels.tables import COMMUTATIVE, SPECIAL
-from optihost.ops import signatures
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
+from optihost.patterns.attributes import Attr, describe, is_wanted, match_attrs
 from optihost.patterns.matching import LATE, Captures, Match, Search, with_node
+from optihost.patterns.numbers import is_number, may_broadcast
 from optihost.store.forms import Form
 
 T = TypeVar("T")
@@ -27,7 +25,6 @@ Operand: TypeAlias = "Pattern | float | Sequence[Any] | np.ndarray[Any, Any]"
 """A pattern, or a literal."""
 
 _MAX_SEEN_THROUGH = 8
-_PRECISIONS = {DType.float16: 2.0**-10, DType.bfloat16: 2.0**-7}
 
 
 def _binary(*ops: str) -> tuple[Callable[[Any, Operand], "Op"], Callable[[Any, Operand], "Op"]]:
@@ -81,7 +78,8 @@ class Pattern:
         return [match for node in candidates(self, graph, shared) if (match := self.match(node, shared))]
 
     def __or__(self, other: Operand) -> "Pattern":
-        return Either((self, as_pattern(other)))
+        is_plain = type(self) is Either and not self._conditions and not self._node_name
+        return Either((*(self._parts() if is_plain else [self]), as_pattern(other)))
 
     def __ror__(self, other: Operand) -> "Pattern":
         return Either((as_pattern(other), self))
@@ -137,7 +135,7 @@ class Pattern:
     def _accept(self, subject: Any, node: Node, found: Captures, search: Search, depth: int) -> Captures | None:
         for condition in self._conditions:
             if not condition(subject):
-                search.miss(depth, node, f"fails the condition {_describe(condition)}")
+                search.miss(depth, node, f"fails the condition {describe(condition)}")
                 return None
         return search.bind(found, self._node_name, self._captured(subject, node), depth) if self._node_name else found
 
@@ -184,9 +182,9 @@ class Scalar(Constant):
         if number is None:
             if super()._subject(value, user, search, depth) is not None:
                 search.miss(depth, value.node, "is not one real number throughout")
-        elif self.wanted is not None and not _is_number(number, value.dtype, self.wanted, self.tolerance):
+        elif self.wanted is not None and not is_number(number, value.dtype, self.wanted, self.tolerance):
             search.miss(depth, value.node, f"is {number}, not {'near ' if self.tolerance else ''}{self.wanted}")
-        elif user is not None and _may_broadcast(value, user):
+        elif user is not None and may_broadcast(value, user):
             search.miss(depth, value.node, "has a shape that may broadcast the other operand")
         else:
             return number
@@ -207,22 +205,6 @@ class Elements(Constant):
         return None
 
 
-def _is_number(number: float, dtype: DType, wanted: float, tolerance: float) -> bool:
-    if number == wanted:
-        is_signed_zero = wanted == 0 and isinstance(wanted, float) and dtype.is_float and not tolerance
-        return not is_signed_zero or math.copysign(1, number) == math.copysign(1, wanted)
-    if not dtype.is_float or not math.isclose(number, wanted, rel_tol=max(tolerance, _PRECISIONS.get(dtype, 2.0**-23))):
-        return False
-    return bool(tolerance) or number == float(dtype.numpy.type(wanted))
-
-
-def _may_broadcast(constant: Value, user: Node) -> bool:
-    """Whether an elementwise op may give a larger result for this operand than it would for a scalar."""
-    if shapes.fits(constant, ()) or not (user.has(Trait.ELEMENTWISE) or user.op not in signatures.table()):
-        return False
-    return not any(other.number is None and shapes.fits(constant, other) for other in user.inputs)
-
-
 @dataclass(frozen=True, eq=False)
 class Either(Pattern):
     choices: tuple[Pattern, ...]
@@ -236,7 +218,10 @@ class Either(Pattern):
     def _match(
         self, value: Value, user: Node | None, found: Captures, search: Search, depth: int
     ) -> Iterator[Captures]:
+        op = value.node.op
         for choice in self.choices:
+            if type(choice) is Op and op not in choice.ops and not choice._traits and search.misses is None:
+                continue  # most choices fail here, and a generator for each would take most of the time
             for matched in choice._match(value, user, found, search, depth):
                 if (accepted := self._accept(value.node, value.node, matched, search, depth)) is not None:
                     yield accepted
@@ -251,11 +236,6 @@ class Rest:
 
 
 _ANY_INPUTS = (Rest("_"),)
-
-
-@dataclass(frozen=True)
-class Attr:
-    name: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -316,7 +296,7 @@ class Op(Pattern):
     def _admits(self, form: Form) -> bool:
         """Whether nodes of one of its ops can match, as far as their attributes tell."""
         return not form.traits & SPECIAL and all(
-            isinstance(wanted, Attr) or _is_wanted(form.attrs.get(name), wanted) for name, wanted in self.attrs.items()
+            isinstance(wanted, Attr) or is_wanted(form.attrs.get(name), wanted) for name, wanted in self.attrs.items()
         )
 
     def _suits(self, value: Value, user: Node | None, search: Search, depth: int) -> bool:
@@ -371,22 +351,6 @@ def commutes(node: Node) -> bool:
     return bool(links.traits_of(node.graph._store.view, node.row) & COMMUTATIVE)
 
 
-def match_attrs(
-    attrs: Mapping[str, Any], read: Callable[[str], Any], node: Node, found: Captures, search: Search, depth: int
-) -> Captures | None:
-    for name, wanted in attrs.items():
-        actual = read(name)
-        if isinstance(wanted, Attr):
-            if (bound := search.bind(found, wanted.name, actual, depth)) is None:
-                return None
-            found = bound
-        elif not _is_wanted(actual, wanted):
-            if search.misses is not None:
-                search.miss(depth, node, f"has {name}={actual!r}, not {_describe(wanted)}")
-            return None
-    return found
-
-
 def match_all(
     parts: Sequence[Pattern | Rest], values: list[Value], user: Node, found: Captures, search: Search, depth: int
 ) -> Iterator[Captures]:
@@ -408,16 +372,6 @@ def match_all(
     else:
         for matched in parts[0]._match(values[0], user, found, search, depth):
             yield from match_all(parts[1:], values[1:], user, matched, search, depth + 1)
-
-
-def _is_wanted(actual: Any, wanted: Any) -> bool:
-    return bool(
-        wanted(actual) if callable(wanted) else (tuple(wanted) if isinstance(wanted, list) else wanted) == actual
-    )
-
-
-def _describe(wanted: Any) -> str:
-    return getattr(wanted, "__name__", repr(wanted))
 
 
 def literal(value: Any) -> Pattern:

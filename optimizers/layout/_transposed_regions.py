@@ -33,10 +33,14 @@ def _can_join(node: Node, rank: int, exact: bool) -> bool:
 
 
 def _regions(start: Node, can_join: Callable[[Node], bool]) -> Iterator[Collection[Node]]:
-    """The whole region of a node, the part of it that follows the node, and the node alone."""
-    yield closure([start], lambda node: filter(can_join, (*node.users, *(value.node for value in operands(node)))))
-    yield closure([start], lambda node: filter(can_join, node.users))
-    yield [start]
+    """The whole region of a node, the part of it that follows the node, and the node alone, each once."""
+    whole = closure([start], lambda node: filter(can_join, (*node.users, *(value.node for value in operands(node)))))
+    yield whole
+    following = closure([start], lambda node: filter(can_join, node.users))
+    if len(following) < len(whole):
+        yield following
+    if len(following) > 1:
+        yield [start]
 
 
 def _pays(region: Collection[Node], perm: Permutation, absorbs: Callable[[Node], bool]) -> bool:

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from optihost import DType, Family, Graph, Node, ShapeAttr, Trait, Value, op_info
+from optihost.kernels import FORM
 
 from ..schedule import scheduled
 
@@ -144,7 +145,10 @@ def _widen(graph: Graph, candidates: list[Node]) -> None:
 
 
 def optihost_optimize(graph: Graph) -> None:
-    candidates = [node for node in graph.nodes() if _changes(node)]
+    rows = graph.rows()
+    _, firsts, forms = np.unique(graph.tables.nodes[rows, FORM], return_index=True, return_inverse=True)
+    names_half = np.array([bool(_changes(graph.node(row))) for row in rows[firsts].tolist()], bool)
+    candidates = [graph.node(row) for row in rows[names_half[forms]].tolist()]
     computing = [
         node for node in candidates if node.op not in ("Const", "Cast", "Identity") and _can_widen(node, False)
     ]
