@@ -21,6 +21,9 @@ def optihost_alternatives(graph: Graph, item: Item, report: Report) -> Iterator[
         if name in _LOWERING - _LOWERING_FOR_SIZE:
             yield Alternative(f"without {name}", disable=[name], order=600)
     yield Alternative("fast math", options={"fast_math": True}, lossy=True, order=400)
+    for dtype, order in (("bfloat16", 410), ("float16", 700)):
+        settings = {"mixed_precision.dtype": dtype}
+        yield Alternative(f"{dtype} precision", enable=["mixed_precision"], settings=settings, lossy=True, order=order)
     if len(graph.rows("ReadVariableOp")):
         yield Alternative("weights as constants", options={"weights": "graph"}, order=500)
 

@@ -6,11 +6,11 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from optihost import api
 from optihost.errors import InputError, OptihostWarning
+from optihost.models import destinations
 from optihost.pipeline.options import SERVING, Options
 from optihost.runtimes.tensorflow import runtime
 from optihost.tuning.record import Tuning, keywords
@@ -30,7 +30,7 @@ def tune(model: Any, **options: Any) -> api.Result:
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
-    if Path(path).suffix.lower() in (".onnx", ".tflite"):
+    if destinations.converted_to(path):
         raise InputError(f"tune measures in TensorFlow, so it cannot choose for {path}. Use optimize for that.")
 
 

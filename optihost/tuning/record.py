@@ -14,12 +14,11 @@ from optihost.errors import InputError
 from optihost.formats import files
 from optihost.pipeline.options import SETTINGS_VERSION, Options
 
-_SAVED = (
-    *("inputs", "outputs", "preserve", "input_shapes", "input_values", "tags", "signatures", "follow_links"),
-    *("target", "freeze", "weights", "fast_math", "device_type", "passes", "enable", "disable", "settings", "plugins"),
-    *("isolate", "keep_going", "max_rounds", "checkpoint"),
+_NOT_SAVED = (
+    *("verify", "verify_inputs", "tolerance", "op_libraries", "budget", "threads", "max_memory"),
+    *("dump", "illustrate", "deadline", "cancel", "as_graph", "convert"),
 )
-"""The options on which the result's bytes depend."""
+"""The options on which the result's bytes do not depend, or that follow from where it is written."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +60,8 @@ class Tuning:
         """Write `options` as a settings file for `optihost optimize --config`."""
         table = {"version": SETTINGS_VERSION} | _plain(self.options)
         folder = Path(path).absolute().parent
-        if "plugins" in table:
-            table["plugins"] = [_relative(name, folder) for name in plugin_names(self.options["plugins"])]
+        for key in table.keys() & {"plugins", "custom_objects"}:
+            table[key] = [_relative(name, folder) for name in plugin_names(self.options[key])]
         if "checkpoint" in table and "://" not in table["checkpoint"]:
             table["checkpoint"] = os.path.relpath(table["checkpoint"], folder)
         if "input_shapes" in table:
@@ -76,7 +75,7 @@ class Tuning:
 def keywords(options: Options) -> dict[str, Any]:
     """Those of the options that shape the result, and are not at their defaults."""
     defaults = dataclasses.asdict(Options())
-    chosen = {name: getattr(options, name) for name in _SAVED}
+    chosen = {name: getattr(options, name) for name in defaults if name not in _NOT_SAVED}
     return {
         name: value for name, value in chosen.items() if (value or defaults[name] is None) and value != defaults[name]
     }

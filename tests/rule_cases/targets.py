@@ -5,6 +5,13 @@ DILATED = 'y = Conv2D(x, w, strides=[1, 1, 1, 1], padding="SAME", dilations=[1, 
 NORM = "x: float32<1, 2, 2, 2>; v: float32<2>; n = FusedBatchNormV3(x, v, v, v, v, is_training=true); y = Neg(n)"
 
 CASES = {
+    "onednn_layer": Case(
+        "use_onednn",
+        "x: float32<?, 2>; y = MatMul(x, float32[2, 2]{1.0, 2.0, 3.0, 4.0})",
+        ("float32[2, 2]{1.0, 2.0, 3.0, 4.0}", "x"),
+        {"target": "tensorflow"},
+    ),
+    "onednn_kernel": Case("use_onednn", "x: float32<?, 2>; y = Softmax(x)", ("32", "64"), {"target": "tensorflow"}),
     "erfc": Case("lower_for_onnx", "x: float32<2>; y = Erfc(x)", ("float32", "float64")),
     "expm1": Case("lower_for_onnx", "x: float32<2>; y = Expm1(x)", {"inputs": ["x", "y"]}),
     "log1p": Case("lower_for_onnx", "x: float32<2>; y = Log1p(x)", {"inputs": ["x", "y"]}),

@@ -9,3 +9,9 @@ CASES = {
 CASES["round_weights"] = Case(
     "round_weights", LAYER, ("float32", "int32"), {"settings": {"round_weights": {"minimum_size": 64, "num_steps": 4}}}
 )
+CASES["mark_range"] = Case(
+    "calibrate_ranges",
+    "x: float32<?, 1>; y = MatMul(x, float32[1, 1]{2.0})",
+    {"verify_inputs": {"x": [[0.0]]}},
+    {"verify_inputs": {"x": [[1.0]]}},
+)
