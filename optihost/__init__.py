@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from optihost.analysis.branches import Branches as Branches
     from optihost.analysis.closure import closure as closure
+    from optihost.analysis.cost import Cost as Cost
+    from optihost.analysis.cost import NodeCost as NodeCost
     from optihost.analysis.effects import Effect as Effect
     from optihost.analysis.effects import Effects as Effects
     from optihost.api import Result as Result
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that `optihost --help` loads neither NumPy nor protobuf.
 _EXPORTS = {
+    "analysis.cost": ("Cost", "NodeCost"),
     "analysis.branches": ("Branches",),
     "analysis.closure": ("closure",),
     "analysis.effects": ("Effect", "Effects"),

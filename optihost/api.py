@@ -25,6 +25,7 @@ from optihost.models.saved import MetaModel, SavedModel
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.runner import Runner
+from optihost.reporting.costs import Costs
 from optihost.reporting.observers import Dump, Illustrator
 from optihost.reporting.report import Report, Totals
 
@@ -131,8 +132,10 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     original = models.read(source, plan.custom_ops(), plan.options)
     before = _totals(original, original.original_bytes)
     loaded = original.prepare(plan.options)
-    runners = _run(loaded, plan, started)
+    costs = Costs()
+    runners = _run(loaded, plan, started, lambda: costs.note("before", loaded.graph, loaded.main_outputs()))
     loaded.finish(plan.options)
+    costs.note("after", loaded.graph, loaded.main_outputs())
     report = Report(
         before=dataclasses.replace(before, bytes=loaded.original_bytes),
         after=_totals(loaded, loaded.size()),
@@ -144,6 +147,7 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
         notes=list(dict.fromkeys([*loaded.notes, *(line for runner in runners for line in runner.item._notes)])),
         figures={title: figure for runner in runners for title, figure in runner.item._figures.items()},
         _illustrations=list(illustrator.found.values()),
+        _costs=costs,
     )
     report.notes.extend(_idle_plugins(plan, report))
     result = Result(loaded, report, options, original)
@@ -196,8 +200,9 @@ def _as_exported(source: Any, plan: Plan, report: Report) -> Callable[[], Model]
     return load
 
 
-def _run(model: Model, plan: Plan, started: float | None) -> list[Runner]:
+def _run(model: Model, plan: Plan, started: float | None, on_bound: Callable[[], None] = lambda: None) -> list[Runner]:
     runners = [Runner(part.graph, part.interface, plan.options, plan.plugins, started) for part in model.parts]
+    on_bound()
     for runner, part in zip(runners, model.parts, strict=True):
         runner.item._sampler = functools.partial(_samples, model, part, plan.options)
         runner.run_plan(plan)

@@ -46,6 +46,8 @@ def table(headings: Sequence[str], *sections: Iterable[Sequence[Any]], numeric: 
 
 def summary(report: "Report") -> None:
     """The before-and-after table."""
+    from optihost.reporting import costs
+
     before, after = report.before, report.after
 
     def row(label: str, old: int, new: int) -> tuple[str, int, int, str]:
@@ -58,7 +60,13 @@ def summary(report: "Report") -> None:
     totals = [row("nodes", before.nodes, after.nodes), row("bytes", before.bytes, after.bytes)]
     if before.functions or after.functions:
         totals.insert(1, row("functions", before.functions, after.functions))
-    table(("op", "before", "after", "change"), rows, totals, numeric=(1, 2, 3))
+    table(
+        ("op", "before", "after", "change"),
+        rows,
+        totals,
+        [row(*each) for each in costs.rows(report.cost)],
+        numeric=(1, 2, 3),
+    )
     rewrites = sum(sum(record.rewrites.values()) for record in report.passes)
     line(f"time: {report.seconds:.2f} s, for {rewrites:,} rewrites in {len(report.passes)} passes")
     for title, figure in report.figures.items():

@@ -6,14 +6,14 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from optihost.analysis import gradients, rules
 from optihost.analysis.branches import Branches
 from optihost.analysis.closure import closure
-from optihost.analysis.effects import Effects
+from optihost.analysis.effects import Effects, acts
 from optihost.analysis.inference import Inference
 from optihost.errors import EditError, InputError, suggest
 from optihost.formats import files, protos
@@ -41,6 +41,9 @@ from optihost.store import reader, writer
 from optihost.store.op_index import op_index
 from optihost.store.settle import settle
 from optihost.store.store import Store
+
+if TYPE_CHECKING:
+    from optihost.analysis.cost import Cost
 
 Replacement: TypeAlias = Value | Node | Sequence[Value | None]
 
@@ -213,6 +216,29 @@ class Graph:
     def effects(self) -> Effects:
         """What each node and function does besides computing."""
         return Effects(self._store, self._can_raise)
+
+    def cost(
+        self, outputs: Iterable[str] | None = None, *, shapes: Mapping[str, Sequence[int]] | None = None, batch: int = 1
+    ) -> "Cost":
+        """What it takes to compute these outputs: by default those that are fetched, or else everything.
+
+        `shapes` are those of inputs, by name. Any other input has `batch` for an unknown first size.
+        """
+        from optihost.analysis.cost import Cost
+
+        nodes, order = self.tables.nodes, self.order
+        top = order[nodes[order, c.SCOPE] == 0]
+        roots = top[nodes[top, c.FLAGS] & c.FETCHED != 0]
+        if outputs is not None:
+            roots = np.array([self[name.partition(":")[0]].row for name in outputs], np.int32)
+        # In a function, TensorFlow runs what the results need and whatever has an effect.
+        is_end = nodes[order, c.FLAGS] & (c.ARGUMENT | c.RESULT | c.KEPT) != 0
+        is_end |= acts(self.tables.forms[nodes[order, c.FORM], c.TRAITS])
+        roots = np.concatenate([roots if len(roots) else top, order[is_end & (nodes[order, c.SCOPE] != 0)]])
+        runs = self.reachable(roots, past_feeds=False)
+        runs[top] |= self.reachable(roots)[top] & (nodes[top, c.FED] != 0)
+        given = {self[name.removesuffix(":0")].row: shape for name, shape in (shapes or {}).items()}
+        return Cost(self._store, runs, given, batch)
 
     @property
     def branches(self) -> Branches:

@@ -13,7 +13,7 @@ from optihost.formats.wire import Piece
 from optihost.graph.graph import Graph
 from optihost.models import destinations
 from optihost.models.meta_graph import MetaGraph, MetaGraphDef
-from optihost.models.signatures import Signature
+from optihost.models.signatures import DEFAULT_KEY, Signature
 from optihost.models.skimming import Skipped
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
@@ -54,6 +54,12 @@ class Model(abc.ABC):
     def signatures(self) -> dict[str, Signature]:
         """The first graph's signatures."""
         return {}
+
+    def main_outputs(self) -> list[str] | None:
+        """The tensors of the default signature, or else of the first. None for a model without any."""
+        offered = [self.signatures.get(DEFAULT_KEY), *(s for key, s in self.signatures.items() if key[:2] != "__")]
+        names = next(([spec.name for spec in each.outputs.values()] for each in offered if each), [])
+        return [name for name in names if name.partition(":")[0] in self.graph] or None
 
     @abc.abstractmethod
     def prepare(self, options: Options) -> "Model":

@@ -1,6 +1,5 @@
 """How a plugin declares an op that TensorFlow does not ship."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,18 +7,13 @@ from typing import Any
 from optihost.errors import InputError
 from optihost.formats import attrs as attr_codec
 from optihost.formats import protos
-from optihost.formats.dtypes import DType
-from optihost.formats.protos import Message
 from optihost.ops.signatures import Signature
 from optihost.ops.traits import CAREFUL, Trait, with_implied
-
-_CPP_TYPES = {"float": "float32", "double": "float64", "half": "float16"}
-_ATTR_TYPE = r"string|int|float|bool|type|shape|tensor|func"
 
 
 @dataclass(frozen=True)
 class CustomOp:
-    """An op's signature, spelled as in C++'s REGISTER_OP: "x: T", "xs: N * T", "ids: int32", "T: type".
+    """An op's signature, spelled as in C++'s REGISTER_OP: "x: T", "xs: N * T", "T: {float, half}", "N: int >= 1".
 
     An undeclared op is stateful and opaque. A `pure` one can be merged, pruned and matched like any other.
     """
@@ -40,37 +34,22 @@ class CustomOp:
     """Takes a `Builder`, the attributes and a `Value` for each input. Builds the outputs from standard ops."""
     region: str | None = None
     """For an op that holds a region: the attribute with that function, which has the op's inputs and outputs."""
+    cost: Callable[..., Any] | None = None
+    """Takes the attributes and a `Fact` with a shape of numbers for each input. Returns flops, or flops and bytes."""
 
     def _signature(self) -> Signature:
+        from optihost.ops import specs  # it needs protobuf's text format, which takes a while to import
+
         proto = protos.OpDef(name=self.name, is_stateful=not self.pure)
-        kinds = {}
-        for spec in self.attrs:
-            name, kind = self._parse(rf"(\w+): *({_ATTR_TYPE}|list\((?:{_ATTR_TYPE})\))", spec, "T: type")
-            kinds[name] = kind
-            attr = proto.attr.add(name=name, type=kind)
-            if name in self.defaults:
-                attr.default_value.CopyFrom(attr_codec.encode(self.defaults[name], kind))
-        for spec in self.inputs:
-            self._fill(proto.input_arg.add(), spec, kinds)
-        for spec in self.outputs:
-            self._fill(proto.output_arg.add(), spec, kinds)
+        try:
+            for spec in self.attrs:
+                specs.fill_attr(attr := proto.attr.add(), spec)
+                if attr.name in self.defaults:
+                    attr.default_value.CopyFrom(attr_codec.encode(self.defaults[attr.name], attr.type))
+            kinds = {attr.name: attr.type for attr in proto.attr}
+            for listed, arguments in ((self.inputs, proto.input_arg), (self.outputs, proto.output_arg)):
+                for spec in listed:
+                    specs.fill_argument(arguments.add(), spec, kinds)
+        except ValueError as error:
+            raise InputError(f"custom op {self.name!r}: {error}") from None
         return Signature._of(proto, CAREFUL if self.traits is None else with_implied(self.traits))
-
-    def _parse(self, pattern: str, spec: str, example: str) -> tuple[str, ...]:
-        match = re.fullmatch(pattern, spec.strip())
-        if not match:
-            raise InputError(f"custom op {self.name!r}: cannot read {spec!r}. Write it like {example!r}.")
-        return match.groups("")
-
-    def _fill(self, argument: Message, spec: str, kinds: Mapping[str, str]) -> None:
-        argument.name, argument.number_attr, kind = self._parse(r"(\w+): *(?:(\w+) *\* *)?(\w+)", spec, "x: T")
-        if argument.number_attr and kinds.get(argument.number_attr) != "int":
-            raise InputError(f"custom op {self.name!r}: {spec!r} needs the attribute '{argument.number_attr}: int'")
-        if kinds.get(kind) == "type":
-            argument.type_attr = kind
-        elif kinds.get(kind) == "list(type)":
-            argument.type_list_attr = kind
-        elif _CPP_TYPES.get(kind, kind) in DType.__members__:
-            argument.type = int(DType[_CPP_TYPES.get(kind, kind)])
-        else:
-            raise InputError(f"custom op {self.name!r}: in {spec!r}, {kind!r} is neither a type nor a type attribute")

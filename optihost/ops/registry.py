@@ -9,11 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 from optihost.ops.traits import NO_TRAITS, Trait, with_implied
 
 Attrs: TypeAlias = Mapping[str, Any]
+Dims: TypeAlias = tuple[int, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _traits: dict[str, Trait] = {}
 _shape_rules: dict[str, Callable[..., Any]] = {}
 _proofs: dict[str, Callable[..., Any]] = {}
+_flops_rules: dict[str, Callable[..., Any]] = {}
 _evaluators: dict[str, Callable[..., Any]] = {}
 
 
@@ -62,6 +64,14 @@ def cannot_raise(*ops: str) -> Callable[[F], F]:
     return _register(_proofs, ops)
 
 
+def flops_rule(*ops: str) -> Callable[[F], F]:
+    """Register `count(attrs, first_output_shape, *input_shapes)`, for shapes of numbers. It returns the op's arithmetic.
+
+    The counts follow TensorFlow's profiler. Without a rule, an elementwise op does one operation for each element.
+    """
+    return _register(_flops_rules, ops)
+
+
 @functools.cache
 def _load() -> None:
     families = importlib.import_module("optihost.ops.families")
@@ -87,3 +97,8 @@ def find_evaluator(op: str) -> Callable[..., Any] | None:
 def find_proof(op: str) -> Callable[..., Any] | None:
     _load()
     return _proofs.get(op)
+
+
+def find_flops_rule(op: str) -> Callable[..., Any] | None:
+    _load()
+    return _flops_rules.get(op)

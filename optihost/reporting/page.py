@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from optihost.reporting import costs
 from optihost.reporting.drawing import draw, text
 from optihost.reporting.figures import as_table, spelled
 
@@ -68,10 +69,12 @@ def _change(old: int, new: int) -> str:
 
 
 def _cards(report: "Report") -> str:
+    totals = [
+        (side, getattr(report.before, side), getattr(report.after, side)) for side in ("nodes", "bytes", "functions")
+    ]
     cards = [
-        f"<div><small>{side}</small><b>{new:,}</b>from {old:,} {_change(old, new)}</div>"
-        for side in ("nodes", "bytes", "functions")
-        for old, new in [(getattr(report.before, side), getattr(report.after, side))]
+        f"<div><small>{label}</small><b>{new:,}</b>from {old:,} {_change(old, new)}</div>"
+        for label, old, new in (*totals, *costs.rows(report.cost))
     ]
     rewrites = sum(sum(record.rewrites.values()) for record in report.passes)
     return "".join(cards) + f"<div><small>time</small><b>{report.seconds:.2f} s</b>for {rewrites:,} rewrites</div>"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from optihost.errors import InputError
 from optihost.formats import files
 from optihost.graph.graph import Graph
+from optihost.reporting.costs import Costs
 
 if TYPE_CHECKING:
     from optihost.reporting.observers import Illustration
@@ -65,6 +66,12 @@ class Report:
     """What verification found, as plain data. None if it did not run."""
     _illustrations: "Sequence[Illustration]" = field(default=(), repr=False, compare=False)
     """What the HTML page draws, if the run had `illustrate=True`. JSON leaves it out."""
+    _costs: Costs = field(default_factory=Costs, repr=False, compare=False)
+
+    @property
+    def cost(self) -> dict[str, Any] | None:
+        """`Cost.to_dict()` for "before" and "after", with a batch of one. None for a very large graph."""
+        return self._costs.figures
 
     def to_html(self) -> str:
         """One self-contained page."""
@@ -74,7 +81,8 @@ class Report:
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(dataclasses.replace(self, _illustrations=()))
-        del fields["_illustrations"]
+        del fields["_illustrations"], fields["_costs"]
+        fields["cost"] = self.cost
         return json.dumps({"format": "optihost-report", "version": FORMAT_VERSION, **fields}, indent=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -93,6 +101,7 @@ class Report:
                 raise InputError(f"{path} is a report of version {version}, and needs a newer optihost")
             data |= {side: Totals(**data[side]) for side in ("before", "after")}
             data["passes"] = [PassRecord(**record) for record in data["passes"]]
-            return cls(**data)
+            costs = Costs.of(data.pop("cost", None))
+            return cls(**data, _costs=costs)
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is not an optihost report") from None

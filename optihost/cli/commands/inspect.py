@@ -19,7 +19,7 @@ _SHOWN = 40
 @click.option("--text", "as_text", is_flag=True, help="Print the whole graph, one node to a line.")
 @click.option("--tags", metavar="A,B", help="Show the meta graph with these tags. Default: the first one.")
 def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None:
-    """Show a model's signatures or its likely inputs and outputs, and its ops, parameters and functions."""
+    """Show a model's signatures or its likely inputs and outputs, and its ops, parameters, functions and cost."""
     from optihost.graph import text
     from optihost.locations import fetch_model
     from optihost.models import model as models
@@ -41,12 +41,12 @@ def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None
         for line in text.lines(graph):
             print(line)
     elif as_json:
-        print(json.dumps(_describe(graph, metas), indent=1))
+        print(json.dumps(_describe(graph, metas, model.main_outputs()), indent=1))
     else:
-        _show(_describe(graph, metas))
+        _show(_describe(graph, metas, model.main_outputs()))
 
 
-def _describe(graph: "Graph", metas: "list[MetaGraph]") -> dict[str, Any]:
+def _describe(graph: "Graph", metas: "list[MetaGraph]", outputs: list[str] | None) -> dict[str, Any]:
     from optihost.pipeline.interface import terminal_nodes
 
     feeds = graph.nodes("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "IteratorGetNext", top_level=True)
@@ -63,6 +63,7 @@ def _describe(graph: "Graph", metas: "list[MetaGraph]") -> dict[str, Any]:
         "parameters": sum(max(tensor.size, 0) for tensor in tensors),
         "parameter_bytes": sum(tensor.stored_bytes for tensor in tensors),
         "variables": len(graph.rows("Variable", "VariableV2", "VarHandleOp")),
+        "cost": graph.cost(outputs).to_dict(),
         "ops": graph.op_counts(),
         "unknown_ops": [op for op in graph.op_counts() if graph.signature(op) is None],
         "functions": [
@@ -103,6 +104,11 @@ def _show(found: dict[str, Any]) -> None:
     display.line(
         f"{found['nodes']:,} nodes, {len(found['functions']):,} functions, {found['variables']:,} variables, "
         f"{found['parameters']:,} parameters in constants ({found['parameter_bytes']:,} bytes)"
+    )
+    cost = found["cost"]
+    display.line(
+        f"one run, with a batch of one where that is open: {'' if cost['is_exact'] else 'roughly '}{cost['flops']:,} flops, "
+        f"{cost['bytes']:,} bytes moved, {cost['peak_bytes']:,} bytes at the peak, {cost['weight_bytes']:,} in weights"
     )
     for meta in found["meta_graphs"]:
         display.line(f"meta graph with the tags: {','.join(meta['tags']) or '(none)'}")

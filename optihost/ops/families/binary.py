@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import combined
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient
 from optihost.ops.guards import INDICES, PLAIN, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
-from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
 from optihost.ops.sizes import agree_shapes, broadcast_shapes
 from optihost.ops.traits import Trait
 
@@ -377,3 +378,13 @@ def _terms_fit(attrs: Attrs, *inputs: Fact) -> bool:
 @cannot_raise("BiasAdd")
 def _bias_fits(attrs: Attrs, x: Fact, bias: Fact) -> bool:
     return x.shape is not None and sizes.surely_equal([bias.shape, (x.shape[_bias_axis(attrs, len(x.shape))],)])
+
+
+@flops_rule("SquaredDifference", "ClipByValue")
+def _two_each(attrs: Attrs, result: Dims, *inputs: Dims) -> int:
+    return 2 * math.prod(result)
+
+
+@flops_rule("AddN", "BiasAdd")
+def _additions(attrs: Attrs, result: Dims, *inputs: Dims) -> int:
+    return (len(inputs) - 1) * math.prod(result)

@@ -1,12 +1,14 @@
 """Batch normalization, softmax and losses."""
 
+import math
+
 import numpy as np
 
 from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import WIDE_FLOATS, afford, finite, normal, require
-from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
 from optihost.ops.sizes import ranked
 from optihost.ops.traits import Trait
 
@@ -67,3 +69,13 @@ def _in_top_shape(attrs: Attrs, predictions: Fact, targets: Fact, *_: Fact) -> S
 @cannot_raise("LogSoftmax", "Softmax")
 def _has_an_axis(attrs: Attrs, x: Fact) -> bool:
     return bool(x.shape)
+
+
+@flops_rule("LogSoftmax", "Softmax")
+def _softmax_flops(attrs: Attrs, result: Dims, x: Dims) -> int:
+    return 5 * math.prod(x)
+
+
+@flops_rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def _batch_norm_flops(attrs: Attrs, result: Dims, x: Dims, *statistics: Dims) -> int:
+    return (6 if attrs["is_training"] else 2) * math.prod(x)

@@ -9,7 +9,7 @@ from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape
 from optihost.ops.guards import INDICES, WIDE_FLOATS, afford, compact, normal, require, scalar
-from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
 from optihost.ops.sizes import ranked
 from optihost.ops.traits import Trait
 
@@ -124,3 +124,22 @@ def _batches_fit(attrs: Attrs, a: Fact, b: Fact) -> bool:
         return False
     inner = a.shape[-2 if attrs["adj_x"] else -1], b.shape[-1 if attrs["adj_y"] else -2]
     return sizes.surely_equal([inner[:1], inner[1:]]) and sizes.surely_broadcast(a.shape[:-2], b.shape[:-2])
+
+
+@flops_rule(
+    *("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul", "QuantizedMatMul", "SparseMatMul", "_FusedMatMul"),
+)
+def _product_flops(attrs: Attrs, result: Dims, a: Dims, *others: Dims) -> int:
+    inner = a[-2 if attrs.get("transpose_a") or attrs.get("adj_x") else -1]
+    return (2 * inner + len(attrs.get("fused_ops", ()))) * math.prod(result)
+
+
+@flops_rule("Einsum")
+def _einsum_flops(attrs: Attrs, result: Dims, *inputs: Dims) -> int:
+    operands, kept = attrs["equation"].replace("...", ".").split("->")
+    summed = {}
+    for labels, shape in zip(operands.split(","), inputs, strict=True):
+        before, _, after = labels.partition(".")
+        summed |= dict(zip(before + after, shape[: len(before)] + shape[len(shape) - len(after) :], strict=True))
+    terms = math.prod([size for label, size in summed.items() if label not in kept])
+    return (2 * terms if len(inputs) > 1 else terms - 1) * math.prod(result)

@@ -12,7 +12,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import boxed
 from optihost.ops.facts import Dim, Fact, Shape, Size, product
 from optihost.ops.guards import INDICES, REALS, WIDE_FLOATS, afford, compact, finite, normal, require, scalar
-from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
@@ -213,3 +213,13 @@ def _scalar_shape(attrs: Attrs, x: Fact) -> Shape:
 @cannot_raise("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
 def _axes_exist(attrs: Attrs, x: Fact, axes: Fact) -> bool:
     return sizes.are_axes(axes, x.rank)
+
+
+@flops_rule("All", "Any", "ArgMax", "ArgMin", "Max", "Min", "Prod", "Sum")
+def _combinations(attrs: Attrs, result: Dims, x: Dims, axes: Dims) -> int:
+    return math.prod(x) - math.prod(result)
+
+
+@flops_rule("Cumprod", "Cumsum", "Mean", "TopKV2")
+def _one_for_each_input(attrs: Attrs, result: Dims, x: Dims, other: Dims) -> int:
+    return math.prod(x)

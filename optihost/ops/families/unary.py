@@ -11,7 +11,7 @@ from optihost.formats.tensors import Array
 from optihost.ops.elements import combined
 from optihost.ops.facts import Fact, Shape, Size
 from optihost.ops.guards import COMPLEX, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, Dims, declare, evaluator, flops_rule, shape_rule
 from optihost.ops.traits import Trait
 
 _MAX_PYTHON_LOOP = 1 << 16
@@ -170,3 +170,8 @@ def _imag(attrs: Attrs, x: Array) -> Array:
 def _conj(attrs: Attrs, x: Array) -> Array:
     require(attrs["T"] in COMPLEX)
     return pointwise(np.conj, x)
+
+
+@flops_rule("Rsqrt")
+def _root_and_reciprocal(attrs: Attrs, result: Dims, x: Dims) -> int:
+    return 2 * math.prod(result)

@@ -1,11 +1,12 @@
 """Convolutions, pools and other ops that slide a window over an image."""
 
+import math
 from collections.abc import Sequence
 
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape, product
 from optihost.ops.guards import require
-from optihost.ops.registry import Attrs, declare, shape_rule
+from optihost.ops.registry import Attrs, Dims, declare, flops_rule, shape_rule
 from optihost.ops.sizes import listed_exactly, ranked
 from optihost.ops.traits import Trait
 
@@ -185,3 +186,28 @@ def _from_depth_shape(attrs: Attrs, x: Fact) -> Shape:
     shape, block, channels = ranked(x, 4), attrs["block_size"], _channel_axis(attrs, 4)
     rest = [sizes.divide(shape[a], block**2) if a == channels else product([shape[a], block]) for a in (1, 2, 3)]
     return (shape[0], *rest)
+
+
+@flops_rule("Conv2D", "Conv3D", "QuantizedConv2D", "_FusedConv2D")
+def _convolution_flops(attrs: Attrs, result: Dims, x: Dims, weights: Dims, *others: Dims) -> int:
+    return (2 * math.prod(weights[:-1]) + len(attrs.get("fused_ops", ()))) * math.prod(result)
+
+
+@flops_rule("DepthwiseConv2dNative", "Dilation2D", "_FusedDepthwiseConv2dNative")
+def _depthwise_flops(attrs: Attrs, result: Dims, x: Dims, weights: Dims, *others: Dims) -> int:
+    return (2 * math.prod(weights[:2]) + len(attrs.get("fused_ops", ()))) * math.prod(result)
+
+
+@flops_rule("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def _transposed_flops(attrs: Attrs, result: Dims, given: Dims, weights: Dims, x: Dims) -> int:
+    return 2 * math.prod(weights[:-1]) * math.prod(x)
+
+
+@flops_rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
+def _filter_gradient_flops(attrs: Attrs, result: Dims, x: Dims, given: Dims, gradient: Dims) -> int:
+    return 2 * math.prod(result[:-1]) * math.prod(gradient)
+
+
+@flops_rule("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolWithArgmax")
+def _pool_flops(attrs: Attrs, result: Dims, x: Dims) -> int:
+    return math.prod([*attrs["ksize"], *result])

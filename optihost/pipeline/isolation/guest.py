@@ -25,7 +25,7 @@ from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.runner import Runner
 from optihost.reporting.report import Report
 
-PARTS = ("shape", "evaluate", "reference")
+PARTS = ("shape", "evaluate", "reference", "cost")
 """The fields of a CustomOp that are functions."""
 
 

@@ -179,11 +179,11 @@ class _Part:
 
 def _portable(op: CustomOp) -> CustomOp | tuple[Address, str]:
     """A custom op as the worker can get it: from the plugin that it has loaded, or else as much as can be pickled."""
-    for part in (op.shape, op.evaluate, op.reference):
+    for part in (op.shape, op.evaluate, op.reference, op.cost):
         if isinstance(part, _Part):
             return part.address, op.name
     try:
         is_sendable = b"__main__" not in pickle.dumps(op)
     except (pickle.PicklingError, TypeError, AttributeError):
         is_sendable = False
-    return op if is_sendable else dataclasses.replace(op, shape=None, evaluate=None, reference=None)
+    return op if is_sendable else dataclasses.replace(op, shape=None, evaluate=None, reference=None, cost=None)
