@@ -18,9 +18,6 @@ def can_raise(store: Store, fact: Callable[[int, int], Fact], node: int) -> bool
         return True
     if Trait.CAN_RAISE not in form.signature.traits:
         return False
-    causes = causes_of_errors(form.op)
-    if causes is None:
-        return True
     inputs = [fact(*source) for source in store.sources(node)]
     proof = registry.find_proof(form.op)
     if proof is not None:
@@ -28,6 +25,9 @@ def can_raise(store: Store, fact: Callable[[int, int], Fact], node: int) -> bool
             return not proof(form.attrs, *inputs)
         except (registry.Unfoldable, ValueError, IndexError):
             return True
+    causes = causes_of_errors(form.op)
+    if causes is None:
+        return True
     by_value = any(_kind(run.dtype) in causes.get(run.label, "") for run in form.inputs or ())
     return by_value or any(each.static_shape is None for each in inputs)
 

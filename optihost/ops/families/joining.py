@@ -29,6 +29,8 @@ def _join(inputs: Sequence[Array], axis: int) -> Array:
     rest = first.shape[:axis] + first.shape[axis + 1 :]
     for x in inputs:
         require(x.ndim == first.ndim and x.dtype == first.dtype and x.shape[:axis] + x.shape[axis + 1 :] == rest)
+    if len(inputs) == 1:
+        return first
     shape = (*rest[:axis], sum([x.shape[axis] for x in inputs]), *rest[axis:])
     if math.prod(shape) > 64:
         if _one_value(inputs):

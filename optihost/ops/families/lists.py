@@ -1,8 +1,8 @@
 """Tensor lists, and the TensorArrays of v1 loops. A handle's `content` holds for every tensor that can be read."""
 
 from optihost.ops import sizes
-from optihost.ops.facts import Dim, Fact, Shape, common
-from optihost.ops.registry import Attrs, shape_rule
+from optihost.ops.facts import Dim, Fact, Shape, Size, common
+from optihost.ops.registry import Attrs, cannot_raise, shape_rule
 
 
 def _element_shape(given: Fact) -> Shape:
@@ -100,3 +100,24 @@ def _read(attrs: Attrs, handle: Fact, index: Fact, flow: Fact) -> Shape:
 def _gather_array(attrs: Attrs, handle: Fact, indices: Fact, flow: Fact) -> Shape:
     shape = sizes.agree_shapes([_inside(handle), attrs["element_shape"].dims])
     return None if shape is None else (*sizes.ranked(indices, 1), *shape)
+
+
+def _is_element_shape(given: Fact) -> bool:
+    dims = given.elements
+    if dims is None or given.rank != 1:
+        return dims == (-1,) and given.rank == 0
+    return all(isinstance(dim, Size) or (dim is not None and dim >= -1) for dim in dims)
+
+
+@cannot_raise("TensorListReserve")
+def _count_is_valid(attrs: Attrs, element_shape: Fact, count: Fact) -> bool:
+    length = sizes.single(count) if count.rank == 0 else None
+    return _is_element_shape(element_shape) and (isinstance(length, Size) or (length is not None and length >= 0))
+
+
+@cannot_raise("TensorListFromTensor")
+def _rows_fit(attrs: Attrs, x: Fact, element_shape: Fact) -> bool:
+    if not x.shape or not _is_element_shape(element_shape):
+        return False
+    wanted = _element_shape(element_shape)
+    return wanted is None or all(given in (None, dim) for given, dim in zip(wanted, x.shape[1:], strict=True))
