@@ -14,14 +14,15 @@ from tensorflow.python.framework import kernels, test_ops
 
 from optihost import DType
 
-_DEVICES = ("CPU", "DEFAULT")  # a kernel for DEFAULT serves any device that has none of its own
-
 
 def cpu_kernels(ops: set[str]) -> dict[str, list[dict[str, str]]]:
     """For each op, the types that its kernels take. Kernels that differ in one attribute alone are listed as one."""
     found: dict[str, list[dict[str, frozenset[int]]]] = {}
-    for kernel in kernels.get_all_registered_kernels().kernel:
-        if kernel.device_type in _DEVICES and not kernel.label and kernel.op in ops:
+    registered = [kernel for kernel in kernels.get_all_registered_kernels().kernel if not kernel.label]
+    own = {kernel.op for kernel in registered if kernel.device_type == "CPU"}
+    for kernel in registered:
+        # A kernel for DEFAULT serves any device that has none of its own.
+        if kernel.op in ops and kernel.device_type == ("CPU" if kernel.op in own else "DEFAULT"):
             types = {each.name: frozenset(each.allowed_values.list.type) for each in kernel.constraint}
             found.setdefault(kernel.op, []).append({name: types[name] for name in sorted(types) if types[name]})
     table = {}

@@ -90,16 +90,15 @@ def _through_fed(node: Node) -> list[Value]:
 
 def _cut(graph: Graph, node: Node) -> None:
     values = _through_fed(node)
-    cleared = dict.fromkeys(node.stored_attrs)
     if len(values) == 1:
-        attrs = cleared | {"dtype": values[0].dtype, "shape": ShapeAttr(values[0].declared_shape)}
-        graph.update(node, op="Placeholder", attrs=attrs, same_values=True)
+        attrs = {"dtype": values[0].dtype, "shape": ShapeAttr(values[0].declared_shape)}
+        graph.update(node, op="Placeholder", attrs=attrs, keep_attrs=False, same_values=True)
     else:
         # Only an op with several outputs can keep names such as "x:1".
         build = graph.builder(node)
         inputs = [build.Placeholder(dtype=value.dtype, shape=value.declared_shape) for value in values]
-        attrs = cleared | {"T": [value.dtype for value in values]}
-        graph.update(node, op="IdentityN", inputs=inputs, attrs=attrs, same_values=True)
+        attrs = {"T": [value.dtype for value in values]}
+        graph.update(node, op="IdentityN", inputs=inputs, attrs=attrs, keep_attrs=False, same_values=True)
 
 
 def _remove_unused_functions(graph: Graph) -> None:

@@ -9,29 +9,18 @@ After:
     y = Tanh(x)
 """
 
-from optihost import Graph
+from optihost import Graph, Trait, ops_with
 
 from ..schedule import scheduled
-
-_PASS_THROUGH = (
-    *("CheckNumerics", "CheckNumericsV2", "Print"),
-    *("DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugGradientIdentity"),
-)
-_WITHOUT_OUTPUT = ("Assert", "PrintV2")
-
 
 optihost_describe = scheduled(__name__, default=False)
 
 
 def optihost_optimize(graph: Graph) -> None:
-    for node in graph.nodes(*_PASS_THROUGH, *_WITHOUT_OUTPUT):
-        if (
-            node.op in _PASS_THROUGH
-            and node.is_opaque
-            and not node.is_preserved
-            and node.inputs[0].node.gives_reference
-        ):
+    for node in graph.nodes(*ops_with(Trait.DEBUG), "Assert", "PrintV2"):
+        handed_on = node.inputs[:1] if node.has(Trait.DEBUG) else []
+        reads_variable = any(value.node.gives_reference for value in handed_on)
+        if not graph.replace(node, handed_on, rule="debug_op") and reads_variable and not node.is_preserved:
+            # The editor keeps whatever reads a v1 variable, and an Identity reads it at the same moment.
             attrs = dict.fromkeys(node.stored_attrs) | {"T": node.output.dtype}
-            graph.update(node, op="Identity", inputs=node.inputs[:1], attrs=attrs, rule="debug_op", same_values=True)
-        else:
-            graph.replace(node, node.inputs[:1] if node.op in _PASS_THROUGH else [], rule="debug_op")
+            graph.update(node, op="Identity", inputs=handed_on, attrs=attrs, rule="debug_op", same_values=True)

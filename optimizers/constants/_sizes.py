@@ -3,22 +3,9 @@
 import numpy as np
 
 from optihost import Array, Fact, Graph, Node
-from optihost.kernels import (
-    FED,
-    FIRST_INPUT,
-    FLAGS,
-    GUARDED,
-    INPUTS,
-    RANK,
-    SCOPE,
-    SOURCE,
-    USES,
-    Ints,
-    Tables,
-    kernel,
-)
+from optihost.kernels import FED, FIRST_INPUT, FLAGS, GUARDED, INPUTS, RANK, SCOPE, SOURCE, USES, Ints, Tables, kernel
 
-_ARITHMETIC = ("Pack", "ConcatV2", "StridedSlice", "Slice", "GatherV2", "Prod", "Mul")
+ARITHMETIC = ("Pack", "ConcatV2", "StridedSlice", "Slice", "GatherV2", "Prod", "Mul")
 _FEW = 32  # for fewer nodes, grouping takes longer than asking about each
 _SEARCHED_NODES = 24
 _MAX_ORIGINS = 63  # one bit for each
@@ -66,7 +53,7 @@ def _has_sizes(fact: Fact) -> bool:
 
 def _equal_rows(graph: Graph) -> list[Array]:
     """Sets of several nodes of one scope that give the same sizes, each in order."""
-    rows, nodes = _unguarded(graph, "Shape", *_ARITHMETIC), graph.tables.nodes
+    rows, nodes = _unguarded(graph, "Shape", *ARITHMETIC), graph.tables.nodes
     classes: dict[tuple[int, Fact], list[Array]] = {}
     for group in graph.alike(rows) if len(rows) > _FEW else rows[:, None]:
         fact = graph.node(group[0]).output.fact
@@ -81,14 +68,14 @@ def _origins(first: Node) -> set[int] | None:
     origins, pending = set(), [first]
     for node in pending:
         inputs = node.inputs
-        if node.is_opaque or len(pending) > _SEARCHED_NODES:
+        if len(pending) > _SEARCHED_NODES:
             return None
         if node.op == "Shape":
             source = inputs[0].node
-            if source.is_opaque and len(source.outputs) != 1:
+            if len(outputs := source.outputs) != 1 and any(value.is_fed for value in outputs):
                 return None  # others may read only an output that is fed
             origins.add(source.row)
-        elif node.op in _ARITHMETIC and all(_has_sizes(value.fact) for value in inputs):
+        elif node.op in ARITHMETIC and all(_has_sizes(value.fact) for value in inputs):
             pending += [value.node for value in inputs if value.tensor is None]
         else:
             origins.add(node.row)

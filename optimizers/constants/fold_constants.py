@@ -109,7 +109,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
         spared[_widening_rows(graph) if options.max_growth <= Options.max_growth else []] = True
         if item.profile.wants(Preference.QUANTIZERS):
             spared[graph.rows(*(op for op in graph.op_counts() if op.startswith(_QUANTIZERS)), "")] = True
-        folds = list(Cone(graph, rows[~spared[rows]]).worthwhile(options.max_growth))
+        folds = Cone(graph, rows[~spared[rows]]).worthwhile(options.max_growth)
         single = {node.row: tensors[0] for node, tensors in folds if len(tensors) == 1 and tensors[0] is not None}
         graph.replace_by_constants(np.array(list(single), np.int32), list(single.values()), rule="evaluate")
         for node, tensors in (fold for fold in folds if fold[0].row not in single):
@@ -128,10 +128,8 @@ def _fold_known(graph: Graph, group: Array) -> None:
     nodes = [node for node in map(graph.node, group) if node.is_alive and node.use_count]
     shared: Value | None = None
     for node in nodes:
-        if node.op == "Identity" and not node.inputs[0].node.is_pure and node.control_users:
-            continue  # it is a branch's pivot, and would have to stay beside the constant
-        if node.control_users and node.can_raise:
-            continue  # it is a check, and its value is known only for the runs that pass
+        if node.control_users and (node.can_raise or (node.op == "Identity" and not node.inputs[0].node.is_pure)):
+            continue  # a check, or a branch's pivot, would have to stay beside the constant
         if len(arrays) > 1:
             _fold_some_outputs(graph, node, arrays)
         elif node.is_alive and not (

@@ -17,37 +17,18 @@ After:
 
 import numpy as np
 
-from optihost import (
-    Array,
-    Builder,
-    DType,
-    Graph,
-    Item,
-    Node,
-    Optimizer,
-    Phase,
-    Preference,
-    Size,
-    Value,
-    hookimpl,
-    op_info,
-)
+from optihost import Array, Builder, DType, Graph, Item, Node, Preference, Size, Trait, Value, op_info, shapes
 from optihost.patterns import op, rule, rules, var
 
-from ._sizes import merge_equal_sizes
+from ..schedule import scheduled
+from ._sizes import ARITHMETIC, merge_equal_sizes
 
-_RESHAPES = op("Reshape", "ExpandDims", "Squeeze")
-_REDUCTIONS = op("Sum", "Mean", "Prod", "Max", "Min", "All", "Any")
-_SHAPE_ARITHMETIC = op("Pack", "ConcatV2", "StridedSlice", "Slice", "Prod", "Squeeze", "Reshape", "Mul")
+_SHAPE_ARITHMETIC = op(*(name for name in ARITHMETIC if name != "GatherV2"), "Squeeze", "Reshape")
 _LEADING_AXES = "abcdefgh"
 _SEARCHED_NODES = 24
 _MAX_UNIFORM = 1 << 22
 
-
-@hookimpl
-def optihost_describe() -> Optimizer:
-    # Before constant folding, because what it drops takes much shape arithmetic along that then needs no folding.
-    return Optimizer(phase=Phase.SIMPLIFY, order=49)
+optihost_describe = scheduled(__name__)
 
 
 @rule(op("Reshape", "Squeeze")(var.x, ...), local=True)
@@ -57,7 +38,7 @@ def reshape_to_same(root: Node, x: Value) -> Value | None:
 
 
 def _restores(x: Value, reshape: Node) -> bool:
-    return x.shape is not None and x.shape == reshape.output.shape and _cannot_fail(reshape)
+    return shapes.same(x, reshape.output) and _cannot_fail(reshape)
 
 
 def _cannot_fail(reshape: Node) -> bool:
@@ -65,15 +46,12 @@ def _cannot_fail(reshape: Node) -> bool:
     return reshape.op != "Reshape" or None not in (reshape.inputs[1].fact.elements or (None,)) or not reshape.can_raise
 
 
-@rule(_REDUCTIONS(var.x, var.axes), local=True)
+@rule(op(Trait.REDUCTION)(var.x, var.axes), local=True)
 def reduce_nothing(root: Node, x: Value, axes: Value) -> Value | None:
     """Neither does a reduction over no axes, or over axes of size one that it keeps."""
-    if axes.shape == (0,):
-        return x
-    listed, shape = axes.fact.ints, x.shape
-    if listed is None or shape is None or not root.attrs["keep_dims"] or len(set(listed)) < len(listed):
-        return None
-    return x if all(-len(shape) <= axis < len(shape) and shape[axis] == 1 for axis in listed) else None
+    listed = [shapes.axis(axis, x.fact.rank) for axis in axes.fact.ints or [None]]
+    ones = {axis for axis, size in enumerate(x.shape or ()) if size == 1 and root.attrs["keep_dims"]}
+    return x if axes.shape == (0,) or (len(set(listed)) == len(listed) and ones.issuperset(listed)) else None
 
 
 @rule(
@@ -82,7 +60,7 @@ def reduce_nothing(root: Node, x: Value, axes: Value) -> Value | None:
 )
 def unbroadcast_nothing(x: Value, shape: Value) -> Value | None:
     """The gradient for an operand that was not broadcast is summed over axes of size one at most."""
-    return x if x.shape is not None and x.shape == shape.fact.elements else None
+    return x if shapes.same(x, shape.fact.elements) else None
 
 
 _flat_product = op.MatMul(op.Reshape(var.x, var._).shared(), var.weights, transpose_a=False).named("product")
@@ -112,7 +90,7 @@ def dense_without_scaffolding(
     return None
 
 
-@rule(op.Reshape(_RESHAPES(var.x, ...).shared().named("inner"), var.shape))
+@rule(op.Reshape(op(Trait.RESHAPE)(var.x, ...).shared().named("inner"), var.shape))
 def merge_reshapes(build: Builder, root: Node, inner: Node, x: Value, shape: Value) -> Value | None:
     """Only the last of several reshapes matters."""
     if _restores(x, root):
@@ -125,7 +103,7 @@ def merge_reshapes(build: Builder, root: Node, inner: Node, x: Value, shape: Val
     return build.Reshape(x, shape) if has_no_gap or has_no_zero or keeps_sizes else None
 
 
-@rule(op("ExpandDims", "Squeeze")(_RESHAPES(var.x, ...), ...))
+@rule(op("ExpandDims", "Squeeze")(op(Trait.RESHAPE)(var.x, ...), ...))
 def merge_into_reshape(build: Builder, root: Node, x: Value) -> Value | None:
     """Adding or dropping axes after a reshape is one reshape, if a constant can say its shape."""
     if _restores(x, root):
@@ -214,7 +192,6 @@ _apply_rules = rules(
 )
 
 
-@hookimpl
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _apply_rules(graph, item, None)
     merge_equal_sizes(graph)

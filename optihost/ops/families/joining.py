@@ -10,7 +10,7 @@ from optihost.formats.dtypes import QUANTIZED, DType
 from optihost.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.elements import boxed, is_small, moved
-from optihost.ops.facts import Dim, Fact, Shape
+from optihost.ops.facts import Dim, Fact, Shape, quotient
 from optihost.ops.guards import PLAIN, REALS, afford, compact, is_uniform, require, scalar, uniform, vector, zero
 from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
 from optihost.ops.sizes import agree_shapes, axis_of, replaced, single, unknown
@@ -242,3 +242,11 @@ def _parts_fit(attrs: Attrs, *arguments: Fact) -> bool:
 @cannot_raise("Unpack")
 def _count_is_known(attrs: Attrs, x: Fact) -> bool:
     return x.shape is not None and bool(x.shape[attrs["axis"]] == attrs["num"])
+
+
+@cannot_raise("Split")
+def _splits_evenly(attrs: Attrs, along: Fact, x: Fact) -> bool:
+    axis = single(along)
+    if x.shape is None or not isinstance(axis, int) or along.rank != 0:
+        return False
+    return quotient(x.shape[axis], attrs["num_split"]) is not None
