@@ -5,10 +5,11 @@ import copy
 import dataclasses
 import functools
 import os
+import tempfile
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ from optihost.models import model as models
 from optihost.models.base import GraphModel, Plain
 from optihost.models.model import Model
 from optihost.models.saved import MetaModel, SavedModel
+from optihost.models.wrapping import as_saved_model
+from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.runner import Runner
@@ -69,6 +72,10 @@ class Result:
         locations.publish(self._save, path, f"model{suffix}")
 
     def _save(self, path: str | os.PathLike[str]) -> None:
+        if destinations.is_saved_model(path) and not isinstance(self._model, SavedModel):
+            wrapped = as_saved_model(self._model, self._options)
+            wrapped.finish()
+            return wrapped.save(path)
         target = destinations.converted_to(path)
         if target is None:
             is_flattened = isinstance(self._model, MetaModel) and destinations.is_graph(path)
@@ -120,7 +127,8 @@ def optimize(model: Any, **options: Any) -> Result:
 def _fetch(model: Any, given: Options, copies: contextlib.ExitStack, notes: list[str]) -> tuple[Any, Options]:
     """The model as a local source, and the options with a local checkpoint, for as long as `copies` is open."""
     source = copies.enter_context(locations.fetch_model(model, given, notes))
-    checkpoint = given.checkpoint or (given.freeze and locations.implied_checkpoint(model, source)) or None
+    needs_values = given.freeze or given.as_saved_model
+    checkpoint = given.checkpoint or (needs_values and locations.implied_checkpoint(model, source)) or None
     given = dataclasses.replace(given, checkpoint=copies.enter_context(locations.fetch_checkpoint(checkpoint)))
     return source, given
 
@@ -131,10 +139,10 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     plan = Plan(dataclasses.replace(options, plugins=[*options.plugins, *observers]))
     original = models.read(source, plan.custom_ops(), plan.options)
     before = _totals(original, original.original_bytes)
-    loaded = original.prepare(plan.options)
+    loaded = models.prepare(original, plan.options)
     costs = Costs()
     runners = _run(loaded, plan, started, lambda: costs.note("before", loaded.graph, loaded.main_outputs()))
-    loaded.finish(plan.options)
+    loaded.finish()
     costs.note("after", loaded.graph, loaded.main_outputs())
     report = Report(
         before=dataclasses.replace(before, bytes=loaded.original_bytes),
@@ -160,10 +168,10 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     if options.verify:
         from optihost.verification import check_result
 
-        if result._converted is None:
-            result.verification = check_result(source, loaded, options, None if loaded is original else ".pb")
-        else:
-            result.verification = check_result(source, result._converted, options, f".{options.target}")
+        suffix = None if loaded is original else "" if isinstance(loaded, SavedModel) else ".pb"
+        made, suffix = (loaded, suffix) if result._converted is None else (result._converted, f".{options.target}")
+        with _comparable(source, loaded, plan, options, report) as (reference, compared):
+            result.verification = check_result(reference, made, compared, suffix)
         report.notes.extend(result.verification.lines())
         result.report = dataclasses.replace(report, verification=result.verification.to_dict())
     return result
@@ -190,7 +198,9 @@ def _as_exported(source: Any, plan: Plan, report: Report) -> Callable[[], Model]
 
     def load() -> Model:
         is_cut = bool(options.inputs or options.outputs)
-        model = models.read(source, plan.custom_ops(), Options(follow_links=options.follow_links))
+        model = models.read(
+            source, plan.custom_ops(), Options(follow_links=options.follow_links, checkpoint=options.checkpoint)
+        )
         if isinstance(model, SavedModel) and not is_cut:
             return model.prepare(dataclasses.replace(options, convert=False, as_graph=False, freeze=False))
         model = model.prepare(options)
@@ -205,6 +215,8 @@ def _run(model: Model, plan: Plan, started: float | None, on_bound: Callable[[],
     on_bound()
     for runner, part in zip(runners, model.parts, strict=True):
         runner.item._sampler = functools.partial(_samples, model, part, plan.options)
+        for line in part.warnings:
+            runner.item.warn(line)
         runner.run_plan(plan)
     return runners
 
@@ -213,6 +225,29 @@ def _samples(*arguments: Any) -> Any:
     from optihost.verification import calibration
 
     return calibration.samples(*arguments)
+
+
+@contextlib.contextmanager
+def _comparable(
+    source: Any, loaded: Model, plan: Plan, options: Options, report: Report
+) -> Iterator[tuple[Any, Options]]:
+    """What to verify against, and with which options. After surgery, the original no longer has the result's interface."""
+    if not any(part.is_altered for part in loaded.parts):
+        yield source, options
+        return
+    report.notes.append("The original was given the same cuts, shapes and names, so only the optimizing is verified.")
+    is_graph = not isinstance(loaded, MetaModel)
+    stays_frozen = options.freeze and (is_graph or options.as_saved_model)
+    model = models.load(source, dataclasses.replace(options, freeze=stays_frozen, weights="graph"), plan.custom_ops())
+    model.finish()
+    ends = model.interface if is_graph else Interface() if options.as_saved_model else options
+    names: dict[str, Any] = {"inputs": ends.inputs, "outputs": ends.outputs, "preserve": ends.preserve}
+    cleared: dict[str, Any] = {"input_values": {}, "input_shapes": {}, "rename": {}}
+    cleared |= {"tags": None, "signatures": (), "checkpoint": None} if is_graph else {}
+    with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
+        name = "model.pb" if is_graph else "model" if isinstance(model, SavedModel) else "model.meta"
+        model.save(path := os.path.join(folder, name))
+        yield path, dataclasses.replace(options, **(names | cleared))
 
 
 def _idle_plugins(plan: Plan, report: Report) -> list[str]:

@@ -6,12 +6,14 @@ inferred, when asked about. The next optimizer, or an edit that changes values, 
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 
 from optihost.analysis import rules
 from optihost.analysis.calls import CallIndex, decode
 from optihost.analysis.outcomes import Outcomes
+from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Array
 from optihost.kernels import jit, memo
 from optihost.kernels import tables as c
@@ -25,6 +27,7 @@ _HELD_TO_SHAPE = (
     *("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "IteratorGetNext", "IteratorGetNextSync"),
     *("Variable", "VariableV2"),
 )
+_VARIABLE_OPS = ("VarHandleOp", "ReadVariableOp", "ResourceGather")
 
 MAX_CALL_DEPTH = 24
 MAX_LOOP_ROUNDS = 8
@@ -35,6 +38,8 @@ class Inference:
     def __init__(self, store: Store, external_functions: Callable[[], Mapping[str, Sequence[Shape]]]) -> None:
         """`external_functions` gives the shapes, if any, that unseen callers promise for each one's first arguments."""
         self._store, self._external_functions = store, external_functions
+        self.trusts_variables = False
+        """Take a resource variable to have the shape that it declares. No rewrite may rely on that: it can be assigned."""
         self._known = Outcomes()
         self._tensor_count = 0
         self._open_answers: dict[int, list[Fact]] = {}
@@ -233,6 +238,8 @@ class Inference:
                 pass
             elif form.op in _HELD_TO_SHAPE:
                 facts = self._declared(node)
+            elif self.trusts_variables and form.op in _VARIABLE_OPS and not flags & c.MALFORMED:
+                facts = [_of_variable(form.op, form.attrs, self._inputs(node))]
             elif not flags & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL:
                 facts = rules.infer(store, form, self._inputs(node))
             facts = self._restrict(node, facts)
@@ -360,6 +367,16 @@ class Inference:
             outside = {symbol for fact in arguments for symbol in _symbols(fact)}
             self._summaries[key] = [_confine(self._inputs(result)[0], outside) for result in scope.results]
         return self._summaries[key]
+
+
+def _of_variable(op: str, attrs: Mapping[str, Any], inputs: Sequence[Fact]) -> Fact:
+    if op == "VarHandleOp":
+        return Fact(DType.resource, (), None, Fact(attrs["dtype"], attrs["shape"].dims))
+    shape = inputs[0].content.shape if inputs[0].content else None
+    if op == "ResourceGather":
+        indices = None if attrs["batch_dims"] else inputs[1].shape
+        shape = None if shape is None or indices is None else (*indices, *shape[1:])
+    return Fact(attrs["dtype"], shape)
 
 
 def _join(cases: Sequence[Sequence[Fact] | None]) -> Sequence[Fact] | None:

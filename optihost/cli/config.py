@@ -48,7 +48,7 @@ _KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("text", lambda v: isinstance(v, str), ("target", "weights", "device_type", "checkpoint", "verify_inputs", "dump")),
     ("a number", lambda v: type(v) in (int, float), ("tolerance", "deadline", "budget", "max_memory")),
     ("a whole number", lambda v: type(v) is int, ("max_rounds", "threads", "version")),
-    ("a table", lambda v: isinstance(v, dict), ("settings", "input_values")),
+    ("a table", lambda v: isinstance(v, dict), ("settings", "input_values", "rename")),
     ("a table of shapes, such as {x = [1, -1]}", _is_shapes, ("input_shapes",)),
 ]
 _KEYS = {key: (wording, fits) for wording, fits, keys in _KINDS for key in keys}
@@ -106,7 +106,7 @@ def _located(plugin: str, folder: Path) -> str:
 def merge(stored: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Flags win. Tables, plugins and what is enabled or disabled add up; anything else is replaced."""
     merged = stored | flags
-    for key in ("settings", "input_values", "input_shapes"):
+    for key in ("settings", "input_values", "input_shapes", "rename"):
         if key in stored and key in flags:
             merged[key] = stored[key] | flags[key]
     if "plugins" in stored:

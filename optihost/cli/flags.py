@@ -43,12 +43,13 @@ _FLAGS = (
     _names("--preserve", "Other nodes to keep as they are."),
     click.option(
         "--input-shape", "input_shapes", multiple=True, callback=_shapes, metavar="NAME=1,224,224,3",
-        help="Pin an input's shape.",
+        help="Pin or change an input's shape. -1 opens a size.",
     ),
     click.option(
         "--input-value", "input_values", multiple=True, callback=_pairs, metavar="NAME=VALUE",
         help="Turn an input into a constant, such as is_training=false.",
     ),
+    click.option("--rename", multiple=True, callback=_pairs, metavar="OLD=NEW", help="Rename an input or an output."),
     _names("--passes", "Run only these optimizers, in this order."),
     _names("--enable", "Run these optimizers too."),
     _names("--disable", "Leave these optimizers out."),
@@ -66,7 +67,7 @@ _FLAGS = (
     click.option("--weights", type=click.Choice(WEIGHTS), help="Where a frozen SavedModel keeps its large constants."),
     _names("--tags", "Keep only the meta graph with these tags."),
     click.option("--signature", "signatures", multiple=True, metavar="A,B", help="Keep only these signatures."),
-    click.option("--checkpoint", metavar="PREFIX", help="The checkpoint to freeze a .meta file with."),
+    click.option("--checkpoint", metavar="PREFIX", help="The checkpoint of a .meta file or a GraphDef."),
     click.option("--follow-links", is_flag=True, help="Copy what a link in the model points to, even from outside it."),
     click.option("--allow-code", is_flag=True, help="Let a Keras file run its own code, such as a Lambda layer's."),
     click.option(

@@ -54,7 +54,7 @@ class Revision(Checkpoint):
                 index[stored] = placed.SerializeToString()
         index[b""] = _Header(num_shards=len(shards), version={"producer": 1}).SerializeToString()
         data = {f".data-{number:05}-of-{len(shards):05}": pieces for number, pieces in enumerate(shards)}
-        return {".index": [table.encode(index)]} | data
+        return {".index": [table.encode(index)], **data}
 
     def _records(self, key: str) -> Iterator[tuple[bytes, Message, Piece | None]]:
         """As `Bundle._records`. What comes from a bundle is not decoded, so variants and slices stay as they are."""

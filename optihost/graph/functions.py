@@ -222,14 +222,6 @@ class Function:
             attrs.attr.pop("_output_shapes", None)
         self._set(header)
 
-    def _forget_shapes(self) -> None:
-        """Drop the shapes that the header records for the arguments."""
-        header = copy.deepcopy(self._record.header)
-        header.attr.pop("_input_shapes", None)
-        for attrs in header.arg_attr.values():
-            attrs.attr.pop("_output_shapes", None)
-        self._set(header)
-
     def _add_argument(self, header: Message, name: str, dtype: DType) -> int:
         """Add a node for an argument, and declare it in a header that the caller then sets."""
         row = self._add_end(_end_name(name), "_Arg", dtype, [], c.ARGUMENT)

@@ -259,6 +259,16 @@ class Graph:
             self._store, lambda: {name: graph._argument_shapes.get(name, ()) for name in graph.functions.external()}
         )
 
+    @contextlib.contextmanager
+    def _trusting_variables(self) -> Iterator[None]:
+        """Within the block, shapes are inferred as if each resource variable had the shape that it declares."""
+        self.__dict__.pop("_inference", None)
+        self._inference.trusts_variables = True
+        try:
+            yield
+        finally:
+            self.__dict__.pop("_inference", None)
+
     def alike(self, rows: Array) -> list[Array]:
         """Split rows into groups that agree in op, attributes, inputs' facts, constant inputs and their own facts.
 

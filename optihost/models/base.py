@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +15,8 @@ from optihost.models import destinations
 from optihost.models.meta_graph import MetaGraph, MetaGraphDef
 from optihost.models.signatures import DEFAULT_KEY, Signature
 from optihost.models.skimming import Skipped
+from optihost.models.surgery.renaming import rename_nodes
+from optihost.models.surgery.resizing import resize_inputs
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, pin_inputs
@@ -28,6 +30,9 @@ class Part(Protocol):
     graph: Graph
     interface: Interface
     notes: list[str]
+    warnings: list[str]
+    is_altered: bool
+    """Whether it was given an interface that the original cannot be run with: cut, resized or renamed."""
 
 
 class Model(abc.ABC):
@@ -65,7 +70,7 @@ class Model(abc.ABC):
     def prepare(self, options: Options) -> "Model":
         """Select, pin and freeze as the options say, and work out the interfaces. The model that it returns is ready."""
 
-    def finish(self, options: Options) -> None:
+    def finish(self) -> None:
         """Do what has to wait until the optimizers have run."""
         return
 
@@ -91,6 +96,8 @@ class Plain:
         """If it was a signature, the keys of each input and output node, whose name may have had to differ."""
         self.assets: dict[str, str] = {}
         """The name of the asset whose path each of these inputs takes."""
+        self.warnings: list[str] = []
+        self.is_altered = False
 
 
 class GraphModel(Model):
@@ -101,9 +108,9 @@ class GraphModel(Model):
 
     def prepare(self, options: Options) -> Model:
         part, graph = self.parts[0], self.graph
-        refuse(options, "a GraphDef", "tags", "signatures", "checkpoint")
+        refuse(options, "a GraphDef", "tags", "signatures")
         if options.freeze and len(graph.rows("Variable", "VariableV2", "VarHandleOp")):
-            part.notes.append("Nothing was frozen: a GraphDef has no values for its variables. Give the SavedModel.")
+            part.notes.append("Nothing was frozen: a GraphDef has no values for its variables. Add --checkpoint.")
         named = Interface(
             inputs=tuple(options.inputs), outputs=tuple(options.outputs), preserve=tuple(options.preserve)
         )
@@ -113,7 +120,15 @@ class GraphModel(Model):
         if fills := table_initializers(graph, interface):
             interface = dataclasses.replace(interface, preserve=(*interface.preserve, *fills))
             part.notes.append(f"Before first use, fill the lookup tables by running: {listed(fills)}")
+        resized = resize_inputs(graph, options.input_shapes)
+        part.warnings, part.is_altered = resized.warnings, bool(resized.inputs)
         part.interface = pin_inputs(graph, interface, options.input_shapes, options.input_values)
+        return self.rename(options.rename)
+
+    def rename(self, names: Mapping[str, str]) -> "GraphModel":
+        if names:
+            part = self.parts[0]
+            part.interface, part.is_altered = rename_nodes(part.graph, part.interface, names), True
         return self
 
     def pieces(self) -> list[Piece]:
@@ -122,8 +137,6 @@ class GraphModel(Model):
     def save(self, path: str | os.PathLike[str]) -> None:
         if destinations.is_meta(path):
             save_meta(MetaGraph(MetaGraphDef(), self.graph), path)
-        elif Path(path).name in destinations.SAVED_FILES and (Path(path).parent / "variables").is_dir():
-            raise InputError(f"cannot write {path}: it belongs to a SavedModel, and this model is a GraphDef")
         else:
             self.graph.save(path)
 

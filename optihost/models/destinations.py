@@ -29,7 +29,7 @@ def implied_options(path: str | os.PathLike[str], given: Mapping[str, Any]) -> d
     """The keywords for `optimize` that follow from where the result goes."""
     check_name(path)
     if (target := converted_to(path)) is None:
-        return {"as_graph": is_graph(path)}
+        return {"as_graph": is_graph(path), "as_saved_model": is_saved_model(path)}
     if os.path.isdir(path):
         raise InputError(f"cannot write {path}: it is a folder")
     if given.get("target", target) != target:
@@ -51,3 +51,8 @@ def is_graph(path: str | os.PathLike[str]) -> bool:
     """Whether it asks for a GraphDef, whatever kind of model was read."""
     is_named = Path(path).suffix.lower() == ".pb" or is_text(path)
     return is_named and Path(path).name not in SAVED_FILES and not is_meta(path) and not os.path.isdir(path)
+
+
+def is_saved_model(path: str | os.PathLike[str]) -> bool:
+    """Whether it asks for a SavedModel, whatever kind of model was read."""
+    return Path(path).name in SAVED_FILES and not os.path.isdir(path)

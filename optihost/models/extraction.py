@@ -15,6 +15,7 @@ from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.signatures import DEFAULT_KEY, Signature
+from optihost.models.surgery.cutting import inner_names
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, find_node, find_value, split_name
 from optihost.pipeline.options import Options
@@ -25,7 +26,7 @@ RESTORE, INITIALIZE = "init_all_variables", "init_all_tables"
 def choose_signature(meta: MetaGraph, options: Options) -> None:
     """Leave one signature, or none if the options name tensors instead."""
     keys = list(meta.signatures)
-    if options.outputs and not options.signatures:
+    if options.outputs and not options.signatures and not inner_names(meta, options):
         keys = []
     elif DEFAULT_KEY in keys and not options.signatures:
         keys = [DEFAULT_KEY]
@@ -83,6 +84,7 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) ->
     part.keys = {node.name: [key] for key, node in zip(fetches, outputs, strict=True)}
     for key, value in feeds.items():
         part.keys.setdefault(placed[value].node.name, []).append(key)
+    part.warnings, part.is_altered = meta.warnings, meta.is_altered
     return part
 
 

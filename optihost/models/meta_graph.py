@@ -52,6 +52,10 @@ class MetaGraph:
         """`proto` has all but the graph."""
         self.interface = Interface()
         self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.is_altered = False
+        self.optional_inputs: set[str] = set()
+        """Tensors that are in a signature only because its outputs seemed to need them."""
         objects.check(self.objects, graph)
 
     @property
@@ -72,6 +76,14 @@ class MetaGraph:
             del self.proto.signature_def[key]
         if dropped:
             objects.drop_signatures(self.objects, dropped)
+
+    def drop_idle_inputs(self) -> None:
+        """Take out of the signatures each optional input that the optimizers have left without a use."""
+        for definition in self.proto.signature_def.values() if self.optional_inputs else ():
+            needed = self.graph.upstream(self.graph[split_name(info.name)[0]] for info in definition.outputs.values())
+            for key, info in list(definition.inputs.items()):
+                if info.name in self.optional_inputs and self.graph[split_name(info.name)[0]] not in needed:
+                    del definition.inputs[key]
 
     def initializers(self) -> list[str]:
         """The nodes that a loader may run once the variables are restored."""

@@ -1,6 +1,7 @@
 """Telling what kind of model a source holds, and reading it."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from optihost.graph.graph import Graph
 from optihost.models import destinations
 from optihost.models.base import GraphModel, Plain
 from optihost.models.base import Model as Model
-from optihost.models.saved import MetaModel, SavedModel
+from optihost.models.saved import CheckpointedGraph, MetaModel, SavedModel
+from optihost.models.wrapping import as_saved_model
 from optihost.ops.custom import CustomOp
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
@@ -29,7 +31,16 @@ _SAVED = re.compile(_COMMENTS + rb"(saved_model_schema_version|meta_graphs)\b|\x
 
 def load(source: Any, options: Options, custom_ops: Sequence[CustomOp] = ()) -> Model:
     """A model that is ready to be optimized: selected, pinned and frozen as the options say."""
-    return read(source, custom_ops, options).prepare(options)
+    return prepare(read(source, custom_ops, options), options)
+
+
+def prepare(model: Model, options: Options) -> Model:
+    """`Model.prepare`, and then a SavedModel around the result if the options ask for one."""
+    if not options.as_saved_model or isinstance(model, SavedModel):
+        return model.prepare(options)
+    wrapped = as_saved_model(model.prepare(dataclasses.replace(options, rename={})), options)
+    wrapped.rename(options.rename)
+    return wrapped
 
 
 def read(source: Any, custom_ops: Sequence[CustomOp] = (), purpose: Options | None = None) -> Model:
@@ -48,6 +59,8 @@ def read(source: Any, custom_ops: Sequence[CustomOp] = (), purpose: Options | No
         if _SAVED.match(head):
             raise InputError(f"{path} holds a SavedModel. Name it saved_model.pb, in a folder with its variables.")
     graph = Graph.load(source.to_bytes() if isinstance(source, Graph) else source, custom_ops)
+    if purpose is not None and purpose.checkpoint:
+        return CheckpointedGraph(graph, purpose.checkpoint)
     return GraphModel(Plain(graph, Interface()), len(graph._store.source))
 
 

@@ -237,6 +237,11 @@ def argument_specs(objects: Message, graph: Graph, name: str) -> list[Message] |
     return specs if fits else None
 
 
+def result_specs(objects: Message, name: str) -> list[Message]:
+    """The TensorSpecProto of each tensor that a function gives, and None for each composite."""
+    return list(_specs(objects.concrete_functions[name].output_signature))
+
+
 def argument_shapes(objects: Message, graph: Graph) -> dict[str, tuple[tuple[int | None, ...] | None, ...]]:
     """The shapes that the loader asks of the first arguments of each function of an object."""
     names = sorted({name for node in objects.nodes for name in functions_of(node)})

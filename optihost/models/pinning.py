@@ -10,6 +10,7 @@ from optihost.graph.functions import Function
 from optihost.graph.handles import Value
 from optihost.models import objects, signatures
 from optihost.models.meta_graph import MetaGraph
+from optihost.models.surgery.resizing import resize_inputs
 from optihost.pipeline.interface import Interface, find_value, pin_inputs, split_name
 from optihost.pipeline.options import Options
 
@@ -17,7 +18,7 @@ from optihost.pipeline.options import Options
 def pin(metas: Sequence[MetaGraph], options: Options) -> Options:
     """Apply `input_shapes` and `input_values`, whose names are signature keys or tensors. Returns the options left."""
     for name in (*options.input_shapes, *options.input_values):
-        if not any(_tensors(meta, name) for meta in metas):
+        if not any(has_input(meta, name) for meta in metas):
             keys = sorted({key for meta in metas for each in meta.signatures.values() for key in each.inputs})
             known = f" The signatures take: {', '.join(keys)}." if keys else ""
             hint = suggest(name, [*keys, *metas[0].graph._store.names()])
@@ -25,13 +26,23 @@ def pin(metas: Sequence[MetaGraph], options: Options) -> Options:
     inputs = tuple(options.inputs)
     for meta in metas:
         shapes, values = _by_tensor(meta, options.input_shapes), _by_tensor(meta, options.input_values)
+        resized = resize_inputs(meta.graph, shapes)
+        meta.warnings += resized.warnings
+        meta.is_altered |= bool(resized.inputs)
         inputs = pin_inputs(meta.graph, Interface(inputs=inputs), shapes, values).inputs
         inputs = inputs if len(metas) == 1 else tuple(name for name in inputs if name in options.inputs)
         if shapes:
             _narrow(meta, {find_value(meta.graph, name, "input") for name in shapes})
+        if resized.inputs:
+            with meta.graph._trusting_variables():
+                _describe_outputs(meta, resized.inputs)
         if values:
             _bind(meta, {find_value(meta.graph, name, "input") for name in values})
     return dataclasses.replace(options, inputs=inputs, input_shapes={}, input_values={})
+
+
+def has_input(meta: MetaGraph, name: str) -> bool:
+    return bool(_tensors(meta, name))
 
 
 def _tensors(meta: MetaGraph, name: str) -> list[str]:
@@ -87,6 +98,19 @@ def _narrow(meta: MetaGraph, pinned: set[Value]) -> None:
         signatures.set_dims(specs[index].shape, shape)
         objects.narrow_input_signatures(meta.objects, function.name, index, shape)
         meta.graph.change_signature(function, argument_types={index: (value.dtype, ShapeAttr(shape))}, external=True)
+
+
+def _describe_outputs(meta: MetaGraph, resized: set[Value]) -> None:
+    """Replace the shapes that signatures and objects promise for outputs, which were those for the old sizes."""
+    changed = meta.graph.downstream(value.node for value in resized)
+    for name in meta.signatures:
+        for info in meta.proto.signature_def[name].outputs.values():
+            if info.name and (value := find_value(meta.graph, info.name, "output")).node in changed:
+                signatures.set_shape(info.tensor_shape, value.shape)
+    for function in {function for function, _, _ in _pinned_arguments(meta, resized)}:
+        specs = objects.result_specs(meta.objects, function.name)
+        for spec, result in zip(specs, function.results, strict=False) if None not in specs else ():
+            signatures.set_shape(spec.shape, result.shape)
 
 
 def _bind(meta: MetaGraph, pinned: set[Value]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
@@ -20,10 +20,15 @@ from optihost.models.base import GraphModel, Model, as_text, refuse, save_meta
 from optihost.models.extraction import choose_signature, extract
 from optihost.models.freezing import VARIABLE_OPS, Leftovers, freeze
 from optihost.models.meta_graph import MetaGraph, select_signatures
-from optihost.models.pinning import pin
+from optihost.models.pinning import has_input, pin
+from optihost.models.restoring import with_saver
 from optihost.models.signatures import Signature
 from optihost.models.skimming import Skipped, skim
+from optihost.models.surgery.cutting import cut, inner_names
+from optihost.models.surgery.renaming import keys_of, refuse_unknown, rename_keys
+from optihost.models.tables import table_initializers
 from optihost.ops.custom import CustomOp
+from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
 
 _SavedModel = protos.message_class("SavedModel")
@@ -37,6 +42,10 @@ class MetaModel(Model):
 
     parts: list[MetaGraph]
     checkpoint: Checkpoint | None = None
+    options = Options()
+    """What it was prepared with, less the pins and renames, which have had their turn."""
+    restored_keys: frozenset[str] | None = None
+    """Once it is frozen, what it still needs of the checkpoint."""
 
     def __init__(self, data: Piece, source: str, custom_ops: Sequence[CustomOp]) -> None:
         data = _binary(data, "MetaGraphDef", source)
@@ -54,22 +63,38 @@ class MetaModel(Model):
             options = dataclasses.replace(options, weights="graph")  # the result has no checkpoint of its own
         if options.as_graph:
             return self.to_graph(options)
-        options = pin(self.parts, options)
+        names = options.rename
+        self.options = options = dataclasses.replace(pin(self.parts, options), rename={})
         if options.freeze:
             self._keep([freeze(meta, self.checkpoint, options) for meta in self.parts])
+        self.rename(names)
         for meta in self.parts:
             meta.derive_interface(options, trainable=not options.freeze)
         return self
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        keys = keys_of(self.parts)
+        refuse_unknown(sorted(names.keys() - keys), keys)
+        for meta in self.parts if names else ():
+            rename_keys(meta, names)
+            meta.is_altered = True
+
     def to_graph(self, options: Options) -> GraphModel:
         """One signature as a GraphDef. This uses up the model."""
-        meta = self._only()
+        meta = self.only()
         choose_signature(meta, options)
-        return GraphModel(extract(meta, self.checkpoint, pin([meta], options)), self.original_bytes)
+        if inner_names(meta, options):
+            options, meta.is_altered = _pin_and_cut(meta, options), True
+        options = pin([meta], options)
+        by_key = {old: new for old, new in options.rename.items() if old in keys_of([meta])}
+        rename_keys(meta, by_key)
+        meta.is_altered |= bool(by_key)
+        model = GraphModel(extract(meta, self.checkpoint, options), self.original_bytes)
+        return model.rename({old: new for old, new in options.rename.items() if old not in by_key})
 
     def copy(self) -> "MetaModel":
         """Its only meta graph as it is now, with no interface bound."""
-        other = MetaModel(b"".join(self._only().pieces()), self.source, tuple(self.graph._store.custom_ops.values()))
+        other = MetaModel(b"".join(self.only().pieces()), self.source, tuple(self.graph._store.custom_ops.values()))
         other.checkpoint = self.checkpoint
         return other
 
@@ -85,25 +110,46 @@ class MetaModel(Model):
     def _tag_sets(self) -> str:
         return "; ".join(",".join(meta.tags) or "(no tags)" for meta in self.parts)
 
-    def _only(self) -> MetaGraph:
+    def only(self) -> MetaGraph:
         if len(self.parts) > 1:
             raise InputError(f"that format holds one meta graph. Choose with --tags from: {self._tag_sets()}")
         return self.parts[0]
 
     def _open_checkpoint(self, options: Options) -> None:
-        if options.checkpoint and options.freeze:
+        if options.checkpoint and (options.freeze or options.as_saved_model):
             self.checkpoint = Checkpoint.open(options.checkpoint)
             self.original_bytes += self.checkpoint.size
 
     def _keep(self, leftovers: list[Leftovers]) -> None:
-        if any(each.keys for each in leftovers):
+        self.restored_keys = frozenset(key for each in leftovers for key in each.keys)
+        if self.restored_keys:
             self.parts[0].notes.append("Restore what was not frozen from the original checkpoint.")
 
     def pieces(self) -> list[Piece]:
         return self.parts[0].pieces()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        save_meta(self._only(), path)
+        save_meta(self.only(), path)
+
+
+class CheckpointedGraph(MetaModel):
+    """A GraphDef that comes with a checkpoint. Freezing is all that it can be for."""
+
+    def __init__(self, graph: Graph, checkpoint: str | os.PathLike[str]) -> None:
+        self.source, self.checkpoint = "the graph", Checkpoint.open(checkpoint)
+        self.original_bytes = len(graph._store.source) + self.checkpoint.size
+        self.parts = [MetaGraph(meta_graph.MetaGraphDef(), graph)]
+
+    def prepare(self, options: Options) -> Model:
+        refuse(options, "a GraphDef", "tags", "signatures")
+        assert self.checkpoint is not None
+        self.parts = [meta := with_saver(self.graph, self.checkpoint)]
+        if fills := table_initializers(
+            meta.graph, Interface(inputs=tuple(options.inputs), outputs=tuple(options.outputs))
+        ):
+            meta.proto.collection_def["table_initializer"].node_list.value[:] = fills
+        is_graph = not options.as_saved_model
+        return super().prepare(dataclasses.replace(options, freeze=True, as_graph=is_graph, checkpoint=None))
 
 
 class SavedModel(MetaModel):
@@ -113,7 +159,9 @@ class SavedModel(MetaModel):
     def __init__(self, file: Path, custom_ops: Sequence[CustomOp], purpose: Options | None = None) -> None:
         self.folder, self.source = file.parent, str(file.parent)
         # A model that is read for no purpose is only looked at, so its links lead nothing into a result.
-        self._origin = saved_folder.Origin(self.folder, purpose is None or purpose.follow_links)
+        self._origin: saved_folder.Origin | None = saved_folder.Origin(
+            self.folder, purpose is None or purpose.follow_links
+        )
         self._contents = dict(self._origin.contents)
         data = _binary(files.read(file), "SavedModel", str(file))
         try:
@@ -131,6 +179,16 @@ class SavedModel(MetaModel):
         for name in (*destinations.SAVED_FILES, "fingerprint.pb"):
             self._contents.pop(name, None)
         self.original_bytes = len(data) + self._checkpoint_bytes()
+
+    @classmethod
+    def around(cls, meta: MetaGraph, checkpoint: Revision | None, options: Options) -> "SavedModel":
+        """A SavedModel that has no folder yet, of a meta graph that is already prepared."""
+        self = cls.__new__(cls)
+        self.source, self.parts, self.options = "the model", [meta], options
+        self._origin, self._contents = None, {}
+        self._header = _SavedModel(saved_model_schema_version=1).SerializeToString()
+        self._replace_checkpoint(checkpoint)
+        return self
 
     def prepare(self, options: Options) -> Model:
         refuse(options, "a SavedModel, which has its own", "checkpoint")
@@ -173,7 +231,9 @@ class SavedModel(MetaModel):
         self.checkpoint = checkpoint
         self._contents |= {_PREFIX + end: data for end, data in checkpoint.files().items()} if checkpoint else {}
 
-    def finish(self, options: Options) -> None:
+    def finish(self) -> None:
+        options = self.options
+        self.parts[0].drop_idle_inputs()
         if not options.freeze:
             return
         may_move = options.weights == "checkpoint" and isinstance(self.checkpoint, Revision | None)
@@ -206,12 +266,24 @@ class SavedModel(MetaModel):
             alone = self.copy() if self._refreezing else self
             if self._refreezing:
                 freeze(alone.parts[0], self.checkpoint, self._refreezing)
-            return save_meta(alone._only(), path)
+            return save_meta(alone.only(), path)
         folder, name = Path(path), destinations.SAVED_FILES[0]
         if folder.name in destinations.SAVED_FILES and not folder.is_dir():
             folder, name = folder.parent, folder.name
         pieces = as_text(self.pieces(), "SavedModel") if destinations.is_text(name) else self.pieces()
         saved_folder.write(folder, self._contents | {name: pieces}, self._origin)
+
+
+def _pin_and_cut(meta: MetaGraph, options: Options) -> Options:
+    """The old inputs are pinned first, so that the new ones get their shapes. Returns the options that are left."""
+    shapes = {name: each for name, each in options.input_shapes.items() if has_input(meta, name)}
+    values = {name: each for name, each in options.input_values.items() if has_input(meta, name)}
+    pin([meta], dataclasses.replace(options, input_shapes=shapes, input_values=values))
+    return dataclasses.replace(
+        cut(meta, options),
+        input_shapes={name: each for name, each in options.input_shapes.items() if name not in shapes},
+        input_values={name: each for name, each in options.input_values.items() if name not in values},
+    )
 
 
 @contextmanager

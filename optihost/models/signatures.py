@@ -1,6 +1,6 @@
 """A meta graph's signatures: the tensors that each takes and gives, by key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from optihost.formats.dtypes import DType
@@ -64,3 +64,9 @@ def set_dims(shape: Message, sizes: tuple[int | None, ...]) -> None:
     shape.SetInParent()
     for size in sizes:
         shape.dim.add(size=-1 if size is None else size)
+
+
+def set_shape(shape: Message, inferred: Sequence[object] | None) -> None:
+    """`set_dims` for what inference gives, which may be an unknown rank, or have sizes that are not numbers."""
+    set_dims(shape, tuple(size if isinstance(size, int) else None for size in inferred or ()))
+    shape.unknown_rank = inferred is None

@@ -28,9 +28,11 @@ class Options:
     preserve: Sequence[str] = ()
     """Other nodes to keep as they are, such as an initializer."""
     input_shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
-    """Shapes to pin inputs to. None or -1 leaves a size open."""
+    """Shapes to pin inputs to. None or -1 leaves a size open, or opens it."""
     input_values: Mapping[str, Any] = field(default_factory=dict)
     """Values to pin inputs to. They become constants, and are no longer inputs."""
+    rename: Mapping[str, str] = field(default_factory=dict)
+    """New names for inputs and outputs. The other options use the old ones."""
     passes: Sequence[str] | None = None
     """Run these optimizers, in this order, instead of the default ones."""
     enable: Sequence[str] = ()
@@ -52,7 +54,7 @@ class Options:
     signatures: Sequence[str] = ()
     """Keep only these signatures."""
     checkpoint: str | os.PathLike[str] | None = None
-    """The checkpoint to freeze a .meta file with."""
+    """The checkpoint of a .meta file or a GraphDef."""
     follow_links: bool = False
     """Copy what a link in a SavedModel's folder points to, even if that lies outside the folder."""
     as_graph: bool = False
@@ -63,6 +65,8 @@ class Options:
     """Let a Keras file run its own code, such as a Lambda layer's."""
     custom_objects: Sequence[str] = ()
     """Python files or modules that define a Keras file's own layers and functions."""
+    as_saved_model: bool = False
+    """Make a SavedModel of a GraphDef or a .meta file. Saving to DIR/saved_model.pb does too, but is not verified."""
     verify: bool = False
     """Run both models in TensorFlow, and raise if they differ."""
     verify_inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None
@@ -119,6 +123,12 @@ class Options:
             object.__setattr__(self, "as_graph", True)
         if self.threads < 1:
             raise InputError("threads must be at least 1")
+        if not isinstance(self.rename, Mapping) or not all(
+            isinstance(n, str) and n for p in self.rename.items() for n in p
+        ):
+            raise InputError("rename takes a new name for each old one, as in --rename OLD=NEW")
+        if self.as_graph and self.as_saved_model:
+            raise InputError("as_graph and as_saved_model exclude each other")
         if self.max_rounds < 1:
             raise InputError("max_rounds must be at least 1")
 

@@ -1,12 +1,15 @@
 """The Python functions of TensorFlow's retired graph tools, with their arguments. See docs/migration.md."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from optihost import locations
+from optihost.formats import files
 from optihost.graph.graph import Graph
-from optihost.transform import inference, sequence
+from optihost.transform import freezing, inference, sequence
 
-__all__ = ["TransformGraph", "optimize_for_inference"]
+__all__ = ["TransformGraph", "freeze_graph", "optimize_for_inference"]
 
 
 def TransformGraph(
@@ -40,6 +43,46 @@ def optimize_for_inference(
         placeholder_to_const_names or (),
     )
     return _like(input_graph_def, job.graph)
+
+
+def freeze_graph(
+    input_graph: str,
+    input_saver: str,
+    input_binary: bool,
+    input_checkpoint: str,
+    output_node_names: str,
+    restore_op_name: str,
+    filename_tensor_name: str,
+    output_graph: str,
+    clear_devices: bool,
+    initializer_nodes: str,
+    variable_names_whitelist: str = "",
+    variable_names_denylist: str = "",
+    input_meta_graph: str | None = None,
+    input_saved_model_dir: str | None = None,
+    saved_model_tags: str = "serve",
+    checkpoint_version: int = 2,
+) -> Any:
+    """Turn a graph's variables into constants. Returns the GraphDef, and writes it if `output_graph` is not empty.
+
+    The formats are detected, so `input_binary` and `checkpoint_version` are not used. Nor were the two names of ops.
+    """
+    result = freezing.run(
+        input_graph=input_graph,
+        input_saver=input_saver,
+        input_checkpoint=input_checkpoint,
+        output_node_names=output_node_names,
+        clear_devices=clear_devices,
+        initializer_nodes=initializer_nodes or "",
+        variable_names_whitelist=variable_names_whitelist,
+        variable_names_denylist=variable_names_denylist,
+        input_meta_graph=input_meta_graph,
+        input_saved_model_dir=input_saved_model_dir,
+        saved_model_tags=saved_model_tags,
+    )
+    if output_graph:
+        locations.publish(lambda path: files.write(Path(path), [result.to_bytes()]), output_graph)
+    return result.to_proto()
 
 
 def _like(original: Any, graph: Graph) -> Any:

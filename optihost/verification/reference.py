@@ -149,13 +149,14 @@ class Reference:
     @contextlib.contextmanager
     def written(self, model: Any, suffix: str | None = None) -> Iterator[Any]:
         """An optimized model in memory, or the bytes of a converted one, as something to `compare`."""
+        suffix = self.suffix if suffix is None else suffix
         if not isinstance(model, bytes):
             self._custom_ops.learn(model.graph)
-            if self.is_graph or suffix == ".pb":
+            if suffix == ".pb":
                 yield model.graph
                 return
         with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
-            path = Path(folder) / f"model{suffix or self.suffix}"
+            path = Path(folder) / f"model{suffix}"
             if isinstance(model, bytes):
                 path.write_bytes(model)
             else:

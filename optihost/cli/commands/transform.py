@@ -10,6 +10,7 @@ import click
 from optihost.cli import may_go_unheard, stop_heeding_signals
 
 if TYPE_CHECKING:
+    from optihost.reporting.report import Report
     from optihost.transform.job import Job
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,16 +27,20 @@ def old_switch(name: str, default: bool, text: str) -> Callable[[F], F]:
 
 
 def finish(job: "Job", destination: str, as_text: bool, quiet: bool) -> None:
+    publish(lambda path: job.save(path, as_text), job.report, destination, quiet)
+
+
+def publish(save: Callable[[Any], None], report: Callable[[], "Report"], destination: str, quiet: bool) -> None:
     from optihost import locations
     from optihost.cli import display
     from optihost.formats import replacing
 
     with locations.reserve_stdout() if locations.is_stdout(destination) else contextlib.nullcontext():
         with replacing.before_swap(stop_heeding_signals):
-            locations.publish(lambda path: job.save(path, as_text), destination)
+            locations.publish(save, destination)
         if not quiet:
             with may_go_unheard(sys.stdout):
-                display.summary(job.report())
+                display.summary(report())
                 display.line(f"wrote {destination}")
 
 

@@ -1,6 +1,5 @@
 """Freezes and folds in turn. A frozen flag decides a branch, and what only the dead branch wrote can then be frozen."""
 
-import dataclasses
 from typing import Any
 
 from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
@@ -11,11 +10,9 @@ from optihost.models.freezing.account import Account
 from optihost.models.freezing.freezer import Freezer, Leftovers
 from optihost.models.freezing.handles import WRITES
 from optihost.models.meta_graph import MetaGraph
+from optihost.models.simplifying import simplify
 from optihost.ops.traits import Trait
-from optihost.pipeline.interface import release
 from optihost.pipeline.options import Options
-from optihost.pipeline.plan import Plan
-from optihost.pipeline.runner import Runner
 
 # The optimizers that find a predicate's value and remove what it rules out. None of them loses digits.
 _DECIDING = (
@@ -67,11 +64,5 @@ def _fold(meta: MetaGraph, options: Options) -> bool:
 
 
 def _run(meta: MetaGraph, options: Options, passes: list[str]) -> bool:
-    settings = {key: value for key, value in options.settings.items() if key.partition(".")[0] in passes}
-    plan = Plan(dataclasses.replace(options, passes=passes, enable=(), disable=(), plugins=(), settings=settings))
     _forget_updates(meta)
-    meta.derive_interface(options, trainable=False)
-    runner = Runner(meta.graph, meta.interface, plan.options)
-    runner.run_plan(plan)
-    release(meta.graph)
-    return any(record.status == "changed" for record in runner.records)
+    return simplify(meta, options, passes)

@@ -16,7 +16,7 @@ from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
 from optihost.pipeline.interface import split_name
 
-_RESTORES = ("RestoreV2", "RestoreSlice", "Restore")
+RESTORES = ("RestoreV2", "RestoreSlice", "Restore")
 _SAVES = {"SaveV2": 3, "SaveSlices": 3, "Save": 2}
 """How many inputs come before the tensors: a path, their names, and perhaps their slices."""
 
@@ -77,10 +77,10 @@ class Saver:
                 value = source[0]
             return value
 
-        listed = {node: listed_tensors(node) for node in reach.nodes(*_RESTORES)}
+        listed = {node: listed_tensors(node) for node in reach.nodes(*RESTORES)}
         doubtful: set[Variable] = set()
         for node in reach.effects():
-            if node.op in VARIABLE_OPS + _RESTORES:
+            if node.op in VARIABLE_OPS + RESTORES:
                 continue
             sources = [trace(value) for value in node.inputs]
             variables = [variable_of(value.node) for value in sources if value.node.op in VARIABLE_OPS]
@@ -131,7 +131,7 @@ class Saver:
     def embed(self, checkpoint: Checkpoint) -> str:
         """Have the restore op take its values from constants. Returns its name."""
         graph, saver = self._graph, self._meta.proto.saver_def
-        for node in Reach(graph, [saver.restore_op_name]).nodes(*_RESTORES):
+        for node in Reach(graph, [saver.restore_op_name]).nodes(*RESTORES):
             entries, build = listed_tensors(node), graph.builder(node)
             if len(entries) != len(node.outputs):
                 raise InputError("this model's state can only be restored from a checkpoint. Write a SavedModel.")

@@ -16,9 +16,12 @@ from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
 from optihost.formats import files
+from optihost.formats.checkpoint import Checkpoint
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node
+from optihost.models.freezing import VARIABLE_OPS
+from optihost.models.restoring import with_saver
 from optihost.pipeline.options import Options
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import Reach, Survey, tensor_name
@@ -161,7 +164,11 @@ def load(source: Any, options: Options, checkpoint: str | None = None) -> list[S
     meta = v1.MetaGraphDef()
     if not is_meta_graph(source):
         meta.graph_def.ParseFromString(_graph_bytes(source))
-        return [Subject(meta)]
+        has_variables = any(node.op in VARIABLE_OPS for node in meta.graph_def.node)
+        if not (options.checkpoint and has_variables) or checkpoint:
+            return [Subject(meta)]
+        restorable = with_saver(Graph(meta.graph_def.SerializeToString()), Checkpoint.open(options.checkpoint))
+        source = v1.MetaGraphDef.FromString(b"".join(restorable.pieces()))
     if isinstance(source, str | os.PathLike):
         _read(Path(source), meta)
         beside = os.fspath(source).rpartition(".meta")[0]

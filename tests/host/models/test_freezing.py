@@ -244,6 +244,33 @@ def test_statistics_that_only_a_dead_branch_wrote_are_frozen(tmp_path, flag):
         np.testing.assert_allclose(results[1]["output_0"], expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("resource", [False, True])
+def test_v1_statistics_updated_in_a_cond_are_frozen(tmp_path, resource):
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x, mean = v1.placeholder(tf.float32, [None, 128], "x"), v1.Variable(weights(128), use_resource=resource)
+
+            def update():
+                step = v1.assign_sub(mean, tf.reduce_mean(x, 0))
+                v1.add_to_collection("update_ops", step.op)
+                return tf.identity(step)
+
+            tf.subtract(x, v1.cond(v1.placeholder(tf.bool, [], "training"), update, lambda: tf.identity(mean)), "y")
+            session.run(mean.initializer)
+            prefix = v1.train.Saver().save(session, str(tmp_path / "ck"))
+    finally:
+        v1.enable_control_flow_v2()
+    options = {"freeze": True, "checkpoint": prefix, "outputs": ["y"], "input_values": {"training": False}}
+    result = optihost.optimize(f"{prefix}.meta", **options)
+    assert result.graph.op_counts().keys() <= {"Placeholder", "Const", "Sub", "Identity"}
+    np.testing.assert_array_equal(tf_run(result.graph, X, ["y"])[0], X["x"] - weights(128))
+    assert (
+        VARIABLE_OPS
+        & optihost.optimize(f"{prefix}.meta", **options, disable=["fold_branches"]).graph.op_counts().keys()
+    )
+
+
 def test_a_compiled_tf_keras_model_loads_while_tf_keras_is_imported(tmp_path):
     keras = pytest.importorskip("tf_keras")
     model = keras.Sequential([keras.Input((128,), name="x"), keras.layers.Dense(2)])

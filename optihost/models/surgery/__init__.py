@@ -1,0 +1,1 @@
+"""Changes to a model's interface: cutting it at inner tensors, resizing its inputs and renaming its ends."""

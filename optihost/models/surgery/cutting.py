@@ -1,0 +1,139 @@
+"""Cuts one signature at its keys, or at tensors inside the functions that it calls, by giving it other ends."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, KeysView, Sequence
+
+from optihost.analysis.closure import closure
+from optihost.errors import InputError, suggest
+from optihost.formats.attrs import ShapeAttr
+from optihost.formats.dtypes import HANDLES
+from optihost.graph.graph import Graph
+from optihost.graph.handles import Node, Value
+from optihost.models import signatures
+from optihost.models.meta_graph import MetaGraph
+from optihost.models.simplifying import simplify
+from optihost.models.surgery.differences import dims_of
+from optihost.models.wording import listed
+from optihost.pipeline.interface import find_value, split_name
+from optihost.pipeline.options import Options
+
+_MARK = "optihost_cut"
+_READS = ("Const", "ReadVariableOp")
+
+
+def inner_names(meta: MetaGraph, options: Options) -> list[str]:
+    """The inputs and outputs that only a cut can give. A node of the top level keeps its own meaning."""
+    names = (*options.inputs, *options.outputs) if meta.signatures else ()
+    return [name for name in names if split_name(name)[0] not in meta.graph]
+
+
+def cut(meta: MetaGraph, options: Options) -> Options:
+    """Cut the one signature that is left. Returns the options without the names that have become its keys."""
+    graph, inner = meta.graph, inner_names(meta, options)
+    [(name, signature)] = meta.signatures.items()
+    old = {key: spec.name for key, spec in (signature.inputs | signature.outputs).items()}
+    cuts = [each.removesuffix(":0") for each in options.inputs if each in inner]
+    ends = [each.removesuffix(":0") for each in options.outputs if each in inner]
+    rest = dataclasses.replace(
+        options,
+        inputs=[each for each in options.inputs if each not in inner],
+        outputs=[each for each in options.outputs if each not in inner],
+    )
+    fetched = [spec.name for spec in signature.outputs.values()]
+    values = _expose(meta, fetched, [key for key in dict.fromkeys([*cuts, *ends]) if key not in old], list(old), rest)
+    values |= {key: find_value(graph, tensor, "tensor") for key, tensor in old.items()}
+    feeds = {key: find_value(graph, spec.name, "input") for key, spec in signature.inputs.items()}
+    for key in (key for key in cuts if key not in feeds):
+        feeds[key] = values[key] = _feed(values[key])
+    fetches = {key: values[key] for key in (ends if options.outputs else signature.outputs)}
+    roots = [*(value.node for value in fetches.values()), *(graph[split_name(each)[0]] for each in rest.outputs)]
+    needed = graph.upstream(roots)
+    if idle := [key for key in cuts if feeds[key].node not in needed and key not in signature.inputs]:
+        raise InputError(f"no output depends on the input {idle[0]!r}")
+    definition = meta.proto.signature_def[name]
+    for infos, chosen in ((definition.inputs, feeds), (definition.outputs, fetches)):
+        infos.clear()
+        for key, value in chosen.items():
+            if value.node in needed or key in cuts:
+                infos[key].name, infos[key].dtype = value.name, int(value.dtype)
+                signatures.set_shape(infos[key].tensor_shape, value.shape)
+    return rest
+
+
+def _expose(
+    meta: MetaGraph, fetched: list[str], names: list[str], keys: list[str], options: Options
+) -> dict[str, Value]:
+    """Bring inner tensors to the top level, by marking each with a node and inlining the calls around it."""
+    graph = meta.graph
+    if not names:
+        return {}
+    top = graph.upstream(graph[split_name(name)[0]] for name in fetched)
+    functions = graph.call_graph.reachable(name for node in top for name in node.called_functions)
+    nodes = [*top, *(node for name in functions for node in graph.functions[name].nodes())]
+    found = {name: _find(name, nodes, keys) for name in names}
+    meta.notes += [
+        f"Cut at the tensor {v.name!r} for {n!r}." for n, v in found.items() if split_name(n)[0] != v.node.name
+    ]
+    marks = {name: f"{_MARK}_{index}_" for index, name in enumerate(names)}
+    for name, value in found.items():
+        graph.reroute(value, graph.builder(value.node).Identity(value, name=marks[name]), same_values=True)
+    settings = {"inline_functions.all": True}
+    simplify(meta, dataclasses.replace(options, settings=settings), ["prune", "inline_functions"])
+    exposed = {}
+    for name, mark in marks.items():
+        copies = [node for node in graph.nodes("Identity") if node.name.startswith(mark)]
+        if not copies:
+            raise InputError(f"cannot cut at {name!r}: the signature's outputs do not depend on it")
+        if any(node.function or node.loop_depth for node in copies):
+            raise InputError(f"cannot cut at {name!r}: it is inside a loop, a branch or a compiled function")
+        if len(copies) > 1:
+            raise InputError(f"cannot cut at {name!r}: its function is called {len(copies)} times")
+        graph.update(copies[0], name=next(_free_names(graph, "cut")), same_values=True)
+        exposed[name] = copies[0].output
+    return exposed
+
+
+def _free_names(graph: Graph, base: str) -> Iterator[str]:
+    return (name for name in (f"{base}_{count}" for count in itertools.count()) if name not in graph)
+
+
+def _find(name: str, nodes: Sequence[Node], keys: list[str]) -> Value:
+    """The tensor with this name, or whose name ends so, or that the layer of this name gives."""
+    base, port = split_name(name)
+    named = [node for node in nodes if node.name == base] or [node for node in nodes if node.name.endswith(f"/{base}")]
+    values = [value for node in named for value in node.outputs if value.port == (port or 0)]
+    if not named and port is None:
+        layer = {node for node in nodes if f"/{base}/" in f"/{node.name}"}
+        given = [value for node in nodes if node in layer and node.op not in _READS for value in node.outputs]
+        values = [value for value in given if not layer.issuperset(value.users)]
+    values = [value for value in values if value.dtype and value.dtype not in HANDLES]
+    if len(values) > 1:
+        choices = listed(sorted({value.name.removesuffix(":0") for value in values}), 8)
+        raise InputError(f"{name!r} could be any of {len(values)} tensors: {choices}")
+    if not values:
+        scopes = {part for node in nodes for part in node.name.split("/")[:-1]}
+        hint = suggest(base, [*keys, *sorted(scopes), *(node.name for node in nodes)])
+        raise InputError(
+            f"{name!r} is not in the graph, in a function that the signature calls, or among its keys.{hint}"
+        )
+    return values[0]
+
+
+def _feed(value: Value) -> Value:
+    """Put a placeholder of the inferred shape in a tensor's place."""
+    graph = value.node.graph
+    with graph._trusting_variables():
+        fresh = graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(dims_of(value)))
+    graph.reroute(value, fresh, same_values=True)
+    # A function waits for all of its reads and loops before it returns, which would keep what has just been cut off.
+    replaced = graph.upstream([value.node])
+    for node in {user for source in replaced for user in source.control_users if user not in replaced}:
+        waits = [other for other in node.control_inputs if other not in replaced or _is_still_used(other, replaced)]
+        graph.update(node, control_inputs=waits, same_values=True)
+    return fresh
+
+
+def _is_still_used(node: Node, replaced: KeysView[Node]) -> bool:
+    """Whether its value reaches anything beyond the cut."""
+    return any(user not in replaced for user in closure([node], lambda each: each.users if each in replaced else ()))

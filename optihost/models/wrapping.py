@@ -1,0 +1,125 @@
+"""Makes a SavedModel of a GraphDef or a .meta file, with a signature of its inputs and outputs."""
+
+import copy
+from collections.abc import Sequence
+
+from optihost.errors import InputError
+from optihost.formats.checkpoint import Bundle, Checkpoint
+from optihost.formats.checkpoint_writer import Revision
+from optihost.formats.dtypes import HANDLES
+from optihost.formats.protos import Message
+from optihost.graph.handles import Node, Value
+from optihost.models import collections, signatures
+from optihost.models.base import Model
+from optihost.models.extraction import RESTORE
+from optihost.models.freezing import VARIABLE_OPS
+from optihost.models.freezing.reach import Reach
+from optihost.models.meta_graph import MetaGraph, MetaGraphDef
+from optihost.models.saved import MetaModel, SavedModel
+from optihost.models.tables import table_initializers
+from optihost.models.wording import listed
+from optihost.pipeline.interface import Interface, find_node, find_value, release, split_name
+from optihost.pipeline.options import Options
+
+_MAIN_OP = "saved_model_main_op"
+
+
+def as_saved_model(model: Model, options: Options) -> SavedModel:
+    """Takes a prepared model, and leaves it as it is."""
+    graph = model.graph.copy()
+    release(graph)
+    if isinstance(model, MetaModel):
+        meta, checkpoint = MetaGraph(copy.deepcopy(model.only().proto), graph), _leftovers(model)
+        ends = Interface(inputs=tuple(model.options.inputs), outputs=tuple(options.outputs))
+    else:
+        meta, checkpoint, ends = MetaGraph(MetaGraphDef(), graph), None, model.interface
+    meta.warnings = [line for part in model.parts for line in part.warnings]
+    meta.is_altered = model.parts[0].is_altered
+    meta.notes = [note for note in model.notes if not note.startswith(("Before first use", "Restore what was not"))]
+    meta.proto.meta_info_def.tags[:] = meta.tags or ["serve"]
+    if ends.outputs or not meta.signatures:
+        with graph._trusting_variables():
+            _add_signature(meta, ends)
+    served = meta.served(Options())
+    _check_values(meta, served, checkpoint)
+    _add_main_op(meta, served)
+    kept = Options(preserve=options.preserve, freeze=options.freeze, weights=options.weights)
+    meta.derive_interface(kept, trainable=model.interface.trainable)
+    wrapped = SavedModel.around(meta, checkpoint, kept)
+    wrapped.original_bytes = model.original_bytes
+    return wrapped
+
+
+def _leftovers(model: MetaModel) -> Revision | None:
+    """All that the saver still restores."""
+    checkpoint = model.checkpoint
+    if checkpoint is None or model.restored_keys == frozenset():
+        return None
+    if not isinstance(checkpoint, Bundle | Revision) and not len(model.graph.rows("RestoreV2")):
+        raise InputError(f"the checkpoint {checkpoint.prefix} is in a format too old for a SavedModel. Add --freeze.")
+    return Revision(checkpoint, model.restored_keys or checkpoint.types, {})
+
+
+def _add_signature(meta: MetaGraph, ends: Interface) -> None:
+    graph = meta.graph
+    fetched = [value for name in ends.outputs for value in _values(meta, name) if value.dtype not in HANDLES]
+    if not fetched:
+        raise InputError("a SavedModel needs a signature, so name the tensors that it gives with --outputs")
+    named = [find_value(graph, name, "input") for name in ends.inputs]
+    needed = _placeholders([value.node for value in fetched], {value.node for value in named})
+    definition = meta.proto.signature_def[signatures.DEFAULT_KEY]
+    definition.Clear()
+    definition.method_name = "tensorflow/serving/predict"
+    for infos, values in (
+        (definition.inputs, [*named, *(node.output for node in needed)]),
+        (definition.outputs, fetched),
+    ):
+        for value in values:
+            _describe(infos[value.name.removesuffix(":0")], value)
+    meta.optional_inputs = {node.output.name for node in needed}
+
+
+def _values(meta: MetaGraph, name: str) -> list[Value]:
+    has_port = split_name(name)[1] is not None
+    return [find_value(meta.graph, name, "output")] if has_port else find_node(meta.graph, name, "output").outputs
+
+
+def _placeholders(roots: Sequence[Node], fed: set[Node]) -> list[Node]:
+    """Those that the roots need besides these fed nodes."""
+    starts = [node for node in roots if node not in fed]
+    needed = starts[0].graph.upstream(starts, lambda node: node not in fed) if starts else ()
+    return [node for node in needed if node.op in ("Placeholder", "PlaceholderV2")]
+
+
+def _describe(info: Message, value: Value) -> None:
+    if not value.dtype:
+        raise InputError(f"a signature needs the type of {value.name!r}. Declare its op with optihost_ops.")
+    info.name, info.dtype = value.name, int(value.dtype)
+    signatures.set_shape(info.tensor_shape, value.shape)
+
+
+def _check_values(meta: MetaGraph, served: Interface, checkpoint: Checkpoint | None) -> None:
+    variables = Reach(meta.graph, served.outputs).nodes(*VARIABLE_OPS)
+    if variables and checkpoint is None and RESTORE not in meta.graph:
+        names = listed([node.name for node in variables], 5)
+        raise InputError(
+            f"the variables {names} have no values for a SavedModel. Name their checkpoint with --checkpoint."
+        )
+
+
+def _add_main_op(meta: MetaGraph, served: Interface) -> None:
+    """A loader runs this one op, where the user of a GraphDef would have run each initializer."""
+    graph = meta.graph
+    if signatures.INIT_KEY in meta.proto.signature_def or collections.nodes(
+        meta.proto, graph, _MAIN_OP, "legacy_init_op"
+    ):
+        return
+    names = [*meta.initializers(), *table_initializers(graph, served), *meta.present([RESTORE])]
+    steps = [graph[split_name(name)[0]] for name in dict.fromkeys(names)]
+    if paths := [node.name for node in _placeholders(steps, set())]:
+        raise InputError(
+            f"its tables are filled from {listed(paths)}, which no loader feeds. Pin that with --input-value."
+        )
+    if steps:
+        main = graph.builder().node("NoOp", name="main_op", after=steps)
+        meta.proto.collection_def[_MAIN_OP].node_list.value.append(main.name)

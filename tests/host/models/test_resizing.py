@@ -1,0 +1,104 @@
+"""--input-shape with a size that the model has fixed at another."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from saved_models import called, served, spec, v1, weights
+from support import tf_run
+
+import optihost
+
+IMAGE = (1, 4, 4, 2)
+FILTER = weights(3, 3, 2, 2)
+
+
+def graph_of(body, shape):
+    with tf.Graph().as_default() as graph:
+        tf.identity(body(v1.placeholder(tf.float32, shape, "x")), "y")
+    return graph.as_graph_def(add_shapes=True)
+
+
+def conv(x):
+    return tf.nn.conv2d(x, FILTER, 1, "SAME")
+
+
+# Each is a model of one example, so the right answer for several is that of each on its own.
+BATCHED = {
+    "nothing baked": conv,
+    "flatten": lambda x: tf.reshape(conv(x), [1, 32]) @ weights(32, 3),
+    "flatten with -1": lambda x: tf.reshape(x, [1, -1]) @ weights(32, 3),
+    "merged and split again": lambda x: tf.reshape(tf.reshape(x, [16, 2]) @ weights(2, 2), [1, 32]),
+    "time first": lambda x: tf.transpose(tf.reshape(tf.transpose(x, [1, 0, 2, 3]), [4, 1, 8]), [1, 0, 2]),
+    "squeeze and excite": lambda x: x * tf.reshape(tf.reduce_mean(x, [1, 2]), [1, 1, 1, 2]),
+    "computed shape": lambda x: tf.reshape(x, [tf.raw_ops.Shape(input=x)[0], 32]),
+    "transposed convolution": lambda x: tf.nn.conv2d_transpose(x, FILTER, [1, 8, 8, 2], 2),
+    "slices": lambda x: tf.slice(x, [0, 1, 0, 0], [1, 2, 4, 2])[0:1, 0],
+    "in a function": lambda x: tf.function(lambda z: tf.reshape(z, [1, 32]), autograph=False)(x) @ weights(32, 3),
+}
+
+
+@pytest.mark.parametrize("batch", [-1, 3])
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_batch_is_changed_or_opened(name, batch):
+    graph, x = graph_of(BATCHED[name], IMAGE), weights(3, *IMAGE[1:])
+    result = optihost.optimize(graph, outputs=["y"], input_shapes={"x": [batch, *IMAGE[1:]]})
+    assert not result.report.warnings
+    assert result.graph["x"].output.declared_shape[0] == (None if batch < 0 else batch)
+    expected = np.concatenate([BATCHED[name](tf.constant(row[None])) for row in x])
+    np.testing.assert_allclose(tf_run(result.graph, {"x": x}, ["y"])[0], expected, atol=1e-6)
+
+
+def test_height_and_width_are_opened():
+    def body(x, height=4, width=4):
+        return tf.reduce_mean(tf.reshape(tf.reshape(conv(x), [1, height * width, 2]) * 2, [height * width, 2]), 0)
+
+    result = optihost.optimize(graph_of(body, IMAGE), outputs=["y"], input_shapes={"x": [1, -1, -1, 2]})
+    x = weights(1, 5, 7, 2)
+    np.testing.assert_allclose(tf_run(result.graph, {"x": x}, ["y"])[0], body(x, 5, 7), atol=1e-6)
+
+
+TALLER, WIDER = (1, 8, 4, 2), (3, 4, 4, 2)
+UNPROVABLE = {
+    "MatMul": (TALLER, lambda x: tf.reshape(x, [-1, 32]) @ weights(32, 3)),
+    "AddV2": (TALLER, lambda x: x + weights(4, 4, 2)),
+    "Reshape": (TALLER, lambda x: tf.reshape(x, [1, 2, 2, 8])),
+    "AvgPool": (TALLER, lambda x: tf.nn.avg_pool2d(x, 4, 4, "VALID")),
+    "ResizeBilinear": (TALLER, lambda x: tf.image.resize(x, [8, 8])),
+    "Conv2D": ((1, 4, 4, 6), conv),
+    "ConcatV2": (WIDER, lambda x: tf.concat([x, weights(*IMAGE)], 1)),
+    "StridedSlice": (WIDER, lambda x: x[0]),
+    "Squeeze": (WIDER, tf.squeeze),
+    "Unpack": (WIDER, lambda x: tf.unstack(x)[0]),
+    "EnsureShape": (WIDER, lambda x: tf.ensure_shape(x, IMAGE)),
+}
+
+
+@pytest.mark.parametrize("op", UNPROVABLE)
+def test_a_new_size_is_refused_and_an_open_one_keeps_the_old(op):
+    shape, body = UNPROVABLE[op]
+    graph = graph_of(body, IMAGE)
+    [name] = [node.name for node in graph.node if node.op == op]
+    with pytest.raises(optihost.InputError, match=f"cannot change the shape of 'x': the {op} '{name}'"):
+        optihost.optimize(graph, outputs=["y"], input_shapes={"x": shape})
+    opened = [old if old == new else -1 for old, new in zip(IMAGE, shape, strict=True)]
+    with pytest.warns(optihost.OptihostWarning, match=f"keeps its old size.*'{name}'"):
+        result = optihost.optimize(graph, outputs=["y"], input_shapes={"x": opened})
+    assert result.to_bytes() == optihost.optimize(graph, outputs=["y"], input_shapes={"x": IMAGE}).to_bytes()
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "serving"}])
+def test_a_saved_model_is_resized_for_both_loaders(tmp_path, options):
+    m = tf.Module()
+    m.w = tf.Variable(weights(32, 3))
+    m.f = tf.function(lambda x: tf.reshape(x, [1, -1]) @ m.w, input_signature=[spec(*IMAGE)], autograph=False)
+    tf.saved_model.save(m, tmp_path / "in", m.f)
+    result = optihost.optimize(tmp_path / "in", input_shapes={"x": [-1, 4, 4, 2]}, verify=True, **options)
+    result.save(tmp_path / "out")
+    with pytest.raises(optihost.InputError, match=r"MatMul.*in the function"):
+        optihost.optimize(tmp_path / "in", input_shapes={"x": TALLER}, **options)
+    x, loaded = weights(*WIDER), tf.saved_model.load(tmp_path / "out")
+    answers = [run(tmp_path / "out", [("serving_default", {"x": x})])[0]["output_0"] for run in (served, called)]
+    for answer in (*answers, loaded.f(x)):
+        np.testing.assert_allclose(answer, x.reshape(3, 32) @ weights(32, 3), atol=1e-6)
+    assert loaded.signatures["serving_default"].structured_outputs["output_0"].shape.as_list() == [None, 3]
+    assert result._model.signatures["serving_default"].outputs["output_0"].shape == (None, 3)
