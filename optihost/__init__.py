@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from optihost.graph.inlining import Inliner as Inliner
     from optihost.graph.partition import Partition as Partition
     from optihost.graph.regions import Region as Region
+    from optihost.graph.variables import Variable as Variable
     from optihost.hooks import Alternative as Alternative
     from optihost.hooks import Optimizer as Optimizer
     from optihost.hooks import Phase as Phase
@@ -85,6 +86,7 @@ _EXPORTS = {
     "graph.inlining": ("Inliner",),
     "graph.partition": ("Partition",),
     "graph.regions": ("Region",),
+    "graph.variables": ("Variable",),
     "hooks": ("Alternative", "Optimizer", "Phase", "hookimpl"),
     "ops.custom": ("CustomOp",),
     "ops.facts": ("Fact", "Size"),

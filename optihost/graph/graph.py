@@ -32,6 +32,7 @@ from optihost.graph.partition import Partition, Supported
 from optihost.graph.references import with_shape_rule
 from optihost.graph.signatures import NewArgument, SignatureChange, Typed
 from optihost.graph.trial import Trial
+from optihost.graph.variables import Variable, VariableSource
 from optihost.kernels import editing, order
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE, Tables
@@ -52,6 +53,7 @@ class Graph:
     """A GraphDef with its function library, indexed for reading and editing. Use it from one thread at a time."""
 
     _open_builder: Builder | None = None
+    _variable_source: VariableSource | None = None
 
     def __init__(self, data: Piece = b"", custom_ops: Iterable[CustomOp] = ()) -> None:
         """Index a binary GraphDef. The bytes are kept, not copied."""
@@ -182,6 +184,11 @@ class Graph:
     @property
     def functions(self) -> Library:
         return Library(self)
+
+    @property
+    def variables(self) -> Mapping[str, Variable]:
+        """The variables that the model's checkpoint has values for, by name."""
+        return {name: Variable(self, name) for name in self._variable_source.names()} if self._variable_source else {}
 
     @property
     def producer(self) -> int:

@@ -10,6 +10,7 @@ from optihost.formats.dtypes import HANDLES, DType
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Array, Tensor, single_value
 from optihost.graph.operators import Operators
+from optihost.graph.variables import Variable
 from optihost.kernels import editing, links
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
@@ -377,6 +378,13 @@ class Value(Operators):
             return None
         single = single_value(array)
         return None if single is None else float(single) if dtype.is_float else single.item()
+
+    @property
+    def variable(self) -> Variable | None:
+        """The variable that this is a read of, or the handle of, if the model's checkpoint has a value for it."""
+        graph = self.node.graph
+        name = graph._variable_source.behind(self) if graph._variable_source else None
+        return None if name is None else Variable(graph, name)
 
     @property
     def constant(self) -> Array | None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from optihost.graph.graph import Graph
 
 _RESTORED = (
-    *("functions", "scope_names", "library", "name_counts", "fetched_ports"),
+    *("functions", "scope_names", "library", "name_counts", "fetched_ports", "assigned"),
     *("version", "settled_version", "settled_rows"),
 )
 

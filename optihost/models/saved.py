@@ -27,6 +27,8 @@ from optihost.models.skimming import Skipped, skim
 from optihost.models.surgery.cutting import cut, inner_names
 from optihost.models.surgery.renaming import keys_of, refuse_unknown, rename_keys
 from optihost.models.tables import table_initializers
+from optihost.models.variables import CheckpointValues, with_assigned
+from optihost.models.wording import counted
 from optihost.ops.custom import CustomOp
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
@@ -70,7 +72,18 @@ class MetaModel(Model):
         self.rename(names)
         for meta in self.parts:
             meta.derive_interface(options, trainable=not options.freeze)
+        self._show_variables()
         return self
+
+    def _show_variables(self) -> None:
+        refusal = (
+            "" if isinstance(self, SavedModel) else "a .meta file has no checkpoint of its own. Write a SavedModel"
+        )
+        if not isinstance(self.checkpoint, Bundle | Revision):
+            refusal = "the checkpoint is in a format that optihost only reads"
+        for meta in self.parts:
+            if self.checkpoint is not None:
+                meta.graph._variable_source = CheckpointValues(meta, self.checkpoint, self.options, refusal)
 
     def rename(self, names: Mapping[str, str]) -> None:
         keys = keys_of(self.parts)
@@ -116,9 +129,9 @@ class MetaModel(Model):
         return self.parts[0]
 
     def _open_checkpoint(self, options: Options) -> None:
-        if options.checkpoint and (options.freeze or options.as_saved_model):
+        if options.checkpoint:
             self.checkpoint = Checkpoint.open(options.checkpoint)
-            self.original_bytes += self.checkpoint.size
+            self.original_bytes += self.checkpoint.size if options.freeze or options.as_saved_model else 0
 
     def _keep(self, leftovers: list[Leftovers]) -> None:
         self.restored_keys = frozenset(key for each in leftovers for key in each.keys)
@@ -188,6 +201,7 @@ class SavedModel(MetaModel):
         self._origin, self._contents = None, {}
         self._header = _SavedModel(saved_model_schema_version=1).SerializeToString()
         self._replace_checkpoint(checkpoint)
+        self._show_variables()
         return self
 
     def prepare(self, options: Options) -> Model:
@@ -234,6 +248,10 @@ class SavedModel(MetaModel):
     def finish(self) -> None:
         options = self.options
         self.parts[0].drop_idle_inputs()
+        if self.checkpoint is not None and (revised := with_assigned(self.parts, self.checkpoint)):
+            self._replace_checkpoint(revised)
+            count = len({name for meta in self.parts for name in meta.graph._store.assigned})
+            self.parts[0].notes.append(f"The checkpoint has new values for {counted(count, 'variable')}.")
         if not options.freeze:
             return
         may_move = options.weights == "checkpoint" and isinstance(self.checkpoint, Revision | None)
@@ -263,6 +281,8 @@ class SavedModel(MetaModel):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if destinations.is_meta(path):
+            if self.graph._store.assigned:
+                raise InputError(f"cannot write {path}: a .meta file would lose the variables' new values")
             alone = self.copy() if self._refreezing else self
             if self._refreezing:
                 freeze(alone.parts[0], self.checkpoint, self._refreezing)

@@ -9,7 +9,7 @@ from optihost.patterns.compounds import element, product_of, sum_of
 from optihost.patterns.matching import Match
 from optihost.patterns.rules import Rule, decline, rule
 from optihost.patterns.sweep import rules
-from optihost.patterns.syntax import Pattern, attr, const, literal, near, op, rest, scalar, var
+from optihost.patterns.syntax import Pattern, attr, const, literal, near, op, rest, scalar, var, variable
 
 __all__ = [
     "Match",
@@ -29,4 +29,5 @@ __all__ = [
     "scalar",
     "sum_of",
     "var",
+    "variable",
 ]

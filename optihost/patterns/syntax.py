@@ -161,6 +161,14 @@ class Var(Pattern):
         return value
 
 
+class VariableRead(Var):
+    def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
+        found = value.variable
+        if found is None and search.misses is not None:
+            search.miss(depth, value.node, f"is a {value.node.op}, where a variable with a checkpoint value is needed")
+        return found
+
+
 class Constant(Var):
     def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
         array = value.constant
@@ -419,6 +427,8 @@ var = _Namespace(Var)
 """`var.x` matches any value and captures it as x. Used twice, it must be the same value. `var._` captures nothing."""
 const = _Namespace(Constant)
 """`const.c` matches a constant and captures its read-only array."""
+variable = _Namespace(VariableRead)
+"""`variable.w` matches a read of a variable, or its handle, and captures the `Variable`."""
 scalar = _Namespace(Scalar)
 """`scalar.s` matches a constant that acts as one number, and captures that as a Python number."""
 attr = _Namespace(Attr)

@@ -131,7 +131,7 @@ class Runner:
         if self.options.serialize_each:
             self._reparse(graph.to_bytes())
         store = graph._store
-        version = store.version
+        version, assigned = store.version, dict(store.assigned)
         graph._inference.expire()
         given = graph.to_bytes() if "graph_buf" in step.plugin.arguments else None
         answer = self._call(step, given)
@@ -152,7 +152,7 @@ class Runner:
         except InputError as error:
             raise OptimizerError(step.name, str(error)) from None
         # A plugin that only parses and serializes returns other bytes for the same graph, and that is no change.
-        return given is None or graph.to_bytes() != given
+        return given is None or graph.to_bytes() != given or graph._store.assigned != assigned
 
     def _call(self, step: Step, given: bytes | None) -> Any:
         try:
@@ -173,6 +173,7 @@ class Runner:
             graph._use(reader.read(data, old.custom_ops.values()))
         except InputError as error:
             raise InputError(f"its result is not a valid graph: {error}") from None
+        graph._store.assigned = dict(old.assigned)
         self._contract.check_names(graph)
         _drop_lost_colocations(graph._store, old)
         self.interface.bind(graph)

@@ -95,6 +95,7 @@ class Store:
         self.producer = 0
         self.name_counts: dict[tuple[int, str], int] = {}  # the last suffix that each base name was given
         self.fetched_ports: dict[int, frozenset[int]] = {}
+        self.assigned: dict[str, Tensor] = {}  # new values for the checkpoint, by their variables' names
         self.order: Array = np.zeros(0, np.int32)
         self.version = 0  # counts edits
         self.values_version = 0  # counts the edits that may have changed what a node computes

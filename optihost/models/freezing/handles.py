@@ -71,7 +71,7 @@ class Handles:
                 self._add_function(reach.graph.functions[name], bound)
         for node, call in reach.calls.items():
             self._add_call(node, call)
-        for node in self._handlers():
+        for node in self.handlers():
             self._add_node(node)
         for node in map(reach.graph.__getitem__, untouchable):
             self._obstacles.append(((node.row, 0), "it is fed or preserved"))
@@ -141,7 +141,7 @@ class Handles:
                     if node.row in self._kept:
                         self._obstacles.append(((node.row, port), "its handle is fetched"))
 
-    def _handlers(self) -> list[Node]:
+    def handlers(self) -> list[Node]:
         """The nodes that give or take a handle or a reference, other than calls and the ends of functions."""
         store, rows = self._store, self._reach.rows()
         forms = store.nodes[:, c.FORM]

@@ -1,0 +1,137 @@
+"""Shows optimizers the variables of a meta graph with their checkpoint values, and stores the values that they assign."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+
+from optihost.errors import InputError
+from optihost.formats.checkpoint import Checkpoint
+from optihost.formats.checkpoint_writer import Revision
+from optihost.formats.dtypes import DType
+from optihost.formats.tensors import Array, Tensor
+from optihost.graph.graph import Graph
+from optihost.graph.handles import Node, Value
+from optihost.models import collections
+from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, variable_of
+from optihost.models.freezing.object_functions import ObjectFunctions
+from optihost.models.freezing.reach import Reach
+from optihost.models.freezing.saver import Origin, Saver
+from optihost.models.meta_graph import MetaGraph
+from optihost.pipeline.options import Options
+
+
+class CheckpointValues:
+    """A graph's `VariableSource`. Nothing is analysed until an optimizer asks."""
+
+    def __init__(self, meta: MetaGraph, checkpoint: Checkpoint, options: Options, refusal: str) -> None:
+        self._meta_ref = weakref.ref(meta)  # the graph holds this object, and a cycle would keep the weights in memory
+        self._checkpoint, self._options, self.refusal = checkpoint, options, refusal
+        self._tensors: dict[str, Tensor] = {}
+        self._traced: _Trace | None = None
+
+    @functools.cached_property
+    def _saved(self) -> dict[Variable, Origin]:
+        meta = self._meta_ref()
+        origins = Saver(meta).origins if meta else {}
+        return {variable: origin for variable, origin in origins.items() if origin.key in self._checkpoint.types}
+
+    @functools.cached_property
+    def origins(self) -> dict[str, Origin]:
+        return {name: origin for (container, name), origin in self._saved.items() if not container}
+
+    def names(self) -> list[str]:
+        return list(self.origins)
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = self._checkpoint.tensor(self.origins[name].key, self.origins[name].region)
+        return self._tensors[name]
+
+    def users(self, name: str) -> list[Node]:
+        meta, trace = self._meta_ref(), self._trace(None)
+        return list(map(meta.graph.node, trace.user_rows(("", name)))) if meta and trace else []
+
+    def behind(self, value: Value) -> str | None:
+        while value.node.op in ("Identity", "ReadVariableOp") and not value.is_fed and value.node.inputs:
+            value = value.node.inputs[0]
+        is_handle = value.node.gives_reference or value.dtype is DType.resource
+        trace = self._trace(value) if is_handle and not value.is_fed else None
+        container, name = (trace and trace.variable(value)) or ("", "")
+        return name if not container and name in self.origins else None
+
+    def _trace(self, asked: Value | None) -> "_Trace | None":
+        """Edits do not change which variable an old handle is, so within one optimizer only a new one is traced again."""
+        if (meta := self._meta_ref()) is None:
+            return None
+        graph, trace = meta.graph, self._traced
+        if trace is None or not trace.covers(graph, asked):
+            self._traced = _Trace(meta, self._checkpoint, self._saved, self._options)
+        return self._traced
+
+
+class _Trace:
+    """Where the variables' handles go, as rows and ports."""
+
+    def __init__(
+        self, meta: MetaGraph, checkpoint: Checkpoint, saved: dict[Variable, Origin], options: Options
+    ) -> None:
+        graph = meta.graph
+        variables: dict[Variable, list[Node]] = {}
+        for node in graph.nodes(*VARIABLE_OPS):
+            variables.setdefault(variable_of(node), []).append(node)
+        saver = meta.proto.saver_def
+        ends = [name for name in meta.interface.outputs if name not in (saver.save_tensor_name, saver.restore_op_name)]
+        roots = [*ends, *collections.nodes(meta.proto, graph, "train_op", "update_ops"), *options.preserve]
+        roots += [node.name for node in graph.nodes(*VARIABLE_OPS, top_level=True)]
+        reach = Reach(graph, roots, meta.objects.concrete_functions)
+        handles = Handles(reach, variables, ObjectFunctions(meta, checkpoint, saved).bound, ())
+        self._variables: dict[tuple[int, int], Variable] = {}
+        self._users: dict[Variable, dict[int, None]] = {}
+        routers = {node for web in handles.webs for node in web.routers}
+        for node in handles.handlers():
+            for value in (*node.inputs, *node.outputs):
+                web = handles.web_of((value.node.row, value.port))
+                if web is not None and len(web.variables) == 1:
+                    self._variables[value.node.row, value.port] = next(iter(web.variables))
+                for variable in web.variables if web and value.node != node and node not in routers else ():
+                    self._users.setdefault(variable, {})[node.row] = None
+        self._store, self._counter = weakref.ref(graph._store), weakref.ref(graph._counter)
+        self._version, self._rows = graph._store.version, len(graph._store.nodes)
+
+    def covers(self, graph: Graph, asked: Value | None) -> bool:
+        """Whether it still knows this handle, or without one, all users. Each run of an optimizer has its own counter."""
+        is_current = self._store() is graph._store and self._counter() is graph._counter
+        return is_current and (asked.node.row < self._rows if asked else self._version == graph._store.version)
+
+    def variable(self, value: Value) -> Variable | None:
+        return self._variables.get((value.node.row, value.port))
+
+    def user_rows(self, variable: Variable) -> list[int]:
+        return list(self._users.get(variable, ()))
+
+
+def with_assigned(metas: Sequence[MetaGraph], checkpoint: Checkpoint) -> Revision | None:
+    """The checkpoint with the values that optimizers have assigned. None if they have assigned none."""
+    if not any(meta.graph._store.assigned for meta in metas):
+        return None
+    sources = [meta.graph._variable_source for meta in metas]
+    values: dict[Origin, Tensor | None] = {}
+    for meta, source in zip(metas, sources, strict=True):
+        assert isinstance(source, CheckpointValues)
+        assigned = meta.graph._store.assigned
+        for origin, tensor in ((origin, assigned.get(name)) for name, origin in source.origins.items()):
+            if values.setdefault(origin, tensor) != tensor:
+                raise InputError(
+                    f"the meta graphs share one checkpoint, and were given different values for {origin.key!r}. "
+                    "Choose one with --tags."
+                )
+    added = {origin.key: tensor for origin, tensor in values.items() if tensor is not None and not origin.region}
+    wholes: dict[str, Array] = {}
+    for origin, tensor in values.items():
+        if tensor is not None and origin.region:
+            if origin.key not in wholes:
+                wholes[origin.key] = checkpoint.read(origin.key).copy()
+            place = tuple(slice(start, None if length < 0 else start + length) for start, length in origin.region)
+            wholes[origin.key][place] = tensor.numpy()
+    added |= {key: Tensor(whole, checkpoint.types[key][0]) for key, whole in wholes.items()}
+    return Revision(checkpoint, checkpoint.types, added)
