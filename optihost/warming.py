@@ -36,7 +36,7 @@ def f(a: float32):
 
 
 def warmup() -> None:
-    """Compile the kernels, or load them from numba's cache, and use them from now on for graphs of any size."""
+    """Compile the kernels, or load them from the cache, and use them from now on for graphs of any size."""
     jit.prefer_compiled()
     optimize(demo_model())
     optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called"])

@@ -159,7 +159,8 @@ def _request(model: Model, origin: Model, folder: Path, options: Options) -> Gra
         if name in graph and not graph[name].outputs
     ]
     signature = options.signatures[0] if options.signatures else DEFAULT_KEY
-    return GraphRequest(str(folder / "graph.pb"), inputs, outputs, initializers, signature)
+    is_calibrated = "calibrate_ranges" in (*options.enable, *(options.passes or ()))
+    return GraphRequest(str(folder / "graph.pb"), inputs, outputs, initializers, signature, is_calibrated)
 
 
 def _placeholder(graph: Graph, name: str) -> Value:

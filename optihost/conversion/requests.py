@@ -14,6 +14,8 @@ class GraphRequest:
     initializers: list[str]
     """The nodes that fill its tables and variables."""
     signature: str
+    is_calibrated: bool = False
+    """Whether its FakeQuant ops are there to make the arithmetic 8-bit."""
 
 
 @dataclass(frozen=True)

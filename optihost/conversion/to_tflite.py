@@ -20,8 +20,11 @@ from optihost.runtimes import Refusal, load_converted
 def convert(request: GraphRequest | SavedRequest, destination: str) -> bool:
     """Returns whether the result writes to a variable."""
     saved = request if isinstance(request, SavedRequest) else _as_saved_model(request)
+    converter = tf.lite.TFLiteConverter.from_saved_model(saved.path, [saved.signature], set(saved.tags))
+    if isinstance(request, GraphRequest) and request.is_calibrated:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
     try:
-        content = tf.lite.TFLiteConverter.from_saved_model(saved.path, [saved.signature], set(saved.tags)).convert()
+        content = converter.convert()
     except ConverterError as error:
         raise InputError(_explain(str(error))) from None
     Path(destination).write_bytes(content)

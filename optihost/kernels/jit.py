@@ -1,22 +1,23 @@
 """Runs one kernel source either interpreted or compiled.
 
-Loading numba costs about a second, which a small graph never earns back. So a kernel is plain Python over integer
-arrays. Interpreted, it gets memoryviews, whose elements are Python ints. Compiled, it and its helpers go through numba.
+A kernel is plain Python over integer arrays. Interpreted, it gets memoryviews, whose elements are Python ints. Compiled,
+it and its helpers have gone through numba, in this process or an earlier one. Compiling takes about a minute, which only
+a large graph earns back. Cached machine code needs no numba, so it pays for much smaller ones.
 """
 
 import functools
-import hashlib
+import inspect
 import logging
 import os
 import threading
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
 from optihost.errors import InputError
+from optihost.kernels import code_cache, machine_code
 from optihost.kernels.tables import NODE_COUNT, Tables
 
 P = ParamSpec("P")
@@ -25,11 +26,13 @@ T = TypeVar("T", bound=tuple[Any, ...])
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPILE_FROM = 8000
-"""The node count from which loading compiled kernels is quicker than interpreting them."""
+"""The node count from which kernels are compiled, if they are not in the cache."""
+LOAD_FROM = 400
+"""The node count from which loading cached kernels is quicker than interpreting them."""
 
 log = logging.getLogger("optihost")
 _lock = threading.RLock()
-_state = types.SimpleNamespace(mode="auto", compiled=False, announced=False)
+_state = types.SimpleNamespace(mode="auto", compiled=False, loaded=False, announced=False)
 
 
 def helper(function: F) -> F:
@@ -49,11 +52,13 @@ def compiles_to(source: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def is_compiled(size: int) -> bool:
-    """Whether work on this many nodes runs compiled. Once it does, numba is paid for, so all later work does."""
-    if _state.mode == "auto":
-        _state.compiled = _state.compiled or size >= COMPILE_FROM
-        return bool(_state.compiled)
-    return bool(_state.mode == "always")
+    """Whether work on this many nodes runs compiled. Once it does, the loading is paid for, so all later work does."""
+    if _state.mode != "auto":
+        return bool(_state.mode == "always")
+    if size >= LOAD_FROM and not _state.compiled:
+        _state.compiled = size >= COMPILE_FROM
+        _state.loaded = _state.loaded or code_cache.is_warm()
+    return bool(_state.compiled or _state.loaded)
 
 
 def read_mode() -> None:
@@ -74,42 +79,63 @@ class Kernel(Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function)
         self._function = function
+        self._count = function.__code__.co_argcount
+        self._entries: dict[machine_code.Kinds, machine_code.Entry] = {}
+        self._uncached: set[machine_code.Kinds] = set()
         self._dispatcher: Any = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._dispatcher is not None and _state.compiled and _state.mode != "never":
-            result: R = self._dispatcher(*args, **kwargs)
-            return result
         first: Any = args[0]
         return self.run(first.counts[NODE_COUNT] if isinstance(first, Tables) else len(first), *args, **kwargs)
 
     def run(self, size: int, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the kernel for work on `size` nodes, where its first argument does not tell."""
-        if not is_compiled(size):
-            function: Callable[..., R] = self._function
-            return function(*map(_view, args), **{key: _view(value) for key, value in kwargs.items()})
-        if self._dispatcher is None:
-            return self._first_call(*args, **kwargs)
-        result: R = self._dispatcher(*args, **kwargs)
+        arguments: tuple[Any, ...] = args
+        if kwargs or len(args) != self._count:
+            bound = inspect.signature(self._function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = bound.args
+        result: R = self._compiled(arguments) if is_compiled(size) else self._interpreted(arguments)
         return result
 
-    def _first_call(self, *args: Any, **kwargs: Any) -> R:
-        from numba.core import event
+    def _interpreted(self, arguments: tuple[Any, ...]) -> Any:
+        function: Any = self._function
+        return function(*map(_view, arguments))
 
+    def _compiled(self, arguments: tuple[Any, ...]) -> Any:
+        kinds, frame = machine_code.describe(arguments)
+        if entry := self._entries.get(kinds) or self._prepare(kinds):
+            return entry(frame)
+        return self._dispatcher(*arguments) if self._dispatcher else self._interpreted(arguments)
+
+    def _prepare(self, kinds: machine_code.Kinds) -> machine_code.Entry | None:
+        """Load the machine code for these kinds of arguments, or make it if the graph is worth that."""
+        may_compile = _state.compiled or _state.mode == "always"
+        if kinds in self._uncached and (self._dispatcher or not may_compile):
+            return None
         with _lock:
-            dispatcher = self._dispatcher or _compile(self._function, cache=True)
-            with event.install_listener("numba:run_pass", _announcer()):
-                try:
-                    result: R = dispatcher(*args, **kwargs)
-                except OSError:  # the cache filled the disk, or cannot be read; the kernel has not run yet
-                    dispatcher = _compile(self._function, cache=False)
-                    result = dispatcher(*args, **kwargs)
-            self._dispatcher = dispatcher
-        return result
+            if kinds in self._entries:
+                return self._entries[kinds]
+            # With bounds checks, a kernel has to raise numba's own errors.
+            is_plain = None not in kinds and not os.environ.get("NUMBA_BOUNDSCHECK")
+            code = code_cache.read(self._function, kinds) if is_plain else None
+            if code is None and may_compile:
+                _announce()
+                from optihost.kernels import compiling
+
+                if code := compiling.machine_code_of(self._function, kinds) if is_plain else None:
+                    code_cache.write(self._function, kinds, code)
+                else:
+                    self._dispatcher = self._dispatcher or compiling.dispatcher_of(self._function)
+            if code is None:
+                self._uncached.add(kinds)
+                return None
+            self._entries[kinds] = machine_code.Entry(code, self._function.__name__)
+            return self._entries[kinds]
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
-    """Make a function a kernel: compiled by numba for large graphs or after `warmup()`, else interpreted."""
+    """Make a function a kernel: compiled by numba for larger graphs or after `warmup()`, else interpreted."""
     return Kernel(function)
 
 
@@ -124,82 +150,7 @@ def _view(argument: Any) -> Any:
     return argument.data if isinstance(argument, np.ndarray) else argument
 
 
-def _announcer() -> Any:
-    from numba.core import event
-
-    class Announcer(event.Listener):  # type: ignore[misc]
-        def on_start(self, _event: Any) -> None:
-            if not _state.announced:
-                _state.announced = True
-                log.info("Compiling kernels with numba. This takes up to a minute, and is cached for later runs.")
-
-        def on_end(self, _event: Any) -> None:
-            pass
-
-    return Announcer()
-
-
-@functools.cache
-def _digest(path: Path) -> bytes:
-    files = sorted(path.glob("*.py")) if path.is_dir() else [path]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).digest()
-
-
-def _helpers(function: Any) -> dict[str, Any]:
-    scope = function.__globals__
-    named = {name: scope[name] for name in function.__code__.co_names if name in scope}
-    return {
-        name: value.compiled_from
-        for name, value in named.items()
-        if isinstance(value, types.FunctionType) and hasattr(value, "compiled_from")
-    }
-
-
-def _source_key(function: Any) -> str:
-    """numba's own cache misses an edit to a helper or a constant in another file, so this covers them all."""
-    reached, pending = {function}, [function]
-    while pending:
-        fresh = set(_helpers(pending.pop()).values()) - reached
-        reached |= fresh
-        pending += fresh
-    digests = {_digest(Path(each.__code__.co_filename)) for each in reached} | {_digest(Path(__file__).parent)}
-    checked = os.environ.get("NUMBA_BOUNDSCHECK", "").encode()
-    return hashlib.sha256(b"".join(sorted(digests)) + checked).hexdigest()[:16]
-
-
-def _twin(function: Any) -> types.FunctionType:
-    """A copy of a function that sees compiled helpers in place of the interpreted ones."""
-    scope = function.__globals__ | {name: _compile_helper(source) for name, source in _helpers(function).items()}
-    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
-    twin.__module__ = function.__module__
-    return twin
-
-
-def _compile(function: Any, cache: bool) -> Any:
-    import numba
-
-    twin = _twin(function)
-    twin.__qualname__ = f"{function.__name__}_{_source_key(function)}"  # numba names the cache file after this
-    try:
-        return numba.njit(twin, cache=cache, nogil=True, no_cfunc_wrapper=True)
-    except RuntimeError:  # no folder for a cache is writable
-        return numba.njit(twin, nogil=True, no_cfunc_wrapper=True)
-
-
-@functools.cache
-def _compile_helper(function: Any) -> Any:
-    import numba
-
-    # Without reference counting, handing the tables from helper to helper is free.
-    dispatcher = numba.njit(
-        _twin(function), _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-    )
-    resolve = dispatcher.get_call_template
-
-    def resolve_widened(args: Any, kwargs: Any) -> Any:
-        """numba would compile a helper again for each mix of int32, int64 and literal arguments."""
-        plain = [numba.int64 if isinstance(arg, numba.types.Integer) else numba.types.unliteral(arg) for arg in args]
-        return resolve(tuple(plain), kwargs)
-
-    dispatcher.get_call_template = resolve_widened
-    return dispatcher
+def _announce() -> None:
+    if not _state.announced:
+        _state.announced = True
+        log.info("Compiling kernels with numba. This takes up to a minute, and is cached for later runs.")

@@ -198,8 +198,8 @@ def test_warmup_leaves_no_kernel_to_compile(monkeypatch):
 import gc, optihost
 from optihost.kernels.jit import Kernel
 optihost.warmup()
-kernels = [each for each in gc.get_objects() if isinstance(each, Kernel)]
-assert len(kernels) > 20 and not (cold := [each.__name__ for each in kernels if each._dispatcher is None]), cold
+kernels = [each for each in gc.get_objects() if type(each) is Kernel]
+assert len(kernels) > 20 and not (cold := [each.__name__ for each in kernels if not each._entries]), cold
 """
     subprocess.run([sys.executable, "-P", "-c", program], check=True)
 

@@ -1,0 +1,133 @@
+"""Calling a compiled kernel without numba, which takes most of a second to import. LLVM's loader alone is enough.
+
+A kernel's entry point takes a *frame*: 64-bit words that hold each integer argument, and each array's address and sizes.
+"""
+
+import ctypes
+import functools
+import struct
+import weakref
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Kinds: TypeAlias = tuple[Any, ...]
+"""For each argument: int, bool, an `ArrayKind`, a `TablesKind`, or None for anything else."""
+ArrayKind: TypeAlias = tuple[str, int, bool]
+"""An array's type code, its rank, and whether it may be written."""
+
+_WORDS = [struct.Struct(f"{count}q").pack for count in range(66)]
+_described: dict[tuple[Any, ...], tuple[Any, bytes, list[Any]]] = {}
+
+
+@dataclass(frozen=True)
+class Code:
+    symbol: str
+    results: str
+    """The `struct` format of what the kernel returns, in words. It is empty for None."""
+    is_tuple: bool
+    object_file: bytes
+
+
+def describe(arguments: tuple[Any, ...]) -> tuple[Kinds, bytes]:
+    """What the machine code is specialized for, and the frame to call it with."""
+    kinds, frame = [], b""
+    for argument in arguments:
+        kind: Any = type(argument)
+        if kind is np.ndarray:
+            kind, words = _array(argument)
+        elif kind is int or kind is bool:
+            words = _WORDS[1](argument)
+        elif isinstance(argument, tuple):
+            kind, words = _tables(argument)
+        elif isinstance(argument, np.signedinteger | np.bool_):
+            kind, words = bool if kind is np.bool_ else int, _WORDS[1](int(argument))
+        else:
+            kind, words = None, b""
+        kinds.append(kind)
+        frame += words
+    return tuple(kinds), frame
+
+
+def _array(array: Any) -> tuple[ArrayKind | None, bytes]:
+    flags, dtype = array.flags, array.dtype
+    if not (flags.c_contiguous and flags.aligned and dtype.isbuiltin == 1 and dtype.kind in "biuf"):
+        return None, b""
+    # Of the two ways to an address, the first is several times as quick.
+    is_quick = flags.writeable and array.size
+    address = ctypes.addressof(ctypes.c_char.from_buffer(array)) if is_quick else array.ctypes.data
+    return (dtype.char, array.ndim, flags.writeable), _WORDS[1 + array.ndim](address, *array.shape)
+
+
+def _tables(tables: tuple[Any, ...]) -> tuple[Any, bytes]:
+    """The same tables come again and again, so their description is kept for as long as all of them live."""
+    key = (type(tables), *map(id, tables))
+    if found := _described.get(key):
+        return found[0], found[1]
+    parts = [_array(each) if type(each) is np.ndarray else (None, b"") for each in tables]
+    if not hasattr(tables, "_fields") or any(kind is None for kind, _ in parts):
+        return None, b""
+    kind, words = _shared(type(tables), tuple(kind for kind, _ in parts)), b"".join(words for _, words in parts)
+    forget = functools.partial(_described.pop, key)
+    _described[key] = kind, words, [weakref.ref(each, forget) for each in tables]
+    return kind, words
+
+
+class TablesKind:
+    """A named tuple's class and its arrays' kinds. There is one object for each, so that it is quick to look up."""
+
+    def __init__(self, tuple_class: Any, arrays: tuple[ArrayKind, ...]) -> None:
+        self.tuple_class, self.arrays = tuple_class, arrays
+
+    def __repr__(self) -> str:
+        return f"{self.tuple_class.__name__}{self.tuple_class._fields}{self.arrays}"
+
+
+_shared = functools.cache(TablesKind)
+
+
+@functools.cache
+def target_machine() -> Any:
+    """Any processor of this architecture, so that a cache may be shared, or built into an image."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "pic" if target.name.startswith("ppc") else "default"
+    return target.create_target_machine(opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
+
+
+@functools.cache
+def _engine() -> Any:
+    from llvmlite import binding
+
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+
+
+# numba's convention: a status comes back, and the first two arguments are places for a result and for an exception.
+_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+
+
+class Entry:
+    """Loaded machine code. It runs without the interpreter's lock."""
+
+    def __init__(self, code: Code, name: str) -> None:
+        from llvmlite import binding
+
+        engine = _engine()
+        if not engine.get_function_address(code.symbol):
+            engine.add_object_file(binding.ObjectFileRef.from_data(code.object_file))
+            engine.finalize_object()
+        self._function = _PROTOTYPE(engine.get_function_address(code.symbol))
+        self._results, self._is_tuple, self._name = struct.Struct(f"16x{code.results}"), code.is_tuple, name
+        self._scratch = ctypes.c_int64 * (self._results.size // 8)
+
+    def __call__(self, frame: bytes) -> Any:
+        scratch = self._scratch()
+        start = ctypes.addressof(scratch)
+        if self._function(start, start + 8, frame, start + 16):
+            raise RuntimeError(f"the kernel {self._name} raised an exception. OPTIHOST_JIT=never shows which.")
+        results = self._results.unpack(scratch)
+        return results if self._is_tuple else results[0] if results else None
