@@ -13,7 +13,13 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
+import growth_calls
+import growth_layout
+import growth_linear
+import numpy as np
 import peers
+import served_models
+import serving
 import shapes
 import workloads
 from workloads import Case
@@ -122,22 +128,6 @@ def transform(case: Case, rounds: int) -> Row:
     return row | nodes(ours.SerializeToString(), theirs.SerializeToString())
 
 
-def inference(case: Case, rounds: int) -> Row:
-    """One run of the optimized model (--target tensorflow) beside Grappler's: one thread, oneDNN off."""
-    data, (inputs, outputs), feeds, v1 = case["path"].read_bytes(), ends(case), workloads.feeds(case), peers.v1
-
-    def start(graph: Any) -> Callable[[], Any]:
-        with v1.Graph().as_default():
-            v1.import_graph_def(graph, name="")
-            session = v1.Session(config=v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1))
-        session.run(outputs, feeds)
-        return lambda: session.run(outputs, feeds)
-
-    ours = optihost.optimize(data, inputs=inputs, outputs=outputs, target="tensorflow").to_proto(v1.GraphDef)
-    row, [mine], [peer] = race(start(ours), start(peers.grappler(data, inputs + outputs)), 15 * rounds)
-    return row | {"error": f"{abs(mine - peer).max() / abs(peer).max():.0e}"}
-
-
 def scaling(folder: Path, names: list[str], rounds: int) -> Iterator[Row]:
     """From 100,000 to 1,000,000 nodes, with the default passes, in a warm process."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -157,27 +147,71 @@ def scaling(folder: Path, names: list[str], rounds: int) -> Iterator[Row]:
         }
 
 
+GROWING = growth_layout.SHAPES | growth_calls.SHAPES | growth_linear.SHAPES
+
+
+def growth(names: list[str], rounds: int) -> Iterator[Row]:
+    """From 100 to 1,000 repeats of a shape that tempts a pass to be quadratic. CPU time, with the default passes."""
+    for name in names:
+        times = []
+        for count in (100, 1000):
+            graph, outputs = GROWING[name](count)
+            data, runs = graph.to_bytes(), []
+            for _ in range(rounds):
+                start = time.process_time()
+                notes = optihost.optimize(data, outputs=outputs).report.notes
+                runs.append(time.process_time() - start)
+            times.append(median(runs))
+        settles = not any("fixed point" in note for note in notes)
+        yield {"model": name, "100 (s)": times[0], "1,000 (s)": times[1], "time grows": times[1] / times[0]} | {
+            "fixed point": "yes" if settles else "no"
+        }
+
+
+def served(case: Case, rounds: int) -> Row:
+    """`--target serving` beside the original SavedModel: one thread, Grappler on, CPU time."""
+    with tempfile.TemporaryDirectory() as folder:
+        optihost.optimize(case["path"], target="serving").save(Path(folder, "model"))
+        return serving.compare(case["path"], Path(folder, "model"), case["request"], 10 * rounds)
+
+
+def ceiling(case: Case, rounds: int) -> Row:
+    """The same models converted and run in ONNX Runtime and LiteRT, beside the original SavedModel."""
+    row: Row = {}
+    for suffix, runtime in ((".onnx", "ONNX Runtime"), (".tflite", "LiteRT")):
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder, f"model{suffix}")
+            pins = [f"--input-shape={key}={','.join(map(str, x.shape))}" for key, x in np.load(case["request"]).items()]
+            done = subprocess.run([*OPTIHOST, "optimize", case["path"], "-o", out, *pins], capture_output=True)
+            ratios = None if done.returncode else serving.compare(case["path"], out, case["request"], 10 * rounds)
+            row[runtime] = "does not convert" if ratios is None else ratios["times as fast"]
+    return row
+
+
 SUITES: dict[Callable[..., Any], list[str]] = {
     library: [*workloads.MODELS, *workloads.LARGE],
     cleanup: ["blocks_100k"],
     command: [*workloads.MODELS, *workloads.LARGE],
     freeze: ["ResNet50"],
     transform: list(workloads.CNNS),
-    inference: list(workloads.MODELS),
+    served: list(served_models.MODELS),
+    ceiling: list(served_models.MODELS),
+    growth: list(GROWING),
     scaling: list(shapes.SHAPES),
 }
 
 
 def show(rows: Iterator[Row]) -> None:
-    ratios = []
+    ratios: dict[str, list[float]] = {"times as fast": [], "times as soon": []}
     for index, row in enumerate(rows):
         if index == 0:
             print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
         cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row.values())
         print(f"| {' | '.join(cells)} |", flush=True)
-        ratios += [row["times as fast"]] if "times as fast" in row else []
-    if len(ratios) > 1:
-        print(f"\nGeometric mean: {geometric_mean(ratios):.3g} times as fast.")
+        for name in ratios.keys() & row.keys():
+            ratios[name].append(row[name])
+    if means := [f"{geometric_mean(each):.3g} {name}" for name, each in ratios.items() if len(each) > 1]:
+        print(f"\nGeometric mean: {', '.join(means)}.")
 
 
 def main() -> None:
@@ -186,6 +220,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(by_name)}; default: all")
     parser.add_argument("--models", type=Path, default=HERE.parent / "build/models", help="where models are kept")
     parser.add_argument("--only", type=lambda text: text.split(","), help="names of models")
+    parser.add_argument("--keras", choices=("keras", "tf_keras"), default="keras", help="builds the served models")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - by_name.keys():
@@ -196,8 +231,12 @@ def main() -> None:
         print(f"\n### {suite.__name__}\n\n{suite.__doc__}\n")
         if suite is scaling:
             show(scaling(arguments.models, names, arguments.rounds))
+        elif suite is growth:
+            show(growth(names, arguments.rounds))
         else:
-            cases = workloads.cases(arguments.models, names)
+            is_served = suite in (served, ceiling)
+            folder = arguments.models
+            cases = served_models.cases(folder, names, arguments.keras) if is_served else workloads.cases(folder, names)
             show({"model": case["name"]} | suite(case, arguments.rounds) for case in cases)
 
 

@@ -13,7 +13,6 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 Case = dict[str, Any]
 v1 = tf.compat.v1
-layers = keras.layers
 
 
 def _feed(name: str, dtype: str, shape: list[int], high: int) -> Case:
@@ -29,33 +28,46 @@ def _frozen(path: Path, model: keras.Model, dtype: str, shape: list[int], high: 
     return {"inputs": [_feed(frozen.inputs[0].name, dtype, shape, high)], "outputs": [frozen.outputs[0].name]}
 
 
-def _application(path: Path) -> Case:
+def application(keras: Any, name: str) -> Any:
     """With its initial batch-norm statistics a network barely depends on its input, and a wrong rewrite would hide."""
     rng = np.random.default_rng(0)
-    model = getattr(keras.applications, path.stem)(weights=None, classifier_activation=None)
+    model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
     for layer in model.layers:
-        if isinstance(layer, layers.BatchNormalization):
+        if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
             layer.gamma.assign(rng.uniform(0.3, 0.7, layer.gamma.shape))
             layer.beta.assign(rng.normal(0.3, 0.1, layer.beta.shape))
     model(rng.uniform(0, 255, [4, 224, 224, 3]).astype("float32"), training=True)
-    return _frozen(path, model, "float32", [1, 224, 224, 3], 255)
+    return model
+
+
+def recurrent(keras: Any) -> Any:
+    layers, tokens = keras.layers, keras.Input([None], dtype="int32", name="tokens")
+    x = layers.Bidirectional(layers.LSTM(96, return_sequences=True))(layers.Embedding(5000, 64)(tokens))
+    return keras.Model(tokens, layers.Dense(5)(layers.GRU(64)(layers.LayerNormalization()(x))))
+
+
+def encode(keras: Any, x: Any, depth: int, **attention: Any) -> Any:
+    """The layers of a transformer."""
+    layers, width = keras.layers, x.shape[-1]
+    for _ in range(depth):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(width // 64, 64)(x, x, **attention))
+        x = layers.LayerNormalization()(x + layers.Dense(width)(layers.Dense(4 * width, activation="gelu")(x)))
+    return x
+
+
+def _application(path: Path) -> Case:
+    return _frozen(path, application(keras, path.stem), "float32", [1, 224, 224, 3], 255)
 
 
 def _recurrent(path: Path) -> Case:
-    tokens = keras.Input([None], dtype="int32")
-    x = layers.Bidirectional(layers.LSTM(96, return_sequences=True))(layers.Embedding(5000, 64)(tokens))
-    x = layers.Dense(5)(layers.GRU(64)(layers.LayerNormalization()(x)))
-    return _frozen(path, keras.Model(tokens, x), "int32", [2, 40], 4999)
+    return _frozen(path, recurrent(keras), "int32", [2, 40], 4999)
 
 
 def _encoder(words: int, width: int, depth: int) -> Callable[[Path], Case]:
     def build(path: Path) -> Case:
         tokens = keras.Input([None], dtype="int32")
-        x = layers.Embedding(words, width)(tokens)
-        for _ in range(depth):
-            x = layers.LayerNormalization()(x + layers.MultiHeadAttention(width // 64, 64)(x, x))
-            x = layers.LayerNormalization()(x + layers.Dense(width)(layers.Dense(4 * width, activation="gelu")(x)))
+        x = encode(keras, keras.layers.Embedding(words, width)(tokens), depth)
         return _frozen(path, keras.Model(tokens, x), "int32", [1, 64], words - 1)
 
     return build
@@ -99,8 +111,3 @@ def cases(folder: Path, names: list[str]) -> Iterator[Case]:
             keras.utils.set_random_seed(0)
             record.write_text(json.dumps((MODELS | LARGE)[name](path)))
         yield json.loads(record.read_text()) | {"name": name, "path": path}
-
-
-def feeds(case: Case) -> dict[str, Any]:
-    rng = np.random.default_rng(0)
-    return {spec["name"]: rng.uniform(*spec["range"], spec["shape"]).astype(spec["dtype"]) for spec in case["inputs"]}

@@ -177,6 +177,12 @@ def _awaited_transpose(node: Node, to_last: bool) -> Permutation | None:
     )
 
 
+def _needs_channels_last(node: Node, item: Item) -> bool:
+    """tf-keras writes a layer norm as a batch norm of a reshaped tensor. That runs on a CPU as it is."""
+    is_layer_norm = node.has(Trait.BATCH_NORM) and node.attrs["is_training"] and node.inputs[0].node.op == "Reshape"
+    return item.device_type_of(node) == "CPU" and not is_layer_norm
+
+
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     to_last = options.to != "channels_first"
     ops = {*ops_with(Trait.CONVOLUTION | Trait.POOL | Trait.BATCH_NORM), *_UPSAMPLERS, "DepthToSpace", "SpaceToDepth"}
@@ -185,7 +191,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     layers = {
         node
         for node in graph.nodes(*ops, *["BiasAdd"] * (options.to is not None))
-        if node.attrs.get("data_format") in old and (options.to or item.device_type_of(node) == "CPU")
+        if node.attrs.get("data_format") in old and (options.to or _needs_channels_last(node, item))
     }
     for node in sorted(graph.downstream(layers), key=lambda node: node.position):
         if not (node.is_alive and node.is_pure):

@@ -20,7 +20,8 @@ import heapq
 import math
 from typing import Any, NamedTuple
 
-from optihost import Builder, Item, Node, Size, Trait, Value, closure
+from optihost import Builder, DType, Item, Node, Size, Trait, Value, closure
+from optihost.composites import LayerNorm
 from optihost.patterns import op, rule, rules, var
 
 from ..schedule import scheduled
@@ -73,6 +74,7 @@ class _Plan:
         """Users first, each with the place in its output and the places in its inputs."""
         self.entries: set[tuple[Value, _Place]] = set()
         """The values from outside, in which the selection is made."""
+        self._norms: dict[Node, LayerNorm] = {}  # by their last nodes, those that are not row-wise op by op
         self._unproven: set[Node] = set()  # they broadcast sizes that are not known to be equal
         self._regrouping: set[Node] = set()  # reshapes that may merge examples along the axis
         asked = {root.inputs[0].node: [(root.inputs[0], _Place(selection.axis))]}
@@ -82,12 +84,18 @@ class _Plan:
             wanted = asked[node]
             is_ours = len(wanted) == node.use_count and len({place[:2] for _, place in wanted}) == 1
             place = wanted[0][1]._replace(flattened_by=tuple({n for _, each in wanted for n in each.flattened_by}))
-            places = self._input_places(node, place) if is_ours and node not in barred and _can_move(node) else None
+            is_free = is_ours and node not in barred and _can_move(node)
+            if is_free and (norm := _fused_norm(node, place)):
+                self._norms[node] = norm
+                inputs = [value for each in norm.nodes for value in each.inputs if value == norm.x]
+                places: list[_Place | None] | None = [place] * len(inputs)
+            else:
+                inputs, places = node.inputs, self._input_places(node, place) if is_free else None
             if places is None:
                 self.entries.update(wanted)
                 continue
             self.moved[node] = place, places
-            for value, each in zip(node.inputs, places, strict=True):
+            for value, each in zip(inputs, places, strict=True):
                 if value.node not in asked and each is not None:
                     heapq.heappush(pending, (-value.node.position, value.node.row, value.node))
                 if each is not None:
@@ -170,6 +178,9 @@ class _Plan:
             return value if place is None else narrow[value, place.axis]
 
         for node, (place, places) in reversed(self.moved.items()):
+            if norm := self._norms.get(node):
+                narrow[node.output, place.axis] = _normalized(build, norm, of(norm.x, place))
+                continue
             inputs: list[Any] = [of(value, each) for value, each in zip(node.inputs, places, strict=True)]
             if node.op == "Reshape":
                 inputs[1] = _sizes_vector(build, node.inputs[1], self._new_sizes(node, place) or [])
@@ -189,6 +200,24 @@ def _can_move(node: Node) -> bool:
         and not node.has(Trait.COMMUTATIVE)
     )
     return not (can_raise or node.is_opaque)
+
+
+def _fused_norm(node: Node, place: _Place) -> LayerNorm | None:
+    """A layer norm of the last axis that is written as a batch norm of the flattened rows, as tf-keras does."""
+    norm = LayerNorm.at(node.output) if node.op in LayerNorm.last_ops else None
+    if norm is None or norm.axes != (-1,) or not norm.is_private or place.axis == len(_shape(norm.x)) - 1:
+        return None
+    has_vectors = all(each is None or each.fact.rank == 1 for each in (norm.gamma, norm.beta))
+    is_plain = norm.x.dtype is DType.float32 and _shape(norm.x) == _shape(node.output) and has_vectors
+    is_free = all(not (each.control_inputs or each.control_users) for each in norm.nodes)
+    return norm if is_plain and is_free and any(each.has(Trait.BATCH_NORM) for each in norm.nodes) else None
+
+
+def _normalized(build: Builder, norm: LayerNorm, x: Value) -> Value:
+    centred = x - build.Mean(x, -1, keep_dims=True)
+    result = centred * build.Rsqrt(build.Mean(build.Square(centred), -1, keep_dims=True) + norm.epsilon)
+    result = result if norm.gamma is None else result * norm.gamma
+    return result if norm.beta is None else result + norm.beta
 
 
 def _sizes_vector(build: Builder, old: Value, sizes: list[int | None]) -> Value:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from rewrite_cases import is_left_alone, optimized
-from support import check, tf_run
+from support import assert_same, check, tf_run
 
 import optihost
 
@@ -64,6 +64,21 @@ def test_the_last_layer_runs_on_one_token(dense, index):
     graph = traced(lambda x, mask: layer(layer(x, mask, dense), mask, dense)[:, index])
     result = check(graph, [feeds(*each) for each in SIZES[:2]], target="tensorflow", tolerance=1e-4)
     assert products_on_few_rows(result) >= (6 if dense is not flat_dense else 2)
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_a_keras_classifier_runs_its_last_layer_on_one_token(package, tmp_path):
+    keras = pytest.importorskip(package)
+    layers, x = keras.layers, keras.Input((None, 8), name="x")
+    y = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4)(x, x))
+    y = layers.LayerNormalization()(y + layers.Dense(8)(layers.Dense(16, activation="gelu")(y)))
+    model = keras.Model(x, y[:, 0])
+    model.set_weights([weights(*each.shape) for each in model.weights])
+    model.export(str(tmp_path / "model"), **{"verbose": False} if package == "keras" else {})
+    result = optihost.optimize(tmp_path / "model", target="serving", signatures="serving_default", as_graph=True)
+    assert products_on_few_rows(result.graph) >= 6
+    for x in weights(2, 5, 8), weights(1, 1, 8):
+        assert_same([model(x).numpy()], tf_run(result, {"x": x}, result.report.outputs), 1e-4)
 
 
 def last_real_token(x, mask):

@@ -174,6 +174,11 @@ def test_warns_of_what_the_reader_lacks(target, case, message):
         optihost.optimize(graph_of(f"x: float32<2, 2>; {case}"), outputs="y", target=target)
 
 
+def test_ops_that_run_on_any_device_draw_no_warning():
+    text = "x: bool<>; check = Assert(x, x); n = NoOp(^check); two = IdentityN(x, x, ^n); Identity = Equal(two, two:1)"
+    assert "Assert" in optihost.Graph(for_target(graph_of(text), "tensorflow")).op_counts()
+
+
 def test_default_attributes_are_stripped_and_others_stay():
     graph = graph_of("x: float32<2, 2>; y = MatMul(x, x, transpose_a=true, transpose_b=false, grad_a=false)")
     result = check(graph, {"x": np.float32([[1, 2], [3, 4]])}, enable="strip_default_attributes")
