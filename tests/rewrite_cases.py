@@ -14,9 +14,14 @@ AWKWARD = [np.nan, np.inf, -np.inf, 0.0, -0.0, 6.0, -6.0, 1.0, -1.0, 0.5, -0.5, 
 
 
 def graph_of(case):
-    text = re.sub(r"(\w+): (\w+)(<[^>]*>)", r"\1 = Placeholder(dtype=\2, shape=\3)", case)
-    text = re.sub(r"(\w+): (\w+)", r"\1 = Placeholder(dtype=\2)", text)
-    return optihost.Graph.parse("\n".join(part.strip() for part in text.split(";")))
+    """A function is written "def f(a: float32):; r = Neg(a); return r", after all top-level nodes."""
+    top, keyword, functions = case.partition("def ")
+    top = re.sub(r"(\w+): (\w+)(<[^>]*>)", r"\1 = Placeholder(dtype=\2, shape=\3)", top)
+    top = re.sub(r"(\w+): (\w+)", r"\1 = Placeholder(dtype=\2)", top)
+    lines = [part.strip() for part in re.split("[;\n]", top)]
+    for part in map(str.strip, re.split("[;\n]", keyword + functions)):
+        lines.append(part if part.startswith("def ") else f"    {part}")
+    return optihost.Graph.parse("\n".join(lines))
 
 
 def feeds_for(graph, *, tame=False, seed=0):

@@ -11,6 +11,8 @@ from support import ROOT
 import optihost
 
 FOLDERS = sorted(path.parent.name for path in ROOT.glob("optimizers/*/__init__.py"))
+WITHOUT_RULES = ("check_target", "check_training", "grappler")
+"""The first two change nothing, and the last hands the whole graph to TensorFlow."""
 
 
 def cases_of(folder):
@@ -55,3 +57,16 @@ def test_a_rule_fires_and_holds_back(name, case):
     elif isinstance(case.miss, tuple):
         model = case.fires.replace(*case.miss)
     assert rule not in fired(case, model, options)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_no_rule_lacks_a_case(folder):
+    """A rule in a shared module may be tried with any optimizer. One whose name is computed counts as its optimizer."""
+    tried = [(name.rpartition(".")[2], case.passes.split(",")) for name, case in cases_of(folder).items()]
+    missing = []
+    for path in sorted((ROOT / "optimizers" / folder).glob("*.py")):
+        is_shared = path.stem.startswith("_")
+        known = {rule for rule, passes in tried if is_shared or path.stem in passes}
+        missing += [f"{path.stem}.{rule}" for rule in sorted(set(rules_in(path)) - known)]
+        missing += [path.stem] * (not known and path.stem not in ("__init__", *WITHOUT_RULES) and not is_shared)
+    assert not missing, f"add a Case for each of these to tests/rule_cases/{folder}.py"

@@ -11,6 +11,9 @@ def case(optimizer, text, miss, **settings):
 
 CASES = {
     "default_attribute": case("add_default_attributes", "y = MatMul(x, x)", ("MatMul", "AddV2")),
+    "strip_default_attributes.default_attribute": case(
+        "strip_default_attributes", "y = MatMul(x, x, grad_a=false)", ("false", "true")
+    ),
     "concat": case("backport_concatv2", "y = ConcatV2(x, x, 1)", ("ConcatV2(x, x, 1)", "Concat(1, x, x)")),
     "pad_and_conv": case("fuse_pad_and_conv", "r = Neg(x); " + PAD + CONV, (CONV, CONV + "; z = Neg(p)")),
     "resize_and_conv": case("fuse_resize_and_conv", RESIZE + CONV.replace("(p", "(r"), ("Bilinear", "Area")),

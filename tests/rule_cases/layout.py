@@ -45,3 +45,8 @@ CASES |= table(
     convert_layer=(POOL + "y = Relu(n)", {"device_type": "GPU"}),
     follow_layout=(POOL + "y = Relu(n)", ("Relu", "Softmax")),
 )
+CASES |= table(
+    "push_slices",
+    select_earlier=("n = MatMul(x, float32[4, 99]{2}); y = GatherV2(n, 1, 0)", SHARED),
+    matrix_in_place=("v: float32<5, 2, 3>; n = Pack(x); y = BatchMatMulV2(v, n)", ("<5, 2, 3>", "<2, 3>")),
+)

@@ -37,3 +37,34 @@ CASES = {
         "expand_constants", "x: float32<20>; y = Mul(x, float32[20]{2})", {"target": "onnx"}, {"target": "opencv"}
     ),
 }
+
+LIST = "x: float32<2>; a = TensorListReserve(-1, 3, element_dtype=float32); b = TensorListSetItem(a, 0, x); "
+STACK = "y = TensorListStack(b, -1, element_dtype=float32)"
+LOOP = """
+    x: float32<2>; y = While(x, body=&step, cond=&test, output_shapes=[<?>], _lower_using_switch_merge=true)
+    def step(a: float32):; r = Neg(a); return r
+    def test(a: float32):; r = Const(bool[]{false}); return r
+"""
+LAYER = """
+    x: float32<1, 3, 2>; h: float32<1, 2>; c = PartitionedCall(x, h, h, h, h, h, f=&layer); y = Neg(c:1)
+    def layer(a: float32, b: float32, c: float32, d: float32, e: float32, f: float32, MARKS):
+    s = Cast(b, DstT=int32); r = Tile(a, s); return b, r
+""".replace("MARKS", 'api_implements="lstm_1", api_preferred_device="CPU"')
+GELU = "x: float32<2>; s = Mul(x, 0.70710678); e = Erf(s); g = AddV2(e, 1.0); p = Mul(x, g); y = Mul(p, 0.5)"
+DENSE = "x: float32<?, 2>; w = Const(float32[2, 2]{1, 2, 3, 4}); b = Const(float32[2]{1, 2}); "
+ONEDNN = {"target": "tensorflow"}
+
+CASES |= {
+    "keep_functional": Case("lower_for_onnx", LOOP, ("=true", "=false")),
+    "separate_lists": Case("lower_for_onnx", LIST + "z = TensorListLength(a); " + STACK, ("Length(a)", "Length(b)")),
+    "pairwise_sum": Case("lower_for_tflite", "x: float32<2>; y = AddN(x, x, x)", ("float32", "variant")),
+    "static_elements": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),
+    "static_reads": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),
+    "loop_shapes": Case("lower_for_tflite", LOOP, ("<2>", "<?>")),
+    "gelu": Case("lower_for_tflite", GELU, ("0.70710678", "0.7")),
+    "sequence_shape": Case("prepare_fused_lstms", LAYER, ("<1, 3", "<?, 3")),
+    "open_layer": Case("prepare_fused_lstms", LAYER.replace("lstm", "gru"), ("gru", "lstm")),
+    "unfuse": Case("unfuse_ops", DENSE + 'y = _FusedMatMul(x, w, b, fused_ops=["BiasAdd", "Relu"])', ("Relu", "Other")),
+    "onednn_layer": Case("use_onednn", DENSE + "p = MatMul(x, w); y = BiasAdd(p, b)", {"target": "portable"}, ONEDNN),
+    "onednn_kernel": Case("use_onednn", "x: float32<2>; y = Softmax(x)", ("float32", "float64"), ONEDNN),
+}

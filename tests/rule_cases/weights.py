@@ -1,3 +1,5 @@
+import numpy as np
+
 from . import Case
 
 LAYER = f"x: float32<?, 32>; y = MatMul(x, float32[32, 2]{set(range(64))})"
@@ -14,4 +16,10 @@ CASES["mark_range"] = Case(
     "x: float32<?, 1>; y = MatMul(x, float32[1, 1]{2.0})",
     {"verify_inputs": {"x": [[0.0]]}},
     {"verify_inputs": {"x": [[1.0]]}},
+)
+CASES["mark_range"] = Case(
+    "calibrate_ranges",
+    LAYER,
+    {"verify_inputs": {"x": np.zeros((2, 32), np.float32)}},
+    {"verify_inputs": {"x": np.ones((2, 32), np.float32)}},
 )

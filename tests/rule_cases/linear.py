@@ -1,0 +1,56 @@
+from . import Case
+
+CPU = {"target": "tensorflow"}
+IMAGE = "x: float32<?, 8, 8, 2>; w = Const(float32[3, 3, 2, 2]{0.5}); b = Const(float32[2]{1, 2}); "
+PLAIN = 'strides=[1, 1, 1, 1], padding="VALID"'
+ROWS = "x: float32<?, 2>; w = Const(float32[2, 2]{1, 2, 3, 4}); b = Const(float32[2]{1, 2}); "
+NORM = IMAGE + "n = FusedBatchNormV3(x, b, b, b, b, is_training=false); y = Neg(n)"
+ATROUS = IMAGE + f"s = SpaceToBatchND(x, [2, 2], int32[2, 2]{{2}}); c = Conv2D(s, w, {PLAIN}); "
+STRIDED = 'y = Conv2D(r, float32[1, 1, 2, 2]{2}, strides=[1, 2, 2, 1], padding="SAME")'
+
+CASES = {
+    "pad_into_convolution": Case(
+        "absorb_padding",
+        IMAGE + f"p = Pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]); y = Conv2D(p, w, {PLAIN})",
+        ("[[0, 0]", "[[1, 0]"),
+    ),
+    "dilate_convolution": Case(
+        "flatten_atrous", ATROUS + "y = BatchToSpaceND(c, [2, 2], int32[2, 2]{0})", ("c, [2, 2]", "c, [4, 1]"), CPU
+    ),
+    "fold_affine.into_linear": Case("fold_affine", ROWS + "p = MatMul(x, w); y = Mul(p, b)", {"preserve": ["p"]}),
+    "fold_batch_norms.into_linear": Case(
+        "fold_batch_norms",
+        NORM.replace("n = FusedBatchNormV3(x", f"c = Conv2D(x, w, {PLAIN}); n = FusedBatchNormV3(c"),
+        ("false", "true"),
+    ),
+    "multiply_and_add": Case(
+        "fold_batch_norms",
+        ROWS + "s = Sub(x, b); i = Mul(s, b); g = Mul(i, b); y = AddV2(g, b)",
+        {"preserve": ["s", "i"]},
+    ),
+    "conv2d": Case(
+        "fuse_activations",
+        IMAGE + f"p = Conv2D(x, w, {PLAIN}); a = BiasAdd(p, b); y = Relu(a)",
+        {"preserve": ["p"]},
+        CPU,
+    ),
+    "matmul": Case(
+        "fuse_activations", ROWS + "p = MatMul(x, w); a = BiasAdd(p, b); y = Relu(a)", {"device_type": "GPU"}, CPU
+    ),
+    "hoist_stride": Case(
+        "hoist_strides",
+        IMAGE + f"p = Conv2D(x, w, {PLAIN}); r = Relu(p); {STRIDED}",
+        ("[1, 1, 2, 2]{2}", "[2, 2, 2, 2]{2}"),
+        CPU,
+    ),
+    "store_transposed": Case("tune_products", ROWS + "y = MatMul(x, w, transpose_b=true)", ("x, w", "x, x"), CPU),
+    "multiply_once": Case(
+        "tune_products", ROWS + "v: float32<?, 3, 2>; y = BatchMatMulV2(v, w)", ("v, w", "v, v"), CPU
+    ),
+    "transpose_once": Case(
+        "tune_products",
+        "x: float32<?, 3, 4, 5>; t = Transpose(x, [0, 2, 3, 1]); y = BatchMatMulV2(t, float32[4, 5, 2]{2}, adj_x=true)",
+        {"preserve": ["t"]},
+        CPU,
+    ),
+}
