@@ -55,6 +55,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "layout.simplify_transposes": 63,
         "layout.simplify_concats": 64,
         "layout.simplify_slices": 65,
+        # What is left of a feature column has its shapes simplified in the next round, before chains are compared.
+        "batching.simplify_features": 67,
         # The exact identities have had the first choice.
         "algebra.fast_math": 68,
         "training.remove_idle_dropout": 69,
@@ -77,6 +79,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         # A whole LSTM is recognised before its products are taken out of the loop, and both before ops are fused.
         "recurrent.fuse_lstms": 30,
         "recurrent.streamline_loops": 32,
+        # Small products are batched while they are plain too.
+        "batching.batch_chains": 34,
         # Batch norms have been folded in float32 by now, and no op has been fused into one that lacks a half kernel.
         "precision.mixed_precision": 35,
         # Strides and weight layouts are settled while the ops are plain, since no rule looks into a fused op.

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from optihost.graph.parse import parse
-from random_graphs import effects, flow, formulas, layers, layouts, selections
+from random_graphs import effects, features, flow, formulas, layers, layouts, selections
 from random_graphs.scopes import Draft
 from random_graphs.values import BATCH, Rejected, Value, draw, is_dynamic
 
@@ -33,6 +33,8 @@ def _add_motif(scope):
         return scope.one(*layouts.MOTIFS)(scope)
     if kind < 0.2 / (1 + 2 * scope.depth) and scope.depth < 3:
         return scope.one(*flow.MOTIFS)(scope, _fill)
+    if 0.2 < kind < 0.26 and draft.target == "tensorflow" and not draft.fast_math:
+        return scope.one(*features.MOTIFS)(scope)
     if kind > 0.9 and not draft.fast_math:
         return scope.one(*effects.MOTIFS)(scope)
     return scope.one(*(layers.MOTIFS + selections.MOTIFS if kind > 0.74 else _FAST if draft.fast_math else _EXACT))(

@@ -16,9 +16,12 @@ from optihost.runtimes.tensorflow.survey import tensor_name
 
 _ROUNDING = re.compile(
     r"fold_constants|fold_affine|fold_batch_norms|absorb_padding|flatten_atrous|fast_math|lower_for|unfuse_ops"
+    r"|fuse_lstms|streamline_loops|batch_chains"
     r"|convert_layout|fuse_activations|hoist_strides|tune_products|push_slices|.*\.(transposed_|dense_without)"
 )
-_MOVING = re.compile(r"fold_constants|.*\.(common_unary|move_transpose|implicit_|merge_reshapes|reduce_unflattened)")
+_MOVING = re.compile(
+    r"fold_constants|batch_chains|.*\.(common_unary|move_transpose|implicit_|merge_reshapes|reduce_unflattened)"
+)
 _TIES = {"Relu", "Relu6", "Maximum", "Minimum", "Max", "Min"}
 """Between 0 and -0 TensorFlow's vector and scalar code choose differently, so there an element's position decides."""
 _CHECKS = re.compile("assertion failed|checked : Tensor had")

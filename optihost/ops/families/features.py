@@ -26,9 +26,10 @@ def _parsed_any(attrs: Attrs, serialized: Fact, *_: Fact) -> list[Fact | Shape]:
 
 
 @shape_rule("SparseReshape")
-def _sparse_reshaped(attrs: Attrs, indices: Fact, shape: Fact, new_shape: Fact) -> list[Shape]:
+def _sparse_reshaped(attrs: Attrs, indices: Fact, shape: Fact, new_shape: Fact) -> list[Fact | Shape]:
     [rank] = sizes.ranked(new_shape, 1)
-    return [(sizes.ranked(indices, 2)[0], rank), (rank,)]
+    known = new_shape.elements and tuple(None if each == -1 else each for each in new_shape.elements)
+    return [(sizes.ranked(indices, 2)[0], rank), Fact(shape=(rank,), elements=known)]
 
 
 @shape_rule("SparseSegmentMeanWithNumSegments", "SparseSegmentSqrtNWithNumSegments", "SparseSegmentSumWithNumSegments")

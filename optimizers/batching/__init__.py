@@ -1,0 +1,1 @@
+"""Many small chains of ops, one for each feature of a model."""

@@ -1,0 +1,20 @@
+"""Keeps a lookup that is a check, or that is ordered before a write, as that when another op takes over its work."""
+
+from collections.abc import Mapping
+
+from optihost import Function, Graph, Node
+
+
+def move_control_users(graph: Graph, heirs: Mapping[Node, Node]) -> None:
+    """Let all that waits for a node, its function's callers included, wait for its heir. No heir may wait for those."""
+    for waiter in dict.fromkeys(user for node in heirs for user in node.control_users):
+        awaited = dict.fromkeys(heirs.get(each, each) for each in waiter.control_inputs)
+        graph.update(waiter, control_inputs=list(awaited), same_values=True)
+    listed: dict[Function, list[Node]] = {}
+    for node in heirs:
+        if node.is_preserved and node.function:
+            listed.setdefault(node.function, []).append(node)
+    for function, nodes in listed.items():
+        for heir in dict.fromkeys(heirs[node] for node in nodes):
+            function.add_control_result(heir)
+        function.trim(control_results={node.name for node in nodes})

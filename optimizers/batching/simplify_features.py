@@ -1,0 +1,226 @@
+"""Spare feature columns and embeddings the ops that guard against what cannot happen.
+
+An embedding column fills empty rows, drops negative ids and looks for unique ones, in over twenty ops. Where the entries
+are known to be in order, it becomes one segment sum or mean. Where the feature is dense with one value to a row, it
+becomes a plain lookup, and an indicator column loses its sparse tensor too, so that `batch_chains` can take them. A test
+for negative ids goes where they are hashes or buckets.
+
+Before:
+    words = Placeholder(dtype=string, shape=<?, 1>)
+    present = NotEqual(words, string[]{""})
+    places = Where(present)
+    values = GatherNd(words, places)
+    ids = StringToHashBucketFast(values, num_buckets=10)
+    shape = Shape(words, out_type=int64)
+    y = SparseToDense(places, shape, ids, int64[]{-1})
+After:
+    words = Placeholder(dtype=string, shape=<?, 1>)
+    present = NotEqual(words, string[]{""})
+    ids = StringToHashBucketFast(words, num_buckets=10)
+    chosen = SelectV2(present, ids, int64[]{-1})
+    y = Identity(chosen)
+"""
+
+from typing import NamedTuple
+
+from optihost import Builder, Graph, Item, Node, Trait, Value, closure, shapes
+from optihost.patterns import Pattern, const, op, var
+
+from ..schedule import scheduled
+from ._bounds import bounds
+from ._plan import only_computes
+from ._waits import move_control_users
+
+optihost_describe = scheduled(__name__, targets=("tensorflow",))
+
+_MAX_STEPS = 12
+
+
+def _wrapped_negatives() -> Pattern:
+    """How Keras 3 lets an index count from the end."""
+    return op.SelectV2(var.ids < 0, var.ids + const.size, var.ids)
+
+
+def _embedding() -> Pattern:
+    """`tf.nn.safe_embedding_lookup_sparse` without weights, from where it fills the empty rows."""
+    filled = op.SparseFillEmptyRows(var.indices, var.ids, var.shape, 0).named("fill")
+    unique = op.Unique(filled[1]).named("unique")
+    rows = op.StridedSlice(filled, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2)
+    rows = op.Cast(rows.having(ellipsis_mask=0, new_axis_mask=0)).optional()
+    vectors = op.GatherV2(var.table, unique, 0, batch_dims=0) | op.Gather(var.table, unique)
+    combined = op("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")(vectors, unique[1], rows)
+    is_empty = op.Tile(op.Reshape(filled[2], [-1, 1]), const._.where(lambda multiples: multiples.flat[0] == 1))
+    is_empty = is_empty.optional()
+    return op.Select(is_empty, op.ZerosLike(var.combined), combined.named("combiner"))
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    if len(graph.rows("SelectV2")) and len(graph.rows("Less")):
+        for match in _wrapped_negatives().find(graph, shared=True):
+            ids = match["ids"]
+            if ids.dtype.is_integer and bounds(ids)[0] >= 0 and shapes.same(ids, match.root.output):
+                graph.replace(match.root, ids, rule="never_negative")
+    heirs: dict[Node, Node] = {}
+    if len(graph.rows("SparseFillEmptyRows")):
+        for match in _embedding().find(graph, shared=True):
+            if match["combined"] == match["combiner"].output:
+                _shorten_embedding(match.root, match["combiner"], match["fill"], match["table"], heirs)
+    for node in graph.nodes("SparseToDense"):
+        _keep_dense(node, heirs)
+    move_control_users(graph, heirs)
+
+
+class _Sparse(NamedTuple):
+    """A sparse matrix whose entries are in the order of their rows."""
+
+    indices: Value
+    ids: Value
+    shape: Value
+    drops_negatives: bool = False
+
+
+def _inputs(value: Value, name: str, port: int = 0) -> list[Value]:
+    node = value.node
+    return node.inputs if node.op == name and value.port == port and node.is_pure and not node.control_inputs else []
+
+
+def _as_given(indices: Value, ids: Value, shape: Value) -> _Sparse | None:
+    """The matrix before its negative ids were dropped and it was reshaped to the shape that it had."""
+    drops_negatives = False
+    match _inputs(indices, "GatherV2"), _inputs(ids, "GatherV2"):
+        case [all_indices, kept, axis], [all_ids, same, other] if kept == same and axis.number == other.number == 0:
+            [places, _] = _inputs(kept, "Reshape") or [kept, kept]
+            [test] = _inputs(places, "Where") or [places]
+            tested, zero = _inputs(test, "GreaterEqual") or [None, None]
+            if tested != all_ids or zero is None or zero.number != 0 or not shapes.same(kept, (places.shape or ())[:1]):
+                return None
+            indices, ids, drops_negatives = all_indices, all_ids, True
+    while reshaped := _inputs(indices, "SparseReshape"):
+        old, new = (each.fact.elements or () for each in reshaped[1:])
+        if shape != indices.node.outputs[1] or len(old) != 2 or len(new) != 2 or not shapes.same(old[:1], new[:1]):
+            return None
+        indices, shape = reshaped[:2]
+    source = indices.node
+    if source.op in ("ParseExample", "ParseExampleV2") and not (indices.is_fed or shape.is_fed):
+        count = len(source.attrs["sparse_types"])
+        is_whole = indices.port < count and (shape.node, shape.port) == (source, indices.port + 2 * count)
+        is_whole = is_whole and shapes.same(ids, Value(source, indices.port + count))
+    else:
+        [mask] = _inputs(indices, "Where") or [None]
+        is_whole = mask is not None and shapes.same(mask, shape.fact.elements)
+        is_whole = is_whole and shapes.same(ids, (indices.shape or ())[:1])
+    return (
+        _Sparse(indices, ids, shape, drops_negatives and bounds(ids)[0] < 0)
+        if is_whole and shape.shape == (2,)
+        else None
+    )
+
+
+def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, heirs: dict[Node, Node]) -> None:
+    graph, sizes = root.graph, table.fact.static_shape
+    dropped = closure([root], lambda node: [] if node == fill else [e.node for e in node.inputs if e != table])
+    if not sizes or len(sizes) != 2 or not sizes[0] or not fill.inputs[1].dtype.is_integer:
+        return
+    # Folding a shape leaves a wait for the op that had it.
+    if any(other not in dropped for node in dropped for other in node.control_inputs):
+        return
+    sparse = _as_given(*fill.inputs[:3])
+    if sparse is None:
+        return
+    with graph.rewrite("short_embedding", root) as allowed:
+        if not allowed:
+            return
+        build, source = graph.builder(root), sparse.indices.node.inputs[0]
+        is_masked = sparse.indices.node.op == "Where"
+        is_single = is_masked and (source.shape or ())[1] == 1
+        ids = _dense(build, sparse.ids, sparse.indices, heirs) if is_single else None
+        if ids is not None:
+            present = build.LogicalAnd(source, build.GreaterEqual(ids, 0)) if sparse.drops_negatives else source
+            found = build.GatherV2(table, build.SelectV2(present, ids, 0), 0)
+            result = build.SelectV2(present, build.Reshape(found, [-1, sizes[1]]), 0)
+        else:
+            indices, ids = fill.inputs[:2] if sparse.drops_negatives else sparse[:2]
+            rows = build.StridedSlice(indices, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2)
+            count = (
+                build.GatherV2(sparse.shape, 0, 0) if is_masked else build.Size(source)
+            )  # one for all parsed features
+            found = result = build.node(f"{combiner.op}WithNumSegments", table, ids, rows, count).output
+        heirs |= {node: found.node for node in dropped if node != root and node.op != "Const"}
+        _forward(root, result)
+
+
+def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
+    """Making a dense tensor of the entries that a mask picks from one is a choice for each element."""
+    if not _inputs(node.output, "SparseToDense"):
+        return
+    indices, shape, values, default = node.inputs
+    [mask] = _inputs(indices, "Where") or [None]
+    if mask is None or not shapes.same(mask, shape.fact.elements) or default.shape != () or not _steps(values, indices):
+        return
+    with node.graph.rewrite("dense_feature", node) as allowed:
+        if allowed:
+            build = node.graph.builder(node)
+            _forward(node, build.SelectV2(mask, _dense(build, values, indices, heirs), default))
+
+
+def _forward(node: Node, value: Value) -> None:
+    """The editor would keep the old ops, as all that follows a table lookup has to be waited for."""
+    node.graph.update(
+        node,
+        op="Identity",
+        inputs=[value],
+        control_inputs=[],
+        attrs={"T": value.dtype},
+        keep_attrs=False,
+        same_values=True,
+    )
+
+
+def _steps(values: Value, places: Value) -> list[Node]:
+    """The nodes that compute these entry by entry from dense tensors' entries. Empty unless any entry would do."""
+
+    def entries(node: Node) -> list[Node]:
+        if node.op == "LookupTableFindV2":
+            return [node.inputs[1].node]
+        return (
+            [] if node.op == "GatherNd" else [each.node for each in node.inputs if _as_scalar(each, values).shape != ()]
+        )
+
+    nodes: list[Node] = []
+    for node in closure([values.node], lambda node: entries(node) if _never_raises(node) else []):
+        if _inputs(node.output, "GatherNd"):
+            is_fine = node.inputs[1] == places and shapes.same(node.inputs[0], places.node.inputs[0])
+        else:
+            is_fine = _never_raises(node) and bool(entries(node))
+        if not is_fine or len(nodes) > _MAX_STEPS or (node.is_preserved and not node.function):
+            return []
+        nodes.append(node)
+    return sorted(nodes, key=lambda node: node.position)
+
+
+def _as_scalar(value: Value, entries: Value) -> Value:
+    """The one number of a tensor that is filled with it for each entry. Any other value is returned as it is."""
+    filled = _inputs(value, "Fill")
+    return filled[1] if filled and shapes.same(value, entries) else value
+
+
+def _never_raises(node: Node) -> bool:
+    if node.op == "LookupTableFindV2":
+        return only_computes(node) and shapes.same(node.output, node.inputs[1])
+    if not node.is_pure:
+        return False
+    is_binary = node.op == "SelectV2" or node.has(Trait.COMPARISON | Trait.COMMUTATIVE)
+    return is_binary or (node.has(Trait.UNARY) and not node.has(Trait.CAN_RAISE))
+
+
+def _dense(build: Builder, values: Value, places: Value, heirs: dict[Node, Node]) -> Value | None:
+    """The same computation on all elements, and not only on those at these places."""
+    made: dict[Value, Value] = {}
+    for node in _steps(values, places):
+        if node.op == "GatherNd":
+            made[node.output] = node.inputs[0]
+        else:
+            inputs = [made.get(each) or _as_scalar(each, values) for each in node.inputs]
+            made[node.output] = build.copy(node, inputs, after=node.control_inputs).output
+            heirs[node] = made[node.output].node
+    return made.get(values)
