@@ -66,8 +66,12 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         # A whole batch norm is recognised before its multiply and its add can be taken one by one.
         "linear.fold_batch_norms": 74,
         "linear.fold_affine": 76,
+        # Only what folding leaves of a layer has to move.
+        "linear.sink_reshapes": 78,
     },
     Phase.LOWER: {
+        # A slice passes the formula of a layer norm, but not the batch norm that tf-keras writes for one.
+        "linear.shorten_norms": 4,
         # A slice can pass only plain ops, and the query of an attention only before it is merged with the key.
         "layout.push_slices": 5,
         # A fused op may hold a GELU, which each converter then wants in its own spelling.
@@ -97,6 +101,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "edits.fuse_resize_pad_and_conv": 800,
         "edits.fuse_resize_and_conv": 802,
         "edits.fuse_pad_and_conv": 804,
+        # A slice is added once no pass would move it back into the weights.
+        "linear.stagger_weights": 850,
         # Activations are measured while the weights are still exact.
         "weights.calibrate_ranges": 880,
         # Weights lose digits only after all folding, which would otherwise widen them again.

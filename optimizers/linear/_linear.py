@@ -100,7 +100,7 @@ def _product(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
     return Side(rank_in, {-2 if flip_a else -1: rows}, shape), Side(rank_out, {-1: columns}, shape)
 
 
-def _einsum_terms(node: Node) -> tuple[str, str, str] | None:
+def einsum_terms(node: Node) -> tuple[str, str, str] | None:
     """The labels of both operands and of the result. A "." stands for an ellipsis."""
     operands, arrow, result = node.attrs.get("equation", "").replace("...", ".").partition("->")
     left, comma, right = operands.partition(",")
@@ -110,7 +110,7 @@ def _einsum_terms(node: Node) -> tuple[str, str, str] | None:
 
 
 def _einsum(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
-    terms = _einsum_terms(node)
+    terms = einsum_terms(node)
     if terms is None or "." in terms[1] or len(terms[1]) != len(shape):
         return None
     left, weights, result = terms

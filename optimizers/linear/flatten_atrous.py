@@ -86,7 +86,7 @@ def _path_from_batches(value: Value) -> list[tuple[Node, Value]]:
     path: list[tuple[Node, Value]] = []
     for _ in range(_MAX_NODES):
         node = value.node
-        if value.port or sole_user(node) is None or node.is_opaque or not node.is_pure or not node.inputs:
+        if value.port or sole_user(node) is None or not node.is_pure or not node.inputs:
             break
         source = node.inputs[0]
         if node.op == "SpaceToBatchND" and len(node.inputs) == 3:

@@ -1,6 +1,7 @@
 """Fuse a Conv2D or a MatMul with its bias and its activation into one of TensorFlow's own CPU kernels.
 
 It takes float32 with the channels last, and Relu, Relu6, Elu and LeakyRelu, and after a MatMul also Tanh and Sigmoid.
+An Einsum that is a large dense layer with a bias is flattened to be fused as well.
 The fused ops have no gradient, so a model that can still be trained stays as it is. With oneDNN on, a fused Relu or
 Relu6 turns NaN into zero, as it does when TensorFlow fuses them by itself.
 
@@ -15,12 +16,14 @@ After:
     y = _FusedMatMul(x, w, float32[2]{1.0, -1.0}, T=float32, num_args=1, fused_ops=["BiasAdd", "Relu"])
 """
 
+from dataclasses import dataclass
 from typing import Any
 
-from optihost import Graph, Item, Node
+from optihost import Array, Graph, Item, Node, composites
 
 from ..schedule import scheduled
-from ._lowering import cpu_nodes, is_ungrouped
+from ._linear import einsum_terms
+from ._lowering import cpu_nodes, is_ungrouped, own_weights
 from ._steps import sole_user
 
 _ACTIVATIONS = {
@@ -28,20 +31,59 @@ _ACTIVATIONS = {
     "MatMul": ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid"),
 }
 _CARRIED = ("strides", "padding", "explicit_paddings", "dilations", "transpose_b")
-_FUSED_AT_LOAD = ("Add", "AddV2", "AddN", "Mul", "Sigmoid", "Softplus")
-"""With oneDNN on, TensorFlow fuses a residual sum, a swish or a GELU too, but only into ops that are not yet fused."""
+_FUSED_AT_LOAD = ("Add", "AddV2", "AddN", "Mul", "Sigmoid", "Softplus", "Slice")
+"""With oneDNN on, TensorFlow fuses a residual sum, a swish or a GELU too, but only into ops that are not yet fused.
+A Slice is what `stagger_weights` has put before one of those, and optimizing again should change nothing."""
 
 
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
+@dataclass(frozen=True)
+class Options:
+    flatten_bytes: int = 1 << 18
+    """The size of an Einsum's weights from which the fused kernel saves more than the reshapes around it cost."""
 
 
-def optihost_optimize(graph: Graph, item: Item) -> None:
-    if item.trainable or not len(graph.rows("BiasAdd")):
+optihost_describe = scheduled(__name__, targets=("tensorflow",), options=Options)
+
+
+def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
+    if item.trainable:
         return
+    for node in cpu_nodes(graph, item, "Einsum"):
+        weights = own_weights(node.inputs[-1])
+        if (
+            weights is not None
+            and weights.nbytes >= max(options.flatten_bytes, 1)
+            and (dense := composites.Dense.around(node))
+        ):
+            _flatten(node, dense, weights)
     for node in cpu_nodes(graph, item, "Conv2D", "MatMul"):
         tail = _fusable_tail(node)
         if len(tail) == 2 or (tail and not any(user.op in _FUSED_AT_LOAD for user in tail[0].users)):
             _fuse(node, tail)
+
+
+def _flatten(einsum: Node, dense: "composites.Dense", weights: Array) -> None:
+    """A dense layer with leading axes, or with several axes of features, is one product of two matrices."""
+    (left, right, result), x = einsum_terms(einsum) or ("", "", ""), einsum.inputs[0]
+    summed = "".join(label for label in right if label in left)
+    rows, features = result[: len(left) - len(summed)], weights.shape[len(summed) :]
+    if "." in left or not summed or sorted(left) != sorted(rows + summed) or right != summed + result[len(rows) :]:
+        return
+    order = [left.index(label) for label in rows + summed]
+    sizes = x.shape and len(x.shape) == len(order) and [x.shape[axis] for axis in order[len(rows) :]]
+    bias = dense.bias and dense.bias.constant
+    # TensorFlow drops a bias of zeros by itself.
+    if bias is None or not bias.any() or sizes != list(weights.shape[: len(summed)]) or not dense.is_private:
+        return
+    if dense.output.node not in einsum.users or bias.shape[-len(features) :] != features:
+        return
+    build, depth = einsum.graph.builder(dense.output.node), weights.size // bias.size
+    x = x if order == sorted(order) else build.Transpose(x, order)
+    operands = build.Reshape(x, [-1, depth]), weights.reshape(depth, -1), [bias.reshape(-1)]
+    product = build.node("_FusedMatMul", *operands, fused_ops=["BiasAdd"]).output
+    shape = build.ConcatV2([build.Slice(build.Shape(x), [0], [len(rows)]), list(features)], 0)
+    einsum.graph.replace(dense.output.node, build.Reshape(product, shape), rule="einsum")
+    build.discard()
 
 
 def _fusable_tail(node: Node) -> list[Node]:
@@ -61,7 +103,7 @@ def _fusable_tail(node: Node) -> list[Node]:
 
 def _next(node: Node) -> Node | None:
     user = sole_user(node)
-    if user is None or user.is_opaque or user.inputs[0] != node.output or user.placement != node.placement:
+    if user is None or not user.is_pure or user.inputs[0] != node.output or user.placement != node.placement:
         return None
     return user
 

@@ -56,7 +56,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
 
 
 def _is_pointwise(node: Node) -> bool:
-    if node.op != "Conv2D" or node.is_opaque or spans(node) != list(_ONES) or node.attrs["padding"] == "EXPLICIT":
+    if node.op != "Conv2D" or not node.is_pure or spans(node) != list(_ONES) or node.attrs["padding"] == "EXPLICIT":
         return False
     return node.attrs["strides"][::3] == (1, 1) and is_ungrouped(node)
 
@@ -69,7 +69,7 @@ def _has_known_size(value: Value) -> bool:
 def _images(value: Value, depth: int) -> list[Value] | None:
     """The inputs whose pixels are those of this value. None unless its node could as well compute only some pixels."""
     node = value.node
-    if depth > _MAX_DEPTH or (depth and node.use_count > 1) or node.is_preserved or node.is_opaque:
+    if depth > _MAX_DEPTH or (depth and node.use_count > 1) or node.is_preserved or not node.is_pure:
         return None
     inputs = node.inputs
     if node.op in _ACTIVATIONS or (node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC"):

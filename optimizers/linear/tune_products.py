@@ -1,8 +1,9 @@
-"""Lay out constant weights, and pick the op, so that TensorFlow's CPU kernels multiply faster.
+"""Lay out the operands of matrix products, and pick the op, so that TensorFlow's CPU kernels multiply faster.
 
 - Weights that a product would transpose in every run are stored transposed.
-- A left operand that comes from a Transpose is not transposed again by the product.
-- A BatchMatMulV2 by one matrix becomes an Einsum, which multiplies once instead of once for each example.
+- An operand that comes from a Transpose is not transposed again by the product.
+- A batched product by one matrix becomes an Einsum, which multiplies once instead of once for each example.
+- An Einsum takes its operands in the order that spares it transposing its result.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, ?, 2>)
@@ -12,59 +13,68 @@ After:
     y = Einsum(x, float32[2, 2]{1.0, 3.0, 2.0, 4.0}, equation="abk,kn->abn")
 """
 
+from typing import Any
+
 import numpy as np
 
-from optihost import Array, Graph, Item, Node, Size
+from optihost import Graph, Item, Node, Size, Trait, ops_with
 
 from ..schedule import scheduled
-from ._lowering import cpu_nodes
+from ._linear import einsum_terms, transpose_flags
+from ._lowering import cpu_nodes, own_weights
 
 optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    for node in cpu_nodes(graph, item, "MatMul", "BatchMatMulV2"):
-        _store_transposed(node)
-    for node in cpu_nodes(graph, item, "BatchMatMulV2"):
-        _transpose_once(node)
-        _multiply_once(node)
+    for node in cpu_nodes(graph, item, *ops_with(Trait.PRODUCT)):
+        if all(value.dtype is node.output.dtype for value in node.inputs):
+            _store_transposed(node)
+            _transpose_once(node, 0)
+            _transpose_once(node, 1)
+            _multiply_once(node)
+    for node in cpu_nodes(graph, item, "Einsum"):
+        _order_operands(node)
 
 
-def _own_weights(node: Node) -> Array | None:
-    """Constant weights that can be written another way without growing the file."""
-    value = node.inputs[1]
-    if value.tensor is None or value.node.use_count != 1 or value.tensor.stored_bytes < 4 * value.tensor.size:
-        return None
-    return value.constant
+def _unflagged(node: Node, side: int, operand: object, rule: str) -> None:
+    """Give a product an operand that is transposed already."""
+    inputs = [operand if index == side else value for index, value in enumerate(node.inputs)]
+    attrs: dict[str, Any] = {**node.stored_attrs, transpose_flags(node)[side]: False}
+    node.graph.become(node, node.op, inputs, rule=rule, **attrs)
 
 
 def _store_transposed(node: Node) -> None:
-    flag = "transpose_b" if node.op == "MatMul" else "adj_y"
-    weights = _own_weights(node) if node.attrs[flag] else None
+    weights = own_weights(node.inputs[1]) if node.attrs[transpose_flags(node)[1]] else None
     if weights is not None and weights.ndim == 2:
-        build, attrs = node.graph.builder(node), dict.fromkeys([flag], False)
-        product = build.copy(node, [node.inputs[0], np.ascontiguousarray(weights.T)], name=None, after=(), **attrs)
-        node.graph.replace(node, product, rule="store_transposed")
-        build.discard()
+        _unflagged(node, 1, np.ascontiguousarray(weights.T), rule="store_transposed")
 
 
-def _transpose_once(node: Node) -> None:
-    left, right = node.inputs
-    transpose = left.node
-    if not node.attrs["adj_x"] or transpose.op != "Transpose" or transpose.use_count > 1 or transpose.is_opaque:
-        return
-    x, order = transpose.inputs[0], transpose.inputs[1].fact.ints
-    if order is not None and len(order) > 2 and sorted(order) == list(range(len(order))) != list(order):
-        build = node.graph.builder(node)
-        turned = build.Transpose(x, [*order[:-2], order[-1], order[-2]])
-        node.graph.replace(node, build.copy(node, [turned, right], adj_x=False), rule="transpose_once")
-        build.discard()
+def _transpose_once(node: Node, side: int) -> None:
+    transpose = node.inputs[side].node
+    if node.attrs[transpose_flags(node)[side]] and transpose.op == "Transpose" and transpose.is_pure:
+        x, order = transpose.inputs[0], transpose.inputs[1].fact.ints or ()
+        if transpose.use_count == 1 and len(order) > 2 and sorted(order) == list(range(len(order))) != list(order):
+            build = node.graph.builder(node)
+            _unflagged(node, side, build.Transpose(x, [*order[:-2], order[-1], order[-2]]), rule="transpose_once")
+            build.discard()
 
 
 def _multiply_once(node: Node) -> None:
     x, weights = node.inputs
-    shape = x.shape if weights.fact.rank == 2 and not node.attrs["adj_x"] and not node.attrs["adj_y"] else None
+    # MatMul and the first BatchMatMul refuse operands of different ranks.
+    is_plain = node.op not in ("MatMul", "BatchMatMul") and not any(map(node.attrs.get, transpose_flags(node)))
+    shape = x.shape if is_plain and weights.fact.rank == 2 else None
     if shape is not None and 3 <= len(shape) <= 6 and Size.product(shape[:-2]) != 1:
-        build, rows = node.graph.builder(node), "abcde"[: len(shape) - 1]
-        node.graph.replace(node, build.Einsum([x, weights], equation=f"{rows}k,kn->{rows}n"), rule="multiply_once")
-        build.discard()
+        rows = "abcde"[: len(shape) - 1]
+        node.graph.become(node, "Einsum", [[x, weights]], equation=f"{rows}k,kn->{rows}n", rule="multiply_once")
+
+
+def _order_operands(node: Node) -> None:
+    """The kernel gives the batch axes, then the left operand's own axes, and then the right one's."""
+    left, right, result = einsum_terms(node) or ("", "", "")
+    own = ["".join(label for label in result if label not in other) for other in (left, right)]
+    if all(own) and "." not in left + right and result.endswith("".join(own)):
+        equation = f"{right},{left}->{result}"
+        if node.inputs[1].tensor is None:  # weights stay second, where the other rules look for them
+            node.graph.become(node, "Einsum", [node.inputs[::-1]], equation=equation, rule="order_operands")

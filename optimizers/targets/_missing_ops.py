@@ -5,7 +5,15 @@ import numpy as np
 from optihost import Builder, DType, Node, Value
 from optihost.patterns import op, rest, rule, var
 
-from ._gelu import has_sound_erf
+
+def has_sound_erf(x: Value) -> bool:
+    """TensorFlow's float64 Erf gives NaN for inf and past 1e154. Its Erfc does not, so neither can stand for the other."""
+    return x.dtype is not DType.float64
+
+
+def exact_gelu(build: Builder, x: Value) -> Value:
+    """As Keras exports it."""
+    return x * 0.5 * build.Erfc(-x * np.array(np.sqrt(0.5), x.dtype.numpy))
 
 
 @rule(op.Erfc(var.x.where(has_sound_erf)))

@@ -10,11 +10,10 @@ After:
 
 import numpy as np
 
-from optihost import DType, Graph, Item, Node, Preference, op_info
+from optihost import DType, Graph, Item, Node, Preference, composites, op_info
 from optihost.kernels import FORM
 
 from ..schedule import scheduled
-from ._gelu import gelus_around
 
 optihost_describe = scheduled(__name__, targets=("onnx", "tflite", "tfjs", "opencv", "tensorflow"))
 
@@ -78,7 +77,7 @@ def _check_ops(graph: Graph, item: Item, message: str) -> None:
         if profile.wants(Preference.FUNCTIONAL_CONTROL_FLOW):  # the converters drop a node such as an Assert
             nodes = [node for node in nodes if node.use_count and node.outputs]
         if profile.wants(Preference.ERFC_GELU) and kind.op in ("Erf", "Erfc"):
-            nodes = [node for node in nodes if not gelus_around(node)]
+            nodes = [node for node in nodes if not composites.Gelu.around(node)]
         if nodes:
             item.warn(message.format(op=_named(kind, profile.reads(kind.op)), where=_where(nodes)))
 

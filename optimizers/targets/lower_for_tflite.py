@@ -23,17 +23,22 @@ import functools
 
 import numpy as np
 
-from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Value
+from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Value, composites
 from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..algebra._operands import is_real
 from ..schedule import scheduled
-from ._gelu import exact_gelu, gelus_around, has_sound_erf, is_as_exported
-from ._missing_ops import clip
+from ._missing_ops import clip, exact_gelu, has_sound_erf
 from ._tensor_lists import written_shape
 
 # The converter fails to narrow the shapes in a body that two loops share.
 optihost_describe = scheduled(__name__, targets=("tflite",), disables=("merge_functions",))
+
+
+@rule(composites.Gelu.pattern(x=var.x.where(has_sound_erf), approximate=False).shared())
+def gelu(build: Builder, root: Node, x: Value) -> Value | None:
+    as_exported = (var.x * 0.5 * op.Erfc(-var.x * var._)).match(root, shared=True)
+    return None if as_exported else exact_gelu(build, x)
 
 
 @rule(op.AddN(rest.terms))
@@ -68,16 +73,7 @@ def static_reads(build: Builder, root: Node, others: list[Value], declared: Arra
     return None if shape is None else build.copy(root, [*others, shape])
 
 
-_apply_rules = rules(pairwise_sum, clip, static_elements, static_reads)
-
-
-def _restore_gelus(graph: Graph) -> None:
-    for node in graph.nodes("Erf", "Erfc"):
-        for product, x in gelus_around(node) if node.is_alive else ():
-            if product.is_alive and has_sound_erf(x) and not is_as_exported(product, x):
-                build = graph.builder(product)
-                graph.replace(product, exact_gelu(build, x), rule="gelu")
-                build.discard()
+_apply_rules = rules(gelu, pairwise_sum, clip, static_elements, static_reads)
 
 
 def _declare_loop_shapes(graph: Graph) -> None:
@@ -91,6 +87,5 @@ def _declare_loop_shapes(graph: Graph) -> None:
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    _restore_gelus(graph)
     _apply_rules(graph, item, None)
     _declare_loop_shapes(graph)

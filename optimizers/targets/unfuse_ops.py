@@ -18,7 +18,7 @@ from optihost import Builder, DType, Node, Value
 from optihost.patterns import op, rest, rule, rules, var
 
 from ..schedule import scheduled
-from ._gelu import exact_gelu
+from ._missing_ops import exact_gelu
 
 _PUBLIC = {"_FusedConv2D": "Conv2D", "_FusedMatMul": "MatMul", "_FusedDepthwiseConv2dNative": "DepthwiseConv2dNative"}
 _ARGUMENTS = {

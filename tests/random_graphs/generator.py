@@ -4,12 +4,13 @@ import random
 from dataclasses import dataclass
 
 from optihost.graph.parse import parse
-from random_graphs import effects, features, flow, formulas, layers, layouts, selections
+from random_graphs import effects, features, flow, formulas, layers, layouts, selections, transformers
 from random_graphs.scopes import Draft
 from random_graphs.values import BATCH, Rejected, Value, draw, is_dynamic
 
 _EXACT = formulas.motifs(formulas.ARITHMETIC, formulas.LOGIC, formulas.MOVEMENT)
 _FAST = formulas.motifs(*[formulas.FAST] * 6, formulas.MOVEMENT)
+_LAYERS = layers.MOTIFS + selections.MOTIFS + transformers.MOTIFS
 _NODES = 22
 
 
@@ -37,9 +38,7 @@ def _add_motif(scope):
         return scope.one(*features.MOTIFS)(scope)
     if kind > 0.9 and not draft.fast_math:
         return scope.one(*effects.MOTIFS)(scope)
-    return scope.one(*(layers.MOTIFS + selections.MOTIFS if kind > 0.74 else _FAST if draft.fast_math else _EXACT))(
-        scope
-    )
+    return scope.one(*(_LAYERS if kind > 0.74 else _FAST if draft.fast_math else _EXACT))(scope)
 
 
 def _step(scope):
@@ -93,6 +92,8 @@ def generate(seed):
             fed.append((value, "any" if value.varying else "positive"))
     targets = [top.write("NoOp", after=[top.last_effect])] if top.last_effect and top.chance(0.6) else []
     options = {"target": target, "fast_math": draft.fast_math}
+    if target == "tensorflow" and modes.random() < 0.3:
+        options["settings"] = options.get("settings", {}) | transformers.FOR_SMALL_WEIGHTS
     if draft.keeps_calls:
         options["disable"] = ["inline_functions"]
     if top.chance(0.3):

@@ -16,7 +16,7 @@ from optihost.runtimes.tensorflow.survey import tensor_name
 
 _ROUNDING = re.compile(
     r"fold_constants|fold_affine|fold_batch_norms|absorb_padding|flatten_atrous|fast_math|lower_for|unfuse_ops"
-    r"|fuse_lstms|streamline_loops|batch_chains"
+    r"|fuse_lstms|streamline_loops|batch_chains|shorten_norms|stagger_weights"
     r"|convert_layout|fuse_activations|hoist_strides|tune_products|push_slices|.*\.(transposed_|dense_without)"
 )
 _MOVING = re.compile(

@@ -53,4 +53,34 @@ CASES = {
         {"preserve": ["t"]},
         CPU,
     ),
+    "order_operands": Case(
+        "tune_products",
+        'x: float32<2, 3>; u: float32<4, 3>; y = Einsum(x, u, equation="ak,bk->ba")',
+        (">ba", ">ab"),
+        CPU,
+    ),
+    "einsum": Case(
+        "fuse_activations",
+        ROWS.replace("<?", "<?, ?") + 'p = Einsum(x, w, equation="abk,kn->abn"); y = BiasAdd(p, b)',
+        ("[2]{1, 2}", "[2]{0, 0}"),
+        {**CPU, "settings": {"fuse_activations.flatten_bytes": 0}},
+    ),
+    "widen": Case(
+        "stagger_weights",
+        ROWS + "y = MatMul(x, w)",
+        ("(x, w)", "(x, w, transpose_b=true)"),
+        {**CPU, "settings": {"stagger_weights": {"min_bytes": 0, "multiple": 2}}},
+    ),
+    "past_activation": Case(
+        "sink_reshapes",
+        ROWS + "p = MatMul(x, w); r = Reshape(p, [-1, 3, 2]); a = BiasAdd(r, b); y = Reshape(a, [-1, 6])",
+        ("Reshape(a, [-1, 6])", "Softmax(a)"),
+    ),
+    "layer_norm": Case(
+        "shorten_norms",
+        ROWS + "m = Mean(x, [1], keep_dims=true); s = SquaredDifference(x, m); v = Mean(s, [1], keep_dims=true); "
+        "e = AddV2(v, 0.001); r = Rsqrt(e); p = Mul(x, r); c = Mul(m, r); y = Sub(p, c)",
+        {"preserve": ["r"]},
+        CPU,
+    ),
 }

@@ -88,7 +88,7 @@ def version_1(tf, variable=None):
         flat = tf.nn.softmax(tf.reshape(scores, [tf.size(scores) // tf.shape(scores)[2], tf.shape(scores)[2]]))
         h = tf.matmul(tf.reshape(flat, tf.shape(scores)), h)
         h = (h - tf.reduce_mean(h, -1, True)) / tf.sqrt(tf.math.reduce_variance(h, -1, True) + 1e-5)
-        h = tf.nn.bias_add(tf.matmul(h[:, 0], weights("w", 4, WIDTH), transpose_b=True), weights("b", 4))
+        h = tf.nn.bias_add(tf.matmul(tf.reduce_max(h, 1), weights("w", 4, WIDTH), transpose_b=True), weights("b", 4))
         return tf.matmul(h * (1.0 + tf.math.erf(h * 0.70710678)) * 0.5, weights("last", 4, 4))
 
     return model, [2, 2, 0, 1, 0, 1]

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, check
+from support import ROOT, check, tf_run
 
 import optihost
 from optihost import Graph
@@ -73,7 +73,8 @@ def test_what_is_not_fused():
     assert_stays(parse(text, x, w=w, b=random(1)))
     assert_stays(parse(text, x.astype(np.float16), w=w.astype(np.float16), b=b.astype(np.float16)))
     assert_stays(parse(text.replace("Relu(a)", "AddV2(a, x)"), x, w=w, b=b))
-    assert_stays(parse(text.replace('"SAME"', '"SAME", data_format="NCHW"'), random(2, 3, 3, 3), w=w, b=b))
+    channels_first = parse(text.replace('"SAME"', '"SAME", data_format="NCHW"'), random(2, 3, 3, 3), w=w, b=b)
+    assert_stays(channels_first, disable=["convert_layout"])
 
 
 def test_nothing_is_fused_for_xla():
@@ -115,6 +116,106 @@ def test_a_transposed_operand_is_transposed_once():
     graph = lower(text, random(2, 3, 4, 5), w=random(4, 5, 2))
     assert (ops(graph), graph["y"].attrs["adj_x"]) == (["Transpose", "BatchMatMulV2"], False)
     assert lower(text, random(2, 3, 4, 5), ["y", "t"], w=random(4, 5, 2))["y"].attrs["adj_x"]
+
+
+@pytest.mark.parametrize("op", ["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"])
+def test_every_batched_product_takes_a_transposed_key_as_it_is(op):
+    text = f"t = Transpose(x, [0, 2, 1, 3]); n = Neg(x); u = Transpose(n, [0, 2, 1, 3]); y = {op}(u, t, adj_y=true)"
+    types = ", Ta=float32, Tb=float32, Tout=float32)" if op.endswith("3") else ")"
+    product = lower(text[:-1] + types, random(2, 3, 4, 5))["y"]
+    assert (product.attrs["adj_y"], product.inputs[1].node.inputs[1].constant.tolist()) == (False, [0, 2, 3, 1])
+
+
+def test_an_einsum_takes_its_operands_in_the_order_of_its_result():
+    for result, expected in (("acbe", "abcd,aecd->acbe"), ("aceb", "aecd,abcd->aceb")):
+        graph = lower(f'n = Tanh(x); y = Einsum(x, n, equation="aecd,abcd->{result}")', random(2, 3, 4, 5))
+        assert graph["y"].attrs["equation"] == expected
+
+
+@pytest.mark.parametrize(
+    ("equation", "x", "w", "b", "is_fused"),
+    [
+        ("abc,cde->abde", (2, 3, 256), (256, 4, 64), (4, 64), True),
+        ("acbd,cde->abe", (2, 4, 3, 64), (4, 64, 256), (256,), True),
+        ("abc,cde->abde", (2, 3, 256), (256, 4, 64), (64,), False),
+        ("abc,cde->abed", (2, 3, 256), (256, 16, 16), (16, 16), False),
+        ("abc,cd->abd", (2, 3, 16), (16, 16), (16,), False),
+    ],
+)
+def test_a_large_einsum_is_fused_with_its_bias(equation, x, w, b, is_fused):
+    text = f'p = Einsum(x, w, equation="{equation}"); y = AddV2(p, b)'
+    graph = parse(text, random(*x), w=random(*w) / 16, b=random(*b))
+    result = check(graph, [{"x": random(size, *x[1:])} for size in (2, 0)], target="tensorflow", tolerance=1e-5)
+    assert ("_FusedMatMul" in ops(result)) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "w", "expected"),
+    [
+        ("y = MatMul(x, w)", (5, 512), (512, 512), ["MatMul", "Slice"]),
+        ("p = MatMul(x, w); a = BiasAdd(p, b); y = Tanh(a)", (5, 512), (512, 512), ["_FusedMatMul", "Slice"]),
+        ("y = BatchMatMulV2(x, w)", (2, 3, 512), (512, 512), ["Einsum", "Slice"]),
+        (
+            f"p = {CONV}; a = BiasAdd(p, b); y = AddV2(a, x)",
+            (1, 2, 2, 512),
+            (1, 1, 512, 512),
+            ["Conv2D", "BiasAdd", "Slice", "AddV2"],
+        ),
+        (f"y = {CONV}", (1, 2, 2, 512), (2, 1, 256, 512), ["Conv2D"]),
+        ("y = MatMul(x, w)", (5, 512), (512, 520), ["MatMul"]),
+        ("y = MatMul(x, w)", (5, 64), (64, 512), ["MatMul"]),
+        ("p = MatMul(x, w); y = MatMul(p, w)", (5, 512), (512, 512), ["MatMul", "MatMul"]),
+    ],
+)
+def test_weights_whose_rows_would_share_cache_sets_are_widened(text, x, w, expected):
+    graph = lower(text, random(*x), w=random(*w) / 32, b=random(512))
+    assert ops(graph) == expected
+    assert optihost.optimize(graph, outputs=["y"], target="tensorflow").to_bytes() == graph.to_bytes()
+
+
+@pytest.mark.parametrize("module", ["keras", "tf_keras"])
+def test_a_layer_norm_takes_few_passes_and_loses_no_digits(module):
+    import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    layer, x = pytest.importorskip(module).layers.LayerNormalization(), random(2, 3, 64)
+    layer.build(x.shape)
+    layer.set_weights([random(64), random(64)[::-1]])
+    traced = tf.function(layer, autograph=False).get_concrete_function(tf.TensorSpec([None, None, 64], name="x"))
+    frozen = convert_variables_to_constants_v2(traced).graph.as_graph_def()
+    [name] = [node.name for node in frozen.node if node.op == "Placeholder"]
+    result = check(frozen, [{name: x}, {name: x[:0]}], ["Identity"], target="tensorflow", tolerance=1e-5)
+    assert ops(result)[:9] == ["Mean", "Sub", "Square", "Mean", "AddV2", "Rsqrt", "Mul", "Mul", "AddV2"]
+
+    far = (x + 1000).astype(np.float64)
+    exact = (far - far.mean(-1, keepdims=True)) / np.sqrt(far.var(-1, keepdims=True) + 1e-3) * random(64) + random(64)[
+        ::-1
+    ]
+    old, new = (abs(tf_run(each, {name: x + 1000}, ["Identity"])[0] - exact).max() for each in (frozen, result))
+    assert new < 1.5 * old
+
+
+FEED_FORWARD = """
+    p = MatMul(x, w); r = Reshape(p, [-1, 2, 4]); a = BiasAdd(r, b); s = Sigmoid(a); h = Mul(a, 0.5); m = Mul(h, s)
+    y = Reshape(m, [-1, 4])
+"""
+
+
+def test_a_reshape_sinks_past_a_bias_and_an_activation_to_meet_the_next():
+    def reshapes(text, outputs=("y",), b=4):
+        graph = parse(text, random(2, 3), w=random(3, 4), b=random(b))
+        return ops(check(graph, {"x": random(2, 3)}, outputs, passes=["sink_reshapes"]))
+
+    assert reshapes(FEED_FORWARD)[-3:] == ["Mul", "Reshape", "Reshape"]
+    assert reshapes(FEED_FORWARD, ["y", "s"])[1] == "Reshape"
+    assert reshapes(FEED_FORWARD.replace("2, 4]", "4, 2]"), b=2)[1] == "Reshape"
+    assert reshapes(FEED_FORWARD.replace("0.5", "float32[2, 1]{1.0, 2.0}"))[1] == "Reshape"
+
+
+def test_a_convolution_in_one_dimension_is_fused():
+    text = f"e = ExpandDims(x, 1); p = {CONV.replace('(x', '(e')}; s = Squeeze(p, squeeze_dims=[1]); "
+    graph = lower(text + "a = BiasAdd(s, b); y = Relu(a)", random(2, 5, 3), w=random(1, 2, 3, 4), b=random(4))
+    assert ops(graph) == ["ExpandDims", "_FusedConv2D", "Squeeze"]
 
 
 RESIDUAL = f"""
