@@ -22,14 +22,11 @@ from optihost.models import destinations
 from optihost.models import model as models
 from optihost.models.base import GraphModel, Plain
 from optihost.models.model import Model
-from optihost.models.saved import MetaModel, SavedModel
-from optihost.models.wrapping import as_saved_model
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.runner import Runner
 from optihost.reporting.costs import Costs
-from optihost.reporting.observers import Dump, Illustrator
 from optihost.reporting.report import Report, Totals
 
 if TYPE_CHECKING:
@@ -68,17 +65,19 @@ class Result:
         "-" is standard output, where a SavedModel becomes a GraphDef.
         """
         destinations.check_name(path)
-        suffix = f".{self._options.target}" if self._converted else ".pb" * isinstance(self._model, SavedModel)
+        suffix = f".{self._options.target}" if self._converted else ".pb" * self._model.is_folder
         locations.publish(self._save, path, f"model{suffix}")
 
     def _save(self, path: str | os.PathLike[str]) -> None:
-        if destinations.is_saved_model(path) and not isinstance(self._model, SavedModel):
+        if destinations.is_saved_model(path) and not self._model.is_folder:
+            from optihost.models.wrapping import as_saved_model
+
             wrapped = as_saved_model(self._model, self._options)
             wrapped.finish()
             return wrapped.save(path)
         target = destinations.converted_to(path)
         if target is None:
-            is_flattened = isinstance(self._model, MetaModel) and destinations.is_graph(path)
+            is_flattened = not isinstance(self._model, GraphModel) and destinations.is_graph(path)
             return (self._as_graph()[0] if is_flattened else self._model).save(path)
         content = self._converted if target == self._options.target else None
         if content is None:
@@ -90,6 +89,8 @@ class Result:
 
     def _as_graph(self, **changes: Any) -> tuple[Model, Options]:
         """A copy as one GraphDef. The pins and the plugins have had their turn, so only built-in optimizers run."""
+        from optihost.models.saved import MetaModel
+
         kept = ("inputs", "outputs", "preserve", "signatures", "freeze", "target", "fast_math", "device_type")
         options = _for_conversion(Options(**{name: getattr(self._options, name) for name in kept} | changes))
         model = self._model
@@ -134,8 +135,14 @@ def _fetch(model: Any, given: Options, copies: contextlib.ExitStack, notes: list
 
 
 def _optimize(source: Any, options: Options, started: float) -> Result:
-    illustrator = Illustrator()
-    observers = [*([Dump(options.dump)] if options.dump else []), *([illustrator] if options.illustrate else [])]
+    observers: list[Any] = []
+    illustrations: dict[Any, Any] = {}
+    if options.dump or options.illustrate:
+        from optihost.reporting.observers import Dump, Illustrator
+
+        illustrator = Illustrator()
+        observers = [*([Dump(options.dump)] if options.dump else []), *([illustrator] if options.illustrate else [])]
+        illustrations = illustrator.found
     plan = Plan(dataclasses.replace(options, plugins=[*options.plugins, *observers]))
     original = models.read(source, plan.custom_ops(), plan.options)
     before = _totals(original, original.original_bytes)
@@ -154,7 +161,7 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
         warnings=list(dict.fromkeys(line for runner in runners for line in runner.item._warnings)),
         notes=list(dict.fromkeys([*loaded.notes, *(line for runner in runners for line in runner.item._notes)])),
         figures={title: figure for runner in runners for title, figure in runner.item._figures.items()},
-        _illustrations=list(illustrator.found.values()),
+        _illustrations=list(illustrations.values()),
         _costs=costs,
     )
     report.notes.extend(_idle_plugins(plan, report))
@@ -168,7 +175,7 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     if options.verify:
         from optihost.verification import check_result
 
-        suffix = None if loaded is original else "" if isinstance(loaded, SavedModel) else ".pb"
+        suffix = None if loaded is original else "" if loaded.is_folder else ".pb"
         made, suffix = (loaded, suffix) if result._converted is None else (result._converted, f".{options.target}")
         with _comparable(source, loaded, plan, options, report) as (reference, compared):
             result.verification = check_result(reference, made, compared, suffix)
@@ -201,7 +208,7 @@ def _as_exported(source: Any, plan: Plan, report: Report) -> Callable[[], Model]
         model = models.read(
             source, plan.custom_ops(), Options(follow_links=options.follow_links, checkpoint=options.checkpoint)
         )
-        if isinstance(model, SavedModel) and not is_cut:
+        if model.is_folder and not is_cut:
             return model.prepare(dataclasses.replace(options, convert=False, as_graph=False, freeze=False))
         model = model.prepare(options)
         _run(model, Plan(Options(passes=["prune"])), None)
@@ -236,7 +243,7 @@ def _comparable(
         yield source, options
         return
     report.notes.append("The original was given the same cuts, shapes and names, so only the optimizing is verified.")
-    is_graph = not isinstance(loaded, MetaModel)
+    is_graph = isinstance(loaded, GraphModel)
     stays_frozen = options.freeze and (is_graph or options.as_saved_model)
     model = models.load(source, dataclasses.replace(options, freeze=stays_frozen, weights="graph"), plan.custom_ops())
     model.finish()
@@ -245,7 +252,7 @@ def _comparable(
     cleared: dict[str, Any] = {"input_values": {}, "input_shapes": {}, "rename": {}}
     cleared |= {"tags": None, "signatures": (), "checkpoint": None} if is_graph else {}
     with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
-        name = "model.pb" if is_graph else "model" if isinstance(model, SavedModel) else "model.meta"
+        name = "model.pb" if is_graph else "model" if model.is_folder else "model.meta"
         model.save(path := os.path.join(folder, name))
         yield path, dataclasses.replace(options, **(names | cleared))
 

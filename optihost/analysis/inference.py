@@ -133,7 +133,9 @@ class Inference:
             for form in store.forms
         ]
         used = store.nodes[store.order, c.FORM] if any(suspects) else np.zeros(0, np.int32)
-        ops = {store.forms[form].op for form in np.unique(used[np.array(suspects, bool)[used]]).tolist()}
+        ops = {
+            store.forms[form].op for form in np.flatnonzero(np.bincount(used[np.array(suspects, bool)[used]])).tolist()
+        }
         # Only a dense table can have vectors for keys, and a table that comes from outside may be one.
         has_scalar_keys = ops - {"Assign"} and not any("Dense" in op for op in ops)
         doubted = ["Variable", "VariableV2"] if "Assign" in ops else []

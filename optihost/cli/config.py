@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -65,6 +64,8 @@ def find() -> Path | None:
 
 def load(path: Path) -> dict[str, Any]:
     """A file's settings as keywords for `optimize`. Paths in it are relative to it."""
+    import tomllib
+
     try:
         table = tomllib.loads(files.decode(files.read(path)))
     except tomllib.TOMLDecodeError as error:

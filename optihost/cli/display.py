@@ -1,16 +1,12 @@
 """What the commands show at a terminal. Names from a model are only ever plain text here."""
 
 import contextlib
+import itertools
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from optihost.errors import printable
 
@@ -21,27 +17,51 @@ _SHOWN_OPS, _SHOWN_ROWS = 20, 12
 _PATIENCE = 0.5  # seconds of work before a progress bar is worth its flicker
 
 
-def console() -> Console:
-    is_terminal = sys.stdout is not None and sys.stdout.isatty()
-    return Console(markup=False, highlight=False, emoji=False, width=None if is_terminal else 160)
-
-
 def line(text: str) -> None:
     print(printable(text))
 
 
 def table(headings: Sequence[str], *sections: Iterable[Sequence[Any]], numeric: Sequence[int] = ()) -> None:
+    groups = [
+        [[f"{cell:,}" if type(cell) is int else printable(str(cell)) for cell in row] for row in section]
+        for section in sections
+    ]
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    draw = _fitted if is_terminal else _unwrapped
+    print(draw(list(map(printable, headings)), list(filter(None, groups)), numeric), end="")
+
+
+def _fitted(headings: list[str], groups: list[list[list[str]]], numeric: Sequence[int]) -> str:
+    """A table within the terminal's width."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
     for index, heading in enumerate(headings):
-        shown.add_column(Text(printable(heading)), justify="right" if index in numeric else "left", overflow="fold")
-    for section in sections:
-        for row in section:
-            shown.add_row(*(Text(f"{cell:,}" if type(cell) is int else printable(str(cell))) for cell in row))
+        shown.add_column(Text(heading), justify="right" if index in numeric else "left", overflow="fold")
+    for group in groups:
+        for row in group:
+            shown.add_row(*map(Text, row))
         shown.add_section()
     # Left to print by itself, rich would end the process at a closed pipe.
-    with (screen := console()).capture() as captured:
+    with (screen := Console(markup=False, highlight=False, emoji=False)).capture() as captured:
         screen.print(shown)
-    print(captured.get(), end="")
+    return captured.get()
+
+
+def _unwrapped(headings: list[str], groups: list[list[list[str]]], numeric: Sequence[int]) -> str:
+    """For a pipe or a log, where each row has to stay one line. It also spares a script the time to import rich."""
+    columns = itertools.zip_longest(headings, *itertools.chain(*groups), fillvalue="")
+    widths = [max(map(len, column)) for column in columns]
+
+    def spaced(row: list[str]) -> str:
+        cells = ((str.rjust if index in numeric else str.ljust)(cell, widths[index]) for index, cell in enumerate(row))
+        return "   ".join(cells).rstrip() + "\n"
+
+    head = spaced(headings) + "\u2500" * (sum(widths) + 3 * len(widths) - 3) + "\n" if any(headings) else ""
+    return head + "\n".join("".join(map(spaced, group)) for group in groups)
 
 
 def summary(report: "Report") -> None:
@@ -109,6 +129,7 @@ class _Progress:
 
     def __init__(self) -> None:
         from rich import progress
+        from rich.console import Console
 
         self.bar = progress.Progress(
             progress.BarColumn(),

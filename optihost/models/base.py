@@ -39,6 +39,8 @@ class Model(abc.ABC):
     parts: Sequence[Part]
     original_bytes: int
     """The size of all that holds its graphs and weights, as it was read."""
+    is_folder = False
+    """Whether it is a SavedModel."""
     skipped: Sequence[Skipped] = ()
     """What its graphs were read without."""
 

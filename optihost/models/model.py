@@ -14,8 +14,6 @@ from optihost.graph.graph import Graph
 from optihost.models import destinations
 from optihost.models.base import GraphModel, Plain
 from optihost.models.base import Model as Model
-from optihost.models.saved import CheckpointedGraph, MetaModel, SavedModel
-from optihost.models.wrapping import as_saved_model
 from optihost.ops.custom import CustomOp
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
@@ -36,8 +34,10 @@ def load(source: Any, options: Options, custom_ops: Sequence[CustomOp] = ()) -> 
 
 def prepare(model: Model, options: Options) -> Model:
     """`Model.prepare`, and then a SavedModel around the result if the options ask for one."""
-    if not options.as_saved_model or isinstance(model, SavedModel):
+    if not options.as_saved_model or model.is_folder:
         return model.prepare(options)
+    from optihost.models.wrapping import as_saved_model
+
     wrapped = as_saved_model(model.prepare(dataclasses.replace(options, rename={})), options)
     wrapped.rename(options.rename)
     return wrapped
@@ -45,23 +45,36 @@ def prepare(model: Model, options: Options) -> Model:
 
 def read(source: Any, custom_ops: Sequence[CustomOp] = (), purpose: Options | None = None) -> Model:
     """A model just as it is stored, but for what the options in `purpose` cannot need. It has no interface yet."""
-    if getattr(getattr(source, "DESCRIPTOR", None), "name", "") == "MetaGraphDef":
-        return MetaModel(files.serialize(source, "the meta graph"), "the meta graph", custom_ops)
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        if os.path.isdir(path):
-            return SavedModel(_saved_file(path), custom_ops, purpose)
-        head = _head(path)
-        if path.name in destinations.SAVED_FILES and not _GRAPH.match(head):
-            return SavedModel(path, custom_ops, purpose)
-        if destinations.is_meta(path) or _META.match(head):
-            return MetaModel(files.read(path), str(path), custom_ops)
-        if _SAVED.match(head):
-            raise InputError(f"{path} holds a SavedModel. Name it saved_model.pb, in a folder with its variables.")
+    if model := _read_meta_graphs(source, custom_ops, purpose):
+        return model
     graph = Graph.load(source.to_bytes() if isinstance(source, Graph) else source, custom_ops)
     if purpose is not None and purpose.checkpoint:
+        from optihost.models.saved import CheckpointedGraph
+
         return CheckpointedGraph(graph, purpose.checkpoint)
     return GraphModel(Plain(graph, Interface()), len(graph._store.source))
+
+
+def _read_meta_graphs(source: Any, custom_ops: Sequence[CustomOp], purpose: Options | None) -> Model | None:
+    """None for a GraphDef, which is spared the import of all that freezing takes."""
+    is_message = getattr(getattr(source, "DESCRIPTOR", None), "name", "") == "MetaGraphDef"
+    if not is_message and not isinstance(source, str | os.PathLike):
+        return None
+    if not is_message:
+        path = Path(source)
+        head, is_folder = _head(path), os.path.isdir(path)
+        is_saved = is_folder or (path.name in destinations.SAVED_FILES and not _GRAPH.match(head))
+        if not (is_saved or destinations.is_meta(path) or _META.match(head)):
+            if _SAVED.match(head):
+                raise InputError(f"{path} holds a SavedModel. Name it saved_model.pb, in a folder with its variables.")
+            return None
+    from optihost.models.saved import MetaModel, SavedModel
+
+    if is_message:
+        return MetaModel(files.serialize(source, "the meta graph"), "the meta graph", custom_ops)
+    if is_saved:
+        return SavedModel(_saved_file(path) if is_folder else path, custom_ops, purpose)
+    return MetaModel(files.read(path), str(path), custom_ops)
 
 
 def _saved_file(folder: Path) -> Path:

@@ -166,6 +166,7 @@ class CheckpointedGraph(MetaModel):
 
 
 class SavedModel(MetaModel):
+    is_folder = True
     _refreezing: Options | None = None
     """If its weights were moved to the checkpoint, the options that bring them back for a format that has none."""
 
