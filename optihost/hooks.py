@@ -108,8 +108,11 @@ def optihost_ops() -> "Iterable[CustomOp] | None":
 
 
 @hookspec(firstresult=True)
-def optihost_plugins() -> Iterable[Any] | None:
-    """Bundle further plugins: modules, objects or functions."""
+def optihost_plugins(only_default: bool) -> Iterable[Any] | None:
+    """Bundle further plugins: modules, objects or functions.
+
+    With `only_default`, those that do not run under the default options may be left out, and so need no import.
+    """
 
 
 @hookspec(firstresult=True)

@@ -5,10 +5,12 @@ from types import ModuleType
 
 import optihost
 
-from .schedule import SCHEDULE
+from .schedule import OCCASIONAL, SCHEDULE
 
 
 @optihost.hookimpl
-def optihost_plugins() -> list[ModuleType]:
+def optihost_plugins(only_default: bool) -> list[ModuleType]:
     names = [*(name for names in SCHEDULE.values() for name in names), "alternatives"]
-    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+    return [
+        importlib.import_module(f"{__name__}.{name}") for name in names if not (only_default and name in OCCASIONAL)
+    ]

@@ -132,6 +132,24 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
     },
 }
 
+_OCCASIONAL = {
+    "algebra": "fast_math",
+    "cleanup": "clear_devices strip_debug",
+    "edits": """add_default_attributes backport_concatv2 fuse_pad_and_conv fuse_resize_and_conv fuse_resize_pad_and_conv
+        insert_logging obfuscate_names remove_attribute remove_control_dependencies remove_nodes rename_attribute
+        rename_op set_device strip_default_attributes strip_unused_nodes""",
+    "layout": "convert_layout push_slices",
+    "linear": "flatten_atrous fuse_activations hoist_strides tune_products",
+    "precision": "full_precision mixed_precision",
+    "recurrent": "choose_implementations fuse_lstms streamline_loops",
+    "targets": """check_target grappler lower_for_onnx lower_for_opencv lower_for_tfjs lower_for_tflite
+        prepare_fused_lstms unfuse_ops use_onednn""",
+    "training": "remove_idle_dropout remove_training",
+    "weights": "calibrate_ranges float16_weights int8_weights quantize_weights round_weights",
+}
+OCCASIONAL = {f"{folder}.{name}" for folder, names in _OCCASIONAL.items() for name in names.split()} | {"alternatives"}
+"""What runs only for a named target, under --fast-math or by name. A run with the default options does not import it."""
+
 
 def scheduled(module: str, **description: Any) -> Callable[[], Optimizer]:
     """The `optihost_describe` hook for a built-in optimizer's module. The keywords are other fields of `Optimizer`."""
@@ -139,4 +157,7 @@ def scheduled(module: str, **description: Any) -> Callable[[], Optimizer]:
     [(phase, order)] = [(phase, orders[name]) for phase, orders in SCHEDULE.items() if name in orders]
     # An optimizer that runs only when it is named may write what the user has asked for, whatever the target.
     within_profile = description.get("default", True)
+    is_usual = within_profile and not description.get("fast_math")
+    if name in OCCASIONAL and is_usual and "portable" in (description.get("targets") or ["portable"]):
+        raise ValueError(f"{name} runs by default, so it cannot be in OCCASIONAL")
     return lambda: Optimizer(phase=phase, order=order, within_profile=within_profile, **description)

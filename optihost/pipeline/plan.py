@@ -51,8 +51,10 @@ class Catalog:
     def __init__(self, given: Iterable[Any] = (), options: Options | None = None) -> None:
         self.given: list[Plugin] = []
         self._by_name: dict[str, Plugin] = {}
-        self._add(plugins.builtins())
         options = options or Options()
+        # With a plugin, all are needed to tell whether its name is taken.
+        self.builtins = plugins.builtins(only_default=options.target == "portable" and not (options.fast_math or given))
+        self._add(self.builtins)
         check = watch(options)
         isolation = None
         if options.isolate:
@@ -84,6 +86,8 @@ class Catalog:
 
     def __getitem__(self, name: str) -> Plugin:
         spellings = (name, name.replace("-", "_"))
+        if self._by_name.keys().isdisjoint(spellings):
+            self._add(plugins.builtins())
         if found := [self._by_name[each] for each in spellings if each in self._by_name]:
             return found[0]
         others, problems = plugins.third_party()
@@ -106,7 +110,7 @@ class Plan:
             if plugin in disabled:
                 raise InputError(f"optimizer {plugin.name!r} is both enabled and disabled")
         self._named = {*enabled, *(listed or ())}
-        unnamed = [*(plugins.builtins() if listed is None else ()), *catalog.given]
+        unnamed = [*(catalog.builtins if listed is None else ()), *catalog.given]
         added = [plugin for plugin in unnamed if self._runs_unnamed(plugin)] + enabled
         added += self._required([*added, *(listed or ())], disabled)
         self._phases = arrange([plugin for plugin in dict.fromkeys(added) if plugin not in (listed or ())])

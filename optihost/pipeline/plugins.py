@@ -81,11 +81,13 @@ class Plugin:
     def is_optimizer(self) -> bool:
         return self.implements("optihost_optimize")
 
-    def ask(self, hook: str) -> Any:
-        """Call one of the hooks that take no arguments."""
+    def ask(self, hook: str, **arguments: Any) -> Any:
+        """Call one of the hooks that need no graph."""
         try:
-            answer = getattr(self.hook, hook)()
+            answer = getattr(self.hook, hook)(**arguments)
             return list(answer) if isinstance(answer, Iterator) else answer
+        except Cancelled:
+            raise
         except Exception as error:
             raise InputError(f"plugin {self.origin}: {hook} raised {explain(error)}") from error
 
@@ -158,7 +160,7 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ") + place
 
 
-def _expand(source: Any, name: str, origin: str, is_builtin: bool = False) -> list[Plugin]:
+def _expand(source: Any, name: str, origin: str, is_builtin: bool = False, only_default: bool = False) -> list[Plugin]:
     """A plugin and those that it bundles."""
     if isinstance(source, Rule):
         source = _holder(rules(source), source.__doc__)
@@ -166,14 +168,20 @@ def _expand(source: Any, name: str, origin: str, is_builtin: bool = False) -> li
         source = _holder(source, source.__doc__)
     elif isinstance(source, type):
         raise InputError(f"plugin {origin} is a class. Give an instance of it.")
-    plugin = Plugin(source, name, origin, is_builtin)
+    plugin = (_builtin if is_builtin else Plugin)(source, name, origin)
     members = [
         each
-        for member in plugin.ask("optihost_plugins") or ()
-        for each in _expand(member, name_of(member), origin, is_builtin)
+        for member in plugin.ask("optihost_plugins", only_default=only_default) or ()
+        for each in _expand(member, name_of(member), origin, is_builtin, only_default)
     ]
     only_bundles = not any(plugin.implements(hook) for hook in _HOOKS if hook != "optihost_plugins")
     return members if only_bundles else [plugin, *members]
+
+
+@functools.cache
+def _builtin(source: Any, name: str, origin: str) -> Plugin:
+    """It is the same object among the default optimizers and among all."""
+    return Plugin(source, name, origin, is_builtin=True)
 
 
 def _holder(function: Any, doc: str | None) -> Any:
@@ -209,12 +217,21 @@ class Installed:
 
     @functools.cached_property
     def plugins(self) -> list[Plugin]:
+        return self._load(only_default=False)
+
+    @functools.cached_property
+    def default_plugins(self) -> list[Plugin]:
+        return self._load(only_default=True)
+
+    def _load(self, only_default: bool) -> list[Plugin]:
         origin = "built-in" if self.is_builtin else f"{self.entry.name} of package {self.package}"
         try:
             source = self.entry.load()
+        except Cancelled:
+            raise
         except (Exception, SystemExit) as error:
             raise InputError(f"plugin {origin} cannot be imported: {explain(error)}") from error
-        return _expand(source, self.entry.name, origin, self.is_builtin)
+        return _expand(source, self.entry.name, origin, self.is_builtin, only_default)
 
 
 @functools.cache
@@ -224,9 +241,11 @@ def installed() -> tuple[Installed, ...]:
     return tuple(sorted(entries, key=lambda each: (not each.is_builtin, each.package, each.entry.name)))
 
 
-def builtins(optimizers_only: bool = True) -> list[Plugin]:
+def builtins(optimizers_only: bool = True, only_default: bool = False) -> list[Plugin]:
+    """With `only_default`, those that do not run under the default options may be missing."""
     with _loading:
-        found = [plugin for entry in installed() if entry.is_builtin for plugin in entry.plugins]
+        entries = [entry for entry in installed() if entry.is_builtin]
+        found = [plugin for entry in entries for plugin in (entry.default_plugins if only_default else entry.plugins)]
     if not found:
         raise InputError("the built-in optimizers are not registered. Install optihost with pip.")
     return [plugin for plugin in found if plugin.is_optimizer or not optimizers_only]

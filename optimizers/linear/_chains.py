@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optihost import Array, Graph, Node, Trait, Value, composites, ops_with, shapes
+import optihost
+from optihost import Array, Graph, Node, Trait, Value, ops_with, shapes
 from optihost.kernels import FIRST_INPUT, INPUTS, NONE, SOURCE, TENSOR, USES
 
 from ._linear import LINEAR_OPS, Linear, Side
@@ -119,4 +120,5 @@ def preceding(linear: Linear) -> list[Step]:
 
 def _ends_gelu(step: Step) -> bool:
     """Without its half, neither a converter nor a back end would know a GELU."""
-    return not step.shape and step.scale == 0.5 and composites.Gelu.at(step.node.output) is not None
+    # Naming the composites only here spares most runs their import.
+    return not step.shape and step.scale == 0.5 and optihost.composites.Gelu.at(step.node.output) is not None

@@ -101,3 +101,10 @@ def test_long_work_at_a_terminal_shows_progress(model, tmp_path):
     )
     os.close(theirs)
     assert b"slow: " in os.read(ours, 1 << 16)
+
+
+def test_an_ordinary_run_imports_only_what_it_needs(model, tmp_path):
+    done = support.cli("optimize", model, "-o", tmp_path / "out.pb", env={"PYTHONVERBOSE": "1", "OPTIHOST_JIT": "auto"})
+    imported = {line.split("'")[1] for line in done.stderr.splitlines() if line.startswith("import '")}
+    assert done.returncode == 0 and "optihost_optimizers.cleanup.prune" in imported
+    assert not imported & {"numba", "llvmlite", "rich", "optihost.models.freezing", "optihost_optimizers.edits"}
