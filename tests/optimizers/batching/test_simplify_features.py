@@ -84,7 +84,6 @@ def test_no_row_is_filled_and_the_numbers_are_batched(served):
     counts = served[-1]
     assert not {"SparseFillEmptyRows", "Unique"} & counts.keys()
     assert counts["SparseToDense"] == 1  # a parsed feature has no dense form
-    assert (
-        sum(count for op, count in counts.items() if op.endswith("WithNumSegments")) == 6 + 2
-    )  # all parsed ones, and two of the dense
+    # All six parsed columns stay sparse, and so does the one dense column that has several values to a row.
+    assert sum(count for op, count in counts.items() if op.endswith("WithNumSegments")) == 6 + 1
     assert counts["Sub"] == 2
