@@ -52,6 +52,9 @@ if TYPE_CHECKING:
     from optihost.ops.traits import Trait as Trait
     from optihost.pipeline.item import Item as Item
     from optihost.pipeline.options import Options as Options
+    from optihost.profiling import profile as profile
+    from optihost.profiling.results import Profile as Profile
+    from optihost.profiling.results import Share as Share
     from optihost.reporting.report import PassRecord as PassRecord
     from optihost.reporting.report import Report as Report
     from optihost.targets.preferences import Preference as Preference
@@ -98,6 +101,8 @@ _EXPORTS = {
     "reporting.report": ("PassRecord", "Report"),
     "targets.preferences": ("Preference",),
     "targets.profile": ("TargetProfile",),
+    "profiling": ("profile",),
+    "profiling.results": ("Profile", "Share"),
     "tuning": ("tune",),
     "tuning.record": ("Attempt", "Tuning"),
     "warming": ("warmup",),

@@ -51,6 +51,11 @@ class Result:
         """The optimized graph. Of several meta graphs, it is the first one's."""
         return self._model.graph
 
+    @property
+    def _suffix(self) -> str:
+        """That of a name under which it is saved as the kind of model that it is."""
+        return "" if isinstance(self._model, SavedModel) else ".meta" if isinstance(self._model, MetaModel) else ".pb"
+
     def to_bytes(self) -> bytes:
         """The model in binary form: a GraphDef, a MetaGraphDef, a SavedModel's saved_model.pb, or a converted file."""
         return join(self._model.pieces()) if self._converted is None else self._converted

@@ -79,9 +79,9 @@ class Baseline:
         # Round by round, so that each signature sees what the others have done to the state.
         rounds = itertools.zip_longest(*chosen)
         self.requests: list[Request] = [request for each in rounds for request in each if request]
-        self._notes = chooser.notes
+        self.notes = chooser.notes
         for lookup in tables.never_hit(original, [(each.endpoint, each.values) for each in self.requests]):
-            self._notes.append(
+            self.notes.append(
                 f"The table of {lookup.name} was never hit, so its content was not compared. "
                 "Give keys that it holds with --verify-inputs."
             )
@@ -99,7 +99,7 @@ class Baseline:
             self._find_random(_REPEATS)
 
     def compare(self, other: Subject) -> Verification:
-        verification = Verification(notes=list(self._notes))
+        verification = Verification(notes=list(self.notes))
         if refusal := self._refusal(other):
             detail = f"TensorFlow loads the original, but not this one: {refusal}"
             if "Op type not registered" in detail:
@@ -138,7 +138,7 @@ class Baseline:
             return self._conclude(_Trial(answers), label)
 
     def _conclude(self, trial: _Trial, label: str) -> Verification:
-        verification = Verification(notes=list(self._notes))
+        verification = Verification(notes=list(self.notes))
         self._judge(SESSION, trial, verification, label)
         for endpoint in self._endpoints:
             where = self._where(endpoint.signature)

@@ -20,6 +20,7 @@ from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification.baseline import Baseline, cannot_run
 from optihost.verification.inputs import read_supplied
+from optihost.verification.requests import Request
 from optihost.verification.results import OutputCheck, Verification
 
 
@@ -116,6 +117,11 @@ class Reference:
         if not baseline.requests:
             raise InputError("the model has no output that can be computed. Name some with --outputs.")
         return baseline
+
+    def first_request(self) -> tuple[Request, list[str]]:
+        """Inputs that the original accepts, and remarks on them. Raises InputError if there are none."""
+        baseline = self.baseline()
+        return baseline.requests[0], [note for note in baseline.notes if "supplied" in note]
 
     def _alone(self, original: Subject, options: Options) -> Baseline:
         try:

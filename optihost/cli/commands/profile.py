@@ -1,0 +1,151 @@
+"""`optihost profile`."""
+
+import itertools
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from optihost.cli.flags import THREADS, given, pipeline_flags
+from optihost.errors import InputError
+
+if TYPE_CHECKING:
+    from optihost.profiling.results import Profile, Share
+
+_RELEVANT = {
+    *("model", "other", "inputs", "outputs", "preserve", "input_shapes", "input_values", "tags", "signatures"),
+    *("checkpoint", "verify_inputs", "plugins", "op_libraries", "config", "no_config"),
+    *("threads", "as_json", "report", "limit"),
+}
+_HELP = {
+    "inputs": "Tensors to feed, besides the placeholders.",
+    "outputs": "Tensors to fetch. Default: those of the signature, or every terminal node.",
+    "preserve": "Nodes to run first, such as an initializer.",
+    "input_shapes": "The shape to draw an input in.",
+    "input_values": "The value to feed an input.",
+    "tags": "The meta graph to run.",
+    "signatures": "The signature to run. Default: serving_default.",
+    "checkpoint": "The checkpoint of a .meta file. Default: the one beside it.",
+    "plugins": "A plugin that declares the model's custom ops.",
+}
+_TOTALS = (
+    ("request", "seconds", "s"),
+    ("load", "load_seconds", "s"),
+    ("first answer", "first_answer_seconds", "s"),
+    ("peak memory", "peak_bytes", "B"),
+    ("arithmetic", "flops", "FLOP"),
+    ("bytes moved", "bytes", "B"),
+    ("live tensors", "live_bytes", "B"),
+    ("weights", "weight_bytes", "B"),
+)
+
+
+@click.command("profile")
+@click.argument("model", metavar="MODEL")
+@click.argument("other", metavar="[OTHER]", required=False)
+@THREADS
+@click.option("--json", "as_json", is_flag=True, help="Print the whole profile as JSON.")
+@click.option("--report", metavar="FILE", help="Write the profile as an .html page, or as JSON.")
+@click.option("--limit", type=click.IntRange(0), default=10, help="Rows to show in each table. 0 shows all.")
+@pipeline_flags
+def command(model: str, other: str | None, as_json: bool, report: str | None, limit: int, **flags: Any) -> None:
+    """Run MODEL as serving does, and show where the time, the arithmetic and the memory go. OTHER is one to compare."""
+    from optihost import locations
+    from optihost.cli.job import is_within
+    from optihost.profiling import profile
+
+    model, report = os.path.expanduser(model), report and os.path.expanduser(report)
+    other = other and os.path.expanduser(other)
+    if report:
+        if any(is_within(report, each) for each in (model, other) if each):
+            raise InputError(f"the report {report} would be written over or into a model")
+        locations.check_destination(report, may_be_folder=False)
+    found = profile(model, other, **given(flags))
+    if report:
+        locations.publish(found.save, report)
+    if as_json:
+        print(found.to_json())
+    elif not locations.is_stdout(report):
+        _show(found._both(), limit or None)
+
+
+def _show(profiles: "list[Profile]", limit: int | None) -> None:
+    from optihost.cli import display
+
+    for heading, shares in (
+        ("op", [each.by_op() for each in profiles]),
+        ("layer", [each.by_layer() for each in profiles]),
+        ("node", [each.by_node() for each in profiles]),
+    ):
+        if len(profiles) == 1:
+            _shares(heading, shares[0], limit)
+        else:
+            _compared(heading, *shares, limit=limit, is_timed=profiles[0].seconds is not None)
+        print()
+    rows = []
+    for label, name, unit in _TOTALS:
+        numbers = [getattr(each, name) for each in profiles]
+        if None not in numbers:
+            ratio = [f"{numbers[1] / numbers[0]:.2f}" if numbers[0] else ""] if len(numbers) == 2 else []
+            rows.append([label, *(_amount(number, unit) for number in numbers), *ratio])
+    sides = (
+        [profiles[0].model]
+        if len(profiles) == 1
+        else [*(f"{s}: {p.model}" for s, p in zip("AB", profiles, strict=True)), "B / A"]
+    )
+    display.table(["", *sides], rows, numeric=(1, 2, 3))
+    first = profiles[0]
+    shapes = [f"{key} {display.shape(dims)}" for key, dims in itertools.islice(first.input_shapes.items(), 6)]
+    more = f" and {len(first.input_shapes) - len(shapes)} more" * (len(first.input_shapes) > len(shapes))
+    display.line(f"inputs: {', '.join(shapes) or 'none'}{more}")
+    for note in dict.fromkeys(note for each in profiles for note in each.notes):
+        display.line(note)
+
+
+def _shares(heading: str, shares: "list[Share]", limit: int | None) -> None:
+    from optihost.cli import display
+
+    total = sum(share.seconds or 0 for share in shares)
+    rows = [
+        [
+            share.name,
+            share.op if heading == "node" else share.nodes,
+            *([_amount(share.seconds, "s"), f"{(share.seconds or 0) / total:.1%}"] if total else []),
+            _amount(share.flops, "FLOP"),
+            _amount(share.bytes, "B"),
+        ]
+        for share in shares[:limit]
+    ]
+    headings = [heading, "op" if heading == "node" else "nodes", *(["time", "share"] if total else [])]
+    display.table([*headings, "arithmetic", "bytes moved"], rows, numeric=range(1 + (heading == "node"), 6))
+
+
+def _compared(heading: str, *sides: "list[Share]", limit: int | None, is_timed: bool) -> None:
+    from optihost.cli import display
+
+    named = [{share.name: share for share in side} for side in sides]
+    names = dict.fromkeys(share.name for pair in itertools.zip_longest(*sides) for share in pair if share)
+    columns = [("time", "seconds", "s")] * is_timed + [("arithmetic", "flops", "FLOP")]
+    rows = [
+        [name, *(_amount(getattr(side.get(name), field, None), unit) for _, field, unit in columns for side in named)]
+        for name in itertools.islice(names, limit)
+    ]
+    display.table([heading, *(f"{label} {side}" for label, *_ in columns for side in "AB")], rows, numeric=range(1, 5))
+
+
+def _amount(number: float | None, unit: str) -> str:
+    if not number:
+        return ""
+    scales = (
+        ((1, ""), (1e-3, "m"), (1e-6, "µ"))
+        if unit == "s"
+        else ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
+    )
+    size, prefix = next((scale for scale in scales if number >= 0.9995 * scale[0]), scales[-1])
+    return f"{number / size:.3g} {prefix}{unit}"
+
+
+command.params = [flag for flag in command.params if flag.name in _RELEVANT]
+for _flag in command.params:
+    if isinstance(_flag, click.Option):
+        _flag.help = _HELP.get(_flag.name or "", _flag.help)
