@@ -109,7 +109,8 @@ def _figure(title: str, figure: Any, limit: int | None = _SHOWN_ROWS) -> None:
     if found is None:
         line(f"{title}: {spelled(figure)[:1000]}")
         return
-    line(f"\n{title}:")
+    print()
+    line(f"{title}:")
     rows = [[spelled(cell)[:200] for cell in row] for row in found.rows[:limit]]
     table(found.headings, rows, numeric=list(filter(found.is_numeric, range(len(found.headings)))))
     if len(found.rows) > len(rows):

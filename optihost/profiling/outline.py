@@ -64,7 +64,9 @@ class Outline:
         pin_inputs(graph, ends, *pins).bind(graph)
         roots = np.array([graph[split_name(name)[0]].row for name in way.outputs])
         needed = graph.reachable(roots, past_feeds=False)
-        self._top = [node for node in graph.nodes(top_level=True) if needed[node.row]]
+        self._keys = {graph[split_name(name)[0]]: key for key, name in way.inputs.items()}
+        fed = {node for node in self._keys if any(needed[user.row] for user in node.users)}
+        top = [node for node in graph.nodes(top_level=True) if needed[node.row] or node in fed]
         self._cost = graph.cost(way.outputs)
         self.nodes: list[Share] = []
         self._by_name: dict[str, int] = {}
@@ -72,11 +74,11 @@ class Outline:
         self._places: dict[Node, int] = {}
         self._stand_ins: dict[Value, Value] = {}
         self._entered: set[str] = set()
-        self._list(self._top, "")
+        self._list(top, "")
 
     def _list(self, nodes: list[Node], scope: str) -> None:
         for node in nodes:
-            name, call = _within(scope, _CALL_SCOPE.sub("", node.name)), node.call
+            name, call = _within(scope, _CALL_SCOPE.sub("", self._keys.get(node, node.name))), node.call
             sources = node.inputs
             if call:
                 is_plain = call.kind == "call" and not call.is_unit

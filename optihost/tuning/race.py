@@ -11,10 +11,10 @@ LEAST_GAIN = 1.02
 LEAST_SECONDS = 30e-6
 """And by up to this much in a request, through the placement of their threads."""
 
-_DISSENT = {8: 0, 16: 2, 32: 8, 64: 21}
+_DISSENT = {8: 0, 16: 2, 32: 8, 64: 21, 128: 48}
 """After so many pairs, how many may disagree with a verdict. Chance would give so few less than once in 200 times."""
 _HOPELESS = 3
-_PATIENCE = 4  # seconds after which a close race gets no further pairs
+_PATIENCE = 8  # seconds after which a close race gets no further pairs
 
 
 @dataclass(frozen=True)

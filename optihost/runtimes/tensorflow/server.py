@@ -66,7 +66,10 @@ class Server:
         own = {each.signature: each if is_original else counterpart(each, subject) for each, _ in requests}
         self._requests = [(own[each.signature], values) for each, values in requests]
         self._session, self._assets = self._stack.enter_context(loaders.prepared(subject, list(own.values())))
-        firsts = {endpoint.signature: (endpoint, values) for endpoint, values in reversed(self._requests)}
+        # Exporters often store one function under two signatures, and timing it twice would tell no more.
+        firsts = {
+            (*endpoint.inputs, *endpoint.outputs): (endpoint, values) for endpoint, values in reversed(self._requests)
+        }
         self._timed = [self._bound(*request) for request in firsts.values() if request[0].outputs]
         loaded = self._clock()
         self._first = self._answer(*self._requests[0])

@@ -76,7 +76,7 @@ def test_without_tensorflow_the_command_gives_the_static_part_and_says_so(saved,
 
 def test_a_model_that_does_not_run_is_named():
     head = "x = Placeholder(dtype=float32, shape=<?, 3>)\n"
-    with pytest.raises(optihost.InputError, match=r"cannot profile the other model.*reshape"):
+    with pytest.raises(optihost.InputError, match=r"cannot profile the other model.*Reshape"):
         optihost.profile(Graph.parse(head + "y = Neg(x)"), Graph.parse(head + "y = Reshape(x, [7])"))
 
 
