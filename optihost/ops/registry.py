@@ -16,6 +16,7 @@ _traits: dict[str, Trait] = {}
 _shape_rules: dict[str, Callable[..., Any]] = {}
 _proofs: dict[str, Callable[..., Any]] = {}
 _flops_rules: dict[str, Callable[..., Any]] = {}
+_resemblances: dict[str, tuple[str, int]] = {}
 _evaluators: dict[str, Callable[..., Any]] = {}
 
 
@@ -72,6 +73,19 @@ def flops_rule(*ops: str) -> Callable[[F], F]:
     return _register(_flops_rules, ops)
 
 
+def resembles(op: str, other: str, *, inputs: int) -> None:
+    """Give an op the shape rule and the flops rule of another, on its first `inputs` inputs."""
+    _resemblances[op] = other, inputs
+
+
+def _find(table: Mapping[str, Callable[..., Any]], op: str, leading: int) -> Callable[..., Any] | None:
+    """`leading` is how many arguments a rule of this table takes before the inputs."""
+    _load()
+    other, inputs = _resemblances.get(op, (op, None))
+    rule = table.get(other)
+    return rule if rule is None or inputs is None else lambda *arguments: rule(*arguments[: leading + inputs])
+
+
 @functools.cache
 def _load() -> None:
     families = importlib.import_module("optihost.ops.families")
@@ -85,8 +99,7 @@ def declared_traits() -> Mapping[str, Trait]:
 
 
 def find_shape_rule(op: str) -> Callable[..., Any] | None:
-    _load()
-    return _shape_rules.get(op)
+    return _find(_shape_rules, op, 1)
 
 
 def find_evaluator(op: str) -> Callable[..., Any] | None:
@@ -100,5 +113,4 @@ def find_proof(op: str) -> Callable[..., Any] | None:
 
 
 def find_flops_rule(op: str) -> Callable[..., Any] | None:
-    _load()
-    return _flops_rules.get(op)
+    return _find(_flops_rules, op, 2)

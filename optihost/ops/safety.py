@@ -60,6 +60,8 @@ def traits_of(signature: Signature | None, attrs: Mapping[str, Any], is_function
     for name, value in attrs.items():
         if isinstance(value, _MAY_NAME_FUNCTIONS) and next(functions_in(value), None):
             traits |= t.CALLS
+        if name == "_kernel" and value == "MklNameChangeOp" and signature and signature.name.startswith("_Mkl"):
+            continue  # such an op has no other kernel, so this chooses nothing
         if name.startswith("_"):
             traits |= t.SPECIAL if _SPECIAL_ATTRS.match(name) else 0
         elif not (signature is None or is_function or name in signature.attr_types):

@@ -16,7 +16,7 @@ from optihost.pipeline.options import SETTINGS_VERSION, Options
 
 _NOT_SAVED = (
     *("verify", "verify_inputs", "tolerance", "op_libraries", "budget", "threads", "max_memory"),
-    *("dump", "illustrate", "deadline", "cancel", "as_graph", "convert"),
+    *("dump", "illustrate", "deadline", "cancel", "as_graph", "as_saved_model", "convert"),
 )
 """The options on which the result's bytes do not depend, or that follow from where it is written."""
 

@@ -178,7 +178,7 @@ class Search:
         folder = self._folder / str(len(self.attempts))
         folder.mkdir()
         candidate.resources.callback(shutil.rmtree, folder, ignore_errors=True)
-        candidate.result.save(path := folder / f"model{self._reference.suffix}")
+        candidate.result.save(path := folder / f"model{candidate.result._suffix}")
         served = self._start(candidate, path, seconds)
         self._announce(f"{candidate.name}: verifying")
         candidate.verification = self._baseline.compare_answers(served.answers(seconds), "as served")

@@ -68,7 +68,9 @@ function showModel() {
     return element("div", {}, element("small", {}, label), element("b", {}, amount(model[key], unit) || "0"), ...compared);
   });
   byId("cards").replaceChildren(...cards);
-  go(tree().root);
+  // Exporters put nearly all of a model into one scope, and its members are what a reader has come for.
+  const { root } = tree();
+  go(root.members.find((member) => member.members && member.count > 0.8 * root.count) ?? root);
 }
 
 function showScope() {

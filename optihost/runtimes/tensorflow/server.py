@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import re
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -124,7 +123,7 @@ class Server:
         return None if (used := forks.memory()) is None else max(used[1] - self._idle_bytes, 0)
 
     def trace(self, count: int) -> dict[str, NodeTime]:
-        """Each node's median time over `count` traced runs of the first request, by the name that it runs under."""
+        """Each node's least time in `count` traced requests, by the name that it runs under. Other load only adds."""
         v1, (endpoint, values) = runtime.tensorflow().compat.v1, self._requests[0]
         options, runs = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE), []
         for _ in range(count + 1):
@@ -133,7 +132,7 @@ class Server:
                 self._session.run(list(endpoint.outputs.values()), self._feeds(endpoint, values), options, recorded)
             runs.append(_own_times([node for device in recorded.step_stats.dev_stats for node in device.node_stats]))
         return {
-            name: last._replace(seconds=statistics.median(run[name].seconds for run in runs[1:] if name in run))
+            name: last._replace(seconds=min(run[name].seconds for run in runs[1:] if name in run))
             for name, last in runs[-1].items()
         }
 

@@ -132,9 +132,9 @@ def chain(names):
     return Profile(model=names[0], signature=None, input_shapes={}, nodes=nodes, **totals)
 
 
-@pytest.mark.parametrize("name", ["model/block_{block}/node_{index}", "node_{index}"])
-def test_a_hundred_thousand_nodes_are_never_all_drawn(name, show):
-    page = show(chain([name.format(block=index // 10, index=index) for index in range(100_000)]))
+def test_a_hundred_thousand_nodes_are_never_all_drawn(show):
+    """Half are in small scopes and half in none, and every one reads the first."""
+    page = show(chain([f"model/block_{n // 10}/" * (n < 50_000) + f"node_{n}" for n in range(100_000)]))
     page.fill("#search", "node_77777 tanh")
     assert page.inner_text("#found small") == "1 found" and page.locator("body *").count() < 5000
     page.press("#search", "Enter")

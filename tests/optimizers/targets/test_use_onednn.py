@@ -14,6 +14,7 @@ from tensorflow.python.framework import kernels  # noqa: E402
 pytestmark = pytest.mark.skipif(
     not kernels.get_registered_kernels_for_op("_MklNativeFusedMatMul").kernel, reason="this TensorFlow has no oneDNN"
 )
+HEAVY = optihost.Trait.PRODUCT | optihost.Trait.CONVOLUTION
 NAMED = {"target": "tensorflow", "enable": ["use_onednn"]}
 GELU = "s = RealDiv({0}, 1.4142135)\ne = Erf(s)\ng = AddV2(e, 1.0)\nh = Mul({0}, 0.5)\nr = Mul(h, g)"
 CONV = 'c = Conv2D(x, f, strides=[1, 1, 1, 1], padding="SAME")\n'
@@ -34,7 +35,13 @@ def optimized(shape, text, **options):
     feeds = [
         {"x": normal(*sizes[:rank], 4)} for sizes in ((2, 5, 6), (3, 4, 7), (1, 3, 3) if shape == IMAGE else (0, 3, 3))
     ]
-    return check(graph, feeds, tolerance=1e-5, **NAMED | options)
+    result = check(graph, feeds, tolerance=1e-5, **NAMED | options)
+    shapes = {"x": feeds[0]["x"].shape}
+    assert result["y"].output.fact.rank == graph["y"].output.fact.rank
+    assert result.cost(shapes=shapes).flops >= 0.9 * sum(
+        graph.cost(shapes=shapes).of(n).flops for n in graph if n.has(HEAVY)
+    )
+    return result
 
 
 def named(graph):
