@@ -141,7 +141,8 @@ function showTable() {
   const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
   const rows = shown.map((item) => {
     const compared = others ? [amount(others.get(item.name)?.[metric], UNITS[metric])] : [];
-    const made = row("td", [item.name, item.op ?? String(item.nodes), ...keys.map((key) => amount(item[key], UNITS[key])), ...compared]);
+    const name = item.name.startsWith(`${scope.name}/`) ? item.name.slice(scope.name.length + 1) : item.name;
+    const made = row("td", [name, item.op ?? String(item.nodes), ...keys.map((key) => amount(item[key], UNITS[key])), ...compared]);
     const end = `${(100 * item[metric]) / (shown[0][metric] || 1)}%`;
     made.firstChild.style.background = `linear-gradient(to right, ${heat(0.25)} ${end}, transparent ${end})`;
     return Object.assign(made, { className: "link", onclick: () => (isNodes ? go(item) : search(item.name, true)) });
