@@ -54,7 +54,7 @@ class Result:
     @property
     def _suffix(self) -> str:
         """That of a name under which it is saved as the kind of model that it is."""
-        return "" if isinstance(self._model, SavedModel) else ".meta" if isinstance(self._model, MetaModel) else ".pb"
+        return "" if self._model.is_folder else ".pb" if isinstance(self._model, GraphModel) else ".meta"
 
     def to_bytes(self) -> bytes:
         """The model in binary form: a GraphDef, a MetaGraphDef, a SavedModel's saved_model.pb, or a converted file."""

@@ -27,7 +27,8 @@ _ENTRIES = {"Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg", "_
 
 # Ops that their signatures call stateless, though they check, draw, communicate, read files or mark a boundary.
 _NOT_PURE = re.compile(
-    r"_?(Xla|TPU|DTensor|Debug|Mkl|_Mkl|Sdca|Risc|Inplace|Barrier|Fractional(Avg|Max)Pool$|Send|Recv"
+    r"_Mkl(?!NativeFused(MatMul|Conv2D|DepthwiseConv2dNative)$|(BatchMatMulV2|Einsum|Softmax|LayerNorm|Swish)$)"
+    r"|_?(Xla|TPU|DTensor|Debug|Sdca|Risc|Inplace|Barrier|Fractional(Avg|Max)Pool$|Send|Recv"
     r"|Infeed|Outfeed|TensorArray|Stack(Close|Push|Pop)|ParallelConcat|CudnnRNN|Relayout|Copy|ScopedAllocator)"
     r"|.*(Dataset|TPUEmbedding|Initialization$)"
     r"|(Abort|CheckPinned|ComputeAccidentalHits|EnsureShape|FakeParam|GenerateVocabRemapping|GuaranteeConst"

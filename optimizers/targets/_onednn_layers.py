@@ -37,6 +37,8 @@ class Layer:
     attrs: dict[str, Any] = field(default_factory=dict)
     rows: int | None = None
     """For a product that is not of matrices: how many of the first axes of `x` are its rows."""
+    order: list[int] = field(default_factory=list)
+    """How `x` must be transposed first."""
     bias: Array | None = None
     steps: tuple[str, ...] = ()
     residual: Value | None = None
@@ -114,7 +116,8 @@ class Layer:
         return "", None
 
     def build(self, build: Builder) -> Value:
-        width, x, residual = math.prod(self.units), self.x, self.residual
+        width, residual = math.prod(self.units), self.residual
+        x = whole = self.x if self.order == sorted(self.order) else build.Transpose(self.x, self.order)
         if self.rows is not None:
             x = build.Reshape(x, [-1, (self.weights.shape or ())[0]])
         if residual and (self.rows is not None or self.reshape):
@@ -129,10 +132,10 @@ class Layer:
             return build.Reshape(y, self.reshape.inputs[1])
         if self.rows is None:
             return y
-        sizes = [size if isinstance(size, int) else -1 for size in (self.x.shape or ())[: self.rows]]
+        sizes = [size if isinstance(size, int) else -1 for size in (whole.shape or ())[: self.rows]]
         if sizes.count(-1) <= 1 and 0 not in sizes:
             return build.Reshape(y, [*sizes, *self.units])
-        leading = build.Slice(build.Shape(self.x), [0], [self.rows])
+        leading = build.Slice(build.Shape(whole), [0], [self.rows])
         return build.Reshape(y, build.ConcatV2([leading, list(self.units)], 0))
 
 
@@ -152,7 +155,7 @@ def _convolution(node: Node, filters: tuple[int, ...]) -> Layer | None:
 
 
 def _product(node: Node, sizes: tuple[int, ...]) -> Layer | None:
-    """A product whose last axes of `x` meet the first axes of the weights."""
+    """A product in which some axes of `x` meet the first axes of the weights."""
     x, weights = node.inputs[:2]
     attrs, rank = node.attrs, x.fact.rank
     if node.op.endswith("MatMul"):
@@ -160,22 +163,30 @@ def _product(node: Node, sizes: tuple[int, ...]) -> Layer | None:
         if attrs["transpose_a"] or len(sizes) != 2:
             return None
         return Layer(_PRODUCT, node, x, weights, (sizes[not is_turned],), {"transpose_b": is_turned})
+    if rank is None or len(node.inputs) != 2:
+        return None
     if node.op == "Einsum":
-        summed = _summed_axes(attrs["equation"]) if len(node.inputs) == 2 else 0
+        order, summed = _contraction(attrs["equation"], rank)
     else:
-        summed = int(len(sizes) == 2 and not attrs["adj_x"] and not attrs["adj_y"])
-    if not summed or rank is None or rank <= summed or (x.shape or ())[-summed:] != sizes[:summed]:
+        order, summed = list(range(rank)), int(len(sizes) == 2 and not attrs["adj_x"] and not attrs["adj_y"])
+    if not 0 < summed < rank or tuple((x.shape or ())[axis] for axis in order[-summed:]) != sizes[:summed]:
         return None
     assert weights.constant is not None
     matrix = weights if len(sizes) == 2 else weights.constant.reshape(math.prod(sizes[:summed]), -1)
-    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rank - summed)
+    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rank - summed, order=order)
 
 
-def _summed_axes(equation: str) -> int:
-    """How many axes an equation such as "abc,cde->abde" sums over. 0 if it has another form."""
-    operands, _, result = equation.replace("...", "_").partition("->")
+def _contraction(equation: str, rank: int) -> tuple[list[int], int]:
+    """For an equation such as "acbd,cde->abe": the order of the left axes that puts the summed ones last, and their count.
+
+    The count is 0 unless the summed axes come first on the right, and its other axes come last in the result.
+    """
+    spread = "0123456789"[: rank - len(equation.partition(",")[0].replace("...", ""))]
+    operands, _, result = equation.replace("...", spread).partition("->")
     left, right = operands.split(",")
     count = len(set(left) & set(right))
-    is_distinct = len(set(left + right)) == len(left) + len(right) - count and "_" not in right
-    fits = 0 < count < len(right) and left[-count:] == right[:count] and result == left[:-count] + right[count:]
-    return count if is_distinct and fits else 0
+    kept = result.removesuffix(right[count:])
+    fits = sorted(kept + right[:count]) == sorted(set(left)) and len(left) == rank and len(set(right)) == len(right)
+    if not (fits and count < len(right) and kept != result and "..." not in equation.split(",")[1].partition("->")[0]):
+        return [], 0
+    return [left.index(axis) for axis in kept + right[:count]], count

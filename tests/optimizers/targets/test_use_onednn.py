@@ -58,6 +58,8 @@ def named(graph):
         (SEQUENCE, "p = BatchMatMulV2(x, w)\nq = AddV2(p, b)\n" + GELU.format("q"), ["FusedMatMul", "GeluExact"]),
         (SEQUENCE, "p = BatchMatMulV2(x, w)\nr = AddV2(p, x)", ["FusedMatMul", "Add"]),
         (SEQUENCE, 'r = Einsum(x, w3, equation="abc,cde->abde")', ["FusedMatMul"]),
+        (SEQUENCE, 'r = Einsum(x, w, equation="...c,cd->...d")', ["FusedMatMul"]),
+        (SEQUENCE, 'r = Einsum(x, w, equation="abc,cd->bad")', ["FusedMatMul"]),
         (IMAGE, CONV + "q = BiasAdd(c, b)\nr = Relu6(q)", ["FusedConv2D", "Relu6"]),
         (IMAGE, CONV + "q = BiasAdd(c, b)\na = AddV2(q, x)\nr = Relu(a)", ["FusedConv2D", "Add", "Relu"]),
         (IMAGE, CONV + "s = Sigmoid(c)\nr = Mul(c, s)", ["FusedConv2D", "_MklSwish"]),
@@ -112,6 +114,12 @@ def test_other_kernels(text, op):
 )
 def test_what_a_kernel_cannot_do_stays_outside(shape, text, expected):
     assert named(optimized(shape, text)) == expected
+
+
+def test_a_layer_after_a_named_kernel_leaves_no_old_node_behind():
+    text = 'a = Einsum(x, w, equation="abc,cd->abd")\np = Einsum(a, w3, equation="abc,cde->abde")\nr = Relu(p)'
+    graph = optimized(SEQUENCE, text)
+    assert named(graph) == [("_MklNativeFusedMatMul",), ("_MklNativeFusedMatMul", "Relu")] and not graph.nodes("Einsum")
 
 
 def test_it_runs_only_when_named_and_only_for_tensorflow():
