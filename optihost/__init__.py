@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from optihost.formats.attrs import FunctionRef as FunctionRef
     from optihost.formats.attrs import ShapeAttr as ShapeAttr
     from optihost.formats.dtypes import DType as DType
+    from optihost.formats.protos import FunctionDef as FunctionDef
     from optihost.formats.protos import GraphDef as GraphDef
     from optihost.formats.tensors import Array as Array
     from optihost.formats.tensors import Tensor as Tensor
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from optihost.graph.calls import CallGraph as CallGraph
     from optihost.graph.calls import Family as Family
     from optihost.graph.functions import Function as Function
+    from optihost.graph.functions import Library as Library
     from optihost.graph.graph import Graph as Graph
     from optihost.graph.handles import Node as Node
     from optihost.graph.handles import Value as Value
@@ -79,11 +81,14 @@ _EXPORTS = {
     "exporting": ("ExportCallback", "export"),
     "formats.attrs": ("FunctionRef", "ShapeAttr"),
     "formats.dtypes": ("DType",),
-    "formats.protos": ("GraphDef",),
+    "formats.protos": ("FunctionDef", "GraphDef"),
     "formats.tensors": ("Array", "Tensor"),
     "graph.builder": ("Builder",),
     "graph.calls": ("Call", "CallGraph", "Family"),
-    "graph.functions": ("Function",),
+    "graph.functions": (
+        "Function",
+        "Library",
+    ),
     "graph.graph": ("Graph",),
     "graph.handles": ("Node", "Value"),
     "graph.inlining": ("Inliner",),

@@ -1,7 +1,7 @@
 """Builds new nodes: `build.Transpose(x, [1, 0])`. Types, list lengths, names and placement are filled in."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import EditError, suggest
@@ -9,17 +9,17 @@ from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Tensor
 from optihost.graph import wiring
 from optihost.graph.handles import Node, Value
+from optihost.graph.op_methods import OpMethods
 from optihost.kernels import order
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
-from optihost.ops import signatures
 from optihost.ops.signatures import Argument, Signature
 
 if TYPE_CHECKING:
     from optihost.graph.graph import Graph
 
 
-class Builder:
+class Builder(OpMethods):
     """Adds nodes beside an existing one: in its function and loop, on its device, and named after it."""
 
     def __init__(self, graph: "Graph", like: int, scope: int) -> None:
@@ -34,15 +34,6 @@ class Builder:
 
     def __exit__(self, *error: object) -> None:
         self.graph._open_builder = self._outer
-
-    def __getattr__(self, op: str) -> Callable[..., Value]:
-        """`build.AddV2(x, y, **attrs)` adds that op and returns its first output."""
-        if op.startswith("__"):
-            raise AttributeError(op)
-        if self.graph._store.signature(op) is None:
-            hint = suggest(op, signatures.table())
-            raise EditError(f"there is no op {op!r}.{hint} Declare a custom op with optihost_ops.")
-        return lambda *inputs, **attrs: self.node(op, *inputs, **attrs).output
 
     def node(self, op: str, /, *inputs: Any, name: str | None = None, after: Sequence[Node] = (), **attrs: Any) -> Node:
         """Add a node. An input that is not a `Value` becomes a constant, and a list argument is a list.

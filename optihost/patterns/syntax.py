@@ -18,6 +18,7 @@ from optihost.ops.traits import Trait
 from optihost.patterns.attributes import Attr, describe, is_wanted, match_attrs
 from optihost.patterns.matching import LATE, Captures, Match, Search, with_node
 from optihost.patterns.numbers import is_number, may_broadcast
+from optihost.patterns.op_names import OpNames
 from optihost.store.forms import Form
 
 T = TypeVar("T")
@@ -415,13 +416,13 @@ class _Namespace(Generic[T]):
         return self.__make(name)
 
 
-class _Ops(_Namespace[Callable[..., Op]]):
+class _Ops(OpNames):
     def __call__(self, *ops: str | Trait) -> Callable[..., Op]:
         """`op("Add", "AddV2")(x, y)` matches any of several ops, and `op(Trait.UNARY)(x)` any op with that trait."""
         return lambda *inputs, **attrs: Op(ops, tuple(map(as_part, inputs)), attrs)
 
 
-op: _Ops = _Ops(lambda name: op(name))
+op = _Ops()
 """`op.MatMul(a, b, transpose_a=False)`. An attribute is a value, a predicate or an `attr`. `...` is any other inputs."""
 var = _Namespace(Var)
 """`var.x` matches any value and captures it as x. Used twice, it must be the same value. `var._` captures nothing."""

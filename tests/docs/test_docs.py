@@ -15,8 +15,6 @@ from support import ROOT
 import optihost
 from optihost import hooks, kernels, patterns
 from optihost.cli import cli, config, flags
-from optihost.graph.functions import Library
-from optihost.ops.signatures import Signature
 
 
 def section(text, heading):
@@ -137,12 +135,9 @@ def test_the_text_form_example_and_the_json_formats(folder):
 
 EXPORTED = {name: getattr(module, name) for module in (optihost, patterns) for name in module.__all__}
 CLASSES = [
-    *(
-        each
-        for name, each in EXPORTED.items()
-        if inspect.isclass(each) and not issubclass(each, Exception) and name not in ("GraphDef", "Array")
-    ),
-    *(Library, Signature),
+    each
+    for name, each in EXPORTED.items()
+    if inspect.isclass(each) and not issubclass(each, Exception) and name not in ("FunctionDef", "GraphDef", "Array")
 ]
 
 
