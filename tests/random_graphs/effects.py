@@ -37,6 +37,16 @@ def resource(g):
     return reads
 
 
+def _view(g, variable, model):
+    """An op with nothing to do, whose kernel hands on the variable's own memory."""
+    op, operand = g.one(
+        *(("AddN", None), ("Reshape", model.shape), ("BroadcastTo", model.shape), ("Sum", [])),
+        *(("Transpose", range(model.rank)), ("Tile", [1] * model.rank), ("Pad", np.zeros((model.rank, 2)))),
+    )
+    operands = [] if operand is None else [g.constant(operand, "int32")]
+    return g.effect(op, [g.effect("Identity", [variable]), *operands])
+
+
 def reference(g):
     """A reference is read by an op that copies it, which must stay even if it looks like it does nothing."""
     if g.parent:
@@ -47,7 +57,8 @@ def reference(g):
         if g.chance(0.5):
             op, number = g.one(("Mul", 1.0), ("Sub", 0.0), ("AddV2", 2.0), ("RealDiv", 1.0), ("Neg", None))
             operands = [] if number is None else [g.constant(number, "float32")]
-            reads.append(Value(g.effect(op, [source, *operands]), g, model.sample))
+            read = _view(g, source, model) if g.chance(0.5) else source
+            reads.append(Value(g.effect(op, [read, *operands]), g, model.sample))
         else:
             op = g.one("AssignAdd", "AssignSub")
             source = g.one(g.effect(op, [variable.name, g.like(model, exact=True)]), variable.name)

@@ -216,11 +216,13 @@ class _Names(dict):
 
 
 def motif(formula):
-    def add(scope):
+    def add(scope, **given):
         source = formula
         while "{" in source:
             source = _CHOICE.sub(lambda match: scope.one(*match[1].split("|")), source)
         names = _Names(scope)
+        names.update(given)
+        names.first = given.get("x")
         # A comprehension looks its names up as globals, which does not go through `__missing__` in every Python.
         for name in re.findall(r"\b(?:[A-Z]\w+(?=\()|m\b)", source) if " for " in source else ():
             names[name]

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from optihost.graph.parse import parse
-from random_graphs import effects, features, flow, formulas, layers, layouts, selections, transformers
+from random_graphs import effects, extremes, features, flow, formulas, layers, layouts, selections, transformers
 from random_graphs.scopes import Draft
 from random_graphs.values import BATCH, Rejected, Value, draw, is_dynamic
 
@@ -26,10 +26,16 @@ class Case:
     initializers: list[str]
     preserve: list[str]
     options: dict
+    trains: bool = False
+    """Whether it is optimized as a model that can still be trained, and must keep its gradients."""
 
 
 def _add_motif(scope):
     draft, kind = scope.draft, scope.random.random()
+    if draft.trains:  # an imported graph has no record of its control flow, from which to build a gradient
+        return scope.one(*(layers.MOTIFS if kind > 0.85 else _EXACT))(scope)
+    if 0.64 < kind < 0.74 and not draft.fast_math:
+        return scope.one(*extremes.MOTIFS)(scope)
     if draft.target == "tensorflow" and 0.74 < kind < 0.77:
         return scope.one(*layouts.MOTIFS)(scope)
     if kind < 0.2 / (1 + 2 * scope.depth) and scope.depth < 3:
@@ -77,6 +83,7 @@ def generate(seed):
     modes = random.Random(f"modes {seed}")
     target = modes.choice(["portable"] * 3 + ["tensorflow"] * 2 + ["onnx", "tflite"])
     draft = Draft(seed, target, fast_math=modes.random() < 0.1)
+    draft.trains = target == "portable" and not draft.fast_math and modes.random() < 0.25
     top = draft.top
     while draft.count < _NODES or not top.pool:
         _step(top)
@@ -85,7 +92,7 @@ def generate(seed):
     outputs = [value for value in top.pool if not value.used] + draft.extra_outputs or top.pool[-1:]
     outputs += [value for value in inner if top.accident(0.02)]
     fed = list(draft.placeholders)
-    for value in inner if not draft.fast_math else ():
+    for value in inner if not (draft.fast_math or draft.trains) else ():
         is_free = value.dtype in ("float32", "bool") and all(value.node != other.node for other, _ in fed)
         is_heeded = not (value.used and value.node in draft.calls)  # users of a lowered call never see its feed
         if is_free and top.accident(0.02) and is_heeded:
@@ -107,4 +114,5 @@ def generate(seed):
         initializers=draft.initializers,
         preserve=[value.node for value in inner if top.accident(0.015)],
         options=options,
+        trains=draft.trains,
     )

@@ -13,6 +13,7 @@ import optihost
 from optihost import testing
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import tensor_name
+from random_graphs import gradients
 
 _ROUNDING = re.compile(
     r"fold_constants|fold_affine|fold_batch_norms|absorb_padding|flatten_atrous|fast_math|lower_for|unfuse_ops"
@@ -24,8 +25,8 @@ _MOVING = re.compile(
 )
 _TIES = {"Relu", "Relu6", "Maximum", "Minimum", "Max", "Min"}
 """Between 0 and -0 TensorFlow's vector and scalar code choose differently, so there an element's position decides."""
-_CHECKS = re.compile("assertion failed|checked : Tensor had")
-_TOLERANCE = 2e-4
+_CHECKS = re.compile("assertion failed|checked : Tensor had|node (call/)?awaited")
+_TOLERANCE, _HALF_TOLERANCE = 2e-4, 4e-2
 
 
 @dataclass
@@ -63,6 +64,9 @@ def execute(graph, case, fetches=None):
 
 def optimize(graph, case, **more):
     preserve = [*case.targets, *case.initializers, *case.preserve]
+    if case.trains:
+        tf = runtime.tensorflow()
+        graph = tf.compat.v1.MetaGraphDef(graph_def=tf.compat.v1.GraphDef.FromString(graph))
     with warnings.catch_warnings(action="ignore"):  # that a converter lacks an op
         return optihost.optimize(
             graph, inputs=list(case.feeds[0]), outputs=case.outputs, preserve=preserve, **case.options, **more
@@ -72,7 +76,11 @@ def optimize(graph, case, **more):
 def _difference(want, got, is_loose, has_ties):
     want, got = np.asarray(want), np.asarray(got)
     try:
-        if is_loose and (want.dtype, want.shape) == (got.dtype, got.shape):
+        if is_loose and want.itemsize == 2 and (want.dtype, want.shape) == (got.dtype, got.shape):
+            # A half type may overflow in the original alone, but never in the result alone.
+            want, got = (each.astype(np.float32)[np.isfinite(want)] for each in (want, got))
+            np.testing.assert_allclose(got, want, rtol=_HALF_TOLERANCE)
+        elif is_loose and (want.dtype, want.shape) == (got.dtype, got.shape):
             scale = np.abs(want[np.isfinite(want)]).max(initial=10)
             np.testing.assert_allclose(got, want, rtol=0, atol=_TOLERANCE * scale)
         elif has_ties and want.dtype.kind == got.dtype.kind == "f":
@@ -115,10 +123,10 @@ def _rules(result):
 
 
 def _unsteadiness(case, result, data, effort):
-    if effort > 1 and optimize(case.graph, case, serialize_each=True).to_bytes() != data:
+    if effort > 1 and optimize(case.graph, case, serialize_each=True).graph.to_bytes() != data:
         return "serialize_each gives other bytes", ""
     again = optimize(data, case)
-    if again.to_bytes() != data:
+    if again.graph.to_bytes() != data:
         return "optimizing again changes it", ", ".join(_rules(again))
     # Lowering and inlining a function that is called twice may add nodes.
     may_grow = case.options["target"] != "portable" or "inline_functions.inline_call" in _rules(result)
@@ -138,7 +146,7 @@ def judge(case, effort=0):
         return verdict
     try:
         result = optimize(case.graph, case)
-        verdict.rules, verdict.optimized = _rules(result), result.to_bytes()
+        verdict.rules, verdict.optimized = _rules(result), result.graph.to_bytes()
         if notes := [note for note in result.report.notes if "fixed point" in note]:
             verdict.fault, verdict.detail = "no fixed point", notes[0]
         elif effort:
@@ -147,6 +155,8 @@ def judge(case, effort=0):
         verdict.fault, verdict.detail = "optimizing fails", traceback.format_exc(-4)
         return verdict
     fault = _compare(case, before, execute(verdict.optimized, case), verdict.rules, result.report.before.ops)
+    if case.trains and not fault[0] and (problem := gradients.difference(case, verdict.optimized)):
+        fault = "another gradient", problem
     if fault[0]:
         verdict.fault, verdict.detail = fault
     return verdict

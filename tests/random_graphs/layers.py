@@ -45,7 +45,7 @@ def _activation(g, x):
     return g.op(op, x, **{"alpha": g.one(0.25, 1.5, -0.5)} if op == "LeakyRelu" else {})
 
 
-def _tail(g, x):
+def tail(g, x):
     for _ in range(g.one(0, 1, 1, 2, 3)):
         match g.one("bias", "bias", "step", "step", "divide", "norm"):
             case "bias":
@@ -85,10 +85,10 @@ def dense(g):
     x, flipped = _head(g, _input(g, 2, 2, 3)), g.chance(0.3)
     weights = g.weights((x.shape[-1], g.one(1, 2, 3))[:: -1 if flipped else 1], x.dtype)
     if x.rank == 2:
-        return _tail(g, g.MatMul(x, weights, transpose_b=flipped))
+        return tail(g, g.MatMul(x, weights, transpose_b=flipped))
     if x.rank == 3 and g.chance(0.3):
-        return _tail(g, g.Einsum([x, weights], equation="abk,nk->abn" if flipped else "abk,kn->abn"))
-    return _tail(g, g.BatchMatMulV2(x, weights, adj_y=flipped))
+        return tail(g, g.Einsum([x, weights], equation="abk,nk->abn" if flipped else "abk,kn->abn"))
+    return tail(g, g.BatchMatMulV2(x, weights, adj_y=flipped))
 
 
 def tensordot(g):
@@ -101,7 +101,7 @@ def tensordot(g):
     product = g.MatMul(g.Reshape(x, flat), g.weights((x.shape[-1], columns), x.dtype))
     if g.chance(0.3):
         product = g.BiasAdd(product, g.weights((columns,), x.dtype))
-    return _tail(g, g.Reshape(product, g.ConcatV2([free, [columns]], 0)))
+    return tail(g, g.Reshape(product, g.ConcatV2([free, [columns]], 0)))
 
 
 def transposed_product(g):
@@ -132,7 +132,7 @@ def einsum(g):
 
 
 def convolution(g):
-    return _tail(g, _conv(g, _head(g, _image(g))))
+    return tail(g, _conv(g, _head(g, _image(g))))
 
 
 def batch_norm(g):
@@ -144,7 +144,7 @@ def padded_convolution(g):
     pair = g.one([(kernel - 1) // 2, kernel // 2], [g.one(0, 1), g.one(0, 1, 2)])
     amounts = [[0, 0], pair, pair, [0, int(g.accident(0.05))]]
     padded = g.Pad(x, amounts) if g.chance(0.7) else g.PadV2(x, amounts, np.array(g.one(0.0, -0.0, 1.0)))
-    return _tail(g, _conv(g, padded, g.one("VALID", "VALID", "SAME"), kernel=g.one((kernel, kernel), None)))
+    return tail(g, _conv(g, padded, g.one("VALID", "VALID", "SAME"), kernel=g.one((kernel, kernel), None)))
 
 
 def atrous(g):
@@ -152,7 +152,7 @@ def atrous(g):
     extra = [(size + 2 * pad) % 2 for size in x.shape[1:3]]
     spread = g.SpaceToBatchND(x, [2, 2], [[pad, pad + more] for more in extra])
     result = _conv(g, spread, g.one("VALID", "VALID", "SAME"), _ONES, (g.one(1, 2, 3), g.one(2, 3)))
-    result = _tail(g, result) if g.chance(0.4) else result
+    result = tail(g, result) if g.chance(0.4) else result
     return g.BatchToSpaceND(result, [2, 2], [[int(g.accident(0.1)), more] for more in extra])
 
 

@@ -21,8 +21,9 @@ _SIBLINGS = [
     ("Sum", "Mean", "Max", "Min", "Prod"),
 ]
 _SIBLINGS_OF = {op: group for group in _SIBLINGS for op in group}
+_OVERRIDDEN = {*_SIBLINGS[1], "StopGradient", "Snapshot", "Round"}
 _DEVICES = ("/cpu:0", "/device:CPU:0", "/device:CPU:1", "/job:localhost/replica:0/task:0/device:CPU:1")
-_MAX_SIZE = 20_000
+_MAX_SIZE, _MAX_RANK = 20_000, 8
 
 
 @functools.cache
@@ -39,6 +40,7 @@ class Draft:
         self.accidents = self.random.choice([0, 0.5, 1, 1, 2])
         self.has_devices, self.is_static = self.random.random() < 0.15, self.random.random() < 0.35
         self.placeholders, self.functions, self.initializers, self.variables = [], [], [], []
+        self.trains = False
         self.keeps_calls, self.extra_outputs, self.count = False, [], 0
         self.unfeedable = set()
         self.calls = set()
@@ -213,13 +215,15 @@ class Scope:
         results = [Value("", self, sample, varying=varying) for sample in samples]
         for value in results:
             value.loose = is_float(value.dtype) and (is_loose or rounds)
-            if value.size > _MAX_SIZE or value.rank > 5 or (value.loose and value.dtype == "float16"):
+            if value.size > _MAX_SIZE or value.rank > _MAX_RANK or (value.loose and value.dtype == "float16"):
                 raise Rejected("too large, or too coarse")
             if value.loose and value.size:
                 sizes = np.abs(value.sample.numpy())
                 if (~(sizes < 1e3) if draft.fast_math else np.isfinite(sizes) & (sizes > 1e4)).any():
                     raise Rejected("a later difference would be all rounding")
         extras = self._extras()
+        if draft.trains and len(operands) == 1 and op in _OVERRIDDEN and self.chance(0.15):
+            extras["_gradient_op_type"] = self.one("Neg", "Identity", "Square")
         name = self.write(op, operands, **attrs, **extras)
         # TensorFlow may lower a call, and then neither its arguments nor its results order its effects.
         awaited = [*(each.node for each in operands if each.node not in self.draft.calls), *extras.get("after", ())]
