@@ -142,6 +142,12 @@ LogicalNot({Less|GreaterEqual}(a, b))
 {ArgMax|ArgMin}({Exp|Neg|Rsqrt|Log|Tanh|Softmax|LogSoftmax}(a), axis(a), smooth=True)
 {Max|Min}({Exp|Neg|Rsqrt|Sqrt|Sigmoid}(a), [axis(a)])
 """
+TRAINING = """
+{Select|SelectV2}(flag({True|False}), a, b)
+Unpack(Pack([a, b]), num=2)[{0|1}]
+Slice(ConcatV2([a, b], -1), [0] * a.rank, [-1] * (a.rank - 1) + [a.shape[-1]])
+{Neg(Neg(a))|Abs(Neg(a))|Relu(Relu(a))|Floor(Round(a))|Mul(Identity(a), b)|AddV2(a, Neg(b))|Mul(StopGradient(a), b)}
+"""
 _FLOATS = ("float32",) * 8 + ("float64", "float16")
 _INTEGERS = ("int32",) * 4 + ("int64", "int64", "uint8", "int8", "int16")
 _TYPES = (*dict.fromkeys(_FLOATS + _INTEGERS), "uint32", "bool")

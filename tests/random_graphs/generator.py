@@ -11,6 +11,7 @@ from random_graphs.values import BATCH, Rejected, Value, draw, is_dynamic
 _EXACT = formulas.motifs(formulas.ARITHMETIC, formulas.LOGIC, formulas.MOVEMENT)
 _FAST = formulas.motifs(*[formulas.FAST] * 6, formulas.MOVEMENT)
 _LAYERS = layers.MOTIFS + selections.MOTIFS + transformers.MOTIFS
+_TRAINING = formulas.motifs(formulas.TRAINING)
 _NODES = 22
 
 
@@ -33,7 +34,7 @@ class Case:
 def _add_motif(scope):
     draft, kind = scope.draft, scope.random.random()
     if draft.trains:  # an imported graph has no record of its control flow, from which to build a gradient
-        return scope.one(*(layers.MOTIFS if kind > 0.85 else _EXACT))(scope)
+        return scope.one(*(layers.MOTIFS if kind > 0.85 else _TRAINING if kind < 0.3 else _EXACT))(scope)
     if 0.64 < kind < 0.74 and not draft.fast_math:
         return scope.one(*extremes.MOTIFS)(scope)
     if draft.target == "tensorflow" and 0.74 < kind < 0.77:

@@ -222,7 +222,7 @@ class Scope:
                 if (~(sizes < 1e3) if draft.fast_math else np.isfinite(sizes) & (sizes > 1e4)).any():
                     raise Rejected("a later difference would be all rounding")
         extras = self._extras()
-        if draft.trains and len(operands) == 1 and op in _OVERRIDDEN and self.chance(0.15):
+        if draft.trains and len(operands) == 1 and op in _OVERRIDDEN and self.chance(0.3):
             extras["_gradient_op_type"] = self.one("Neg", "Identity", "Square")
         name = self.write(op, operands, **attrs, **extras)
         # TensorFlow may lower a call, and then neither its arguments nor its results order its effects.
