@@ -14,7 +14,7 @@ from optihost.graph.graph import Graph
 from optihost.models import collections, objects, signatures
 from optihost.models.skimming import Skipped
 from optihost.ops import signatures as op_table
-from optihost.pipeline.interface import Interface, split_name
+from optihost.pipeline.interface import Interface, release, split_name
 from optihost.pipeline.options import Options
 from optihost.store import writer
 
@@ -54,6 +54,8 @@ class MetaGraph:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.is_altered = False
+        self.dropped_outputs: list[str] = []
+        """Those of the signatures that were not kept."""
         self.optional_inputs: set[str] = set()
         """Tensors that are in a signature only because its outputs seemed to need them."""
         objects.check(self.objects, graph)
@@ -72,6 +74,7 @@ class MetaGraph:
 
     def keep_signatures(self, keys: Sequence[str]) -> None:
         dropped = self.signatures.keys() - set(keys)
+        self.dropped_outputs += [spec.name for key in dropped for spec in self.signatures[key].outputs.values()]
         for key in dropped:
             del self.proto.signature_def[key]
         if dropped:
@@ -84,6 +87,18 @@ class MetaGraph:
             for key, info in list(definition.inputs.items()):
                 if info.name in self.optional_inputs and self.graph[split_name(info.name)[0]] not in needed:
                     del definition.inputs[key]
+
+    def drop_idle_initializers(self, options: Options) -> None:
+        """A loader has the whole graph optimized for each op that it runs, even for one that does nothing."""
+        nodes = {self.graph[split_name(name)[0]] for name in self.present(self.initializers())}
+        named = {split_name(name)[0] for name in (*options.outputs, *options.preserve)}
+        if nodes and all(n.op == "NoOp" and not (n.predecessors or n.successors or n.name in named) for n in nodes):
+            self.proto.signature_def.pop(signatures.INIT_KEY, None)
+            collections.keep(self.proto, lambda key, _: key not in collections.INITIALIZERS)
+            release(self.graph)
+            self.derive_interface(options, trainable=False)
+            self.interface.bind(self.graph)
+            self.graph.delete([node for node in nodes if not node.is_preserved])
 
     def initializers(self) -> list[str]:
         """The nodes that a loader may run once the variables are restored."""

@@ -9,9 +9,10 @@ from optihost.formats.attrs import ShapeAttr
 from optihost.graph.functions import Function
 from optihost.graph.handles import Value
 from optihost.models import objects, signatures
+from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.surgery.resizing import resize_inputs
-from optihost.pipeline.interface import Interface, find_value, pin_inputs, split_name
+from optihost.pipeline.interface import Interface, find_value, hold, pin_inputs, split_name
 from optihost.pipeline.options import Options
 
 
@@ -26,6 +27,8 @@ def pin(metas: Sequence[MetaGraph], options: Options) -> Options:
     inputs = tuple(options.inputs)
     for meta in metas:
         shapes, values = _by_tensor(meta, options.input_shapes), _by_tensor(meta, options.input_values)
+        if shapes and len(meta.graph.functions):
+            _remove_idle_calls(meta, options)
         resized = resize_inputs(meta.graph, shapes)
         meta.warnings += resized.warnings
         meta.is_altered |= bool(resized.inputs)
@@ -39,6 +42,17 @@ def pin(metas: Sequence[MetaGraph], options: Options) -> Options:
         if values:
             _bind(meta, {find_value(meta.graph, name, "input") for name in values})
     return dataclasses.replace(options, inputs=inputs, input_shapes={}, input_values={})
+
+
+def _remove_idle_calls(meta: MetaGraph, options: Options) -> None:
+    """A function is inferred for all of its callers, so one that is left over from another signature would hide a change."""
+    graph = meta.graph
+    kept = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
+    idle = {split_name(name)[0] for name in meta.dropped_outputs}
+    idle -= {split_name(name)[0] for name in (*kept, *options.inputs, *options.outputs, *options.preserve)}
+    roots = [node.name for node in graph.nodes(top_level=True) if node.name not in idle or not node.call]
+    Reach(graph, roots, meta.objects.concrete_functions).remove_the_rest()
+    hold(graph, [])
 
 
 def has_input(meta: MetaGraph, name: str) -> bool:

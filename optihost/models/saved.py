@@ -255,6 +255,8 @@ class SavedModel(MetaModel):
             self.parts[0].notes.append(f"The checkpoint has new values for {counted(count, 'variable')}.")
         if not options.freeze:
             return
+        for meta in self.parts if options.weights == "checkpoint" else ():
+            meta.drop_idle_initializers(options)
         may_move = options.weights == "checkpoint" and isinstance(self.checkpoint, Revision | None)
         if may_move and (moved := weights.move_to_checkpoint(self.parts, self.checkpoint, options)):
             self._replace_checkpoint(moved)

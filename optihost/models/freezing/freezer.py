@@ -50,8 +50,6 @@ class Freezer:
         self.meta, self.graph, self.checkpoint, self.options = meta, meta.graph, checkpoint, options
         if not (options.outputs or meta.signatures or meta.objects.nodes):
             raise InputError("this model has no signature, so name the tensors to freeze it for with --outputs")
-        if options.weights == "checkpoint":
-            _drop_idle_initializers(meta)
         served = meta.served(options)
         for role, listed in (("input", served.inputs), ("output", served.outputs), ("preserved node", served.preserve)):
             for name in listed:
@@ -252,14 +250,6 @@ def _before_feeds(reach: Reach, feeds: list[Node]) -> Array:
     needed = np.zeros_like(reach.mask)
     needed[[node.row for node in closure(reach.roots, lambda node: () if node in feeds else node.predecessors)]] = True
     return needed
-
-
-def _drop_idle_initializers(meta: MetaGraph) -> None:
-    """A loader has the whole graph optimized for each op that it runs, even for one that does nothing."""
-    present = meta.present(meta.initializers())
-    if all(node.op == "NoOp" and not node.control_inputs for node in (meta.graph[split_name(n)[0]] for n in present)):
-        meta.proto.signature_def.pop(signatures.INIT_KEY, None)
-        collections.keep(meta.proto, lambda key, _: key not in collections.INITIALIZERS)
 
 
 def _forget_gradients(graph: Graph, described: Collection[str]) -> None:

@@ -119,7 +119,7 @@ class Saver:
                 relist(node, [entries[port] for port in kept], [], [outputs[port].dtype for port in kept])
         for node in saves:
             entries, tensors = listed_tensors(node), node.inputs[_SAVES[node.op] :]
-            if len(entries) == len(tensors):
+            if len(entries) == len(tensors) and not forgotten.isdisjoint(entries):
                 kept = [index for index, entry in enumerate(entries) if entry not in forgotten]
                 # A shard has to write something, or merging the shards would fail.
                 remaining = [tensors[index] for index in kept] or [graph.builder(node).constant(False)]

@@ -4,11 +4,12 @@ Shapes are inferred for the old sizes and for the new ones, and each node that s
 size is tried as a multiple of the old one. `baked` rewrites the constants that spell an old size out.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from optihost.errors import InputError
 from optihost.formats.attrs import ShapeAttr
+from optihost.graph.functions import Function
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
 from optihost.models.surgery import baked
@@ -88,8 +89,7 @@ def _attempt(graph: Graph, changes: Mapping[Value, tuple[Dims, Dims]]) -> Misfit
                 _declare(value, tuple(tried))
             for value in changes:
                 differences.note_input(value)
-            for node in _in_running_order(graph, graph.nodes(top_level=True), set()):
-                _follow(node, differences)
+            _follow_all(graph.nodes(top_level=True), differences, set())
             for value, (_, new) in changes.items():
                 _declare(value, new)
             trial.keep()
@@ -98,14 +98,23 @@ def _attempt(graph: Graph, changes: Mapping[Value, tuple[Dims, Dims]]) -> Misfit
     return None
 
 
-def _in_running_order(graph: Graph, nodes: list[Node], seen: set[str]) -> Iterator[Node]:
-    """A call comes after the bodies of its functions, which decide its shapes."""
+def _follow_all(nodes: list[Node], differences: Differences, seen: set[Function]) -> None:
+    """Go through nodes in the order in which they run. A call's shapes follow from the bodies of its functions."""
     for node in nodes:
         for function in node.call.functions if node.call else ():
-            if function.name not in seen:
-                seen.add(function.name)
-                yield from _in_running_order(graph, function.nodes(), seen)
-        yield node
+            _check_arguments(node, function, differences)
+            if function not in seen:
+                seen.add(function)
+                _follow_all(function.nodes(), differences, seen)
+        _follow(node, differences)
+
+
+def _check_arguments(node: Node, function: Function, differences: Differences) -> None:
+    assert node.call is not None
+    for argument, given in zip(function.arguments, node.call.arguments, strict=True):
+        differences.check_known(argument, node)
+        if differences.is_affected(given) and len(differences.axes(argument)) < max(len(differences.axes(given)), 1):
+            differences.untracked.add(argument)
 
 
 def _follow(node: Node, differences: Differences) -> None:
@@ -115,10 +124,6 @@ def _follow(node: Node, differences: Differences) -> None:
         raise Misfit(node, "checks for the old size")
     if not any(map(differences.is_affected, inputs)):
         return
-    if node.call:
-        for function in node.call.functions:
-            for argument in function.arguments:
-                differences.check_known(argument, node)
     is_handled = baked.rewrite(node, differences)
     for value in node.outputs:
         differences.check_known(value, node)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from optihost.formats.attrs import ShapeAttr
 from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
@@ -11,6 +13,7 @@ from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Tensor
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
+from optihost.kernels import tables as c
 from optihost.models import objects
 from optihost.models.freezing.reach import Reach, scope_of
 from optihost.models.meta_graph import MetaGraph
@@ -119,6 +122,7 @@ def _read_variables(
     handles = routes.supply(variables, [*wanted, *((scope_of(save), weight) for weight in used if save)])
     for name, function in meta.objects.concrete_functions.items():
         function.bound_inputs.extend(ids[weight] for weight in handles.get(name, ()))
+    _leave_groups(graph, constants)
     for node, weight in constants.items():
         handle = _enter_loops(handles[scope_of(node)][weight], node)
         attrs = {"dtype": weight.tensor.dtype, "_output_shapes": None}
@@ -127,6 +131,16 @@ def _read_variables(
             node, op="ReadVariableOp", inputs=[handle], attrs=attrs, keep_attrs=False, device="", same_values=True
         )
     loading.add_to_saver(meta, variables, save, handles)
+
+
+def _leave_groups(graph: Graph, constants: Collection[Node]) -> None:
+    """Whatever shared a constant's device need not share that of its variable, which other readers have too."""
+    edges = graph.tables.edges
+    is_tied = (edges[:, c.PORT] == c.COLOCATION) & np.isin(edges[:, c.SOURCE], [node.row for node in constants])
+    for node in (*map(graph.node, np.unique(edges[is_tied, c.TARGET])), *constants):
+        if node.is_alive and node.colocation:
+            others = [] if node in constants else [other for other in node.colocation if other not in constants]
+            graph.update(node, colocation=others, same_values=True)
 
 
 def _variable(graph: Graph, weight: Weight) -> Value:

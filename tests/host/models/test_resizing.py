@@ -86,6 +86,21 @@ def test_a_new_size_is_refused_and_an_open_one_keeps_the_old(op):
     assert result.to_bytes() == optihost.optimize(graph, outputs=["y"], input_shapes={"x": IMAGE}).to_bytes()
 
 
+def test_a_function_that_also_takes_other_shapes_hides_no_baked_size():
+    flatten = tf.function(lambda z: tf.reshape(z, [1, -1]), input_signature=[tf.TensorSpec(None)], autograph=False)
+    graph = graph_of(lambda x: flatten(x) + tf.reduce_sum(flatten(tf.ones([5]))), IMAGE)
+    with pytest.raises(optihost.InputError, match=r"Reshape.*may have the old size"):
+        optihost.optimize(graph, outputs=["y"], input_shapes={"x": WIDER})
+
+
+def test_one_signature_is_resized_though_another_calls_its_function(tmp_path):
+    m = tf.Module()
+    m.f = tf.function(lambda x: tf.reshape(x, [1, 32]), input_signature=[spec(*IMAGE)], autograph=False)
+    tf.saved_model.save(m, tmp_path, {"serving_default": m.f, "other": m.f})
+    result = optihost.optimize(tmp_path, as_graph=True, outputs=["output_0"], input_shapes={"x": WIDER})
+    assert tf_run(result.graph, {"x": weights(*WIDER)}, ["output_0"])[0].shape == (3, 32)
+
+
 @pytest.mark.parametrize("options", [{}, {"target": "serving"}])
 def test_a_saved_model_is_resized_for_both_loaders(tmp_path, options):
     m = tf.Module()

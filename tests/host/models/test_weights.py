@@ -9,6 +9,7 @@ from saved_models import VARIABLE_OPS, assert_alike, called, ops, served, size, 
 from support import tf_run
 
 import optihost
+from optihost.models import model as models
 
 X = {"x": weights(2, 128)}
 WEIGHT_BYTES = 128 * 128 * 4
@@ -56,6 +57,7 @@ def test_a_shared_weight_is_folded_and_stored_once(shared):
     assert_out_of_the_graph(out)
     assert stored(out) == [[128, 128]]
     assert "Mul" not in ops(out)
+    assert not models.read(out).parts[0].initializers()
     assert (out / "assets.extra/tf_serving_warmup_requests").read_bytes() == b"requests"
     assert_alike(shared, out, ("serving_default", X), ("b", X))
     loaded = tf.saved_model.load(out)
