@@ -64,8 +64,8 @@ class Model(abc.ABC):
 
     def main_outputs(self) -> list[str] | None:
         """The tensors of the default signature, or else of the first. None for a model without any."""
-        offered = [self.signatures.get(DEFAULT_KEY), *(s for key, s in self.signatures.items() if key[:2] != "__")]
-        names = next(([spec.name for spec in each.outputs.values()] for each in offered if each), [])
+        candidates = [self.signatures.get(DEFAULT_KEY), *(s for key, s in self.signatures.items() if key[:2] != "__")]
+        names = next(([spec.name for spec in each.outputs.values()] for each in candidates if each), [])
         return [name for name in names if name.partition(":")[0] in self.graph] or None
 
     @abc.abstractmethod

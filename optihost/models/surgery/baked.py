@@ -29,7 +29,8 @@ def rewrite(node: Node, differences: Differences) -> bool:
 def _fixed(value: Value, differences: Differences) -> list[int] | None:
     """The elements of a list of sizes, if they have not followed the change."""
     ints = value.fact.ints
-    return None if ints is None or ints != differences.elements(value) else list(ints)
+    sizes = None if ints is None else list(ints)
+    return sizes if ints == differences.elements(value) else None
 
 
 def _set_input(node: Node, index: int, value: Value) -> None:
