@@ -5,7 +5,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import printable
@@ -64,10 +64,43 @@ def _unwrapped(headings: list[str], groups: list[list[list[str]]], numeric: Sequ
     return head + "\n".join("".join(map(spaced, group)) for group in groups)
 
 
-def summary(report: "Report") -> None:
-    """The before-and-after table."""
+def _amount(number: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if number < 999.5:
+            return f"{number:.3g} {prefix}{unit}"
+        number /= 1000
+    return f"{number:,.1f} T{unit}"
+
+
+def _gains(report: "Report") -> None:
+    def gain(label: str, old: int, new: int, unit: str) -> None:
+        sides = [_amount(each, unit) if unit else f"{each:,}" for each in (old, new)]
+        share = round(100 * (new - old) / old) if old else 0
+        line(f"{label:11}{sides[0]:>11} -> {sides[1]:<11}{f' {share:+}%' if share else ''}".rstrip())
+
+    gain("size", report.before.bytes, report.after.bytes, "B")
+    if report.cost:
+        gain("arithmetic", report.cost["before"]["flops"], report.cost["after"]["flops"], "flop")
+    gain("nodes", report.before.nodes, report.after.nodes, "")
+
+
+def next_step(options: Mapping[str, Any], destination: str) -> str:
+    """The one thing that is most worth trying after a run with these options."""
+    if options.get("target", "portable") == "portable" and not destination.endswith((".onnx", ".tflite")):
+        return "name what will run it, as in --target serving, for a faster model"
+    if not options.get("verify"):
+        return "add --verify to compare its answers with the original's"
+    return "optihost profile IN OUT shows what it gains in time and memory"
+
+
+def summary(report: "Report", advice: str = "") -> None:
+    """What was gained, and then the before-and-after table."""
     from optihost.reporting import costs
 
+    _gains(report)
+    if advice:
+        line(f"next: {advice}")
+    line("")
     before, after = report.before, report.after
 
     def row(label: str, old: int, new: int) -> tuple[str, int, int, str]:

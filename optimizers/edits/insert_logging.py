@@ -15,12 +15,9 @@ After:
 from dataclasses import dataclass
 
 from optihost import DType, Graph
-from optihost.kernels import (
-    ROUTES,
-)
 
 from ..schedule import scheduled
-from ._rows import traits_by_row
+from ._attributes import routes
 
 _UNPRINTABLE = (DType.unknown, DType.resource, DType.variant)
 
@@ -52,10 +49,9 @@ optihost_describe = scheduled(__name__, default=False, options=Options)
 
 def optihost_optimize(graph: Graph, options: Options) -> None:
     # A Print would make a function stateful, and tf.data, for one, relies on some that are not.
-    nodes, traits = graph.nodes(*options.op, top_level=True), traits_by_row(graph)
-    for node in nodes:
+    for node in graph.nodes(*options.op, top_level=True):
         # A Print cannot be assigned to, nor stand between the parts of a v1 loop.
-        if traits[node.row] & ROUTES or node.gives_reference:
+        if routes(node) or node.gives_reference:
             continue
         values = [value for value in node.outputs if value.dtype not in _UNPRINTABLE and value.users]
         if not values or not node.name.startswith(options.prefix or ""):

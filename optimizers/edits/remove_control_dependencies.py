@@ -11,32 +11,18 @@ After:
     y = Tanh(x)
 """
 
-from collections.abc import Hashable
-
 import numpy as np
 
-from optihost import DType, Graph, Item, Node, Value
-from optihost.kernels import (
-    CONTROL,
-    ENTER,
-    EXIT,
-    MERGE,
-    NONE,
-    PORT,
-    SCOPE,
-    SOURCE,
-    SWITCH,
-    TARGET,
-)
+from optihost import DType, Graph, Item, Node, Trait, Value, ops_with
+from optihost.kernels import CONTROL, NONE, PORT, SCOPE, SOURCE, TARGET
 
 from ..schedule import scheduled
-from ._rows import traits_by_row
 
 optihost_describe = scheduled(__name__, default=False)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    structural = _structural_controls(graph) if len(graph.rows("Switch", "RefSwitch", "_SwitchN")) else set()
+    structural = _structural_controls(graph) if len(graph.rows(*ops_with(Trait.SWITCH))) else set()
     tables = graph.tables
     live = np.zeros(len(tables.nodes), bool)
     live[graph.order] = tables.nodes[graph.order, SCOPE] == 0
@@ -61,27 +47,17 @@ def _touches_state(node: Node) -> bool:
 
 def _structural_controls(graph: Graph) -> set[tuple[int, int]]:
     """The control edges, as pairs of rows, that put a node under a condition or in a loop that its inputs do not."""
-    traits, found = traits_by_row(graph), set()
-    conditions: dict[Node, frozenset[Hashable]] = {}
-
-    def of(value: Value) -> frozenset[Hashable]:
-        node = value.node
-        taken = [(node.inputs[-1], value.port)] if traits[node.row] & SWITCH else []
-        return conditions[node].union(taken)
-
+    branches, found = graph.branches, set()
     for node in graph.nodes(top_level=True):
-        given = [of(value) for value in node.inputs if value.node in conditions]  # all but a loop's back edge
-        if traits[node.row] & MERGE and given:
-            conditions[node] = frozenset.intersection(*given)
-            continue
-        own = frozenset[Hashable]().union(*given)
-        for source in node.control_inputs:
-            if not conditions.get(source, own) <= own:
-                own |= conditions[source]
+        given: list[Node | Value] = [*node.inputs]
+        for source in () if node.has(Trait.MERGE) else node.control_inputs:
+            is_implied = any(
+                branches.implies(each, branches.context(source)) for each in (0, *map(branches.context, given))
+            )
+            depth = max(
+                (each.node.loop_depth if isinstance(each, Value) else each.loop_depth for each in given), default=0
+            )
+            if not is_implied or source.loop_depth > depth:
+                given.append(source)
                 found.add((source.row, node.row))
-        if traits[node.row] & ENTER:
-            own |= {node.loop_depth}
-        elif traits[node.row] & EXIT:
-            own -= {node.loop_depth + 1, *((each.node.inputs[-1], 0) for each in node.inputs if each.node.inputs)}
-        conditions[node] = own
     return found

@@ -17,16 +17,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from optihost import DType, Graph, InputError, Item, Node
-from optihost.kernels import (
-    FIRST_INPUT,
-    INPUTS,
-    PORT,
-    ROUTES,
-    SOURCE,
-)
+from optihost.kernels import FIRST_INPUT, INPUTS, PORT, SOURCE
 
 from ..schedule import scheduled
-from ._rows import traits_by_row
+from ._attributes import routes
 
 
 @dataclass(frozen=True)
@@ -52,9 +46,8 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     def chosen() -> list[Node]:
         return [n for n in graph.nodes(*options.op) if not n.is_preserved and 0 < len(n.inputs) <= options.max_inputs]
 
-    nodes, traits = chosen(), traits_by_row(graph)
-    for node in nodes:
-        if node.is_alive and not traits[node.row] & ROUTES:
+    for node in chosen():
+        if node.is_alive and not routes(node):
             _remove(graph, node)
     if left := chosen():
         item.warn(
@@ -78,8 +71,7 @@ def _remove(graph: Graph, node: Node) -> None:
         if used:
             graph.replace(node, source, same_values=op in ("Identity", "CheckNumerics"))
         elif not node.is_pure:
-            cleared = dict.fromkeys(node.stored_attrs)
-            graph.update(node, op="Identity", inputs=[source], attrs=cleared | {"T": source.dtype})
+            graph.update(node, op="Identity", inputs=[source], attrs={"T": source.dtype}, keep_attrs=False)
         if node.is_alive:
             graph.dissolve(np.array([node.row]))
         if node.is_alive:

@@ -18,9 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from optihost import Array, DType, Graph, InputError, Item, Node, ShapeAttr, Value
-from optihost.kernels import (
-    SCOPE,
-)
+from optihost.kernels import SCOPE
 
 from ..schedule import scheduled
 

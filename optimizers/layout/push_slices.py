@@ -199,7 +199,7 @@ def _can_move(node: Node) -> bool:
         and node.has(Trait.CAN_RAISE)
         and not node.has(Trait.COMMUTATIVE)
     )
-    return not (can_raise or node.is_opaque)
+    return not can_raise
 
 
 def _fused_norm(node: Node, place: _Place) -> LayerNorm | None:

@@ -35,7 +35,7 @@ def _keep_functional(graph: Graph) -> None:
 def _separate_lists(graph: Graph) -> None:
     for made in graph.nodes("TensorListReserve"):
         uses = [(user, index) for user in made.users for index, value in enumerate(user.inputs) if value.node == made]
-        for user, index in uses[1:] if not made.is_opaque else ():
+        for user, index in uses[1:] if made.is_pure else ():
             with graph.rewrite("separate_lists", user) as allowed:
                 if allowed:
                     build = graph.builder(made)

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator
 
-from optihost import Node, Value
+from optihost import Node, Trait, Value
 
-_RELAYS = {"Identity", "StopGradient", "Snapshot", "Enter", "Cast"}
-_BODIES = {"PartitionedCall": "f", "StatefulPartitionedCall": "f", "While": "body", "StatelessWhile": "body"}
-_PRODUCTS = {"MatMul", "_FusedMatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"}
 _TRANSPOSED = {"Conv2DBackpropInput", "Conv3DBackpropInputV2"}
 _DEPTHWISE = {"DepthwiseConv2dNative", "_FusedDepthwiseConv2dNative"}
 
@@ -25,29 +22,26 @@ def uses(weight: Value, rank: int) -> Iterator[tuple[Node, int, tuple[int, ...]]
 
 
 def _onward(user: Node, index: int, axes: tuple[int, ...]) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    if user.is_opaque:
-        return
-    if user.op in _RELAYS:
+    if user.has(Trait.IDENTITY) or user.op in ("Enter", "Cast"):
         yield user.output, axes
-    elif user.op == "Transpose" and (order := user.inputs[1].constant) is not None:
-        if order.ndim == 1 and sorted(order.tolist()) == list(range(len(axes))):
+    elif user.op == "Transpose" and (order := user.inputs[1].fact.ints):
+        if sorted(order) == list(range(len(axes))):
             yield user.output, tuple(axes[axis] for axis in order)
-    elif user.op in _BODIES and (body := user.graph.functions.get(user.attrs[_BODIES[user.op]].name)):
-        for argument in body.arguments[index : index + 1]:
-            yield argument, axes
+    elif (call := user.call) and index >= call.skipped:
+        yield from ((body.arguments[index - call.skipped], axes) for body in call.callees)
 
 
 def channel_axes(weight: Value, rank: int) -> tuple[int, ...]:
     """The axes that the weight's first linear op does not sum over. Without one, the last axis. `rank` is at least 2."""
     for user, index, axes in uses(weight, rank):
-        if not user.is_opaque and (kept := _kept_apart(user, index, rank)):
+        if user.is_pure and (kept := _kept_apart(user, index, rank)):
             return tuple(axes[axis] for axis in kept)
     return (rank - 1,)
 
 
 def _kept_apart(user: Node, index: int, rank: int) -> list[int]:
     op, attrs = user.op, user.attrs
-    if op in _PRODUCTS and index < 2:
+    if (user.has(Trait.PRODUCT) or op == "_FusedMatMul") and index < 2:
         flags = ("transpose_b", "adj_y") if index else ("transpose_a", "adj_x")
         return [-1 if any(map(attrs.get, flags)) != bool(index) else -2]
     if op in _DEPTHWISE and index == 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import textwrap
 import typing
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,8 @@ import click
 
 if TYPE_CHECKING:
     from optihost.pipeline.plugins import Plugin
+
+_WIDTH = 79
 
 
 @click.command("list")
@@ -30,12 +33,32 @@ def command(sources: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         print(json.dumps(entries, indent=1, default=str))
         return
-    rows = []
-    for entry in entries:
-        options = ", ".join(f"{name}={option['default']}" for name, option in entry["options"].items())
-        notes = [f"({options})" * bool(options), f"[{entry['origin']}]" * (entry["origin"] != "built-in")]
-        rows.append((entry["name"], entry["phase"], entry["runs"], " ".join(filter(None, [entry["summary"], *notes]))))
-    display.table(("optimizer", "phase", "runs", "what it does"), rows)
+    subjects: dict[str, list[dict[str, Any]]] = {}
+    for plugin, entry in zip(in_order(found), entries, strict=True):
+        subjects.setdefault(_subject(plugin), []).append(entry)
+    built_in = {_subject(plugin) for plugin in found if plugin.is_builtin}
+    for subject in sorted(subjects, key=lambda name: (name not in built_in, name)):
+        display.line(f"{subject}:")
+        for entry in subjects[subject]:
+            for text in _lines(entry):
+                display.line(text)
+        display.line("")
+
+
+def _subject(plugin: "Plugin") -> str:
+    """A built-in's folder, or where another plugin comes from."""
+    return plugin.source.__name__.split(".")[-2].replace("_", " ") if plugin.is_builtin else plugin.origin
+
+
+def _lines(entry: dict[str, Any]) -> list[str]:
+    options = ", ".join(f"{name}={option['default']}" for name, option in entry["options"].items())
+    runs = "" if entry["runs"] == "by default" else f" ({entry['runs']})"
+    lines = textwrap.wrap(
+        entry["name"] + runs, _WIDTH, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+    )
+    for text in (entry["summary"], options and f"Options: {options}"):
+        lines += textwrap.wrap(text or "", _WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return lines
 
 
 def in_order(found: "Iterable[Plugin]") -> "list[Plugin]":

@@ -50,7 +50,7 @@ def command(
             record = job.run(observers, stop_heeding_signals)
         if not quiet:
             with may_go_unheard(sys.stdout):
-                display.summary(record)
+                display.summary(record, display.next_step(job.options, job.destination))
                 display.line(f"wrote {destination}")
 
 

@@ -76,7 +76,9 @@ def test_names_from_a_model_stay_text(tmp_path):
 
 def test_demo_list_and_warmup():
     assert "Identity" in support.cli("demo").stdout
-    assert "merge_duplicates" in support.cli("list").stdout
+    listed = support.cli("list").stdout
+    assert "  merge_duplicates" in listed.partition("cleanup:\n")[2].partition("\n\n")[0]
+    assert max(map(len, listed.splitlines())) < 80
     assert "ready" in support.cli("warmup").stdout
 
 
