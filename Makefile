@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo quick test lint benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/optihost demo
@@ -11,6 +11,9 @@ test: $(VENV)/.test tests/tfjs/node_modules
 	$(BIN)/python -m compileall -q optihost optimizers
 	$(BIN)/optihost warmup
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --durations 10
+
+quick: $(VENV)/.test
+	$(BIN)/pytest -q tests/test_layout.py tests/released tests/optimizers/test_every_rule.py tests/docs/test_reference.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -93,16 +94,15 @@ def test_long_work_at_a_terminal_shows_progress(model, tmp_path):
     (tmp_path / "slow.py").write_text("import time\ndef optihost_optimize(graph):\n    time.sleep(1.5)\n")
     ours, theirs = pty.openpty()
     command = [sys.executable, "-P", "-m", "optihost", "optimize", model, "-o", "out.pb", "--plugin", "slow.py"]
-    subprocess.run(
-        command,
-        cwd=tmp_path,
-        stderr=theirs,
-        stdout=subprocess.DEVNULL,
-        env=support.environment(TERM="xterm"),
-        check=True,
-    )
-    os.close(theirs)
-    assert b"slow: " in os.read(ours, 1 << 16)
+    streams, shown = {"stderr": theirs, "stdout": subprocess.DEVNULL}, b""
+    with subprocess.Popen(command, cwd=tmp_path, env=support.environment(TERM="xterm"), **streams) as process:
+        os.close(theirs)
+        # A terminal that nobody reads fills up and stops the writer. Reading fails once the writer has gone.
+        with contextlib.suppress(OSError):
+            while chunk := os.read(ours, 1 << 16):
+                shown += chunk
+    assert process.returncode == 0
+    assert b"slow: " in shown
 
 
 def test_an_ordinary_run_imports_only_what_it_needs(model, tmp_path):
