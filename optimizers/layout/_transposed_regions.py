@@ -115,9 +115,9 @@ def move_transposes(graph: Graph, absorbs: Callable[[Node], bool], *, exact: boo
                 if taken.isdisjoint(region) and _pays(region, perm, absorbs):
                     plans.append((sorted(region, key=lambda node: node.position), perm))
                     # A plan counts on the transposes at its borders, so the regions beyond them wait for the next round.
-                    borders = {other for node in region for other in (*node.users, *(v.node for v in node.inputs))}
-                    transposes = [other for other in borders if other.op == "Transpose"]
-                    taken.update(region, *((*other.users, other.inputs[0].node) for other in transposes))
+                    before = {value.node for node in region for value in node.inputs if value.node.op == "Transpose"}
+                    after = {user for node in region for user in node.users if user.op == "Transpose"}
+                    taken.update(region, (each.inputs[0].node for each in before), *(each.users for each in after))
                     break
     moved = False
     for nodes, perm in plans:

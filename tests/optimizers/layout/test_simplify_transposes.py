@@ -64,3 +64,9 @@ def test_rewrites(case, expected):
 @pytest.mark.parametrize("case", LEFT_ALONE)
 def test_does_not_fire(case):
     assert is_left_alone(INPUTS + case, "simplify_transposes")
+
+
+def test_the_users_of_one_transpose_all_move_in_one_round():
+    branches = "".join(f"m{i} = Mul(t, {i + 2}.0); u{i} = Transpose(m{i}, [1, 2, 0]); " for i in range(20))
+    case = INPUTS + THERE + branches + f"y = AddN({', '.join(f'u{i}' for i in range(20))})"
+    assert "Transpose" not in optimized(case, "simplify_transposes", tolerance=1e-6)
