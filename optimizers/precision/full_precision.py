@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from optihost import DType, Family, Graph, Node, ShapeAttr, Trait, Value, op_info
+from optihost import DType, Family, Graph, Item, Node, ShapeAttr, Trait, Value, op_info
 from optihost.kernels import FORM
 
 from ..schedule import scheduled
@@ -64,9 +64,17 @@ def _can_widen(node: Node, with_lists: bool) -> bool:
     )
 
 
-def _families(graph: Graph) -> list[Family]:
+def _families(graph: Graph, item: Item) -> list[Family]:
     """The functions whose ends may change their types, because no call of them is fetched or out of sight."""
-    return [each for each in graph.call_graph.families() if not any(_is_fetched(call.node) for call in each.calls)]
+    calls = graph.call_graph
+    families = calls.families()
+    # The implementations of a recurrent layer change together. Only its gradient would need the old types.
+    layers = [name for name, function in graph.functions.items() if "api_implements" in function.attrs]
+    for name in () if item.trainable else filter(calls.callers, layers):
+        family = calls.family(graph.functions[name])
+        if family.is_known and not any(family.functions[0] in each.functions for each in families):
+            families.append(family)
+    return [each for each in families if not any(_is_fetched(call.node) for call in each.calls)]
 
 
 def _lists_stay_inside(graph: Graph, families: list[Family]) -> bool:
@@ -76,9 +84,7 @@ def _lists_stay_inside(graph: Graph, families: list[Family]) -> bool:
         if any(value.dtype is DType.variant for value in (*function.arguments, *function.results)):
             return False
     holders = [node for node in graph.nodes() if any(x.dtype is DType.variant for x in (*node.inputs, *node.outputs))]
-    if any(_is_fetched(node) or node.is_opaque for node in holders):
-        return False
-    return all(_passes_on(node) or node.call or "TensorList" in node.op for node in holders)
+    return all(not _is_fetched(node) and (node.call or _can_widen(node, True)) for node in holders)
 
 
 def _wider_ends(family: Family) -> list[dict[int, tuple[DType, ShapeAttr]]]:
@@ -114,17 +120,19 @@ def _reconnect(graph: Graph, node: Node, types: list[DType], casts: dict[tuple[V
     graph.update(node, inputs=inputs)
 
 
-def _widen(graph: Graph, candidates: list[Node]) -> None:
-    with_lists = _lists_stay_inside(graph, _families(graph))
+def _widen(graph: Graph, item: Item, candidates: list[Node]) -> None:
+    with_lists = _lists_stay_inside(graph, _families(graph, item))
     chosen = [_set_apart(graph, node) for node in candidates if _can_widen(node, with_lists)]
     chosen = [node for node in chosen if not (_is_fetched(node) and any(out.dtype in _HALVES for out in node.outputs))]
     chosen = [node for node in chosen if node.op != "Const" or any(user.op != "Cast" for user in node.users)]
     # All that needs a sound graph is asked now, because the types disagree until the last edit.
-    ends = [(family, _wider_ends(family)) for family in _families(graph)]
+    ends = [(family, _wider_ends(family)) for family in _families(graph, item)]
     types = {node: [value.dtype for value in node.inputs] for node in map(graph.node, graph.order.tolist())}
     widened = set(chosen)
     for family, (arguments, results) in ends:
-        if (arguments or results) and graph.change_signature(family, argument_types=arguments, result_types=results):
+        if (arguments or results) and graph.change_signature(
+            family, argument_types=arguments, result_types=results, external=True
+        ):
             widened.update(call.node for call in family.calls)
             widened.update(end for function in family.functions for end in function.result_nodes)
     for node in chosen:
@@ -144,7 +152,7 @@ def _widen(graph: Graph, candidates: list[Node]) -> None:
             graph.replace(node, node.inputs[0], same_values=False)
 
 
-def optihost_optimize(graph: Graph) -> None:
+def optihost_optimize(graph: Graph, item: Item) -> None:
     rows = graph.rows()
     _, firsts, forms = np.unique(graph.tables.nodes[rows, FORM], return_index=True, return_inverse=True)
     names_half = np.array([bool(_changes(graph.node(row))) for row in rows[firsts].tolist()], bool)
@@ -155,4 +163,4 @@ def optihost_optimize(graph: Graph) -> None:
     if computing:
         with graph.rewrite("compute_in_float32", computing[0]) as allowed:
             if allowed:
-                _widen(graph, candidates)
+                _widen(graph, item, candidates)

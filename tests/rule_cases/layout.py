@@ -43,6 +43,11 @@ CASES |= table(
 CASES |= table(
     "convert_layout",
     convert_layer=(POOL + "y = Relu(n)", {"device_type": "GPU"}),
+    uncompile_convolution=(
+        "v: float32<1, 2, 4, 4>; y = PartitionedCall(v, f=&f, _XlaMustCompile=true); def f(v: float32):; "
+        'r = Conv2D(v, float32[1, 1, 2, 2]{2}, strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW"); return r',
+        ("[1, 1, 2, 2]", "[1, 1, 1, 2]"),
+    ),
     follow_layout=(POOL + "y = Relu(n)", ("Relu", "Softmax")),
 )
 CASES |= table(

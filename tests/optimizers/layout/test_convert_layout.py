@@ -1,5 +1,6 @@
 """TensorFlow cannot run most of these with channels first on a CPU, so each model is built in both layouts."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -97,6 +98,25 @@ def test_there_and_back(dims, body):
     assert not first.nodes("Transpose")
     assert {node.attrs["data_format"][:2] for node in first if "data_format" in node.attrs} == {"NC"}
     assert_same(results(original, dims), results(optihost.optimize(first, **options), dims), 1e-5)
+
+
+def test_a_keras_model_loses_the_transposes_and_the_compiled_calls_around_its_layers(tmp_path):
+    def build(shape, **layout):
+        layers = [keras.layers.Conv2D(4, 3, activation="swish", **layout), keras.layers.MaxPooling2D(**layout)]
+        layers += [keras.layers.DepthwiseConv2D(2, activation="gelu", **layout), keras.layers.Conv2D(2, 1, **layout)]
+        return keras.Sequential([keras.Input(shape), *layers, keras.layers.GlobalAveragePooling2D(**layout)])
+
+    first, last = build((3, 8, 8), data_format="channels_first"), build((8, 8, 3))
+    first.set_weights(last.get_weights())
+    first.export(tmp_path / "in", verbose=False)
+    result = optihost.optimize(tmp_path / "in", target="serving")
+    assert result.graph.op_counts()["Transpose"] == 1 and not result.graph.call_graph.compiled
+    result.save(tmp_path / "out")
+    x, loaded = (
+        np.random.default_rng(0).normal(size=(2, 3, 8, 8)).astype(np.float32),
+        tf.saved_model.load(tmp_path / "out"),
+    )
+    assert_same([last(x.transpose(0, 2, 3, 1)).numpy()], [loaded.serve(x).numpy()], 1e-5)
 
 
 POOL = 'x: float32; y = AvgPool(x, ksize=[1, 1, 2, 2], strides=[1, 1, 2, 2], padding="SAME", data_format="NCHW")'
