@@ -17,7 +17,8 @@ from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
 from optihost.kernels import tables as c
 
-Typed: TypeAlias = tuple[DType, ShapeAttr]
+Typed: TypeAlias = tuple[DType, ShapeAttr | None]
+"""With None for a shape, the declared one stays."""
 NewArgument: TypeAlias = tuple[str, DType, Callable[[Call], Value]]
 
 _READ_ONLY = "_read_only_resource_inputs"
@@ -126,7 +127,7 @@ class SignatureChange:
 
 
 def _changed(items: Sequence[Any], types: Mapping[int, Typed], part: int, dropped: Collection[int]) -> list[Any]:
-    return [types[index][part] if index in types else item for index, item in enumerate(items) if index not in dropped]
+    return [types.get(index, (None, None))[part] or item for index, item in enumerate(items) if index not in dropped]
 
 
 def _retype(function: Function, arguments: Mapping[int, Typed], results: Mapping[int, Typed]) -> None:
@@ -143,12 +144,14 @@ def _retype(function: Function, arguments: Mapping[int, Typed], results: Mapping
             declared.ClearField("experimental_full_type")
             graph.update(graph.node(row), attrs={"T": dtype}, same_values=True)
     for index, (_, shape) in arguments.items():
+        header.resource_arg_unique_id.pop(index, None)
+        if shape is None:
+            continue
         encoded = attr_codec.encode([shape])
         if "_input_shapes" in header.attr and index < len(header.attr["_input_shapes"].list.shape):
             header.attr["_input_shapes"].list.shape[index].CopyFrom(encoded.list.shape[0])
         if index in header.arg_attr and "_output_shapes" in header.arg_attr[index].attr:
             header.arg_attr[index].attr["_output_shapes"].CopyFrom(encoded)
-        header.resource_arg_unique_id.pop(index, None)
     function._set(header)
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from optihost import DType, Family, Graph, Item, Node, ShapeAttr, Trait, Value, op_info
+from optihost import DType, Family, Graph, Item, Node, Trait, Value, op_info
 from optihost.kernels import FORM
 
 from ..schedule import scheduled
@@ -87,17 +87,13 @@ def _lists_stay_inside(graph: Graph, families: list[Family]) -> bool:
     return all(not _is_fetched(node) and (node.call or _can_widen(node, True)) for node in holders)
 
 
-def _wider_ends(family: Family) -> list[dict[int, tuple[DType, ShapeAttr]]]:
+def _wider_ends(family: Family) -> list[dict[int, tuple[DType, None]]]:
     """The new types of its half arguments, and of its half results."""
     function = next(function for function in family.functions if function not in family.conditions)
     return [
-        {index: (DType.float32, ShapeAttr(_sizes(value))) for index, value in enumerate(ends) if value.dtype in _HALVES}
+        {index: (DType.float32, None) for index, value in enumerate(ends) if value.dtype in _HALVES}
         for ends in (function.arguments, function.results)
     ]
-
-
-def _sizes(value: Value) -> tuple[int | None, ...] | None:
-    return None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
 
 
 def _set_apart(graph: Graph, node: Node) -> Node:

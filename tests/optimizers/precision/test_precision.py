@@ -148,3 +148,12 @@ def test_a_mixed_keras_model_becomes_the_float32_one_and_converts(tmp_path):
     x = np.random.default_rng(0).normal(size=(2, 5, 3)).astype(np.float32)
     assert_same([wide(x).numpy()], [tf.saved_model.load(tmp_path / "out").serve(x).numpy()], 1e-5)
     assert tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "out")).convert()
+
+
+def test_a_recurrent_layer_keeps_the_mark_and_the_shapes_by_which_tflite_fuses_it():
+    graph = graph_of(
+        "x: float32<2, 3>; h = Cast(x, DstT=float16); c = PartitionedCall(h, f=&layer); y = Cast(c, DstT=float32); "
+        'def layer(a: float16, api_implements="lstm_1", _input_shapes=[<2, 3>]):; r = Tanh(a); return r'
+    )
+    result = optihost.optimize(graph, passes=["full_precision"]).graph
+    assert not result.nodes("Cast") and result.functions["layer"].attrs == graph.functions["layer"].attrs
