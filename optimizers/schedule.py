@@ -74,6 +74,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "linear.shorten_norms": 4,
         # A slice can pass only plain ops, and the query of an attention only before it is merged with the key.
         "layout.push_slices": 5,
+        # The converters' own lowerings look into functions and at tensor lists, so the old forms go first.
+        "control_flow.raise_control_flow": 8,
         # A fused op may hold a GELU, which each converter then wants in its own spelling.
         "targets.unfuse_ops": 10,
         "targets.lower_for_onnx": 20,
@@ -117,6 +119,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "weights.int8_weights": 900,
         "weights.quantize_weights": 910,
         "weights.float16_weights": 920,
+        # What XLA compiles is closed to the other optimizers, so all that compute something have run.
+        "targets.compile_xla": 940,
         # From here on the graph is only respelled. New nodes come first, so that the later edits reach them too.
         "edits.insert_logging": 950,
         "edits.backport_concatv2": 960,

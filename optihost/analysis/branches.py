@@ -69,5 +69,6 @@ class Branches:
         """
         store = self._store
         waiting = self._order[store.nodes[self._order, c.FIRST_CONTROL] != c.NONE]
-        idle, effects = np.empty(len(store.edges), np.int32), Effects(store, self._can_raise)._upstream
-        return idle[: kernels.find_idle(store.tables, waiting, self._state, self._tree, effects, idle)]
+        idle, effects = np.empty(len(store.edges), np.int32), Effects(store, self._can_raise)
+        levels = effects._spread(effects._without_certain_checks())
+        return idle[: kernels.find_idle(store.tables, waiting, self._state, self._tree, levels, idle)]

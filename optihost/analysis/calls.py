@@ -53,14 +53,21 @@ def branch_taken(kind: Kind, count: int, selector: float) -> int:
 
 def decode(store: Store, node: int) -> Callees | None:
     """None for a node that is no call, branch or loop, and for one that does not fit its functions."""
-    form = store.form_of(node)
+    row, decoded = store.view.nodes[node, c.FORM], store.decoded_calls
+    if row not in decoded:
+        decoded[row] = _decode(store, store.forms[row])
+    callees: Callees | None = decoded[row]
+    return callees if store.view.forms[row, c.INPUT_COUNT] == store.view.nodes[node, c.INPUTS] else None
+
+
+def _decode(store: Store, form: Form) -> Callees | None:
     if not form.functions or form.inputs is None or form.outputs is None:
         return None
     callees = _named(store, form)
     if callees is None or sorted(callees.functions) != sorted(form.functions):
         return None
     given, taken = _types(form.inputs), _types(form.outputs)
-    if len(given) != store.view.nodes[node, c.INPUTS] or (callees.kind == "while" and given != taken):
+    if callees.kind == "while" and given != taken:
         return None
     for index, name in enumerate(callees.functions):
         signature = store.functions[name].signature if name in store.functions else None

@@ -10,7 +10,7 @@ import numpy as np
 from optihost.analysis.calls import call_index, decode
 from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Array
-from optihost.kernels import branches
+from optihost.kernels import branches, partition
 from optihost.kernels import tables as c
 from optihost.store.settle import settle
 from optihost.store.store import Store
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from optihost.graph.functions import Function
     from optihost.graph.handles import Node
 
+_LAST_BIT = 62
 _STATEFUL_WITHOUT_MEMORY = ("Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2", "Timestamp", "SaveV2", "RestoreV2")
 
 
@@ -107,9 +108,32 @@ class Effects:
 
     @functools.cached_property
     def _upstream(self) -> Array:
+        return self._spread(self.levels)
+
+    def _without_certain_checks(self) -> Array:
+        """`levels`, less the checks whose values all that need them are computed from. Those raise without being awaited."""
+        store, order, levels = self._store, self._order, self.levels.copy()
+        flags, traits = store.nodes[order, c.FLAGS], store.tables.forms[store.nodes[order, c.FORM], c.TRAITS]
+        is_acting = levels[order] == Effect.ACTS
+        is_check = is_acting & (traits & c.PURE != 0) & (flags & (c.OPAQUE | c.KEPT) == 0)
+        if is_check.any():
+            roots = order[(flags & (c.KEPT | c.RESULT) != 0) | (is_acting & ~is_check)]
+            scopes = store.nodes[roots, c.SCOPE]
+            bits = np.arange(len(roots)) - np.searchsorted(scopes, scopes)
+            by_value, at_all = np.zeros((2, len(levels)), np.int64)
+            # The roots that get no bit of their own are taken to need everything in another way.
+            at_all[roots] = 1 << np.minimum(bits, _LAST_BIT)
+            by_value[roots] = np.where(bits < _LAST_BIT, at_all[roots], 0)
+            partition.spread_upstream(store.tables, order, by_value, True)
+            partition.spread_upstream(store.tables, order, at_all, False)
+            checks = order[is_check]
+            levels[checks[(by_value[checks] == at_all[checks]) & (at_all[checks] != 0)]] = Effect.NONE
+        return levels
+
+    def _spread(self, own: Array) -> Array:
         store = self._store
-        levels = np.full(len(store.nodes), Effect.ACTS, np.int8)
-        levels[self._order] = self.levels[self._order]
+        levels = np.zeros(len(store.nodes), np.int8)  # nodes may have been built since `own` was found
+        levels[self._order] = own[self._order]
         branches.spread_downstream(store.tables, self._order, levels, np.empty(len(levels), np.int32))
         return levels
 

@@ -31,9 +31,9 @@ def copy_rows(
         table = np.array([(*old, *new, new[0] in gated) for old, new in sorted(substitutes.items())], np.int32)
         table = table.reshape(-1, copying.SUBSTITUTION_COLUMNS)
         sizes = store.tables.strings[store.tables.nodes[rows, c.NAME], c.SIZE]
-        longest = int(sizes.max()) + copying.SUFFIX_BYTES
-        store.reserve(nodes=len(rows), strings=len(rows), pool=int(sizes.sum()) + copying.SUFFIX_BYTES * len(rows))
-        text, waits = np.empty(longest, np.uint8), np.array(gates, np.int32)
+        room = int(sizes.sum()) + copying.SUFFIX_BYTES * len(rows)
+        store.reserve(nodes=len(rows), strings=len(rows), pool=room)
+        text, waits = np.empty(room, np.uint8), np.array(gates, np.int32)
         while needed := copying.copy_nodes(store.tables, rows, scope, like, table, waits, gates_all, text):
             store.reserve(edges=needed)
     return dict(zip(rows.tolist(), range(first, first + len(rows)), strict=True))

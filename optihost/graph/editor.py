@@ -4,6 +4,7 @@ A replacement keeps a preserved node's name, the other users of every value, the
 frames, devices and colocation. Where it cannot, it refuses. The rules that need no new node are in kernels/editing.py.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
@@ -139,7 +140,7 @@ class Editor:
         """Each output gets an Identity that carries its waits, and the node stays as a NoOp for its control users."""
         store = self.store
         scope, name = store.view.nodes[node, c.SCOPE], store.name(node)
-        uses, old = wiring.data_uses(store, node), self._waits_of(node)
+        uses, old = wiring.data_uses(store, node), self._waits_of(node, values.values())
         old += [(effect, c.CONTROL) for effect in effects]
         if len(old) * len(values) > editing.MAX_WAITS:
             ready = wiring.add_node(store, f"{name}/ready", store.form_row("NoOp", {}), scope, [], node)
@@ -177,7 +178,7 @@ class Editor:
         editing.disconnect(store.view, heir)
 
     def _become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
-        old = self._waits_of(node)
+        old = self._waits_of(node, inputs)
         self._set_form(node, form)
         wiring.set_inputs(self.store, node, inputs)
         self._keep_waiting(node, [*((source, c.CONTROL) for source in after), *old])
@@ -228,18 +229,39 @@ class Editor:
                 found.append(wiring.anchor(store, source, port))
         return found
 
-    def _waits_of(self, node: int) -> list[Output]:
-        """The inputs of a node that its replacement has to wait for."""
+    def _waits_of(self, node: int, kept: Collection[Output] = ()) -> list[Output]:
+        """What a node's replacement, which reads `kept`, has to wait for.
+
+        Those are the node's inputs, but for the pure ones that go with it. A control edge would make checks of those.
+        """
         view = self.store.view
-        found = []
-        edge = links.first_wait(view, node) if view.nodes[node, c.FLAGS] & c.GUARDED else NONE
+        if not view.nodes[node, c.FLAGS] & c.GUARDED:
+            return []
         is_merge = links.traits_of(view, node) & c.MERGE  # it never waited for all of its data inputs
-        while edge != NONE:
-            port = view.edges[edge, c.PORT]
-            if waits.matters(view, edge) and not (is_merge and port >= 0):
-                found.append((view.edges[edge, c.SOURCE], port))
-            edge = links.next_wait(view, node, edge)
-        return found
+        staying, going, lost, found = {row for row, _ in kept}, [node], Counter[int](), []
+        may_grow = not self._is_awaited(node) and links.is_pure(view, node)
+        for row in going:
+            edge = links.first_wait(view, row)
+            while edge != NONE:
+                source, port = view.edges[edge, c.SOURCE], view.edges[edge, c.PORT]
+                if waits.matters(view, edge) and not (is_merge and port >= 0):
+                    found.append((source, port))
+                    lost[source] += port >= 0
+                    is_last = port >= 0 and lost[source] == view.nodes[source, c.USES] and source not in staying
+                    if is_last and may_grow and len(going) < editing.MAX_WAITS and self._goes_when_unused(source):
+                        going.append(source)
+                edge = links.next_wait(view, row, edge)
+        gone = set(going)
+        return [output for output in found if output[0] not in gone]
+
+    def _is_awaited(self, node: int) -> bool:
+        view = self.store.view
+        is_control_result = view.nodes[node, c.SCOPE] and view.nodes[node, c.FLAGS] & c.KEPT
+        return bool(is_control_result or editing.count_uses(view, node, c.CONTROL, 1))
+
+    def _goes_when_unused(self, node: int) -> bool:
+        view = self.store.view
+        return links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not self._is_awaited(node)
 
     def _keep_waiting(self, node: int, awaited: list[Output]) -> None:
         """Set a node's control inputs to those of `awaited` that its data inputs do not imply."""

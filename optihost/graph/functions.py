@@ -1,27 +1,25 @@
-"""Handles on a graph's function library."""
+"""`Function`: a handle on one function of a graph's library."""
 
 import copy
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optihost.analysis.calls import UNIT_MARKS, call_index
-from optihost.errors import EditError
+from optihost.analysis.calls import UNIT_MARKS
 from optihost.formats import attrs as attr_codec
 from optihost.formats import protos
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Array
-from optihost.graph import comparison, wiring
+from optihost.graph import wiring
 from optihost.graph.handles import Node, Value
-from optihost.kernels import editing
 from optihost.kernels import tables as c
 from optihost.kernels.write import RESULT_PREFIX
 from optihost.ops.signatures import Signature
-from optihost.store import reader, writer
+from optihost.store import writer
 from optihost.store.settle import scope_rows, settle
 from optihost.store.store import Scope
 
@@ -154,10 +152,12 @@ class Function:
         arguments, results, control_results, removed = set(arguments), set(results), set(control_results), set(gone)
         header = copy.deepcopy(record.header)
         kept = [index for index in range(len(record.arguments)) if index not in arguments]
-        _keep(header.signature.input_arg, kept)
-        _keep(header.signature.output_arg, [index for index in range(len(record.results)) if index not in results])
+        keep_positions(header.signature.input_arg, kept)
+        keep_positions(
+            header.signature.output_arg, [index for index in range(len(record.results)) if index not in results]
+        )
         if "_input_shapes" in header.attr and len(header.attr["_input_shapes"].list.shape) == len(record.arguments):
-            _keep(header.attr["_input_shapes"].list.shape, kept)
+            keep_positions(header.attr["_input_shapes"].list.shape, kept)
         header.ClearField("arg_attr")
         header.ClearField("resource_arg_unique_id")
         for new, old in enumerate(kept):
@@ -256,141 +256,6 @@ def _end_name(name: str) -> str:
     return re.sub(r"^(?![a-z])", "x", re.sub(r"[^a-z0-9_]", "_", name.lower()))
 
 
-def _keep(repeated: Any, positions: list[int]) -> None:
+def keep_positions(repeated: Any, positions: list[int]) -> None:
     for index in sorted(set(range(len(repeated))) - set(positions), reverse=True):
         del repeated[index]
-
-
-class Library(Mapping[str, Function]):
-    """A graph's functions, by name."""
-
-    def __init__(self, graph: "Graph") -> None:
-        self._graph = graph
-
-    def __getitem__(self, name: str) -> Function:
-        if name not in self._graph._store.functions:
-            raise KeyError(name)
-        return Function(self._graph, name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._graph._store.functions
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(list(self._graph._store.functions))
-
-    def __len__(self) -> int:
-        return len(self._graph._store.functions)
-
-    def add(self, function_def: Message) -> Function:
-        """Add a FunctionDef, of optihost's class or TensorFlow's. Its name gets a suffix if it is taken."""
-        store = self._graph._store
-        proto = protos.FunctionDef.FromString(function_def.SerializeToString())
-        proto.signature.name = self._free_name(proto.signature.name)
-        reader.add_functions(store, [proto])
-        store.values_version += 1
-        settle(store)
-        return self[proto.signature.name]
-
-    def _free_name(self, base: str) -> str:
-        store, name = self._graph._store, base
-        while store.signature(name) is not None:
-            store.name_counts[c.NONE, base] = count = store.name_counts.get((c.NONE, base), 0) + 1
-            name = f"{base}_{count}"
-        return name
-
-    def _create(self, name: str, is_stateful: bool) -> Function:
-        """Add a function without arguments, nodes or results. Unlike `add`, this does not have the graph sorted."""
-        store, header = self._graph._store, protos.FunctionDef()
-        header.signature.name = name = self._free_name(
-            re.sub(r"^(?![A-Za-z])", "f", re.sub(r"[^A-Za-z0-9_]", "_", name))
-        )
-        header.signature.is_stateful = is_stateful
-        store.functions[name] = Scope(len(store.scope_names), header, Signature._of(header.signature))
-        store.scope_names.append(name)
-        return self[name]
-
-    def redirect(self, names: Mapping[str, str], *, rule: str = "redirect_function") -> list[str]:
-        """Have the nodes that name each key name its value, which does the same. Returns the keys that none names now."""
-        graph, calls, done = self._graph, self._graph.call_graph, []
-        for old, new in names.items():
-            nodes = calls.callers(old)
-            with graph._rewrite(rule, graph._place(nodes[0].row) if nodes else (old, "")) as allowed:
-                for node in nodes if allowed else ():
-                    attrs = {name: comparison.renamed(value, {old: new}) for name, value in node.attrs.items()}
-                    attrs = {name: value for name, value in attrs.items() if value != node.attrs[name]}
-                    graph.update(node, op=new if node.op == old else None, attrs=attrs)
-                done += [old] * allowed
-        return done
-
-    def remove(self, names: Collection[str], *, rule: str = "remove_function") -> None:
-        """Remove functions that nothing calls any more, and the gradient entries that are theirs."""
-        store, names = self._graph._store, set(names)
-        if not names or not self._graph._counter.allowance():
-            return
-        if protected := names & self._graph._preserved_functions:
-            raise EditError(f"function {min(protected)!r} must be preserved")
-        nodes = store.nodes
-        inside = np.isin(nodes[:, c.SCOPE], [store.functions[name].number for name in names])
-        editing.delete_all(store.tables, np.flatnonzero(inside & (nodes[:, c.FLAGS] & c.DEAD == 0)).astype(np.int32))
-        self._graph._editor.collect()
-        for name in names:
-            del store.functions[name]
-        gradients = store.library.gradient
-        _keep(gradients, [index for index, entry in enumerate(gradients) if entry.function_name not in names])
-        store.version += 1
-        self._graph._counter.add(rule, 1, (min(names), ""), (min(names), ""))
-
-    def remove_gradients(self, *, registered_only: bool = False) -> None:
-        """Forget which functions are the gradients of others, and of ops. The model can no longer be trained."""
-        store = self._graph._store
-        before = store.library.ByteSize()
-        store.library.ClearField("registered_gradients")
-        if not registered_only:
-            store.library.ClearField("gradient")
-        store.version += store.library.ByteSize() != before
-
-    def equal(self, names: Iterable[str], *, ignoring: Collection[str] = ()) -> dict[str, str]:
-        """For each of these functions, the first of them that differs from it only in names. Callees come first.
-
-        The names are its own, those of its nodes and arguments, and those of callees that are themselves equal.
-        `ignoring` are attributes, of functions or of nodes, that may differ too.
-        """
-        return comparison.first_equals(self._graph, names, ignoring)
-
-    def calls(self) -> dict[str, list[str]]:
-        """For each function, and "" for the top level, the functions of the library that its nodes name."""
-        return {name: list(callees) for name, callees in call_index(self._graph._store).callees.items()}
-
-    def companions(self) -> dict[str, list[str]]:
-        """For each function, those that TensorFlow may use with it or in its place though no node names them.
-
-        These are gradients, forward and backward halves, and other implementations of the same interface.
-        The entry for "" lists the functions that are always needed.
-        """
-        store = self._graph._store
-        found: dict[str, list[str]] = {name: [] for name in ("", *store.functions)}
-        found[""] += sorted(self._graph._preserved_functions)
-        found[""] += [entry.gradient_func for entry in store.library.registered_gradients]
-        for entry in store.library.gradient:
-            found.get(entry.function_name, found[""]).append(entry.gradient_func)
-        interfaces: dict[bytes, list[str]] = {}
-        for name, record in store.functions.items():
-            attrs = record.header.attr
-            halves = (key for key in ("forward_function_name", "backward_function_name") if key in attrs)
-            found[name] += [attrs[key].s.decode(errors="replace") for key in halves]
-            found[name] += [attrs[key].func.name for key in sorted(attrs) if attrs[key].HasField("func")]
-            if "api_implements" in attrs:
-                interfaces.setdefault(attrs["api_implements"].s, []).append(name)
-        for group in interfaces.values():
-            for name in group:
-                found[name] += [other for other in group if other != name]
-        return {name: [other for other in others if other in store.functions] for name, others in found.items()}
-
-    def external(self) -> set[str]:
-        """The functions that may be called in ways that the graph does not show. Their signatures must stay."""
-        return self._external(self.companions())
-
-    @staticmethod
-    def _external(companions: Mapping[str, list[str]]) -> set[str]:
-        tied = {name for name, others in companions.items() if name and others}
-        return tied.union(*companions.values())

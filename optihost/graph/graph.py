@@ -26,8 +26,9 @@ from optihost.graph.builder import Builder
 from optihost.graph.calls import CallGraph, Family
 from optihost.graph.counter import RewriteCounter
 from optihost.graph.editor import Editor
-from optihost.graph.functions import Function, Library
+from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
+from optihost.graph.library import Library
 from optihost.graph.partition import Partition, Supported
 from optihost.graph.references import with_shape_rule
 from optihost.graph.signatures import NewArgument, SignatureChange, Typed
@@ -125,8 +126,7 @@ class Graph:
     def __len__(self) -> int:
         """The number of nodes, those in function bodies included."""
         settle(self._store)
-        ends = sum(len(scope.arguments) + len(scope.results) for scope in self._store.functions.values())
-        return len(self._store.order) - ends
+        return len(self._store.order) - self._store.derived(_count_ends)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self)} nodes and {len(self.functions)} functions>"
@@ -594,3 +594,7 @@ class Graph:
             self._store.version += 1
             first = self._place(rows[0])
             self._counter.add(rule, len(rows), first, first if len(rows) == 1 else self._place(rows[-1]))
+
+
+def _count_ends(store: Store) -> int:
+    return sum(len(scope.arguments) + len(scope.results) for scope in store.functions.values())

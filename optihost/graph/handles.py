@@ -240,6 +240,14 @@ class Node:
         return links.is_pure(self.graph._store.view, self.row)
 
     @property
+    def is_movable(self) -> bool:
+        """Whether it does the same under another name and in another function. See also `has_memory`."""
+        form = self.graph._store.form_of(self.row)
+        if self.is_opaque or form.traits & (c.ENTRY | c.COMMUNICATES | c.REFERENCE | c.UNKNOWN):
+            return False
+        return form.attrs.get("shared_name") != ""  # its resource may go by the node's name
+
+    @property
     def has_effects(self) -> bool:
         """Whether anyone could tell that it ran, other than from its outputs. A call counts, whatever it calls."""
         return bool(effects.acts(links.traits_of(self.graph._store.view, self.row)))

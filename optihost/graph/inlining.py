@@ -16,9 +16,8 @@ from optihost.graph import updates, wiring
 from optihost.graph.copying import copy_rows
 from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
-from optihost.kernels import copying
+from optihost.kernels import copying, editing
 from optihost.kernels import tables as c
-from optihost.store.settle import scope_rows
 
 if TYPE_CHECKING:
     from optihost.graph.graph import Graph
@@ -31,21 +30,20 @@ _DEFAULT_OPTIONS = (b"", b"R\0")  # an option that was set and set back leaves a
 class _Body:
     """What decides whether and how a function's nodes can be copied. Python looks only at those that are not pure."""
 
-    def __init__(self, function: Function, effects: Effects) -> None:
-        graph, store, record = function.graph, function.graph._store, function._record
-        self.function, self.size = function, len(rows := scope_rows(store, record.number))
-        rows = rows[len(record.arguments) : len(rows) - len(record.results)]
-        table = store.tables.nodes[rows]
-        traits = store.tables.forms[table[:, c.FORM], c.TRAITS]
-        is_impure = (traits & c.PURE == 0) | (table[:, c.FLAGS] & c.OPAQUE != 0)
-        self.rows, self.impure = rows, [Node(graph, row) for row in rows[is_impure].tolist()]
+    def __init__(self, function: Function, rows: Array, notable: list[Node], is_lean: bool, effects: Effects) -> None:
+        """`rows` include its ends. `notable` are not pure or have a device. If it `is_lean`, it has no unused node."""
+        store, record = function.graph._store, function._record
+        self.function, self.size, self.is_lean = function, len(rows), is_lean
+        self.rows = rows[len(record.arguments) : len(rows) - len(record.results)]
+        self.impure = [node for node in notable if not node.is_pure]
         self.routers = [node for node in self.impure if store.form_of(node.row).traits & c.ROUTES]
-        self.devices = {store.text(device) for device in set(table[:, c.DEVICE].tolist())} - {""}
+        self.devices = {node.device for node in notable} - {""}
         # A read that nothing uses need not run, even as a control result.
         listed = [n for n in function.control_results if n.has_effects or n.is_pure or n.control_inputs]
         self.effects = list(dict.fromkeys([*(n for n in self.impure if n.has_effects and n.is_stateful), *listed]))
         self.has_loose_effects = bool(self.impure) and not self._leads_to_results(effects.unlisted(function))
-        self.is_movable = not function.is_unit and all(map(_is_movable, self.impure))
+        self.is_movable = not function.is_unit and all(node.is_movable for node in self.impure)
+        self.is_movable &= not any(n.op.endswith("NextIteration") for node in self.routers for n in node.control_inputs)
         # An effect in a branch or a loop can be waited for only through the results that it leads to.
         self.is_movable &= not self.routers or self._leads_to_results(self.effects)
 
@@ -88,17 +86,6 @@ class _Body:
         return last[::-1]
 
 
-def _is_movable(node: Node) -> bool:
-    """Whether a node means the same in another scope, under another name."""
-    store = node.graph._store
-    traits = store.form_of(node.row).traits
-    if node.is_opaque or traits & (c.ENTRY | c.COMMUNICATES | c.REFERENCE | c.UNKNOWN):
-        return False
-    if traits & c.ROUTES and any(store.form_of(other.row).traits & c.NEXT_ITERATION for other in node.control_inputs):
-        return False
-    return node.attrs.get("shared_name") != ""  # its resource may go by the node's name
-
-
 @functools.lru_cache(maxsize=16)
 def _is_plain(config: str) -> bool:
     from google.protobuf import empty_pb2, message, unknown_fields
@@ -124,6 +111,20 @@ class Inliner:
     def _read(self) -> None:
         graph = self._graph
         self._effects, self._bodies, self._changed = graph.effects, dict[Function, _Body](), set[int]()
+        store, self._order = graph._store, graph.order
+        flags, scopes = store.nodes[self._order, c.FLAGS], store.nodes[self._order, c.SCOPE]
+        is_inside = (scopes != 0) & (flags & (c.ARGUMENT | c.RESULT) == 0)
+        is_notable = (store.tables.forms[store.nodes[self._order, c.FORM], c.TRAITS] & c.PURE == 0) | (
+            flags & c.OPAQUE != 0
+        )
+        is_notable = is_inside & (is_notable | (store.nodes[self._order, c.DEVICE] != c.EMPTY))
+        self._notable: dict[int, list[int]] = {}
+        for row, scope in zip(self._order[is_notable].tolist(), scopes[is_notable].tolist(), strict=True):
+            self._notable.setdefault(scope, []).append(row)
+        is_used = graph.reachable(self._order[flags & c.RESULT != 0])[self._order]
+        self._wasteful = set(np.unique(scopes[(scopes != 0) & ~is_used]).tolist())
+        self._starts = np.searchsorted(scopes, np.arange(len(store.scope_names) + 1)).tolist()
+        self._accepted: dict[Node, _Body] = {}
         routers = graph.nodes("Switch", "RefSwitch", "_SwitchN", "Enter", "RefEnter")
         self._routed = {node._cell(c.SCOPE) for node in routers}
         self._frames = {node.attrs.get("frame_name") for node in routers}
@@ -138,9 +139,14 @@ class Inliner:
         if function.scope in self._changed:
             self._read()
         if function not in self._bodies:
-            self._bodies[function] = _Body(function, self._effects)
+            scope = function.scope
+            rows = self._order[self._starts[scope] : self._starts[scope + 1]]
+            notable = [Node(self._graph, row) for row in self._notable.get(scope, ())]
+            self._bodies[function] = _Body(function, rows, notable, scope not in self._wasteful, self._effects)
         body = self._bodies[function]
-        return body if body.is_movable and body.fits(node) else None
+        if body.is_movable and body.fits(node):
+            self._accepted[node] = body
+        return self._accepted.get(node)
 
     def can_inline(self, call: Node) -> bool:
         """Whether this is a plain call that does nothing but run a body, whose nodes mean the same outside of it."""
@@ -151,7 +157,10 @@ class Inliner:
 
         A copy does not share what its original remembers between runs: see `Node.has_memory`.
         """
-        body = self._body(call)
+        body = self._accepted.pop(call, None)
+        if body is None or body.function.scope in self._changed:
+            body = self._body(call)
+            self._accepted.pop(call, None)
         if body is None:
             return None
         with self._graph.rewrite(rule, call) as allowed:
@@ -164,14 +173,17 @@ class Inliner:
         # Results are dead or alive together where the body has branches, and effects may hide behind any of them.
         ports = range(len(record.results)) if body.routers else sorted(wanted)
         results = {port: store.sources(record.results[port])[0] for port in ports}
-        needed = body.needed([*(row for row, _ in results.values()), *(node.row for node in body.effects)])
-        is_argument = store.tables.nodes[needed, c.FLAGS] & c.ARGUMENT != 0
+        rows, arguments = body.rows, list(record.arguments)
+        if not body.is_lean or len(results) < len(record.results):
+            needed = body.needed([*(row for row, _ in results.values()), *(node.row for node in body.effects)])
+            is_argument = store.tables.nodes[needed, c.FLAGS] & c.ARGUMENT != 0
+            rows, arguments = needed[~is_argument], needed[is_argument].tolist()
         gate = self._gate(call)
         may_be_dead = bool(gate) and scope in self._routed
         holds_back = may_be_dead or bool(gate and (call.control_inputs or body.routers))
         given = dict(zip(record.arguments, store.sources(call.row), strict=True))
         substitutes, gated = {}, set()
-        for row in needed[is_argument].tolist():
+        for row in arguments:
             argument, substitutes[row, 0] = Node(graph, row), given[row]
             if holds_back or argument.control_users:
                 build, value = graph.builder(call), graph._value(*given[row])
@@ -180,7 +192,7 @@ class Inliner:
                 substitutes[row, c.COLOCATION] = (copy, c.COLOCATION)
                 gated.add(copy)
         gates, gates_all = [node.row for node in gate], may_be_dead or bool(body.routers)
-        copies = copy_rows(store, needed[~is_argument], scope, call.row, substitutes, gates, gates_all, gated)
+        copies = copy_rows(store, rows, scope, call.row, substitutes, gates, gates_all, gated)
         self._changed.add(scope)
         if body.routers:
             self._routed.add(scope)
@@ -213,6 +225,16 @@ class Inliner:
 
     def _close(self, call: Node, results: dict[int, Value], after: list[Node]) -> None:
         """Turn the call into a node that hands the results on once all else is done, and bypass that if possible."""
+        store = self._graph._store
+        is_free = not after and not any(value.node.is_guarded for value in results.values())
+        if is_free and not (call.is_preserved or call.placement or call.control_users):
+            for port, uses in wiring.data_uses(store, call.row).items():
+                wiring.move_uses(store, uses, results[port].node.row, results[port].port)
+            editing.disconnect(store.view, call.row)
+            editing.regroup(store.view, call.row, c.NONE)
+            store.version += 1
+            self._graph._editor.collect()
+            return
         first, form = min(results, default=0), self._graph._store.form_of(call.row)
         ports = [port if port in results else first for port in range(max(results, default=-1) + 1)]
         inputs, types = [results[port] for port in ports], [form.output_type(port) for port in ports]
@@ -222,6 +244,5 @@ class Inliner:
         op = ("NoOp", "Identity", "IdentityN")[min(len(inputs), 2)]
         graph = self._graph
         graph.update(call, op=op, inputs=inputs, control_inputs=after, attrs=attrs, keep_attrs=False, same_values=True)
-        is_free = not after and not any(value.node.is_guarded for value in inputs)
         if not call.is_preserved and (len(results) == 1 or (results and is_free)):
             graph.replace(call, inputs)

@@ -4,13 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import EditError
-from optihost.formats import protos
 from optihost.formats.attrs import FunctionRef, ShapeAttr
-from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.graph import wiring
-from optihost.graph.copying import copy_rows
-from optihost.graph.functions import Function
 from optihost.graph.handles import Node
 from optihost.kernels import tables as c
 
@@ -34,8 +30,8 @@ def outline(region: "Region", name: str, op: str | None, rule: str, attrs: Mappi
         if not allowed:
             return None
         build = region.builder()
-        function = graph.functions._create(name, is_stateful)
-        _fill(function, region, inputs, impure)
+        places, awaited = {output: index for index, output in enumerate(inputs)}, _must_run(region, impure)
+        function = graph.functions._define(name, region._rows, list(inputs.values()), places, region._outputs, awaited)
         described = {
             signature.inputs[0].type_list_attr: tuple(inputs.values()),
             signature.outputs[0].type_list_attr: tuple(value.dtype for value in region.outputs),
@@ -49,7 +45,7 @@ def outline(region: "Region", name: str, op: str | None, rule: str, attrs: Mappi
 
 def can_move(node: Node) -> bool:
     """Whether a node that is not pure does the same in a function of its own."""
-    return not (node.communicates or node.has_memory or node.attrs.get("shared_name") == "")
+    return node.is_movable and not node.has_memory
 
 
 def _holder(graph: "Graph", op: str | None, is_stateful: bool) -> tuple[str, str]:
@@ -62,22 +58,6 @@ def _holder(graph: "Graph", op: str | None, is_stateful: bool) -> tuple[str, str
         if ends == [[True], [True]]:
             return op, declared.region
     raise EditError(f"{op!r} is not an op that holds a region. Declare optihost.Region.op({op!r}) in optihost_ops.")
-
-
-def _fill(function: Function, region: "Region", inputs: Mapping[wiring.Output, DType], impure: list[Node]) -> None:
-    graph, store = function.graph, function.graph._store
-    header = protos.FunctionDef()
-    header.CopyFrom(function._record.header)
-    arguments = [function._add_argument(header, f"input_{i}", dtype) for i, dtype in enumerate(inputs.values())]
-    substitutes = {output: (row, 0) for output, row in zip(inputs, arguments, strict=True)}
-    copies = copy_rows(store, region._rows, function.scope, c.NONE, substitutes)
-    results = [
-        function._add_result(header, f"output_{index}", (copies[value.node.row], value.port), value.dtype)
-        for index, value in enumerate(region.outputs)
-    ]
-    function._set(header, changes_values=False, arguments=tuple(arguments), results=tuple(results))
-    if awaited := _must_run(region, impure):
-        function.add_control_result(*(Node(graph, copies[row]) for row in awaited))
 
 
 def _must_run(region: "Region", impure: list[Node]) -> list[int]:

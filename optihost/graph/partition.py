@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Supported: TypeAlias = Collection[str] | Trait | Callable[[Node], object]
 
 _MASK_BITS = 62
+_REPORTED = ("", ":partition")  # a place in the optimizer's history that no node has
 _LISTED_REGIONS = 20
 _SMALL_CONSTANT = 128  # bytes: each region gets a copy of one that is no larger
 
@@ -38,7 +39,11 @@ class Partition(Sequence[Region]):
         regions = self._join(self._classes())
         self._peel(regions, min_size)
         self._regions = self._collect(regions)
-        self._summary = self._summarize() if graph._counter.figure else {}
+        counter = graph._counter
+        # An optimizer that runs in rounds finds nothing in its last, and that must not replace what it found before.
+        if counter.figure and (self._regions or _REPORTED not in counter.history):
+            counter.history[_REPORTED] = frozenset()
+            self._report(counter.figure)
 
     def __len__(self) -> int:
         return len(self._regions)
@@ -162,7 +167,7 @@ class Partition(Sequence[Region]):
             masks = np.zeros(len(self._store.nodes), np.int64)
             for bit, rows in enumerate(groups[start : start + _MASK_BITS]):
                 masks[rows] = 1 << bit
-            kernels.spread_upstream(self._store.tables, self._order, masks)
+            kernels.spread_upstream(self._store.tables, self._order, masks, False)
             yield masks
 
     def _join(self, classes: Array) -> Array:
@@ -209,5 +214,34 @@ class Partition(Sequence[Region]):
         groups.sort(key=lambda group: store.view.nodes[group[0], c.RANK])
         return [Region._found(self._graph, group) for group in groups]
 
-    def _summarize(self) -> dict[str, Any]:
-        return {}
+    def _report(self, figure: Callable[[str, Any], None]) -> None:
+        """Show the largest regions, their share of the arithmetic, and the ops outside with their reasons."""
+        store, flops = self._store, self._graph.cost().row_flops
+
+        def share(rows: Array) -> str:
+            return f"{flops[rows].sum() / total:.1%}" if total else ""
+
+        total, inside = flops.sum(), self._candidates()
+        figure(
+            "Partition",
+            {"regions": len(self), "nodes inside": len(inside), "nodes outside": len(self._work) - len(inside)}
+            | ({"arithmetic inside": share(inside)} if total else {}),
+        )
+        largest = sorted(self, key=lambda region: (-flops[region._working].sum(), -len(region)))[:_LISTED_REGIONS]
+        listed = [
+            {"up to": store.name(int(each._working[-1])), "nodes": len(each), "inputs": len(each._inputs())}
+            | {"outputs": len(each._outputs), "arithmetic": share(each._working)}
+            for each in largest
+        ]
+        figure("Largest regions", listed)
+        rows = self._work[self._why[self._work] != 0]
+        keys = store.tables.forms[store.nodes[rows, c.FORM], c.OP].astype(np.int64) << 32 | self._why[rows]
+        kinds, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        work = np.bincount(inverse, flops[rows], len(kinds))
+        outside = [
+            {"op": store.text(key >> 32), "nodes": count, "arithmetic": f"{done / total:.1%}" if total else ""}
+            | {"why": self._reasons[key & 0xFFFFFFFF]}
+            for done, count, key in zip(work.tolist(), counts.tolist(), kinds.tolist(), strict=True)
+        ]
+        ranks = sorted(range(len(outside)), key=lambda index: (-work[index], -counts[index], *outside[index].values()))
+        figure("Outside the regions", [outside[index] for index in ranks])

@@ -27,7 +27,8 @@ def with_shape_rule(op: CustomOp, declared: Sequence[CustomOp]) -> CustomOp:
 def outputs_of(op: CustomOp, build: Builder, attrs: Mapping[str, Any], inputs: Sequence[Value]) -> list[Value]:
     """Build the reference on these inputs."""
     assert op.reference is not None
-    answer = op.reference(build, attrs, *inputs)
+    with build:
+        answer = op.reference(build, attrs, *inputs)
     values = answer.outputs if isinstance(answer, Node) else answer if isinstance(answer, list | tuple) else [answer]
     if not all(isinstance(value, Value) for value in values):
         raise EditError(f"it returned {answer!r:.80}, where it should return a Value or a list of them")

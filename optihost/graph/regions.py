@@ -29,6 +29,8 @@ _COMPARED_OUTPUTS = 8  # with more new nodes at its end, a replacement is taken 
 class Region:
     """Nodes of one function, or of the top level. A constant among them stays where it is if other nodes use it too."""
 
+    graph: "Graph"
+
     def __init__(self, nodes: Iterable[Node]) -> None:
         """Making a region after an edit sorts the graph, so make all regions first."""
         members = list(nodes)

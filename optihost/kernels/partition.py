@@ -5,7 +5,7 @@ in `parents`. Constants that wait for nothing have class 0, and no path leads th
 """
 
 from optihost.kernels.jit import helper, kernel
-from optihost.kernels.links import first_wait, is_fed, next_wait
+from optihost.kernels.links import first_wait, is_fed, next_wait, traits_of
 from optihost.kernels.order import is_back_edge
 from optihost.kernels.tables import *
 
@@ -26,15 +26,22 @@ def _find(parents: Ints, node: int) -> int:
 
 
 @kernel
-def spread_upstream(t: Tables, order: Ints, masks: Ints) -> None:
-    """Give each node the bits of all nodes that need it, around loops too."""
+def spread_upstream(t: Tables, order: Ints, masks: Ints, by_value: bool) -> None:
+    """Give each node the bits of all nodes that need it, around loops too.
+
+    With `by_value`, only of those that are computed from it, whichever way the branches go.
+    """
     changed = True
     while changed:
         changed = False
         for rank in range(len(order) - 1, -1, -1):
             node = order[rank]
             edge = first_wait(t, node) if masks[node] else NONE
-            while edge != NONE:
+            if by_value and traits_of(t, node) & SWITCH and t.nodes[node, INPUTS] == 2:
+                predicate = t.nodes[node, FIRST_INPUT] + 1
+                is_loop = traits_of(t, t.edges[predicate, SOURCE]) & ~SHARES == ROUTES
+                edge = edge if is_loop or edge == NONE else predicate
+            while edge != NONE and not (by_value and t.edges[edge, PORT] < 0):
                 source = t.edges[edge, SOURCE]
                 if masks[node] & ~masks[source]:
                     masks[source] |= masks[node]

@@ -101,6 +101,7 @@ class Store:
         self.values_version = 0  # counts the edits that may have changed what a node computes
         self.settled_version = -1
         self.settled_rows = 0
+        self.decoded_calls: dict[int, Any] = {}  # by form. It holds until a function is added, removed or changed
         self._derived: dict[Any, Any] = {}
         self._uses_by_port: dict[int, tuple[int, dict[int, list[int]]]] = {}
 
@@ -278,6 +279,7 @@ class Store:
 
     def redefine(self, op: str) -> None:
         """Follow a change to the signature that an op's name stands for."""
+        self.decoded_calls.clear()
         for row in self._forms_of.get(op, ()):
             self.forms[row] = self._fill_form(row)
 

@@ -43,7 +43,7 @@ def simplify_frames(graph: Graph) -> None:
     branches, effects = graph.branches, graph.effects
     conditions, constants = graph.nodes("LoopCond"), dict[tuple[Function | None, str], list[Node]]()
     for enter in graph.nodes("Enter"):
-        if not enter.is_opaque and enter.attrs["is_constant"]:
+        if enter.is_movable and enter.attrs["is_constant"]:
             constants.setdefault((enter.function, enter.attrs["frame_name"]), []).append(enter)
     graph.drop_controls(branches.idle_controls(), rule="idle_control")
     for condition in conditions:
@@ -79,7 +79,7 @@ def _variables(condition: Node) -> list[Variable]:
         if (switch.op, merge.op, len(inputs)) != ("Switch", "Merge", 2) or sources.keys() != {"Enter", "NextIteration"}:
             return []
         variable = Variable(sources["Enter"], merge, switch, sources["NextIteration"])
-        if switch.is_opaque or merge.is_opaque or variable.enter.is_opaque or variable.advance.is_opaque:
+        if not all(node.is_movable for node in variable):
             return []
         variables.append(variable)
     return variables if len({variable.merge.row for variable in variables}) == len(variables) else []
@@ -100,7 +100,7 @@ def _is_usual(variable: Variable, condition: Node, branches: Branches) -> bool:
     enter, merge, _, advance = variable
     if Value(merge, 1).users or enter.users != [merge] or advance.users != [merge] or enter.attrs["is_constant"]:
         return False
-    if any(node.op != "Exit" or node.is_opaque or node.control_inputs for node in variable.exits):
+    if any(node.op != "Exit" or not node.is_movable or node.control_inputs for node in variable.exits):
         return False
     return branches.context(merge) == branches.context(condition)
 

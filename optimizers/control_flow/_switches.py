@@ -123,7 +123,7 @@ def _may_close(branches: Branches, merge: Node, live: list[int], awaited: list[N
     if merge.op == "_XlaMerge" or any(value.node.op in _ADVANCES for value in merge.inputs):
         return False
     if len(live) > 1:
-        return not (merge.is_opaque or awaited or index.users or index.is_fetched)
+        return not (awaited or index.users or index.is_fetched)
     # Any other node dies of a dead control input, so each must be live whenever the Merge is.
     return all(
         branches.knows(node)
@@ -169,7 +169,7 @@ def _pass_through(graph: Graph, old: Value, new: Value, awaited: list[Node]) -> 
 
 def _bypass_constant(graph: Graph, branches: Branches, switch: Node) -> None:
     """A constant needs no Switch on its way to nodes that another input already keeps in their branch."""
-    if not switch.is_alive or switch.is_opaque or switch.is_preserved:
+    if not switch.is_alive or not switch.is_movable or switch.is_preserved:
         return
     constant = switch.inputs[0]
     if constant.tensor is None or switch.control_inputs or switch.control_users:

@@ -29,8 +29,8 @@ optihost_describe = scheduled(__name__)
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     fold_switches(graph, may_reshape=not item.trainable and not item.profile.wants(Preference.EXPORTED_CONTROL_FLOW))
-    if graph.functions:
-        predicates, calls = Predicates(graph), (node.call for node in graph.call_graph.nodes)
+    if nodes := graph.nodes("If", "StatelessIf", "Case", "StatelessCase"):
+        predicates, calls = Predicates(graph), (node.call for node in nodes)
         selected = [(call, predicates.scalar(call.selector)) for call in calls if call and call.selector]
         if decided := [(call, call.branch(number)) for call, number in selected if number is not None]:
             effects = graph.effects

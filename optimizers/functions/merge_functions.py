@@ -35,7 +35,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         return
     order = graph.order
     stateful = map(graph.node, order[graph.effects.levels[order] != Effect.NONE].tolist())
-    unique = {function for node in stateful if (function := node.function) and (node.is_opaque or node.has_memory)}
+    unique = {function for node in stateful if (function := node.function) and (node.has_memory or not node.is_movable)}
     shared = [family for family in graph.call_graph.families() if _may_share(family, item)]
     firsts = library.equal(each.name for family in shared for each in family.functions if each not in unique)
     merged = library.redirect({name: first for name, first in firsts.items() if first != name}, rule="equal_function")

@@ -63,6 +63,10 @@ def test_the_guide_shows_the_examples_as_they_are(file):
     assert ("python", f"# {file}\n{(ROOT / 'examples' / file).read_text()}") in blocks("plugins.md")
 
 
+def test_the_guide_to_back_ends_shows_its_example_as_it_is():
+    assert ("python", f"# backend.py\n{(ROOT / 'examples/backend.py').read_text()}") in blocks("backend.md")
+
+
 # The command line
 
 

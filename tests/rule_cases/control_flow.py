@@ -32,8 +32,21 @@ COUNTER = f"""{X}
     limit = Enter(x, frame_name="loop", is_constant=true); less = Less(merge_i, limit); test = LoopCond(less)
     {variable("i", "x", "more")}; more = Exp(i, ^i); y = Neg(exit_i)
 """
+COND = X + "s = Switch(x, p); f = Exp(s); m = Merge(f, s:1); y = Neg(m)"
+ARRAY = """
+    x: float32<3>; array = TensorArrayV3(3, dtype=float32, element_shape=<>)
+    filled = TensorArrayScatterV3(array, [0, 1, 2], x, array:1)
+    handle = Enter(array, frame_name="loop", is_constant=true); flow = Enter(filled, frame_name="loop", is_constant=true)
+    item = TensorArrayReadV3(handle, merge_i, flow, dtype=float32); limit = Const(1.0, ^merge_i)
+    less = Less(item, limit); test = LoopCond(less); more = AddV2(i, i); y = Neg(exit_i)
+""" + variable("i", "1", "more")
+ONNX = {"target": "onnx"}
 
 CASES = {
+    "raise_cond": Case("raise_control_flow", COND, ("Neg(m)", "Neg(m:1)"), ONNX),
+    "raise_loop": Case("raise_control_flow", COUNTER, ("next_i)", "next_i, ^limit)"), ONNX),
+    "raised_node": Case("raise_control_flow", COND, {"target": "portable"}, ONNX),
+    "tensor_arrays": Case("raise_control_flow", ARRAY, ("element_shape=<>", "dynamic_size=true"), ONNX),
     "constant_branch": Case(
         "fold_branches", X + "y = If(true, x, then_branch=&f, else_branch=&g)" + BRANCHES, ("true", "p")
     ),

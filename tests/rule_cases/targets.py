@@ -5,6 +5,12 @@ DILATED = 'y = Conv2D(x, w, strides=[1, 1, 1, 1], padding="SAME", dilations=[1, 
 NORM = "x: float32<1, 2, 2, 2>; v: float32<2>; n = FusedBatchNormV3(x, v, v, v, v, is_training=true); y = Neg(n)"
 
 CASES = {
+    "compile_region": Case(
+        "compile_xla",
+        "x: float32<4>; a = Exp(x); y = Sin(a)",
+        ("<4>", "<400, 400>"),
+        {"settings": {"compile_xla.min_size": 2}},
+    ),
     "onednn_layer": Case(
         "use_onednn",
         "x: float32<?, 2>; y = MatMul(x, float32[2, 2]{1.0, 2.0, 3.0, 4.0})",

@@ -125,3 +125,24 @@ def test_a_wait_for_a_check_in_a_v1_loop_stays():
     graph = simplified(v1_loop(wait=", ^check"))
     with pytest.raises(Exception, match="bad k"):
         tf_run(graph, {"x": np.nan}, ["y"])
+
+
+@pytest.mark.parametrize(("fetched", "stays"), [("AddV2(looked, out)", False), ("Neg(out)", True)])
+def test_a_loop_waits_for_a_lookup_only_if_nothing_else_makes_it_run(fetched, stays):
+    text = f"""
+        x = Placeholder(dtype=float32, shape=<>)
+        i = Placeholder(dtype=int32, shape=<>)
+        looked = GatherV2([1.0, 2.0], i, 0)
+        enter = Enter(x, ^looked, frame_name="loop")
+        head = Merge(enter, next)
+        limit = Const(9.0, ^head)
+        below = Less(head, limit)
+        go = LoopCond(below)
+        turn = Switch(head, go)
+        body = Exp(turn:1)
+        next = NextIteration(body)
+        out = Exit(turn)
+        y = {fetched}
+    """
+    graph = check(text, X | {"i": np.int32(1)}, passes=["simplify_loops"])
+    assert bool(graph["enter"].control_inputs) == stays
