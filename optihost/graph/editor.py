@@ -208,8 +208,9 @@ class Editor:
         if store.fetched_ports.get(node) and (new.output_count or 0) > (old.output_count or 0):
             return False
         kept = set(inputs)
-        dropped = [] if old.traits & c.MERGE else [source for source in store.sources(node) if source not in kept]
-        awaited = [*self.waits_for(node, dropped), *after]
+        dropped = [output for output in self._waits_of(node, kept) if output not in kept]
+        awaited = self.waits_for(node, [output for output in dropped if output[1] >= 0])
+        awaited += [*(source for source, port in dropped if port < 0), *after]
         self._set_form(node, form)
         wiring.set_inputs(store, node, inputs)
         self._keep_waiting(node, [(source, c.CONTROL) for source in awaited])

@@ -191,3 +191,15 @@ def test_a_trial_is_kept_or_rolled_back(ending):
     result = optihost.optimize(before, outputs=["y"], passes=[], plugins=[plugin])
     assert (result.to_bytes() == before) == (ending != "kept")
     assert result.report.passes[0].status == ("changed" if ending == "kept" else "unchanged")
+
+
+@pytest.mark.parametrize("how", ["become", "replace"])
+def test_the_nodes_that_an_edit_makes_unused_do_not_stay_as_checks(how):
+    def edit(graph):
+        y, operands = graph["y"], [graph["c"].output, graph["c"].output]
+        assert (
+            graph.become(y, "Mul", operands) if how == "become" else graph.replace(y, graph.builder(y).Mul(*operands))
+        )
+
+    text = X + 'c = CheckNumerics(x, message="")\nsquare = Square(c)\nsame = GatherV2(square, [0, 1], 0)\ny = Abs(same)'
+    assert "y = Mul(c, c)" in edited(text, edit)
