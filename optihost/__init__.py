@@ -32,11 +32,11 @@ if TYPE_CHECKING:
     from optihost.graph.calls import CallGraph as CallGraph
     from optihost.graph.calls import Family as Family
     from optihost.graph.functions import Function as Function
-    from optihost.graph.functions import Library as Library
     from optihost.graph.graph import Graph as Graph
     from optihost.graph.handles import Node as Node
     from optihost.graph.handles import Value as Value
     from optihost.graph.inlining import Inliner as Inliner
+    from optihost.graph.library import Library as Library
     from optihost.graph.partition import Partition as Partition
     from optihost.graph.regions import Region as Region
     from optihost.graph.variables import Variable as Variable
