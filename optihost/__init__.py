@@ -85,10 +85,8 @@ _EXPORTS = {
     "formats.tensors": ("Array", "Tensor"),
     "graph.builder": ("Builder",),
     "graph.calls": ("Call", "CallGraph", "Family"),
-    "graph.functions": (
-        "Function",
-        "Library",
-    ),
+    "graph.functions": ("Function",),
+    "graph.library": ("Library",),
     "graph.graph": ("Graph",),
     "graph.handles": ("Node", "Value"),
     "graph.inlining": ("Inliner",),
