@@ -9,8 +9,13 @@ from .targets import use_onednn
 
 _NEEDS_ONEDNN = "an x86 build of TensorFlow with oneDNN"
 _NEEDS_XLA = "a build of TensorFlow with XLA"
-_LOWERING = {name.rpartition(".")[2] for name in SCHEDULE[Phase.LOWER]}
-_LOWERING_FOR_SIZE = {"merge_functions"}
+_FOR_SPEED_ALONE = {
+    module.rpartition(".")[2]
+    for phase in (Phase.LOWER, Phase.FINISH)
+    for module in SCHEDULE[phase]
+    if module.startswith(("batching.", "layout.", "linear.", "recurrent."))
+}
+"""The optimizers that pick among equally simple forms, by what is usually fastest."""
 
 
 def optihost_alternatives(graph: Graph, item: Item, report: Report) -> Iterator[Alternative]:
@@ -18,7 +23,7 @@ def optihost_alternatives(graph: Graph, item: Item, report: Report) -> Iterator[
         yield from _onednn(graph, report)
     changed = dict.fromkeys(record.name for record in report.passes if record.status == "changed")
     for name in changed:
-        if name in _LOWERING - _LOWERING_FOR_SIZE:
+        if name in _FOR_SPEED_ALONE:
             yield Alternative(f"without {name}", disable=[name], order=600)
     yield Alternative("fast math", options={"fast_math": True}, lossy=True, order=400)
     for dtype, order in (("bfloat16", 410), ("float16", 700)):

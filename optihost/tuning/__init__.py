@@ -15,7 +15,6 @@ from optihost.pipeline.options import SERVING, Options
 from optihost.runtimes.tensorflow import runtime
 from optihost.tuning.record import Tuning, keywords
 from optihost.tuning.search import Candidate, Search
-from optihost.verification import check_result
 
 _TENSORFLOW_TARGETS = ("tensorflow", "portable")
 
@@ -45,10 +44,9 @@ def run(model: Any, given: dict[str, Any], announce: Callable[[str], None]) -> a
         source, local = api._fetch(model, options, copies, notes)
         with Search(source, local, announce) as search:
             best = search.run(given)
+            if best.result and (options.verify or len(best.result._model.parts) > 1):
+                best.verification = search.verify(best.result)
         result = _concluded(search, best, dataclasses.replace(best.options, checkpoint=options.checkpoint), notes)
-        if options.verify or len(result._model.parts) > 1:  # the search has served only one meta graph
-            announce("verifying the result")
-            result.verification = check_result(source, result._model, local, ".pb" if options.as_graph else None)
         assert result.verification is not None
         result.report.notes.extend(result.verification.lines())
         result.report = dataclasses.replace(result.report, verification=result.verification.to_dict())

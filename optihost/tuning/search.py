@@ -16,7 +16,7 @@ from optihost import api
 from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarning
 from optihost.hooks import Alternative
 from optihost.pipeline.options import Options
-from optihost.pipeline.plan import watch
+from optihost.pipeline.plan import Plan, watch
 from optihost.runtimes import Refusal
 from optihost.runtimes.served import Served, as_path
 from optihost.runtimes.tensorflow.server import Start
@@ -62,6 +62,7 @@ class Search:
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-")))
         self._max_bytes: float | None = None
         self._baseline: Baseline
+        self._compared: Options
         self.attempts: list[Attempt] = []
         self.best = Candidate("the original", options)
         self.compile_seconds: float | None = None
@@ -85,7 +86,7 @@ class Search:
         plain = choices.without(self._options, (name for each in offered for name in each.enable if not each.lossy))
         if plain.enable != self._options.enable:
             first = self._build(first.name, plain)
-        self._serve_original()
+        self._serve_original(first)
         attempt = self._attempt(first, seconds=None, must_gain=False)
         if attempt.status == "differs" and first.verification:
             raise VerificationError(first.verification)
@@ -99,6 +100,15 @@ class Search:
                 longest = time.monotonic() - started if self.attempts[-1].gain else longest
         return self.best if self.best.result else self._unoptimized(plain, given, attempt)
 
+    def verify(self, result: api.Result) -> Verification:
+        """What `optimize --verify` checks: every meta graph, through both loaders. The search has served only one."""
+        self._announce("verifying the result")
+        with self._reference.written(result._model, result._suffix) as written:
+            verification = self._reference.compare(written)
+        if verification.failures:
+            raise VerificationError(verification)
+        return verification
+
     def _build(self, name: str, options: Options, seconds: float | None = None) -> Candidate:
         self._announce(f"{name}: optimizing")
         self._check()
@@ -107,14 +117,19 @@ class Search:
             result = api._optimize(self._source, quiet, time.monotonic())
         return Candidate(name, options, result, warned)
 
-    def _serve_original(self) -> None:
+    def _serve_original(self, first: Candidate) -> None:
         self._announce("the original: choosing inputs")
-        self._reference = Reference(self._source, self._options, timed=False)
+        assert first.result is not None
+        comparable = api._comparable(
+            self._source, first.result._model, Plan(self._options), self._options, first.result.report
+        )
+        source, self._compared = self._stack.enter_context(comparable)
+        self._reference = Reference(source, self._compared, timed=False)
         self._baseline = self._reference.baseline()
         self._announce("the original: loading")
         self._stack.enter_context(self.best.resources)
         try:
-            served = self._start(self.best, as_path(self._source, self._folder / "original"), None)
+            served = self._start(self.best, as_path(source, self._folder / "original"), None)
             served.answers()
             seconds = min(served.latency() for _ in range(3))
             peak = served.peak_bytes()
@@ -130,8 +145,8 @@ class Search:
         candidate.served = Served(self._check, self._max_bytes)
         candidate.resources.enter_context(candidate.served)
         original = self._baseline.original
-        tags = original.tags if Path(path).is_dir() else None
-        options = dataclasses.replace(self._options, tags=tags, checkpoint=self._reference.checkpoint)
+        tags = original.tags if Path(path).is_dir() and original.folder else None
+        options = dataclasses.replace(self._compared, tags=tags, checkpoint=self._reference.checkpoint)
         requests = [(each.endpoint, each.values) for each in self._baseline.requests]
         is_original = candidate.result is None
         candidate.start = candidate.served.start(path, options, requests, is_original=is_original, seconds=seconds)

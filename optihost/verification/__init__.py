@@ -8,7 +8,6 @@ from optihost.errors import OptihostWarning
 from optihost.graph.graph import Graph
 from optihost.locations import fetch_checkpoint, fetch_model
 from optihost.pipeline.options import Options
-from optihost.runtimes.tensorflow import runtime as runtime
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +88,10 @@ class Reference:
         shared = [key for key in program.signatures if key in original.signatures]
         default = ["serving_default"] if "serving_default" in original.signatures and not self._options.outputs else []
         # A converter may have fixed sizes that the original leaves open.
+        ways: Sequence[str | None] = program.signatures or (None,)
         shapes = {
             name.removesuffix(":0"): dims
-            for signature in program.signatures or [None]
+            for signature in ways
             for name, dims in program.inputs(signature).items()
             if dims is not None
         }

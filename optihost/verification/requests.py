@@ -145,7 +145,7 @@ class Chooser:
 
     def _recipes(self, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> Iterator[_Recipe]:
         drawn = {key: spec for key, spec in specs.items() if key not in fixed}
-        styles = drawing.STYLES if drawn else drawing.STYLES[:1]
+        styles: Sequence[Style] = drawing.STYLES if drawn else drawing.STYLES[:1]
         rows = [len(array) for key, array in fixed.items() if (specs[key].shape or (0,))[0] is None]
         if rows and drawn:  # the batch that was supplied is likely to be that of the other inputs too
             styles = (*(dataclasses.replace(style, batches=(rows[0], rows[0])) for style in styles[:2]), *styles)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from optihost.errors import OptihostError
 from optihost.workers import server
@@ -63,7 +63,7 @@ class Fork:
         self._worker = self._held.enter_context(_parent.held())
         self._is_started = False
 
-    def __enter__(self) -> "Fork":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

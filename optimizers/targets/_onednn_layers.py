@@ -39,6 +39,8 @@ class Layer:
     """For a product that is not of matrices: how many of the first axes of `x` are its rows."""
     order: list[int] = field(default_factory=list)
     """How `x` must be transposed first."""
+    last_order: list[int] = field(default_factory=list)
+    """How the result must be transposed in the end, if at all."""
     bias: Array | None = None
     steps: tuple[str, ...] = ()
     residual: Value | None = None
@@ -75,13 +77,23 @@ class Layer:
         user = self._next()
         if user and user.op in ("BiasAdd", "Add", "AddV2") and user.attrs.get("data_format", "NHWC") == "NHWC":
             bias = _other(user, node.output).constant
+            if bias is not None and bias.ndim <= len(self.last_order):
+                bias = bias.reshape((1,) * (len(self.last_order) - bias.ndim) + bias.shape).transpose(
+                    np.argsort(self.last_order)
+                )
+                bias = bias.reshape(self.units) if bias.shape == (1,) * (self.rows or 0) + self.units else None
             if bias is not None and bias.shape == self.units and (user.op != "BiasAdd" or user.inputs[0].node == node):
                 self.root, self.bias = user, bias
         return True
 
     def take_step(self) -> bool:
         before, user = self.root, self._next()
-        is_view = user is not None and user.op == "Reshape" and self.kernel == _PRODUCT and not self.steps
+        is_view = (
+            user is not None
+            and user.op == "Reshape"
+            and self.kernel == _PRODUCT
+            and not (self.steps or self.last_order)
+        )
         if user and is_view:
             self.root = user
         step, last = self._following()
@@ -100,7 +112,7 @@ class Layer:
         """The step that is all that reads the root, and the step's last node."""
         output, user = self.root.output, self._next()
         if user and user.op in ("Add", "AddV2"):
-            return "Add", user if shapes.same(output, _other(user, output)) else None
+            return "Add", user if shapes.same(output, _other(user, output)) and not self.last_order else None
         if user:
             return user.op, user
         near = [*output.users, *(node for user in output.users for node in user.users)]
@@ -124,7 +136,7 @@ class Layer:
             residual = build.Reshape(residual, [-1, width])
         bias = build.constant(np.zeros(width, np.float32) if self.bias is None else self.bias.ravel())
         extras = [bias, *([residual] if residual else [])]
-        attrs = self.attrs | KERNEL | {"fused_ops": ["BiasAdd", *self.steps], "is_filter_const": True}
+        attrs: dict[str, Any] = self.attrs | KERNEL | {"fused_ops": ["BiasAdd", *self.steps], "is_filter_const": True}
         if self.kernel == _CONVOLUTION:
             return build.node(self.kernel, x, self.weights, extras, [], num_args=len(extras), **attrs).output
         y = build.node(self.kernel, x, self.weights, extras, **attrs).output
@@ -134,9 +146,11 @@ class Layer:
             return y
         sizes = [size if isinstance(size, int) else -1 for size in (whole.shape or ())[: self.rows]]
         if sizes.count(-1) <= 1 and 0 not in sizes:
-            return build.Reshape(y, [*sizes, *self.units])
-        leading = build.Slice(build.Shape(whole), [0], [self.rows])
-        return build.Reshape(y, build.ConcatV2([leading, list(self.units)], 0))
+            y = build.Reshape(y, [*sizes, *self.units])
+        else:
+            leading = build.Slice(build.Shape(whole), [0], [self.rows])
+            y = build.Reshape(y, build.ConcatV2([leading, list(self.units)], 0))
+        return build.Transpose(y, self.last_order) if self.last_order else y
 
 
 def _other(node: Node, value: Value) -> Value:
@@ -166,27 +180,42 @@ def _product(node: Node, sizes: tuple[int, ...]) -> Layer | None:
     if rank is None or len(node.inputs) != 2:
         return None
     if node.op == "Einsum":
-        order, summed = _contraction(attrs["equation"], rank)
+        order, summed, last_order = _contraction(attrs["equation"], rank)
     else:
-        order, summed = list(range(rank)), int(len(sizes) == 2 and not attrs["adj_x"] and not attrs["adj_y"])
+        order, last_order = list(range(rank)), []
+        summed = int(len(sizes) == 2 and not attrs["adj_x"] and not attrs["adj_y"])
     if not 0 < summed < rank or tuple((x.shape or ())[axis] for axis in order[-summed:]) != sizes[:summed]:
         return None
     assert weights.constant is not None
     matrix = weights if len(sizes) == 2 else weights.constant.reshape(math.prod(sizes[:summed]), -1)
-    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rank - summed, order=order)
+    last_order = [] if last_order == sorted(last_order) else last_order
+    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rank - summed, order=order, last_order=last_order)
 
 
-def _contraction(equation: str, rank: int) -> tuple[list[int], int]:
-    """For an equation such as "acbd,cde->abe": the order of the left axes that puts the summed ones last, and their count.
+def _contraction(equation: str, rank: int) -> tuple[list[int], int, list[int]]:
+    """An equation such as "acbd,cde->aeb" as a transpose, a sum over so many last axes, and another transpose.
 
-    The count is 0 unless the summed axes come first on the right, and its other axes come last in the result.
+    The count is 0 unless the summed axes come first on the right, and every other axis is in the result.
     """
     spread = "0123456789"[: rank - len(equation.partition(",")[0].replace("...", ""))]
     operands, _, result = equation.replace("...", spread).partition("->")
     left, right = operands.split(",")
     count = len(set(left) & set(right))
-    kept = result.removesuffix(right[count:])
-    fits = sorted(kept + right[:count]) == sorted(set(left)) and len(left) == rank and len(set(right)) == len(right)
-    if not (fits and count < len(right) and kept != result and "..." not in equation.split(",")[1].partition("->")[0]):
-        return [], 0
-    return [left.index(axis) for axis in kept + right[:count]], count
+    kept = "".join(axis for axis in left if axis not in right)
+    is_plain = (
+        len(set(left)) == len(left) == rank
+        and len(set(right)) == len(right)
+        and "..." not in equation.split(",")[1].partition("->")[0]
+    )
+    if not (
+        is_plain
+        and set(right[:count]) <= set(left)
+        and right[count:]
+        and sorted(result) == sorted(kept + right[count:])
+    ):
+        return [], 0, []
+    return (
+        [left.index(axis) for axis in kept + right[:count]],
+        count,
+        [(kept + right[count:]).index(axis) for axis in result],
+    )

@@ -22,7 +22,7 @@ After:
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +44,12 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Options:
-    kinds: tuple[
-        Literal["convolutions", "products", "depthwise_convolutions", "normalizations", "batched_products", "swishes"],
-        ...,
-    ] = tuple(KINDS)  # type: ignore[assignment]
+    kinds: tuple[str, ...] = tuple(KINDS)
     """Which kernels to use. `products` have constant weights, and `normalizations` are softmax and layer norm."""
+
+    def __post_init__(self) -> None:
+        if strange := [kind for kind in self.kinds if kind not in KINDS]:
+            raise ValueError(f"there is no kind {strange[0]!r}. Choose from: {', '.join(KINDS)}")
 
 
 optihost_describe = scheduled(__name__, default=False, options=Options)

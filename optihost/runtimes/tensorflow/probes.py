@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
@@ -36,7 +37,7 @@ class Probes:
         if not users:
             return
         build, top = self.graph.builder(value.node), self.graph.builder()
-        shared = {"component_types": (value.dtype,), "shared_name": label}
+        shared: dict[str, Any] = {"component_types": (value.dtype,), "shared_name": label}
         # Waiting for the value keeps the queue's node in the value's loop and branch.
         queue = build.node("FIFOQueueV2", after=[build.Identity(value).node], **shared)
         put = build.node("QueueEnqueueV2", queue.output, [value], name=label)

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,7 @@ class Subject:
     def _imported(self) -> tuple[Any, Any, Any]:
         tf = runtime.tensorflow()
         graph, loader, saver = tf.Graph(), None, None
-        prepare = (lambda graph_def: graph_def) if self.threads else runtime.plain_calls
+        prepare: Callable[[Any], Any] = (lambda graph_def: graph_def) if self.threads else runtime.plain_calls
         with runtime.refusals(), graph.as_default():
             if self.folder is None:
                 tf.import_graph_def(prepare(self.meta.graph_def), name="")

@@ -130,6 +130,12 @@ def test_the_command_saves_settings_from_which_optimize_makes_the_same_bytes(pla
     assert Path("again.pb").read_bytes() == Path("out.pb").read_bytes()
 
 
+def test_a_model_is_tuned_under_its_new_names(plant):
+    plant("")
+    result = optihost.tune("in.pb", budget=0, outputs="y", rename={"x": "features"}, verify=True)
+    assert "features" in result.graph and result.verification.status == "passed"
+
+
 def test_an_interrupt_writes_nothing(plant):
     plant("right")
     Path("stop.py").write_text("def optihost_alternatives():\n    raise KeyboardInterrupt")

@@ -60,6 +60,12 @@ def named(graph):
         (SEQUENCE, 'r = Einsum(x, w3, equation="abc,cde->abde")', ["FusedMatMul"]),
         (SEQUENCE, 'r = Einsum(x, w, equation="...c,cd->...d")', ["FusedMatMul"]),
         (SEQUENCE, 'r = Einsum(x, w, equation="abc,cd->bad")', ["FusedMatMul"]),
+        (
+            SEQUENCE,
+            'p = Einsum(x, w3, equation="abc,cde->adbe")\nq = AddV2(p, float32[2, 1, 3]{1, 2, 3, 4, 5, 6})\nr = Tanh(q)',
+            ["FusedMatMul", "Tanh"],
+        ),
+        (IMAGE, 'r = Einsum(x, w3, equation="abfc,cde->fdaeb")', ["FusedMatMul"]),
         (IMAGE, CONV + "q = BiasAdd(c, b)\nr = Relu6(q)", ["FusedConv2D", "Relu6"]),
         (IMAGE, CONV + "q = BiasAdd(c, b)\na = AddV2(q, x)\nr = Relu(a)", ["FusedConv2D", "Add", "Relu"]),
         (IMAGE, CONV + "s = Sigmoid(c)\nr = Mul(c, s)", ["FusedConv2D", "_MklSwish"]),
