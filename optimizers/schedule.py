@@ -85,6 +85,7 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         # A whole LSTM is recognised before its products are taken out of the loop, and both before ops are fused.
         "recurrent.fuse_lstms": 30,
         "recurrent.streamline_loops": 32,
+        "recurrent.hoist_invariants": 33,
         # Small products are batched while they are plain too.
         "batching.batch_chains": 34,
         # Batch norms have been folded in float32 by now, and no op has been fused into one that lacks a half kernel.

@@ -98,7 +98,7 @@ class Loop:
     nodes: tuple[Node, ...]
     """The nodes of its condition and its body, each after its inputs."""
     limits: tuple[Value, ...]
-    """It takes as many steps as the least of these."""
+    """It takes as many steps as the least of these. The condition may compute one from invariants."""
     counters: tuple[State, ...]
     invariants: tuple[State, ...]
     collections: tuple[Collection, ...]
@@ -184,7 +184,7 @@ class Loop:
             first, second = (self._limits(each, counters) for each in both)
             return first + second if first and second else []
         match operands(origin(condition), "Less"):
-            case [counter, limit] if counter in counters and (limit in self._outside or limit.tensor is not None):
+            case [counter, limit] if counter in counters and self.is_invariant(limit):
                 return [self.outside(limit)] if self.outside(limit).shape == () else []
         return []
 

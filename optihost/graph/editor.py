@@ -30,7 +30,9 @@ class Editor:
     def is_fresh(self, node: int) -> bool:
         """Whether a node was built for this edit: it is new, and nothing uses it yet."""
         nodes = self.store.view.nodes
-        unused = nodes[node, c.FIRST_USE] == NONE and not nodes[node, c.FLAGS] & (c.KEPT | c.ARGUMENT | c.DEAD)
+        unused = nodes[node, c.FIRST_USE] == NONE and not nodes[node, c.FLAGS] & (
+            c.KEPT | c.ARGUMENT | c.RESULT | c.DEAD
+        )
         return node >= self.store.settled_rows and unused
 
     def collect(self) -> None:

@@ -35,7 +35,8 @@ def rewrite(join: Node, plan: Plan) -> list[Node]:
     build = graph.builder(join)
     wide = Wide(build)
     places: dict[Value, tuple[Bundle | Part, int]] = {}
-    for holder in [*plan.bundles, *plan.parts]:
+    holders: list[Bundle | Part] = [*plan.bundles, *plan.parts]
+    for holder in holders:
         for index, value in enumerate(holder.values):
             if value.node in plan.nodes:
                 places.setdefault(value, (holder, index))

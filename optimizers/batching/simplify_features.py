@@ -45,13 +45,12 @@ def _embedding() -> Pattern:
     """`tf.nn.safe_embedding_lookup_sparse` without weights, from where it fills the empty rows."""
     filled = op.SparseFillEmptyRows(var.indices, var.ids, var.shape, 0).named("fill")
     unique = op.Unique(filled[1]).named("unique")
-    rows = op.StridedSlice(filled, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2)
-    rows = op.Cast(rows.having(ellipsis_mask=0, new_axis_mask=0)).optional()
+    column = op.StridedSlice(filled, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2)
+    rows = op.Cast(column.having(ellipsis_mask=0, new_axis_mask=0)).optional()
     vectors = op.GatherV2(var.table, unique, 0, batch_dims=0) | op.Gather(var.table, unique)
     combined = op("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")(vectors, unique[1], rows)
     is_empty = op.Tile(op.Reshape(filled[2], [-1, 1]), const._.where(lambda multiples: multiples.flat[0] == 1))
-    is_empty = is_empty.optional()
-    return op.Select(is_empty, op.ZerosLike(var.combined), combined.named("combiner"))
+    return op.Select(is_empty.optional(), op.ZerosLike(var.combined), combined.named("combiner"))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
@@ -91,8 +90,8 @@ def _as_given(indices: Value, ids: Value, shape: Value) -> _Sparse | None:
         case [all_indices, kept, axis], [all_ids, same, other] if kept == same and axis.number == other.number == 0:
             [places, _] = _inputs(kept, "Reshape") or [kept, kept]
             [test] = _inputs(places, "Where") or [places]
-            tested, zero = _inputs(test, "GreaterEqual") or [None, None]
-            if tested != all_ids or zero is None or zero.number != 0 or not shapes.same(kept, (places.shape or ())[:1]):
+            compared = _inputs(test, "GreaterEqual")
+            if compared[:1] != [all_ids] or compared[1].number != 0 or not shapes.same(kept, (places.shape or ())[:1]):
                 return None
             indices, ids, drops_negatives = all_indices, all_ids, True
     while reshaped := _inputs(indices, "SparseReshape"):
@@ -106,7 +105,7 @@ def _as_given(indices: Value, ids: Value, shape: Value) -> _Sparse | None:
         is_whole = indices.port < count and (shape.node, shape.port) == (source, indices.port + 2 * count)
         is_whole = is_whole and shapes.same(ids, Value(source, indices.port + count))
     else:
-        [mask] = _inputs(indices, "Where") or [None]
+        mask = next(iter(_inputs(indices, "Where")), None)
         is_whole = mask is not None and shapes.same(mask, shape.fact.elements)
         is_whole = is_whole and shapes.same(ids, (indices.shape or ())[:1])
     return (
@@ -154,7 +153,7 @@ def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
     if not _inputs(node.output, "SparseToDense"):
         return
     indices, shape, values, default = node.inputs
-    [mask] = _inputs(indices, "Where") or [None]
+    mask = next(iter(_inputs(indices, "Where")), None)
     if mask is None or not shapes.same(mask, shape.fact.elements) or default.shape != () or not _steps(values, indices):
         return
     with node.graph.rewrite("dense_feature", node) as allowed:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optihost import Array, DType, Node, Size, Trait, Value, shapes
+from optihost import Array, DType, Node, Size, Trait, Value, closure, shapes
 from optihost.composites import Collection, Loop, Part
 
 _MAX_BROADCAST_RANK = 5
@@ -40,9 +40,23 @@ class AllSteps:
         """A value from outside the loop, or a constant of its body, for use outside."""
         return value if value.tensor is None else self.build.constant(value.tensor)
 
+    def _limits(self) -> list[Value]:
+        """The condition runs at least once, so whatever it computes of them can be computed before the loop."""
+        loop, copies = self.loop, dict[Value, Value]()
+        inside = {node for node in loop.nodes if node.op != "Const"}
+        needed = closure(
+            (each.node for each in loop.limits),
+            lambda node: [loop.outside(each).node for each in node.inputs] if node in inside else [],
+        )
+        for node in loop.nodes:
+            if node in needed and node in inside:
+                inputs = [copies.get(each) or self.outer(each) for each in map(loop.outside, node.inputs)]
+                copies.update(zip(node.outputs, self.build.copy(node, inputs).outputs, strict=True))
+        return [copies.get(each) or self.outer(each) for each in loop.limits]
+
     def _count(self) -> tuple[int | Size | None, Value]:
         """The number of steps: as it is inferred, and as an int32."""
-        limits, build = [self.outer(each) for each in self.loop.limits], self.build
+        limits, build = self._limits(), self.build
         known = {_number(each) for each in limits}
         length = known.pop() if len(known) == 1 else None
         count = limits[0]
@@ -109,7 +123,7 @@ class AllSteps:
         results = node.graph.evaluate(node, arrays) if len(arrays) == len(inputs) else None
         if results is not None and sum(each.size for each in results) <= 2 * sum(each.size for each in arrays):
             made = [self.build.constant(each, old.dtype) for each, old in zip(results, node.outputs, strict=True)]
-        elif _cannot_raise(node, inputs):
+        elif cannot_raise(node, inputs):
             made = self.build.copy(node, inputs).outputs
             self.computed.update(node.outputs)
         else:
@@ -206,12 +220,17 @@ def _number(scalar: Value) -> int | Size | None:
     return elements[0] if elements else None
 
 
-def _cannot_raise(node: Node, inputs: list[Value]) -> bool:
+def cannot_raise(node: Node, inputs: list[Value]) -> bool:
+    """Whether a node is sure to succeed on these inputs."""
+    left, right = inputs[0].shape or (), inputs[-1].shape or ()
+    if node.op == "Transpose":
+        return bool(left) and sorted(inputs[1].fact.ints or ()) == list(range(len(left)))
     if not all(each.dtype.is_float or each.dtype is DType.bool for each in inputs):
         return False
-    if node.op == "MatMul":
-        (left, right), attrs = (each.shape or () for each in inputs), node.attrs
-        return len(left) == len(right) == 2 and left[not attrs["transpose_a"]] == right[attrs["transpose_b"]]
+    if node.has(Trait.PRODUCT) and len(right) == 2 and len(left) >= 2:
+        flips = [node.attrs.get(f"transpose_{a}") or node.attrs.get(f"adj_{x}", False) for a, x in ("ax", "by")]
+        is_broadcast = node.op in ("BatchMatMulV2", "BatchMatMulV3")
+        return (len(left) == 2 or is_broadcast) and left[-1 - flips[0]] == right[flips[1]]
     if node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC":
         return len(inputs[0].shape or ()) > 1 and shapes.same((inputs[0].shape or ())[-1:], inputs[1])
     return node.has(Trait.UNARY) or (node.has(Trait.BINARY) and (shapes.fits(*inputs) or shapes.fits(*inputs[::-1])))

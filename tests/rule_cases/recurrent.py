@@ -50,7 +50,14 @@ def _implementations(device):
     """)
 
 
+_GROWTH = (
+    "x: float32<2>; rate: float32<2>; loop = StatelessWhile(x, rate, cond=&small, body=&step); y = Neg(loop); "
+    "def small(a: float32, given: float32):; top = Max(a, 0); r = Less(top, 100.0); return r; "
+    "def step(a: float32, given: float32):; factor = AddV2(given, float32[2]{2.0}); r = Mul(a, factor); return r, given"
+)
+
 CASES = {
+    "invariant_work": Case("hoist_invariants", _GROWTH, ("rate: float32<2>", "rate: float32<?>"), _FOR_TENSORFLOW),
     "cpu_implementation": Case(
         "choose_implementations", _implementations("CPU"), _implementations("GPU"), _FOR_TENSORFLOW
     ),
