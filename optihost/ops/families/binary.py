@@ -250,7 +250,7 @@ def _power(x: Array, y: Array) -> Any:
 
 
 def _shift(function: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
-    return lambda x, y: function(x, np.clip(y, 0, 8 * x.itemsize - 1))
+    return lambda x, y: function(x, np.clip(y, 0, 8 * x.itemsize - 1).astype(x.dtype))
 
 
 def _squared_difference(x: Array, y: Array) -> Any:
