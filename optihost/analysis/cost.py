@@ -154,7 +154,7 @@ class _Walk:
             return 0, 0, 0, 0, True, False
         inputs = self.run.inputs(node)
         custom = store.custom_ops.get(form.op)
-        flops, moved, is_known = work.of(form.op, traits, form.attrs, inputs, outputs, custom and custom.cost)
+        flops, moved, is_known = work.of(form.op, traits, form.attrs, inputs, outputs, custom.cost if custom else None)
         return flops, moved, size, 0, False, not is_known or form.signature is None
 
     def _repeats(self, rows: Array) -> Array:

@@ -137,7 +137,7 @@ def _product_flops(attrs: Attrs, result: Dims, a: Dims, *others: Dims) -> int:
 @flops_rule("Einsum")
 def _einsum_flops(attrs: Attrs, result: Dims, *inputs: Dims) -> int:
     operands, kept = attrs["equation"].replace("...", ".").split("->")
-    summed = {}
+    summed: dict[str, int] = {}
     for labels, shape in zip(operands.split(","), inputs, strict=True):
         before, _, after = labels.partition(".")
         summed |= dict(zip(before + after, shape[: len(before)] + shape[len(shape) - len(after) :], strict=True))
