@@ -1,7 +1,7 @@
 """When each node of a graph with Switch and Merge runs. kernels/branches.py says what a context is."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -55,7 +55,7 @@ class Branches:
     def decisions(self, source: "Node | Value") -> "list[tuple[Value, int]]":
         """The predicates that are known whenever a node runs or a value is live, with their values, innermost first."""
         found, context = [], self.context(source)
-        graph = source.graph if hasattr(source, "row") else source.node.graph
+        graph = cast("Node", getattr(source, "node", source)).graph
         for _ in range(min(self._tree[context, kernels.LEVEL], kernels.MAX_STEPS)):
             context, _, branch, predicate, port, _ = self._tree[context].tolist()
             if branch != c.NONE:

@@ -63,7 +63,7 @@ class _Comparer:
     def _kind(self, row: int) -> Hashable:
         if row not in self._kinds:
             form = self._store.forms[row]
-            op, *attrs = form.identity
+            op, attrs = form.op, list[Any](form.identity[1:])
             # Each call that tf.function writes has a name of its own for the same gradient.
             ignored = {*self._ignoring, *(["_gradient_op_type"] if op.endswith("PartitionedCall") else [])}
             self._kinds[row] = (

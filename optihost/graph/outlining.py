@@ -32,7 +32,7 @@ def outline(region: "Region", name: str, op: str | None, rule: str, attrs: Mappi
         build = region.builder()
         places, awaited = {output: index for index, output in enumerate(inputs)}, _must_run(region, impure)
         function = graph.functions._define(name, region._rows, list(inputs.values()), places, region._outputs, awaited)
-        described = {
+        described: dict[str, Any] = {
             signature.inputs[0].type_list_attr: tuple(inputs.values()),
             signature.outputs[0].type_list_attr: tuple(value.dtype for value in region.outputs),
             function_attr: FunctionRef(function.name),

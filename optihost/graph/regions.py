@@ -307,4 +307,5 @@ class Region:
 def is_plain_constant(table: Array) -> Array:
     """For rows of the node table, whether each is a Const that waits for nothing, and so can be copied anywhere."""
     plain: Array = (table[:, c.TENSOR] != c.NONE) & (table[:, c.FIRST_CONTROL] == c.NONE)
-    return plain & (table[:, c.FLAGS] & c.OPAQUE == 0)
+    plain &= table[:, c.FLAGS] & c.OPAQUE == 0
+    return plain

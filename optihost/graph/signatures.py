@@ -80,8 +80,8 @@ class SignatureChange:
             _retype(function, self.argument_types, {} if is_condition else self.result_types)
             if self.drop_results and not is_condition:
                 function.trim(results=self.drop_results)
-            if nodes := [node.row for node in nodes if node.is_alive]:
-                function.graph._delete(np.array(nodes, np.int32))
+            if rows := [node.row for node in nodes if node.is_alive]:
+                function.graph._delete(np.array(rows, np.int32))
             if self.drop_arguments:
                 function.trim(arguments=self.drop_arguments)
             if self.new_arguments:

@@ -82,7 +82,8 @@ def _staying(nodes: Collection[Node], ends: Collection[Node] = ()) -> Collection
 
 def _shapes(values: Iterable[Value]) -> list[ShapeAttr]:
     shapes = [() if value.dtype is DType.variant else value.shape for value in values]
-    return [ShapeAttr(shape and tuple(size if isinstance(size, int) else None for size in shape)) for shape in shapes]
+    known = [None if shape is None else tuple(s if isinstance(s, int) else None for s in shape) for shape in shapes]
+    return [ShapeAttr(dims) for dims in known]
 
 
 def _op(name: str, *functions: Function) -> str:
