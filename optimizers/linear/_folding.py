@@ -19,6 +19,7 @@ from ._steps import BIAS_ADDS, Step, freed_bytes, narrowed
 _LARGEST_SHIFT = 2.0**100
 """Less than the last digit of the largest float32. A sum that such a shift brings into range was in range already."""
 _EVERY_LENGTH = 8
+"""Where a run cannot be folded whole, a long one is halved, and of a short one every length is tried."""
 
 
 def fold_chains(graph: Graph, rule: str, max_growth: int, wanted: Callable[[list[Step]], bool]) -> None:
@@ -26,12 +27,14 @@ def fold_chains(graph: Graph, rule: str, max_growth: int, wanted: Callable[[list
     with np.errstate(all="ignore"):
         pending, memory = candidates(graph)[::-1], Memory()
         while pending:
-            linear = read_linear(pending.pop())
-            run = [] if linear is None else list(following(linear))
+            if (linear := read_linear(pending.pop())) is None:
+                continue
+            run = list(following(linear))
             steps = [step for step, _, _ in run]
-            for before, count in _attempts(linear, steps) if linear and wanted(steps) else ():
+            for before, count in _attempts(linear, steps) if wanted(steps) else ():
                 _, scale, shift = run[count - 1] if count else (None, None, None)
-                if linear and (product := _fold(linear, before, steps[:count], scale, shift, rule, max_growth, memory)):
+                if product := _fold(linear, before, steps[:count], scale, shift, rule, max_growth, memory):
+                    # Of a long run, more may fit than the length that halving has found.
                     pending += [product.node] if len(steps) - count > _EVERY_LENGTH else []
                     break
 
@@ -65,7 +68,7 @@ def _fold(
     max_growth: int,
     memory: Memory,
 ) -> Value | None:
-    """Fold steps that come to this scale and shift. Returns the linear op's new result."""
+    """Fold steps that come to this scale and shift. Returns the result of the new linear op, or None."""
     node, old, graph = linear.node, linear.weights, linear.node.graph
     bias = None if shift is None else narrowed(shift, old.dtype)
     if (bias is None) != (shift is None) or (scale is not None and not _may_scale(scale, shift, old.dtype)):
@@ -73,9 +76,7 @@ def _fold(
     scales = [step.scale for step in before if step.scale is not None]
     factors = [linear.before.spread(functools.reduce(np.multiply, scales))] if scales else []
     factors += [] if scale is None else [linear.after.spread(scale)]
-    room = freed_bytes([*(step for step in before if step.shift is None), *after]) - (
-        0 if bias is None else bias.nbytes
-    )
+    room = freed_bytes([step for step in before if step.shift is None] + after) - getattr(bias, "nbytes", 0)
     # Each user of shared weights may come to want its own copy, so they share the allowance too.
     users, stored = old.node.use_count if factors else 1, old.tensor.stored_bytes if factors and old.tensor else 0
     room += max_growth + stored if users == 1 else max_growth // (users - 1)

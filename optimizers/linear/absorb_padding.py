@@ -49,23 +49,15 @@ def pad_into_convolution(
     if is_sound and all(_is_same(*axis) for axis in axes):
         cleared: dict[str, Any] = {"explicit_paddings": []} if root.attrs.get("explicit_paddings") else {}
         return build.copy(root, [x, weights], padding="SAME", **cleared)
-    if root.op == "Conv3D":
-        return None
     # With few channels, TensorFlow's checks for the border cost more than the padded copy.
-    if (
-        item.profile.wants(Preference.CPU_KERNELS)
-        and root.op == "Conv2D"
-        and (weights.fact.static_shape or (0, 0))[-2] < _FEW_CHANNELS
-    ):
+    is_narrow = root.op == "Conv2D" and (weights.fact.static_shape or (0, 0))[-2] < _FEW_CHANNELS
+    if root.op == "Conv3D" or (is_narrow and item.profile.wants(Preference.CPU_KERNELS)):
         return None
     # Kernels do not expect windows that lie wholly in the padding, or an output for an empty input.
-    if any(max(pair) >= span or (sum(pair) >= span and not _is_positive(size)) for size, span, _, pair in axes):
-        return None
+    for size, span, _, pair in axes:
+        if max(pair) >= span or (sum(pair) >= span and not (isinstance(size, int) and size > 0)):
+            return None
     return build.copy(root, [x, weights], padding="EXPLICIT", explicit_paddings=[n for pair in total for n in pair])
-
-
-def _is_positive(size: object) -> bool:
-    return isinstance(size, int) and size > 0
 
 
 def _covers(size: object, span: int, stride: int) -> bool:

@@ -18,14 +18,13 @@ After:
 import math
 from typing import Any
 
-from optihost import Builder, Item, Node, Value
+from optihost import Builder, Item, Node, Trait, Value
 from optihost.patterns import const, op, rule, rules, var
 
 from ..schedule import scheduled
 from ._padding import has_finite_weights, own_padding, read_pairs, same_padding, spans
 from ._steps import read_step, sole_user
 
-_ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Tanh", "Sigmoid")
 _MAX_NODES = 12
 
 
@@ -37,7 +36,7 @@ def dilate_convolution(build: Builder, item: Item, last: Value, crops: Value, ro
     """Convolving each phase of an image by itself is convolving the whole with holes in the kernel."""
     path = _path_from_batches(last)
     convs = [node for node, _ in path if node.op == "Conv2D"]
-    if item.trainable or len(convs) != 1:
+    if item.trainable or len(convs) != 1 or not has_finite_weights(convs[0]):
         return None  # not every CPU build has the gradient of a dilated convolution
     [conv], (x, block, amounts) = convs, path[0][0].inputs
     rates, shape, covered = block.fact.ints, x.shape, spans(conv)
@@ -51,24 +50,17 @@ def dilate_convolution(build: Builder, item: Item, last: Value, crops: Value, ro
     lift = 2 - len(rates)
     if not (added and cropped and own) or lift < 0 or ops[1 : 2 + lift] != ["ExpandDims"] * lift + ["Conv2D"]:
         return None
-    if (
-        ops.count("ExpandDims") != lift
-        or ops.count("Squeeze") != lift
-        or (lift and (covered[1], own[1]) != (1, (0, 0)))
-    ):
+    if {ops.count("ExpandDims"), ops.count("Squeeze")} != {lift} or (lift and (covered[1], own[1]) != (1, (0, 0))):
         return None
     total = [(0, 0)]
-    for size, rate, span, pad, inner, crop in zip(
-        shape[1:], rates, covered[1 + lift :], added, own[1 + lift :], cropped, strict=False
-    ):
+    axes = zip(shape[1:], rates, covered[1 + lift :], added, own[1 + lift :], cropped, strict=False)
+    for size, rate, span, pad, inner, crop in axes:
         before, after = (pad[end] + rate * inner[end] - crop[end] for end in (0, 1))
         if not isinstance(size, int) or (size + sum(pad)) % rate or min(before, after) < 0:
             return None
         if size < 1 or size + before + after <= (span - 1) * rate:
             return None
         total.append((before, after))
-    if not has_finite_weights(conv):
-        return None
     total.append((0, 0))
     dilated = [(span - 1) * rate + 1 for span, rate in zip(covered[1 + lift : 3], rates, strict=True)]
     is_same = total == same_padding([1, *dilated, 1])
@@ -95,7 +87,7 @@ def _path_from_batches(value: Value) -> list[tuple[Node, Value]]:
             axes = node.inputs[-1].fact.ints if node.op == "ExpandDims" else node.attrs["squeeze_dims"]
             if axes not in ((1,), (-3,)):
                 break
-        elif node.op not in ("Conv2D", *_ACTIVATIONS):
+        elif node.op != "Conv2D" and not node.has(Trait.ACTIVATION):
             rank = value.fact.rank
             step = read_step(node, rank)
             if step is None or math.prod(step.shape[:-1]) != 1 or step.axis not in (None, -1):

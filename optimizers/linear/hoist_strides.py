@@ -19,14 +19,13 @@ from typing import Any
 
 import numpy as np
 
-from optihost import Builder, Graph, Item, Node, Value
+from optihost import Builder, Graph, Item, Node, Trait, Value
 
 from ..schedule import scheduled
 from ._lowering import cpu_nodes, is_ungrouped
 from ._padding import has_finite_weights, own_padding, spans
 
 _ONES = (1, 1, 1, 1)
-_ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu")
 _MAX_DEPTH = 12
 _MAX_SIZE = 4096
 
@@ -72,7 +71,7 @@ def _images(value: Value, depth: int) -> list[Value] | None:
     if depth > _MAX_DEPTH or (depth and node.use_count > 1) or node.is_preserved or not node.is_pure:
         return None
     inputs = node.inputs
-    if node.op in _ACTIVATIONS or (node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC"):
+    if node.has(Trait.ACTIVATION) or (node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC"):
         return inputs[:1]
     if node.op in ("Add", "AddV2"):
         is_residual = all(_has_known_size(each) and each.shape == value.shape for each in inputs)

@@ -243,3 +243,22 @@ def test_a_stride_stops_where_all_pixels_are_needed():
     assert hoist(RESIDUAL.replace("Conv2D(t, v", "Conv2D(t, w")) == [1, 1, 2, 2]
     assert hoist(RESIDUAL.replace('3, 1], padding="SAME"', '2, 1], padding="SAME"')) == [1, 1, 2, 2]
     assert hoist(RESIDUAL.replace("AddV2(a, x)", "AddV2(a, b)")) == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "w", "target"),
+    [
+        ("p = MatMul(k, w); a = BiasAdd(p, b); y = Relu(a)", "?, ?", (512, 512), "tensorflow"),
+        ("p = MatMul(k, w); a = BiasAdd(p, b); y = AddV2(a, k)", "?, ?", (512, 512), "tensorflow"),
+        ("p = MatMul(k, w); a = BiasAdd(p, b); y = Mul(a, 3.0)", "?, ?", (512, 512), "portable"),
+        ("p = MatMul(k, w); y = Mul(p, b)", "?, ?", (512, 512), "portable"),
+        ('p = Einsum(k, w, equation="abc,cd->abd"); y = AddV2(p, b)', "?, ?, 512", (512, 512), "tensorflow"),
+        (FEED_FORWARD.replace("(x", "(k").replace("4]", "512]"), "?, ?", (3, 512), "portable"),
+    ],
+)
+def test_a_layer_behind_a_check_is_not_computed_twice(text, shape, w, target):
+    head = f'x = Placeholder(dtype=float32, shape=<{shape}>); k = CheckNumerics(x, message="k"); '
+    graph = Graph.parse((head + text).replace("; ", "\n"), w=random(*w), b=random(512))
+    result = optihost.optimize(graph, outputs=["y"], target=target).graph
+    assert result.to_bytes() != graph.to_bytes()
+    assert not [node for node in result if node.control_inputs], result.to_text()
