@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from optihost import composites as composites
     from optihost.analysis.branches import Branches as Branches
     from optihost.analysis.closure import closure as closure
     from optihost.analysis.cost import Cost as Cost

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def scaled(value: Value, factors: list[Array], room: int, memory: Memory) -> Ten
             # A depthwise output channel is input channel times multiplier plus multiplier index.
             factor = factor.reshape((1, 1, *weights.shape[2:]) if factor.size > 1 else (1,) * 4)
         rounded.append(factor.astype(working))
-        if np.count_nonzero(np.abs(rounded[-1]) >= np.finfo(working).tiny) != np.count_nonzero(factor):
+        if np.count_nonzero(np.abs(rounded[-1]) >= _smallest(working)) != np.count_nonzero(factor):
             return None
     distinct = compact(weights)
     if distinct.size == 1 and all(factor.min() == factor.max() for factor in rounded):
@@ -53,6 +54,11 @@ def scaled(value: Value, factors: list[Array], room: int, memory: Memory) -> Ten
     if product is None:
         return None
     return Tensor(product if product.shape == weights.shape else np.broadcast_to(product, weights.shape))
+
+
+def _smallest(dtype: np.dtype[Any]) -> float:
+    """The smallest normal number. A half type is held to exactness instead."""
+    return 2.0**-1022 if dtype == np.float64 else 2.0**-126
 
 
 def _quick(weights: Array, factors: list[Array], memory: Memory) -> Array | None:
@@ -76,6 +82,6 @@ def _quick(weights: Array, factors: list[Array], memory: Memory) -> Array | None
 def _checked(weights: Array, factors: list[Array], dtype: DType) -> Array | None:
     """The product, if every weight stays finite and none that counts is lost."""
     old, factor = weights.astype(np.float64), functools.reduce(np.multiply, factors, np.ones(1))
-    new, tiny = old * factor, 2.0**-1022 if dtype is DType.float64 else 2.0**-126
+    new, tiny = old * factor, _smallest(dtype.numpy)
     is_lost = (np.abs(new) < tiny) & (np.abs(old) >= tiny) & (factor != 0)
     return None if is_lost.any() or not np.isfinite(new).all() else narrowed(new, dtype)

@@ -71,7 +71,7 @@ def _flatten(einsum: Node, dense: "composites.Dense", weights: Array) -> None:
         return
     order = [left.index(label) for label in rows + summed]
     sizes = x.shape and len(x.shape) == len(order) and [x.shape[axis] for axis in order[len(rows) :]]
-    bias = dense.bias and dense.bias.constant
+    bias = None if dense.bias is None else dense.bias.constant
     # TensorFlow drops a bias of zeros by itself.
     if bias is None or not bias.any() or sizes != list(weights.shape[: len(summed)]) or not dense.is_private:
         return

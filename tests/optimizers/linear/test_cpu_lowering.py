@@ -261,4 +261,4 @@ def test_a_layer_behind_a_check_is_not_computed_twice(text, shape, w, target):
     graph = Graph.parse((head + text).replace("; ", "\n"), w=random(*w), b=random(512))
     result = optihost.optimize(graph, outputs=["y"], target=target).graph
     assert result.to_bytes() != graph.to_bytes()
-    assert not [node for node in result if node.control_inputs], result.to_text()
+    assert len(result.nodes("MatMul", "_FusedMatMul", "Einsum")) == 1, result.to_text()
