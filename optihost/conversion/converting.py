@@ -124,7 +124,7 @@ def _request(model: Model, origin: Model, folder: Path, options: Options) -> Gra
     part = model.parts[0]
     assert isinstance(part, Plain)
     graph = part.graph.copy()
-    inputs = {}
+    inputs: dict[str, str] = {}
     for name in _inputs(part):
         *aliases, key = sorted(part.keys.get(name, [name]))
         value = _placeholder(graph, name)
