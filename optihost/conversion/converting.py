@@ -170,6 +170,4 @@ def _placeholder(graph: Graph, name: str) -> Value:
         fresh = graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(value.declared_shape))
         graph.reroute(value, fresh)
         value = fresh
-    elif value.declared_shape is None:  # an old graph says so with the shape of a scalar, which a converter believes
-        graph.update(value.node, attrs={"shape": ShapeAttr(None)})
     return value

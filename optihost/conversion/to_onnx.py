@@ -1,13 +1,14 @@
 """Running tf2onnx. This module is imported only in the worker."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
 import onnx
 import tensorflow as tf
 import tf2onnx
-from tf2onnx import tf_loader, tf_utils
+from tf2onnx import shape_inference, tf_loader, tf_utils
 
 from optihost.conversion import tables
 from optihost.conversion.requests import GraphRequest, SavedRequest
@@ -16,6 +17,13 @@ from optihost.errors import InputError
 from optihost.runtimes import Refusal, load_converted
 
 OPSET = 18
+
+_LARGE, _HUGE = 2**14, 2**22
+_FINAL = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")
+
+# tf2onnx takes an input of unknown rank for a scalar, and would then fold its Shape and its Rank to wrong values.
+_infer_shape = shape_inference.infer_shape_for_op
+shape_inference.infer_shape_for_op = lambda op: op.type != "Placeholder" and _infer_shape(op)
 
 
 def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
@@ -83,7 +91,30 @@ def _translate(graph: Any, **settings: Any) -> Any:
     if complaints.ops:
         found = ", ".join(f"{op} ({where})" for op, where in complaints.ops.items())
         raise InputError(f"tf2onnx cannot convert {found}")
-    # To survive an optimizer's failure, tf2onnx copies the whole model before each one.
-    is_small = sum(map(len, weights.values())) < 2**25
     del weights
-    return tf2onnx.optimizer.optimize_graph(converted, catch_errors=is_small).make_model("converted by optihost")
+    held = _take_weights(converted)
+    model = tf2onnx.optimizer.optimize_graph(converted).make_model("converted by optihost")
+    inputs = [each for each in model.graph.input if each.name not in held]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    while held:
+        name, array = held.popitem()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def _take_weights(graph: Any) -> dict[str, Any]:
+    """Turn the large constants into inputs, and return their values.
+
+    tf2onnx's optimizers copy each constant dozens of times, and protobuf frees no copy until the end.
+    """
+    held = {}
+    for node in [each for each in graph.get_nodes() if each.is_const() and each.output[0] not in graph.outputs]:
+        name = node.output[0]
+        size = math.prod(graph.get_shape(name) or ())
+        # A smaller one that still has to be transposed or cast is left for the optimizers to fold.
+        if size >= _HUGE or (size >= _LARGE and all(each.type in _FINAL for each in graph.find_output_consumers(name))):
+            held[name], dtype = node.get_tensor_value(as_list=False), graph.get_dtype(name)
+            graph.remove_node(node.name)
+            graph.add_graph_input(name, dtype, list(held[name].shape))
+    return held

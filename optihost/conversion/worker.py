@@ -62,5 +62,5 @@ def serve(function: str, arguments: tuple[Any, ...]) -> Any:
 
 def gist(message: str) -> str:
     """A library's message in one short line."""
-    line = printable(" ".join(message.split()))
+    line = printable(" ".join(message.partition("Original stack trace")[0].split()))
     return line if len(line) < 500 else f"{line[:300]} ... {line[-150:]}"

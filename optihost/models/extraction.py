@@ -50,7 +50,7 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) ->
     steps = {name: nodes for name, nodes in steps.items() if _does_something(graph, nodes)}
     named = [*options.inputs, *options.outputs, *options.preserve]
     assets = {
-        each.filename: find_value(graph, each.tensor_info.name, "asset") for each in collections.assets(meta.proto)
+        find_value(graph, each.tensor_info.name, "asset"): each.filename for each in collections.assets(meta.proto)
     }
     feeds = {key: find_value(graph, spec.name, "input") for key, spec in signature.inputs.items()}
     fetches = {key: find_value(graph, spec.name, "output") for key, spec in signature.outputs.items()}
@@ -68,19 +68,19 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) ->
     if setup and not options.convert:
         meta.notes.append(f"Before first use, run {' and then '.join(setup)}.")
     needed = Reach(graph, [*(node.name for node in outputs), *options.outputs, *options.preserve, *setup]).mask
-    paths = {name: value.name for name, value in assets.items() if needed[value.node.row]}
+    paths = {value.name: name for value, name in assets.items() if needed[value.node.row]}
     if paths and not options.convert:
-        meta.notes.append(f"Feed the assets' paths: {listed([f'{t} with {name}' for name, t in paths.items()], 40)}")
+        meta.notes.append(f"Feed the assets' paths: {listed([f'{t} with {name}' for t, name in paths.items()], 40)}")
     inputs = [
         name for name in options.inputs if kept[name].name == split_name(name)[0] and kept[name].output not in placed
     ]
     interface = Interface(
-        inputs=tuple(dict.fromkeys([*sorted(value.node.name for value in placed.values()), *inputs, *paths.values()])),
+        inputs=tuple(dict.fromkeys([*sorted(value.node.name for value in placed.values()), *inputs, *paths])),
         outputs=(*(node.name for node in outputs), *options.outputs),
         preserve=(*options.preserve, *setup),
     )
     part = Plain(graph, interface, meta.notes)
-    part.assets = {tensor.removesuffix(":0"): name for name, tensor in paths.items()}
+    part.assets = {tensor.removesuffix(":0"): name for tensor, name in paths.items()}
     part.keys = {node.name: [key] for key, node in zip(fetches, outputs, strict=True)}
     for key, value in feeds.items():
         part.keys.setdefault(placed[value].node.name, []).append(key)

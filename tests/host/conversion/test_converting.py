@@ -110,6 +110,20 @@ def test_state_is_kept_or_refused():
     assert [call(x=np.float32([2]))["total"].item() for _ in range(2)] == [3, 5]
 
 
+def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar():
+    graph = Graph.parse("x = Placeholder(dtype=float32)\ny = Mul(x, 2.0)\nsize = Size(y)")
+    optihost.optimize(graph, outputs="y,size").save("out.onnx")
+    results = caller("out.onnx")(x=X)
+    assert (results["y"].tolist(), results["size"]) == ((X * 2).tolist(), 6)
+
+
+def test_large_weights_come_through_as_initializers():
+    w = weights(3, 2**13)
+    optihost.optimize(Graph.parse(SMALL + "\nz = MatMul(y, w)", w=w)).save("out.onnx")
+    assert list(runtimes.load_converted("out.onnx").inputs(None)) == ["x"]
+    np.testing.assert_allclose(caller("out.onnx")(x=X)["z"], np.tanh(X) @ w, atol=1e-5)
+
+
 def test_variables_without_values_are_refused():
     with tf.Graph().as_default() as graph:
         tf.multiply(v1.placeholder("float32", [1], "x"), v1.get_variable("w", []), "y")
