@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx
 import tensorflow as tf
-import tf2onnx
-from tf2onnx import shape_inference, tf_loader, tf_utils
+from tf2onnx import optimizer, shape_inference, tf_loader, tf_utils, tfonnx, utils
 
 from optihost.conversion import tables
 from optihost.conversion.requests import GraphRequest, SavedRequest
@@ -75,12 +74,12 @@ def _translate(graph: Any, **settings: Any) -> Any:
     # With its weights taken out, the graph is cheap to copy, which TensorFlow and tf2onnx do many times.
     weights = tf_utils.compress_graph_def(graph)
     complaints, log = _Complaints(), logging.getLogger("tf2onnx")
-    tf2onnx.utils.INTERNAL_NAME = 1  # the counter behind its nodes' names, so that each run gives the same names
+    utils.INTERNAL_NAME = 100  # the counter behind its nodes' names, so that each run gives the same names
     log.addHandler(complaints)
     try:
         with tf.Graph().as_default() as imported:
             tf.import_graph_def(graph, name="")
-            converted = tf2onnx.tfonnx.process_tf_graph(
+            converted = tfonnx.process_tf_graph(
                 imported, continue_on_error=True, opset=OPSET, const_node_values=weights, **settings
             )
     except Exception:
@@ -93,7 +92,7 @@ def _translate(graph: Any, **settings: Any) -> Any:
         raise InputError(f"tf2onnx cannot convert {found}")
     del weights
     held = _take_weights(converted)
-    model = tf2onnx.optimizer.optimize_graph(converted).make_model("converted by optihost")
+    model = optimizer.optimize_graph(converted).make_model("converted by optihost")
     inputs = [each for each in model.graph.input if each.name not in held]
     del model.graph.input[:]
     model.graph.input.extend(inputs)

@@ -15,7 +15,8 @@ from optihost.workers.process import Crashed, Worker
 
 # It lingers, so that reading a Keras file and converting it import TensorFlow once.
 _WORKER = Worker(
-    {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", "CUDA_VISIBLE_DEVICES": ""}, idle_seconds=15
+    {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"},
+    idle_seconds=15,
 )
 
 
