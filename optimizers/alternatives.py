@@ -21,6 +21,7 @@ _FOR_SPEED_ALONE = {
 def optihost_alternatives(graph: Graph, item: Item, report: Report) -> Iterator[Alternative]:
     if item.profile.wants(Preference.CPU_KERNELS) and not item.trainable:
         yield from _onednn(graph, report)
+        yield from _xla(graph, report)
     changed = dict.fromkeys(record.name for record in report.passes if record.status == "changed")
     for name in changed:
         if name in _FOR_SPEED_ALONE:
@@ -43,3 +44,17 @@ def _onednn(graph: Graph, report: Report) -> Iterator[Alternative]:
             settings = {"use_onednn.kinds": [kind]}
             name = f"oneDNN for {kind.replace('_', ' ')}"
             yield Alternative(name, enable=["use_onednn"], settings=settings, needs=_NEEDS_ONEDNN, order=order)
+
+
+def _xla(graph: Graph, report: Report) -> Iterator[Alternative]:
+    """XLA compiles again for each new shape, which a measurement on one shape does not show. So open shapes need consent."""
+    may_vary = _was_named("compile_xla", report)
+    if not may_vary and not any(node.output.fact.static_shape for node in graph.nodes("Placeholder")):
+        return
+    has_loops = any(node.call and node.call.kind == "while" for node in graph.call_graph.nodes)
+    has_loops = has_loops or any(each.name == "fuse_lstms" and each.status == "changed" for each in report.passes)
+    for kind, order in (("loops", 50), ("small_ops", 200)):
+        if has_loops or may_vary or kind != "loops":
+            settings = {"compile_xla.regions": [kind], "compile_xla.fixed_shapes": not may_vary}
+            name = f"XLA for {kind.replace('_', ' ')}"
+            yield Alternative(name, enable=["compile_xla"], settings=settings, needs=_NEEDS_XLA, order=order)
