@@ -343,8 +343,9 @@ class Editor:
         ):
             return None
         going = [node]
+        waits.begin_search(store.view)
         for row in going:
-            going += [source for source, _ in store.sources(row) if editing.goes_with_user(store.view, source)]
+            going += [source for source, _ in store.sources(row) if editing.loses_last_use(store.view, source)]
         if any(links.traits_of(store.view, row) & c.FALLIBLE and can_raise(row) for row in going):
             return None
         sources = [source for source, _ in store.sources(node)]

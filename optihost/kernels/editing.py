@@ -13,7 +13,7 @@ from optihost.kernels.links import (
 )
 from optihost.kernels.order import is_placed
 from optihost.kernels.tables import *
-from optihost.kernels.waits import list_waits
+from optihost.kernels.waits import begin_search, list_waits
 
 # How one edit ends. NEEDS_NODE: it is safe only with an Identity left in the old node's place.
 REFUSED, DONE, NEEDS_NODE, WRONG_TYPE, NEEDS_EDGES = range(5)
@@ -139,14 +139,18 @@ def _hand_on(t: Tables, user: int, waits: Ints, count: int) -> None:
 
 
 @helper
-def goes_with_user(t: Tables, node: int) -> bool:
-    """Whether a node would go, with no control edge left in its place, if its one user did."""
-    return bool(t.nodes[node, USES] == 1 and not t.nodes[node, FLAGS] & (GUARDED | KEPT))
+def loses_last_use(t: Tables, node: int) -> bool:
+    """Count one more use of a node as lost, since `begin_search`. True if it would now go and leave no control edge."""
+    if t.nodes[node, MARK] != t.counts[STAMP]:
+        t.nodes[node, MARK], t.nodes[node, VIA] = t.counts[STAMP], 0
+    t.nodes[node, VIA] += 1
+    return bool(t.nodes[node, VIA] == t.nodes[node, USES] and not t.nodes[node, FLAGS] & (GUARDED | KEPT))
 
 
 @helper
 def _may_be_check(t: Tables, node: int) -> bool:
     """Whether the op of a node, or of one that would go with it, can raise. A search that gets too long says yes."""
+    begin_search(t)
     t.queue[0], position, length = node, 0, 1
     while position < length:
         current = t.queue[position]
@@ -155,7 +159,7 @@ def _may_be_check(t: Tables, node: int) -> bool:
         if traits_of(t, current) & FALLIBLE or length + inputs > len(t.queue):
             return True
         for edge in range(first, first + inputs):
-            if goes_with_user(t, t.edges[edge, SOURCE]):
+            if loses_last_use(t, t.edges[edge, SOURCE]):
                 t.queue[length] = t.edges[edge, SOURCE]
                 length += 1
     return False

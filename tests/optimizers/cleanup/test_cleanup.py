@@ -149,6 +149,17 @@ def test_a_control_edge_is_not_implied_through_a_merge():
     assert stays(text, BRANCHES)
 
 
+def test_an_op_that_can_raise_stays_behind_an_awaited_node_that_reads_it_twice():
+    graph = optihost.Graph.parse("""
+        x = Placeholder(dtype=int32, shape=<3>)
+        picked = GatherV2(x, x, 0)
+        total = AddV2(x, picked)
+        awaited = Sub(total, picked)
+        y = Neg(x, ^awaited)
+    """)
+    assert "picked" in optihost.optimize(graph, outputs="y").graph
+
+
 def test_an_op_that_can_raise_stays_as_a_control_input():
     assert stays("i = ArgMax(x, -1)\ng = GatherV2(x, i, 0)\ny = Exp(x, ^g)")
 
