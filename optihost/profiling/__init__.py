@@ -71,8 +71,10 @@ def _profiles(paths: list[str], labels: list[str], options: Options, stack: cont
     try:
         for path, served in zip(paths, servers, strict=True):
             start = served.start(path, options, [(request.endpoint, request.values)], is_original=not measured)
-            if isinstance(answer := served.answers()[0], Refusal) or not answer:
-                raise answer or Refusal("it has none of the first model's outputs")
+            if isinstance(answer := served.answers()[0], Refusal):
+                raise answer
+            if not answer:
+                raise Refusal("it has none of the first model's outputs")
             measured.append(dataclasses.asdict(start) | {"notes": [*notes, *start.notes], "threads": options.threads})
         for numbers, served, seconds in zip(measured, servers, _latencies(servers), strict=True):
             numbers |= {"seconds": seconds, "peak_bytes": served.peak_bytes()}
