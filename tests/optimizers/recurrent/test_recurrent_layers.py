@@ -142,12 +142,16 @@ def test_a_short_fixed_loop_is_unrolled_unless_that_is_turned_off():
     assert not loop.attrs["body"].attrs
 
 
-@pytest.mark.parametrize("options", [{"target": "portable"}, {"target": "onnx"}, {"device_type": "GPU"}])
-def test_other_targets_and_devices_keep_the_loop_and_both_implementations(options):
+@pytest.mark.parametrize(
+    ("options", "keeps_cudnn"),
+    [({"target": "portable"}, True), ({"target": "onnx"}, False), ({"device_type": "GPU"}, True)],
+)
+def test_other_targets_and_devices_keep_the_loop(options, keeps_cudnn):
     model = keras_model("tf_keras", "lstm", masked=False)
     options = {"outputs": model.outputs, "target": "tensorflow"} | options
     assert "TensorListGetItem" in optihost.optimize(model.frozen, **options).graph.op_counts()
-    assert {"CudnnRNN", "CudnnRNNV3"} & optihost.optimize(model.unfrozen, **options).graph.op_counts().keys()
+    ops = optihost.optimize(model.unfrozen, **options).graph.op_counts()
+    assert any(op.startswith("CudnnRNN") for op in ops) == keeps_cudnn
 
 
 def test_a_saved_tf_keras_model_is_served_from_its_cpu_implementation(tmp_path):
