@@ -41,7 +41,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
             build, moved = graph.builder(tail[-1]), {reshape.output: reshape.inputs[0]}
             for node in tail:
                 moved[node.output] = build.copy(node, [moved.get(each, each) for each in node.inputs]).output
-            result = build.copy(reshape, [moved[tail[-1].output], *reshape.inputs[1:]])
+            last = moved[tail[-1].output]  # a cast or a comparison has another type than the reshape had
+            result = build.copy(reshape, [last, *reshape.inputs[1:]], T=last.dtype)
             graph.replace(tail[-1], result, rule="past_activation")
             build.discard()
 

@@ -212,6 +212,13 @@ def test_a_reshape_sinks_past_a_bias_and_an_activation_to_meet_the_next():
     assert reshapes(FEED_FORWARD.replace("0.5", "float32[2, 1]{1.0, 2.0}"))[1] == "Reshape"
 
 
+@pytest.mark.parametrize(("last", "op"), [("Greater(a, 0.5)", "Greater"), ("Cast(a, DstT=float64)", "Cast")])
+def test_a_reshape_sinks_past_an_op_that_changes_the_type(last, op):
+    text = f"p = MatMul(x, w); r = Reshape(p, [-1, 2, 4]); a = BiasAdd(r, b); m = {last}; y = Reshape(m, [-1, 4])"
+    graph = parse(text, random(2, 3), w=random(3, 4), b=random(4))
+    assert ops(check(graph, {"x": random(2, 3)}, ("y",), passes=["sink_reshapes"]))[-3:] == [op, "Reshape", "Reshape"]
+
+
 def test_a_convolution_in_one_dimension_is_fused():
     text = f"e = ExpandDims(x, 1); p = {CONV.replace('(x', '(e')}; s = Squeeze(p, squeeze_dims=[1]); "
     graph = lower(text + "a = BiasAdd(s, b); y = Relu(a)", random(2, 5, 3), w=random(1, 2, 3, 4), b=random(4))
