@@ -192,14 +192,9 @@ class _Plan:
 def _can_move(node: Node) -> bool:
     if not node.is_pure or node.is_preserved or node.control_inputs or node.control_users or len(node.outputs) != 1:
         return False
-    # An integer division or power raises for some values, and must do so for the rows that are not kept too.
-    can_raise = (
-        node.has(Trait.BINARY)
-        and node.output.dtype.is_integer
-        and node.has(Trait.CAN_RAISE)
-        and not node.has(Trait.COMMUTATIVE)
-    )
-    return not can_raise
+    # Parsing a number, and an integer division or power, raise for some values, also in the rows that are not kept.
+    is_division = node.has(Trait.BINARY) and node.output.dtype.is_integer and not node.has(Trait.COMMUTATIVE)
+    return not (node.has(Trait.CAN_RAISE) and (is_division or node.has(Trait.UNARY)))
 
 
 def _fused_norm(node: Node, place: _Place) -> LayerNorm | None:

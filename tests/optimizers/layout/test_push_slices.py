@@ -132,6 +132,7 @@ ROW = "y = GatherV2(a, 1, 0)"
         f"a = Cumsum(x, 0); {ROW}",
         f"a = Tanh(x); z = Neg(a); {ROW}",
         f"i: int32<4, 4>; a = FloorDiv(i, i); {ROW}",
+        f"s: string<4, 4>; a = StringToNumber(s); {ROW}",
         f"a = Tanh(x, ^x); {ROW}",
         "a = Tanh(x); y = GatherV2(a, [0, 1, 2], 0)",
         "a = Softmax(x); y = GatherV2(a, 1, 1)",
