@@ -139,15 +139,16 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
 
 _OCCASIONAL = {
     "algebra": "fast_math",
+    "batching": "batch_chains simplify_features",
     "cleanup": "clear_devices strip_debug",
     "edits": """add_default_attributes backport_concatv2 fuse_pad_and_conv fuse_resize_and_conv fuse_resize_pad_and_conv
         insert_logging obfuscate_names remove_attribute remove_control_dependencies remove_nodes rename_attribute
         rename_op set_device strip_default_attributes strip_unused_nodes""",
     "layout": "convert_layout push_slices",
-    "linear": "flatten_atrous fuse_activations hoist_strides tune_products",
+    "linear": "flatten_atrous fuse_activations hoist_strides shorten_norms stagger_weights tune_products",
     "precision": "full_precision mixed_precision",
-    "recurrent": "choose_implementations fuse_lstms streamline_loops",
-    "targets": """check_target grappler lower_for_onnx lower_for_opencv lower_for_tfjs lower_for_tflite
+    "recurrent": "choose_implementations fuse_lstms hoist_invariants streamline_loops",
+    "targets": """check_target compile_xla grappler lower_for_onnx lower_for_opencv lower_for_tfjs lower_for_tflite
         prepare_fused_lstms unfuse_ops use_onednn""",
     "training": "remove_idle_dropout remove_training",
     "weights": "calibrate_ranges float16_weights int8_weights quantize_weights round_weights",
