@@ -253,13 +253,11 @@ def _is_constant(initial: Value, following: Value) -> bool:
 
 
 def _while_parts(node: Node) -> _Parts | None:
-    library = node.graph.functions
-    condition, body = (library.get(node.attrs[side].name) for side in ("cond", "body"))
-    if condition is None or body is None or condition.is_generic or body.is_generic or node.is_opaque:
+    call = node.call
+    if call is None or call.condition is None or any(each.is_generic for each in call.functions) or node.is_opaque:
         return None
+    condition, body = call.condition, call.callees[0]
     columns = (condition.arguments, node.inputs, body.arguments, body.results, node.outputs)
-    if len(set(map(len, columns))) != 1 or len(condition.results) != 1:
-        return None
     variables = {
         tested: State(initial, current, current if _is_constant(initial, following) else origin(following), final)
         for tested, initial, current, following, final in zip(*columns, strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from optihost.analysis.closure import closure
 from optihost.graph.handles import Node, Value
 from optihost.patterns.candidates import root_parts
 from optihost.patterns.matching import LATE, Captures, Search, matched_nodes
@@ -72,9 +73,5 @@ def can_replace(roots: Sequence[Node], results: Sequence[Sequence[Value]], found
 
 def _border(values: Sequence[Value], is_inner: Callable[[Node], bool], *, with_inner: bool) -> set[Value]:
     """The values that these come from, by way of inner nodes."""
-    seen, pending = set(values), list(values)
-    while pending:
-        if is_inner(node := pending.pop().node):
-            pending += (sources := set(node.inputs) - seen)
-            seen |= sources
+    seen = set(closure(values, lambda value: value.node.inputs if is_inner(value.node) else ()))
     return seen if with_inner else {value for value in seen if not is_inner(value.node)}

@@ -1,4 +1,4 @@
-"""What the arithmetic and data movement rules ask about an operand: its type, and what it costs to change."""
+"""What rules of several subjects ask about an operand: its type, its flags, and what it costs to change."""
 
 from optihost import DType, Node, Trait, Value
 
@@ -30,6 +30,11 @@ def is_complex(value: Value) -> bool:
 def is_replaceable(constant: Value) -> bool:
     """Whether a changed copy of a constant leaves the file no larger."""
     return constant.tensor is not None and (constant.node.use_count == 1 or constant.tensor.size <= SMALL)
+
+
+def transpose_flags(product: Node) -> tuple[str, str]:
+    """The attributes that transpose the operands of a matrix product."""
+    return ("adj_x", "adj_y") if "adj_x" in product.attrs else ("transpose_a", "transpose_b")
 
 
 def rounds_by_position(node: Node) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 from optihost import Builder, DType, Node, Value, shapes
 
+from ..cleanup._identities import make_identity
 from ._plan import Bundle, Part, row_shape
 from ._waits import move_control_users
 from ._wide import Wide
@@ -58,9 +59,7 @@ def rewrite(join: Node, plan: Plan) -> list[Node]:
             graph.update(user, inputs=[alone(each) for each in user.inputs], same_values=True)
     inputs = [alone(each) for each in _side_by_side(join, plan, wide, build)]
     if join.op == "ConcatV2" and len(inputs) == 2:
-        graph.update(
-            join, op="Identity", inputs=inputs[:1], attrs={"T": inputs[0].dtype}, keep_attrs=False, same_values=True
-        )
+        make_identity(join, inputs[0])
     else:
         graph.update(join, inputs=inputs, attrs={"N": len(inputs) - (join.op == "ConcatV2")}, same_values=True)
     heirs = {value.node: wide.heirs[part] for part in plan.parts for value in part.values}

@@ -26,6 +26,7 @@ from typing import NamedTuple
 from optihost import Builder, Graph, Item, Node, Trait, Value, closure, shapes
 from optihost.patterns import Pattern, const, op, var
 
+from ..cleanup._identities import make_identity
 from ..schedule import scheduled
 from ._bounds import bounds
 from ._plan import only_computes
@@ -145,7 +146,8 @@ def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, hei
             )  # one for all parsed features
             found = result = build.node(f"{combiner.op}WithNumSegments", table, ids, rows, count).output
         heirs |= {node: found.node for node in dropped if node != root and node.op != "Const"}
-        _forward(root, result)
+        # The editor would keep the old ops, because it waits for all that follows a table lookup.
+        make_identity(root, result, after=[])
 
 
 def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
@@ -159,20 +161,7 @@ def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
     with node.graph.rewrite("dense_feature", node) as allowed:
         if allowed:
             build = node.graph.builder(node)
-            _forward(node, build.SelectV2(mask, _dense(build, values, indices, heirs), default))
-
-
-def _forward(node: Node, value: Value) -> None:
-    """The editor would keep the old ops, as all that follows a table lookup has to be waited for."""
-    node.graph.update(
-        node,
-        op="Identity",
-        inputs=[value],
-        control_inputs=[],
-        attrs={"T": value.dtype},
-        keep_attrs=False,
-        same_values=True,
-    )
+            make_identity(node, build.SelectV2(mask, _dense(build, values, indices, heirs), default), after=[])
 
 
 def _steps(values: Value, places: Value) -> list[Node]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from optihost import Branches, Effect, Effects, Function, Graph, Node, Value, closure
 
+from ..cleanup._identities import make_identity
 from ..functions.inline_functions import SMALL_CONSTANT
 
 
@@ -139,20 +140,13 @@ def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
                 continue
             for node in variable.exits:
                 if first.exits:
-                    _become_copy(graph, node, first.exits[0].output, [])
+                    make_identity(node, first.exits[0].output, after=[])
                 else:
                     graph.update(node, inputs=[Value(first.switch, 0)], same_values=True)
             graph.reroute(variable.merge.output, first.merge.output, same_values=True)
             graph.reroute(variable.current, first.current, same_values=True)
             graph.delete(list(variable))
     return kept
-
-
-def _become_copy(graph: Graph, node: Node, value: Value, after: list[Node]) -> None:
-    attrs = {"T": node.output.dtype}
-    graph.update(
-        node, op="Identity", inputs=[value], control_inputs=after, attrs=attrs, keep_attrs=False, same_values=True
-    )
 
 
 def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
@@ -163,7 +157,7 @@ def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
             build = graph.builder(leader.switch)
             for node in variable.exits:
                 end = leader.exits[0] if leader.exits else build.Exit(Value(leader.switch, 0)).node
-                _become_copy(graph, node, enter.inputs[0], [end, *enter.control_inputs])
+                make_identity(node, enter.inputs[0], after=[end, *enter.control_inputs])
             pivot = leader.pivot or build.Identity(leader.current).node
             graph.reroute(
                 variable.current, graph.builder(switch).Identity(enter.output, after=[pivot]), same_values=True
@@ -173,7 +167,7 @@ def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
             unused = [advance]
             for node, awaited in ((switch, switch.inputs[1].node), (merge, leader.merge)):
                 if node.control_users or any(user not in unused for user in node.users):
-                    _become_copy(graph, node, enter.output, [awaited])
+                    make_identity(node, enter.output, after=[awaited])
                 else:
                     unused.append(node)
             graph.delete(unused)

@@ -32,6 +32,7 @@ from dataclasses import dataclass, field
 
 from optihost import Branches, DType, Function, FunctionRef, Graph, Item, Node, Preference, ShapeAttr, Value
 
+from ..cleanup._identities import make_identity
 from ..schedule import scheduled
 from ._tensor_arrays import can_be_list, make_list
 
@@ -90,11 +91,6 @@ def _op(name: str, *functions: Function) -> str:
     return name if any(function.signature.is_stateful for function in functions) else f"Stateless{name}"
 
 
-def _hand_on(graph: Graph, node: Node, value: Value) -> None:
-    attrs = {"T": value.dtype}
-    graph.update(node, op="Identity", inputs=[value], attrs=attrs, keep_attrs=False, same_values=True)
-
-
 @dataclass
 class _Loop:
     condition: Node
@@ -136,7 +132,7 @@ class _Loop:
         ports = {merge: port for port, merge in enumerate(self.merges, 2)}
         for switch in switches:
             for end in Value(switch, 0).users:
-                _hand_on(graph, end, Value(loop, ports[switch.inputs[0].node]))
+                make_identity(end, Value(loop, ports[switch.inputs[0].node]))
         graph.delete([step.node, one.node])
 
 
@@ -219,7 +215,7 @@ class _Cond:
             output_shapes=self.shapes,
         )
         for merge, value in zip(self.merges, branch.outputs, strict=True):
-            _hand_on(graph, merge, value)
+            make_identity(merge, value)
 
 
 def _conds(graph: Graph, branches: Branches) -> list[_Cond]:

@@ -28,6 +28,7 @@ from optihost import Array, Effect, Function, Graph, Inliner, InputError, Item, 
 from optihost.kernels import FORM, SCOPE
 
 from ..schedule import scheduled
+from ._marks import WITHOUT_XLA_MARKS
 
 SMALL_CONSTANT = 128
 """A constant of at most this many bytes may be stored a second time, where it is used."""
@@ -128,14 +129,13 @@ def _is_call(node: Node) -> bool:
 
 
 def _unmark(graph: Graph) -> None:
-    """Take off the marks that have XLA compile a function as a whole. tf.function adds `_noinline` beside them."""
-    marks = dict.fromkeys(("_XlaMustCompile", "_XlaCompile", "jit_compile", "_noinline"))
+    """Take off the marks that have XLA compile a function as a whole."""
     for node in graph.call_graph.nodes:
         if (call := node.call) and call.kind == "call" and (call.is_unit or call.callees[0].is_unit):
             with graph.rewrite("xla_mark", node) as allowed:
                 if allowed:
-                    graph.update(node, attrs=marks, same_values=True)
-                    call.callees[0].update(attrs=marks)
+                    graph.update(node, attrs=WITHOUT_XLA_MARKS, same_values=True)
+                    call.callees[0].update(attrs=WITHOUT_XLA_MARKS)
 
 
 def _check_growth(functions: list[Function], bodies: _Bodies, users: dict[str, list[Node]], limit: int) -> None:

@@ -4,6 +4,8 @@ import re
 
 from optihost import Node, Trait
 
+from ..algebra._operands import transpose_flags
+
 Axes = list[int | None]
 """For each input, the axis that stands for the output's. None if the input is the same all along it."""
 
@@ -49,8 +51,7 @@ def input_axes(node: Node, axis: int) -> Axes | None:
 
 
 def _through_product(node: Node, is_rows: bool, ranks: list[int]) -> Axes:
-    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-    left, right = (node.attrs[flag] for flag in flags)
+    left, right = (node.attrs[flag] for flag in transpose_flags(node))
     return [ranks[0] - 2 + left, None] if is_rows else [None, ranks[1] - 1 - right]
 
 

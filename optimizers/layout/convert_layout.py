@@ -25,12 +25,10 @@ from typing import Literal
 
 from optihost import CallGraph, Graph, Item, Node, Trait, ops_with
 
+from ..functions._marks import WITHOUT_XLA_MARKS
 from ..schedule import scheduled
 from ._channels import FORMATS, UPSAMPLERS, converted, followed, way_back
-from ._permutations import (
-    Permutation,
-    permutation,
-)
+from ._permutations import Permutation, permutation
 
 
 @dataclass(frozen=True)
@@ -87,12 +85,11 @@ def _uncompile(graph: Graph, calls: CallGraph, convolution: Node) -> None:
     if function is None or not (x and weights and len(x) == len(weights) == 4 and x[1] == weights[2]):
         return
     if all(node == convolution or node.op in ("Const", "Identity") for node in function.nodes()):
-        marks = dict.fromkeys(("_XlaMustCompile", "_XlaCompile", "jit_compile", "_noinline"))
         with graph.rewrite("uncompile_convolution", convolution) as allowed:
             if allowed:
-                function.update(attrs=marks)
+                function.update(attrs=WITHOUT_XLA_MARKS)
                 for call in calls.callers(function.name):
-                    graph.update(call, attrs=marks, same_values=True)
+                    graph.update(call, attrs=WITHOUT_XLA_MARKS, same_values=True)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

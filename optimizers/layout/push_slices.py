@@ -165,8 +165,8 @@ class _Plan:
         return found or (self._unproven if len(lengths) > 1 or None in lengths else set())
 
     def saves_work(self) -> bool:
-        computing = [node for node in self.moved if not node.has(Trait.MOVES_DATA | Trait.IDENTITY)]
-        return len(computing) >= len(self.entries) or any(node.has(Trait.PRODUCT | Trait.LINEAR) for node in computing)
+        computing = [node for node in self.moved if not node.has(Trait.MOVES_DATA)]
+        return len(computing) >= len(self.entries) or any(node.has(Trait.LINEAR) for node in computing)
 
     def build(self, build: Builder) -> Value:
         take = self.selection.take

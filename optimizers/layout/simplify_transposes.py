@@ -21,7 +21,7 @@ from typing import Any
 from optihost import Builder, Graph, Item, Node, Preference, Trait, Value, op_info
 from optihost.patterns import op, rule, rules, var
 
-from ..algebra._operands import SMALL, is_complex
+from ..algebra._operands import SMALL, is_complex, transpose_flags
 from ..schedule import scheduled
 from ._permutations import compose, invert, is_identity, permutation
 from ._transposed_regions import move_transposes
@@ -100,10 +100,6 @@ def transpose_of_reshape(build: Builder, root: Node, reshape: Node) -> Value | N
     return build.Reshape(reshape.inputs[0], sizes)
 
 
-def _flags(product: Node) -> tuple[str, str]:
-    return ("adj_x", "adj_y") if product.op != "MatMul" else ("transpose_a", "transpose_b")
-
-
 def _is_flag(node: Node, product: Node) -> bool:
     """Whether a transpose does what a flag of this product does. Those of a batched product also conjugate."""
     perm = permutation(node)
@@ -121,7 +117,7 @@ _product = op(Trait.PRODUCT)
 def transposed_factor(build: Builder, root: Node, inner: Node, x: Value) -> Node | None:
     if not _is_flag(inner, root):
         return None
-    pairs = zip(_flags(root), root.inputs, strict=True)
+    pairs = zip(transpose_flags(root), root.inputs, strict=True)
     flags: dict[str, Any] = {flag: root.attrs[flag] != (factor.node == inner) for flag, factor in pairs}
     return build.copy(root, [x if factor.node == inner else factor for factor in root.inputs], **flags)
 
@@ -136,7 +132,7 @@ def transposed_product(build: Builder, root: Node, item: Item, product: Node, a:
         or item.profile.wants(Preference.PLAIN_PRODUCTS)
     ):
         return None
-    left, right = _flags(product)
+    left, right = transpose_flags(product)
     flags: dict[str, Any] = {left: not product.attrs[right], right: not product.attrs[left]}
     return build.copy(product, [b, a], **flags)
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from optihost import Array, Node, Trait, Value, ops_with
 
+from ..algebra._operands import transpose_flags
+
 _TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 LINEAR_OPS = ops_with(Trait.PRODUCT | Trait.CONVOLUTION) | {"Einsum", *_TRANSPOSED}
 
@@ -68,11 +70,6 @@ def read_linear(node: Node) -> Linear | None:
         return None
     sides = (_einsum if op == "Einsum" else _product if node.has(Trait.PRODUCT) else _convolution)(node, shape)
     return sides and Linear(node, data, weights, *sides)
-
-
-def transpose_flags(product: Node) -> tuple[str, str]:
-    """The attributes that transpose the operands of a matrix product."""
-    return ("adj_x", "adj_y") if "adj_x" in product.attrs else ("transpose_a", "transpose_b")
 
 
 def _convolution(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from optihost import Array, DType, Graph, Item, Node, Value
 
-_XLA_MARKS = ("_XlaMustCompile", "_XlaCompile", "jit_compile")
+from ..functions._marks import XLA_MARKS
 
 
 def cpu_nodes(graph: Graph, item: Item, *ops: str) -> Iterator[Node]:
@@ -14,7 +14,7 @@ def cpu_nodes(graph: Graph, item: Item, *ops: str) -> Iterator[Node]:
     for node in nodes:
         if not (node.is_alive and node.is_pure) or node.output.dtype is not DType.float32:
             continue
-        if any(map(node.attrs.get, _XLA_MARKS)) or (compiled and node.function and node.function.name in compiled):
+        if any(map(node.attrs.get, XLA_MARKS)) or (compiled and node.function and node.function.name in compiled):
             continue
         if item.device_types == {"CPU"} or "CPU" in node.placement.upper().rpartition("/")[2].split(":"):
             yield node

@@ -19,8 +19,9 @@ import numpy as np
 
 from optihost import Graph, Item, Node, Size, Trait, ops_with
 
+from ..algebra._operands import transpose_flags
 from ..schedule import scheduled
-from ._linear import einsum_terms, transpose_flags
+from ._linear import einsum_terms
 from ._lowering import cpu_nodes, own_weights
 
 optihost_describe = scheduled(__name__, targets=("tensorflow",))

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from optihost import Builder, Graph, Item, Node, Trait, Value, ops_with
 from optihost.composites import Loop
 
+from ..cleanup._identities import make_identity
+
 _PLUMBING = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond", "Identity", "Const", "NoOp")
 
 
@@ -76,13 +78,8 @@ def replace_loop(loop: Loop, build: Builder, results: Mapping[Value, Value]) -> 
     effects = [build.Identity(new).node for old, new in results.items() if is_used(old)]
     for each in loop.collections:
         # The editor would have each result wait for the old loop, and so for all that only the old loop reads.
-        _forward(each.stacked.node, results[each.stacked], each.stacked.node.control_inputs)
+        make_identity(each.stacked.node, results[each.stacked], same_values=False)
     graph.replace(loop.node, finals, effects=effects)
-
-
-def _forward(node: Node, value: Value, after: list[Node]) -> None:
-    attrs = {"T": value.dtype}
-    node.graph.update(node, op="Identity", inputs=[value], control_inputs=after, attrs=attrs, keep_attrs=False)
 
 
 def _replace_frame(loop: Loop, build: Builder, results: Mapping[Value, Value]) -> None:
@@ -96,8 +93,9 @@ def _replace_frame(loop: Loop, build: Builder, results: Mapping[Value, Value]) -
         if value.node not in inside and value.node.is_guarded and not value.node.has(Trait.SWITCH)
     ]
     for old, new in results.items():
-        _forward(old.node, new, after + [node for node in old.node.control_inputs if node not in inside])
+        own = [node for node in old.node.control_inputs if node not in inside]
+        make_identity(old.node, new, after=after + own, same_values=False)
     measures = [node for node in arrays if node.op == "TensorArraySizeV3"]
     for node in measures:
-        _forward(node, node.inputs[0].node.inputs[0], [])
+        make_identity(node, node.inputs[0].node.inputs[0], after=[], same_values=False)
     graph.delete(inside.difference(measures, (value.node for value in results)))

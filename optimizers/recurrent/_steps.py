@@ -5,6 +5,8 @@ import numpy as np
 from optihost import Array, DType, Node, Size, Trait, Value, closure, shapes
 from optihost.composites import Collection, Loop, Part
 
+from ..algebra._operands import transpose_flags
+
 _MAX_BROADCAST_RANK = 5
 _SELECTS = ("Select", "SelectV2")
 
@@ -228,7 +230,7 @@ def cannot_raise(node: Node, inputs: list[Value]) -> bool:
     if not all(each.dtype.is_float or each.dtype is DType.bool for each in inputs):
         return False
     if node.has(Trait.PRODUCT) and len(right) == 2 and len(left) >= 2:
-        flips = [node.attrs.get(f"transpose_{a}") or node.attrs.get(f"adj_{x}", False) for a, x in ("ax", "by")]
+        flips = [node.attrs.get(flag, False) for flag in transpose_flags(node)]
         is_broadcast = node.op in ("BatchMatMulV2", "BatchMatMulV3")
         return (len(left) == 2 or is_broadcast) and left[-1 - flips[0]] == right[flips[1]]
     if node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC":

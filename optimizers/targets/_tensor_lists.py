@@ -29,10 +29,9 @@ def written_shape(made: Value) -> tuple[int, ...] | None:
 def _onward(user: Node, handle: Value) -> list[Value] | None:
     """What a list becomes in one of its users."""
     positions = [index for index, value in enumerate(user.inputs) if value == handle]
-    if user.op in ("While", "StatelessWhile"):
-        bodies = [user.graph.functions.get(user.attrs[name].name) for name in ("body", "cond")]
-        inside = [body.arguments[index] for body in bodies if body is not None for index in positions]
-        return None if None in bodies else [*inside, *(user.outputs[index] for index in positions)]
+    if (call := user.call) and call.kind == "while":
+        inside = [function.arguments[index] for function in call.functions for index in positions]
+        return [*inside, *(user.outputs[index] for index in positions)]
     if (function := user.function) is not None and user in function.result_nodes:
         # A loop's output is followed from its input, which is right if the body hands the list back in its place.
         index = function.result_nodes.index(user)

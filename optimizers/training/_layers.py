@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optihost import Graph, Node, Trait, Value
+from optihost import Graph, Node, Trait, Value, ops_with
 from optihost.patterns import op, var
 
 DRAWS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
@@ -78,8 +78,8 @@ def training_norms(graph: Graph) -> list[Node]:
     """The fused batch norms in training mode. A layer norm may be written as one too, of a reshaped tensor."""
     return [
         node
-        for node in graph.nodes("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-        if node.attrs["is_training"]
+        for node in graph.nodes(*ops_with(Trait.BATCH_NORM))
+        if node.attrs.get("is_training")
         and not (node.attrs["data_format"] == "NCHW" and node.inputs[0].node.op == "Reshape")
     ]
 
