@@ -70,9 +70,9 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "linear.sink_reshapes": 78,
     },
     Phase.LOWER: {
-        # A slice passes the formula of a layer norm, but not the batch norm that tf-keras writes for one.
+        # Each layer norm gets its short formula first, which a slice can then pass op by op.
         "linear.shorten_norms": 4,
-        # A slice can pass only plain ops, and the query of an attention only before it is merged with the key.
+        # A slice can pass only plain ops, so it moves before any are fused.
         "layout.push_slices": 5,
         # The converters' own lowerings look into functions and at tensor lists, so the old forms go first.
         "control_flow.raise_control_flow": 8,
@@ -86,7 +86,7 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "recurrent.fuse_lstms": 30,
         "recurrent.streamline_loops": 32,
         "recurrent.hoist_invariants": 33,
-        # Small products are batched while they are plain too.
+        # Small products are batched before they are fused with their biases.
         "batching.batch_chains": 34,
         # Batch norms have been folded in float32 by now, and no op has been fused into one that lacks a half kernel.
         "precision.mixed_precision": 35,

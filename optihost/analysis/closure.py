@@ -1,4 +1,4 @@
-"""The one walk over nodes, values or functions."""
+"""The transitive closure of a set of nodes, values or functions."""
 
 from collections.abc import Callable, Hashable, Iterable, KeysView
 from typing import TypeVar

@@ -50,7 +50,7 @@ def small_constant(value: Value, depth: int = _MAX_DEPTH) -> Array | None:
     if value.tensor is not None:
         return value.constant
     if node.tensor is not None and not node.is_preserved:
-        return node.tensor.numpy()  # a custom gradient pins its inputs, which leaves their values as they are
+        return node.tensor.numpy()  # a custom gradient makes its inputs opaque, but does not change them
     if value.dtype.is_integer:
         return value.fact.numpy()
     if not depth or value.port or not (node.is_pure and node.has(Trait.ELEMENTWISE | Trait.IDENTITY)):

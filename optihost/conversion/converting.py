@@ -128,11 +128,11 @@ def _request(model: Model, origin: Model, folder: Path, options: Options) -> Gra
     for name in _inputs(part):
         *aliases, key = sorted(part.keys.get(name, [name]))
         value = _placeholder(graph, name)
-        twins = {
+        alias_inputs = {
             alias: graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(value.declared_shape))
             for alias in aliases
         }
-        inputs |= {each: f"{fed.node.name}:0" for each, fed in (twins | {key: value}).items()}
+        inputs |= {each: f"{fed.node.name}:0" for each, fed in (alias_inputs | {key: value}).items()}
         if aliases:
             message = f"the inputs {', '.join(aliases)} and {key} are one tensor, so the result reads only {key}"
             warnings.warn(message, OptihostWarning, stacklevel=2)

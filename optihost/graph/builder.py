@@ -81,12 +81,12 @@ class Builder(OpMethods):
         types = types if len(types) == len(inputs) and not attrs else [DType.unknown] * len(inputs)
         values = [self._value(given, dtype or None) for given, dtype in zip(inputs, types, strict=True)]
         form = store.changed_form(node._cell(c.FORM), original.op, attrs) if attrs else node._cell(c.FORM)
-        twin = self._add(form, values, name, after)
+        copied = self._add(form, values, name, after)
         nodes = store.view.nodes
-        nodes[twin.row, c.TENSOR] = nodes[node.row, c.TENSOR]
-        nodes[twin.row, c.DEVICE] = nodes[node.row, c.DEVICE] or nodes[twin.row, c.DEVICE]
-        nodes[twin.row, c.REST] = c.EMPTY if attrs else nodes[node.row, c.REST]
-        return twin
+        nodes[copied.row, c.TENSOR] = nodes[node.row, c.TENSOR]
+        nodes[copied.row, c.DEVICE] = nodes[node.row, c.DEVICE] or nodes[copied.row, c.DEVICE]
+        nodes[copied.row, c.REST] = c.EMPTY if attrs else nodes[node.row, c.REST]
+        return copied
 
     def discard(self) -> None:
         """Remove what was built and has found no use."""
@@ -102,7 +102,7 @@ class Builder(OpMethods):
             self.graph._counter.disallowed.add(row)
         controls = [node.row for node in after]
         if not inputs and not controls and like != NONE and store.view.nodes[like, c.DEPTH]:
-            controls = [self._frame_anchor]
+            controls = [self._frame_pivot]
         if controls:
             wiring.set_list(store, row, c.CONTROL, controls)
             order.derive(store.view, row)
@@ -120,7 +120,7 @@ class Builder(OpMethods):
         return self.graph._store.name(self._like).replace(":", "_")[:200]
 
     @functools.cached_property
-    def _frame_anchor(self) -> int:
+    def _frame_pivot(self) -> int:
         """A node without inputs runs outside every v1 loop, unless a control edge from inside pulls it in."""
         store, like = self.graph._store, self._like
         sources = store.sources(like)
@@ -129,7 +129,7 @@ class Builder(OpMethods):
         for node in (*(source for source, _ in sources if store.view.nodes[source, c.TENSOR] != NONE), like):
             if pivots := wiring.controls(store, node):
                 return pivots[0]
-        return wiring.anchor(store, *sources[0])
+        return wiring.control_source(store, *sources[0])
 
     def _value(self, given: Any, dtype: DType | None) -> Value:
         if isinstance(given, Value):

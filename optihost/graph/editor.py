@@ -1,6 +1,6 @@
 """The editor: replaces nodes so that everything but the computation itself stays as it was.
 
-A replacement keeps a preserved node's name, the other users of every value, the waits of whatever goes away, loop
+A replacement keeps a preserved node's name, the other users of every value, the order that control edges gave, loop
 frames, devices and colocation. Where it cannot, it refuses. The rules that need no new node are in kernels/editing.py.
 """
 
@@ -69,7 +69,10 @@ class Editor:
         if not is_pure:
             self._order_effects(node, [*(source for source, _ in given.values()), *effects])
             # Whoever waits for the node must wait for all that replaces it.
-            effects = [*effects, *(wiring.anchor(store, *given[port]) for port in sorted(given.keys() - needed))]
+            effects = [
+                *effects,
+                *(wiring.control_source(store, *given[port]) for port in sorted(given.keys() - needed)),
+            ]
         if len(needed) == 1 and fetched <= {0}:
             [port] = needed
             changed = self._replace_single(node, port, given[port], effects)
@@ -229,7 +232,7 @@ class Editor:
             if not view.nodes[source, c.FLAGS] & c.GUARDED or links.is_fed(view, source, port):
                 continue
             if links.first_wait(view, source) != NONE or acts(links.traits_of(view, source)):
-                found.append(wiring.anchor(store, source, port))
+                found.append(wiring.control_source(store, source, port))
         return found
 
     def _waits_of(self, node: int, kept: Collection[Output] = ()) -> list[Output]:
@@ -277,7 +280,7 @@ class Editor:
                 waits.note(view, source, port)
             waits.search(view, waits.SEARCH_EDGES)
             needed = [output for output in dict.fromkeys(awaited) if not waits.covers(view, *output)]
-            wiring.set_list(store, node, c.CONTROL, [wiring.anchor(store, *output) for output in needed])
+            wiring.set_list(store, node, c.CONTROL, [wiring.control_source(store, *output) for output in needed])
         wiring.rederive(store, node)
 
     def replace_all(self, rows: Array, heirs: Array, ports: Array) -> Array:

@@ -104,11 +104,11 @@ class Graph:
     def copy(self) -> "Graph":
         """An independent graph. The two share their weights, which no edit ever overwrites."""
         settle(self._store)
-        twin = Graph.__new__(Graph)
-        twin._preserved_functions, twin._counter = self._preserved_functions, RewriteCounter()
-        twin._argument_shapes = self._argument_shapes
-        twin._use(self._store.copy())
-        return twin
+        copied = Graph.__new__(Graph)
+        copied._preserved_functions, copied._counter = self._preserved_functions, RewriteCounter()
+        copied._argument_shapes = self._argument_shapes
+        copied._use(self._store.copy())
+        return copied
 
     def to_bytes(self) -> bytes:
         return join(writer.pieces(self._store))
@@ -461,7 +461,10 @@ class Graph:
         return self._in_batches(rule, rows, lambda part: self._editor.make_constants(rows[part], *columns[:, part]))
 
     def dissolve(self, rows: Array, *, rule: str = "dissolve") -> Array:
-        """Remove pure nodes whose values nobody uses, handing their waits on. Returns which rows were removed."""
+        """Remove pure nodes whose values nobody uses. Returns which rows were removed.
+
+        Their control users get control edges from what the nodes themselves waited for.
+        """
         rows = self._rows(rows)
         done = self._in_batches(rule, rows, lambda part: self._editor.dissolve_all(rows[part]))
         # The kernel goes by ops alone. What is known of a node's inputs may show that it is no check after all.

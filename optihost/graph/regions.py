@@ -213,7 +213,7 @@ class Region:
         if (store.tables.nodes[self._rows, c.FLAGS] & (c.DEAD | c.ARGUMENT | c.RESULT)).any():
             raise EditError("a removed node, and a function's arguments and results, cannot be copied")
         substitutes = {output: (value.node.row, value.port) for output, value in zip(old, inputs, strict=True)}
-        gates = [build._frame_anchor] if isinstance(beside, Node) and beside.loop_depth else []
+        gates = [build._frame_pivot] if isinstance(beside, Node) and beside.loop_depth else []
         copies = copy_rows(store, self._rows, build._scope, build._like, substitutes, gates)
         return [self.graph._value(copies[row], port) for row, port in outputs]
 
@@ -278,7 +278,7 @@ class Region:
             if after := [*effects, *(() if row in is_new else awaited)]:
                 carrier = build.node("Identity", graph._value(row, port), after=[Node(graph, each) for each in after])
                 given[old] = (carrier.row, 0)
-        finished = list(dict.fromkeys([*(wiring.anchor(store, *value) for value in given.values()), *effects]))
+        finished = list(dict.fromkeys([*(wiring.control_source(store, *value) for value in given.values()), *effects]))
         uses: dict[Output, list[int]] = {}
         leaving = self._leaving()
         for edge, (source, port) in zip(leaving.tolist(), store.edges[leaving, :2].tolist(), strict=True):

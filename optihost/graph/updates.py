@@ -19,7 +19,7 @@ _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
 
 class State(NamedTuple):
     computation: tuple[Any, ...]
-    trimmings: tuple[Any, ...]
+    other_fields: tuple[Any, ...]
 
 
 def state(store: Store, node: int) -> State:

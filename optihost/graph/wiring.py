@@ -126,7 +126,7 @@ def identity_form(store: Store, source: int, port: int) -> int:
     return store.form_row("Identity", {"T": dtype})
 
 
-def anchor(store: Store, source: int, port: int) -> int:
+def control_source(store: Store, source: int, port: int) -> int:
     """A node that runs exactly when this output is live, for a control edge to come from."""
     if port < 0 or not links.traits_of(store.view, source) & c.SWITCH:
         return source

@@ -55,7 +55,7 @@ class _Sweep:
 
     def run(self, rows: Array) -> None:
         hits = self._prefilter.hits(self._graph._store, rows)
-        self._settle_groups(rows, hits)
+        self._decide_groups(rows, hits)
         for row, candidates in self._listed(rows, hits):
             self._graph._counter.check()
             self._rewrite_from(Node(self._graph, row), candidates)
@@ -73,7 +73,7 @@ class _Sweep:
             listed.setdefault(row, []).append(self._rules[column])
         return list(listed.items())
 
-    def _settle_groups(self, rows: Array, hits: Array) -> None:
+    def _decide_groups(self, rows: Array, hits: Array) -> None:
         """Ask each local rule about one node of each group, and clear the hits that need no further look."""
         columns = [column for column, each in enumerate(self._rules) if each._local]
         asked = hits[:, columns].any(axis=1)

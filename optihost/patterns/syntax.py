@@ -316,7 +316,7 @@ class Op(Pattern):
                 kinds = (kind if isinstance(kind, str) else f"{kind.name} op" for kind in self.kinds)
                 search.miss(depth, node, f"is a {node.op}, not a {' or '.join(kinds)}")
         elif node.is_opaque:
-            why = "is opaque: it is fed or preserved, reads a v1 variable, or has an attribute that pins it"
+            why = "is opaque: it is fed or preserved, reads a v1 variable, or has an attribute that protects it"
             search.miss(depth, node, why)
         elif user is not None and value.port != self.port:
             search.miss(depth, node, f"is read at output {value.port}, not {self.port}")

@@ -121,14 +121,14 @@ class Store:
 
     def copy(self) -> "Store":
         """A snapshot. It shares the source and every weight."""
-        twin = copy.copy(self)
+        snapshot = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, list | dict):
-                setattr(twin, name, value.copy())
-        twin._forms_of = {op: rows.copy() for op, rows in self._forms_of.items()}
-        twin.library = copy.deepcopy(self.library)
+                setattr(snapshot, name, value.copy())
+        snapshot._forms_of = {op: rows.copy() for op, rows in self._forms_of.items()}
+        snapshot.library = copy.deepcopy(self.library)
         tables = self.tables._asdict()
-        twin._adopt(
+        snapshot._adopt(
             Tables(
                 **{
                     name: self._resized(name, len(table)) if name in _COUNTS else table.copy()
@@ -136,7 +136,7 @@ class Store:
                 }
             )
         )
-        return twin
+        return snapshot
 
     def _resized(self, name: str, capacity: int) -> Array:
         old, used = getattr(self.tables, name), self.view.counts[_COUNTS[name]]

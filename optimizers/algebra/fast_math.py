@@ -117,7 +117,7 @@ _SUMS = ("Add", "AddV2", "AddN")
 
 @rule(op(*_SUMS)(op(*_SUMS)(...), ..., T=floats))
 def gather_sums(build: Builder, root: Node) -> Value | None:
-    """AddN does not broadcast."""
+    """Nested sums are one AddN if all terms have one shape, since AddN does not broadcast."""
     terms = []
     for term in root.inputs:
         is_inner = term.node.op in _SUMS and term.node.is_pure and term.node.use_count == 1
@@ -184,7 +184,7 @@ def reciprocal_operand(root: Node, a: Value, b: Value) -> Value:
 
 @rule(op.Maximum(x, 0, T=floats).either_way())
 def maximum_with_zero(build: Builder, item: Item, x: Value) -> Value | None:
-    """The gradients differ at 0."""
+    """Not in a model that can be trained, because the gradients differ at 0."""
     return None if item.trainable else build.Relu(x)
 
 

@@ -155,7 +155,7 @@ def sign_ignored(build: Builder, root: Node, x: Value) -> Node | None:
 
 @rule(op.Neg(a - b, T=integers))
 def negated_difference(a: Value, b: Value) -> Value:
-    """For floats the sign of a zero would change."""
+    """Only for integers: for floats the sign of a zero would change."""
     return b - a
 
 
@@ -170,7 +170,7 @@ def squared_difference(build: Builder, a: Value, b: Value) -> Value | None:
 
 @rule(op.Minimum(op.Relu(x), 6).either_way() | op.Relu(op.Minimum(x, 6)))
 def relu6(build: Builder, item: Item, x: Value) -> Value | None:
-    """The gradients differ at 6."""
+    """Not in a model that can be trained, because the gradients differ at 6."""
     return build.Relu6(x) if x.dtype.is_float and not item.trainable else None
 
 
@@ -179,7 +179,7 @@ _sloped = x * scalar.slope.where(lambda slope: 1e-30 < slope < 1)  # a slope of 
 
 @rule(op.Maximum(x, _sloped, T=DType.float32).either_way())
 def leaky_relu(build: Builder, item: Item, x: Value, slope: float) -> Value | None:
-    """The gradients differ at 0."""
+    """Not in a model that can be trained, because the gradients differ at 0."""
     return None if item.trainable else build.LeakyRelu(x, alpha=slope)
 
 
@@ -201,7 +201,7 @@ def _result_of(*ops: str | Trait) -> Pattern:
     | op("Floor", "Ceil", "Rint")(_result_of(Trait.ROUNDING))
 )
 def idempotent(x: Node) -> Node | None:
-    """The lowest integer is its own absolute value, so Relu changes that one."""
+    """These ops leave such a result as it is. Relu(Abs(x)) needs floats, because Abs leaves the lowest integer negative."""
     return x if is_real(x.output) else None
 
 

@@ -95,19 +95,19 @@ class Planner:
     def __init__(self, excluded: Container[Node]) -> None:
         self._excluded = excluded
         self._bundles: dict[tuple[Value, ...], Bundle] = {}
-        self._forms: dict[Value, Hashable | None] = {}
+        self._keys: dict[Value, Hashable | None] = {}
 
     def kind(self, value: Value) -> Hashable | None:
         """Equal for the lanes that one op could compute."""
         source, between = self._source(value)
-        form = self._form(source) or (_unpacked_by(source) if between else None)
-        return form and (row_shape(value), form)
+        key = self._key(source) or (_unpacked_by(source) if between else None)
+        return key and (row_shape(value), key)
 
     def bundle(self, values: tuple[Value, ...], depth: int = 0) -> Bundle:
         sources, reshapes = zip(*map(self._source, values), strict=True)
         places: dict[Hashable, list[int]] = {}
         for place, source in enumerate(sources):
-            places.setdefault(self._form(source) if depth < _MAX_DEPTH else None, []).append(place)
+            places.setdefault(self._key(source) if depth < _MAX_DEPTH else None, []).append(place)
         parts, saving, packed = [], 0.0, places.pop(None, [])
         for run in (run for alike in places.values() for run in _runs(sources, alike)):
             lanes = tuple(sources[place] for place in run)
@@ -146,10 +146,10 @@ class Planner:
             part.operands[index] = self._bundles[operands]
         return part, saving
 
-    def _is_movable(self, node: Node) -> bool:
+    def _can_batch(self, node: Node) -> bool:
         if node in self._excluded or node.control_inputs:
             return False
-        # A constant, or a shape, is not read any more, so it may not stand for a wait.
+        # The wide op does not read the old constants and shapes, so it would not wait for what they wait for.
         unread = (
             node.inputs[1:] if node.has(Trait.RESHAPE) else [each for each in node.inputs if each.tensor is not None]
         )
@@ -161,7 +161,7 @@ class Planner:
     def _source(self, value: Value) -> tuple[Value, list[Node]]:
         """A lane before its rows were given another shape."""
         between: list[Node] = []
-        while value.node.has(Trait.RESHAPE) and self._is_movable(value.node):
+        while value.node.has(Trait.RESHAPE) and self._can_batch(value.node):
             inner = value.node.inputs[0]
             if not shares_batch(inner, value) or (between and value.node.use_count > 1):
                 break
@@ -171,15 +171,15 @@ class Planner:
             value = inner
         return value, between
 
-    def _form(self, value: Value) -> Hashable | None:
-        if value not in self._forms:
+    def _key(self, value: Value) -> Hashable | None:
+        if value not in self._keys:
             node = value.node
-            lanes = _lane_inputs(value) if node.op != "Placeholder" and self._is_movable(node) else []
+            lanes = _lane_inputs(value) if node.op != "Placeholder" and self._can_batch(node) else []
             details = _details(value, lanes) if lanes else None
             inputs = tuple((index, node.inputs[index].dtype, row_shape(node.inputs[index])) for index in lanes)
-            form = (node.op, node.placement, value.dtype, row_shape(value), inputs, details)
-            self._forms[value] = None if details is None else form
-        return self._forms[value]
+            key = (node.op, node.placement, value.dtype, row_shape(value), inputs, details)
+            self._keys[value] = None if details is None else key
+        return self._keys[value]
 
 
 def only_computes(node: Node) -> bool:
@@ -250,7 +250,7 @@ def _bytes(table: Value) -> int:
 
 
 def _runs(sources: Sequence[Value], places: list[int]) -> list[list[int]]:
-    """Split lanes of one form where one op has no room for all."""
+    """Split lanes of one kind where one op has no room for all."""
     op = sources[places[0]].node.op
     if op in HASHES:
         return _with_common_multiple({place: sources[place].node.attrs["num_buckets"] for place in places})

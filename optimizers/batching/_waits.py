@@ -1,4 +1,7 @@
-"""Keeps a lookup that is a check, or that is ordered before a write, as that when another op takes over its work."""
+"""Moves the control edges that leave a node to its heir: the op that takes over its work.
+
+A lookup may be a check, or be ordered before a write, and its heir must be so too.
+"""
 
 from collections.abc import Mapping
 

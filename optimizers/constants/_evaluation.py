@@ -36,6 +36,8 @@ class _Entry:
 
 
 class Cone:
+    """The values of the nodes that depend only on constants."""
+
     def __init__(self, graph: Graph, rows: Array) -> None:
         """`rows` are the pure nodes that depend only on constants, in topological order."""
         self._graph = graph

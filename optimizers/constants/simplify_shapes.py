@@ -48,7 +48,7 @@ def _cannot_fail(reshape: Node) -> bool:
 
 @rule(op(Trait.REDUCTION)(var.x, var.axes), local=True)
 def reduce_nothing(root: Node, x: Value, axes: Value) -> Value | None:
-    """Neither does a reduction over no axes, or over axes of size one that it keeps."""
+    """A reduction over no axes does nothing, nor does one over axes of size one that it keeps."""
     listed = [shapes.axis(axis, x.fact.rank) for axis in axes.fact.ints or [None]]
     ones = {axis for axis, size in enumerate(x.shape or ()) if size == 1 and root.attrs["keep_dims"]}
     return x if axes.shape == (0,) or (len(set(listed)) == len(listed) and ones.issuperset(listed)) else None

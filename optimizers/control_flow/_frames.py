@@ -130,8 +130,8 @@ def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
         start = (*variable.enter.inputs, *variable.enter.control_inputs)
         key = (start, step.node.op, step.port, step.node.tensor, operands, *step.node.control_inputs)
         first = firsts.setdefault(key, variable)
-        is_twin = first != variable and _origin(first.advance.inputs[0]).node.attrs == step.node.attrs
-        if not is_twin or variable.merge.control_users or variable.switch.control_users:
+        is_equal = first != variable and _origin(first.advance.inputs[0]).node.attrs == step.node.attrs
+        if not is_equal or variable.merge.control_users or variable.switch.control_users:
             kept.append(variable)
             continue
         with graph.rewrite("equal_variable", variable.merge) as allowed:

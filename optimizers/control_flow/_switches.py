@@ -61,11 +61,13 @@ def _fold(graph: Graph, branches: Branches, effects: Effects, switches: list[Nod
     untaken = {Value(switch, 1 - taken) for switch in switches}
     dead, merges = _find_dead(untaken)
     # What is upstream of a dead branch still ran, so effects there must stay needed.
-    is_loud = any(effects.upstream(n) == Effect.ACTS for node in dead for n in node.predecessors if n not in dead)
+    follows_effects = any(
+        effects.upstream(n) == Effect.ACTS for node in dead for n in node.predecessors if n not in dead
+    )
     plans = []
     for merge in merges:
         live = [i for i, v in enumerate(merge.inputs) if v not in untaken and (v.node not in dead or v.is_fed)]
-        awaited = _awaited(effects, merge, live, dead, is_loud)
+        awaited = _awaited(effects, merge, live, dead, follows_effects)
         plans += [(merge, live, awaited)] if _may_close(branches, merge, live, awaited) else []
     with graph.rewrite("constant_switch", switches[0]) as allowed:
         if not allowed:
@@ -109,10 +111,12 @@ def _find_dead(untaken: set[Value]) -> tuple[dict[Node, None], list[Node]]:
     return dead, [merge for merge in reached if merge not in dead]
 
 
-def _awaited(effects: Effects, merge: Node, live: list[int], dead: Collection[Node], is_loud: bool) -> list[Node]:
+def _awaited(
+    effects: Effects, merge: Node, live: list[int], dead: Collection[Node], follows_effects: bool
+) -> list[Node]:
     """The effects that a Merge makes needed only through its dead inputs."""
     lost = [value.node for index, value in enumerate(merge.inputs) if index not in live]
-    branch = merge.graph.upstream((node for node in lost if node in dead), dead.__contains__) if is_loud else ()
+    branch = merge.graph.upstream((node for node in lost if node in dead), dead.__contains__) if follows_effects else ()
     outside = [source for node in branch for source in node.predecessors if source not in dead]
     outside += [node for node in lost if node not in dead]
     return [node for node in dict.fromkeys(outside) if effects.upstream(node) == Effect.ACTS]

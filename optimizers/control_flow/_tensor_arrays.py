@@ -85,7 +85,8 @@ def _is_plain(node: Node, array: Node, users: set[Node]) -> bool:
     if node.op == "TensorArrayGatherV3":
         limit, source = _range_limit(node.inputs[1])
         size = array.inputs[0]
-        is_own_size = source is not None and (source == size or (source.node in users and source.node.op == _READS[2]))
+        is_measured = source is not None and source.node in users and source.node.op == "TensorArraySizeV3"
+        is_own_size = is_measured or source == size
         return is_own_size or (limit is not None and size.fact.elements == (limit,))
     return True
 

@@ -10,12 +10,12 @@ from optihost import Builder, Node, Trait, Value, shapes
 from ._permutations import (
     Permutation,
     compose,
+    ignores_axis_order,
     invert,
     is_identity,
-    is_movable,
     operands,
+    other_inputs,
     plain_permutation,
-    settings,
     untransposed,
 )
 
@@ -98,12 +98,12 @@ def _sliced(build: Builder, node: Node, x: Value, perm: Permutation) -> Value | 
 def followed(build: Builder, node: Node, perm: Permutation) -> Value | list[Value] | None:
     """The outputs of a node that reads a transpose by `perm`, computed from what comes before that transpose."""
     rank, inputs = len(perm), node.inputs
-    if is_movable(node, rank):
+    if ignores_axis_order(node, rank):
         if any(value.shape is None for value in operands(node)):
             return None
         moved = {value: _broadcast_operand(build, value, perm) for value in dict.fromkeys(operands(node))}
         return build.Transpose(
-            build.copy(node, [*map(moved.get, operands(node)), *settings(node, perm)]).output, list(perm)
+            build.copy(node, [*map(moved.get, operands(node)), *other_inputs(node, perm)]).output, list(perm)
         )
     data = inputs[node.op == "Split"]
     if plain_permutation(data.node, rank) != perm:

@@ -35,7 +35,7 @@ def invert(perm: Permutation) -> Permutation:
 
 
 def operands(node: Node) -> list[Value]:
-    """The inputs of a movable node that are laid out like its result."""
+    """For a node that ignores the order of axes, the inputs that are laid out like its result."""
     return node.inputs[: 1 if node.has(Trait.PAD) else -1 if node.op == "ConcatV2" else None]
 
 
@@ -43,7 +43,7 @@ def has_no_layout(value: Value) -> bool:
     return value.shape is not None and all(size == 1 for size in value.shape)
 
 
-def is_movable(node: Node, rank: int) -> bool:
+def ignores_axis_order(node: Node, rank: int) -> bool:
     """Whether it is an elementwise op, a pad or a concat of this rank, with a kernel for any order of its axes."""
     if not (node.has(Trait.ELEMENTWISE | Trait.PAD) or node.op == "ConcatV2") or not node.is_pure or not node.use_count:
         return False
@@ -68,8 +68,8 @@ def untransposed(build: Builder, value: Value, perm: Permutation) -> Value:
     return value if is_identity(order) and value.fact.rank == rank else build.Transpose(value, list(order))
 
 
-def settings(node: Node, perm: Permutation) -> list[Value | Array]:
-    """The other inputs of a movable node, for operands that have yet to be transposed by `perm`."""
+def other_inputs(node: Node, perm: Permutation) -> list[Value | Array]:
+    """The inputs that are no `operands`, such as paddings, for operands that have yet to be transposed by `perm`."""
     others: list[Value | Array] = [*node.inputs[len(operands(node)) :]]
     if others and (setting := node.inputs[-len(others)].constant) is not None:
         others[0] = setting[list(invert(perm))] if node.has(Trait.PAD) else np.array(perm[int(setting)], setting.dtype)

@@ -15,19 +15,19 @@ from ._permutations import (
     Permutation,
     compose,
     has_no_layout,
+    ignores_axis_order,
     invert,
     is_identity,
-    is_movable,
     operands,
+    other_inputs,
     permutation,
     plain_permutation,
-    settings,
     untransposed,
 )
 
 
 def _can_join(node: Node, rank: int, exact: bool) -> bool:
-    if not is_movable(node, rank) or (exact and rounds_by_position(node)):
+    if not ignores_axis_order(node, rank) or (exact and rounds_by_position(node)):
         return False
     return all(each.constant is not None or each.fact.rank == rank or has_no_layout(each) for each in operands(node))
 
@@ -91,7 +91,7 @@ def _sink(graph: Graph, node: Node, perm: Permutation) -> None:
     """Compute one node in the other layout, and transpose its result. Each such step is right by itself."""
     build, values = graph.builder(node), operands(node)
     moved = {value: untransposed(build, value, perm) for value in dict.fromkeys(values)}
-    copy = build.copy(node, [*(moved[value] for value in values), *settings(node, perm)])
+    copy = build.copy(node, [*(moved[value] for value in values), *other_inputs(node, perm)])
     graph.replace(node, build.Transpose(copy.output, list(perm)))
     build.discard()
 

@@ -49,7 +49,7 @@ def tile_once(x: Value, multiples: Array) -> Value | None:
 
 
 @rule(op("Pad", "MirrorPad")(var.x, const.paddings) | op.PadV2(var.x, const.paddings, var.filler), local=True)
-def empty_padding(root: Node, x: Value, paddings: Array, filler: Value | None) -> Value | None:
+def empty_padding(x: Value, paddings: Array, filler: Value | None) -> Value | None:
     if paddings.any() or paddings.shape != (x.fact.rank, 2) or (filler is not None and filler.shape != ()):
         return None
     return x

@@ -35,6 +35,8 @@ from ._fewest_casts import half_side
 
 _GENTLE = ("Add", "AddV2", "AddN", "BiasAdd", "Sub", "Mul", "Neg", "Abs", "Maximum", "Minimum", "Erf", "Erfc")
 """Beside activations, pools and batch norms: the arithmetic whose results are about as large as its operands."""
+_GROWING = ("Exp", "Expm1", "Pow", "Square", "SquaredDifference", "Sum", "Prod", "Cumsum", "Cumprod", "L2Loss")
+"""The arithmetic whose results may be far larger than its operands."""
 _RANGES = {DType.float16: (2.0**-14, 65504.0), DType.bfloat16: (2.0**-126, 3.38e38)}
 
 
@@ -132,18 +134,7 @@ def _may_be_large(node: Node, half: DType) -> bool:
     """Whether a node that stays float32 may give values beyond the half type, from ordinary inputs."""
     if node.has(Trait.ELEMENTWISE) and not all(_survives(value, half) for value in node.inputs):
         return True
-    return node.op in (
-        "Exp",
-        "Expm1",
-        "Pow",
-        "Square",
-        "SquaredDifference",
-        "Sum",
-        "Prod",
-        "Cumsum",
-        "Cumprod",
-        "L2Loss",
-    )
+    return node.op in _GROWING
 
 
 def _tensors(nodes: set[Node]) -> list[list[Node | None]]:

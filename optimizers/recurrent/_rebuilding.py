@@ -180,7 +180,7 @@ def _static(shape: Sequence[object]) -> tuple[int | None, ...]:
 
 
 def _new_function(steps: AllSteps, name: str, arguments: list[DType], results: list[DType]) -> Function:
-    """A function that returns its first argument for every result, until it is given a body."""
+    """A function that returns its arguments as they are, until it is given a body."""
     definition = GraphDef().library.function.add()
     definition.signature.name = name
     for index, dtype in enumerate(arguments):

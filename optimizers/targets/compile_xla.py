@@ -63,15 +63,17 @@ optihost_describe = scheduled(__name__, options=Options, default=False, disables
 def optihost_optimize(graph: Graph, options: Options) -> None:
     if unknown := set(options.regions) - set(_KINDS):
         raise InputError(f"regions has {min(unknown)!r}, but its choices are {' and '.join(_KINDS)}")
-    judge = _Judge(graph, options)
-    regions = [region for region in graph.partition(judge.supports) if judge.is_worth_it(region)]
+    chooser = _Chooser(graph, options)
+    regions = [region for region in graph.partition(chooser.supports) if chooser.is_worth_it(region)]
     for region in regions:
         with graph.rewrite("compile_region", region.nodes[-1]) as allowed:
             if allowed and (call := region.outline("compiled", _XlaMustCompile=True)):
                 graph.functions[call.called_functions[0]].update(attrs={"_XlaMustCompile": True, "_noinline": True})
 
 
-class _Judge:
+class _Chooser:
+    """Decides which nodes XLA may compile, and which regions of them are worth it."""
+
     def __init__(self, graph: Graph, options: Options) -> None:
         self._options, self._effects, calls = options, graph.effects, graph.call_graph
         found = graph.nodes("While", "StatelessWhile") if "loops" in options.regions else []

@@ -39,8 +39,8 @@ def _separate_lists(graph: Graph) -> None:
             with graph.rewrite("separate_lists", user) as allowed:
                 if allowed:
                     build = graph.builder(made)
-                    twin = build.copy(made, made.inputs, after=made.control_inputs, _grappler_do_not_dedup=True)
-                    inputs = [*user.inputs[:index], twin.output, *user.inputs[index + 1 :]]
+                    copied = build.copy(made, made.inputs, after=made.control_inputs, _grappler_do_not_dedup=True)
+                    inputs = [*user.inputs[:index], copied.output, *user.inputs[index + 1 :]]
                     graph.update(user, inputs=inputs, same_values=True)
 
 

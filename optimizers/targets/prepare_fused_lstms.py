@@ -33,7 +33,7 @@ def _is_fused_by_its_mark(call: Node, interface: str) -> bool:
     return is_plain_lstm and all(value.fact.static_shape is not None for value in call.inputs)
 
 
-def _state_sequence_shape(graph: Graph, call: Node) -> None:
+def _declare_sequence_shape(graph: Graph, call: Node) -> None:
     """No shape shows through a marked function, and the next layer needs that of this one's sequence."""
     steps, state, sequence = call.inputs[0].fact.static_shape, call.inputs[1].fact.static_shape, call.outputs[1]
     users = [user for user in sequence.users if user.op != "Reshape"]
@@ -55,7 +55,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         function = graph.functions[call.called_functions[0]]
         interface = function.attrs.get("api_implements", "")
         if _is_fused_by_its_mark(call, interface):
-            _state_sequence_shape(graph, call)
+            _declare_sequence_shape(graph, call)
         elif interface:
             with graph.rewrite("open_layer", call) as allowed:
                 if allowed:

@@ -74,9 +74,9 @@ class Reach:
     def effects(self) -> list[Node]:
         """The nodes, other than known calls, whose running could be noticed."""
         rows, tables = self.rows(), self.graph.tables
-        is_loud = acts(tables.forms[tables.nodes[rows, c.FORM], c.TRAITS])
-        is_loud &= tables.nodes[rows, c.FLAGS] & (c.ARGUMENT | c.RESULT) == 0
-        return [node for node in map(self.graph.node, rows[is_loud].tolist()) if node not in self.calls]
+        is_acting = acts(tables.forms[tables.nodes[rows, c.FORM], c.TRAITS])
+        is_acting &= tables.nodes[rows, c.FLAGS] & (c.ARGUMENT | c.RESULT) == 0
+        return [node for node in map(self.graph.node, rows[is_acting].tolist()) if node not in self.calls]
 
     def remove_the_rest(self) -> None:
         """Delete all else. The roots are then held, so that no edit removes one as unused."""

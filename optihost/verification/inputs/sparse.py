@@ -59,8 +59,8 @@ class Ragged:
 
 def find(meta: Message, signature: str, specs: Mapping[str, Spec]) -> Iterator[Sparse | Ragged]:
     """The sparse and ragged inputs of a signature whose parts are all among `specs`."""
-    offered = meta.object_graph_def.concrete_functions
-    traced = [each for name in sorted(offered) for each in _type_specs(offered[name].canonicalized_input_signature)]
+    functions = meta.object_graph_def.concrete_functions
+    traced = [each for name in sorted(functions) for each in _type_specs(functions[name].canonicalized_input_signature)]
     infos = meta.signature_def[signature].inputs
     for key in sorted(infos):
         info = infos[key]
