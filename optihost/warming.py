@@ -4,7 +4,8 @@ from optihost.api import demo_model, optimize
 from optihost.graph.graph import Graph
 from optihost.kernels import jit
 
-# What the demo model lacks: a dead node, control edges, a v1 branch, a v1 loop and a size that is read twice.
+# What the demo model lacks: a dead node, control edges, a v1 branch, a v1 loop, a size that is read twice, and a
+# call with a result that nothing reads.
 _CONTROL_FLOW = """
 x = Placeholder(dtype=float32)
 dead = Exp(x)
@@ -31,7 +32,8 @@ z = ConcatV2(size, same_size, 0)
 called = f(x)
 def f(a: float32):
     r = Tanh(a)
-    return r
+    unread = Sin(a)
+    return r, unread
 """
 
 
@@ -39,6 +41,6 @@ def warmup() -> None:
     """Compile the kernels, or load them from the cache, and use them from now on for graphs of any size."""
     jit.prefer_compiled()
     optimize(demo_model())
-    optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called"])
+    optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called:0"])
     for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):
         region.outline()

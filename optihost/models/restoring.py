@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from optihost.errors import InputError
 from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
 from optihost.formats.dtypes import DType
 from optihost.graph.graph import Graph
@@ -63,7 +64,15 @@ def _origins(variables: list[Node], checkpoint: Checkpoint) -> dict[Node, Origin
     keys = {key: key for key in checkpoint.types}
     if OBJECT_GRAPH_KEY in keys:  # its keys are paths through objects, but it also records the variables' names
         saved = objects.read_saved(checkpoint).nodes
-        keys |= {each.full_name: each.checkpoint_key for node in saved for each in node.attributes}
+        named = [each for node in saved for each in node.attributes]
+        keys |= {each.full_name: each.checkpoint_key for each in named}
+        wanted = {name for node in variables for name in (node.name, variable_of(node)[1])} - checkpoint.types.keys()
+        for each in named:
+            if each.full_name in wanted and keys[each.full_name] != each.checkpoint_key:
+                raise InputError(
+                    f"the checkpoint has several variables named {each.full_name!r}, so it is not known which is the "
+                    "graph's. Start from a SavedModel or a .meta file."
+                )
     origins = {node: Origin(keys.get(node.name) or keys.get(variable_of(node)[1], node.name)) for node in variables}
     parts: dict[str, dict[int, Node]] = defaultdict(dict)
     for node in variables:

@@ -11,10 +11,12 @@ After:
     y = Tanh(x)
 """
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from optihost import DType, Graph, Item, Node, Trait, Value, ops_with
-from optihost.kernels import CONTROL, NONE, PORT, SCOPE, SOURCE, TARGET
+from optihost.kernels import CONTROL, ENTER, EXIT, FORM, MERGE, NONE, PORT, SCOPE, SOURCE, SWITCH, TARGET, TRAITS
 
 from ..schedule import scheduled
 
@@ -46,18 +48,32 @@ def _touches_state(node: Node) -> bool:
 
 
 def _structural_controls(graph: Graph) -> set[tuple[int, int]]:
-    """The control edges, as pairs of rows, that put a node under a condition or in a loop that its inputs do not."""
-    branches, found = graph.branches, set()
+    """The control edges, as pairs of rows, that put a node under a condition or in a loop that its inputs do not.
+
+    Unlike `graph.branches`, this takes a Merge to end its branches, whatever other control edges lead into them.
+    """
+    tables, found = graph.tables, set()
+    traits = np.take(tables.forms[:, TRAITS], tables.nodes[:, FORM], mode="clip").tolist()
+    conditions: dict[Node, frozenset[Hashable]] = {}
+
+    def of(value: Value) -> frozenset[Hashable]:
+        node = value.node
+        taken = [(node.inputs[-1], value.port)] if traits[node.row] & SWITCH else []
+        return conditions[node].union(taken)
+
     for node in graph.nodes(top_level=True):
-        given: list[Node | Value] = [*node.inputs]
-        for source in () if node.has(Trait.MERGE) else node.control_inputs:
-            is_implied = any(
-                branches.implies(each, branches.context(source)) for each in (0, *map(branches.context, given))
-            )
-            depth = max(
-                (each.node.loop_depth if isinstance(each, Value) else each.loop_depth for each in given), default=0
-            )
-            if not is_implied or source.loop_depth > depth:
-                given.append(source)
+        given = [of(value) for value in node.inputs if value.node in conditions]  # all but a loop's back edge
+        if traits[node.row] & MERGE and given:
+            conditions[node] = frozenset.intersection(*given)
+            continue
+        own = frozenset[Hashable]().union(*given)
+        for source in node.control_inputs:
+            if not conditions.get(source, own) <= own:
+                own |= conditions[source]
                 found.add((source.row, node.row))
+        if traits[node.row] & ENTER:
+            own |= {node.loop_depth}
+        elif traits[node.row] & EXIT:
+            own -= {node.loop_depth + 1, *((each.node.inputs[-1], 0) for each in node.inputs if each.node.inputs)}
+        conditions[node] = own
     return found

@@ -34,7 +34,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     if len(library) < 2:
         return
     order = graph.order
-    stateful = map(graph.node, order[graph.effects.levels[order] != Effect.NONE].tolist())
+    effects = graph.effects
+    stateful = filter(effects.of, map(graph.node, order[effects.levels[order] != Effect.NONE].tolist()))
     unique = {function for node in stateful if (function := node.function) and (node.has_memory or not node.is_movable)}
     shared = [family for family in graph.call_graph.families() if _may_share(family, item)]
     firsts = library.equal(each.name for family in shared for each in family.functions if each not in unique)

@@ -76,10 +76,11 @@ def einsum_as_product(build: Builder, root: Node, a: Value, b: Value) -> Value |
 def batch_statistics(build: Builder, root: Node, x: Value, scale: Value, offset: Value) -> list[Value] | None:
     """TensorFlow.js ignores `is_training`, which tf-keras relies on for its layer norm."""
     layout = root.attrs["data_format"]
-    if x.dtype is not scale.dtype:
+    sizes = x.shape or (None,) * len(layout)
+    if x.dtype is not scale.dtype or len(sizes) != len(layout):
         return None
     axes, along_channels = (
-        [axis for axis, name in enumerate(layout) if name != "C"],
+        [axis for axis, name in enumerate(layout) if name != "C" and sizes[axis] != 1],
         [-1 if name == "C" else 1 for name in layout],
     )
     centred = x - build.Mean(x, axes, keep_dims=True)

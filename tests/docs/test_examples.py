@@ -98,23 +98,31 @@ def test_the_kernel_runs_interpreted_from_the_command_line(tmp_path):
 
 # OPTIHOST_JIT=always would also compile all of the host's kernels into the empty cache, which takes a minute.
 COMPILE_ONLY_THE_PLUGIN = """
+import sys
 from optihost.cli import main
-from optihost.kernels.jit import Kernel
+from optihost.kernels import jit
 
-run = Kernel.run
-Kernel.run = lambda self, size, *args, **keywords: (
-    self._first_call(*args, **keywords) if self.__name__ == "find_repeats" else run(self, size, *args, **keywords)
-)
+run = jit.Kernel.run
+
+def run_compiled_if_the_plugins(self, size, *args, **keywords):
+    jit._state.mode = "always" if self.__name__ == "find_repeats" else "never"
+    result = run(self, size, *args, **keywords)
+    if self.__name__ == "find_repeats":
+        print("machine code:", bool(self._entries), "numba:", "numba" in sys.modules, flush=True)
+    jit._state.mode = "never"
+    return result
+
+jit.Kernel.run = run_compiled_if_the_plugins
 main()
 """
 
 
 def test_the_kernel_compiles_once_for_two_processes(tmp_path):
-    env = environment(OPTIHOST_JIT="never", NUMBA_CACHE_DIR=str(tmp_path / "cache"), NUMBA_DEBUG_CACHE="1")
+    env = environment(OPTIHOST_JIT="never", NUMBA_CACHE_DIR=str(tmp_path / "cache"))
     for is_first in (True, False):
         command = [sys.executable, "-P", "-c", COMPILE_ONLY_THE_PLUGIN, *collapse(tmp_path)]
         done = subprocess.run(command, capture_output=True, text=True, env=env)
         assert done.returncode == 0, done.stderr
-        assert ("data saved to" in done.stdout, "data loaded from" in done.stdout) == (is_first, not is_first)
+        assert f"machine code: True numba: {is_first}" in done.stdout
         assert lines(optihost.Graph.load(tmp_path / "out.pb")) == COLLAPSED
         (tmp_path / "out.pb").unlink()

@@ -1,5 +1,6 @@
 """Random graphs give the same results when a random set of their ops has been moved into functions."""
 
+import dataclasses
 import random
 import types
 
@@ -26,7 +27,7 @@ def outliner(seed, sizes):
 def test_random_graphs_compute_the_same_when_partitioned():
     sizes = []
     for seed in range(40):
-        case = generate(seed)
+        case = dataclasses.replace(generate(seed), trains=False)  # an outlined function has no gradient of its own
         case.options.update(plugins=[outliner(seed, sizes)], passes=["prune"])
         if (verdict := judge(case)).fault:
             pytest.fail(f"seed {seed}: {verdict.fault}: {verdict.detail}", pytrace=False)

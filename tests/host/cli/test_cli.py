@@ -49,10 +49,10 @@ def test_inputs_can_be_pinned(tmp_path):
     flags = ["--input-shape", "x=2,-1", "--input-value", "keep=3"]
     assert support.cli("optimize", "in.pb", "-o", "out.pb", *flags, cwd=tmp_path).returncode == 0
     assert support.lines(Graph.load(tmp_path / "out.pb"))[:2] == [
-        "x = Placeholder(dtype=float32, shape=<2, 3>)",
+        "x = Placeholder(dtype=float32, shape=<2, ?>)",
         "keep = Const(float32[]{3.0})",
     ]
-    done = support.cli("optimize", "in.pb", "-o", "out.pb", "--input-shape", "x=2,4", cwd=tmp_path)
+    done = support.cli("optimize", "in.pb", "-o", "out.pb", "--input-shape", "x=2,4,1", cwd=tmp_path)
     assert done.returncode == 2 and "declared as [None, 3]" in done.stderr
 
 

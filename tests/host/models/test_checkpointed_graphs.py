@@ -125,3 +125,10 @@ def test_variables_without_values_make_no_saved_model(trained, tmp_path):
     with pytest.raises(optihost.InputError, match=r"have no values.*--checkpoint"):
         optihost.optimize(trained / "graph.pb", outputs=["y"]).save(tmp_path / "out/saved_model.pb")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_name_that_two_saved_variables_have_is_refused(tmp_path):
+    both = tf.train.Checkpoint(first=tf.Variable(1.0, name="w"), second=tf.Variable(2.0, name="w"))
+    graph = optihost.Graph.parse("w = VariableV2(dtype=float32, shape=<>)\ny = Neg(w)")
+    with pytest.raises(optihost.InputError, match="several variables named 'w'"):
+        optihost.optimize(graph, outputs="y", freeze=True, checkpoint=both.write(str(tmp_path / "ck")))

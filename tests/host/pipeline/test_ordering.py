@@ -38,7 +38,8 @@ def test_after_moves_a_plugin_no_further_than_it_must():
 
 def test_plugins_place_themselves_by_each_other():
     ran = run(plugin("c", after="b"), plugin("b", before="prune"), plugin("a", before="b"))
-    assert (list(ran)[:3], list(ran)[-1]) == (["a", "b", "prune"], "c")
+    simplifying = [name for name, phase in ran.items() if phase != "prepare"]
+    assert (simplifying[:3], simplifying[-1]) == (["a", "b", "prune"], "c")
 
 
 def test_requires_runs_the_other_first():

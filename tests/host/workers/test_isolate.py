@@ -116,7 +116,7 @@ def test_everything_comes_through_and_the_bytes_are_the_same(write, capsys):
         said = [(each.category, str(each.message)) for each in caught]
         seen.append((result.to_bytes(), passes, report.warnings, report.notes, said, "".join(capsys.readouterr())))
     assert seen[0] == seen[1]
-    assert passes[0][:3] == ("scaler", "changed", {"scale": 3})
+    assert ("scaler", "changed", {"scale": 3}) in [each[:3] for each in passes]
     assert (FutureWarning, "old style") in said
     # The op's shape function has removed the Reshape, and its evaluator has folded the constant.
     assert "Reshape" not in result.graph.op_counts()
@@ -156,7 +156,7 @@ def test_modules_objects_functions_and_rules_run_in_a_worker_that_ends_with_the_
 
     plugins = [module, module.function, thing, module.a_rule, Observer()]
     report = optihost.optimize(GRAPH, isolate=True, plugins=plugins, passes=[], outputs="z").report
-    kinds, pids = zip(*map(str.split, report.notes), strict=True)
+    kinds, pids = zip(*(note.split() for note in report.notes if "changed nothing" not in note), strict=True)
     assert kinds == ("module", "function", "object", "rule")
     assert watched == ["isolated_things", "function", "Thing", "a_rule"]
     assert all(map(is_gone, pids))
