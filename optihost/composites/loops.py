@@ -5,10 +5,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from optihost.analysis.closure import closure
 from optihost.graph.handles import Node, Value
-
-WHILES = ("While", "StatelessWhile")
-_ROUTING = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond")
+from optihost.ops.traits import Trait
 
 
 def origin(value: Value) -> Value:
@@ -131,7 +130,7 @@ class Loop:
     @classmethod
     def of(cls, node: Node) -> Self | None:
         """The loop of a While or a LoopCond. None if it does not count its steps, or holds other v1 control flow."""
-        parts = _while_parts(node) if node.op in WHILES else _frame_parts(node) if node.op == "LoopCond" else None
+        parts = _while_parts(node) if node.has(Trait.WHILE) else _frame_parts(node) if node.op == "LoopCond" else None
         loop = None if parts is None else cls(node, parts)
         return loop if loop is not None and loop.limits else None
 
@@ -265,6 +264,11 @@ def _while_parts(node: Node) -> _Parts | None:
     return _Parts(variables, condition.results[0], {}, condition.nodes() + body.nodes())
 
 
+def _neighbors_in_frame(node: Node) -> list[Node]:
+    before = [] if node.op == "Enter" else node.predecessors
+    return before if node.op == "Exit" else before + node.users + node.control_users
+
+
 def _frame_parts(loop_cond: Node) -> _Parts | None:
     variables, routing = {}, {loop_cond}
     for switch in loop_cond.users:
@@ -278,17 +282,11 @@ def _frame_parts(loop_cond: Node) -> _Parts | None:
         initial, following = ends["Enter"].inputs[0], origin(ends["NextIteration"].inputs[0])
         variables[merge.output] = State(initial, switch.outputs[1], following, exits[0].output if exits else None)
         routing |= {switch, merge, *ends.values(), *exits}
-    members, pending = set(routing), list(routing)
-    for node in pending:
-        sources = [] if node.op == "Enter" else [each.node for each in node.inputs] + node.control_inputs
-        for other in sources + ([] if node.op == "Exit" else node.users + node.control_users):
-            if other not in members:
-                if other.op.removeprefix("Ref") in _ROUTING and not (
-                    other.op == "Enter" and other.attrs["is_constant"]
-                ):
-                    return None
-                members.add(other)
-                pending.append(other)
+    members = closure(routing, _neighbors_in_frame)
+    if any(
+        node.has(Trait.ROUTES) and not (node.op == "Enter" and node.attrs["is_constant"]) for node in members - routing
+    ):
+        return None
     if any(node.is_opaque or node.loop_depth > loop_cond.loop_depth for node in members):
         return None
     entering = {node.output: node.inputs[0] for node in members - routing if node.op == "Enter"}

@@ -7,8 +7,10 @@ from typing import Self
 
 from optihost.composites.base import Composite, nodes_between
 from optihost.composites.gates import Gate, Part, Sum
-from optihost.composites.loops import WHILES, Loop, State, is_number, is_op, operands, origin
+from optihost.composites.loops import Loop, State, is_number, is_op, operands, origin
 from optihost.graph.handles import Node, Value
+from optihost.ops.info import ops_with
+from optihost.ops.traits import Trait
 
 
 def _either_order(value: Value, *ops: str) -> Iterator[tuple[Value, ...]]:
@@ -79,7 +81,9 @@ class _Cell(Composite):
             inside = graph.upstream([node], lambda each: each.loop_depth == node.loop_depth and each.op != "Merge")
             anchors = [each for each in inside if each.op == "LoopCond"]
         elif node.function and node.op not in cls.anchors:
-            anchors = [each for each in graph.nodes(*WHILES) if node.function.name in each.called_functions]
+            anchors = [
+                each for each in graph.nodes(*ops_with(Trait.WHILE)) if node.function.name in each.called_functions
+            ]
         else:
             anchors = [node]
         return next((cell for anchor in anchors for cell in cls.all_around(anchor) if cell.output == value), None)
@@ -99,7 +103,7 @@ class Lstm(_Cell):
     candidate: Gate
     output_gate: Gate
 
-    anchors = (*WHILES, "LoopCond", "BlockLSTMV2")
+    anchors = (*sorted(ops_with(Trait.WHILE)), "LoopCond", "BlockLSTMV2")
     last_ops = ("Mul", "BlockLSTMV2")
 
     @classmethod
@@ -159,7 +163,7 @@ class Gru(_Cell):
     """Whether the candidate holds `r * (h @ recurrent + sum(recurrent_biases))`, and not `(r * h) @ recurrent`."""
     recurrent_biases: tuple[Part, ...]
 
-    anchors = (*WHILES, "LoopCond")
+    anchors = (*sorted(ops_with(Trait.WHILE)), "LoopCond")
     last_ops = ("Add", "AddV2", "AddN", "GRUBlockCell")
 
     @classmethod

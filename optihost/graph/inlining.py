@@ -18,6 +18,8 @@ from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
 from optihost.kernels import copying, editing
 from optihost.kernels import tables as c
+from optihost.ops.info import ops_with
+from optihost.ops.traits import Trait
 
 if TYPE_CHECKING:
     from optihost.graph.graph import Graph
@@ -125,7 +127,7 @@ class Inliner:
         self._wasteful = set(np.unique(scopes[(scopes != 0) & ~is_used]).tolist())
         self._starts = np.searchsorted(scopes, np.arange(len(store.scope_names) + 1)).tolist()
         self._accepted: dict[Node, _Body] = {}
-        routers = graph.nodes("Switch", "RefSwitch", "_SwitchN", "Enter", "RefEnter")
+        routers = graph.nodes(*ops_with(Trait.SWITCH | Trait.ENTER))
         self._routed = {node._cell(c.SCOPE) for node in routers}
         self._frames = {node.attrs.get("frame_name") for node in routers}
 

@@ -13,6 +13,7 @@ from optihost.graph.regions import Region, is_plain_constant
 from optihost.kernels import partition as kernels
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
+from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ class Partition(Sequence[Region]):
             devices[index] = store.intern(Node(graph, int(rows[index])).placement.encode(), c.TEXT_KIND)
         # Scopes need no column, because no edge joins two.
         columns = [devices, table[:, c.DEPTH], *(masks[rows] for masks in self._needs())]
-        if len(graph.rows("Switch", "RefSwitch", "_SwitchN", "Enter", "RefEnter")):
+        if len(graph.rows(*ops_with(Trait.SWITCH | Trait.ENTER))):
             columns.append(graph.branches.contexts[rows])
         numbers = np.zeros(len(rows), np.int64)
         for column in columns:

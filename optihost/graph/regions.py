@@ -18,6 +18,8 @@ from optihost.graph.wiring import Output
 from optihost.kernels import editing, links, waits
 from optihost.kernels import tables as c
 from optihost.ops.custom import CustomOp
+from optihost.ops.info import ops_with
+from optihost.ops.traits import Trait
 from optihost.store.settle import settle
 
 if TYPE_CHECKING:
@@ -148,7 +150,7 @@ class Region:
 
         if any(node.row in members for node in graph.downstream(filter(is_between, users), is_between)):
             return False
-        if not len(graph.rows("Switch", "RefSwitch", "_SwitchN", "Enter", "RefEnter")):
+        if not len(graph.rows(*ops_with(Trait.SWITCH | Trait.ENTER))):
             return True
         return (
             len(set(zip(graph.branches.contexts[self._working], store.nodes[self._working, c.DEPTH], strict=True))) == 1

@@ -62,6 +62,27 @@ class Trait(enum.Flag):
     SHARES_MEMORY = auto()
     """An output may be an input's memory. Every op has this until it is known not to."""
 
+    ADD = auto()
+    """Add or AddV2."""
+    SELECT = auto()
+    """Select or SelectV2, which broadcast differently."""
+    SLICE = auto()
+    """Slice or StridedSlice."""
+    CONCAT = auto()
+    SPLIT = auto()
+    TRANSPOSE = auto()
+    """Transpose or ConjugateTranspose."""
+    TRANSPOSED_CONVOLUTION = auto()
+    """The gradient of a convolution for its input. It takes the result's sizes, a filter and then the data."""
+
+    WHILE = auto()
+    CONDITIONAL = auto()
+    """An If or a Case: it calls one of several functions."""
+    ROUTES = auto()
+    """It is a part of a v1 branch or loop: Switch, Merge, Enter, Exit, NextIteration, LoopCond or ControlTrigger."""
+    ENTER = auto()
+    NEXT_ITERATION = auto()
+
 
 NO_TRAITS = Trait(0)
 CAREFUL = Trait.CAN_RAISE | Trait.SHARES_MEMORY

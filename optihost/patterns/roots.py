@@ -60,15 +60,7 @@ def can_replace(roots: Sequence[Node], results: Sequence[Sequence[Value]], found
             return False
         read.update(value.node for value in new)
     earliest = min(root.position for root in roots)
-    pending = list(read)
-    while pending:
-        if (node := pending.pop()) in roots:
-            return False
-        if node.position > earliest:
-            sources = {*(value.node for value in node.inputs), *node.control_inputs} - read
-            read |= sources
-            pending += sources
-    return True
+    return closure(read, lambda node: node.predecessors if node.position > earliest else ()).isdisjoint(roots)
 
 
 def _border(values: Sequence[Value], is_inner: Callable[[Node], bool], *, with_inner: bool) -> set[Value]:

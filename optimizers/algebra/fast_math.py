@@ -28,7 +28,7 @@ from ._operands import OPPOSITES, floats, is_replaceable
 optihost_describe = scheduled(__name__, fast_math=True)
 
 x, a, b, k = var.x, var.a, var.b, var.k
-reciprocal, shift = op("Reciprocal", "Inv"), op("Add", "AddV2", "Sub")
+reciprocal, shift = op("Reciprocal", "Inv"), op(Trait.ADD, "Sub")
 _MIRRORS = {"ArgMax": "ArgMin", "ArgMin": "ArgMax", "Max": "Min", "Min": "Max"}
 _POWERS = {0: "OnesLike", 2: "Square", 0.5: "Sqrt", -0.5: "Rsqrt", -1: "Reciprocal"}
 

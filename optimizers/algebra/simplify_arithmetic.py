@@ -183,7 +183,7 @@ def leaky_relu(build: Builder, item: Item, x: Value, slope: float) -> Value | No
     return None if item.trainable else build.LeakyRelu(x, alpha=slope)
 
 
-@rule(op("Select", "SelectV2")(x > 0, x, _sloped, T=DType.float32))
+@rule(op(Trait.SELECT)(x > 0, x, _sloped, T=DType.float32))
 def selected_leaky_relu(build: Builder, x: Value, slope: float) -> Value:
     return build.LeakyRelu(x, alpha=slope)
 
@@ -223,7 +223,7 @@ def integer_cancellation(x: Value, a: Value) -> Value | None:
     return x if shapes.fits(a, x) else None
 
 
-_shift = op("Add", "AddV2", "Sub")
+_shift = op(Trait.ADD, "Sub")
 _m, _n = (each.where(lambda array: array.size <= SMALL and array.ndim <= 4) for each in (const.m, const.n))
 
 

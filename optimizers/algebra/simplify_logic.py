@@ -25,7 +25,7 @@ from ._operands import OPPOSITES, is_real
 optihost_describe = scheduled(__name__)
 
 x, a, b = var.x, var.a, var.b
-both, select = op("LogicalAnd", "LogicalOr"), op("Select", "SelectV2")
+both, select = op("LogicalAnd", "LogicalOr"), op(Trait.SELECT)
 
 
 @rule(~(~x).shared() | both(x, x))

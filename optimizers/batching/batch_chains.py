@@ -49,7 +49,6 @@ from ._plan import Bundle, Planner, copying_cost, only_computes, row_shape, shar
 
 Terms = dict[tuple[Function | None, Hashable], dict[Value, None]]
 
-_ADDS = ("Add", "AddV2")
 _MIN_LANES = 3
 _MAX_LEVELS = 6
 _MAX_ATTEMPTS = 4
@@ -95,9 +94,9 @@ def _lanes(join: Node) -> list[Value]:
 def _terms_by_batch(graph: Graph) -> Terms:
     """A long sum broadcasts, so it does not show that its terms have one batch. A join of the same features does."""
     terms: Terms = {}
-    for node in graph.nodes(*_ADDS):
-        inner = [each.node for each in node.inputs if each.node.op in _ADDS]
-        for term in (each for add in (node, *inner) for each in add.inputs if inner and each.node.op not in _ADDS):
+    for node in graph.nodes(*ops_with(Trait.ADD)):
+        inner = [each.node for each in node.inputs if each.node.has(Trait.ADD)]
+        for term in (each for add in (node, *inner) for each in add.inputs if inner and not each.node.has(Trait.ADD)):
             if term.tensor is None and row_shape(term) is not None:
                 terms.setdefault((node.function, (term.shape or ())[0]), {})[term] = None
     return terms

@@ -6,8 +6,6 @@ from optihost import Branches, Effect, Effects, Graph, Node, Trait, Value
 
 from ._predicates import Predicates
 
-_ADVANCES = ("NextIteration", "RefNextIteration")
-
 
 def fold_switches(graph: Graph, may_reshape: bool) -> None:
     """Unless `may_reshape`, a conditional that stays keeps the form that TensorFlow gave it."""
@@ -37,7 +35,7 @@ def _is_conditional(switch: Node) -> bool:
     if len(inputs) != 2 or inputs[1].node.op == "LoopCond" or any(value.is_fed for value in switch.outputs):
         return False
     data = inputs[0].node
-    return not (data.has(Trait.MERGE) and any(value.node.op in _ADVANCES for value in data.inputs))
+    return not (data.has(Trait.MERGE) and any(value.node.has(Trait.NEXT_ITERATION) for value in data.inputs))
 
 
 def _origin(value: Value) -> Value:
@@ -100,7 +98,7 @@ def _find_dead(untaken: set[Value]) -> tuple[dict[Node, None], list[Node]]:
             if not by_data:
                 continue
             reached[node] = None
-            if not all(value in gone or value.node.op in _ADVANCES for value in node.inputs):
+            if not all(value in gone or value.node.has(Trait.NEXT_ITERATION) for value in node.inputs):
                 continue
         if any(value.is_fed for value in node.outputs):
             continue
@@ -124,7 +122,7 @@ def _awaited(
 
 def _may_close(branches: Branches, merge: Node, live: list[int], awaited: list[Node]) -> bool:
     index = Value(merge, 1)
-    if merge.op == "_XlaMerge" or any(value.node.op in _ADVANCES for value in merge.inputs):
+    if merge.op == "_XlaMerge" or any(value.node.has(Trait.NEXT_ITERATION) for value in merge.inputs):
         return False
     if len(live) > 1:
         return not (awaited or index.users or index.is_fetched)

@@ -18,7 +18,7 @@ After:
     y = Neg(if_true)
 """
 
-from optihost import Call, Effects, Function, FunctionRef, Graph, Item, Preference
+from optihost import Call, Effects, Function, FunctionRef, Graph, Item, Preference, Trait, ops_with
 
 from ..schedule import scheduled
 from ._predicates import Predicates
@@ -29,7 +29,7 @@ optihost_describe = scheduled(__name__)
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     fold_switches(graph, may_reshape=not item.trainable and not item.profile.wants(Preference.EXPORTED_CONTROL_FLOW))
-    if nodes := graph.nodes("If", "StatelessIf", "Case", "StatelessCase"):
+    if nodes := graph.nodes(*ops_with(Trait.CONDITIONAL)):
         predicates, calls = Predicates(graph), (node.call for node in nodes)
         selected = [(call, predicates.scalar(call.selector)) for call in calls if call and call.selector]
         if decided := [(call, call.branch(number)) for call, number in selected if number is not None]:

@@ -30,7 +30,20 @@ import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from optihost import Branches, DType, Function, FunctionRef, Graph, Item, Node, Preference, ShapeAttr, Value
+from optihost import (
+    Branches,
+    DType,
+    Function,
+    FunctionRef,
+    Graph,
+    Item,
+    Node,
+    Preference,
+    ShapeAttr,
+    Trait,
+    Value,
+    ops_with,
+)
 
 from ..cleanup._identities import make_identity
 from ..schedule import scheduled
@@ -138,7 +151,7 @@ class _Loop:
 
 def _loops(graph: Graph, branches: Branches) -> Iterator[_Loop]:
     frames: dict[object, list[Node]] = {}
-    for node in graph.nodes("Enter", "RefEnter"):
+    for node in graph.nodes(*ops_with(Trait.ENTER)):
         if node.loop_depth == 1:
             frames.setdefault((node.function, node.attrs.get("frame_name")), []).append(node)
     for enters in frames.values():

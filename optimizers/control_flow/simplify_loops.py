@@ -30,7 +30,7 @@ After:
 
 from collections import Counter
 
-from optihost import DType, Family, Graph, Item, Node, Preference, Value
+from optihost import DType, Family, Graph, Item, Node, Preference, Trait, Value, ops_with
 
 from ..functions._trimming import unused_ends, used_results
 from ..functions.inline_functions import SMALL_CONSTANT
@@ -44,7 +44,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     # A v1 loop's gradient is built from a record of its nodes, and tf2onnx recognises recurrent cells by their Enters.
     if len(graph.rows("LoopCond")) and not item.trainable and not item.profile.wants(Preference.EXPORTED_FRAMES):
         simplify_frames(graph)
-    if not len(graph.rows("While", "StatelessWhile")):
+    if not len(graph.rows(*ops_with(Trait.WHILE))):
         return
     effects = graph.effects
     for family in graph.call_graph.families():

@@ -1,7 +1,7 @@
 """What the optimizers that edit ops and attributes share: finding nodes, and checking what they become."""
 
 from optihost import Graph, InputError, Item, Node
-from optihost.kernels import FLAGS, FORM, ROUTES, SEALED, TRAITS
+from optihost.kernels import FLAGS, SEALED
 
 NOT_STORED = ("_class", "_output_shapes")
 
@@ -10,12 +10,6 @@ def editable(graph: Graph, op: str = "") -> list[Node]:
     """The nodes with this op, or all, apart from those of generic functions."""
     rows = graph.rows(op) if op else graph.rows()
     return [graph.node(row) for row in rows[graph.tables.nodes[rows, FLAGS] & SEALED == 0].tolist()]
-
-
-def routes(node: Node) -> bool:
-    """Whether it is a part of a v1 branch or loop."""
-    tables = node.graph.tables
-    return bool(tables.forms[tables.nodes[node.row, FORM], TRAITS] & ROUTES)
 
 
 def has_attr(node: Node, attr: str) -> bool:

@@ -14,10 +14,9 @@ After:
 
 from dataclasses import dataclass
 
-from optihost import DType, Graph
+from optihost import DType, Graph, Trait
 
 from ..schedule import scheduled
-from ._attributes import routes
 
 _UNPRINTABLE = (DType.unknown, DType.resource, DType.variant)
 
@@ -51,7 +50,7 @@ def optihost_optimize(graph: Graph, options: Options) -> None:
     # A Print would make a function stateful, and tf.data, for one, relies on some that are not.
     for node in graph.nodes(*options.op, top_level=True):
         # A Print cannot be assigned to, nor stand between the parts of a v1 loop.
-        if routes(node) or node.gives_reference:
+        if node.has(Trait.ROUTES) or node.gives_reference:
             continue
         values = [value for value in node.outputs if value.dtype not in _UNPRINTABLE and value.users]
         if not values or not node.name.startswith(options.prefix or ""):

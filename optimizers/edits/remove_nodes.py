@@ -16,11 +16,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost import DType, Graph, InputError, Item, Node
+from optihost import DType, Graph, InputError, Item, Node, Trait
 from optihost.kernels import FIRST_INPUT, INPUTS, PORT, SOURCE
 
 from ..schedule import scheduled
-from ._attributes import routes
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
         return [n for n in graph.nodes(*options.op) if not n.is_preserved and 0 < len(n.inputs) <= options.max_inputs]
 
     for node in chosen():
-        if node.is_alive and not routes(node):
+        if node.is_alive and not node.has(Trait.ROUTES):
             _remove(graph, node)
     if left := chosen():
         item.warn(

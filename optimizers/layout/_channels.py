@@ -19,8 +19,6 @@ from ._permutations import (
     untransposed,
 )
 
-UPSAMPLERS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-"""These take the shape of their result first, and their data third."""
 FORMATS = {(True, 4): "NHWC", (True, 5): "NDHWC", (False, 4): "NCHW", (False, 5): "NCDHW"}
 
 
@@ -38,7 +36,7 @@ def _reordered(build: Builder, vector: Value, perm: Permutation) -> Value:
 def converted(build: Builder, node: Node, to_last: bool) -> list[Value] | None:
     """The outputs of an op with a `data_format`, computed in the other layout."""
     old, inputs = node.attrs["data_format"], node.inputs
-    data = 2 if node.op in UPSAMPLERS else 0
+    data = 2 if node.has(Trait.TRANSPOSED_CONVOLUTION) else 0
     rank = inputs[data].fact.rank if node.op == "BiasAdd" else inputs[data].fact.rank or len(old)
     if rank not in (4, 5) or old not in (FORMATS[not to_last, 4], FORMATS[not to_last, 5]):
         return None
@@ -116,9 +114,9 @@ def followed(build: Builder, node: Node, perm: Permutation) -> Value | list[Valu
         return build.Transpose(build.copy(node, [x]).output, list(perm))
     if node.op == "Shape":
         return build.GatherV2(build.copy(node, [x]).output, list(perm), 0)
-    if node.op in ("Slice", "StridedSlice"):
+    if node.has(Trait.SLICE):
         return _sliced(build, node, x, perm)
-    if node.op in ("Split", "SplitV"):
+    if node.has(Trait.SPLIT):
         if (axis := shapes.axis(inputs[0 if node.op == "Split" else 2], rank)) is None:
             return None
         split = build.copy(node, [perm[axis], x] if node.op == "Split" else [x, inputs[1], perm[axis]])

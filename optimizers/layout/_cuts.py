@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from optihost import Graph, Node, Value
+from optihost import Graph, Node, Trait, Value
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
@@ -107,9 +107,7 @@ def merge_into_splits(graph: Graph, sliced: list[Value]) -> None:
             continue
         groups: dict[object, dict[Node, Cut]] = {}
         for node in whole.users:
-            is_slice = (
-                node.op in ("Slice", "StridedSlice") and node.is_pure and node.inputs[0] == whole and node.use_count
-            )
+            is_slice = node.has(Trait.SLICE) and node.is_pure and node.inputs[0] == whole and node.use_count
             if (
                 is_slice
                 and all(value.tensor is not None for value in node.inputs[1:])

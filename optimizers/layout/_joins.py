@@ -6,9 +6,6 @@ from optihost import Item, Node, Value, shapes
 
 from ..algebra._operands import is_complex
 
-CONCATS = ("Concat", "ConcatV2")
-SPLITS = ("Split", "SplitV")
-
 
 def joined(concat: Node) -> tuple[list[Value], int] | None:
     """The parts of a concat or a Pack and its axis, counted from the front."""

@@ -11,7 +11,7 @@ Permutation: TypeAlias = tuple[int, ...]
 
 def permutation(node: Node) -> Permutation | None:
     """The permutation of a Transpose or a ConjugateTranspose, if it is constant and valid."""
-    perm = node.inputs[1].constant if node.op in ("Transpose", "ConjugateTranspose") and node.is_pure else None
+    perm = node.inputs[1].constant if node.has(Trait.TRANSPOSE) and node.is_pure else None
     if perm is None or perm.ndim != 1 or sorted(order := perm.tolist()) != list(range(len(perm))):
         return None
     return tuple(order)

@@ -27,7 +27,7 @@ from optihost import CallGraph, Graph, Item, Node, Trait, ops_with
 
 from ..functions._marks import WITHOUT_XLA_MARKS
 from ..schedule import scheduled
-from ._channels import FORMATS, UPSAMPLERS, converted, followed, way_back
+from ._channels import FORMATS, converted, followed, way_back
 from ._permutations import Permutation, permutation
 
 
@@ -94,7 +94,8 @@ def _uncompile(graph: Graph, calls: CallGraph, convolution: Node) -> None:
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     to_last = options.to != "channels_first"
-    ops = {*ops_with(Trait.CONVOLUTION | Trait.POOL | Trait.BATCH_NORM), *UPSAMPLERS, "DepthToSpace", "SpaceToDepth"}
+    layers = ops_with(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION | Trait.POOL | Trait.BATCH_NORM)
+    ops = {*layers, "DepthToSpace", "SpaceToDepth"}
     old = (FORMATS[not to_last, 4], FORMATS[not to_last, 5])
     # A bias runs anywhere in either layout, so by default it moves only with the op before it.
     found = graph.nodes(*ops, *["BiasAdd"] * (options.to is not None))

@@ -222,7 +222,7 @@ def _sizes_vector(build: Builder, old: Value, sizes: list[int | None]) -> Value:
     return build.Pack([part if size is None else size for part, size in zip(parts, sizes, strict=True)], T=old.dtype)
 
 
-@rule(op("StridedSlice", "Slice", "GatherV2")(var.x.where(lambda x: x.node.use_count == 1 and x.tensor is None), ...))
+@rule(op(Trait.SLICE, "GatherV2")(var.x.where(lambda x: x.node.use_count == 1 and x.tensor is None), ...))
 def select_earlier(build: Builder, item: Item, root: Node) -> Value | None:
     """f(x)[rows] is f(x[rows]) if f treats each row alone."""
     for selection in () if item.trainable else selections(root):

@@ -21,7 +21,7 @@ from optihost.patterns import op, rest, rule, rules, var
 
 from ..algebra._operands import SMALL, is_replaceable
 from ..schedule import scheduled
-from ._joins import CONCATS, SPLITS, carries_gradient, joined, lines_up, split_up
+from ._joins import carries_gradient, joined, lines_up, split_up
 
 optihost_describe = scheduled(__name__)
 
@@ -29,7 +29,7 @@ optihost_describe = scheduled(__name__)
 def _inner_parts(part: Value, axis: int) -> list[Value] | None:
     """The parts of a part that is itself a concat along this axis, and that nothing else uses."""
     node = part.node
-    inner = joined(node) if node.op in CONCATS and node.is_pure and node.use_count == 1 else None
+    inner = joined(node) if node.has(Trait.CONCAT) and node.is_pure and node.use_count == 1 else None
     return inner[0] if inner and inner[1] == axis else None
 
 
@@ -45,7 +45,7 @@ def _flattened(parts: list[Value], axis: int) -> list[Value]:
 def _is_flattened_later(concat: Node, axis: int) -> bool:
     """Flattening each link of a chain in turn would copy the parts again and again, so only the last one does."""
     user = concat.users[0] if concat.use_count == 1 and not concat.is_preserved else None
-    if user is None or user.op not in CONCATS or not user.is_pure or not user.use_count:
+    if user is None or not user.has(Trait.CONCAT) or not user.is_pure or not user.use_count:
         return False
     return user.attrs["N"] <= SMALL * concat.attrs["N"] and (found := joined(user)) is not None and found[1] == axis
 
@@ -55,7 +55,7 @@ def _without_splits(parts: list[Value], axis: int) -> list[Value]:
     result, index = [], 0
     while index < len(parts):
         node = parts[index].node
-        split = split_up(node) if parts[index].port == 0 and node.op in SPLITS and node.is_pure else None
+        split = split_up(node) if parts[index].port == 0 and node.has(Trait.SPLIT) and node.is_pure else None
         if split is not None and split[1] == axis and parts[index : index + len(node.outputs)] == node.outputs:
             result.append(split[0])
             index += len(node.outputs)
@@ -96,7 +96,7 @@ def _with_constants_joined(build: Builder, parts: list[Value], axis: int) -> lis
     return result
 
 
-@rule(op(*CONCATS)(...))
+@rule(op(Trait.CONCAT)(...))
 def simplify_parts(build: Builder, root: Node, item: Item) -> Value | None:
     if (found := joined(root)) is None or _is_flattened_later(root, found[1]):
         return None
@@ -136,9 +136,7 @@ def common_unary(
     if len(set(nodes)) == 1 or not all((n.op, n.attrs, n.device) == like and n.is_pure and n.is_private for n in nodes):
         return None
     parts = [node.inputs[0] for node in nodes]
-    ends_layer = any(
-        part.node.has(Trait.LINEAR | Trait.BATCH_NORM) or part.node.op in ("Add", "AddV2") for part in parts
-    )
+    ends_layer = any(part.node.has(Trait.LINEAR | Trait.BATCH_NORM | Trait.ADD) for part in parts)
     if parts[0].dtype is not first.output.dtype or (ends_layer and item.profile.wants(Preference.FUSIBLE_LAYERS)):
         return None
     return build.copy(first, [build.copy(root, parts if axis is None else [*parts, axis]).output])

@@ -18,15 +18,15 @@ import functools
 
 import numpy as np
 
-from optihost import Array, Builder, Graph, Item, Node, Value, op_info, shapes
+from optihost import Array, Builder, Graph, Item, Node, Trait, Value, op_info, ops_with, shapes
 from optihost.kernels import FIRST_INPUT, SOURCE
 from optihost.patterns import const, op, rule, rules, var
 
 from ..schedule import scheduled
 from ._cuts import Cut, cuts_of, merge_into_splits
-from ._joins import CONCATS, SPLITS, carries_gradient, joined, lines_up, split_up
+from ._joins import carries_gradient, joined, lines_up, split_up
 
-slicing = op("Slice", "StridedSlice")
+slicing = op(Trait.SLICE)
 
 
 optihost_describe = scheduled(__name__)
@@ -37,7 +37,7 @@ def whole_slice(root: Node, x: Value) -> Value | None:
     return x if cuts_of(root) == [] else None
 
 
-@rule(op(*SPLITS)(..., num_split=1))
+@rule(op(Trait.SPLIT)(..., num_split=1))
 def split_in_one(root: Node) -> Value | None:
     found = split_up(root)
     return None if found is None else found[0]
@@ -122,7 +122,7 @@ def _parts(join: Node, item: Item) -> tuple[list[Value], int] | None:
 
 
 _pack = op.Pack(...).shared().named("join")
-_concat = op(*CONCATS)(...).shared().named("join")
+_concat = op(Trait.CONCAT)(...).shared().named("join")
 
 
 @rule(op.Unpack(_pack))
@@ -178,7 +178,7 @@ _apply_rules = rules(
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _apply_rules(graph, item, None)
     _take_parts(graph, item)
-    rows, tables = graph.rows("Slice", "StridedSlice"), graph.tables
+    rows, tables = graph.rows(*ops_with(Trait.SLICE)), graph.tables
     sources = tables.edges[tables.nodes[rows, FIRST_INPUT], SOURCE]
     shared = rows[np.bincount(sources)[sources] > 1]
     merge_into_splits(graph, list(dict.fromkeys(graph.node(row).inputs[0] for row in shared.tolist())))

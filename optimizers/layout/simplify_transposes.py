@@ -18,7 +18,7 @@ After:
 import re
 from typing import Any
 
-from optihost import Builder, Graph, Item, Node, Preference, Trait, Value, op_info
+from optihost import Builder, Graph, Item, Node, Preference, Trait, Value, op_info, ops_with
 from optihost.patterns import op, rule, rules, var
 
 from ..algebra._operands import SMALL, is_complex, transpose_flags
@@ -26,9 +26,8 @@ from ..schedule import scheduled
 from ._permutations import compose, invert, is_identity, permutation
 from ._transposed_regions import move_transposes
 
-_TRANSPOSES = ("Transpose", "ConjugateTranspose")
 _EQUATION = re.compile(r"[a-zA-Z]*(,[a-zA-Z]*)?->[a-zA-Z]*")
-transpose = op(*_TRANSPOSES)
+transpose = op(Trait.TRANSPOSE)
 _inner = transpose(var.x, var._).shared().named("inner")
 
 
@@ -67,7 +66,9 @@ def merge_transposes(build: Builder, root: Node, inner: Node, x: Value, order: V
     if is_identity(perm) and x.fact.rank == len(perm):
         return x
     # Where the first one stays, the second only trades its constant for another.
-    goes = not inner.is_preserved and inner.use_count <= SMALL and all(user.op in _TRANSPOSES for user in inner.users)
+    goes = (
+        not inner.is_preserved and inner.use_count <= SMALL and all(user.has(Trait.TRANSPOSE) for user in inner.users)
+    )
     return build.Transpose(x, list(perm)) if goes or order.node.use_count == 1 else None
 
 
@@ -177,7 +178,7 @@ _apply_rules = rules(
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    if len(graph.rows(*_TRANSPOSES)):
+    if len(graph.rows(*ops_with(Trait.TRANSPOSE))):
         _apply_rules(graph, item, None)
         if move_transposes(graph, lambda node: _takes_transposes(node, item), exact=not item.fast_math):
             _apply_rules(graph, item, None)

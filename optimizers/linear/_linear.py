@@ -9,7 +9,7 @@ from optihost import Array, Node, Trait, Value, ops_with
 
 from ..algebra._operands import transpose_flags
 
-_TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+_TRANSPOSED = ops_with(Trait.TRANSPOSED_CONVOLUTION) - {"DepthwiseConv2dNativeBackpropInput"}
 LINEAR_OPS = ops_with(Trait.PRODUCT | Trait.CONVOLUTION) | {"Einsum", *_TRANSPOSED}
 
 

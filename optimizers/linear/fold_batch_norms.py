@@ -35,7 +35,7 @@ from ._folding import fold_chains
 from ._steps import SCALES, Step, narrowed, read_step
 
 _scaled = op(*SCALES)
-BATCH_NORM = op(Trait.BATCH_NORM)(var.x, ...) | op("Add", "AddV2", "BiasAdd", "Sub")(
+BATCH_NORM = op(Trait.BATCH_NORM)(var.x, ...) | op(Trait.ADD, "BiasAdd", "Sub")(
     _scaled(_scaled(var.x - const.mean, const.inverse), const.gamma).optional(), const.beta
 )
 

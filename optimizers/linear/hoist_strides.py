@@ -73,7 +73,7 @@ def _images(value: Value, depth: int) -> list[Value] | None:
     inputs = node.inputs
     if node.has(Trait.ACTIVATION) or (node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC"):
         return inputs[:1]
-    if node.op in ("Add", "AddV2"):
+    if node.has(Trait.ADD):
         is_residual = all(_has_known_size(each) and each.shape == value.shape for each in inputs)
         return inputs if is_residual else None
     covered = spans(node) if node.op == "Conv2D" and node.attrs["strides"] == node.attrs["dilations"] == _ONES else None

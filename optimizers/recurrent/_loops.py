@@ -12,7 +12,7 @@ _PLUMBING = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond", "I
 
 def rewritable_loops(graph: Graph, item: Item) -> Iterator[Loop]:
     """The counted loops that run on a CPU and do nothing but compute."""
-    anchors = graph.nodes("While", "StatelessWhile", "LoopCond")
+    anchors = graph.nodes(*ops_with(Trait.WHILE), "LoopCond")
     if not anchors or item.trainable or item.device_types != {"CPU"}:
         return
     compiled = graph.call_graph.compiled

@@ -8,7 +8,6 @@ from optihost.composites import Collection, Loop, Part
 from ..algebra._operands import transpose_flags
 
 _MAX_BROADCAST_RANK = 5
-_SELECTS = ("Select", "SelectV2")
 
 
 class AllSteps:
@@ -141,7 +140,7 @@ class AllSteps:
         sizes = [(each.shape or ())[is_stacked:] for each, is_stacked in zip(known, varies, strict=True)]
         if node.has(Trait.UNARY):
             return build.copy(node, known).output
-        if node.has(Trait.BINARY) or node.op in _SELECTS:
+        if node.has(Trait.BINARY | Trait.SELECT):
             return self._stack_elementwise(node, known, varies)
         if node.op == "ConcatV2" and all(varies[:-1]) and not varies[-1]:
             is_last = shapes.axis(known[-1], len(sizes[0])) == len(sizes[0]) - 1
@@ -175,7 +174,7 @@ class AllSteps:
         wholes = [each for each, is_stacked in zip(known, varies, strict=True) if is_stacked]
         if not self._assumes_fit and not any(all(shapes.fits(each, whole) for each in known) for whole in wholes):
             return None
-        return build.SelectV2(*known) if node.op in _SELECTS else build.copy(node, known).output
+        return build.SelectV2(*known) if node.has(Trait.SELECT) else build.copy(node, known).output
 
     def product(self, sequence: Value, weights: Value | Array, width: int, *, transpose_b: bool = False) -> Value:
         """The product of each step's matrix with the weights, as one product."""

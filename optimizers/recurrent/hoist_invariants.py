@@ -31,7 +31,7 @@ After:
 
 from collections.abc import Callable
 
-from optihost import Call, Family, Graph, Item, Value
+from optihost import Call, Family, Graph, Item, Trait, Value, ops_with
 
 from ..schedule import scheduled
 from ._steps import cannot_raise
@@ -40,7 +40,7 @@ optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    if item.trainable or not len(graph.rows("While", "StatelessWhile")):
+    if item.trainable or not len(graph.rows(*ops_with(Trait.WHILE))):
         return
     call_graph = graph.call_graph
     for family in call_graph.families():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optihost import Array, Builder, Node, Value, composites, shapes
+from optihost import Array, Builder, Node, Trait, Value, composites, shapes
 
 KERNEL = {"_kernel": "MklNameChangeOp"}
 """The label under which TensorFlow registers the kernels that it would otherwise pick by itself."""
@@ -75,7 +75,7 @@ class Layer:
             is_usable = self.bias is not None and self.bias.shape == self.units and len(node.inputs) == 3
             return is_usable and fused[0] == "BiasAdd" and self.steps in _STEPS[self.kernel]
         user = self._next()
-        if user and user.op in ("BiasAdd", "Add", "AddV2") and user.attrs.get("data_format", "NHWC") == "NHWC":
+        if user and (user.op == "BiasAdd" or user.has(Trait.ADD)) and user.attrs.get("data_format", "NHWC") == "NHWC":
             bias = _other(user, node.output).constant
             if bias is not None and bias.ndim <= len(self.last_order):
                 bias = bias.reshape((1,) * (len(self.last_order) - bias.ndim) + bias.shape).transpose(
@@ -111,7 +111,7 @@ class Layer:
     def _following(self) -> tuple[str, Node | None]:
         """The step that is all that reads the root, and the step's last node."""
         output, user = self.root.output, self._next()
-        if user and user.op in ("Add", "AddV2"):
+        if user and user.has(Trait.ADD):
             return "Add", user if shapes.same(output, _other(user, output)) and not self.last_order else None
         if user:
             return user.op, user

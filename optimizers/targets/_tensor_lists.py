@@ -1,6 +1,6 @@
 """Finds the shape of a tensor list's elements from all that is written to it, through loops."""
 
-from optihost import Node, Value
+from optihost import Node, Trait, Value, closure
 
 _WRITES = {"TensorListSetItem": 2, "TensorListPushBack": 1}
 """The position of the element among each op's inputs. Its first input and its output are the list."""
@@ -10,19 +10,14 @@ _READS = ("TensorListGetItem", "TensorListStack", "TensorListLength", "TensorLis
 def written_shape(made: Value) -> tuple[int, ...] | None:
     """The static shape of everything that is written to a new list. None if the list goes where it cannot be followed."""
     shapes: dict[tuple[int, ...] | None, None] = {}
-    seen, pending = {made}, [made]
-    while pending:
-        handle = pending.pop()
+    for handle in closure([made], lambda each: (later for user in each.users for later in _onward(user, each) or ())):
         if handle.is_fetched or handle.is_fed:
             return None
         for user in handle.users:
-            later = _onward(user, handle)
-            if later is None:
+            if _onward(user, handle) is None:
                 return None
             if user.op in _WRITES:
                 shapes[user.inputs[_WRITES[user.op]].fact.static_shape] = None
-            pending += [value for value in later if value not in seen]
-            seen.update(later)
     return next(iter(shapes)) if len(shapes) == 1 else None
 
 
@@ -42,6 +37,6 @@ def _onward(user: Node, handle: Value) -> list[Value] | None:
 
 
 def _origin(handle: Value) -> Value:
-    while handle.node.op in ("Identity", "While", "StatelessWhile", *_WRITES):
+    while handle.node.has(Trait.WHILE) or handle.node.op in ("Identity", *_WRITES):
         handle = handle.node.inputs[handle.node.outputs.index(handle)]
     return handle

@@ -76,7 +76,7 @@ class _Chooser:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self._options, self._effects, calls = options, graph.effects, graph.call_graph
-        found = graph.nodes("While", "StatelessWhile") if "loops" in options.regions else []
+        found = graph.nodes(*ops_with(Trait.WHILE)) if "loops" in options.regions else []
         self._loops = {loop for loop in found if self._is_steady(loop)}
         # A tensor list cannot pass in or out of what XLA compiles, so its ops go with the loop.
         self._with_loops = closure(self._loops, _list_partners)

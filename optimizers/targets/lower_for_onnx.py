@@ -13,7 +13,7 @@ After:
     y = Sub(1.0, erf)
 """
 
-from optihost import Graph, Item
+from optihost import Graph, Item, Trait, ops_with
 from optihost.patterns import rules
 
 from ..schedule import scheduled
@@ -27,7 +27,7 @@ _apply_rules = rules(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucke
 
 def _keep_functional(graph: Graph) -> None:
     """tf2onnx runs Grappler first, which would turn these into Switch and Merge."""
-    for node in graph.nodes("While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase"):
+    for node in graph.nodes(*ops_with(Trait.WHILE | Trait.CONDITIONAL)):
         if node.attrs.get("_lower_using_switch_merge"):
             graph.update(node, attrs={"_lower_using_switch_merge": False}, rule="keep_functional", same_values=True)
 

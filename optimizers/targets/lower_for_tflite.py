@@ -23,7 +23,7 @@ import functools
 
 import numpy as np
 
-from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Value, composites
+from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Trait, Value, composites, ops_with
 from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..algebra._operands import is_real
@@ -77,7 +77,7 @@ _apply_rules = rules(gelu, pairwise_sum, clip, static_elements, static_reads)
 
 
 def _declare_loop_shapes(graph: Graph) -> None:
-    for loop in graph.nodes("While", "StatelessWhile"):
+    for loop in graph.nodes(*ops_with(Trait.WHILE)):
         declared = loop.attrs["output_shapes"]
         if len(declared) == len(loop.outputs) and not loop.is_opaque:
             known = [value.fact.static_shape if is_real(value) else None for value in loop.outputs]

@@ -11,7 +11,7 @@ _LONGEST_MASK = 6
 
 def _is_uniform(node: Node) -> bool:
     """Whether it gives numbers from 0 up to 1. tf.random.uniform may scale and shift a draw to that same range."""
-    for neutral, ops in ((0, ("Add", "AddV2")), (1, ("Mul",))):
+    for neutral, ops in ((0, ops_with(Trait.ADD)), (1, ("Mul",))):
         if node.op in ops and len(node.inputs) == 2 and known_number(node.inputs[1].node) == neutral:
             node = node.inputs[0].node
     return node.op in DRAWS and not node.output.is_fed
@@ -39,7 +39,7 @@ old_mask = op.Floor(var.keep + uniform)
 
 _mask = op.Cast(is_kept.shared()).shared() | old_mask.shared()
 dropout = (
-    op("Select", "SelectV2")(
+    op(Trait.SELECT)(
         is_kept.shared(),
         var.scaled,
         var._.where(lambda zero: known_number(zero.node) == 0 or zero.node.op == "ZerosLike"),

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from optihost import Node, Trait, Value
+from optihost import Node, Trait, Value, ops_with
 
-_TRANSPOSED = {"Conv2DBackpropInput", "Conv3DBackpropInputV2"}
+_TRANSPOSED = ops_with(Trait.TRANSPOSED_CONVOLUTION) - {"DepthwiseConv2dNativeBackpropInput"}
 _DEPTHWISE = {"DepthwiseConv2dNative", "_FusedDepthwiseConv2dNative"}
 
 

@@ -95,7 +95,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
 
 def _activations(graph: Graph) -> list[Value]:
     found: list[Value] = []
-    for node in graph.nodes(*ops_with(Trait.PRODUCT | Trait.CONVOLUTION), "Add", "AddV2"):
+    for node in graph.nodes(*ops_with(Trait.PRODUCT | Trait.CONVOLUTION | Trait.ADD)):
         varying = [value for value in node.inputs if value.tensor is None and value.node.op != "ReadVariableOp"]
         is_residual = len(varying) == 2 and shapes.same(*varying)
         if node.is_pure and (is_residual or not node.has(Trait.BINARY)):
@@ -109,7 +109,7 @@ def _activations(graph: Graph) -> list[Value]:
 
 def _end_of_layer(node: Node) -> Value:
     """An integer kernel adds the bias and applies a Relu before it rounds, so nothing between them is marked."""
-    for ops in (("BiasAdd", "Add", "AddV2"), ("Relu", "Relu6")):
+    for ops in (("BiasAdd", *ops_with(Trait.ADD)), ("Relu", "Relu6")):
         user = node.users[0] if node.use_count == 1 and node.users else None
         if user and user.op in ops:
             others = [value for value in user.inputs if value != node.output]

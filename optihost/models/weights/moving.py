@@ -21,6 +21,7 @@ from optihost.models.weights import loading
 from optihost.models.weights.loading import Weight
 from optihost.models.weights.passing import Routes
 from optihost.models.wording import counted
+from optihost.ops.traits import Trait
 from optihost.pipeline.options import Options
 
 LARGE = 4096
@@ -160,7 +161,7 @@ def _enter_loops(handle: Value, inner: Node) -> Value:
     """The handle as it is seen inside the v1 loops that a node is in."""
     if not inner.loop_depth:
         return handle
-    enters = (node for node in inner.graph.upstream([inner]) if node.op in ("Enter", "RefEnter"))
+    enters = (node for node in inner.graph.upstream([inner]) if node.has(Trait.ENTER))
     node = next(node for node in enters if node.loop_depth == inner.loop_depth)
     frame = {name: node.attrs[name] for name in ("frame_name", "parallel_iterations")}
     outer = _enter_loops(handle, node.inputs[0].node)

@@ -33,6 +33,8 @@ declare(Trait.APPROXIMATE, "Atan2", "Igamma", "Igammac", "Polygamma", "Pow", "Xl
 # Maximum and Minimum are missing because their operands' order decides between 0 and -0.
 declare(Trait.COMMUTATIVE, "Add", "AddV2", "Mul", "SquaredDifference", "Equal", "NotEqual")
 declare(Trait.COMMUTATIVE | Trait.EXACT, "LogicalAnd", "LogicalOr", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+declare(Trait.ADD, "Add", "AddV2")
+declare(Trait.SELECT, "Select", "SelectV2")
 declare(Trait.LINEAR, "BiasAdd")
 declare(Trait.STOPS_GRADIENT, "FloorDiv", "TruncateDiv")
 

@@ -68,7 +68,7 @@ def _pack(attrs: Attrs, *inputs: Array) -> Array:
     return _join([x[index] for x in inputs], axis)
 
 
-@shape_rule("ConcatV2", traits=Trait.MOVES_DATA)
+@shape_rule("ConcatV2", traits=Trait.MOVES_DATA | Trait.CONCAT)
 def _concat_shape(attrs: Attrs, *arguments: Fact) -> Fact | Shape:
     inputs, axis = arguments[:-1], single(arguments[-1])
     rank = next((len(x.shape) for x in inputs if x.shape is not None), None)
@@ -82,7 +82,7 @@ def _concat_shape(attrs: Attrs, *arguments: Fact) -> Fact | Shape:
     return _joined(shape, inputs, axis, stack=False)
 
 
-@shape_rule("Concat", traits=Trait.MOVES_DATA)
+@shape_rule("Concat", traits=Trait.MOVES_DATA | Trait.CONCAT)
 def _old_concat_shape(attrs: Attrs, axis: Fact, *inputs: Fact) -> Fact | Shape:
     return _concat_shape(attrs, *inputs, axis)
 
@@ -131,7 +131,7 @@ def _parts(x: Fact, shape: tuple[Dim, ...], axis: int, lengths: Sequence[Dim]) -
     return [Fact(x.dtype, part.shape, tuple(part.ravel().tolist())) for part in _cut(boxed(x), axis, numbers)]
 
 
-@shape_rule("Split", traits=Trait.MOVES_DATA)
+@shape_rule("Split", traits=Trait.MOVES_DATA | Trait.SPLIT)
 def _split_shapes(attrs: Attrs, along: Fact, x: Fact) -> list[Fact | Shape]:
     axis, count = single(along), attrs["num_split"]
     require(count <= _MAX_PARTS)
@@ -148,7 +148,7 @@ def _split(attrs: Attrs, along: Array, x: Array) -> list[Array]:
     return _cut(x, axis, [x.shape[axis] // count] * count)
 
 
-@shape_rule("SplitV", traits=Trait.MOVES_DATA)
+@shape_rule("SplitV", traits=Trait.MOVES_DATA | Trait.SPLIT)
 def _split_v_shapes(attrs: Attrs, x: Fact, splits: Fact, along: Fact) -> list[Fact | Shape]:
     axis, count = single(along), attrs["num_split"]
     require(count <= _MAX_PARTS)

@@ -16,6 +16,7 @@ from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
 declare(Trait.MOVES_DATA, "Transpose")
+declare(Trait.TRANSPOSE, "Transpose", "ConjugateTranspose")
 
 
 def _reshaped(x: Fact, shape: tuple[Dim, ...]) -> Fact | Shape:

@@ -1,4 +1,4 @@
-"""Ops that hand a tensor on unchanged."""
+"""Ops that hand a tensor on unchanged, and those of control flow."""
 
 import functools
 
@@ -16,8 +16,13 @@ declare(Trait.MOVES_DATA, "IdentityN")
 declare(Trait.STOPS_GRADIENT, "StopGradient")
 declare(Trait.DEBUG, "CheckNumerics", "CheckNumericsV2", "Print")
 declare(Trait.DEBUG, "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugGradientIdentity")
-declare(Trait.SWITCH, "Switch", "RefSwitch", "_SwitchN")
-declare(Trait.MERGE, "Merge", "RefMerge", "_XlaMerge")
+declare(Trait.ROUTES | Trait.SWITCH, "Switch", "RefSwitch", "_SwitchN")
+declare(Trait.ROUTES | Trait.MERGE, "Merge", "RefMerge", "_XlaMerge")
+declare(Trait.ROUTES | Trait.ENTER, "Enter", "RefEnter")
+declare(Trait.ROUTES | Trait.NEXT_ITERATION, "NextIteration", "RefNextIteration")
+declare(Trait.ROUTES, "Exit", "RefExit", "LoopCond", "ControlTrigger")
+declare(Trait.WHILE, "While", "StatelessWhile")
+declare(Trait.CONDITIONAL, "If", "StatelessIf", "Case", "StatelessCase")
 
 
 @shape_rule(*_COPIES, "Snapshot", "Enter", "Exit", "NextIteration", "LoopCond", "RefIdentity", "RefEnter", "RefExit")

@@ -75,7 +75,7 @@ def _length(dim: Dim, cut: _Cut) -> Dim:
     return derived("slice", dim, begin, end, stride)
 
 
-@shape_rule("StridedSlice", traits=Trait.MOVES_DATA)
+@shape_rule("StridedSlice", traits=Trait.MOVES_DATA | Trait.SLICE)
 def _strided_slice_shape(attrs: Attrs, x: Fact, *bounds: Fact) -> Fact | Shape:
     count = next((len(elements) for bound in bounds if (elements := listed(bound)) is not None), None)
     if x.shape is None or count is None:
@@ -102,7 +102,7 @@ def _strided_slice(attrs: Attrs, x: Array, begin: Array, end: Array, strides: Ar
     return x[(*index, ...)]
 
 
-@shape_rule("Slice", traits=Trait.MOVES_DATA)
+@shape_rule("Slice", traits=Trait.MOVES_DATA | Trait.SLICE)
 def _slice_shape(attrs: Attrs, x: Fact, begin: Fact, size: Fact) -> Fact | Shape:
     lengths = listed(size) if x.shape is None else listed_exactly(size, len(x.shape))
     if lengths is None:

@@ -11,6 +11,9 @@ from optihost.ops.sizes import listed_exactly, ranked
 from optihost.ops.traits import Trait
 
 declare(Trait.CONVOLUTION, "Conv2D", "Conv3D", "DepthwiseConv2dNative")
+declare(
+    Trait.TRANSPOSED_CONVOLUTION, "Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput"
+)
 declare(Trait.LINEAR, "Conv2DBackpropInput")
 declare(Trait.FUSED, "_FusedConv2D", "_FusedDepthwiseConv2dNative")
 

@@ -7,7 +7,8 @@ from ops.oracle import Call
 
 import optihost
 from optihost import DType, Trait, op_info, ops_with
-from optihost.ops import info, signatures
+from optihost.kernels import tables
+from optihost.ops import info, safety, signatures
 
 
 @pytest.mark.parametrize("op", probes.PROBED)
@@ -57,6 +58,12 @@ def test_traits_are_declared_only_for_real_ops_that_fit_them():
     assert {op for trait in Trait for op in ops_with(trait)} <= signatures.table().keys()
     for trait, count in ((Trait.UNARY | Trait.IDENTITY, 1), (Trait.BINARY | Trait.PRODUCT | Trait.REDUCTION, 2)):
         assert {len(signatures.standard(op).inputs) for op in ops_with(trait)} == {count}
+
+
+@pytest.mark.parametrize("name", ["ROUTES", "SWITCH", "MERGE", "ENTER", "NEXT_ITERATION"])
+def test_routing_traits_agree_with_the_bits_that_kernels_read(name):
+    bits = {op: safety.traits_of(signatures.standard(op), {}, False) for op in signatures.table()}
+    assert ops_with(Trait[name]) == {op for op in bits if bits[op] & getattr(tables, name)}
 
 
 @pytest.mark.parametrize("trait", [Trait.INCREASING, Trait.DECREASING])
