@@ -19,7 +19,7 @@ SEED = os.environ.get("OPTIHOST_TEST_SEED", "0")
 STORE = optihost.Graph()._store
 
 
-class Call(NamedTuple):
+class OpCase(NamedTuple):
     op: str
     form: forms.Form
     arrays: list
@@ -93,7 +93,7 @@ def calls(op, count=None):
     draw.allowed = [dtype for dtype in EVERY if not declared or not declared[0] or dtype in declared[0]]
     for _ in range(count or usual):
         *arguments, last = generate(draw)
-        yield draw, Call.of(op, arguments, last) if isinstance(last, dict) else Call.of(op, [*arguments, last], {})
+        yield draw, OpCase.of(op, arguments, last) if isinstance(last, dict) else OpCase.of(op, [*arguments, last], {})
 
 
 def _plain(value):

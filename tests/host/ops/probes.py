@@ -3,7 +3,7 @@
 import numpy as np
 from ops import array_cases, math_cases, network_cases  # noqa: F401
 from ops.inputs import GENERATORS, i32, ints
-from ops.oracle import Call, calls
+from ops.oracle import OpCase, calls
 
 from optihost import DType, Trait, op_info, ops_with
 from optihost.formats.dtypes import FLOATS, INTEGERS
@@ -188,7 +188,7 @@ def _run(op, recipe, rank, length, dtype, stored=None):
     _, sample = next(calls(op, 1))
     required = sample.form.signature.attr_types.keys() - sample.form.signature.defaults.keys()
     given = {name: sample.form.attrs[name] for name in required if not isinstance(sample.form.attrs[name], DType)}
-    results = Call.of(op, arguments, given | attrs | ({"Tout": dtype} if op == "BatchMatMulV3" else {})).tensorflow()
+    results = OpCase.of(op, arguments, given | attrs | ({"Tout": dtype} if op == "BatchMatMulV3" else {})).tensorflow()
     return results and results[0]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ops.inputs import f32, i32, ints
-from ops.oracle import Call
+from ops.oracle import OpCase
 
 from optihost.formats.dtypes import DType
 from optihost.ops.guards import compact
@@ -14,7 +14,7 @@ ROW = np.arange(SIDE, dtype=np.float32)
 
 
 def evaluate(op, *arguments, **attrs):
-    return Call.of(op, arguments, attrs).evaluate()
+    return OpCase.of(op, arguments, attrs).evaluate()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ops import probes
-from ops.oracle import Call
+from ops.oracle import OpCase
 
 import optihost
 from optihost import DType, Trait, op_info, ops_with
@@ -26,8 +26,8 @@ def test_the_table_admits_all_that_a_kernel_shows(op):
 
 def test_the_probe_sees_shared_memory():
     row = np.ones((1, 2), np.float32)
-    assert Call.of("Transpose", [row, np.int32([1, 0])], {}).shares_memory()
-    assert not Call.of("Neg", [row], {}).shares_memory()
+    assert OpCase.of("Transpose", [row, np.int32([1, 0])], {}).shares_memory()
+    assert not OpCase.of("Neg", [row], {}).shares_memory()
 
 
 @pytest.mark.parametrize("op", ["Erf", "Einsum", "Relu", "Rint", "Softplus"])
@@ -35,7 +35,7 @@ def test_cpu_kernel_types(op):
     attrs = {"equation": "ab->ba"} if op == "Einsum" else {}
     for dtype in (DType.float16, DType.bfloat16, DType.float64, DType.int32, DType.uint8):
         x = np.ones((2, 2), dtype.numpy)
-        runs = Call.of(op, [[x] if attrs else x], attrs).tensorflow() is not None
+        runs = OpCase.of(op, [[x] if attrs else x], attrs).tensorflow() is not None
         assert op_info(op).runs_on_cpu(T=dtype) == runs, dtype
 
 
@@ -69,7 +69,7 @@ def test_routing_traits_agree_with_the_bits_that_kernels_read(name):
 @pytest.mark.parametrize("trait", [Trait.INCREASING, Trait.DECREASING])
 def test_monotonic_ops(trait):
     for op in ops_with(trait):
-        (y,) = Call.of(op, [np.linspace(-3, 3, 41)], {}).tensorflow()
+        (y,) = OpCase.of(op, [np.linspace(-3, 3, 41)], {}).tensorflow()
         steps = np.diff(y[np.isfinite(y)])
         assert (steps > 0 if trait is Trait.INCREASING else steps < 0).all(), op
 

@@ -9,7 +9,7 @@ from ops import (
 )
 from ops.graphs import GRAPHS
 from ops.inputs import GENERATORS
-from ops.oracle import Call, Run, calls
+from ops.oracle import OpCase, Run, calls
 from support import assert_same
 
 import optihost
@@ -134,7 +134,7 @@ def test_channels_first_is_channels_last_transposed(op):
         for name, width in {"strides": 1, "ksize": 1, "dilations": 1, "explicit_paddings": 2}.items():
             if attrs.get(name):
                 attrs[name] = _channels_first(attrs[name], width)
-        (fact,) = Call.of(op, arrays, attrs).infer()
+        (fact,) = OpCase.of(op, arrays, attrs).infer()
         Run().check(fact, np.moveaxis(expected[0], -1, 1), call)
         compared += fact.static_shape is not None
     assert compared > 5
@@ -144,8 +144,8 @@ def test_fused_depthwise_convolution_has_the_shape_of_the_plain_one():
     """Only builds with oneDNN can run it."""
     image, weights = np.ones((2, 5, 7, 2), np.float32), np.ones((3, 3, 2, 4), np.float32)
     attrs = {"strides": [1, 2, 2, 1], "padding": "VALID"}
-    (expected,) = Call.of("DepthwiseConv2dNative", [image, weights], attrs).tensorflow()
-    fused = Call.of("_FusedDepthwiseConv2dNative", [image, weights, [np.ones(8, np.float32)]], attrs)
+    (expected,) = OpCase.of("DepthwiseConv2dNative", [image, weights], attrs).tensorflow()
+    fused = OpCase.of("_FusedDepthwiseConv2dNative", [image, weights, [np.ones(8, np.float32)]], attrs)
     assert fused.infer()[0].shape == expected.shape
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from ops.oracle import Call
+from ops.oracle import OpCase
 
 from optihost.formats.dtypes import DType
 from optihost.ops import sizes
@@ -30,7 +30,7 @@ def infer(op, *arguments, **attrs):
         return [*map(stand_in, fact)] if isinstance(fact, list) else np.zeros((), fact.dtype.numpy)
 
     facts = [fact for argument in arguments for fact in (argument if isinstance(argument, list) else [argument])]
-    return Call.of(op, [*map(stand_in, arguments)], attrs).infer(facts)
+    return OpCase.of(op, [*map(stand_in, arguments)], attrs).infer(facts)
 
 
 def test_broadcasting_ignores_order_grouping_and_repetition():
@@ -95,7 +95,7 @@ def test_gradient_axes_are_given_where_no_symbol_can_change_them(one, other, exp
 
 def test_a_reshape_of_an_empty_tensor_may_not_keep_the_missing_size():
     """With a batch of 0, TensorFlow leaves the zeros out when it solves for -1."""
-    (expected,) = Call.of("Reshape", [np.zeros((0, 0, 8), np.float32), np.int32([0, -1, 4, 2])], {}).tensorflow()
+    (expected,) = OpCase.of("Reshape", [np.zeros((0, 0, 8), np.float32), np.int32([0, -1, 4, 2])], {}).tensorflow()
     assert expected.shape == (0, 1, 4, 2)
     length = infer("Reshape", floats(A, B, 8), vector(A, -1, 4, 2))[0].shape[1]
     assert length not in (B, None)
