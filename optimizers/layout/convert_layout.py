@@ -94,8 +94,8 @@ def _uncompile(graph: Graph, calls: CallGraph, convolution: Node) -> None:
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     to_last = options.to != "channels_first"
-    layers = ops_with(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION | Trait.POOL | Trait.BATCH_NORM)
-    ops = {*layers, "DepthToSpace", "SpaceToDepth"}
+    layer_ops = ops_with(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION | Trait.POOL | Trait.BATCH_NORM)
+    ops = {*layer_ops, "DepthToSpace", "SpaceToDepth"}
     old = (FORMATS[not to_last, 4], FORMATS[not to_last, 5])
     # A bias runs anywhere in either layout, so by default it moves only with the op before it.
     found = graph.nodes(*ops, *["BiasAdd"] * (options.to is not None))
