@@ -75,7 +75,7 @@ _FLAGS = (
     ),
     click.option("--verify", is_flag=True, help="Compare both models in TensorFlow before writing."),
     click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz or TFRecord. Default: drawn."),
-    click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's range."),
+    click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's largest value."),
     click.option(
         "--op-library", "op_libraries", multiple=True, metavar="LIB.so",
         help="Load the kernels of custom ops, for whatever runs the model.",

@@ -20,6 +20,9 @@ from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.store.store import Store
 
+_MOST_WAITING = 16
+"""Dissolving a chain from its end moves all who wait for it up one node at a time, which is quadratic without a limit."""
+
 
 class Editor:
     def __init__(self, store: Store) -> None:
@@ -352,8 +355,9 @@ class Editor:
         if any(links.traits_of(store.view, row) & c.FALLIBLE and can_raise(row) for row in going):
             return None
         sources = [source for source, _ in store.sources(node)]
-        room = len(store.view.edges)
-        while (verdict := editing.dissolve(store.view, node, room, self._waits.data, True)) == editing.NEEDS_EDGES:
+        while (
+            verdict := editing.dissolve(store.view, node, _MOST_WAITING, self._waits.data, True)
+        ) == editing.NEEDS_EDGES:
             store.reserve(edges=len(store.view.edges))
         self.collect()
         return sources if verdict == editing.DONE else None

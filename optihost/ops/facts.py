@@ -122,7 +122,7 @@ class Fact(NamedTuple):
     elements: tuple[Dim, ...] | None = None
     """The elements in row-major order, where the shape is static. None stands for one that could be anything."""
     content: "Fact | None" = None
-    """For a variable's handle or a tensor list: what holds for the tensors inside."""
+    """For a tensor list: what holds for the tensors inside. A variable's handle has this only while a model is cut."""
 
     @property
     def rank(self) -> int | None:

@@ -44,14 +44,14 @@ OPTIMIZERS: Mapping[str, tuple[str, ...]] = {
 
 _EIGHT_BIT = (
     "For a smaller file use quantize_weights or int8_weights. "
-    "For 8-bit arithmetic use the TensorFlow Lite converter's post-training quantization."
+    "For 8-bit arithmetic use --enable calibrate_ranges, or the TensorFlow Lite converter's post-training quantization."
 )
 _UNSUPPORTED = {
     "quantize_nodes": _EIGHT_BIT,
     "freeze_requantization_ranges": f"It only tunes the result of quantize_nodes. {_EIGHT_BIT}",
     "sparsify_gather": "To shrink the tables that Gather reads, use int8_weights or float16_weights.",
     "backport_tensor_array_v3": "Export the model with the version of TensorFlow that will run it.",
-    "rename_node": "Name the node when the model is exported, with tf.identity(tensor, name=...).",
+    "rename_node": "To rename an input or an output, use optihost optimize --rename OLD=NEW.",
 }
 
 RESPELLINGS = frozenset({"remove_attribute", "rename_attribute", "rename_op"})

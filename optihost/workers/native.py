@@ -31,6 +31,8 @@ COUNTERPARTS = {
     "remapping": ("fold_batch_norms", "fuse_activations", "tune_products", "absorb_padding", "flatten_atrous"),
     "loop_optimization": ("fold_branches", "simplify_loops"),
     "dependency_optimization": ("remove_controls", "remove_identities"),
+    "implementation_selector": ("choose_implementations",),
+    "layout_optimizer": ("convert_layout",),
 }
 """For each field of TP_OptimizerConfigs, the built-ins that do the work of the Grappler pass that it turns off."""
 
