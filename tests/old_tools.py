@@ -3,11 +3,16 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from support import as_bytes, assert_same, tf_run
+import tensorflow as tf
+from support import as_bytes, assert_same, lines, tf_run
 
 from optihost import Graph
 from optihost.transform import TransformGraph
+
+RANDOM = np.random.default_rng(0)
+INVALID = (ValueError, tf.errors.OpError)
 
 _ENGINE = "tensorflow.python.util._pywrap_transform_graph"
 _IN_CHILD = f"""
@@ -43,3 +48,43 @@ def both(graph, feeds, transforms, outputs=("y",), tolerance=0.0):
         assert [value.dtype for value in ours[node].outputs[:1]] == [value.dtype for value in theirs[node].outputs[:1]]
     assert_same(tf_run(theirs, feeds, outputs), tf_run(ours, feeds, outputs), tolerance)
     return ours, theirs
+
+
+def same_ops(graph, feeds, transforms, **options):
+    ours, theirs = both(graph, feeds, transforms, **options)
+    assert ours.op_counts() == theirs.op_counts()
+    return ours
+
+
+def right_where_old_is_invalid(graph, feeds, transforms, outputs=("y",)):
+    with pytest.raises(INVALID):
+        tf_run(old(graph, feeds, outputs, transforms), feeds, outputs)
+    return right(graph, feeds, transforms, outputs)
+
+
+def right_where_old_is_wrong(graph, feeds, transforms, outputs=("y",)):
+    theirs = tf_run(old(graph, feeds, outputs, transforms), feeds, outputs)
+    with pytest.raises(AssertionError):
+        assert_same(tf_run(graph, feeds, outputs), theirs, 1e-2)
+    return right(graph, feeds, transforms, outputs)
+
+
+def right(graph, feeds, transforms, outputs=("y",)):
+    ours = new(graph, feeds, outputs, transforms)
+    assert_same(tf_run(graph, feeds, outputs), tf_run(ours, feeds, outputs), 1e-5)
+    return ours
+
+
+def normal(*shape):
+    return RANDOM.normal(size=shape).astype(np.float32)
+
+
+CONV = 'strides=[1, 1, 1, 1], padding="SAME"'
+IMAGE = {"x": normal(1, 8, 8, 2)}
+WEIGHTS = {"w": normal(3, 3, 2, 4), "g": normal(4), "b": normal(4), "m": normal(4), "v": normal(4) ** 2 + 0.5}
+
+
+def convolution(body, batch="1", **constants):
+    text = "\n".join([f"x = Placeholder(dtype=float32, shape=<{batch}, 8, 8, 2>)", *lines(body)])
+    graph = Graph.parse(text, **{name: array for name, array in (WEIGHTS | constants).items() if f" {name}" in text})
+    return new(graph, ["x"], ["y"], "add_default_attributes")  # without them the old engine aborts
