@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optihost import locations
-from optihost.formats import files
+from optihost.formats import files, replacing
 from optihost.formats.joining import join
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
@@ -71,7 +71,20 @@ class Result:
         """
         destinations.check_name(path)
         suffix = f".{self._options.target}" if self._converted else ".pb" * self._model.is_folder
-        locations.publish(self._save, path, f"model{suffix}")
+        moves_weights = self._has_new_weights or destinations.converted_to(path)
+        with replacing.as_private_as(self._origin.weight_permissions if moves_weights else ()):
+            locations.publish(self._save, path, f"model{suffix}")
+
+    @property
+    def _has_new_weights(self) -> bool:
+        """Whether values from the checkpoint are written anew, to the graph or to another checkpoint."""
+        is_assigned = any(part.graph._store.assigned for part in self._model.parts)
+        return self._options.freeze or is_assigned or not self._model.is_folder
+
+    def _write_binary(self, path: str) -> None:
+        """Write what `to_bytes` gives, whatever the path's suffix says."""
+        with replacing.as_private_as(self._origin.weight_permissions):
+            files.write(Path(path), [self.to_bytes()])
 
     def _save(self, path: str | os.PathLike[str]) -> None:
         if destinations.is_saved_model(path) and not self._model.is_folder:

@@ -47,6 +47,8 @@ class Checkpoint(abc.ABC):
         """Each tensor's type and shape."""
         self.size = 0
         """The bytes of data in its files."""
+        self.permissions: list[os.stat_result] = []
+        """Who may read each file of data."""
 
     @staticmethod
     def open(prefix: str | os.PathLike[str]) -> "Checkpoint":
@@ -80,6 +82,11 @@ class Checkpoint(abc.ABC):
         tensor = _Mapped(self.read(key, region), self.types[key][0])
         tensor.checkpoint = self
         return tensor
+
+    def _open_data(self, path: str) -> memoryview:
+        data = _map(path)
+        self.permissions.append(os.stat(path))
+        return data
 
     def _note_use(self, size: int) -> None:
         """Hear that this many bytes are about to be read."""
@@ -132,7 +139,7 @@ class Bundle(Checkpoint):
                 if not key.startswith(b"\0"):
                     self.types[_name(key)] = (DType.of(entry.dtype), _shape(entry.shape))
         count = header.num_shards
-        self._shards = [_map(f"{prefix}.data-{shard:05}-of-{count:05}") for shard in range(count)]
+        self._shards = [self._open_data(f"{prefix}.data-{shard:05}-of-{count:05}") for shard in range(count)]
         self.size = sum(map(len, self._shards))
         self._verified: set[bytes] = set()
         self._used = 0
@@ -215,7 +222,7 @@ class _Tables(Checkpoint):
             if shards != [prefix] and count.isdecimal() and int(count) != len(shards):
                 raise DecodeError(f"a shard is missing: there are {len(shards)} of {int(count)}")
             for shard in shards:
-                for value in table.read(_map(shard)).values():
+                for value in table.read(self._open_data(shard)).values():
                     self.size += len(value)
                     record = _Slices.FromString(bytes(value))
                     for meta in record.meta.tensor:

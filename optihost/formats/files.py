@@ -153,9 +153,11 @@ def write(path: Path, pieces: Iterable[Piece]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         replacing.clear_abandoned(target)
         with replacing.temporary(target, is_folder=False) as aside:
+            replacing.restrict(aside)
             with aside.open("wb") as file:
                 file.writelines(pieces)
             replacing.inherit(target, aside)
+            replacing.restrict(aside)
             replacing.announce_swap()
             aside.replace(target)
     except OSError as error:

@@ -84,6 +84,8 @@ def fill(folder: Path, contents: Mapping[str, Content], old: Path, removed: Coll
         siblings = (each for each in removed if each.partition(".")[0] == name.partition(".")[0])
         if earlier := name if (old / name).exists() else next(siblings, None):
             replacing.inherit(old / earlier, path)
+        if not isinstance(content, Path):
+            replacing.restrict(path)
 
 
 def is_same_file(content: Content, path: Path) -> bool:

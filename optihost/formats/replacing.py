@@ -12,7 +12,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -22,6 +22,7 @@ _DAY = 24 * 3600
 _ACCESS_LIST = "system.posix_acl_access"
 
 _before_swap: ContextVar[Callable[[], None] | None] = ContextVar("before_swap", default=None)
+_sources: ContextVar[Sequence[os.stat_result]] = ContextVar("sources", default=())
 
 
 @contextlib.contextmanager
@@ -144,3 +145,24 @@ def inherit(old: Path, new: Path) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+
+
+@contextlib.contextmanager
+def as_private_as(sources: Sequence[os.stat_result]) -> Iterator[None]:
+    """Within the block, what is written is closed to whoever could not read these files or enter these folders."""
+    token = _sources.set(sources)
+    try:
+        yield
+    finally:
+        _sources.reset(token)
+
+
+def restrict(new: Path) -> None:
+    """Take from a new file's group and from others what `as_private_as` denies them."""
+    for source in _sources.get():
+        status, is_folder = new.stat(), stat.S_ISDIR(source.st_mode)
+        group, others = (stat.S_IXGRP, stat.S_IXOTH) if is_folder else (stat.S_IRGRP, stat.S_IROTH)
+        denied = 0 if source.st_mode & others else stat.S_IRWXO
+        denied |= 0 if source.st_mode & (group if source.st_gid == status.st_gid else others) else stat.S_IRWXG
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            new.chmod(stat.S_IMODE(status.st_mode) & ~denied)

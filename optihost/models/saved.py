@@ -61,6 +61,7 @@ class MetaModel(Model):
     def prepare(self, options: Options) -> Model:
         self.select(options)
         self._open_checkpoint(options)
+        self.weight_permissions = self.checkpoint.permissions if self.checkpoint else ()
         if options.as_graph or not isinstance(self, SavedModel):
             options = dataclasses.replace(options, weights="graph")  # the result has no checkpoint of its own
         if options.as_graph:
@@ -230,6 +231,7 @@ class SavedModel(MetaModel):
         if restores or self._checkpoint_files():
             self.checkpoint = Checkpoint.open(self.folder / _PREFIX)
             self.checkpoint.verify()
+            self.checkpoint.permissions.append((self.folder / _PREFIX).parent.stat())
 
     def _keep(self, leftovers: list[Leftovers]) -> None:
         """Leave in the checkpoint only what is still restored from it."""

@@ -1,11 +1,9 @@
 """The Python functions of TensorFlow's retired graph tools, with their arguments. See docs/migration.md."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from optihost import locations
-from optihost.formats import files
 from optihost.graph.graph import Graph
 from optihost.transform import freezing, inference, sequence
 
@@ -81,7 +79,7 @@ def freeze_graph(
         saved_model_tags=saved_model_tags,
     )
     if output_graph:
-        locations.publish(lambda path: files.write(Path(path), [result.to_bytes()]), output_graph)
+        locations.publish(result._write_binary, output_graph)
     return result.to_proto()
 
 

@@ -1,6 +1,5 @@
 """`optihost freeze_graph`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -29,11 +28,10 @@ from optihost.cli.commands.transform import old_flag, old_switch, publish
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
 def command(output_graph: str, quiet: bool, **flags: Any) -> None:
     """Run a command line of TensorFlow's freeze_graph."""
-    from optihost.formats import files
     from optihost.transform.freezing import run
 
     flags["variable_names_denylist"] += f",{flags.pop('variable_names_blacklist')}"
     for unused in ("input_binary", "checkpoint_version", "restore_op_name", "filename_tensor_name"):
         del flags[unused]
     result = run(**flags)
-    publish(lambda path: files.write(Path(path), [result.to_bytes()]), lambda: result.report, output_graph, quiet)
+    publish(result._write_binary, lambda: result.report, output_graph, quiet)

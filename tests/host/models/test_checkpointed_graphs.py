@@ -1,5 +1,7 @@
 """A GraphDef with a checkpoint as IN, freeze_graph's command line, and DIR/saved_model.pb as OUT."""
 
+import shutil
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -132,3 +134,33 @@ def test_a_name_that_two_saved_variables_have_is_refused(tmp_path):
     graph = optihost.Graph.parse("w = VariableV2(dtype=float32, shape=<>)\ny = Neg(w)")
     with pytest.raises(optihost.InputError, match="several variables named 'w'"):
         optihost.optimize(graph, outputs="y", freeze=True, checkpoint=both.write(str(tmp_path / "ck")))
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(0o600, 0o600), (0o440, 0o640), (0o644, 0o644)])
+def test_a_frozen_graph_is_no_more_readable_than_its_checkpoint(trained, tmp_path, mode, expected):
+    folder, out = shutil.copytree(trained, tmp_path / "in"), tmp_path / "out.pb"
+    (folder / "ck.data-00000-of-00001").chmod(mode)
+    for command in (
+        f"optimize {folder}/graph.pb --checkpoint {folder}/ck --outputs y -o {out}",
+        f"freeze_graph --input_graph {folder}/graph.pb --input_checkpoint {folder}/ck --output_node_names y "
+        f"--output_graph {out}",
+    ):
+        out.touch()
+        out.chmod(0o644)
+        invoke(*command.split())
+        assert out.stat().st_mode & 0o777 == expected
+
+
+@pytest.mark.parametrize("private", ["variables", "variables/variables.data-00000-of-00001"])
+@pytest.mark.parametrize(("flags", "expected"), [("", 0o644), ("--freeze", 0o600), ("--target serving", 0o600)])
+def test_private_weights_stay_private_in_a_saved_model(tmp_path, private, flags, expected):
+    module, model = tf.Module(), tmp_path / "model"
+    module.w = tf.Variable(W)
+    tf.saved_model.save(module, model, tf.function(lambda x: x @ module.w, [tf.TensorSpec(X.shape)], autograph=False))
+    (model / "saved_model.pb").chmod(0o644)
+    (model / private).chmod((model / private).stat().st_mode & 0o700)
+    optihost.optimize(model, freeze=True).save(tmp_path / "flat.pb")
+    assert (tmp_path / "flat.pb").stat().st_mode & 0o077 == 0
+    invoke("optimize", model, "-o", model, *flags.split())
+    assert (model / "saved_model.pb").stat().st_mode & 0o777 == expected
+    assert not flags or not any(file.stat().st_mode & 0o077 for file in model.glob("variables/*.data*"))
