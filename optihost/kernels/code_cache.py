@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import hashlib
+import importlib.util
 import json
 import os
+import platform
 import sys
-import sysconfig
 import types
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from optihost.formats import files, replacing
 from optihost.kernels.machine_code import Code, Kinds
 
 _KERNELS = Path(__file__).parent
-_CHECKSUM = 32
+_CHECKSUM = 8
+_hash = importlib.util.source_hash
+"""What Python tells a changed source by. It differs between releases, and unlike hashlib it does not load OpenSSL."""
 
 
 def helpers_of(function: Any) -> dict[str, Any]:
@@ -33,12 +35,12 @@ def helpers_of(function: Any) -> dict[str, Any]:
 @functools.cache
 def _digest(path: Path) -> bytes:
     sources = sorted(path.glob("*.py")) if path.is_dir() else [path]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).digest()
+    return _hash(b"".join(file.read_bytes() for file in sources))
 
 
 def _folders() -> list[Path]:
     """Where to look, in order. A folder's name covers these sources, and so the format of the files in it."""
-    name = f"optihost-{sysconfig.get_platform()}-{_digest(_KERNELS).hex()[:16]}"
+    name = f"optihost-{sys.platform}-{platform.machine()}-{_digest(_KERNELS).hex()}"
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return [Path(chosen, name)]
     own = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
@@ -66,7 +68,7 @@ def _name(function: Any, kinds: Kinds) -> str:
     sources = {Path(name) for name in {each.__code__.co_filename for each in reached}}
     digests = sorted(_digest(path) for path in sources if path.parent != _KERNELS)
     described = f"{function.__module__} {function.__code__.co_firstlineno} {kinds}".encode()
-    return f"{function.__name__}-{hashlib.sha256(b''.join([*digests, described])).hexdigest()[:16]}.code"
+    return f"{function.__name__}-{_hash(b''.join([*digests, described])).hex()}.code"
 
 
 def read(function: Any, kinds: Kinds) -> Code | None:
@@ -75,7 +77,7 @@ def read(function: Any, kinds: Kinds) -> Code | None:
         for folder in _folders():
             with contextlib.suppress(OSError):
                 data = (folder / name).read_bytes()
-                if hashlib.sha256(data[_CHECKSUM:]).digest() == data[:_CHECKSUM]:
+                if _hash(data[_CHECKSUM:]) == data[:_CHECKSUM]:
                     header, _, object_file = data[_CHECKSUM:].partition(b"\n")
                     return Code(**json.loads(header), object_file=object_file)
     return None
@@ -87,4 +89,4 @@ def write(function: Any, kinds: Kinds, code: Code) -> None:
     with contextlib.suppress(OSError), replacing.before_swap(None):
         for folder in _folders():
             with contextlib.suppress(InputError):
-                return files.write(folder / _name(function, kinds), [hashlib.sha256(data).digest(), data])
+                return files.write(folder / _name(function, kinds), [_hash(data), data])

@@ -1,4 +1,4 @@
-"""Calling a compiled kernel without numba, which takes most of a second to import. LLVM's loader alone is enough.
+"""Calling a compiled kernel without numba, which takes most of a second to import.
 
 A kernel's entry point takes a *frame*: 64-bit words that hold each integer argument, and each array's address and sizes.
 """
@@ -7,10 +7,11 @@ import ctypes
 import functools
 import struct
 import weakref
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from optihost.kernels import linking
 
 Kinds: TypeAlias = tuple[Any, ...]
 """For each argument: int, bool, an `ArrayKind`, a `TablesKind`, or None for anything else."""
@@ -21,8 +22,7 @@ _WORDS = [struct.Struct(f"{count}q").pack for count in range(66)]
 _described: dict[tuple[Any, ...], tuple[Any, bytes, list[Any]]] = {}
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     symbol: str
     results: str
     """The `struct` format of what the kernel returns, in words. It is empty for None."""
@@ -106,6 +106,17 @@ def _engine() -> Any:
     return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
 
 
+def _link_with_llvm(code: Code) -> int:
+    from llvmlite import binding
+
+    engine = _engine()
+    if not engine.get_function_address(code.symbol):
+        engine.add_object_file(binding.ObjectFileRef.from_data(code.object_file))
+        engine.finalize_object()
+    address: int = engine.get_function_address(code.symbol)
+    return address
+
+
 # numba's convention: a status comes back, and the first two arguments are places for a result and for an exception.
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
 
@@ -114,13 +125,7 @@ class Entry:
     """Loaded machine code. It runs without the interpreter's lock."""
 
     def __init__(self, code: Code, name: str) -> None:
-        from llvmlite import binding
-
-        engine = _engine()
-        if not engine.get_function_address(code.symbol):
-            engine.add_object_file(binding.ObjectFileRef.from_data(code.object_file))
-            engine.finalize_object()
-        self._function = _PROTOTYPE(engine.get_function_address(code.symbol))
+        self._function = _PROTOTYPE(linking.link(code.object_file, code.symbol) or _link_with_llvm(code))
         self._results, self._is_tuple, self._name = struct.Struct(f"16x{code.results}"), code.is_tuple, name
         self._scratch = ctypes.c_int64 * (self._results.size // 8)
 

@@ -1,5 +1,7 @@
 """A kernel gives the same answer however it runs, and its cache may be in any state."""
 
+import ctypes
+import platform
 import runpy
 import subprocess
 import sys
@@ -7,8 +9,9 @@ import sys
 import numpy as np
 import pytest
 import support
+from llvmlite import binding
 
-from optihost.kernels import code_cache, compiling, jit
+from optihost.kernels import code_cache, compiling, jit, linking, machine_code
 
 SOURCE = """
 from typing import NamedTuple
@@ -61,7 +64,10 @@ def compiles(monkeypatch):
     return names
 
 
-def test_machine_code_does_what_python_does(source, monkeypatch):
+@pytest.mark.parametrize("needs_llvm", [False, True])
+def test_machine_code_does_what_python_does(source, monkeypatch, needs_llvm):
+    if needs_llvm:
+        monkeypatch.setattr(linking, "link", lambda *_: None)
     module = runpy.run_path(source)
     values = np.frombuffer(np.int32([2**30, -5, 9]).tobytes(), np.int32)  # read-only, and it overflows 32 bits
     found = {}
@@ -75,6 +81,28 @@ def test_machine_code_does_what_python_does(source, monkeypatch):
     assert len(module["total"]._entries) == 1
     with pytest.raises(RuntimeError, match="kernel total raised"):
         module["total"](values, pairs[0], 0)
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="LLVM links the code elsewhere")
+def test_linking_patches_addresses_and_leaves_outside_symbols_to_llvm():
+    def linked(text):
+        found = linking.link(machine_code.target_machine().emit_object(binding.parse_assembly(text)), "f")
+        return found and ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(found)
+
+    look_up = linked("""
+        @table = internal constant [3 x i64] [i64 5, i64 6, i64 7]
+        define internal i64 @first(i64 %index) noinline nounwind {
+          %place = getelementptr i64, ptr @table, i64 %index
+          %value = load i64, ptr %place
+          ret i64 %value
+        }
+        define i64 @f(i64 %index) nounwind {
+          %value = call i64 @first(i64 %index)
+          ret i64 %value
+        }""")
+    assert [look_up(index) for index in range(3)] == [5, 6, 7]
+    assert not linked("declare i64 @g()  define i64 @f() nounwind { %value = call i64 @g()  ret i64 %value }")
+    assert not linked("@n = global i64 0  define void @f(i64 %value) nounwind { store i64 %value, ptr @n  ret void }")
 
 
 def test_what_cannot_stand_alone_runs_in_numba(source):
