@@ -1,6 +1,5 @@
 """The errors that optihost raises on purpose, and how their messages name things."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -42,6 +41,8 @@ class OptihostWarning(UserWarning):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choices nearest to a misspelled word, or nothing if none is near."""
+    import difflib
+
     pool = sorted(set(choices))
     if len(pool) > 500:
         # difflib takes seconds over a large graph's names, so shared trigrams make a short list first.

@@ -108,10 +108,11 @@ def optihost_ops() -> "Iterable[CustomOp] | None":
 
 
 @hookspec(firstresult=True)
-def optihost_plugins(only_default: bool) -> Iterable[Any] | None:
+def optihost_plugins(only_default: bool, target: str) -> Iterable[Any] | None:
     """Bundle further plugins: modules, objects or functions.
 
-    With `only_default`, those that do not run under the default options may be left out, and so need no import.
+    With `only_default`, the run has the default options but for its `target`. Those that do not run then may be left
+    out, and so need no import.
     """
 
 

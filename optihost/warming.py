@@ -1,11 +1,16 @@
-"""`optihost.warmup`: runs every kernel once."""
+"""`optihost.warmup`: compiles ahead of time all that a run would otherwise wait for."""
+
+import compileall
+import importlib.util
+import os
 
 from optihost.api import demo_model, optimize
 from optihost.graph.graph import Graph
 from optihost.kernels import jit
+from optihost.pipeline.plugins import BUILTIN_MODULE
 
-# What the demo model lacks: a dead node, control edges, a v1 branch, a v1 loop, a size that is read twice, and a
-# call with a result that nothing reads.
+# What the demo model lacks: a dead node, control edges, a v1 branch, a v1 loop, a size that is read twice, a call
+# with a result that nothing reads, and a plain call.
 _CONTROL_FLOW = """
 x = Placeholder(dtype=float32)
 dead = Exp(x)
@@ -30,6 +35,11 @@ size = Slice(all_sizes, [0], [1])
 same_size = Shape(sums)
 z = ConcatV2(size, same_size, 0)
 called = f(x)
+plain = g(x)
+w = Sin(plain)
+def g(a: float32):
+    r = Cos(a)
+    return r
 def f(a: float32):
     r = Tanh(a)
     unread = Sin(a)
@@ -39,8 +49,17 @@ def f(a: float32):
 
 def warmup() -> None:
     """Compile the kernels, or load them from the cache, and use them from now on for graphs of any size."""
+    _write_bytecode()
     jit.prefer_compiled()
     optimize(demo_model())
-    optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called:0"])
+    optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called:0", "w"])
     for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):
         region.outline()
+
+
+def _write_bytecode() -> None:
+    """Under PYTHONDONTWRITEBYTECODE, an editable install would otherwise compile its Python sources in every run."""
+    for spec in filter(None, map(importlib.util.find_spec, ("optihost", BUILTIN_MODULE))):
+        for folder in spec.submodule_search_locations or ():
+            if os.access(folder, os.W_OK):
+                compileall.compile_dir(folder, quiet=2)

@@ -137,24 +137,28 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
     },
 }
 
-_OCCASIONAL = {
-    "algebra": "fast_math",
-    "batching": "batch_chains simplify_features",
-    "cleanup": "clear_devices strip_debug",
-    "edits": """add_default_attributes backport_concatv2 fuse_pad_and_conv fuse_resize_and_conv fuse_resize_pad_and_conv
-        insert_logging obfuscate_names remove_attribute remove_control_dependencies remove_nodes rename_attribute
-        rename_op set_device strip_default_attributes strip_unused_nodes""",
-    "layout": "convert_layout push_slices",
-    "linear": "flatten_atrous fuse_activations hoist_strides shorten_norms stagger_weights tune_products",
-    "precision": "full_precision mixed_precision",
-    "recurrent": "choose_implementations fuse_lstms hoist_invariants streamline_loops",
-    "targets": """check_target compile_xla grappler lower_for_onnx lower_for_opencv lower_for_tfjs lower_for_tflite
-        prepare_fused_lstms unfuse_ops use_onednn""",
-    "training": "remove_idle_dropout remove_training",
-    "weights": "calibrate_ranges float16_weights int8_weights quantize_weights round_weights",
+_ON_REQUEST = """add_default_attributes backport_concatv2 calibrate_ranges clear_devices compile_xla fast_math
+    float16_weights fuse_pad_and_conv fuse_resize_and_conv fuse_resize_pad_and_conv grappler insert_logging int8_weights
+    mixed_precision obfuscate_names quantize_weights remove_attribute remove_control_dependencies remove_idle_dropout
+    remove_nodes remove_training rename_attribute rename_op round_weights set_device strip_debug
+    strip_default_attributes strip_unused_nodes use_onednn"""
+_FOR_TARGET = {
+    "portable": "expand_constants",
+    "tensorflow": """batch_chains check_target choose_implementations convert_layout flatten_atrous fuse_activations
+        fuse_lstms hoist_invariants hoist_strides push_slices shorten_norms simplify_features stagger_weights
+        streamline_loops tune_products""",
+    "onnx": "check_target choose_implementations flatten_atrous lower_for_onnx unfuse_ops",
+    "tflite": "check_target flatten_atrous full_precision lower_for_tflite prepare_fused_lstms unfuse_ops",
+    "tfjs": "check_target flatten_atrous lower_for_tfjs unfuse_ops",
+    "opencv": "check_target expand_constants lower_for_opencv unfuse_ops",
 }
-OCCASIONAL = {f"{folder}.{name}" for folder, names in _OCCASIONAL.items() for name in names.split()} | {"alternatives"}
-"""What runs only for a named target, under --fast-math or by name. A run with the default options does not import it."""
+_OCCASIONAL = {name for names in (_ON_REQUEST, *_FOR_TARGET.values()) for name in names.split()}
+
+
+def runs_by_default(name: str, target: str) -> bool:
+    """What an optimizer's description says, for a run to know without importing it. A test holds the two together."""
+    name = name.rpartition(".")[2]
+    return name not in _OCCASIONAL or name in _FOR_TARGET[target].split()
 
 
 def scheduled(module: str, **description: Any) -> Callable[[], Optimizer]:
@@ -163,7 +167,4 @@ def scheduled(module: str, **description: Any) -> Callable[[], Optimizer]:
     [(phase, order)] = [(phase, orders[name]) for phase, orders in SCHEDULE.items() if name in orders]
     # An optimizer that runs only when it is named may write what the user has asked for, whatever the target.
     within_profile = description.get("default", True)
-    is_usual = within_profile and not description.get("fast_math")
-    if name in OCCASIONAL and is_usual and "portable" in (description.get("targets") or ["portable"]):
-        raise ValueError(f"{name} runs by default, so it cannot be in OCCASIONAL")
     return lambda: Optimizer(phase=phase, order=order, within_profile=within_profile, **description)

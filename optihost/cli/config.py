@@ -54,11 +54,13 @@ _KEYS = {key: (wording, fits) for wording, fits, keys in _KINDS for key in keys}
 
 
 def find() -> Path | None:
-    """The nearest pyproject.toml, if it mentions us. Any other is not ours to complain about."""
+    """The nearest pyproject.toml, if it may have settings for us. Any other is not ours to complain about."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         path = folder / "pyproject.toml"
         if path.is_file():
-            return path if "optihost" in files.decode(files.read(path)) else None
+            text = files.decode(files.read(path))
+            # A project that only depends on optihost mentions it too, and is spared the import of a TOML parser.
+            return path if "optihost" in text and re.search(r"tool\W*(optihost|[]=])", text) else None
     return None
 
 

@@ -6,8 +6,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from optihost import api, locations
 from optihost.errors import Cancelled, InputError, OptihostWarning
@@ -16,8 +15,7 @@ from optihost.models.destinations import implied_options
 from optihost.reporting.report import Report
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     source: str
     destination: str
     report: str | None

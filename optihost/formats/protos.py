@@ -8,14 +8,17 @@ would tie optihost to one protobuf release.
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pool, message_factory
+
+from optihost.formats import wire
 
 Message: TypeAlias = Any
 """An instance of a class below. Their fields exist only at run time."""
 
 POOL: Any = descriptor_pool.DescriptorPool()
-for _file in descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("descriptors.pb").read_bytes()).file:
-    POOL.AddSerializedFile(_file.SerializeToString())
+_FILES = Path(__file__).with_name("descriptors.pb").read_bytes()
+for _, _, _start, _end in wire.fields(_FILES):
+    POOL.AddSerializedFile(_FILES[_start:_end])
 
 
 def message_class(name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import math
 from typing import Any, TypeAlias
 
@@ -177,6 +176,8 @@ class Tensor:
             elif self.dtype is DType.string or self.size <= _SAMPLE:
                 self._digest = _bits(self.numpy())
             else:
+                import hashlib
+
                 self._digest = hashlib.sha256(np.ascontiguousarray(self.numpy()).view(np.uint8).data).digest()
         return self._digest
 

@@ -1,7 +1,6 @@
 """`Function`: a handle on one function of a graph's library."""
 
 import copy
-import dataclasses
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -245,7 +244,7 @@ class Function:
     def _set(self, header: Message, changes_values: bool = True, **ends: Any) -> None:
         store = self.graph._store
         signature = Signature._of(header.signature)
-        store.functions[self.name] = dataclasses.replace(self._record, header=header, signature=signature, **ends)
+        store.functions[self.name] = self._record._replace(header=header, signature=signature, **ends)
         store.redefine(self.name)
         store.version += 1
         store.values_version += changes_values

@@ -5,18 +5,19 @@ A call starts when all of its inputs are there, runs nothing if one is dead, and
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from optihost.analysis.calls import UNIT_MARKS, decode
 from optihost.analysis.effects import Effects
 from optihost.formats.tensors import Array
 from optihost.graph import updates, wiring
 from optihost.graph.copying import copy_rows
 from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
-from optihost.kernels import copying, editing
+from optihost.kernels import copying, editing, inlining
 from optihost.kernels import tables as c
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
@@ -32,25 +33,30 @@ _DEFAULT_OPTIONS = (b"", b"R\0")  # an option that was set and set back leaves a
 class _Body:
     """What decides whether and how a function's nodes can be copied. Python looks only at those that are not pure."""
 
-    def __init__(self, function: Function, rows: Array, notable: list[Node], is_lean: bool, effects: Effects) -> None:
-        """`rows` include its ends. `notable` are not pure or have a device. If it `is_lean`, it has no unused node."""
+    def __init__(
+        self, function: Function, order: Array, span: range, notable: list[Node], is_lean: bool, effects: Effects
+    ) -> None:
+        """`span` is its part of `order`. `notable` are not pure or have a device. If it `is_lean`, it has no unused node."""
         store, record = function.graph._store, function._record
-        self.function, self.size, self.is_lean = function, len(rows), is_lean
-        self.rows = rows[len(record.arguments) : len(rows) - len(record.results)]
+        self.function, self.record, self.size, self.is_lean = function, record, len(span), is_lean
+        self.start, self.end = span.start + len(record.arguments), span.stop - len(record.results)
+        self.rows = order[self.start : self.end]
         self.impure = [node for node in notable if not node.is_pure]
         self.routers = [node for node in self.impure if store.form_of(node.row).traits & c.ROUTES]
         self.devices = {node.device for node in notable} - {""}
+        awaited = function.control_results if record.header.control_ret else ()
         # A read that nothing uses need not run, even as a control result.
-        listed = [n for n in function.control_results if n.has_effects or n.is_pure or n.control_inputs]
+        listed = [n for n in awaited if n.has_effects or n.is_pure or n.control_inputs]
         self.effects = list(dict.fromkeys([*(n for n in self.impure if n.has_effects and n.is_stateful), *listed]))
         self.has_loose_effects = bool(self.impure) and not self._leads_to_results(effects.unlisted(function))
         self.is_movable = not function.is_unit and all(node.is_movable for node in self.impure)
         self.is_movable &= not any(n.op.endswith("NextIteration") for node in self.routers for n in node.control_inputs)
         # An effect in a branch or a loop can be waited for only through the results that it leads to.
         self.is_movable &= not self.routers or self._leads_to_results(self.effects)
+        self.is_plain = is_lean and not notable and not self.effects
 
     def _leads_to_results(self, nodes: Collection[Node]) -> bool:
-        return not nodes or {node.row for node in nodes} <= set(self.needed(self.function._record.results).tolist())
+        return not nodes or {node.row for node in nodes} <= set(self.needed(self.record.results).tolist())
 
     def needed(self, roots: Collection[int]) -> Array:
         """These rows and all that they wait for, in order."""
@@ -112,7 +118,7 @@ class Inliner:
 
     def _read(self) -> None:
         graph = self._graph
-        self._effects, self._bodies, self._changed = graph.effects, dict[Function, _Body](), set[int]()
+        self._effects, self._bodies, self._changed = graph.effects, dict[int, _Body](), set[int]()
         store, self._order = graph._store, graph.order
         flags, scopes = store.nodes[self._order, c.FLAGS], store.nodes[self._order, c.SCOPE]
         is_inside = (scopes != 0) & (flags & (c.ARGUMENT | c.RESULT) == 0)
@@ -132,20 +138,20 @@ class Inliner:
         self._frames = {node.attrs.get("frame_name") for node in routers}
 
     def _body(self, node: Node) -> _Body | None:
-        call = node.call if node.is_alive and not node.is_opaque else None
-        if call is None or call.kind != "call" or call.is_unit:
+        store, cells = self._graph._store, self._graph._store.view.nodes
+        callees = None if cells[node.row, c.FLAGS] & (c.DEAD | c.OPAQUE) else decode(store, node.row)
+        if callees is None or callees.kind != "call" or any(map(store.form_of(node.row).attrs.get, UNIT_MARKS)):
             return None
-        [function], caller = call.callees, node.function
+        function, caller = Function(self._graph, callees.names[0]), node.function
         if caller and (caller.is_unit or caller == function):
             return None
-        if function.scope in self._changed:
+        if (scope := function.scope) in self._changed:
             self._read()
-        if function not in self._bodies:
-            scope = function.scope
-            rows = self._order[self._starts[scope] : self._starts[scope + 1]]
+        if scope not in self._bodies:
+            span, is_lean = range(self._starts[scope], self._starts[scope + 1]), scope not in self._wasteful
             notable = [Node(self._graph, row) for row in self._notable.get(scope, ())]
-            self._bodies[function] = _Body(function, rows, notable, scope not in self._wasteful, self._effects)
-        body = self._bodies[function]
+            self._bodies[scope] = _Body(function, self._order, span, notable, is_lean, self._effects)
+        body = self._bodies[scope]
         if body.is_movable and body.fits(node):
             self._accepted[node] = body
         return self._accepted.get(node)
@@ -160,7 +166,7 @@ class Inliner:
         A copy does not share what its original remembers between runs: see `Node.has_memory`.
         """
         body = self._accepted.pop(call, None)
-        if body is None or body.function.scope in self._changed:
+        if body is None or body.record.number in self._changed:
             body = self._body(call)
             self._accepted.pop(call, None)
         if body is None:
@@ -168,8 +174,56 @@ class Inliner:
         with self._graph.rewrite(rule, call) as allowed:
             return self._inline(call, body) if allowed else None
 
+    def inline_all(self, calls: Sequence[Node], *, rule: str = "inline_call") -> list[Node]:
+        """`inline` each of these distinct calls in turn, the simple ones in compiled batches. Returns those that stay."""
+        for call in calls:
+            if call not in self._accepted:
+                self._body(call)
+        left, batch = list[Node](), list[tuple[Node, _Body]]()
+        for call in calls:
+            body = self._accepted.get(call)
+            if body and body.is_plain and body.record.number not in self._changed:
+                batch.append((call, self._accepted.pop(call)))
+                self._changed.add(call._cell(c.SCOPE))
+            else:
+                left += self._inline_batch(batch, rule)
+                left += [call] if self.inline(call, rule=rule) is None else []
+                batch = []
+        return left + self._inline_batch(batch, rule)
+
+    def _inline_batch(self, batch: list[tuple[Node, _Body]], rule: str) -> list[Node]:
+        if not batch:
+            return []
+        graph, store = self._graph, self._graph._store
+        allowed = graph._counter.allowance(len(batch))
+        listed, all_ends = [], list[int]()
+        for call, body in batch[:allowed]:
+            arguments, results = body.record.arguments, body.record.results
+            listed.append((call.row, body.start, body.end, len(all_ends), len(arguments), len(results)))
+            all_ends += arguments + results
+        table, ends, done = np.array(listed, np.int32), np.array(all_ends, np.int32), 0
+        substitutions = np.zeros((len(ends) + 1, copying.SUBSTITUTION_COLUMNS), np.int32)
+        is_used, text = np.empty(len(ends), np.uint8), np.empty(4096, np.uint8)
+        while done < allowed:
+            rest = table[done:]
+            status, count, room = inlining.inline_calls(
+                store.tables, rest, self._order, ends, substitutions, is_used, text
+            )
+            graph._count(rule, rest[:count, inlining.CALL])
+            graph._editor.collect()
+            done += count
+            if status == inlining.NEEDS_ROOM:
+                rows = int((rest[count:, inlining.BODY_END] - rest[count:, inlining.BODY_START]).sum())
+                store.reserve(nodes=rows, strings=rows, edges=max(room, rows), pool=room)
+                text = np.empty(max(room, len(text)), np.uint8)
+            elif status == inlining.NOT_PLAIN:
+                with graph.rewrite(rule, batch[done][0]):
+                    self._inline(*batch[done])
+                done += 1
+        return [call for call, _ in batch[allowed:]]
+
     def _inline(self, call: Node, body: _Body) -> list[Node]:
-        graph, store, record = self._graph, self._graph._store, body.function._record
+        graph, store, record = self._graph, self._graph._store, body.record
         scope = call._cell(c.SCOPE)
         wanted = {*wiring.data_uses(store, call.row), *store.fetched_ports.get(call.row, ())}
         # Results are dead or alive together where the body has branches, and effects may hide behind any of them.

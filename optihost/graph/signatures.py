@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,8 +23,7 @@ NewArgument: TypeAlias = tuple[str, DType, Callable[[Call], Value]]
 _READ_ONLY = "_read_only_resource_inputs"
 
 
-@dataclass(frozen=True)
-class SignatureChange:
+class SignatureChange(NamedTuple):
     """Positions are those before the change."""
 
     family: Family

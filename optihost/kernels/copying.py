@@ -7,8 +7,8 @@ from optihost.kernels.order import derive
 from optihost.kernels.strings import copy_bytes, intern, lookup
 from optihost.kernels.tables import *
 
-# The columns of a substitution. _IS_GATED says that the new source already waits for the gates.
-_OLD, _OLD_PORT, _NEW, _NEW_PORT, _IS_GATED = range(5)
+# The columns of a substitution. IS_GATED says that the new source already waits for the gates.
+OLD, OLD_PORT, NEW, NEW_PORT, IS_GATED = range(5)
 SUBSTITUTION_COLUMNS = 5
 
 SUFFIX_BYTES = 12
@@ -107,11 +107,12 @@ def _free_suffix(t: Tables, name: int, scope: int, text: Ints, likely: int) -> i
 
 
 @helper
-def _substitution(substitutions: Ints, source: int, port: int) -> int:
+def find_substitution(substitutions: Ints, source: int, port: int) -> int:
+    """The row of the sorted `substitutions` that is for this output, or NONE."""
     low, high = 0, len(substitutions)
     while low < high:
         middle = (low + high) // 2
-        old, old_port = substitutions[middle, _OLD], substitutions[middle, _OLD_PORT]
+        old, old_port = substitutions[middle, OLD], substitutions[middle, OLD_PORT]
         if old == source and old_port == port:
             return middle
         if old < source or (old == source and old_port < port):
@@ -130,8 +131,8 @@ def _list_length(t: Tables, edge: int) -> int:
 
 
 @helper
-def _copy_edge(t: Tables, edge: int, twin: int, substitutions: Ints, last: int) -> int:
-    """Give `twin` an edge like this one, behind `last` in its list. Returns the list's new end.
+def _copy_edge(t: Tables, edge: int, copy: int, substitutions: Ints, last: int) -> int:
+    """Give `copy` an edge like this one, behind `last` in its list. Returns the list's new end.
 
     While nodes are copied, the VIA of an original is its copy, and that of a copy is 1 if it waits for the gates.
     """
@@ -139,17 +140,70 @@ def _copy_edge(t: Tables, edge: int, twin: int, substitutions: Ints, last: int) 
     if _is_stamped(t, source):
         source = t.nodes[source, VIA]
         if port != COLOCATION:
-            t.nodes[twin, VIA] |= t.nodes[source, VIA]
+            t.nodes[copy, VIA] |= t.nodes[source, VIA]
     else:
-        index = _substitution(substitutions, source, port)
+        index = find_substitution(substitutions, source, port)
         if index != NONE:
-            source, port = substitutions[index, _NEW], substitutions[index, _NEW_PORT]
-            t.nodes[twin, VIA] |= substitutions[index, _IS_GATED]
-    if port < 0 and (source == NONE or t.nodes[source, SCOPE] != t.nodes[twin, SCOPE]):
+            source, port = substitutions[index, NEW], substitutions[index, NEW_PORT]
+            t.nodes[copy, VIA] |= substitutions[index, IS_GATED]
+    if port < 0 and (source == NONE or t.nodes[source, SCOPE] != t.nodes[copy, SCOPE]):
         return last
-    added = new_edge(t, twin, port, last)
+    added = new_edge(t, copy, port, last)
     attach(t, added, source, port)
     return added if port < 0 else last
+
+
+@helper
+def edges_to_copy(t: Tables, rows: Ints, like: int, gates: int) -> int:
+    """The most edges that copies of `rows` can have."""
+    nodes = t.nodes
+    needed = len(rows) * (gates + _list_length(t, NONE if like == NONE else nodes[like, FIRST_COLOCATION]))
+    for node in rows:
+        needed += nodes[node, INPUTS] + _list_length(t, nodes[node, FIRST_CONTROL])
+        needed += _list_length(t, nodes[node, FIRST_COLOCATION])
+    return needed
+
+
+@helper
+def copy_into(
+    t: Tables, rows: Ints, scope: int, like: int, substitutions: Ints, gates: Ints, gates_all: bool, text: Ints
+) -> None:
+    """`copy_nodes`, where there is room. Afterwards the VIA of each of `rows` is its copy."""
+    nodes, edges = t.nodes, t.edges
+    group = NONE if like == NONE else nodes[like, FIRST_COLOCATION]
+    _stamp(t, rows)
+    likely = 0
+    for node in rows:
+        suffix = _free_suffix(t, nodes[node, NAME], scope, text, likely)
+        likely = suffix if suffix else likely
+        copy = new_node(
+            t, intern(t, text, 0, _spell(t, nodes[node, NAME], suffix, text), scope), nodes[node, FORM], scope
+        )
+        nodes[node, VIA], nodes[copy, TENSOR], nodes[copy, REST] = copy, nodes[node, TENSOR], nodes[node, REST]
+        nodes[copy, DEVICE] = nodes[node if like == NONE or nodes[node, DEVICE] != EMPTY else like, DEVICE]
+    for node in rows:
+        copy, last = nodes[node, VIA], NONE
+        nodes[copy, FIRST_INPUT], nodes[copy, INPUTS] = t.counts[EDGE_COUNT], nodes[node, INPUTS]
+        edge = first_wait(t, node)
+        while edge != NONE:
+            last, edge = _copy_edge(t, edge, copy, substitutions, last), next_wait(t, node, edge)
+        if len(gates) and not nodes[copy, VIA] and (gates_all or not is_pure(t, node)):
+            nodes[copy, VIA] = 1
+            for gate in gates:
+                last = new_edge(t, copy, CONTROL, last)
+                attach(t, last, gate, CONTROL)
+        last, edge = NONE, group
+        while edge != NONE:
+            if edges[edge, SOURCE] != NONE and edges[edge, SOURCE] != like:
+                last = new_edge(t, copy, COLOCATION, last)
+                attach(t, last, edges[edge, SOURCE], COLOCATION)
+            edge = edges[edge, NEXT]
+        edge = nodes[node, FIRST_COLOCATION]
+        while edge != NONE:
+            if _is_stamped(t, edges[edge, SOURCE]) or group == NONE or nodes[node, SCOPE] != scope:
+                last = _copy_edge(t, edge, copy, substitutions, last)
+            edge = edges[edge, NEXT]
+        derive(t, copy)
 
 
 @kernel
@@ -162,47 +216,10 @@ def copy_nodes(
     `gates_all` all, wait for the nodes `gates`. `text` is scratch for a name. There is room for the nodes and their names.
     Returns 0, or changes nothing and returns the number of edges to make room for.
     """
-    nodes, edges = t.nodes, t.edges
-    group = NONE if like == NONE else nodes[like, FIRST_COLOCATION]
-    needed = len(rows) * (len(gates) + _list_length(t, group))
-    for node in rows:
-        needed += nodes[node, INPUTS] + _list_length(t, nodes[node, FIRST_CONTROL])
-        needed += _list_length(t, nodes[node, FIRST_COLOCATION])
-    if t.counts[EDGE_COUNT] + needed > len(edges):
+    needed = edges_to_copy(t, rows, like, len(gates))
+    if t.counts[EDGE_COUNT] + needed > len(t.edges):
         return needed
-    _stamp(t, rows)
-    likely = 0
-    for node in rows:
-        suffix = _free_suffix(t, nodes[node, NAME], scope, text, likely)
-        likely = suffix if suffix else likely
-        twin = new_node(
-            t, intern(t, text, 0, _spell(t, nodes[node, NAME], suffix, text), scope), nodes[node, FORM], scope
-        )
-        nodes[node, VIA], nodes[twin, TENSOR], nodes[twin, REST] = twin, nodes[node, TENSOR], nodes[node, REST]
-        nodes[twin, DEVICE] = nodes[node if like == NONE or nodes[node, DEVICE] != EMPTY else like, DEVICE]
-    for node in rows:
-        twin, last = nodes[node, VIA], NONE
-        nodes[twin, FIRST_INPUT], nodes[twin, INPUTS] = t.counts[EDGE_COUNT], nodes[node, INPUTS]
-        edge = first_wait(t, node)
-        while edge != NONE:
-            last, edge = _copy_edge(t, edge, twin, substitutions, last), next_wait(t, node, edge)
-        if len(gates) and not nodes[twin, VIA] and (gates_all or not is_pure(t, node)):
-            nodes[twin, VIA] = 1
-            for gate in gates:
-                last = new_edge(t, twin, CONTROL, last)
-                attach(t, last, gate, CONTROL)
-        last, edge = NONE, group
-        while edge != NONE:
-            if edges[edge, SOURCE] != NONE and edges[edge, SOURCE] != like:
-                last = new_edge(t, twin, COLOCATION, last)
-                attach(t, last, edges[edge, SOURCE], COLOCATION)
-            edge = edges[edge, NEXT]
-        edge = nodes[node, FIRST_COLOCATION]
-        while edge != NONE:
-            if _is_stamped(t, edges[edge, SOURCE]) or group == NONE or nodes[node, SCOPE] != scope:
-                last = _copy_edge(t, edge, twin, substitutions, last)
-            edge = edges[edge, NEXT]
-        derive(t, twin)
+    copy_into(t, rows, scope, like, substitutions, gates, gates_all, text)
     return 0
 
 

@@ -60,8 +60,8 @@ def _read_small(data: Ints, at: int, end: int) -> tuple[int, int]:
     return NONE, end
 
 
-@kernel
-def list_fields(data: Ints, at: int, end: int, fields: Ints) -> tuple[int, int]:
+@helper
+def _list_message(data: Ints, at: int, end: int, fields: Ints) -> tuple[int, int]:
     """Fill rows of `fields` from a message. Returns how many, or NONE for bad bytes, and where it stopped."""
     count = 0
     while at < end and count < len(fields):
@@ -75,6 +75,22 @@ def list_fields(data: Ints, at: int, end: int, fields: Ints) -> tuple[int, int]:
         count += 1
         at = stop
     return count, at
+
+
+@kernel
+def list_fields(data: Ints, messages: Ints, index: int, at: int, fields: Ints) -> tuple[int, int, int]:
+    """Fill rows of `fields` from `messages`, which are such rows too, from position `at` in the one at `index` on.
+
+    Returns how many rows it filled, or NONE for bad bytes, and the message and the position where it stopped.
+    """
+    count = 0
+    while index < len(messages) and count < len(fields):
+        filled, at = _list_message(data, max(at, messages[index, PAYLOAD]), messages[index, END], fields[count:])
+        if filled == NONE:
+            return NONE, index, at
+        count += filled
+        index += int(at == messages[index, END])
+    return count, index, at
 
 
 @kernel

@@ -5,23 +5,24 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from optihost.errors import InputError
 from optihost.formats import files, protos
 from optihost.formats.wire import Piece
 from optihost.graph.graph import Graph
 from optihost.models import destinations
-from optihost.models.meta_graph import MetaGraph, MetaGraphDef
-from optihost.models.signatures import DEFAULT_KEY, Signature
-from optihost.models.skimming import Skipped
-from optihost.models.surgery.renaming import rename_nodes
-from optihost.models.surgery.resizing import resize_inputs
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.pipeline.options import Options
 from optihost.store import writer
+
+# A plain GraphDef is spared the import of what only meta graphs and surgery need.
+if TYPE_CHECKING:
+    from optihost.models.meta_graph import MetaGraph
+    from optihost.models.signatures import Signature
+    from optihost.models.skimming import Skipped
 
 
 class Part(Protocol):
@@ -41,7 +42,7 @@ class Model(abc.ABC):
     """The size of all that holds its graphs and weights, as it was read."""
     is_folder = False
     """Whether it is a SavedModel."""
-    skipped: Sequence[Skipped] = ()
+    skipped: Sequence["Skipped"] = ()
     """What its graphs were read without."""
     weight_permissions: Sequence[os.stat_result] = ()
     """Who could read the checkpoint that it was prepared with."""
@@ -60,12 +61,16 @@ class Model(abc.ABC):
         return list(dict.fromkeys(note for part in self.parts for note in part.notes))
 
     @property
-    def signatures(self) -> dict[str, Signature]:
+    def signatures(self) -> dict[str, "Signature"]:
         """The first graph's signatures."""
         return {}
 
     def main_outputs(self) -> list[str] | None:
         """The tensors of the default signature, or else of the first. None for a model without any."""
+        if not self.signatures:
+            return None
+        from optihost.models.signatures import DEFAULT_KEY
+
         candidates = [self.signatures.get(DEFAULT_KEY), *(s for key, s in self.signatures.items() if key[:2] != "__")]
         names = next(([spec.name for spec in each.outputs.values()] for each in candidates if each), [])
         return [name for name in names if name.partition(":")[0] in self.graph] or None
@@ -124,13 +129,19 @@ class GraphModel(Model):
         if fills := table_initializers(graph, interface):
             interface = dataclasses.replace(interface, preserve=(*interface.preserve, *fills))
             part.notes.append(f"Before first use, fill the lookup tables by running: {listed(fills)}")
-        resized = resize_inputs(graph, options.input_shapes)
-        part.warnings, part.is_altered = resized.warnings, bool(resized.inputs)
+        part.warnings, part.is_altered = [], False
+        if options.input_shapes:
+            from optihost.models.surgery.resizing import resize_inputs
+
+            resized = resize_inputs(graph, options.input_shapes)
+            part.warnings, part.is_altered = resized.warnings, bool(resized.inputs)
         part.interface = pin_inputs(graph, interface, options.input_shapes, options.input_values)
         return self.rename(options.rename)
 
     def rename(self, names: Mapping[str, str]) -> "GraphModel":
         if names:
+            from optihost.models.surgery.renaming import rename_nodes
+
             part = self.parts[0]
             part.interface, part.is_altered = rename_nodes(part.graph, part.interface, names), True
         return self
@@ -140,12 +151,14 @@ class GraphModel(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if destinations.is_meta(path):
+            from optihost.models.meta_graph import MetaGraph, MetaGraphDef
+
             save_meta(MetaGraph(MetaGraphDef(), self.graph), path)
         else:
             self.graph.save(path)
 
 
-def save_meta(meta: MetaGraph, path: str | os.PathLike[str]) -> None:
+def save_meta(meta: "MetaGraph", path: str | os.PathLike[str]) -> None:
     pieces = meta.pieces()
     files.write(Path(path), as_text(pieces, "MetaGraphDef") if destinations.is_text(path) else pieces)
 

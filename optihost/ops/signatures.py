@@ -57,20 +57,13 @@ class Signature:
 
     @classmethod
     def _of(cls, proto: Message, traits: Trait = CAREFUL) -> "Signature":
-        def arguments(listed: Any) -> tuple[Argument, ...]:
-            return tuple(
-                Argument(
-                    a.name, DType.of(a.type), a.type_attr, a.number_attr, a.type_list_attr, a.is_ref or a.type > REF
-                )
-                for a in listed
-            )
-
+        attrs = list(proto.attr) if proto.attr else ()
         return cls(
             proto.name,
-            arguments(proto.input_arg),
-            arguments(proto.output_arg),
-            {attr.name: attr.type for attr in proto.attr},
-            {a.name: attr_codec.decode(a.default_value) for a in proto.attr if a.HasField("default_value")},
+            _arguments(proto.input_arg),
+            _arguments(proto.output_arg),
+            {attr.name: attr.type for attr in attrs},
+            {a.name: attr_codec.decode(a.default_value) for a in attrs if a.HasField("default_value")},
             proto.is_stateful or proto.is_distributed_communication,
             proto,
             traits,
@@ -80,6 +73,15 @@ class Signature:
     def _encoded_defaults(self) -> Mapping[str, bytes]:
         given = (attr for attr in self.proto.attr if attr.HasField("default_value"))
         return {attr.name: attr.default_value.SerializeToString(deterministic=True) for attr in given}
+
+
+def _arguments(listed: Any) -> tuple[Argument, ...]:
+    return tuple([_argument(a.name, a.type, a.type_attr, a.number_attr, a.type_list_attr, a.is_ref) for a in listed])
+
+
+@functools.lru_cache(maxsize=1024)
+def _argument(name: str, dtype: int, type_attr: str, number_attr: str, type_list_attr: str, is_ref: bool) -> Argument:
+    return Argument(name, DType.of(dtype), type_attr, number_attr, type_list_attr, is_ref or dtype > REF)
 
 
 def expand(arguments: tuple[Argument, ...], attrs: Mapping[str, Any], limit: int = MAX_OUTPUTS) -> list[Run] | None:

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import hashlib
 import importlib
-import importlib.metadata
 import importlib.util
 import inspect
 import os
@@ -15,7 +13,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -27,7 +25,12 @@ from optihost.patterns import Rule, rules
 from optihost.pipeline import settings
 from optihost.pipeline.options import TARGETS
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
 ENTRY_POINT_GROUP = "optihost"
+BUILTIN_MODULE = "optihost_optimizers"
+"""What optihost's own entry point names. Finding that out would mean reading the metadata of every installed package."""
 _HOOKS = [name for name in vars(hooks) if name.startswith("optihost_")]
 _LIBRARY = re.compile(r"\.(so(\.[0-9]+)*|dylib)$")
 _NAME_LISTS = ("targets", "disables", "before", "after", "requires")
@@ -42,12 +45,22 @@ _loading = threading.RLock()
 class _Manager(pluggy.PluginManager):
     def parse_hookimpl_opts(self, plugin: Any, name: str) -> Any:
         """A hook's name is enough, as in pytest, so that a forgotten decorator cannot silently turn a plugin off."""
-        if name.startswith("__"):
+        if name.startswith("__") or (type(plugin) is types.ModuleType and _is_no_hook(name, vars(plugin))):
             return None
         options = super().parse_hookimpl_opts(plugin, name)
         if options is None and name.startswith("optihost_") and inspect.isroutine(getattr(plugin, name, None)):
             return {}
         return options
+
+    def parse_hookspec_opts(self, module_or_class: Any, name: str) -> Any:
+        return super().parse_hookspec_opts(module_or_class, name) if name in _HOOKS else None
+
+
+def _is_no_hook(name: str, module: Mapping[str, Any]) -> bool:
+    """A quick answer for most names of a module, since pluggy inspects each at length."""
+    if name.startswith("optihost_") or name not in module:
+        return False
+    return "optihost_impl" not in getattr(module[name], "__dict__", ()) if callable(module[name]) else True
 
 
 class Plugin:
@@ -160,8 +173,8 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ") + place
 
 
-def _expand(source: Any, name: str, origin: str, is_builtin: bool = False, only_default: bool = False) -> list[Plugin]:
-    """A plugin and those that it bundles."""
+def _expand(source: Any, name: str, origin: str, is_builtin: bool = False, default_for: str = "") -> list[Plugin]:
+    """A plugin and those that it bundles. It may leave out those that do not run by default for the target `default_for`."""
     if isinstance(source, Rule):
         source = _holder(rules(source), source.__doc__)
     elif inspect.isroutine(source):
@@ -171,8 +184,8 @@ def _expand(source: Any, name: str, origin: str, is_builtin: bool = False, only_
     plugin = (_builtin if is_builtin else Plugin)(source, name, origin)
     members = [
         each
-        for member in plugin.ask("optihost_plugins", only_default=only_default) or ()
-        for each in _expand(member, name_of(member), origin, is_builtin, only_default)
+        for member in plugin.ask("optihost_plugins", only_default=bool(default_for), target=default_for) or ()
+        for each in _expand(member, name_of(member), origin, is_builtin, default_for)
     ]
     only_bundles = not any(plugin.implements(hook) for hook in _HOOKS if hook != "optihost_plugins")
     return members if only_bundles else [plugin, *members]
@@ -204,51 +217,44 @@ def name_of(source: Any) -> str:
     return name.rpartition(".")[2]
 
 
-@dataclasses.dataclass(frozen=True)
 class Installed:
-    """An entry point. Only optihost's own are imported before someone asks for them."""
+    """Another package's entry point. It is not imported before someone asks for it."""
 
-    entry: importlib.metadata.EntryPoint
-    package: str
-
-    @property
-    def is_builtin(self) -> bool:
-        return self.package == "optihost"
+    def __init__(self, entry: "EntryPoint") -> None:
+        self.entry, self.package = entry, entry.dist.name if entry.dist else ""
 
     @functools.cached_property
     def plugins(self) -> list[Plugin]:
-        return self._load(only_default=False)
-
-    @functools.cached_property
-    def default_plugins(self) -> list[Plugin]:
-        return self._load(only_default=True)
-
-    def _load(self, only_default: bool) -> list[Plugin]:
-        origin = "built-in" if self.is_builtin else f"{self.entry.name} of package {self.package}"
+        origin = f"{self.entry.name} of package {self.package}"
         try:
             source = self.entry.load()
         except Cancelled:
             raise
         except (Exception, SystemExit) as error:
             raise InputError(f"plugin {origin} cannot be imported: {explain(error)}") from error
-        return _expand(source, self.entry.name, origin, self.is_builtin, only_default)
+        return _expand(source, self.entry.name, origin)
 
 
 @functools.cache
 def installed() -> tuple[Installed, ...]:
-    found = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
-    entries = (Installed(entry, entry.dist.name if entry.dist else "") for entry in found)
-    return tuple(sorted(entries, key=lambda each: (not each.is_builtin, each.package, each.entry.name)))
+    import importlib.metadata
+
+    entries = map(Installed, importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
+    others = (each for each in entries if each.package != "optihost")
+    return tuple(sorted(others, key=lambda each: (each.package, each.entry.name)))
 
 
-def builtins(optimizers_only: bool = True, only_default: bool = False) -> list[Plugin]:
-    """With `only_default`, those that do not run under the default options may be missing."""
+def builtins(optimizers_only: bool = True, default_for: str = "") -> list[Plugin]:
+    """With a target as `default_for`, those that run for it by default. They then take no settings and no custom ops."""
     with _loading:
-        entries = [entry for entry in installed() if entry.is_builtin]
-        found = [plugin for entry in entries for plugin in (entry.default_plugins if only_default else entry.plugins)]
-    if not found:
+        return [plugin for plugin in _load_builtins(default_for) if plugin.is_optimizer or not optimizers_only]
+
+
+@functools.cache
+def _load_builtins(default_for: str) -> list[Plugin]:
+    if importlib.util.find_spec(BUILTIN_MODULE) is None:
         raise InputError("the built-in optimizers are not registered. Install optihost with pip.")
-    return [plugin for plugin in found if plugin.is_optimizer or not optimizers_only]
+    return _expand(importlib.import_module(BUILTIN_MODULE), "builtin", "built-in", True, default_for)
 
 
 def third_party() -> tuple[list[Plugin], list[str]]:
@@ -257,7 +263,7 @@ def third_party() -> tuple[list[Plugin], list[str]]:
     with _loading:
         for entry in installed():
             try:
-                found += [] if entry.is_builtin else entry.plugins
+                found += entry.plugins
             except InputError as error:
                 problems.append(str(error))
     return found, problems
@@ -288,12 +294,14 @@ def load(given: Any, check: Callable[[], None] = lambda: None, name: str | None 
         if _is_path(given):
             return _expand(_import_file(Path(text)), name, text)
         for entry in installed():
-            if text in (entry.entry.name, entry.entry.value) and not entry.is_builtin:
+            if text in (entry.entry.name, entry.entry.value):
                 return entry.plugins
         return _expand(_import_module(text), name, text)
 
 
 def _import_file(path: Path) -> types.ModuleType:
+    import hashlib
+
     file = path / "__init__.py" if path.is_dir() else path
     if not file.is_file():
         near = suggest(path.name, (other.name for other in path.parent.glob("*.py")))

@@ -1,7 +1,7 @@
 """Builds a store from a binary GraphDef. Kernels read the nodes, and the protobuf library checks all that they copy."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -68,8 +68,7 @@ class _Reader:
         tags = top[:, scan.TAG]
         store.trailer = self.join(top[(tags != _NODE) & (tags != _LIBRARY)])
         store.producer = protos.GraphDef.FromString(store.trailer).versions.producer
-        libraries = top[tags == _LIBRARY][:, [scan.PAYLOAD, scan.END]].tolist()
-        entries = np.concatenate([top[:0], *(self.fields(start, end) for start, end in libraries)])
+        entries = self.members(top[tags == _LIBRARY])
         is_function = entries[:, scan.TAG] == _FUNCTION
         store.library.MergeFromString(self.join(entries[~is_function]))
         self.read_bodies(top[tags == _NODE], entries[is_function])
@@ -77,11 +76,17 @@ class _Reader:
         return store
 
     def fields(self, start: int, end: int) -> Array:
-        parts = [np.zeros((0, scan.FIELD_COLUMNS), np.int64)]
-        while start < end:
-            room = min((end - start) // 2 + 1, max(jit.COMPILE_FROM // 4, self.size))
-            part = np.empty((room, scan.FIELD_COLUMNS), np.int64)
-            count, start = scan.list_fields.run(self.size, self.array, start, end, part)
+        """The fields of the message between two positions."""
+        whole = np.zeros((1, scan.FIELD_COLUMNS), np.int64)
+        whole[0, [scan.PAYLOAD, scan.END]] = start, end
+        return self.members(whole)
+
+    def members(self, messages: Array) -> Array:
+        """The fields of all these messages, which are fields themselves and are in the order of the bytes."""
+        parts, index, at = [messages[:0]], 0, 0
+        while index < len(messages):
+            part = np.empty((max(jit.LOAD_FROM, self.size), scan.FIELD_COLUMNS), np.int64)
+            count, index, at = scan.list_fields.run(self.size, self.array, messages, index, at, part)
             if count == NONE:
                 raise _Unusual
             parts.append(part[:count])
@@ -94,38 +99,60 @@ class _Reader:
     def read_bodies(self, top_nodes: Array, functions: Array) -> None:
         store = self.store
         before = store.tables.counts.tolist()
-        spans, scopes, added = [top_nodes], [np.zeros(len(top_nodes), np.int64)], []
-        ends, end_scopes = protos.GraphDef(), []
-        seen: dict[str, memoryview] = {}
-        for start, end in functions[:, [scan.PAYLOAD, scan.END]].tolist():
-            fields = self.fields(start, end)
-            is_node = fields[:, scan.TAG] == _BODY_NODE
-            header = protos.FunctionDef.FromString(self.join(fields[~is_node]))
-            name = header.signature.name
-            if name in store.functions:
-                if name in seen and _same_function(seen[name], self.data[start:end]):
-                    continue
-                raise InputError(f"two different functions are named {name!r}")
-            seen[name] = self.data[start:end]
-            scope = Scope(len(store.scope_names), header, Signature._of(header.signature))
-            store.functions[name] = scope
-            store.scope_names.append(name)
-            added.append(scope)
-            spans.append(fields[is_node])
-            scopes.append(np.full(len(spans[-1]), scope.number))
-            end_scopes += [scope.number] * _add_ends(ends, header)
-        self.scan(self.array, np.concatenate(spans), np.concatenate(scopes))
+        fields = self.members(functions)
+        owners = np.searchsorted(functions[:, scan.END], fields[:, scan.END])
+        is_node = fields[:, scan.TAG] == _BODY_NODE
+        headers = self.new_headers(functions, fields[~is_node], owners[~is_node])
+        numbers = np.zeros(len(functions), np.int64)  # it stays 0 for a function that is there twice
+        numbers[list(headers)] = np.arange(len(headers)) + len(store.scope_names)
+        is_node &= numbers[owners] != 0
+        spans = np.concatenate([top_nodes, fields[is_node]])
+        scopes = np.concatenate([np.zeros(len(top_nodes), np.int64), numbers[owners[is_node]]])
+        del fields, owners
+        first_end = before[c.NODE_COUNT] + len(spans)
+        added, ends = self.add_scopes(headers.values(), first_end)
+        self.scan(self.array, spans, scopes)
         self.check_tensors(before[c.TENSOR_COUNT])
         if added:
-            first = store.view.counts[c.NODE_COUNT]
-            encoded = _Reader(store, ends.SerializeToString())
-            self.scan(encoded.array, encoded.fields(0, len(encoded.data)), np.array(end_scopes, np.int64))
-            for scope in added:
-                first = self.mark_ends(scope, first)
+            self.scan_ends(added, ends, first_end)
         store.decode_new_forms()
         self.check_strings(before[c.STRING_COUNT])
         self.link(before[c.EDGE_COUNT])
         self.seal(added)
+
+    def new_headers(self, functions: Array, fields: Array, owners: Array) -> dict[int, Message]:
+        """By position, each distinct function without its nodes. `owners` has the position for each of their `fields`."""
+        pieces = [self.data[start:end] for start, end in fields[:, [scan.FIELD_START, scan.END]].tolist()]
+        bounds = np.searchsorted(owners, np.arange(len(functions) + 1)).tolist()
+        headers, firsts = {}, dict[str, int]()
+        for index in range(len(functions)):
+            header = protos.FunctionDef.FromString(b"".join(pieces[bounds[index] : bounds[index + 1]]))
+            name = header.signature.name
+            first = firsts.setdefault(name, index)
+            if name in self.store.functions or (first != index and not self.are_equal(functions[[first, index]])):
+                raise InputError(f"two different functions are named {name!r}")
+            if first == index:
+                headers[index] = header
+        return headers
+
+    def are_equal(self, functions: Array) -> bool:
+        spans = functions[:, [scan.PAYLOAD, scan.END]].tolist()
+        one, other = (protos.FunctionDef.FromString(bytes(self.data[start:end])) for start, end in spans)
+        return bool(one == other)
+
+    def add_scopes(self, headers: Iterable[Message], row: int) -> tuple[list[Scope], bytes]:
+        """Enter functions into the store. Also returns a GraphDef of their ends, which are to get the rows from `row` on."""
+        store, added, ends = self.store, [], list[bytes]()
+        for header in headers:
+            signature = Signature._of(header.signature)
+            ends += _take_ends(header)
+            middle = row + len(signature.inputs)
+            last = middle + len(signature.outputs)
+            scope = Scope(len(store.scope_names), header, signature, (*range(row, middle),), (*range(middle, last),))
+            store.functions[signature.name], row = scope, last
+            store.scope_names.append(signature.name)
+            added.append(scope)
+        return added, b"".join(ends)
 
     def scan(self, data: Array, spans: Array, scopes: Array) -> None:
         store, count = self.store, len(spans)
@@ -148,21 +175,19 @@ class _Reader:
                 raise InputError(f"two nodes{place} are named {store.text(detail)!r}; a duplicate name is not allowed")
             raise InputError(f"node {store.text(detail)!r}{place} has a data input after a control input")
 
-    def mark_ends(self, scope: Scope, first: int) -> int:
-        """Flag a function's argument and result nodes, which start at row `first`. Returns the row after them."""
-        store, signature = self.store, scope.signature
-        middle = first + len(signature.inputs)
-        last = middle + len(signature.outputs)
-        store.nodes[first:middle, c.FLAGS] |= c.ARGUMENT
-        store.nodes[middle:last, c.FLAGS] |= c.RESULT
-        arguments, results = tuple(range(first, middle)), tuple(range(middle, last))
-        store.functions[signature.name] = dataclasses.replace(scope, arguments=arguments, results=results)
-        for name in sorted(scope.header.control_ret.values()):
-            node = store.find(name, scope.number)
-            if node == NONE:
-                raise InputError(f"function {signature.name!r} must run node {name!r}, which does not exist")
-            store.view.nodes[node, c.FLAGS] |= c.KEPT | c.FETCHED
-        return last
+    def scan_ends(self, scopes: list[Scope], ends: bytes, first: int) -> None:
+        """Add the argument and result nodes, from row `first` on, and flag them and the control results."""
+        store, encoded = self.store, _Reader(self.store, ends)
+        counts = np.array([(len(scope.arguments), len(scope.results)) for scope in scopes])
+        numbers = np.repeat(np.array([scope.number for scope in scopes], np.int64), counts.sum(axis=1))
+        self.scan(encoded.array, encoded.fields(0, len(ends)), numbers)
+        store.nodes[first:, c.FLAGS] |= np.repeat(np.tile([c.ARGUMENT, c.RESULT], len(scopes)), counts.ravel())
+        for scope in scopes:
+            for name in sorted(scope.header.control_ret.values()) if scope.header.control_ret else ():
+                node = store.find(name, scope.number)
+                if node == NONE:
+                    raise InputError(f"function {scope.signature.name!r} must run node {name!r}, which does not exist")
+                store.view.nodes[node, c.FLAGS] |= c.KEPT | c.FETCHED
 
     def check_tensors(self, first: int) -> None:
         store = self.store
@@ -225,27 +250,28 @@ def _read_only(data: Piece) -> Array:
     return np.frombuffer(memoryview(data).toreadonly(), np.uint8)
 
 
-def _same_function(one: Piece, other: Piece) -> bool:
-    return bool(protos.FunctionDef.FromString(bytes(one)) == protos.FunctionDef.FromString(bytes(other)))
-
-
-def _add_ends(ends: Message, header: Message) -> int:
-    """Add nodes that stand for a function's arguments and results, and take `ret` out of its header."""
-    signature = header.signature
+def _take_ends(header: Message) -> Iterator[bytes]:
+    """The nodes that stand for a function's arguments and results. This takes `ret` out of its header."""
+    signature, returned = header.signature, header.ret
     for argument in signature.input_arg:
-        _add_end(ends, argument.name, "_Arg", argument.type)
+        yield _encode_end(argument.name, "_Arg", argument.type, None)
     for output in signature.output_arg:
-        if output.name not in header.ret:
-            raise InputError(f"function {signature.name!r} does not say what it returns as {output.name!r}")
-        if header.ret[output.name].startswith("^"):
-            raise InputError(f"function {signature.name!r} returns a control edge as {output.name!r}")
-        _add_end(ends, RESULT_PREFIX + output.name, "_Retval", output.type).input.append(header.ret[output.name])
-        del header.ret[output.name]
-    return len(signature.input_arg) + len(signature.output_arg)
+        name = output.name
+        if name not in returned:
+            raise InputError(f"function {signature.name!r} does not say what it returns as {name!r}")
+        value = returned[name]
+        if value.startswith("^"):
+            raise InputError(f"function {signature.name!r} returns a control edge as {name!r}")
+        yield _encode_end(RESULT_PREFIX + name, "_Retval", output.type, value)
+        del returned[name]
 
 
-def _add_end(ends: Message, name: str, op: str, dtype: int) -> Message:
-    node = ends.node.add(name=name, op=op)
+@functools.lru_cache(maxsize=1024)
+def _encode_end(name: str, op: str, dtype: int, value: str | None) -> bytes:
+    """A GraphDef with that one node."""
+    graph = protos.GraphDef()
+    node = graph.node.add(name=name, op=op, input=[] if value is None else [value])
     node.attr["T"].type = dtype
     node.attr["index"].i = 0  # the function's record has the real position, and this way all share a form
-    return node
+    encoded: bytes = graph.SerializeToString()
+    return encoded

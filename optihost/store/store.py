@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -48,8 +47,7 @@ _PLAIN = frozenset({int, bool, str, DType, NoneType})
 WORDS = np.frombuffer(scan.WORDS, np.uint8)
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     """A function. Edits replace the whole record, so that a snapshot can share it."""
 
     number: int

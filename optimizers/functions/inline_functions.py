@@ -97,7 +97,12 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     if options.all:
         movable = [each for each in candidates if any(map(inliner.can_inline, users[each.name]))]
         _check_growth(movable, bodies, users, options.max_nodes)
-    gone, growth = set[str](), 0
+    gone, growth, waiting = set[str](), 0, dict[Node, str]()
+
+    def inline_waiting() -> None:
+        gone.difference_update(waiting[call] for call in inliner.inline_all(list(waiting)))
+        waiting.clear()
+
     # Callers come first, so that each body is copied as it was, and straight to where it ends up.
     for function in candidates:
         name, scope = function.name, function.scope
@@ -113,14 +118,19 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             if not is_tiny and not (wants_none and disappears):
                 continue
             growth = _checked(growth + (bodies.work[scope] - 1) * len(calls), options.max_nodes, name)
+        if disappears:
+            gone.add(name)
+        if not bodies.calls[scope]:  # no later decision depends on its copies, so they can be made in a batch
+            waiting.update(dict.fromkeys(calls, name))
+            continue
+        inline_waiting()
         for call in calls:
-            copies = inliner.inline(call)
-            disappears &= copies is not None
+            if (copies := inliner.inline(call)) is None:
+                gone.discard(name)
             for node in copies or ():
                 for callee in dict.fromkeys(node.called_functions):
                     users.get(callee, []).append(node)
-        if disappears:
-            gone.add(name)
+    inline_waiting()
     library.remove(gone, rule="inlined_function")
 
 

@@ -7,7 +7,7 @@ import click
 
 @click.command("warmup")
 def command() -> None:
-    """Compile the numba kernels and cache them, so that the first large graph does not wait."""
+    """Compile the numba kernels and the Python sources and cache them, so that later runs do not wait."""
     import optihost
 
     started = time.monotonic()

@@ -287,3 +287,46 @@ def test_an_argument_may_come_from_an_unknown_op():
             return r
     """
     assert not calls_in(optimized(optihost.Graph.parse(graph).to_proto()))
+
+
+MIXED_CALLS = """
+    x = Placeholder(dtype=float32)
+    first = pair(x, x)
+    second = pair(first:1, first)
+    checked = CheckNumerics(second, message="")
+    guarded = pair(checked, second:1)
+    half_used = pair(second, second:1)
+    ordered = pair(x, x, ^checked)
+    awaited = pair(x, second)
+    passed_on = through(second)
+    y = AddN(guarded, guarded:1, half_used, ordered, ordered:1, awaited, awaited:1, passed_on, ^awaited)
+    def pair(a: float32, b: float32):
+        s = Sub(a, b)
+        t = Tanh(s)
+        return t, b
+    def through(a: float32):
+        inner = pair(a, a)
+        r = Mul(inner, inner:1)
+        return r
+"""
+
+
+def test_a_batch_inlines_as_single_calls_do():
+    one_by_one, batched = (optihost.Graph.parse(MIXED_CALLS) for _ in range(2))
+
+    def inner_first(graph):
+        return sorted(graph.call_graph.nodes, key=lambda node: node.function is None)
+
+    inliner = optihost.Inliner(one_by_one)
+    assert None not in [inliner.inline(call) for call in inner_first(one_by_one)]
+    assert optihost.Inliner(batched).inline_all([*inner_first(batched), batched["y"]]) == [batched["y"]]
+    assert batched.to_bytes() == one_by_one.to_bytes()
+    assert not inlined(MIXED_CALLS, settings=ALL).functions
+
+
+def test_a_batch_makes_room_for_its_copies():
+    long = "n" * 90
+    steps = "".join(f"    {long}{i + 1} = Tanh({long}{i})\n" for i in range(60))
+    calls = "".join(f"c{i + 1} = f(c{i})\n" for i in range(4))
+    text = f"c0 = Placeholder(dtype=float32)\n{calls}y = Neg(c4)\ndef f({long}0: float32):\n{steps}    return {long}60"
+    assert inlined(text, {"c0": X["x"]}, settings=ALL).op_counts() == {"Placeholder": 1, "Tanh": 240, "Neg": 1}
