@@ -79,7 +79,9 @@ class _Fusion:
 
     def __init__(self, steps: AllSteps) -> None:
         self._steps, self.build = steps, steps.build
+        self._given: dict[State, Value] = {}
         self._initials: dict[State, Value] = {}
+        """The initial states as the kernel gets them: the given ones, broadcast to one batch size."""
         self._unmasked: dict[tuple[Value | None, _Mask | None], Value] = {}
         """Stacked values that are right only in the steps that a mask leaves."""
         steps.stack_counters()
@@ -102,6 +104,7 @@ class _Fusion:
         initials = [steps.cheap(each.initial) for each in (*states, *others)]
         if any((each.shape or ())[1:] != weights[0].bias.shape for each in initials):
             return False
+        self._given.update(zip((*states, *others), initials, strict=True))
         x, initials = _with_one_batch(build, x, initials, kept)
         self._initials.update(zip((*states, *others), initials, strict=True))
         if kept is None:
@@ -149,7 +152,9 @@ class _Fusion:
             if state.final is not None and is_used(state.final):
                 if state not in self._initials:
                     return None
-                results[state.final] = steps.last(steps.stacked[state.following], self._initials[state])
+                last, given = steps.last(steps.stacked[state.following], self._initials[state]), self._given[state]
+                is_broadcast = given != self._initials[state]
+                results[state.final] = _unless_no_step(self.build, steps.count, last, given) if is_broadcast else last
         for collection in steps.loop.collections:
             stacked = steps.stacked.get(collection.item)
             if stacked is None or stacked.shape is None:
@@ -174,6 +179,13 @@ def _with_one_batch(build: Builder, x: Value, initials: list[Value], kept: Value
     depth, units = (x.shape or ())[2], (initials[0].shape or ())[1]
     x = build.BroadcastTo(x, build.ConcatV2([build.Slice(build.Shape(x), [0], [1]), batch, [depth]], 0))
     return x, [build.BroadcastTo(each, build.ConcatV2([batch, [units]], 0)) for each in initials]
+
+
+def _unless_no_step(build: Builder, count: Value, last: Value, initial: Value) -> Value:
+    """A loop that takes no step returns its initial state, which nothing has broadcast."""
+    rows, units = build.Neg(build.Minimum(count, 1)), (initial.shape or ())[1]  # a size of -1 takes every row
+    stepped = build.Slice(last, [0, 0], build.Pack([rows, units]))
+    return build.ConcatV2([stepped, build.Slice(initial, [0, 0], build.Pack([build.Sub(-1, rows), units]))], 0)
 
 
 def _block(

@@ -78,9 +78,9 @@ def test_so_does_a_v1_lstm(name, masked, kernels):
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_initial_states_may_broadcast_and_are_returned_when_there_is_no_step(name):
     model, random = keras_model("keras", name, started=True), np.random.default_rng(2)
-    cases = [((3, 4), 3), ((3, 4), 1), ((1, 4), 3), ((2, 0), 2), ((0, 2), 0)]
+    cases = [((3, 4), 3), ((3, 4), 1), ((1, 4), 3), ((2, 0), 2), ((0, 2), 0), ((3, 0), 1), ((1, 0), 3)]
     feeds = [sequences([size])[0] | {"start": random.normal(size=(rows, UNITS))} for size, rows in cases]
-    ops = optimized(model, feeds, model.outputs[1:], least=5).op_counts()
+    ops = optimized(model, feeds, model.outputs[1:], least=7).op_counts()
     assert ("BlockLSTMV2" in ops) == (name == "lstm")
 
 
