@@ -138,8 +138,11 @@ class Layer:
         extras = [bias, *([residual] if residual else [])]
         attrs: dict[str, Any] = self.attrs | KERNEL | {"fused_ops": ["BiasAdd", *self.steps], "is_filter_const": True}
         if self.kernel == _CONVOLUTION:
-            return build.node(self.kernel, x, self.weights, extras, [], num_args=len(extras), **attrs).output
-        y = build.node(self.kernel, x, self.weights, extras, **attrs).output
+            y = build.node(self.kernel, x, self.weights, extras, [], num_args=len(extras), **attrs).output
+        else:
+            y = build.node(self.kernel, x, self.weights, extras, **attrs).output
+        if self.kernel != _PRODUCT:
+            return _right_when_empty(build, y)
         if self.reshape:
             return build.Reshape(y, self.reshape.inputs[1])
         if self.rows is None:
@@ -151,6 +154,23 @@ class Layer:
             leading = build.Slice(build.Shape(whole), [0], [self.rows])
             y = build.Reshape(y, build.ConcatV2([leading, list(self.units)], 0))
         return build.Transpose(y, self.last_order) if self.last_order else y
+
+
+def _right_when_empty(build: Builder, y: Value) -> Value:
+    """Where the result of a convolution is empty, the kernel gives it the shape of its input."""
+    (x, filters), attrs = y.node.inputs[:2], y.node.attrs
+    if shapes.same(x, y) or 0 not in (y.fact.static_shape or [0]):
+        return y
+    trailing = (y.shape or ())[1:]
+    shape: Any = [-1, *trailing]
+    if not all(isinstance(size, int) and size for size in trailing):
+        *window, depth, _ = filters.fact.static_shape or ()
+        padding = np.reshape(attrs.get("explicit_paddings") or [0] * 8, (4, 2)).sum(1)
+        lost = [1, *([1, 1] if attrs["padding"] == "SAME" else window), 1 + depth - shape[3]]
+        shape = build.AddV2(build.Shape(x), (padding + attrs["strides"] - lost).tolist())
+        shape = build.TruncateDiv(shape, list(attrs["strides"])) if max(attrs["strides"]) > 1 else shape
+    # By the op's declared shapes this Reshape does nothing, so Grappler would remove it as the model is loaded.
+    return build.node("Reshape", y, shape, _grappler_do_not_remove=True).output
 
 
 def _other(node: Node, value: Value) -> Value:

@@ -4,7 +4,8 @@ A float32 convolution or product with constant weights takes in its bias, a resi
 a GELU included. The kernel keeps a second copy of the weights, in the layout that it wants.
 
 The result needs an x86 build of TensorFlow with oneDNN, and has no gradient. As whenever TensorFlow uses oneDNN, a fused
-Relu or Relu6 turns NaN into zero, and a convolution of an empty batch gives an empty result of the wrong shape.
+Relu or Relu6 turns NaN into zero. A convolution that may be empty is followed by a Reshape, because the kernel gives an
+empty result its input's shape.
 Each kind is faster on some processors and slower on others, so let `optihost tune` choose.
 
 Flags: --target tensorflow

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import check
+from support import assert_same, check, tf_run
 
 import optihost
 from optihost import Graph
@@ -32,9 +32,7 @@ CONSTANTS = {"w": normal(4, 4), "b": normal(4), "f": normal(3, 3, 4, 4), "d": no
 def optimized(shape, text, **options):
     graph = Graph.parse(f"x = Placeholder(dtype=float32, shape=<{shape}>)\n{text}\ny = Neg(r)", **CONSTANTS)
     rank = shape.count(",")
-    feeds = [
-        {"x": normal(*sizes[:rank], 4)} for sizes in ((2, 5, 6), (3, 4, 7), (1, 3, 3) if shape == IMAGE else (0, 3, 3))
-    ]
+    feeds = [{"x": normal(*sizes[:rank], 4)} for sizes in ((2, 5, 6), (3, 4, 7), (1, 3, 3), (0, 3, 3))]
     result = check(graph, feeds, tolerance=1e-5, **NAMED | options)
     shapes = {"x": feeds[0]["x"].shape}
     assert result["y"].output.fact.rank == graph["y"].output.fact.rank
@@ -132,3 +130,36 @@ def test_it_runs_only_when_named_and_only_for_tensorflow():
     assert named(optimized(MATRIX, "r = MatMul(x, w)", enable=[])) == []
     with pytest.warns(optihost.OptihostWarning, match="use_onednn did nothing"):
         assert named(optimized(MATRIX, "r = MatMul(x, w)", target="portable")) == []
+
+
+NETWORK = """
+a = Conv2D(x, wide, strides=[1, 2, 2, 1], padding="SAME")
+b = DepthwiseConv2dNative(a, each, strides=[1, 1, 1, 1], padding="VALID")
+c = Conv2D(b, square, strides=[1, 1, 1, 1], padding="SAME")
+sum = AddV2(c, b)
+y = Conv2D(sum, square, strides=[1, 1, 2, 1], padding="EXPLICIT", explicit_paddings=[0, 0, 1, 0, 1, 2, 0, 0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes", "reshapes"),
+    [
+        ("?, 9, 8, 4", [(2, 9, 8), (0, 9, 8)], 3),
+        (IMAGE, [(2, 9, 8), (0, 12, 7)], 3),
+        ("2, 9, 8, 4", [(2, 9, 8)], 0),
+    ],
+)
+def test_an_empty_convolution_has_the_right_shape_even_after_grappler(shape, sizes, reshapes):
+    tf, filters = (
+        runtime.tensorflow(),
+        {"wide": normal(3, 3, 4, 5), "each": normal(3, 2, 5, 1), "square": normal(3, 3, 5, 5)},
+    )
+    graph = Graph.parse(f"x = Placeholder(dtype=float32, shape=<{shape}>){NETWORK}", **filters)
+    feeds = [{"x": normal(*size, 4)} for size in sizes]
+    result = check(check(graph, feeds, tolerance=1e-5, **NAMED), feeds, tolerance=1e-5, **NAMED)
+    assert len(named(result)) == 4 and ("_MklNativeFusedConv2D", "Add") in named(result)
+    assert len(result.nodes("Reshape")) == reshapes
+    proto = tf.compat.v1.GraphDef.FromString(result.to_bytes())
+    function = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(proto, name=""), []).prune("x:0", "y:0")
+    for feed in feeds:
+        assert_same(tf_run(graph, feed, ["y"]), [function(tf.constant(feed["x"])).numpy()], 1e-5)
