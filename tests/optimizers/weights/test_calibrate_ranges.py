@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support import tf_run
 
 import optihost
 from optihost import Graph
+from optihost.cli import cli
 from optihost.runtimes.tensorflow import runtime
 
 tf = runtime.tensorflow()
@@ -83,8 +85,8 @@ def test_a_percentile_leaves_out_the_outliers_that_minmax_keeps():
     assert ranges(np.array([1, np.inf])) == [] and ranges(np.array([np.nan, 1]), batch_size=1) == []
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:tensorflow")
-def test_the_tflite_converter_makes_int8_kernels_of_the_marks():
+def convolutional():
+    """A model, and samples for it."""
     text = """
         x = Placeholder(dtype=float32, shape=<1, 8, 8, 4>)
         c = Conv2D(x, f, strides=[1, 1, 1, 1], padding="SAME")
@@ -94,13 +96,35 @@ def test_the_tflite_converter_makes_int8_kernels_of_the_marks():
         flat = Reshape(summed, [1, 256])
         y = MatMul(flat, w)
     """
-    graph, samples = Graph.parse(text, f=normal(3, 3, 4, 4), b=normal(4), w=normal(256, 5)), normal(20, 8, 8, 4)
+    return Graph.parse(text, f=normal(3, 3, 4, 4), b=normal(4), w=normal(256, 5)), normal(20, 8, 8, 4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:tensorflow")
+def test_the_tflite_converter_makes_int8_kernels_of_the_marks():
+    graph, samples = convolutional()
     options = {"outputs": "y", "target": "tflite", "enable": "calibrate_ranges", "verify_inputs": {"x": samples}}
     marked = optihost.optimize(graph, verify=True, **options).to_proto(tf.compat.v1.GraphDef)
     function = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(marked, name=""), []).prune("x:0", "y:0")
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
-    interpreter = tf.lite.Interpreter(model_content=converter.convert())
+    assert_computes_in_int8(converter.convert(), graph, samples)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:tensorflow")
+def test_a_calibrated_tflite_file_computes_in_int8(tmp_path, monkeypatch):
+    graph, samples = convolutional()
+    graph.save(tmp_path / "model.pb")
+    np.savez(tmp_path / "samples.npz", x=samples)
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(
+        cli, "optimize model.pb -o model.tflite --enable calibrate_ranges --verify-inputs samples.npz"
+    )
+    assert done.exit_code == 0, done.output
+    assert_computes_in_int8((tmp_path / "model.tflite").read_bytes(), graph, samples)
+
+
+def assert_computes_in_int8(content, graph, samples):
+    interpreter = tf.lite.Interpreter(model_content=content)
     types = {each["index"]: each["dtype"] for each in interpreter.get_tensor_details()}
     kernels = {each["op_name"]: types[each["outputs"][0]] for each in interpreter._get_ops_details()}
     assert [kernels[name] for name in ("CONV_2D", "ADD", "FULLY_CONNECTED")] == [np.int8] * 3
