@@ -218,7 +218,9 @@ def _as_exported(source: Any, plan: Plan, report: Report) -> Callable[[], Model]
     options = plan.options
     changers = {record.name for record in report.passes if record.status == "changed"}
     has_plugins = any(not plugin.is_builtin and plugin.name in changers for plugin in plan.plugins)
-    if has_plugins or options.enable or options.passes is not None:
+    # tf2onnx would convert such a loop as it was exported, and get it wrong.
+    is_repaired = any("append_to_list" in record.rewrites for record in report.passes)
+    if has_plugins or is_repaired or options.enable or options.passes is not None:
         return None
 
     def load() -> Model:

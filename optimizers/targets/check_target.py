@@ -91,6 +91,18 @@ def _check_lists(graph: Graph, item: Item) -> None:
         )
 
 
+def _check_inputs(graph: Graph, item: Item) -> None:
+    def is_constant(node: Node) -> bool:
+        return not any(each.op.startswith("Placeholder") for each in graph.upstream([node]))
+
+    fed = (graph[name.partition(":")[0]] for name in item.inputs)
+    if constants := [node for node in fed if is_constant(node)]:
+        item.warn(
+            f"tf2onnx may ignore what is fed to a constant ({_where(constants)}), and give wrong results. "
+            "Make it a placeholder with --input-shape, or write the .onnx file with -o."
+        )
+
+
 def _check_layers(graph: Graph, item: Item) -> None:
     if dilated := [node for node in graph.nodes("Conv2D") if max(node.attrs["dilations"]) > 1]:
         item.warn(
@@ -109,7 +121,9 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         _check_cpu_kernels(graph, item)
     elif target in _LACKS:
         _check_ops(graph, item, _LACKS[target])
-    if target == "tflite":
+    if target == "onnx":
+        _check_inputs(graph, item)
+    elif target == "tflite":
         _check_lists(graph, item)
     elif target == "opencv":
         _check_layers(graph, item)

@@ -2,7 +2,8 @@
 
 Bucketize becomes a count of comparisons, and XlaDynamicUpdateSlice a choice between the tensor and the padded update.
 Loops and branches stay functional when tf2onnx loads them, and no two loops share a body or a new tensor list,
-because tf2onnx rewrites those in place.
+because tf2onnx rewrites those in place. A loop that may not fill its tensor list in order and to the end appends to
+it instead, and the rows are put in their places afterwards, because tf2onnx ignores the index of a write.
 
 Before:
     x = Placeholder(dtype=float32)
@@ -17,6 +18,7 @@ from optihost import Graph, Item, Trait, ops_with
 from optihost.patterns import rules
 
 from ..schedule import scheduled
+from ._list_order import order_lists
 from ._missing_ops import bucketize, erfc, expm1, inv, log1p, shapes_one_by_one, snapshot, update_slice
 
 optihost_describe = scheduled(__name__, targets=("onnx",), disables=("merge_functions",))
@@ -47,4 +49,5 @@ def _separate_lists(graph: Graph) -> None:
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _apply_rules(graph, item, None)
     _keep_functional(graph)
+    order_lists(graph, item)
     _separate_lists(graph)

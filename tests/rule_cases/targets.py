@@ -51,6 +51,12 @@ LOOP = """
     def step(a: float32):; r = Neg(a); return r
     def test(a: float32):; r = Const(bool[]{false}); return r
 """
+FILLING = """
+    x: float32<2>; a = TensorListReserve([2], 3, element_dtype=float32); w = While(0, a, x, body=&step, cond=&test)
+    y = TensorListStack(w:1, [2], element_dtype=float32)
+    def step(i: int32, rows: variant, x: float32):; j = AddV2(i, 1); r = TensorListSetItem(rows, i, x); return j, r, x
+    def test(i: int32, rows: variant, x: float32):; r = Less(i, 2); return r
+"""
 LAYER = """
     x: float32<1, 3, 2>; h: float32<1, 2>; c = PartitionedCall(x, h, h, h, h, h, f=&layer); y = Neg(c:1)
     def layer(a: float32, b: float32, c: float32, d: float32, e: float32, f: float32, MARKS):
@@ -62,6 +68,7 @@ ONEDNN = {"target": "tensorflow"}
 
 CASES |= {
     "keep_functional": Case("lower_for_onnx", LOOP, ("=true", "=false")),
+    "append_to_list": Case("lower_for_onnx", FILLING, ("Less(i, 2)", "Less(i, 3)")),
     "separate_lists": Case("lower_for_onnx", LIST + "z = TensorListLength(a); " + STACK, ("Length(a)", "Length(b)")),
     "pairwise_sum": Case("lower_for_tflite", "x: float32<2>; y = AddN(x, x, x)", ("float32", "variant")),
     "static_elements": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),

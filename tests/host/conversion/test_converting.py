@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from saved_models import spec, tf, v1, weights
+from support import assert_same, tf_run
+from tensorflow.python.ops import control_flow_util
 
 import optihost
 from optihost import Graph, InputError, OptihostWarning, VerificationError, locations, runtimes
@@ -186,3 +188,66 @@ def test_the_layers_of_a_tf_keras_file_stay_fused():
     ]
     ops = [each["op_name"] for each in runtimes.load_converted("out.tflite")._interpreter._get_ops_details()]
     assert ops.count("UNIDIRECTIONAL_SEQUENCE_LSTM") == 2
+
+
+def collect(index=lambda i, n: i, size=lambda n: n, start=0, stop=lambda n: n, **options):
+    def function(x):
+        n = tf.shape(x)[0]
+        rows = tf.TensorArray(tf.float32, size(n), element_shape=[3], **options)
+        _, rows = tf.while_loop(
+            lambda i, _: i < stop(n), lambda i, rows: (i + 1, rows.write(index(i, n), tf.tanh(x[i]))), (start, rows)
+        )
+        return rows.stack()
+
+    return function
+
+
+def graph_of_loop(function, is_v1=False):
+    with pytest.MonkeyPatch.context() as patch, tf.Graph().as_default() as graph:
+        patch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", not is_v1)
+        tf.identity(function(v1.placeholder(tf.float32, [None, 3], "x")), "y")
+    return graph.as_graph_def().SerializeToString()
+
+
+LOOPS = {
+    "backwards": collect(index=lambda i, n: n - 1 - i),
+    "a reversed scan": lambda x: tf.scan(lambda total, row: total * 0.5 + row, x, tf.zeros([3]), reverse=True),
+    "a longer list": collect(size=lambda n: n + 2),
+    "an early stop": collect(stop=lambda n: tf.minimum(n, 2)),
+    "a late start": collect(start=1),
+    "in order": collect(),
+    "one place twice": collect(index=lambda i, n: i // 2),
+    "growing with gaps": collect(index=lambda i, n: 2 * i, size=lambda n: 2, dynamic_size=True),
+    "growing in order": collect(size=lambda n: 0, dynamic_size=True),
+}
+
+
+@pytest.mark.filterwarnings("error::optihost.OptihostWarning")
+@pytest.mark.parametrize(
+    ("name", "is_v1"), [*((name, False) for name in LOOPS), ("backwards", True), ("in order", True)]
+)
+def test_onnx_has_each_row_of_a_list_where_the_loop_wrote_it(name, is_v1):
+    graph = graph_of_loop(LOOPS[name], is_v1)
+    result = optihost.optimize(graph, outputs="y", target="onnx", convert=True)
+    assert ("UnsortedSegmentMax" in result.graph.op_counts()) == ("in order" not in name)
+    result.save("out.onnx")
+    for x in (weights(5, 3), weights(0, 3)):
+        expected = tf_run(graph, {"x": x}, ["y"])
+        assert_same(expected, tf_run(result.graph, {"x": x}, ["y"]))
+        assert_same(expected, [caller("out.onnx")(x=x)["y"]], 1e-5)
+
+
+def test_a_list_that_cannot_be_put_in_order_draws_a_warning():
+    graph = graph_of_loop(LOOPS["backwards"], is_v1=True)
+    with pytest.warns(OptihostWarning, match="fills its list in order"):
+        optihost.optimize(graph, outputs="y", target="onnx", disable=["raise_control_flow", "check_target"])
+
+
+def test_a_constant_that_is_fed_is_an_input_in_onnx_and_draws_a_warning_in_a_graph():
+    graph = Graph.parse("x = Const(float32[1, 3]{1, 2, 3})\ny = Tanh(x)")
+    with pytest.warns(OptihostWarning, match="may ignore what is fed to a constant"):
+        optihost.optimize(graph, inputs="x", target="onnx")
+    with warnings.catch_warnings(action="error", category=OptihostWarning):
+        optihost.optimize(graph, inputs="x", input_shapes={"x": [1, 3]}, target="onnx")
+        optihost.optimize(graph, inputs="x", target="onnx", convert=True).save("out.onnx")
+    np.testing.assert_allclose(caller("out.onnx")(x=X[:1])["y"], np.tanh(X[:1]), atol=1e-5)

@@ -1,0 +1,151 @@
+"""Makes the loops that write tensor lists right for tf2onnx, which ignores a list's length and the index of a write.
+
+It returns one row for each step, in the order of the steps. That is wrong for a loop that writes backwards, skips a
+place or stops early. Such a loop now appends each item and its index, and the rows are put in their places after it.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from optihost import Builder, DType, Graph, Item, Node, ShapeAttr, Trait, Value, ops_with
+from optihost.composites import Loop
+
+_GROWS = "resize_if_index_out_of_bounds"
+
+
+def order_lists(graph: Graph, item: Item) -> None:
+    doubtful = [write for condition in graph.nodes("LoopCond") for write in _doubtful_v1_writes(condition)]
+    for loop in graph.nodes(*ops_with(Trait.WHILE)):
+        for port, write in list(_doubtful_writes(loop)):
+            if item.trainable or not _can_append(loop, port, write):
+                doubtful.append(write)
+                continue
+            with graph.rewrite("append_to_list", loop) as allowed:
+                if allowed and not _append(loop, port, write):
+                    doubtful.append(write)
+    if doubtful:
+        item.warn(
+            f"tf2onnx gives wrong results unless a loop fills its list in order and to the end, and {doubtful[0].name!r} "
+            "may not. Check the converted model with `optihost verify`."
+        )
+
+
+def _origin(value: Value) -> Value:
+    while value.node.op == "Identity" and value.node.is_pure:
+        value = value.node.inputs[0]
+    return value
+
+
+def _readers(value: Value) -> list[Node]:
+    return [each for user in value.users for each in (_readers(user.output) if user.op == "Identity" else [user])]
+
+
+def _doubtful_v1_writes(condition: Node) -> list[Node]:
+    loop = Loop.of(condition)
+    right = [each.write for each in loop.collections if not each.keeps_last and _fills(loop, each.size)] if loop else []
+    body = condition.graph.downstream([condition], lambda node: node.loop_depth >= condition.loop_depth)
+    writes = (node for node in body if node.op in ("TensorArrayWriteV3", "TensorListSetItem"))
+    return [node for node in writes if node.loop_depth == condition.loop_depth and node not in right]
+
+
+def _doubtful_writes(loop: Node) -> Iterator[tuple[int, Node]]:
+    """The writes to new lists that tf2onnx is not sure to get right, each with its list's place among the variables."""
+    for port, result in enumerate(loop.call.callees[0].results if loop.call else ()):
+        made, write, readers = _origin(loop.inputs[port]).node, _origin(result).node, _readers(Value(loop, port))
+        if (made.op, write.op) != ("TensorListReserve", "TensorListSetItem") or not readers:
+            continue
+        size, index = _origin(made.inputs[1]), _origin(write.inputs[1])
+        if _counts_steps(loop, index):
+            is_right = size.fact.ints == (0,) or _fills(Loop.of(loop), size)
+        else:  # Keras keeps the last output in a list of one place
+            is_right = (size.fact.ints, index.fact.ints) == ((1,), (0,)) and all(map(_takes_last_row, readers))
+        if not is_right:
+            yield port, write
+
+
+def _counts_steps(loop: Node, index: Value) -> bool:
+    body = index.node.function
+    if body is None or index not in body.arguments:
+        return False
+    port = body.arguments.index(index)
+    step = _origin(body.results[port]).node
+    terms = {_origin(each) if _origin(each) == index else each.fact.ints for each in step.inputs}
+    return loop.inputs[port].fact.ints == (0,) and step.has(Trait.ADD) and terms == {index, (1,)}
+
+
+def _fills(loop: Loop | None, size: Value) -> bool:
+    """Whether a loop is sure to take at least this many steps."""
+
+    def reaches(limit: Value) -> bool:
+        limit = loop.outside(limit) if loop else limit
+        if limit == size or (limit.fact.elements == size.fact.elements and None not in (size.fact.elements or [None])):
+            return True
+        if limit.fact.ints and size.fact.ints:
+            return limit.fact.ints >= size.fact.ints
+        combine = {"Minimum": all, "Maximum": any}.get(limit.node.op)
+        return combine is not None and limit.node.is_pure and combine(map(reaches, limit.node.inputs))
+
+    return loop is not None and all(map(reaches, loop.limits))
+
+
+def _takes_last_row(stack: Node) -> bool:
+    return stack.op == "TensorListStack" and all(
+        user.op == "StridedSlice"
+        and user.inputs[1].fact.ints == (-1,)
+        and (user.attrs["shrink_axis_mask"], user.attrs["ellipsis_mask"], user.attrs["new_axis_mask"]) == (1, 0, 0)
+        for user in _readers(stack.output)
+    )
+
+
+def _can_append(loop: Node, port: int, write: Node) -> bool:
+    """Whether nothing sees the list but the write, and the nodes that stack it after the loop."""
+    body, final, dtype = write.function, Value(loop, port), write.inputs[2].dtype
+    assert body is not None
+    is_private = _readers(body.arguments[port]) == [write] and _readers(write.output) == [body.result_nodes[port]]
+    is_stacked = not final.is_fetched and all(each.op == "TensorListStack" and each.is_pure for each in _readers(final))
+    is_number = dtype.is_float or dtype.is_integer or dtype is DType.bool
+    return is_private and is_stacked and is_number and len(loop.graph.call_graph.family(body).calls) == 1
+
+
+def _append(loop: Node, port: int, write: Node) -> bool:
+    graph, body, made = loop.graph, write.function, _origin(loop.inputs[port]).node
+    assert body is not None
+    build, last = graph.builder(loop), len(loop.inputs)
+    # The places are no second list, because tf2onnx fails on a list that is written and comes after one that is read.
+    added = [
+        ("steps", DType.int32, lambda _: build.constant(0)),
+        ("places", DType.int32, lambda _: build.constant([0])),
+    ]
+    if not graph.change_signature(body, new_arguments=added):
+        return False
+    inside, (steps, places), (held, index, element) = graph.builder(write), body.arguments[last:], write.inputs
+    following = inside.AddV2(steps, 1), inside.ConcatV2([places, inside.AddV2(index, [1])], 0)
+    for node, value in zip(body.result_nodes[last:], following, strict=True):
+        graph.update(node, inputs=[value])
+    (element_shape, size), grows = made.inputs, write.attrs[_GROWS]
+    graph.update(write, inputs=[held, steps, element], attrs={_GROWS: True})
+    empty = build.copy(made, [element_shape, 0], after=made.control_inputs, _grappler_do_not_dedup=True).output
+    declared = loop.attrs["output_shapes"][:last] or [ShapeAttr(None)] * last
+    attrs = {"output_shapes": [*declared, ShapeAttr(()), ShapeAttr((None,))]}
+    graph.update(loop, inputs=[*loop.inputs[:port], empty, *loop.inputs[port + 1 :]], attrs=attrs)
+    for stack in _readers(Value(loop, port)):
+        after = graph.builder(stack)
+        rows = after.copy(stack, stack.inputs, num_elements=-1).output
+        placed = _in_their_places(after, rows, Value(loop, last + 1), size, grows)
+        graph.replace(stack, placed, same_values=False)
+    return True
+
+
+def _in_their_places(build: Builder, rows: Value, places: Value, size: Value, grows: bool) -> Value:
+    """For each place of the list, the last row that was written there, or else zeros.
+
+    `places` count from 1. They start with a spare place 0 for a row of zeros, so that no op meets an empty tensor.
+    """
+    shape = build.ConcatV2([[1], build.Slice(build.Shape(rows), [1], [-1])], 0)
+    rows = build.ConcatV2([build.Fill(shape, np.zeros((), rows.dtype.numpy)), rows], 0)
+    count = build.AddV2(build.Maximum(size, build.Max(places, [0])) if grows else size, 1)
+    # tf2onnx converts this maximum only for floats.
+    steps = build.Cast(build.Range(0, build.Size(places), 1), DstT=DType.float64)
+    latest = build.Maximum(build.Slice(build.UnsortedSegmentMax(steps, places, count), [1], [-1]), 0)
+    return build.GatherV2(rows, build.Cast(latest, DstT=DType.int32), 0)
