@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 
 from optihost.graph.parse import parse
+from optihost.pipeline.options import TARGETS
 from random_graphs import effects, extremes, features, flow, formulas, layers, layouts, selections, transformers
 from random_graphs.scopes import Draft
 from random_graphs.values import BATCH, Rejected, Value, draw, is_dynamic
@@ -13,6 +14,7 @@ _FAST = formulas.motifs(*[formulas.FAST] * 6, formulas.MOVEMENT)
 _LAYERS = layers.MOTIFS + selections.MOTIFS + transformers.MOTIFS
 _TRAINING = formulas.motifs(formulas.TRAINING)
 _NODES = 22
+_TARGETS = [*TARGETS, *["portable"] * 2, *["tensorflow"] * 2]  # those two have the most rules
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _feeds(draft, fed):
 
 def generate(seed):
     modes = random.Random(f"modes {seed}")
-    target = modes.choice(["portable"] * 3 + ["tensorflow"] * 2 + ["onnx", "tflite"])
+    target = modes.choice(_TARGETS)
     draft = Draft(seed, target, fast_math=modes.random() < 0.1)
     draft.trains = target == "portable" and not draft.fast_math and modes.random() < 0.25
     top = draft.top

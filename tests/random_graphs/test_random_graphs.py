@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 import optihost
 from optihost.patterns import op, rule, var
+from optihost.pipeline.options import TARGETS
 from random_graphs.generator import generate
 from random_graphs.judge import judge
 from random_graphs.shrink import describe, shrink
@@ -31,12 +32,13 @@ def test_random_graphs_compute_the_same_when_optimized():
         verdict = judge(case, effort=(seed % 3 == 0) + (seed % 12 == 0))
         if verdict.fault:
             pytest.fail(f"seed {seed}: {verdict.fault}\n{describe(*shrink(case, verdict, 20))}", pytrace=False)
-        totals.update(graphs=1, compared=int(verdict.compared >= 2))
+        totals.update([case.options["target"]], graphs=1, compared=int(verdict.compared >= 2))
         rules.update(verdict.rules)
 
     check()
     assert totals["compared"] > 0.8 * totals["graphs"]
     assert len(rules) > 80
+    assert all(totals[target] for target in TARGETS)
 
 
 def test_a_seed_always_gives_the_same_case():
