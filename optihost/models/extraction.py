@@ -46,7 +46,8 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) ->
         if Reach(graph, [find_node(graph, name, "output").name for name in ends]).nodes(*VARIABLE_OPS):
             raise InputError("a GraphDef has no checkpoint for this model's variables. Add --freeze.")
     leftovers = freeze(meta, checkpoint, options)
-    steps = {RESTORE: _restore(meta, checkpoint) if leftovers.keys else [], INITIALIZE: meta.initializers()}
+    initializers = [find_node(graph, name, "initializer").name for name in meta.initializers()]
+    steps = {RESTORE: _restore(meta, checkpoint) if leftovers.keys else [], INITIALIZE: initializers}
     steps = {name: nodes for name, nodes in steps.items() if _does_something(graph, nodes)}
     named = [*options.inputs, *options.outputs, *options.preserve]
     assets = {

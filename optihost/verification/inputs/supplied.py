@@ -6,6 +6,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -106,13 +107,27 @@ def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> S
                 raise InputError(
                     f"{given} is not an .npz file or a TFRecord file. Write one with numpy.savez(path, name=array)."
                 )
-            with np.load(path, allow_pickle=False) as archive:
-                return Named(_with_lengths({name: archive[name] for name in archive.files}))
+            return Named(_with_lengths(_load_arrays(path)))
         except OSError as error:
             raise InputError(f"cannot read {given}: {error.strerror or error}") from None
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except (ValueError, EOFError, zlib.error) as error:
             hint = " Store strings with dtype 'S' or 'U', since pickles are never read." * ("pickle" in str(error))
             raise InputError(f"cannot read {given}: {str(error).rstrip('.')}.{hint}") from None
+
+
+def _load_arrays(path: Path) -> dict[str, Array]:
+    """Raises ValueError for any damage. NumPy reads a header as Python source, so it can fail in nearly any way."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = {name: archive[name] for name in archive.files}
+    except (OSError, ValueError):
+        raise
+    except Exception as error:
+        raise ValueError(f"it is damaged, or too large ({error})") from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise ValueError(f"its entry {name!r} is not an array")
+    return arrays
 
 
 def _with_lengths(arrays: dict[str, Array]) -> dict[str, Array]:

@@ -192,3 +192,14 @@ def test_a_missing_asset_is_named(model):
     assert not any("asset" in note for note in optihost.optimize(model).report.notes)
     (model / "assets/note.txt").unlink()
     assert any("'note.txt', which is not in its folder" in note for note in optihost.optimize(model).report.notes)
+
+
+def test_an_initializer_that_is_not_in_the_graph(pristine, tmp_path):
+    shutil.copytree(pristine, tmp_path / "model")
+    file = tmp_path / "model/saved_model.pb"
+    saved = SavedModel.FromString(file.read_bytes())
+    for info in saved.meta_graphs[0].signature_def["__saved_model_init_op"].outputs.values():
+        info.name = "gone"
+    file.write_bytes(saved.SerializeToString())
+    with pytest.raises(optihost.InputError, match="the initializer 'gone' is not in the graph"):
+        optihost.optimize(file, freeze=True, as_graph=True)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -137,6 +138,14 @@ def test_bad_supplied_inputs(tmp_path, arrays, message):
     np.savez(path, **arrays) if arrays else path.write_text("x")
     with pytest.raises(InputError, match=message):
         compare(X + "y = Neg(x)", X + "y = Neg(x)", verify_inputs=path)
+
+
+@pytest.mark.parametrize("entry", [b"no array", b"\x93NUMPY\1\0\4\0{'(\n", b"\x93NUMPY\1\0\2\0(\n"])
+def test_a_damaged_entry_of_supplied_inputs(tmp_path, entry):
+    with zipfile.ZipFile(tmp_path / "in.npz", "w") as archive:
+        archive.writestr("x.npy", entry)
+    with pytest.raises(InputError, match=r"cannot read .*in\.npz"):
+        compare(X + "y = Neg(x)", X + "y = Neg(x)", verify_inputs=tmp_path / "in.npz")
 
 
 def test_state_is_initialized_and_carried_from_call_to_call():
