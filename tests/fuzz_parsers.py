@@ -16,11 +16,14 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from fuzz_models import ModelTargets
+from fuzz_settings import SettingTargets
 from google.protobuf import text_format
+from mutations import mutate, mutate_message, mutate_text
 
 import optihost
-from optihost import Graph, GraphDef, InputError
-from optihost.formats import containers, table, wire
+from optihost import Graph, GraphDef, InputError, transform
+from optihost.formats import containers, table
 from optihost.formats.checkpoint import Checkpoint
 from optihost.locations import archives, layouts
 from optihost.transform import grammar
@@ -47,48 +50,8 @@ def f(a: float32):
     t = Transpose(r, [1, 0])
     return r, t, ^k
 """
-TRANSFORMS = """strip_unused_nodes(type=float, shape="1,299,299,3")
+TRANSFORMS = """strip_unused_nodes(type=float, shape="1,4,4,2")
   remove_nodes(op=Identity, op=CheckNumerics) fold_constants(ignore_errors=true) sort_by_execution_order"""
-MARKS = [bytes([mark]) for mark in b'\0\x7f\x80\xff\n\x12\x1a"(),=:^<>[]{}&$-#\\'] + [b"\xff" * 9 + b"\x01", b"9" * 30]
-
-
-def mutate(rng, data):
-    data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 1, 2, 4])):
-        at, other, size = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1), rng.choice([1, 1, 2, 8, 40])
-        kind = rng.randrange(7)
-        if kind < 3 and at < len(data):
-            data[at] = [data[at] ^ 1 << rng.randrange(8), rng.randrange(256), (data[at] + rng.choice([1, -1])) % 256][
-                kind
-            ]
-        elif kind == 3:
-            del data[at : at + size]
-        elif kind == 4:
-            data[at:at] = data[other : other + size]
-        else:
-            data[at : at + (kind == 5)] = rng.choice(MARKS)
-    return bytes(data)
-
-
-def mutate_message(rng, data, depth=0):
-    """Change, drop, repeat or move one field at some depth, keeping the lengths around it right."""
-    try:
-        fields = list(wire.fields(data))
-    except Exception:
-        fields = []
-    if not fields or rng.random() < 0.03 * depth:
-        return mutate(rng, data)
-    tag, start, payload, end = rng.choice(fields)
-    if tag & 7 == wire.LENGTH and rng.random() < 0.85:
-        changed = wire.field(tag >> 3, mutate_message(rng, data[payload:end], depth + 1))
-    elif tag & 7 == wire.VARINT and rng.random() < 0.7:
-        changed = wire.varint(tag) + wire.varint(
-            rng.choice([0, 1, 2, 3, 9, 20, 101, 2**31, 2**40, 2**64 - 1, 2**64 - 2])
-        )
-    else:
-        field = data[start:end]
-        return rng.choice([data[:start] + data[end:], data + field, field + data[:start] + data[end:]])
-    return data[:start] + changed + data[end:]
 
 
 def meaning(data):
@@ -136,7 +99,8 @@ class Targets:
         (model / "saved_model.pb").write_bytes(self.graph[:200])
         (model / "assets/link").symlink_to("../saved_model.pb")
         made = {
-            kind: shutil.make_archive(folder / kind, kind, model.parent) for kind in ("zip", "tar", "gztar", "xztar")
+            kind: shutil.make_archive(folder / kind, kind, model.parent)
+            for kind in ("zip", "tar", "gztar", "bztar", "xztar")
         }
         self.archives = {kind: Path(path).read_bytes() for kind, path in made.items()}
         with tarfile.open(made["tar"]) as archive:
@@ -152,10 +116,12 @@ class Targets:
         Graph.load(mutate(rng, self.pbtxt))
 
     def readable_text(self, rng):
-        Graph.parse(mutate(rng, TEXT.encode()).decode(errors="replace")).to_text()
+        Graph.parse(mutate_text(rng, TEXT)).to_text()
 
     def transforms(self, rng):
-        grammar.parse(mutate(rng, TRANSFORMS.encode()).decode(errors="replace"))
+        text = mutate_text(rng, TRANSFORMS)
+        if grammar.parse(text) and rng.random() < 0.3:  # each transform reads its own arguments
+            transform.TransformGraph(GraphDef.FromString(self.graph), ["x", "p"], ["y"], [text])
 
     def archive(self, rng):
         kind = rng.choice(list(self.archives))
@@ -193,7 +159,12 @@ class Targets:
             (self.folder / name).write_bytes(data)
 
 
-SHARES = {"scanner": 10, "checkpoint": 4, "readable_text": 3, "transforms": 2, "archive": 2, "protobuf_text": 1}
+SHARES = {
+    Targets: {"scanner": 30, "checkpoint": 12, "readable_text": 10, "archive": 8, "transforms": 4, "protobuf_text": 3},
+    ModelTargets: {"saved_model": 5, "meta_graph": 3, "object_graph": 1, "state_file": 2, "keras_config": 2},
+    SettingTargets: {"settings_file": 4, "flags": 3, "op_specs": 5, "records": 2, "npz": 4, "report": 2},
+}
+"""Of a hundred inputs, how many each parser gets."""
 
 
 def fuzz(count, seed=0):
@@ -201,20 +172,24 @@ def fuzz(count, seed=0):
     outcomes, faults = collections.Counter(), {}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        targets = Targets(Path(folder))
+        parsers, shares = {}, {}
+        for kind, named in SHARES.items():
+            targets = kind(Path(tempfile.mkdtemp(dir=folder)))
+            parsers |= {name: getattr(targets, name) for name in named}
+            shares |= named
         for index in range(seed, seed + count):
             rng = random.Random(index)
-            [name] = rng.choices(list(SHARES), list(SHARES.values()))
+            [name] = rng.choices(list(shares), list(shares.values()))
             with _watchdog():
                 try:
-                    getattr(targets, name)(rng)
+                    parsers[name](rng)
                     outcomes[name, "accepted"] += 1
                 except InputError:
                     outcomes[name, "refused"] += 1
                 except Exception as error:
                     cause = error.__cause__ or error
                     place = traceback.extract_tb(cause.__traceback__)[-1]
-                    faults.setdefault((name, place.name, place.lineno), f"input {index}\n{traceback.format_exc()}")
+                    faults.setdefault((name, place.name, place.lineno), f"input {index}\n{traceback.format_exc(-6)}")
     return outcomes, faults
 
 

@@ -5,4 +5,5 @@ def test_mutated_inputs_are_read_right_or_refused_cleanly(monkeypatch):
     monkeypatch.setenv("OPTIHOST_JIT", "never")  # memoryviews check their bounds
     outcomes, faults = fuzz_parsers.fuzz(2000)
     assert not faults, "\n".join(faults.values())
-    assert all(outcomes[name, end] for name in fuzz_parsers.SHARES for end in ("accepted", "refused"))
+    names = [name for shares in fuzz_parsers.SHARES.values() for name in shares]
+    assert all(outcomes[name, end] for name in names for end in ("accepted", "refused"))
