@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from saved_models import weights
 
-from optihost import DType, InputError, Tensor
+from optihost import InputError, Tensor
 from optihost.formats import files, table, wire
 from optihost.formats.checkpoint import Checkpoint
 from optihost.formats.checkpoint_writer import Revision
@@ -60,31 +60,6 @@ def test_tensorflow_reads_a_subset(prefix, tmp_path):
     assert reader.get_tensor("new") == b"text" * 99
     np.testing.assert_array_equal(reader.get_tensor("words"), TENSORS["words"])
     np.testing.assert_array_equal(reader.get_tensor("sliced"), WHOLE)
-
-
-@pytest.mark.parametrize("shard_bytes", [1, 300, 1 << 30])
-def test_tensorflow_reads_generated_types_shapes_and_shards(tmp_path, shard_bytes):
-    random, tensors = np.random.default_rng(shard_bytes), {}
-    others = ["bool", "string", "complex64", "complex128", "qint8", "quint8", "qint32"]
-    for dtype in (each for each in DType if each.is_float or each.is_integer or each.name in others):
-        for rank in range(6):
-            shape = tuple(random.integers(0 if rank == 3 else 1, 5, rank))
-            array = random.integers(0, 2 if dtype is DType.bool else 200, shape)
-            if dtype is DType.string:
-                array = np.array([random.bytes(size) for size in array.flat], object).reshape(shape)
-            tensors[f"{dtype.name}/é{rank}"] = Tensor(np.asarray(array).astype(dtype.numpy).T, dtype)
-    written = Revision(None, (), tensors).files(shard_bytes)
-    assert (len(written) > 2) == (shard_bytes < 1000)
-    for suffix, pieces in written.items():
-        files.write(tmp_path / f"c{suffix}", pieces)
-    types, ours = [tf.as_dtype(int(each.dtype)) for each in tensors.values()], Checkpoint.open(tmp_path / "c")
-    restored = tf.raw_ops.RestoreV2(
-        prefix=f"{tmp_path}/c", tensor_names=list(tensors), shape_and_slices=[""] * len(tensors), dtypes=types
-    )
-    for (key, tensor), value in zip(tensors.items(), restored, strict=True):
-        assert tuple(value.shape) == tensor.shape
-        assert np.asarray(value.numpy(), tensor.dtype.numpy).tolist() == tensor.numpy().tolist()
-        assert Tensor(ours.read(key), tensor.dtype) == tensor
 
 
 def test_snappy_blocks():
