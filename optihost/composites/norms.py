@@ -40,7 +40,8 @@ def _layer_norm(*gamma: Pattern) -> Pattern:
     mean, variance = _mean(_x, "outer"), _variance()
     # `tf.nn.batch_normalization` scales x and its mean separately.
     scaled, centre = _divided(_x, variance, *gamma), _divided(mean, variance, *gamma)
-    shift = _beta - centre | _divided(mean, variance, *gamma, sign=-1)
+    negated = _divided(mean, variance, *gamma, sign=-1)
+    shift = _beta - centre | negated + _beta | negated
     return _divided(_x - mean, variance, *gamma) | scaled + shift | scaled - centre
 
 

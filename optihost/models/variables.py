@@ -36,8 +36,19 @@ class CheckpointValues:
         return {variable: origin for variable, origin in origins.items() if origin.key in self._checkpoint.types}
 
     @functools.cached_property
+    def _copies(self) -> dict[Variable, Variable]:
+        meta = self._meta_ref()
+        return ObjectFunctions(meta, self._checkpoint, self._saved).copies if meta else {}
+
+    @functools.cached_property
     def origins(self) -> dict[str, Origin]:
-        return {name: origin for (container, name), origin in self._saved.items() if not container}
+        shown = {variable: origin for variable, origin in self._saved.items() if variable not in self._copies}
+        return {name: origin for (container, name), origin in shown.items() if not container}
+
+    def places(self) -> list[tuple[str, Origin]]:
+        """Each variable's name, with each place in the checkpoint that holds its value."""
+        copies = [(name, self._saved[copy]) for copy, (container, name) in self._copies.items() if not container]
+        return [*self.origins.items(), *copies]
 
     def names(self) -> list[str]:
         return list(self.origins)
@@ -65,7 +76,7 @@ class CheckpointValues:
             return None
         graph, trace = meta.graph, self._traced
         if trace is None or not trace.covers(graph, asked):
-            self._traced = _Trace(meta, self._checkpoint, self._saved, self._options)
+            self._traced = _Trace(meta, self._checkpoint, self._saved, self._copies, self._options)
         return self._traced
 
 
@@ -73,7 +84,12 @@ class _Trace:
     """Where the variables' handles go, as rows and ports."""
 
     def __init__(
-        self, meta: MetaGraph, checkpoint: Checkpoint, saved: dict[Variable, Origin], options: Options
+        self,
+        meta: MetaGraph,
+        checkpoint: Checkpoint,
+        saved: dict[Variable, Origin],
+        copies: dict[Variable, Variable],
+        options: Options,
     ) -> None:
         graph = meta.graph
         variables: dict[Variable, list[Node]] = {}
@@ -84,7 +100,11 @@ class _Trace:
         roots = [*ends, *collections.nodes(meta.proto, graph, "train_op", "update_ops"), *options.preserve]
         roots += [node.name for node in graph.nodes(*VARIABLE_OPS, top_level=True)]
         reach = Reach(graph, roots, meta.objects.concrete_functions)
-        handles = Handles(reach, variables, ObjectFunctions(meta, checkpoint, saved).bound, ())
+        # The calls that showed the copies may have been inlined since.
+        bound = {
+            place: copies.get(each, each) for place, each in ObjectFunctions(meta, checkpoint, saved).bound.items()
+        }
+        handles = Handles(reach, variables, bound, ())
         self._variables: dict[tuple[int, int], Variable] = {}
         self._users: dict[Variable, dict[int, None]] = {}
         routers = {node for web in handles.webs for node in web.routers}
@@ -119,7 +139,7 @@ def with_assigned(metas: Sequence[MetaGraph], checkpoint: Checkpoint) -> Revisio
     for meta, source in zip(metas, sources, strict=True):
         assert isinstance(source, CheckpointValues)
         assigned = meta.graph._store.assigned
-        for origin, tensor in ((origin, assigned.get(name)) for name, origin in source.origins.items()):
+        for origin, tensor in ((origin, assigned.get(name)) for name, origin in source.places()):
             if values.setdefault(origin, tensor) != tensor:
                 raise InputError(
                     f"the meta graphs share one checkpoint, and were given different values for {origin.key!r}. "

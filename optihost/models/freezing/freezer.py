@@ -133,6 +133,9 @@ class Freezer:
                     self.state = dict.fromkeys(web.variables, reason) | self.state
                 elif _is_read(web, reach) and not self.saver.origins.keys() >= web.variables.keys():
                     self.state = dict.fromkeys(web.variables, "the saver does not simply restore it") | self.state
+            for pair in self.functions.copies.items():  # each loader restores only one of the two
+                if reasons := [self.state[variable] for variable in pair if variable in self.state]:
+                    self.state = dict.fromkeys(pair, reasons[0]) | self.state
             gone = self.saver.origins.keys() - self.state.keys()
             entries = [
                 name for name in methods if name not in self.entries and not self.functions.needs_any(name, gone)

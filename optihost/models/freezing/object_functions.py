@@ -1,10 +1,11 @@
 """Which of the object graph's functions a frozen model keeps, and which variables they are passed."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from optihost.formats.checkpoint import Checkpoint
 from optihost.models import objects
-from optihost.models.freezing.handles import Variable
+from optihost.models.freezing.handles import Variable, variable_of
 from optihost.models.freezing.saver import Origin
 from optihost.models.meta_graph import MetaGraph
 
@@ -31,6 +32,9 @@ class ObjectFunctions:
             for index, each in enumerate(function.bound_inputs, first):
                 if each in self._variables:
                     self.bound[name, index] = self._variables[each]
+        self.copies = _copies(meta, checkpoint, origins, self.bound) if checkpoint else {}
+        """For each second copy of a variable, that variable. `bound` has the variable in place of its copy."""
+        self.bound = {place: self.copies.get(variable, variable) for place, variable in self.bound.items()}
         children = found.nodes[0].children if found.nodes else ()
         self._methods = {child.local_name: objects.functions_of(found.nodes[child.node_id]) for child in children}
 
@@ -61,3 +65,30 @@ class ObjectFunctions:
         kept = set(functions)
         lost = {method: names for method, names in self._methods.items() if not kept.issuperset(names)}
         return [method if kept.isdisjoint(names) else f"some traces of {method}" for method, names in lost.items()]
+
+
+def _copies(
+    meta: MetaGraph,
+    checkpoint: Checkpoint,
+    origins: Mapping[Variable, Origin],
+    bound: Mapping[tuple[str, int], Variable],
+) -> dict[Variable, Variable]:
+    """Older releases of Keras 3 save every weight twice.
+
+    Python's loader gives the functions one copy. The calls at the top level, which TensorFlow Serving runs, give the other.
+    """
+    pairs = {
+        (bound[name, index], variable_of(value.node))
+        for call in (meta.graph.nodes("StatefulPartitionedCall", top_level=True) if bound else ())
+        for name in call.called_functions
+        for index, value in enumerate(call.inputs)
+        if (name, index) in bound and value.node.op == "VarHandleOp"
+    }
+    counts = Counter(variable for pair in pairs for variable in pair)
+
+    def are_equal(*pair: Variable) -> bool:
+        saved = [origins[each] for each in pair if each in origins and origins[each].key in checkpoint.types]
+        tensors = [checkpoint.tensor(origin.key, origin.region) for origin in saved]
+        return len(tensors) == 2 and tensors[0] == tensors[1]
+
+    return dict(pair for pair in sorted(pairs) if counts[pair[0]] == counts[pair[1]] == 1 and are_equal(*pair))

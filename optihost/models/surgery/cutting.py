@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, KeysView, Sequence
 
 from optihost.analysis.closure import closure
@@ -104,7 +105,7 @@ def _find(name: str, nodes: Sequence[Node], keys: list[str]) -> Value:
     named = [node for node in nodes if node.name == base] or [node for node in nodes if node.name.endswith(f"/{base}")]
     values = [value for node in named for value in node.outputs if value.port == (port or 0)]
     if not named and port is None:
-        layer = {node for node in nodes if f"/{base}/" in f"/{node.name}"}
+        layer = _layer(base, nodes)
         given = [value for node in nodes if node in layer and node.op not in _READS for value in node.outputs]
         values = [value for value in given if not layer.issuperset(value.users)]
     values = [value for value in values if value.dtype and value.dtype not in HANDLES]
@@ -113,11 +114,31 @@ def _find(name: str, nodes: Sequence[Node], keys: list[str]) -> Value:
         raise InputError(f"{name!r} could be any of {len(values)} tensors: {choices}")
     if not values:
         scopes = {part for node in nodes for part in node.name.split("/")[:-1]}
-        hint = suggest(base, [*keys, *sorted(scopes), *(node.name for node in nodes)])
+        hint = suggest(base, [*keys, *sorted(scopes - {base}), *(node.name for node in nodes)])
         raise InputError(
             f"{name!r} is not in the graph, in a function that the signature calls, or among its keys.{hint}"
         )
     return values[0]
+
+
+def _layer(name: str, nodes: Sequence[Node]) -> set[Node]:
+    """The nodes in a layer's scope."""
+    exact = {node for node in nodes if f"/{name}/" in f"/{node.name}"}
+    if not _numbers_every_scope(nodes):
+        return exact
+    scope = re.compile("".join(rf"/{re.escape(part)}_\d+" for part in name.split("/")) + "/")
+    return {node for node in nodes if scope.search(f"/{node.name}")} or exact
+
+
+def _numbers_every_scope(nodes: Sequence[Node]) -> bool:
+    """Older releases of Keras 3 put the ops of `dense` in `dense_1`, and those of `dense_1` in `dense_1_2`.
+
+    That shows in the variables, which keep their layers' names.
+    """
+    layers = {node.name.split("/")[-2] for node in nodes if node.op == "VarHandleOp" and "/" in node.name}
+    scopes = {part for node in nodes if node.function for part in node.name.split("/")[:-1]}
+    numbered = {match[1] for scope in scopes if (match := re.fullmatch(r"(.+)_\d+", scope))}
+    return layers <= numbered and not layers <= scopes
 
 
 def _feed(value: Value) -> Value:

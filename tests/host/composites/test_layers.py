@@ -88,10 +88,13 @@ def version_1(tf, variable=None):
         flat = tf.nn.softmax(tf.reshape(scores, [tf.size(scores) // tf.shape(scores)[2], tf.shape(scores)[2]]))
         h = tf.matmul(tf.reshape(flat, tf.shape(scores)), h)
         h = (h - tf.reduce_mean(h, -1, True)) / tf.sqrt(tf.math.reduce_variance(h, -1, True) + 1e-5)
+        mean, variance = tf.nn.moments(h, [2], keepdims=True)  # as Keras 3.11 has it
+        inverse = tf.math.rsqrt(variance + 1e-3) * weights("gamma", WIDTH)
+        h = h * inverse + (-mean * inverse + weights("beta", WIDTH))
         h = tf.nn.bias_add(tf.matmul(tf.reduce_max(h, 1), weights("w", 4, WIDTH), transpose_b=True), weights("b", 4))
         return tf.matmul(h * (1.0 + tf.math.erf(h * 0.70710678)) * 0.5, weights("last", 4, 4))
 
-    return model, [2, 2, 0, 1, 0, 1]
+    return model, [2, 3, 0, 1, 0, 1]
 
 
 @pytest.fixture(scope="module", params=[keras_3, keras_2, hugging_face, version_1])
@@ -181,7 +184,10 @@ def test_inside_the_functions_of_a_saved_model(tmp_path):
     module.serve = tf.function(model, input_signature=[tf.TensorSpec([None, None, WIDTH]), tf.TensorSpec([None, None])])
     module.weights = list(module.serve.get_concrete_function().variables)
     tf.saved_model.save(module, str(tmp_path), signatures={})
-    assert counted(optihost.optimize(tmp_path, passes=[]).graph) == counts
+    graph = optihost.optimize(tmp_path, passes=[]).graph
+    # In some releases of Keras, the gradient of swish names the product before it, which is then no part of any layer.
+    counts[0] -= sum("_grappler_do_not_remove" in node.attrs for node in graph.nodes("BatchMatMulV2"))
+    assert counted(graph) == counts
 
 
 def test_a_version_1_graph_with_reference_variables():

@@ -103,7 +103,8 @@ def test_there_and_back(dims, body):
 def test_a_keras_model_loses_the_transposes_and_the_compiled_calls_around_its_layers(tmp_path):
     def build(shape, **layout):
         layers = [keras.layers.Conv2D(4, 3, activation="swish", **layout), keras.layers.MaxPooling2D(**layout)]
-        layers += [keras.layers.DepthwiseConv2D(2, activation="gelu", **layout), keras.layers.Conv2D(2, 1, **layout)]
+        # Keras 3.11 adds a bias along the width if that is as large as the number of channels, so here it is not.
+        layers += [keras.layers.DepthwiseConv2D(2, activation="gelu", **layout), keras.layers.Conv2D(5, 1, **layout)]
         return keras.Sequential([keras.Input(shape), *layers, keras.layers.GlobalAveragePooling2D(**layout)])
 
     first, last = build((3, 8, 8), data_format="channels_first"), build((8, 8, 3))

@@ -1,0 +1,86 @@
+"""What Keras 3.11 and earlier export: each weight is saved twice, and each layer's scope has a number added."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from saved_models import VARIABLE_OPS, assert_alike, called, ops, served, spec, weights
+from support import tf_run
+
+import optihost
+from optihost.formats import protos
+from optihost.patterns import op, rule, var, variable
+
+X, FIRST, SECOND = weights(2, 3), weights(3, 3), weights(3, 3) + 1
+CALL = ("serving_default", {"x": X})
+
+
+def export(path, difference=0.0):
+    """Python's loader is made to bind the copies, while the graph's own calls go on passing the originals."""
+    m = tf.Module()
+    values = {"dense/kernel": FIRST, "dense_1/kernel": SECOND}
+    m.originals = [tf.Variable(value, name=name) for name, value in values.items()] + [tf.Variable(0.0, name="calls")]
+    m.copies = [tf.Variable(each + difference) for each in m.originals]
+
+    def serve(x):
+        for scope, kernel in zip(("dense_1", "dense_1_2"), m.originals, strict=False):
+            with tf.name_scope(scope):
+                x = tf.tanh(x @ kernel)
+        return x + m.originals[2].assign_add(1.0)
+
+    m.serve = tf.function(serve, input_signature=[spec(None, 3)], autograph=False)
+    tf.saved_model.save(m, path, m.serve)
+    saved = protos.message_class("SavedModel").FromString((path / "saved_model.pb").read_bytes())
+    objects = saved.meta_graphs[0].object_graph_def
+    ids = {
+        child.local_name: [each.node_id for each in objects.nodes[child.node_id].children]
+        for child in objects.nodes[0].children
+    }
+    copies = dict(zip(ids["originals"], ids["copies"], strict=True))
+    for function in objects.concrete_functions.values():
+        function.bound_inputs[:] = [copies[each] for each in function.bound_inputs]
+    (path / "saved_model.pb").write_bytes(saved.SerializeToString())
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return export(tmp_path_factory.mktemp("older") / "model")
+
+
+@pytest.mark.parametrize("options", [{"freeze": True}, {"target": "serving"}])
+def test_a_weight_is_frozen_once_and_state_stays_for_both_loaders(model, tmp_path, options):
+    result = optihost.optimize(model, **options)
+    result.save(tmp_path / "out")
+    assert_alike(model, tmp_path / "out", CALL, CALL)
+    assert any(note.startswith("Froze 2 variables") for note in result.report.notes)
+    assert VARIABLE_OPS & ops(tmp_path / "out").keys()
+
+
+def test_a_new_value_reaches_both_copies(model, tmp_path):
+    @rule(op.MatMul(var._, variable.w))
+    def clip(w):
+        w.assign(np.clip(w, -0.05, 0.05))
+
+    result = optihost.optimize(model, plugins=[clip])
+    result.save(tmp_path / "out")
+    assert sorted(result.graph.variables) == ["calls", "dense/kernel", "dense_1/kernel"]
+    wanted = np.tanh(np.tanh(X @ FIRST.clip(-0.05, 0.05)) @ SECOND.clip(-0.05, 0.05)) + 1
+    for loader in (served, called):
+        np.testing.assert_allclose(loader(tmp_path / "out", [CALL])[0]["output_0"], wanted, atol=1e-6)
+
+
+def test_variables_with_other_values_are_not_copies(tmp_path):
+    model = export(tmp_path / "model", difference=0.5)
+    assert len(optihost.optimize(model, passes=[]).graph.variables) == 6
+    optihost.optimize(model, freeze=True).save(tmp_path / "out")
+    for loader in (served, called):
+        before, after = (loader(path, [CALL])[0]["output_0"] for path in (model, tmp_path / "out"))
+        np.testing.assert_allclose(after, before, atol=1e-6)
+
+
+def test_a_layer_is_cut_by_its_own_name(model):
+    graph = optihost.optimize(model, freeze=True, as_graph=True, outputs=["dense", "dense_1"]).graph
+    first = np.tanh(X @ FIRST)
+    np.testing.assert_allclose(
+        tf_run(graph, {"x": X}, ["dense", "dense_1"]), [first, np.tanh(first @ SECOND)], atol=1e-6
+    )
