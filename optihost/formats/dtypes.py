@@ -110,7 +110,7 @@ def _numpy_type(dtype: DType) -> np.dtype[Any]:
     if dtype is DType.string:
         return np.dtype(object)
     name = dtype.name.removeprefix("q")
-    if name == "bool" or hasattr(np, name):  # NumPy 1 has no `np.bool`
+    if hasattr(np, name):
         return np.dtype(name)
     import ml_dtypes
 

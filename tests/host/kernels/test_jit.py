@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 import support
@@ -103,6 +104,16 @@ def test_linking_patches_addresses_and_leaves_outside_symbols_to_llvm():
     assert [look_up(index) for index in range(3)] == [5, 6, 7]
     assert not linked("declare i64 @g()  define i64 @f() nounwind { %value = call i64 @g()  ret i64 %value }")
     assert not linked("@n = global i64 0  define void @f(i64 %value) nounwind { store i64 %value, ptr @n  ret void }")
+
+
+def test_numba_still_compiles_without_its_runtime(source):
+    """That takes its private option `_nrt`. If numba ignored it, kernels would still run, but none could be cached."""
+    module = runpy.run_path(source)
+    pair = module["Pair"](np.uint8([0]), np.zeros((1, 2), np.int64))
+    kinds, _ = machine_code.describe((np.int32([1]), pair, 1, True))
+    assert compiling.machine_code_of(module["total"].__wrapped__, kinds) is not None
+    with pytest.raises(numba.TypingError, match="zeros"):  # an allocation needs the runtime
+        numba.njit([(numba.int32[::1],)], **compiling._BARE)(module["allocates"].__wrapped__)
 
 
 def test_what_cannot_stand_alone_runs_in_numba(source):

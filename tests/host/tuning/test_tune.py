@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from support import own_messages
 
 import optihost
 from optihost import Alternative, Graph
@@ -122,7 +123,7 @@ def test_the_command_saves_settings_from_which_optimize_makes_the_same_bytes(pla
     words = f"tune in.pb -o out.pb {flags} --isolate --save-settings conf/tuned.toml --report report.json"
     done = CliRunner().invoke(cli, words.split())
     assert done.exit_code == 0, done.output
-    assert "times as fast" in done.stdout and "The result needs luck" in done.stdout and not done.stderr
+    assert "times as fast" in done.stdout and "The result needs luck" in done.stdout and not own_messages(done.stderr)
     assert json.loads(Path("report.json").read_text())["figures"]["Tuning"][2]["candidate"] == "right"
     script = "import sys; sys.modules['tensorflow'] = None; from optihost.cli import main; main()"
     again = "optimize ../in.pb -o ../again.pb --config tuned.toml"
