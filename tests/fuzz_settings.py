@@ -115,7 +115,7 @@ class SettingTargets:
 
     def records(self, rng):
         data = gzip.compress(self.recorded, mtime=0) if rng.random() < 0.5 else self.recorded
-        self.file.write_bytes(data[: rng.randrange(len(data))] if rng.random() < 0.1 else mutate(rng, data))
+        self.file.write_bytes(rng.choice([data[: rng.randrange(len(data))], data * 2, *[mutate(rng, data)] * 6]))
         read_supplied(self.file)
         assert set(records.read(self.file, "the file")) <= {b"first", b"", b"third" * 9}
 

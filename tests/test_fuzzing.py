@@ -6,4 +6,4 @@ def test_mutated_inputs_are_read_right_or_refused_cleanly(monkeypatch):
     outcomes, faults = fuzz_parsers.fuzz(2000)
     assert not faults, "\n".join(faults.values())
     names = [name for shares in fuzz_parsers.SHARES.values() for name in shares]
-    assert all(outcomes[name, end] for name in names for end in ("accepted", "refused"))
+    assert not [(name, end) for name in names for end in ("accepted", "refused") if not outcomes[name, end]]
