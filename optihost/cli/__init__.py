@@ -114,6 +114,8 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     # Nearly all objects of a run live to its end, so looking for garbage among them often, or at exit, only takes time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(500_000)
     atexit.register(gc.freeze)
+    # NumPy's OpenBLAS starts a thread for each core, and by default they all spin for a while before they sleep.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     cli(prog_name="optihost")

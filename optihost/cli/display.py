@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from optihost.errors import printable
 
 if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
     from optihost.reporting.report import Report
 
 _SHOWN_OPS, _SHOWN_ROWS = 20, 12
@@ -158,24 +160,37 @@ def brief(destination: str, report: "Report") -> None:
         line(f"  {note}")
 
 
+def _bar() -> "tuple[Progress, TaskID]":
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+    )
+    return bar, bar.add_task("reading", total=None)
+
+
 class _Progress:
-    """A plugin that moves a progress bar. It appears only once the work has turned out to be long."""
+    """A plugin that moves a progress bar. That appears, and rich is imported, only once the work has turned out long."""
 
     def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
+        self.shown: tuple[Progress, TaskID] | None = None
+        self._step = "reading"
 
-        self.bar = progress.Progress(
-            progress.BarColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True),
-            transient=True,
-        )
-        self.task = self.bar.add_task("reading", total=None)
+    def show(self) -> None:
+        self.shown = bar, task = _bar()
+        bar.update(task, description=self._step)
+        bar.start()
 
     def optihost_before_pass(self, name: str, graph: Any) -> None:
-        self.bar.update(self.task, description=f"{printable(name)}: {len(graph):,} nodes")
+        self._step = f"{printable(name)}: {len(graph):,} nodes"
+        if self.shown:
+            bar, task = self.shown
+            bar.update(task, description=self._step)
 
 
 @contextlib.contextmanager
@@ -185,15 +200,15 @@ def progress() -> Iterator[list[Any]]:
         yield []
         return
     plugin = _Progress()
-    timer = threading.Timer(_PATIENCE, plugin.bar.start)
+    timer = threading.Timer(_PATIENCE, plugin.show)
     timer.start()
     try:
         yield [plugin]
     finally:
         timer.cancel()
         timer.join()
-        if plugin.bar.live.is_started:
-            plugin.bar.stop()
+        if plugin.shown:
+            plugin.shown[0].stop()
 
 
 @contextlib.contextmanager
@@ -202,13 +217,13 @@ def countdown(seconds: float) -> Iterator[Callable[[str], None]]:
     if not sys.stderr.isatty():
         yield lambda step: None
         return
-    shown, started = _Progress(), time.monotonic()
+    (bar, task), started = _bar(), time.monotonic()
 
     def announce(step: str) -> None:
         spent = min(time.monotonic() - started, 0.99 * seconds)  # a full bar would stop the clock beside it
-        shown.bar.update(shown.task, description=printable(step), total=seconds or None, completed=spent)
+        bar.update(task, description=printable(step), total=seconds or None, completed=spent)
 
-    with shown.bar:
+    with bar:
         yield announce
 
 

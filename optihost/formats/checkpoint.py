@@ -79,9 +79,13 @@ class Checkpoint(abc.ABC):
 
     def tensor(self, key: str, region: Region | None = None) -> Tensor:
         """`read`, for use as a constant."""
-        tensor = _Mapped(self.read(key, region), self.types[key][0])
-        tensor.checkpoint = self
+        tensor = MappedTensor(self.read(key, region), self.types[key][0])
+        tensor.checkpoint, tensor.checksum = self, None if region else self._checksum(key)
         return tensor
+
+    def _checksum(self, key: str) -> int | None:
+        """That of a whole tensor which has been read, if one is stored."""
+        return None
 
     def _open_data(self, path: str) -> memoryview:
         data = _map(path)
@@ -108,12 +112,14 @@ class Checkpoint(abc.ABC):
             raise InputError(f"cannot read {what} {self.prefix}: {error}") from None
 
 
-class _Mapped(Tensor):
+class MappedTensor(Tensor):
     """A tensor that tells its checkpoint when it is looked at."""
 
-    __slots__ = ("checkpoint",)
+    __slots__ = ("checkpoint", "checksum")
 
     checkpoint: Checkpoint
+    checksum: int | None
+    """What its checkpoint has verified, so that a new one need not compute it again."""
 
     def numpy(self) -> Array:
         array = super().numpy()
@@ -158,6 +164,10 @@ class Bundle(Checkpoint):
             with self._checked(key):
                 for stored, _ in self._stored(key):
                     self._content(stored)
+
+    def _checksum(self, key: str) -> int | None:
+        entry = self._entries[encode_key(key)]
+        return None if entry.slices else int(entry.crc32c)
 
     def _stored(self, key: str) -> list[tuple[bytes, Region]]:
         """The entries that hold a tensor's bytes."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optihost.formats import protos, table, wire
-from optihost.formats.checkpoint import Bundle, Checkpoint, Region, encode_key
+from optihost.formats.checkpoint import Bundle, Checkpoint, MappedTensor, Region, encode_key
 from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Array, Tensor
@@ -62,15 +62,17 @@ class Revision(Checkpoint):
             yield from self._base._records(key)
             return
         dtype, shape = self.types[key]
-        array = self._added[key].numpy() if key in self._added else self.read(key)
-        content, checksum = _encode_strings(array) if dtype is DType.string else _encode_numbers(array)
+        tensor = self._added.get(key)
+        array = self.read(key) if tensor is None else tensor.numpy()
+        known = tensor.checksum if isinstance(tensor, MappedTensor) else None
+        content, checksum = _encode_strings(array) if dtype is DType.string else _encode_numbers(array, known)
         dims: list[Any] = [{"size": size} for size in shape]
         yield encode_key(key), _Entry(dtype=int(dtype), shape={"dim": dims}, crc32c=checksum), content
 
 
-def _encode_numbers(array: Array) -> tuple[Piece, int]:
+def _encode_numbers(array: Array, checksum: int | None) -> tuple[Piece, int]:
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return content, table.checksum(content)
+    return content, table.checksum(content) if checksum is None else checksum
 
 
 def _encode_strings(array: Array) -> tuple[Piece, int]:

@@ -17,6 +17,7 @@ from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.pipeline.options import Options
 from optihost.store import writer
+from optihost.store.settle import settle
 
 # A plain GraphDef is spared the import of what only meta graphs and surgery need.
 if TYPE_CHECKING:
@@ -147,15 +148,19 @@ class GraphModel(Model):
         return self
 
     def pieces(self) -> list[Piece]:
-        return writer.pieces(self.graph._store)
+        """They are asked for twice, for the report's size and to be written, so they are kept until the next edit."""
+        settle(self.graph._store)
+        return list(self.graph._store.derived(writer.pieces))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if destinations.is_meta(path):
             from optihost.models.meta_graph import MetaGraph, MetaGraphDef
 
             save_meta(MetaGraph(MetaGraphDef(), self.graph), path)
-        else:
+        elif Path(path).suffix.lower() in files.TEXT_SUFFIXES:
             self.graph.save(path)
+        else:
+            files.write(Path(path), self.pieces())
 
 
 def save_meta(meta: "MetaGraph", path: str | os.PathLike[str]) -> None:

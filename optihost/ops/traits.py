@@ -1,6 +1,7 @@
 """The kinds of op that passes ask about. Each family declares them beside its shape rules."""
 
 import enum
+import functools
 from enum import auto
 
 
@@ -89,6 +90,7 @@ CAREFUL = Trait.CAN_RAISE | Trait.SHARES_MEMORY
 """What is assumed of an op that nobody has vouched for."""
 
 
+@functools.cache
 def with_implied(traits: Trait) -> Trait:
     """These traits, and the wider ones that follow from them."""
     for narrow, wide in (

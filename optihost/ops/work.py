@@ -1,5 +1,6 @@
 """The arithmetic that an op does and the bytes that it moves. Most ops need no rule, because their traits tell."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +12,13 @@ from optihost.ops.registry import Attrs
 from optihost.ops.traits import Trait
 
 
+@functools.lru_cache(maxsize=1024)
 def dims_of(fact: Fact) -> tuple[int, ...]:
     """A shape with 1 for each unknown size."""
     return tuple([dim if isinstance(dim, int) else 1 for dim in fact.shape or ()])
 
 
+@functools.lru_cache(maxsize=1024)
 def bytes_of(fact: Fact) -> float:
     return 0.0 if fact.dtype in HANDLES else math.prod(dims_of(fact), start=1.0) * fact.dtype.numpy.itemsize
 

@@ -25,7 +25,7 @@ class Costs:
         return costs
 
     def note(self, side: str, graph: Graph, outputs: Sequence[str] | None) -> None:
-        if len(graph) <= MAX_NODES:
+        if len(graph) <= MAX_NODES and (side == "before" or self._sides):
             self._sides[side] = (graph.copy(), outputs)
 
     @functools.cached_property

@@ -5,11 +5,8 @@ The cases in test_every_rule.py run through the stand-ins too, so each rule is s
 
 import importlib
 import importlib.metadata
-import subprocess
-import sys
 
 import pytest
-import support
 
 import optihost
 from optihost.patterns import Rule
@@ -47,18 +44,3 @@ def test_a_stand_in_hides_no_rule_and_no_hook(name):
 def test_the_built_ins_are_those_of_the_entry_point():
     [entry] = importlib.metadata.distribution("optihost").entry_points.select(group=plugins.ENTRY_POINT_GROUP)
     assert entry.value == plugins.BUILTIN_MODULE
-
-
-def test_a_plain_run_imports_little(tmp_path):
-    optihost.Graph.parse("x = Placeholder(dtype=float32)\ny = Exp(x)").save(tmp_path / "in.pb")
-    script = (
-        "import sys; from optihost.cli import cli; cli(standalone_mode=False); print(*sys.modules, file=sys.stderr)"
-    )
-    command = [sys.executable, "-c", script, "optimize", "in.pb", "-o", "out.pb"]
-    run = subprocess.run(
-        command, cwd=tmp_path, env=support.environment(OPTIHOST_JIT="never"), capture_output=True, check=True
-    )
-    imported = set(run.stderr.decode().split())
-    assert "optihost_optimizers.cleanup.prune" in imported
-    unneeded = {f"optihost_optimizers.{name}" for name in TRIGGERS} | {"optihost.models.meta_graph", "llvmlite", "rich"}
-    assert not imported & unneeded

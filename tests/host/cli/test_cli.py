@@ -110,3 +110,4 @@ def test_an_ordinary_run_imports_only_what_it_needs(model, tmp_path):
     imported = {line.split("'")[1] for line in done.stderr.splitlines() if line.startswith("import '")}
     assert done.returncode == 0 and "optihost_optimizers.cleanup.prune" in imported
     assert not imported & {"numba", "llvmlite", "rich", "optihost.models.freezing", "optihost_optimizers.edits"}
+    assert not imported & {"optihost.models.meta_graph", "optihost_optimizers.control_flow.simplify_loops"}

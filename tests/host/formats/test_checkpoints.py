@@ -62,6 +62,17 @@ def test_tensorflow_reads_a_subset(prefix, tmp_path):
     np.testing.assert_array_equal(reader.get_tensor("sliced"), WHOLE)
 
 
+def test_tensorflow_accepts_the_checksums_of_tensors_that_only_change_their_keys(prefix, tmp_path):
+    checkpoint = Checkpoint.open(prefix)
+    moved = {f"new_{key}": checkpoint.tensor(key) for key in ("float", "words", "sliced")}
+    moved["row"] = checkpoint.tensor("float", ((1, 1), (0, 2)))
+    for suffix, pieces in Revision(None, (), moved).files().items():
+        files.write(tmp_path / f"moved{suffix}", pieces)
+    reader = tf.train.load_checkpoint(str(tmp_path / "moved"))
+    for key, tensor in moved.items():
+        np.testing.assert_array_equal(reader.get_tensor(key), tensor.numpy())
+
+
 def test_snappy_blocks():
     def block(key, value):
         entry = b"\0" + wire.varint(len(key)) + wire.varint(len(value)) + key + value + struct.pack("<2I", 0, 1)
