@@ -94,7 +94,7 @@ def _layer_equation(node: Node, weights: Value) -> str | None:
 def _biased(product: Value, text: str) -> tuple[Value, Value | None]:
     """The product with its bias, and the bias, if the next node adds one stored number for each output feature."""
     user = reader(product)
-    if user is None or user.op not in ("BiasAdd", "Add", "AddV2") or user.attrs.get("data_format") == "NCHW":
+    if user is None or user.op not in ("BiasAdd", *ops_with(Trait.ADD)) or user.attrs.get("data_format") == "NCHW":
         return product, None
     others = [each for each in map(source, user.inputs) if each != product]
     if len(others) != 1 or not is_stored(others[0]):

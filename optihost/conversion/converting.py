@@ -21,6 +21,8 @@ from optihost.models.freezing.reach import Reach
 from optihost.models.saved import SavedModel
 from optihost.models.signatures import DEFAULT_KEY
 from optihost.models.wording import listed
+from optihost.ops.info import ops_with
+from optihost.ops.traits import Trait
 from optihost.pipeline.interface import find_value, split_name
 from optihost.pipeline.options import Options
 
@@ -109,7 +111,7 @@ def _state(part: Plain, target: str) -> list[str]:
 def _inputs(part: Plain) -> list[str]:
     """What was named as an input, and any other placeholder that an output needs."""
     reach = Reach(part.graph, [split_name(name)[0] for name in part.interface.outputs])
-    needed = [node.name for node in reach.nodes("Placeholder", "PlaceholderV2")]
+    needed = [node.name for node in reach.nodes(*ops_with(Trait.PLACEHOLDER))]
     names = dict.fromkeys(name.removesuffix(":0") for name in (*part.interface.inputs, *needed))
     return [name for name in names if name not in part.assets]
 

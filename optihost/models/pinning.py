@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from optihost.analysis.closure import closure
 from optihost.errors import InputError, suggest
 from optihost.formats.attrs import ShapeAttr
 from optihost.graph.functions import Function
@@ -81,8 +82,8 @@ def _pinned_arguments(meta: MetaGraph, pinned: set[Value]) -> list[tuple[Functio
     """The arguments of the object graph's functions that every call passes a pinned input for, callers first."""
     graph, call_graph = meta.graph, meta.graph.call_graph
     origin = {value: value for value in pinned}
-    found, pending = [], sorted(pinned, key=lambda value: value.name)
-    for value in pending:
+
+    def passed_as(value: Value) -> Iterator[Value]:
         for user in value.users:
             name = user.called_functions[0] if user.call and user.call.kind == "call" else ""
             if name not in meta.objects.concrete_functions:
@@ -90,11 +91,13 @@ def _pinned_arguments(meta: MetaGraph, pinned: set[Value]) -> list[tuple[Functio
             sites = [node.inputs for node in call_graph.callers(name) if node.call and node.call.kind == "call"]
             for index, argument in enumerate(graph.functions[name].arguments):
                 given = [origin.get(inputs[index]) for inputs in sites]
-                if argument not in origin and given[0] is not None and all(_alike(given[0], v) for v in given):
-                    origin[argument] = given[0]
-                    found.append((graph.functions[name], index, given[0]))
-                    pending.append(argument)
-    return found
+                if given[0] is not None and all(_alike(given[0], each) for each in given):
+                    origin.setdefault(argument, given[0])
+                    yield argument
+
+    reached = closure(sorted(pinned, key=lambda value: value.name), passed_as)
+    arguments = ((value, value.node.function) for value in reached)
+    return [(function, function.arguments.index(value), origin[value]) for value, function in arguments if function]
 
 
 def _alike(one: Value, other: Value | None) -> bool:

@@ -83,6 +83,11 @@ class Trait(enum.Flag):
     """It is a part of a v1 branch or loop: Switch, Merge, Enter, Exit, NextIteration, LoopCond or ControlTrigger."""
     ENTER = auto()
     NEXT_ITERATION = auto()
+    EXIT = auto()
+    FORWARDS = auto()
+    """It is a Switch, a Merge, an Enter, an Exit or a NextIteration: it passes a tensor on unchanged, or not at all."""
+    PLACEHOLDER = auto()
+    """It has a value only if it is fed. PlaceholderWithDefault is not one."""
 
 
 NO_TRAITS = Trait(0)
@@ -99,6 +104,7 @@ def with_implied(traits: Trait) -> Trait:
         (Trait.UNARY | Trait.BINARY | Trait.EXACT, Trait.ELEMENTWISE),
         (Trait.PRODUCT | Trait.CONVOLUTION, Trait.LINEAR),
         (Trait.IDENTITY | Trait.RESHAPE | Trait.PAD, Trait.MOVES_DATA),
+        (Trait.SWITCH | Trait.MERGE | Trait.ENTER | Trait.EXIT | Trait.NEXT_ITERATION, Trait.FORWARDS),
     ):
         if traits & narrow:
             traits |= wide

@@ -11,7 +11,9 @@ from optihost.formats import protos
 from optihost.formats.protos import Message
 from optihost.graph.graph import Graph
 from optihost.ops.custom import CustomOp
+from optihost.ops.info import ops_with
 from optihost.ops.signatures import Signature
+from optihost.ops.traits import Trait
 from optihost.pipeline.interface import Interface, split_name
 from optihost.pipeline.plan import Plan, Step
 from optihost.pipeline.runner import Runner
@@ -104,7 +106,7 @@ def _interface(graph: Message, preserve: Sequence[str], fetch: Sequence[str]) ->
         inputs, maybe_fed = [name for name, op in ops.items() if op in _ARGUMENTS], []
     else:
         read = {split_name(name)[0] for node in graph.node for name in node.input if not name.startswith("^")}
-        inputs = [name for name in kept if ops[name] in ("Placeholder", "PlaceholderV2")]
+        inputs = [name for name in kept if ops[name] in ops_with(Trait.PLACEHOLDER)]
         maybe_fed = [name for name in kept if name in read]
     return Interface(
         inputs=tuple(inputs),

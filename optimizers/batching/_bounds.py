@@ -29,7 +29,7 @@ def _inferred(value: Value, depth: int) -> tuple[int, int] | None:
         return 0, len(node.attrs["boundaries"])
     if node.op == "Cast" or node.has(Trait.RESHAPE | Trait.IDENTITY):
         return bounds(inputs[0], depth) if inputs[0].dtype.is_integer else None
-    if node.op not in ("Add", "AddV2", "FloorMod", "Maximum", "Minimum", "Select", "SelectV2"):
+    if not node.has(Trait.ADD | Trait.SELECT) and node.op not in ("FloorMod", "Maximum", "Minimum"):
         return None
     (low, high), (other_low, other_high) = (bounds(each, depth) for each in inputs[-2:])
     match node.op:

@@ -1,8 +1,8 @@
 """Folds conditionals that are made of Switch and Merge."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from optihost import Branches, Effect, Effects, Graph, Node, Trait, Value
+from optihost import Branches, Effect, Effects, Graph, Node, Trait, Value, closure
 
 from ._predicates import Predicates
 
@@ -84,29 +84,24 @@ def _fold(graph: Graph, branches: Branches, effects: Effects, switches: list[Nod
     return changed or bool(doomed)
 
 
-def _find_dead(untaken: set[Value]) -> tuple[dict[Node, None], list[Node]]:
+def _find_dead(untaken: set[Value]) -> tuple[Collection[Node], list[Node]]:
     """The nodes that never run if these values are dead, and the live Merges that they lead to."""
-    dead: dict[Node, None] = {}
-    reached: dict[Node, None] = {}
     gone = set(untaken)
-    pending = [(user, True) for value in sorted(untaken, key=lambda v: v.node.row) for user in value.users]
-    while pending:
-        node, by_data = pending.pop()
-        if node in dead or node.op == "ControlTrigger":
-            continue
-        if node.has(Trait.MERGE):
-            if not by_data:
-                continue
-            reached[node] = None
-            if not all(value in gone or value.node.has(Trait.NEXT_ITERATION) for value in node.inputs):
-                continue
-        if any(value.is_fed for value in node.outputs):
-            continue
-        dead[node] = None
+
+    def dies(node: Node) -> bool:
+        """A Merge needs only one live input, and any other node needs them all."""
+        if node.has(Trait.MERGE) and not all(v in gone or v.node.has(Trait.NEXT_ITERATION) for v in node.inputs):
+            return False
+        return node.op != "ControlTrigger" and not any(value.is_fed for value in node.outputs)
+
+    def dying_after(node: Node) -> Iterable[Node]:
         gone.update(node.outputs)
-        pending += [(user, True) for user in node.users]
-        pending += [(user, False) for user in node.control_users]
-    return dead, [merge for merge in reached if merge not in dead]
+        return filter(dies, node.successors)
+
+    first = [user for value in sorted(untaken, key=lambda value: value.node.row) for user in value.users]
+    dead = closure(filter(dies, first), dying_after)
+    reached = dict.fromkeys([*first, *(user for node in dead for user in node.users)])
+    return dead, [node for node in reached if node.has(Trait.MERGE) and node not in dead]
 
 
 def _awaited(

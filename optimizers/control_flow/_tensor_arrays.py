@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from optihost import DType, Node, ShapeAttr, Value, closure
+from optihost import DType, Node, ShapeAttr, Trait, Value, closure, ops_with
 
-_CARRIERS = {"Identity": 1, "Enter": 1, "Exit": 1, "NextIteration": 1, "Merge": 1, "Switch": 2}
-"""How many outputs of each give what it got."""
+_CARRIERS = ops_with(Trait.FORWARDS) | {"Identity"}
 _WRITES = ("TensorArrayWriteV3", "TensorArrayScatterV3")
 _READS = ("TensorArrayReadV3", "TensorArrayGatherV3", "TensorArraySizeV3")
 
@@ -26,7 +25,7 @@ def can_be_list(array: Node) -> bool:
         return False
     if users != {user for value in flows for user in value.users} - carriers:
         return False
-    if any(value not in flows for node in carriers for value in node.inputs[: None if node.op == "Merge" else 1]):
+    if any(value not in flows for node in carriers for value in node.inputs[: None if node.has(Trait.MERGE) else 1]):
         return False
     if not all(user.inputs[-1] in flows and _is_plain(user, array, users) for user in users):
         return False
@@ -44,18 +43,18 @@ def make_list(array: Node) -> None:
         graph.update(node, inputs=[flow])  # a new constant is tied to the loop by the first input, and the handle goes
         build = graph.builder(node)
         if node.op == "TensorArrayWriteV3":
-            _become(node, "TensorListSetItem", [flow, *operands], typed)
+            _set_op(node, "TensorListSetItem", [flow, *operands], typed)
         elif node.op == "TensorArrayScatterV3":
             graph.update(node, control_inputs=[*node.control_inputs, *array.control_inputs], same_values=True)
-            _become(
+            _set_op(
                 node, "TensorListFromTensor", [operands[1], build.constant(shape)], typed | {"shape_type": DType.int32}
             )
         elif node.op == "TensorArrayReadV3":
-            _become(node, "TensorListGetItem", [flow, *operands, build.constant(shape)], typed)
+            _set_op(node, "TensorListGetItem", [flow, *operands, build.constant(shape)], typed)
         elif node.op == "TensorArrayGatherV3":
-            _become(node, "TensorListStack", [flow, build.constant(_element_shape(node.attrs["element_shape"]))], typed)
+            _set_op(node, "TensorListStack", [flow, build.constant(_element_shape(node.attrs["element_shape"]))], typed)
         else:
-            _become(node, "TensorListLength", [flow], {})
+            _set_op(node, "TensorListLength", [flow], {})
     if (first := Value(array, 1)).users:
         graph.reroute(
             first, graph.builder(array).TensorListReserve(shape, *array.inputs, after=array.control_inputs, **typed)
@@ -67,7 +66,8 @@ def _onward(value: Value) -> Iterator[Value]:
     for user in value.users:
         if user.op in _WRITES and value.dtype is not DType.resource:
             yield user.output
-        yield from user.outputs[: _CARRIERS.get(user.op, 0)]
+        elif user.op in _CARRIERS:
+            yield from user.outputs if user.has(Trait.SWITCH) else user.outputs[:1]
 
 
 def _is_plain(node: Node, array: Node, users: set[Node]) -> bool:
@@ -106,5 +106,5 @@ def _element_shape(shape: ShapeAttr) -> object:
     return np.array(-1 if shape.dims is None else [-1 if size is None else size for size in shape.dims], np.int32)
 
 
-def _become(node: Node, op: str, inputs: list[Value], attrs: dict[str, DType]) -> None:
+def _set_op(node: Node, op: str, inputs: list[Value], attrs: dict[str, DType]) -> None:
     node.graph.update(node, op=op, inputs=inputs, attrs=attrs, keep_attrs=False)

@@ -14,7 +14,7 @@ import itertools
 import string
 from collections.abc import Iterator
 
-from optihost import Graph, Node
+from optihost import Graph, Node, Trait
 
 from ..schedule import scheduled
 
@@ -33,7 +33,7 @@ def optihost_optimize(graph: Graph) -> None:
 
 def _shorten(graph: Graph, nodes: list[Node], reserved: list[str]) -> None:
     # A placeholder is fed by its name, even if nobody has listed it as an input.
-    free = [node for node in nodes if not node.is_preserved and node.op not in ("Placeholder", "PlaceholderV2")]
+    free = [node for node in nodes if not node.is_preserved and not node.has(Trait.PLACEHOLDER)]
     holders = {node.name: node for node in nodes}
     fixed = holders.keys() - {node.name for node in free} | set(reserved)
     spare = (name for name in map("renaming_{}".format, itertools.count()) if name not in holders)

@@ -16,7 +16,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from optihost import DType, Graph, Item, Node, Trait, Value, ops_with
-from optihost.kernels import CONTROL, ENTER, EXIT, FORM, MERGE, NONE, PORT, SCOPE, SOURCE, SWITCH, TARGET, TRAITS
+from optihost.kernels import CONTROL, NONE, PORT, SCOPE, SOURCE, TARGET
 
 from ..schedule import scheduled
 
@@ -50,20 +50,19 @@ def _touches_state(node: Node) -> bool:
 def _structural_controls(graph: Graph) -> set[tuple[int, int]]:
     """The control edges, as pairs of rows, that put a node under a condition or in a loop that its inputs do not.
 
-    Unlike `graph.branches`, this takes a Merge to end its branches, whatever other control edges lead into them.
+    `graph.branches` cannot tell this. It does not see that a Merge ends its branches if they wait for another branch, or
+    if their Switches read copies of the predicate, and every edge after such a Merge would then have to stay.
     """
-    tables, found = graph.tables, set()
-    traits = np.take(tables.forms[:, TRAITS], tables.nodes[:, FORM], mode="clip").tolist()
-    conditions: dict[Node, frozenset[Hashable]] = {}
+    found, conditions = set(), dict[Node, frozenset[Hashable]]()
 
     def of(value: Value) -> frozenset[Hashable]:
         node = value.node
-        taken = [(node.inputs[-1], value.port)] if traits[node.row] & SWITCH else []
+        taken = [(node.inputs[-1], value.port)] if node.has(Trait.SWITCH) else []
         return conditions[node].union(taken)
 
     for node in graph.nodes(top_level=True):
         given = [of(value) for value in node.inputs if value.node in conditions]  # all but a loop's back edge
-        if traits[node.row] & MERGE and given:
+        if node.has(Trait.MERGE) and given:
             conditions[node] = frozenset.intersection(*given)
             continue
         own = frozenset[Hashable]().union(*given)
@@ -71,9 +70,9 @@ def _structural_controls(graph: Graph) -> set[tuple[int, int]]:
             if not conditions.get(source, own) <= own:
                 own |= conditions[source]
                 found.add((source.row, node.row))
-        if traits[node.row] & ENTER:
+        if node.has(Trait.ENTER):
             own |= {node.loop_depth}
-        elif traits[node.row] & EXIT:
+        elif node.has(Trait.EXIT):
             own -= {node.loop_depth + 1, *((each.node.inputs[-1], 0) for each in node.inputs if each.node.inputs)}
         conditions[node] = own
     return found

@@ -48,13 +48,9 @@ def _is_fetched(node: Node) -> bool:
     return node.is_preserved and node.function is None
 
 
-def _passes_on(node: Node) -> bool:
-    return node.has(Trait.IDENTITY | Trait.SWITCH | Trait.MERGE) or node.op in ("Enter", "Exit", "NextIteration")
-
-
 def _can_widen(node: Node, with_lists: bool) -> bool:
     """Whether it means the same in float32. A Bitcast does not, nor does whatever has state or holds other tensors."""
-    routes = _passes_on(node) or node.op in ("EnsureShape", "CheckNumerics")
+    routes = node.has(Trait.IDENTITY | Trait.FORWARDS) or node.op in ("EnsureShape", "CheckNumerics")
     if node.is_opaque or node.gives_reference or node.op == "Bitcast" or not (node.is_pure or routes):
         return False
     if any(value.dtype in (DType.variant, DType.string) for value in (*node.inputs, *node.outputs)):

@@ -33,7 +33,7 @@ from optihost import Builder, DType, Graph, InputError, Item, Node, Trait, Value
 from ..schedule import scheduled
 from ._fewest_casts import half_side
 
-_GENTLE = ("Add", "AddV2", "AddN", "BiasAdd", "Sub", "Mul", "Neg", "Abs", "Maximum", "Minimum", "Erf", "Erfc")
+_MODERATE = (*ops_with(Trait.ADD), "AddN", "BiasAdd", "Sub", "Mul", "Neg", "Abs", "Maximum", "Minimum", "Erf", "Erfc")
 """Beside activations, pools and batch norms: the arithmetic whose results are about as large as its operands."""
 _GROWING = ("Exp", "Expm1", "Pow", "Square", "SquaredDifference", "Sum", "Prod", "Cumsum", "Cumprod", "L2Loss")
 """The arithmetic whose results may be far larger than its operands."""
@@ -108,12 +108,12 @@ class _Plan:
 
     def is_exact(self, node: Node) -> bool:
         """Whether it gives the same result whether a cast comes before it or after."""
-        picks = node.has(Trait.MOVES_DATA | Trait.MEASURES) or node.op.startswith(("MaxPool", "Select", "Relu"))
+        picks = node.has(Trait.MOVES_DATA | Trait.MEASURES | Trait.SELECT) or node.op.startswith(("MaxPool", "Relu"))
         return picks and self.is_able(node)
 
     def may_follow(self, node: Node) -> bool:
-        is_gentle = node.has(Trait.ACTIVATION | Trait.POOL | Trait.BATCH_NORM) or node.op in _GENTLE
-        return ((is_gentle or node.op in self._options.follow) and self.is_able(node)) or self.is_exact(node)
+        is_moderate = node.has(Trait.ACTIVATION | Trait.POOL | Trait.BATCH_NORM) or node.op in _MODERATE
+        return ((is_moderate or node.op in self._options.follow) and self.is_able(node)) or self.is_exact(node)
 
     def choose(self, graph: Graph) -> set[Node]:
         heavy = ops_with(Trait.LINEAR | Trait.FUSED) - {"BiasAdd", *self._options.follow} | {*self._options.allow}

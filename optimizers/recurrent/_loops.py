@@ -7,8 +7,6 @@ from optihost.composites import Loop
 
 from ..cleanup._identities import make_identity
 
-_PLUMBING = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond", "Identity", "Const", "NoOp")
-
 
 def rewritable_loops(graph: Graph, item: Item) -> Iterator[Loop]:
     """The counted loops that run on a CPU and do nothing but compute."""
@@ -36,7 +34,7 @@ def _only_computes(loop: Loop) -> bool:
     if any(each.node != loop.node or len(each.users) > 1 for each in finals):
         return False
     for node in loop.nodes:
-        if node.op in _PLUMBING:
+        if node.has(Trait.FORWARDS) or node.op in ("LoopCond", "Identity", "Const", "NoOp"):
             if node.is_preserved and node.function is None and node.op != "Exit":
                 return False
             continue

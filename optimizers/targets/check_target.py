@@ -10,7 +10,7 @@ After:
 
 import numpy as np
 
-from optihost import DType, Graph, Item, Node, Preference, composites, op_info
+from optihost import DType, Graph, Item, Node, Preference, Trait, composites, op_info, ops_with
 from optihost.kernels import FORM
 
 from ..schedule import scheduled
@@ -92,11 +92,8 @@ def _check_lists(graph: Graph, item: Item) -> None:
 
 
 def _check_inputs(graph: Graph, item: Item) -> None:
-    def is_constant(node: Node) -> bool:
-        return not any(each.op.startswith("Placeholder") for each in graph.upstream([node]))
-
-    fed = (graph[name.partition(":")[0]] for name in item.inputs)
-    if constants := [node for node in fed if is_constant(node)]:
+    sources = {*graph.nodes("PlaceholderWithDefault", *ops_with(Trait.PLACEHOLDER))}
+    if constants := [graph[name] for name in item.feed if sources.isdisjoint(graph.upstream([graph[name]]))]:
         item.warn(
             f"tf2onnx may ignore what is fed to a constant ({_where(constants)}), and give wrong results. "
             "Make it a placeholder with --input-shape, or write the .onnx file with -o."

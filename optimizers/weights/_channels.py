@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from optihost import Node, Trait, Value, ops_with
+from optihost import Node, Trait, Value, closure, ops_with
 
 _TRANSPOSED = ops_with(Trait.TRANSPOSED_CONVOLUTION) - {"DepthwiseConv2dNativeBackpropInput"}
 _DEPTHWISE = {"DepthwiseConv2dNative", "_FusedDepthwiseConv2dNative"}
@@ -10,25 +10,19 @@ _DEPTHWISE = {"DepthwiseConv2dNative", "_FusedDepthwiseConv2dNative"}
 
 def uses(weight: Value, rank: int) -> Iterator[tuple[Node, int, tuple[int, ...]]]:
     """Each user, also past copies, transposes and calls, with its input's index and the weight's axes as it sees them."""
-    pending, seen = [(weight, tuple(range(rank)))], {weight}
-    for value, axes in pending:
-        for user in value.users:
-            index = user.inputs.index(value)
-            yield user, index, axes
-            for onward in _onward(user, index, axes):
-                if onward[0] not in seen:
-                    seen.add(onward[0])
-                    pending.append(onward)
+    for value, axes in closure([(weight, tuple(range(rank)))], lambda view: _onward(*view)):
+        yield from ((user, user.inputs.index(value), axes) for user in value.users)
 
 
-def _onward(user: Node, index: int, axes: tuple[int, ...]) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    if user.has(Trait.IDENTITY) or user.op in ("Enter", "Cast"):
-        yield user.output, axes
-    elif user.op == "Transpose" and (order := user.inputs[1].fact.ints):
-        if sorted(order) == list(range(len(axes))):
-            yield user.output, tuple(axes[axis] for axis in order)
-    elif (call := user.call) and index >= call.skipped:
-        yield from ((body.arguments[index - call.skipped], axes) for body in call.callees)
+def _onward(value: Value, axes: tuple[int, ...]) -> Iterator[tuple[Value, tuple[int, ...]]]:
+    for user in value.users:
+        if user.has(Trait.IDENTITY | Trait.ENTER) or user.op == "Cast":
+            yield user.output, axes
+        elif user.op == "Transpose" and (order := user.inputs[1].fact.ints):
+            if sorted(order) == list(range(len(axes))):
+                yield user.output, tuple(axes[axis] for axis in order)
+        elif (call := user.call) and (index := user.inputs.index(value) - call.skipped) >= 0:
+            yield from ((body.arguments[index], axes) for body in call.callees)
 
 
 def channel_axes(weight: Value, rank: int) -> tuple[int, ...]:

@@ -8,13 +8,11 @@ from typing import Any
 from optihost.formats.tensors import Array
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
+from optihost.ops.traits import Trait
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow.endpoints import Endpoint
 from optihost.runtimes.tensorflow.loaders import Caller
 from optihost.runtimes.tensorflow.survey import PROBE
-
-_ROUTERS = ("Merge", "RefMerge", "Exit", "RefExit", "NextIteration", "RefNextIteration")
-"""A control input would change when these run."""
 
 
 class Probes:
@@ -31,7 +29,7 @@ class Probes:
             self._watch(Value(node, value.port), label)
 
     def _watch(self, value: Value, label: str) -> None:
-        users = [] if value.node.op.endswith("NextIteration") else value.users
+        users = [] if value.node.has(Trait.NEXT_ITERATION) else value.users
         if not value.users and not value.node.function:
             self._fetched[label] = value.name
         if not users:
@@ -50,7 +48,7 @@ class Probes:
     def _wait(self, user: Node, value: Value, put: Node) -> None:
         if user.op == "_Retval" and user.function:
             user.function.add_control_result(put)
-        elif user.op in _ROUTERS:
+        elif user.has(Trait.MERGE | Trait.EXIT | Trait.NEXT_ITERATION):  # a control input would change when it runs
             gate = self.graph.builder(value.node).node("Identity", value, after=[put]).output
             self.graph.update(user, inputs=[gate if each == value else each for each in user.inputs], same_values=True)
         else:

@@ -29,17 +29,8 @@ DEMANDING_OPS = frozenset(
     {*LOOKUPS, *PARSERS, *_DECODERS, *_INDEXING, "OneHot", "DecodeBase64", "DecodeCSV", "StringToNumber"}
 )
 
-_CARRIERS = (
-    "Cast",
-    "EnsureShape",
-    "Enter",
-    "Exit",
-    "NextIteration",
-    "Unique",
-    "Select",
-    "SelectV2",
-    "SparseFillEmptyRows",
-)
+_CARRIERS = ("Cast", "EnsureShape", "Unique", "SparseFillEmptyRows")
+"""Beside the ops that move, forward or select elements, those after which an input's elements can still be recognised."""
 _MAX_DEPTH = 4  # of formats inside formats
 
 
@@ -166,9 +157,10 @@ def _carries(user: Node, value: Value, positions: list[int]) -> bool:
         return value.dtype not in (DType.int32, DType.resource) or positions == [2]
     if value.dtype is DType.string:
         return user.op not in (*LOOKUPS, *PARSERS, "DecodeBase64", "DecodeCSV", "ReadFile")
-    if user.op in _CARRIERS or user.has(Trait.MOVES_DATA | Trait.IDENTITY | Trait.SWITCH | Trait.MERGE):
-        # The others of its inputs are shapes, axes or indices.
-        return 0 in positions or user.op in ("ConcatV2", "Pack", "Merge", "Select", "SelectV2", "SparseFillEmptyRows")
+    if user.op in _CARRIERS or user.has(Trait.MOVES_DATA | Trait.FORWARDS | Trait.SELECT):
+        # In most ops only the first input is data, and the others are shapes, axes or indices.
+        joins = user.has(Trait.MERGE | Trait.SELECT) or user.op in ("ConcatV2", "Pack", "SparseFillEmptyRows")
+        return joins or 0 in positions
     return False
 
 
@@ -178,8 +170,8 @@ def _origin(handle: Value, callers: tuple[Node, ...]) -> Node:
         node = handle.node
         if node.op == "_Arg" and node.function and callers and (call := callers[-1].call):
             handle, callers = call.arguments[node.function.arguments.index(handle)], callers[:-1]
-        elif node.op.endswith("Enter") or node.has(Trait.IDENTITY | Trait.SWITCH):
-            handle = node.inputs[handle.port if node.op == "IdentityN" else 0]
+        elif node.has(Trait.IDENTITY | Trait.SWITCH | Trait.ENTER):
+            handle = node.inputs[0]
         else:
             return node
 

@@ -60,10 +60,20 @@ def test_traits_are_declared_only_for_real_ops_that_fit_them():
         assert {len(signatures.standard(op).inputs) for op in ops_with(trait)} == {count}
 
 
-@pytest.mark.parametrize("name", ["ROUTES", "SWITCH", "MERGE", "ENTER", "NEXT_ITERATION"])
+@pytest.mark.parametrize("name", ["ROUTES", "SWITCH", "MERGE", "ENTER", "EXIT", "NEXT_ITERATION"])
 def test_routing_traits_agree_with_the_bits_that_kernels_read(name):
     bits = {op: safety.traits_of(signatures.standard(op), {}, False) for op in signatures.table()}
     assert ops_with(Trait[name]) == {op for op in bits if bits[op] & getattr(tables, name)}
+
+
+def test_the_routing_ops_forward_a_tensor_except_those_that_only_decide():
+    assert ops_with(Trait.ROUTES) - ops_with(Trait.FORWARDS) == {"LoopCond", "ControlTrigger"}
+    assert ops_with(Trait.FORWARDS) < ops_with(Trait.ROUTES)
+
+
+def test_a_placeholder_has_no_input_to_fall_back_on():
+    sources = {op for op in signatures.table() if op.startswith("Placeholder") and not signatures.standard(op).inputs}
+    assert ops_with(Trait.PLACEHOLDER) == sources
 
 
 @pytest.mark.parametrize("trait", [Trait.INCREASING, Trait.DECREASING])
