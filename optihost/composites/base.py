@@ -35,7 +35,7 @@ class Composite:
 
     @classmethod
     def all_around(cls, anchor: Node) -> list[Self]:
-        """All that have this node as their anchor. Only a loop is that of several."""
+        """All that have this node as their anchor. Only a loop can be the anchor of several."""
         found = cls.around(anchor)
         return [] if found is None else [found]
 

@@ -79,11 +79,11 @@ class Sum:
         terms = cls(loop)
         return terms if terms._add(value, (), activation) else None
 
-    def gate(self, state: Value, peeped: Value | None = None) -> tuple[Gate, Value | None] | None:
-        """These terms as a gate, with the input that it reads."""
+    def gate(self, state: Value, cell: Value | None = None) -> tuple[Gate, Value | None] | None:
+        """These terms as a gate, with the input that it reads. `cell` is the cell state that a peephole may read."""
         recurrent = [each for each in self.products if each.source == state]
         others = [each for each in self.products if each.source != state]
-        peepholes = [b if a == peeped else a for a, b in self.multiplied if peeped in (a, b)]
+        peepholes = [b if a == cell else a for a, b in self.multiplied if cell in (a, b)]
         if len(recurrent) != 1 or len(others) + self.is_precomputed != 1 or len(self.multiplied) > 1:
             return None
         if len(peepholes) != len(self.multiplied) or not all(map(self.loop.is_invariant, peepholes)):

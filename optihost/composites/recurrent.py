@@ -31,10 +31,10 @@ def _factor_beside(value: Value, known: Value) -> Value | None:
 
 
 def _gate(
-    loop: Loop, value: Value, activation: str, state: Value, peeped: Value | None = None
+    loop: Loop, value: Value, activation: str, state: Value, cell: Value | None = None
 ) -> tuple[Gate, Value | None] | None:
     terms = Sum.of(loop, value, activation)
-    return None if terms is None else terms.gate(state, peeped)
+    return None if terms is None else terms.gate(state, cell)
 
 
 def _on_one_input(found: Sequence[tuple[Gate, Value | None] | None]) -> tuple[list[Gate], Value | None] | None:
@@ -125,19 +125,19 @@ class Lstm(_Cell):
 
     @classmethod
     def _updating(cls, loop: Loop, hidden: State) -> Self | None:
-        for leaving, squashed in _factors(hidden.update):
+        for output_gate, squashed in _factors(hidden.update):
             for cell in loop.states:
                 if operands(squashed, "Tanh") != [cell.update] or (cell.mask is None) != (hidden.mask is None):
                     continue
                 h, c = hidden.current, cell.current
                 for kept, added in _terms(cell.update):
-                    forgetting = _factor_beside(kept, c)
-                    for entering, candidate in _factors(added) if forgetting else ():
+                    forget_gate = _factor_beside(kept, c)
+                    for input_gate, candidate in _factors(added) if forget_gate else ():
                         found = [
-                            _gate(loop, entering, "Sigmoid", h, c),
-                            _gate(loop, forgetting or c, "Sigmoid", h, c),
+                            _gate(loop, input_gate, "Sigmoid", h, c),
+                            _gate(loop, forget_gate or c, "Sigmoid", h, c),
                             _gate(loop, candidate, "Tanh", h),
-                            _gate(loop, leaving, "Sigmoid", h, cell.update),
+                            _gate(loop, output_gate, "Sigmoid", h, cell.update),
                         ]
                         if gates := _on_one_input(found):
                             nodes = nodes_between([gates[1], h, c], hidden.update)
@@ -174,10 +174,10 @@ class Gru(_Cell):
             pieces = [(0, (1, 2)), (0, (0, 2)), (1, (0, 1))]
             gates = [_block_gate(weights[k], [Part(weights[k + 2], (piece,))], piece) for k, piece in pieces]
             return cls._of(loop, x, hidden, gates, None) if previous == h else None
-        for keeping, squashed in _blends(loop, hidden.update, h):
+        for update_gate, squashed in _blends(loop, hidden.update, h):
             terms = Sum.of(loop, squashed, "Tanh")
-            for resetting, candidate, biases in _resets(loop, terms, h) if terms else ():
-                found = [_gate(loop, keeping, "Sigmoid", h), _gate(loop, resetting, "Sigmoid", h), candidate]
+            for reset_gate, candidate, biases in _resets(loop, terms, h) if terms else ():
+                found = [_gate(loop, update_gate, "Sigmoid", h), _gate(loop, reset_gate, "Sigmoid", h), candidate]
                 if shared := _on_one_input(found):
                     return cls._of(loop, shared[1], hidden, shared[0], biases)
         return None

@@ -37,7 +37,7 @@ def foreign_module(entry: dict[str, Any]) -> str | None:
 
 
 def hazard(config: Any, trusted: set[str]) -> str | None:
-    """A description of the first such thing. `trusted` names the classes and functions that the user has supplied."""
+    """The first object that would run code or read a file, in words. `trusted` names what the user has supplied."""
     for entry in entries(config):
         kind, settings = str(entry["class_name"]), entry.get("config")
         name = settings if kind == "function" and isinstance(settings, str) else kind

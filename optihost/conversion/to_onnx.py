@@ -18,7 +18,7 @@ from optihost.runtimes import Refusal, load_converted
 OPSET = 18
 
 _LARGE, _HUGE = 2**14, 2**22
-_FINAL = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")
+_WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")
 
 # tf2onnx takes an input of unknown rank for a scalar, and would then fold its Shape and its Rank to wrong values.
 _infer_shape = shape_inference.infer_shape_for_op
@@ -54,7 +54,7 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
         raise InputError(f"ONNX Runtime does not load what tf2onnx made of it: {refusal}") from None
 
 
-class _Complaints(logging.Handler):
+class _UnconvertedOps(logging.Handler):
     """tf2onnx only logs the ops that it cannot convert, and leaves them in its result."""
 
     def __init__(self) -> None:
@@ -73,9 +73,9 @@ class _Complaints(logging.Handler):
 def _translate(graph: Any, **settings: Any) -> Any:
     # With its weights taken out, the graph is cheap to copy, which TensorFlow and tf2onnx do many times.
     weights = tf_utils.compress_graph_def(graph)
-    complaints, log = _Complaints(), logging.getLogger("tf2onnx")
+    unconverted, log = _UnconvertedOps(), logging.getLogger("tf2onnx")
     utils.INTERNAL_NAME = 100  # the counter behind its nodes' names, so that each run gives the same names
-    log.addHandler(complaints)
+    log.addHandler(unconverted)
     try:
         with tf.Graph().as_default() as imported:
             tf.import_graph_def(graph, name="")
@@ -83,12 +83,12 @@ def _translate(graph: Any, **settings: Any) -> Any:
                 imported, continue_on_error=True, opset=OPSET, const_node_values=weights, **settings
             )
     except Exception:
-        if not complaints.ops:
+        if not unconverted.ops:
             raise
     finally:
-        log.removeHandler(complaints)
-    if complaints.ops:
-        found = ", ".join(f"{op} ({where})" for op, where in complaints.ops.items())
+        log.removeHandler(unconverted)
+    if unconverted.ops:
+        found = ", ".join(f"{op} ({where})" for op, where in unconverted.ops.items())
         raise InputError(f"tf2onnx cannot convert {found}")
     del weights
     held = _take_weights(converted)
@@ -112,7 +112,9 @@ def _take_weights(graph: Any) -> dict[str, Any]:
         name = node.output[0]
         size = math.prod(graph.get_shape(name) or ())
         # A smaller one that still has to be transposed or cast is left for the optimizers to fold.
-        if size >= _HUGE or (size >= _LARGE and all(each.type in _FINAL for each in graph.find_output_consumers(name))):
+        if size >= _HUGE or (
+            size >= _LARGE and all(each.type in _WEIGHT_READERS for each in graph.find_output_consumers(name))
+        ):
             held[name], dtype = node.get_tensor_value(as_list=False), graph.get_dtype(name)
             graph.remove_node(node.name)
             graph.add_graph_input(name, dtype, list(held[name].shape))

@@ -10,7 +10,7 @@ from typing import Any
 
 from optihost.errors import Cancelled, InputError, OptihostError, printable
 from optihost.pipeline.options import Options
-from optihost.runtimes.tensorflow import runtime
+from optihost.workers.importing import no_stderr
 from optihost.workers.process import Crashed, Worker
 
 # It lingers, so that reading a Keras file and converting it import TensorFlow once.
@@ -50,7 +50,7 @@ def serve(function: str, arguments: tuple[Any, ...]) -> Any:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     with contextlib.ExitStack() as stack:
         if not os.environ.get("OPTIHOST_TRACEBACK"):
-            stack.enter_context(runtime.no_stderr())
+            stack.enter_context(no_stderr())
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
         try:
             return pkgutil.resolve_name(function)(*arguments)

@@ -13,7 +13,7 @@ from optihost import api
 from optihost.errors import InputError
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import watch
-from optihost.profiling.outline import Entrance, Outline, entrance
+from optihost.profiling.flat_model import EntryPoint, FlatModel, entry_point
 from optihost.profiling.results import Profile
 from optihost.runtimes import Refusal
 from optihost.runtimes.served import Served, as_path
@@ -54,15 +54,15 @@ def _label(model: Any, default: str) -> str:
 
 
 def _profiles(paths: list[str], labels: list[str], options: Options, stack: contextlib.ExitStack) -> list[Profile]:
-    ways = [entrance(path, options) for path in paths]
+    entries = [entry_point(path, options) for path in paths]
     try:
         runtime.require()
     except InputError as missing:
         note = f"These are only the static costs, because {missing}"
-        outlines = (_outline(way, options, dict(options.input_shapes)) for way in ways)
-        return [each.profile(label, notes=[note]) for each, label in zip(outlines, labels, strict=False)]
-    if ways[0].signature is not None:
-        options = dataclasses.replace(options, signatures=[ways[0].signature])
+        flattened = (_flatten(entry, options, dict(options.input_shapes)) for entry in entries)
+        return [each.profile(label, notes=[note]) for each, label in zip(flattened, labels, strict=False)]
+    if entries[0].signature is not None:
+        options = dataclasses.replace(options, signatures=[entries[0].signature])
     reference = Reference(paths[0], options, timed=False)
     request, notes = reference.first_request()
     options = dataclasses.replace(options, checkpoint=reference.checkpoint)
@@ -87,22 +87,22 @@ def _profiles(paths: list[str], labels: list[str], options: Options, stack: cont
         raise InputError(f"cannot profile {which}, because TensorFlow does not run it: {error}") from None
     shapes = {key: array.shape for key, array in request.values.items()}
     profiles = []
-    for way, label, numbers, trace in zip(ways, labels, measured, traces, strict=False):
-        outline = _outline(way, options, shapes)
-        outline.add_times(trace)
-        profiles.append(outline.profile(label, **numbers))
+    for entry, label, numbers, trace in zip(entries, labels, measured, traces, strict=False):
+        flat = _flatten(entry, options, shapes)
+        flat.add_times(trace)
+        profiles.append(flat.profile(label, **numbers))
     return profiles
 
 
-def _outline(way: Entrance, options: Options, shapes: dict[str, Any]) -> Outline:
+def _flatten(entry: EntryPoint, options: Options, shapes: dict[str, Any]) -> FlatModel:
     """A second model may lack an input, having been optimized for its value."""
 
     def present(given: Any) -> dict[str, Any]:
-        known = {name.removesuffix(":0") for name in (*way.inputs, *way.inputs.values())}
+        known = {name.removesuffix(":0") for name in (*entry.inputs, *entry.inputs.values())}
         return {name.removesuffix(":0"): each for name, each in given.items() if name.removesuffix(":0") in known}
 
     values = present(options.input_values)
-    return Outline(way, {name: dims for name, dims in present(shapes).items() if name not in values}, values)
+    return FlatModel(entry, {name: dims for name, dims in present(shapes).items() if name not in values}, values)
 
 
 def _latencies(servers: list[Served]) -> list[float]:

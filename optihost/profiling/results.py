@@ -63,7 +63,7 @@ class Profile:
         self._groups |= {scope for scope, count in counts.items() if count > limit}
 
     def by_op(self) -> list[Share]:
-        """The dearest first: by time, or by arithmetic if it was not run."""
+        """The costliest first: by time, or by arithmetic if it was not run."""
         return self._grouped(lambda node: node.op)
 
     def by_layer(self) -> list[Share]:
@@ -76,7 +76,7 @@ class Profile:
         return self._grouped(layer)
 
     def by_node(self) -> list[Share]:
-        return sorted(self.nodes, key=_dearest_first)
+        return sorted(self.nodes, key=_costliest_first)
 
     def _grouped(self, key: Callable[[Share], str]) -> list[Share]:
         groups: dict[str, Share] = {}
@@ -86,7 +86,7 @@ class Profile:
             group.nodes, group.flops, group.bytes = group.nodes + 1, group.flops + node.flops, group.bytes + node.bytes
             if group.seconds is not None:
                 group.seconds += node.seconds or 0.0
-        return sorted(groups.values(), key=_dearest_first)
+        return sorted(groups.values(), key=_costliest_first)
 
     def _both(self) -> list["Profile"]:
         return [self, *([self.other] if self.other else [])]
@@ -120,7 +120,7 @@ class Profile:
         files.write(Path(path), [(self.to_html() if is_page else self.to_json() + "\n").encode()])
 
 
-def _dearest_first(share: Share) -> tuple[float, float, float]:
+def _costliest_first(share: Share) -> tuple[float, float, float]:
     return -(share.seconds or 0), -share.flops, -share.bytes
 
 

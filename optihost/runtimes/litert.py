@@ -14,6 +14,7 @@ from optihost.formats import files
 from optihost.formats.tensors import Array
 from optihost.runtimes import Arrays, Dims, Refusal, as_array
 from optihost.runtimes.tensorflow import runtime
+from optihost.workers.importing import no_stderr
 
 
 def load(path: Path) -> "LiteProgram":
@@ -29,7 +30,7 @@ def load(path: Path) -> "LiteProgram":
 @contextlib.contextmanager
 def _refusals(*, depends_on_inputs: bool) -> Iterator[None]:
     try:
-        with runtime.no_stderr():  # the interpreter announces its delegate there
+        with no_stderr():  # the interpreter announces its delegate there
             yield
     except (ValueError, RuntimeError) as error:
         raise Refusal(" ".join(str(error).split())[:600], depends_on_inputs) from None

@@ -4,7 +4,6 @@ import _thread
 import atexit
 import contextlib
 import functools
-import importlib.util
 import itertools
 import logging
 import threading
@@ -17,6 +16,7 @@ from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import explain
 from optihost.reporting.report import PassRecord
+from optihost.workers.importing import require_tensorflow
 
 if TYPE_CHECKING:
     from optihost.tf.registration import Registration
@@ -133,8 +133,7 @@ def activate(**options: Any) -> Iterator[list[PassRecord]]:
         options["passes"] = ()
     plan = Plan(Options(**options, keep_going=True))
     plan.custom_ops()  # a bad declaration is an error here, and not a warning for each graph
-    if importlib.util.find_spec("tensorflow") is None:
-        raise InputError("optihost.tf.activate needs TensorFlow. Install it with: pip install 'optihost[tensorflow]'")
+    require_tensorflow("optihost.tf.activate")
     block = _Block(plan, [], plan.options.device_type.upper())
     number = _host.open(block)
     try:

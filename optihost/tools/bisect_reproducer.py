@@ -58,7 +58,7 @@ def locate(bisection: Bisection, culprit: Culprit) -> Culprit:
         pairs = [(old[v], new[v]) for old, new in runs for v in node.outputs if v in old and v in new]
         return any(difference(old, new, TOLERANCES.get(DType.of(old.dtype), 0.0))[1] for old, new in pairs)
 
-    # What only an output of the model holds is not recorded, since nothing reads it.
+    # A value that no node reads is not recorded, so such a node is a suspect too.
     suspects = [*filter(differs, watched), *(node for node in watched if not node.users), *changed]
     if not suspects:
         return culprit

@@ -28,16 +28,16 @@ class Transform:
 
 def parse(text: str) -> list[Transform]:
     """Raises InputError, with the place pointed at, for anything that is not a list of transforms."""
-    reader, calls = _Reader(text), []
+    reader, transforms = _Reader(text), []
     while reader.skip_space() < len(text):
         start = reader.at
-        calls.append(call := Transform(reader.take(_NAME, "a transform's name"), text, start))
+        transforms.append(transform := Transform(reader.take(_NAME, "a transform's name"), text, start))
         if reader.accept("("):
-            _read_arguments(reader, call)
-    return calls
+            _read_arguments(reader, transform)
+    return transforms
 
 
-def _read_arguments(reader: "_Reader", call: Transform) -> None:
+def _read_arguments(reader: "_Reader", transform: Transform) -> None:
     opening = reader.at - 1
     while not reader.accept(")"):
         if reader.at == len(reader.text):
@@ -46,7 +46,7 @@ def _read_arguments(reader: "_Reader", call: Transform) -> None:
         if not reader.accept("="):
             hint = ". Put a value that has commas in double quotes" if name.isdecimal() else ""
             reader.fail(f"'=' after {name[:_SHOWN]!r}", hint)
-        call.arguments.setdefault(name, []).append(reader.value())
+        transform.arguments.setdefault(name, []).append(reader.value())
         reader.accept(",")
 
 

@@ -35,17 +35,17 @@ class Job:
 
     def run(self, steps: Sequence[Step]) -> None:
         """Run one transform's steps. Those that simplify are repeated until they find nothing more."""
-        changes, idle_at = 0, dict[Step, int]()
+        changes, unchanged_at = 0, dict[Step, int]()
         for _ in range(self.runner.options.max_rounds):
             for step in steps:
-                if idle_at.get(step) == changes:
+                if unchanged_at.get(step) == changes:
                     continue
                 status = self.runner.run(step).status
                 if status == "rolled back":
                     return
                 changes += status == "changed"
                 if status == "unchanged":
-                    idle_at[step] = changes
+                    unchanged_at[step] = changes
             steps = [step for step in steps if step.phase is Phase.SIMPLIFY]
 
     def save(self, path: str | os.PathLike[str], as_text: bool) -> None:

@@ -54,7 +54,7 @@ _UNSUPPORTED = {
     "rename_node": "To rename an input or an output, use optihost optimize --rename OLD=NEW.",
 }
 
-RESPELLINGS = frozenset({"remove_attribute", "rename_attribute", "rename_op"})
+CHECKED_AT_THE_END = frozenset({"remove_attribute", "rename_attribute", "rename_op"})
 """These often come in a row, where one repairs what another leaves invalid."""
 
 Warn = Callable[[str], None]
@@ -73,25 +73,25 @@ class _Folding:
     exclude_node: tuple[str, ...] = ()
 
 
-def stages(calls: Sequence[Transform], catalog: Catalog, warn: Warn) -> list[list[Step]]:
+def stages(transforms: Sequence[Transform], catalog: Catalog, warn: Warn) -> list[list[Step]]:
     """The steps of each transform. This checks every name and argument, and needs no graph."""
-    last_respelling = next((call for call in reversed(calls) if call.name in RESPELLINGS), None)
+    last_checked = next((transform for transform in reversed(transforms) if transform.name in CHECKED_AT_THE_END), None)
     found = []
-    for call in calls:
-        if call.name not in OPTIMIZERS and call.name not in _UNSUPPORTED:
-            hint = suggest(call.name, OPTIMIZERS) or f" There are: {', '.join(OPTIMIZERS)}."
-            raise call.error(f"there is no transform {call.name[:100]!r}.{hint}")
-        arguments, keep_going = dict(call.arguments), False
+    for transform in transforms:
+        if transform.name not in OPTIMIZERS and transform.name not in _UNSUPPORTED:
+            hint = suggest(transform.name, OPTIMIZERS) or f" There are: {', '.join(OPTIMIZERS)}."
+            raise transform.error(f"there is no transform {transform.name[:100]!r}.{hint}")
+        arguments, keep_going = dict(transform.arguments), False
         try:
             common = {"ignore_errors": arguments.pop("ignore_errors", ["false"])}
-            keep_going = _options(call.name, _Common, common, warn).ignore_errors
-            if call.name in RESPELLINGS:
-                arguments["check"] = [str(call is last_respelling or keep_going)]
-            steps = _steps(call.name, arguments, catalog, warn)
+            keep_going = _options(transform.name, _Common, common, warn).ignore_errors
+            if transform.name in CHECKED_AT_THE_END:
+                arguments["check"] = [str(transform is last_checked or keep_going)]
+            steps = _steps(transform.name, arguments, catalog, warn)
         except InputError as error:
             if not keep_going:
-                raise call.error(str(error)) from None
-            warn(f"{call.name} was skipped: {error}")
+                raise transform.error(str(error)) from None
+            warn(f"{transform.name} was skipped: {error}")
         else:
             found.append([dataclasses.replace(each, keep_going=keep_going) for each in steps])
     return found

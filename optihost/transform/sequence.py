@@ -18,15 +18,15 @@ def transform(model: Any, inputs: Sequence[str], outputs: Sequence[str], transfo
     parts = [transforms] if isinstance(transforms, str) else list(transforms)
     if not all(isinstance(part, str) for part in parts):
         raise InputError("transforms are given as strings")
-    calls = grammar.parse("\n".join(parts))
-    stages = names.stages(calls, Catalog(), lambda message: warnings.warn(message, OptihostWarning, stacklevel=2))
+    parsed = grammar.parse("\n".join(parts))
+    stages = names.stages(parsed, Catalog(), lambda message: warnings.warn(message, OptihostWarning, stacklevel=2))
     job = Job(load(model), Options(inputs=inputs, outputs=outputs), started)
-    unchecked = sum(call.name in names.RESPELLINGS for call in calls) > 1
-    excused = _missing_attrs(job.graph) if unchecked else {}
+    unchecked = sum(each.name in names.CHECKED_AT_THE_END for each in parsed) > 1
+    missing_before = _missing_attrs(job.graph) if unchecked else {}
     for steps in stages:
         job.run(steps)
     for (op, attr), node in (_missing_attrs(job.graph) if unchecked else {}).items():
-        if (op, attr) not in excused:
+        if (op, attr) not in missing_before:
             raise InputError(f"the transforms leave {node!r} invalid: {op} needs the attribute {attr!r}")
     return job
 

@@ -29,8 +29,8 @@ def contradicts(alternative: Alternative, given: dict[str, Any]) -> bool:
     asked = Options._of(given)
     theirs, ours = settings.by_optimizer(asked.settings), settings.by_optimizer(alternative.settings)
     return bool(
-        _spelled(alternative.enable) & _spelled(asked.disable)
-        or _spelled(alternative.disable) & _spelled([*asked.enable, *(asked.passes or ())])
+        _normalized(alternative.enable) & _normalized(asked.disable)
+        or _normalized(alternative.disable) & _normalized([*asked.enable, *(asked.passes or ())])
         or any(given.get(key, value) != value for key, value in alternative.options.items())
         or any(values.keys() & theirs.get(name, {}).keys() for name, values in ours.items())
     )
@@ -38,8 +38,8 @@ def contradicts(alternative: Alternative, given: dict[str, Any]) -> bool:
 
 def without(options: Options, names: Iterable[str]) -> Options:
     """The options with these optimizers no longer enabled."""
-    unwanted = _spelled(names)
-    return dataclasses.replace(options, enable=[name for name in options.enable if not _spelled([name]) & unwanted])
+    unwanted = _normalized(names)
+    return dataclasses.replace(options, enable=[name for name in options.enable if not _normalized([name]) & unwanted])
 
 
 def applied(options: Options, alternative: Alternative) -> Options:
@@ -62,5 +62,5 @@ def applied(options: Options, alternative: Alternative) -> Options:
     )
 
 
-def _spelled(names: Iterable[str]) -> set[str]:
+def _normalized(names: Iterable[str]) -> set[str]:
     return {name.replace("-", "_") for name in names}

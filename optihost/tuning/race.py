@@ -9,12 +9,12 @@ from typing import Literal
 LEAST_GAIN = 1.02
 """Two processes with the same model differ by about this much, through the placement of their memory alone."""
 LEAST_SECONDS = 30e-6
-"""And by up to this much in a request, through the placement of their threads."""
+"""They also differ by up to this much in each request, through the placement of their threads."""
 
-_DISSENT = {8: 0, 16: 2, 32: 8, 64: 21, 128: 48}
+_MAX_DISAGREEING = {8: 0, 16: 2, 32: 8, 64: 21, 128: 48}
 """After so many pairs, how many may disagree with a verdict. Chance would give so few less than once in 200 times."""
-_HOPELESS = 3
-_PATIENCE = 8  # seconds after which a close race gets no further pairs
+_HOPELESS_RATIO = 3  # a candidate that is this many times as slow in its first turns gets no more
+_MAX_SECONDS = 8  # seconds after which a close race gets no further pairs
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,18 @@ def race(best: Callable[[], float], candidate: Callable[[], float]) -> Outcome:
         times = first(), second()
         pairs.append(times if first is best else (times[1], times[0]))
         gains = sorted(old / new for old, new in pairs)
-        gain, dissent = statistics.median(gains), _DISSENT.get(len(pairs))
+        gain, disagreeing = statistics.median(gains), _MAX_DISAGREEING.get(len(pairs))
         medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
-        if dissent is not None and abs(medians[0] - medians[1]) < LEAST_SECONDS:
+        if disagreeing is not None and abs(medians[0] - medians[1]) < LEAST_SECONDS:
             return Outcome("no clear gain", gain, *medians)
-        if len(pairs) == 3 and gains[-1] < 1 / _HOPELESS and medians[1] > 10 * LEAST_SECONDS:
+        if len(pairs) == 3 and gains[-1] < 1 / _HOPELESS_RATIO and medians[1] > 10 * LEAST_SECONDS:
             return Outcome("slower", gain, *medians)
-        if dissent is None:
+        if disagreeing is None:
             continue
-        if gains[dissent] > 1 and gain > LEAST_GAIN:
+        if gains[disagreeing] > 1 and gain > LEAST_GAIN:
             return Outcome("faster", gain, *medians)
-        if gains[-1 - dissent] < 1 and gain < 1 / LEAST_GAIN:
+        if gains[-1 - disagreeing] < 1 and gain < 1 / LEAST_GAIN:
             return Outcome("slower", gain, *medians)
-        is_out_of_time = len(pairs) > min(_DISSENT) and time.monotonic() - started > _PATIENCE
-        if gains[-1 - dissent] < LEAST_GAIN or len(pairs) == max(_DISSENT) or is_out_of_time:
+        is_out_of_time = len(pairs) > min(_MAX_DISAGREEING) and time.monotonic() - started > _MAX_SECONDS
+        if gains[-1 - disagreeing] < LEAST_GAIN or len(pairs) == max(_MAX_DISAGREEING) or is_out_of_time:
             return Outcome("no clear gain", gain, *medians)

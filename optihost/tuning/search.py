@@ -215,7 +215,7 @@ class Search:
         return Attempt(name=candidate.name, status=status, first_answer_seconds=first, **numbers)
 
     def _note_compilation(self, winner: Candidate) -> None:
-        """Compiling happens in the first request, so its cost is what that has gained with the compiled functions."""
+        """XLA compiles in the first request, so its cost is how much longer that request has become."""
 
         def compiled(candidate: Candidate) -> int:
             return len(candidate.result.graph.call_graph.compiled) if candidate.result else 0

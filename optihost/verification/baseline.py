@@ -38,8 +38,8 @@ _REPEAT_SECONDS = 10
 
 
 @dataclass
-class _Trial:
-    """The results of all calls, in order, on one newly loaded model."""
+class _Answers:
+    """The results of all requests, in order, on one newly loaded model."""
 
     results: list[Arrays | Refusal] = field(default_factory=list)
     seconds: dict[str | None, float | None] = field(default_factory=dict)
@@ -85,9 +85,9 @@ class Baseline:
                 f"The table of {lookup.name} was never hit, so its content was not compared. "
                 "Give keys that it holds with --verify-inputs."
             )
-        self._expected: dict[str, _Trial] = {}
+        self._expected: dict[str, _Answers] = {}
         self._random: set[tuple[str | None, str, str]] = set()
-        self._is_probed = False
+        self._has_looked_for_random = False
         named = {name.replace("-", "_") for name in (*(options.passes or ()), *options.enable)}
         self._lossy = max(((LOSSY[name], name) for name in named & LOSSY.keys()), default=None)
         reaches = [(endpoint, endpoint.reach(original)) for endpoint in self._endpoints]
@@ -121,40 +121,40 @@ class Baseline:
         return verification
 
     def compare_converted(self, program: Program) -> Verification:
-        trial, call = _Trial(), converted.caller(program)
+        actual, call = _Answers(), converted.caller(program)
         for each in self.requests:
             try:
-                trial.results.append(call(each.endpoint, each.values))
+                actual.results.append(call(each.endpoint, each.values))
             except Refusal as refusal:
-                trial.results.append(refusal)
+                actual.results.append(refusal)
         if self._timed:
             firsts = {each.endpoint.signature: each for each in reversed(self.requests)}
-            trial.seconds = {key: loaders.latency(call, each.endpoint, each.values) for key, each in firsts.items()}
-        return self._conclude(trial, program.runtime)
+            actual.seconds = {key: loaders.latency(call, each.endpoint, each.values) for key, each in firsts.items()}
+        return self._conclude(actual, program.runtime)
 
     def compare_answers(self, answers: list[Arrays | Refusal], label: str) -> Verification:
         """`answers` are another model's to `requests`, in order and from its initial state."""
         with runtime.quiet():
-            return self._conclude(_Trial(answers), label)
+            return self._conclude(_Answers(answers), label)
 
-    def _conclude(self, trial: _Trial, label: str) -> Verification:
+    def _conclude(self, actual: _Answers, label: str) -> Verification:
         verification = Verification(notes=list(self.notes))
-        self._judge(SESSION, trial, verification, label)
+        self._judge(SESSION, actual, verification, label)
         for endpoint in self._endpoints:
             where = self._where(endpoint.signature)
             for key, why in self._left_out(endpoint).items():
                 verification.outputs.append(OutputCheck(name=key, status="unchecked", detail=why, where=where))
         return verification
 
-    def _judge(self, loader: str, trial: _Trial, verification: Verification, label: str) -> None:
-        """Add how a trial compares with what the original gave in `loader`. `label` names what ran the trial."""
-        checks = list(self._checks(loader, trial, label))
-        if not self._is_probed and any(check.status == "failed" for check in checks):
+    def _judge(self, loader: str, actual: _Answers, verification: Verification, label: str) -> None:
+        """Add how the actual answers compare with what the original gave in `loader`. `label` names what gave them."""
+        checks = list(self._checks(loader, actual, label))
+        if not self._has_looked_for_random and any(check.status == "failed" for check in checks):
             self._find_random(2)  # a race, or an op that is not known to be random
-            checks = list(self._checks(loader, trial, label))
+            checks = list(self._checks(loader, actual, label))
         verification.outputs += checks
-        for signature, after in trial.seconds.items():
-            if after and (before := self._expect(loader).seconds.get(signature)):
+        for signature, after in actual.seconds.items():
+            if after and (before := self._expected_of(loader).seconds.get(signature)):
                 verification.latencies.append(Latency(where=self._where(signature, label), before=before, after=after))
 
     def _left_out(self, endpoint: Endpoint) -> dict[str, str]:
@@ -183,19 +183,19 @@ class Baseline:
         return None
 
     def _loaders(self, other: Subject, notes: list[str]) -> list[str]:
-        if not (self.original.folder and other.folder and any(call.endpoint.signature for call in self.requests)):
+        if not (self.original.folder and other.folder and any(request.endpoint.signature for request in self.requests)):
             return [SESSION] if self.requests else []
         if not runtime.tensorflow().executing_eagerly():
             notes.append(f"Eager execution is off, so {OBJECTS} was not compared")
             return [SESSION]
-        results = self._expect(OBJECTS).results
+        results = self._expected_of(OBJECTS).results
         if all(isinstance(result, Refusal) for result in results):
             notes.append(f"The original does not work with {OBJECTS}, so that was not compared: {results[0]}")
             return [SESSION]
         return [SESSION, OBJECTS]
 
-    def _run(self, loader: str, subject: Subject, timed: bool) -> _Trial:
-        trial = _Trial()
+    def _run(self, loader: str, subject: Subject, timed: bool) -> _Answers:
+        answers = _Answers()
         own = {c.endpoint.signature: c.endpoint for c in self.requests}
         if subject is not self.original:
             own = {signature: counterpart(endpoint, subject) for signature, endpoint in own.items()}
@@ -203,61 +203,65 @@ class Baseline:
             try:
                 call = stack.enter_context(loaders.start(loader, subject, list(own.values())))
             except Refusal as refusal:
-                return _Trial([refusal] * len(self.requests))
+                return _Answers([refusal] * len(self.requests))
             for each in self.requests:
                 endpoint = own[each.endpoint.signature]
                 try:
-                    trial.results.append(call(endpoint, each.values) if endpoint.outputs else {})
+                    answers.results.append(call(endpoint, each.values) if endpoint.outputs else {})
                 except Refusal as refusal:
-                    trial.results.append(refusal)
-            for each, result in zip(self.requests, trial.results, strict=True):
+                    answers.results.append(refusal)
+            for each, result in zip(self.requests, answers.results, strict=True):
                 signature = each.endpoint.signature
-                if timed and signature not in trial.seconds and result and not isinstance(result, Refusal):
-                    trial.seconds[signature] = loaders.latency(call, own[signature], each.values)
-        return trial
+                if timed and signature not in answers.seconds and result and not isinstance(result, Refusal):
+                    answers.seconds[signature] = loaders.latency(call, own[signature], each.values)
+        return answers
 
-    def _expect(self, loader: str) -> _Trial:
+    def _expected_of(self, loader: str) -> _Answers:
         if loader not in self._expected:
             self._expected[loader] = self._run(loader, self.original, self._timed)
         return self._expected[loader]
 
     def _find_random(self, repeats: int) -> None:
         """Run the original again from new sessions, and mark the outputs that it does not reproduce."""
-        self._is_probed, first, started = True, self._expect(SESSION), time.monotonic()
+        self._has_looked_for_random, first, started = True, self._expected_of(SESSION), time.monotonic()
         everything = {(c.endpoint.signature, c.variant, key) for c in self.requests for key in c.endpoint.outputs}
         for repeat in range(repeats):
             if self._random == everything or (repeat > 1 and time.monotonic() - started > _REPEAT_SECONDS):
                 return
             again = self._run(SESSION, self.original, False)
-            for call, want, got in zip(self.requests, first.results, again.results, strict=True):
-                for key in call.endpoint.outputs if isinstance(want, dict) else ():
+            for request, want, got in zip(self.requests, first.results, again.results, strict=True):
+                for key in request.endpoint.outputs if isinstance(want, dict) else ():
                     assert isinstance(want, dict)
                     # Threads may add in another order from run to run, which is not what random means.
-                    noise = self._default_tolerance(call, want[key]) / 10
+                    noise = self._default_tolerance(request, want[key]) / 10
                     if isinstance(got, Refusal) or difference(want[key], got[key], noise)[1]:
-                        self._random.add((call.endpoint.signature, call.variant, key))
+                        self._random.add((request.endpoint.signature, request.variant, key))
 
-    def _default_tolerance(self, call: Request, expected: Array) -> float:
+    def _default_tolerance(self, request: Request, expected: Array) -> float:
         if not is_inexact(expected):
             return 0.0
-        return max(TOLERANCES.get(DType.of(expected.dtype), 0.25), self._rounding[call.endpoint.signature])
+        return max(TOLERANCES.get(DType.of(expected.dtype), 0.25), self._rounding[request.endpoint.signature])
 
-    def _tolerance(self, call: Request, expected: Array) -> float:
+    def _tolerance(self, request: Request, expected: Array) -> float:
         if self._options.tolerance is not None:
             return self._options.tolerance
-        return max(self._default_tolerance(call, expected), self._lossy[0] if self._lossy else 0.0)
+        return max(self._default_tolerance(request, expected), self._lossy[0] if self._lossy else 0.0)
 
-    def _checks(self, loader: str, trial: _Trial, label: str) -> Iterator[OutputCheck]:
+    def _checks(self, loader: str, actual: _Answers, label: str) -> Iterator[OutputCheck]:
         """For each output, the worst of its calls."""
         found: dict[tuple[str | None, str, str], list[OutputCheck]] = {}
-        for call, want, got in zip(self.requests, self._expect(loader).results, trial.results, strict=True):
-            for key in call.endpoint.outputs if loader == SESSION or call.endpoint.signature else ():
-                check = self._check(call, key, want, got, self._where(call.endpoint.signature, label, call.variant))
-                found.setdefault((call.endpoint.signature, call.variant, key), []).append(check)
+        for request, want, got in zip(self.requests, self._expected_of(loader).results, actual.results, strict=True):
+            for key in request.endpoint.outputs if loader == SESSION or request.endpoint.signature else ():
+                check = self._check(
+                    request, key, want, got, self._where(request.endpoint.signature, label, request.variant)
+                )
+                found.setdefault((request.endpoint.signature, request.variant, key), []).append(check)
         for checks in found.values():
             yield max(checks, key=lambda c: (c.status == "failed", c.status == "unchecked", c.error is None, c.error))
 
-    def _check(self, call: Request, key: str, want: Arrays | Refusal, got: Arrays | Refusal, where: str) -> OutputCheck:
+    def _check(
+        self, request: Request, key: str, want: Arrays | Refusal, got: Arrays | Refusal, where: str
+    ) -> OutputCheck:
         def verdict(status: Any, detail: str, **numbers: Any) -> OutputCheck:
             return OutputCheck(name=key, status=status, detail=detail, where=where, **numbers)
 
@@ -267,13 +271,13 @@ class Baseline:
         if isinstance(got, Refusal):
             return verdict("failed", f"the second model raises {got}")
         if key not in got:
-            hint = "--outputs" if call.endpoint.signature is None else "--signature"
+            hint = "--outputs" if request.endpoint.signature is None else "--signature"
             return verdict("failed", f"the second model does not have it. If that is meant, choose with {hint}")
         expected, actual = want[key], got[key]
-        is_random = (call.endpoint.signature, call.variant, key) in self._random
+        is_random = (request.endpoint.signature, request.variant, key) in self._random
         if is_random and expected.dtype == actual.dtype:
             return verdict("unchecked", "it is random in the original")
-        tolerance = self._tolerance(call, expected)
+        tolerance = self._tolerance(request, expected)
         error, problem = difference(expected, actual, tolerance)
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
 

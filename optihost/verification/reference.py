@@ -88,10 +88,10 @@ class Reference:
         shared = [key for key in program.signatures if key in original.signatures]
         default = ["serving_default"] if "serving_default" in original.signatures and not self._options.outputs else []
         # A converter may have fixed sizes that the original leaves open.
-        ways: Sequence[str | None] = program.signatures or (None,)
+        signatures: Sequence[str | None] = program.signatures or (None,)
         shapes = {
             name.removesuffix(":0"): dims
-            for signature in ways
+            for signature in signatures
             for name, dims in program.inputs(signature).items()
             if dims is not None
         }
@@ -125,6 +125,7 @@ class Reference:
         return baseline.requests[0], [note for note in baseline.notes if "supplied" in note]
 
     def _alone(self, original: Subject, options: Options) -> Baseline:
+        """A baseline whose requests are chosen with no second model to look at."""
         try:
             baseline = Baseline(original, None, options, self._supplied, **self._flags)
         except Refusal as refusal:

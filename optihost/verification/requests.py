@@ -50,12 +50,15 @@ class _Recipe:
     """How to draw the inputs that have no value yet."""
 
     specs: list[Spec]
-    wholes: list[sparse.Sparse | sparse.Ragged]
+    sparse_inputs: list[sparse.Sparse | sparse.Ragged]
+    """The sparse and ragged inputs, whose parts must be drawn together."""
     style: Style
 
     def draw(self, turn: int) -> Arrays:
         values = {spec.key: drawing.draw(spec, self.style, turn) for spec in self.specs}
-        return values | {key: array for whole in self.wholes for key, array in whole.draw(self.style, turn).items()}
+        return values | {
+            key: array for each in self.sparse_inputs for key, array in each.draw(self.style, turn).items()
+        }
 
 
 class Chooser:
@@ -149,9 +152,11 @@ class Chooser:
         rows = [len(array) for key, array in fixed.items() if (specs[key].shape or (0,))[0] is None]
         if rows and drawn:  # the batch that was supplied is likely to be that of the other inputs too
             styles = (*(dataclasses.replace(style, batches=(rows[0], rows[0])) for style in styles[:2]), *styles)
-        wholes = [] if endpoint.signature is None else list(sparse.find(self._original.meta, endpoint.signature, drawn))
+        sparse_inputs = (
+            [] if endpoint.signature is None else list(sparse.find(self._original.meta, endpoint.signature, drawn))
+        )
         # Plain inputs may only look like the parts of a sparse tensor, so they are tried apart too.
-        for joined, style in itertools.product([wholes, []] if wholes else [wholes], styles):
+        for joined, style in itertools.product([sparse_inputs, []] if sparse_inputs else [sparse_inputs], styles):
             is_guess = style.strings == "examples"
             each = [self._as_examples(endpoint, spec) if is_guess else spec for spec in drawn.values()]
             yield _Recipe(each, joined, style)

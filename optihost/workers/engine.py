@@ -1,12 +1,9 @@
 """The worker's side of native plugins and of Grappler's own passes. Only a worker may import it."""
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
-import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import json_format
@@ -14,20 +11,7 @@ from google.protobuf import json_format
 from optihost.errors import InputError
 from optihost.formats.protos import Message
 from optihost.workers import abi, placement
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """TensorFlow logs as it loads, before it reads its log level."""
-    saved = os.dup(2)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
+from optihost.workers.importing import no_stderr
 
 # The package's own __init__ takes most of the import's seconds, and loads the installed plugins, any of which might
 # take the device type. So the package is left empty, and only Grappler's modules are imported.
@@ -35,7 +19,7 @@ _package = importlib.util.find_spec("tensorflow")
 assert _package
 sys.modules.setdefault("tensorflow", importlib.util.module_from_spec(_package))
 
-with _silence():
+with no_stderr():
     importlib.import_module("tensorflow.python.pywrap_tensorflow")
     from tensorflow.core.framework import graph_pb2, op_def_pb2, types_pb2
     from tensorflow.core.protobuf import config_pb2, device_properties_pb2, meta_graph_pb2

@@ -1,7 +1,6 @@
 """The host's side of what runs on TensorFlow in a worker: `TF_InitGraph` libraries, and Grappler's own passes."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from optihost.formats import protos
 from optihost.hooks import Optimizer
 from optihost.ops.custom import CustomOp
 from optihost.ops.signatures import Signature
+from optihost.workers.importing import require_tensorflow
 from optihost.workers.process import Crashed, Worker
 
 if TYPE_CHECKING:
@@ -46,11 +46,6 @@ def _worker(library: str = "", version: tuple[int, ...] = ()) -> Worker:
     return Worker(_QUIET, _IDLE_SECONDS)
 
 
-def _require_tensorflow(what: str) -> None:
-    if importlib.util.find_spec("tensorflow") is None:
-        raise InputError(f"{what} needs TensorFlow. Install it with: pip install 'optihost[tensorflow]'")
-
-
 def _optimize(worker: Worker, name: str, graph_buf: bytes, item: "Item", **request: Any) -> bytes | None:
     request |= {
         "graph_buf": graph_buf,
@@ -73,7 +68,7 @@ def run_grappler(
     graph_buf: bytes, item: "Item", passes: Sequence[str] = (), config: Mapping[str, Any] | None = None
 ) -> bytes | None:
     """Run Grappler's passes, or its default ones, in a worker. `config` has further fields of its RewriterConfig."""
-    _require_tensorflow("running Grappler")
+    require_tensorflow("running Grappler")
     rewriter = {"optimizers": list(passes), "use_plugin_optimizers": "OFF", **(config or {})}
     return _optimize(_worker(), "grappler", graph_buf, item, rewriter=rewriter, lowers=item.target == "tensorflow")
 
@@ -97,7 +92,7 @@ class Library:
         if not path.is_file():
             near = suggest(path.name, (other.name for other in path.parent.glob("*")))
             raise InputError(f"plugin {path}: no such file.{near}")
-        _require_tensorflow(f"the native plugin {path}")
+        require_tensorflow(f"the native plugin {path}")
         status = path.stat()
         self._name, self._path = name, str(path.resolve())
         self._worker = _worker(self._path, (status.st_ino, status.st_mtime_ns, status.st_size))

@@ -1,4 +1,4 @@
-"""Places a graph for Grappler, and afterwards takes off all that only the trip through TensorFlow has changed."""
+"""Places a graph for Grappler, and afterwards undoes the changes that only TensorFlow's import and export made."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -56,7 +56,7 @@ def restore(result: Message, original: Message, op_def: Callable[[str], Message 
                 node.device = "" if old is None else old.device
             if old is not None and old.op == node.op:
                 _restore_attrs(node, old, names, op_def(node.op))
-            changed = changed or old is None or _essence(node) != _essence(old)
+            changed = changed or old is None or _comparable(node) != _comparable(old)
     return changed
 
 
@@ -83,7 +83,7 @@ def _restore_attrs(node: Message, old: Message, names: set[str], signature: Mess
             node.attr["_class"].list.s.extend(groups)
 
 
-def _essence(node: Message) -> tuple[Any, ...]:
+def _comparable(node: Message) -> tuple[Any, ...]:
     attrs = {name: value for name, value in node.attr.items() if name != "_output_shapes"}
     return node.op, node.device, sorted(node.input, key=lambda name: name if name.startswith("^") else ""), attrs
 

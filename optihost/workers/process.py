@@ -39,7 +39,7 @@ class _Process:
         self._state = threading.RLock()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._relayed = 0
-        self._last_words = ""
+        self._recent_output = ""
         _running.add(self)
         threading.Thread(target=self._converse, args=(environment, idle_seconds), daemon=True, name="optihost").start()
 
@@ -103,7 +103,7 @@ class _Process:
         if data := self._log.read():
             self._relayed += len(data)
             text = data.decode(errors="replace")
-            self._last_words = (self._last_words + text)[-20_000:]
+            self._recent_output = (self._recent_output + text)[-20_000:]
             print("\n".join(map(printable, text.expandtabs().split("\n"))), end="", file=sys.stderr, flush=True)
 
     def _describe_end(self, error: Exception) -> str:
@@ -118,7 +118,7 @@ class _Process:
         how = (
             f"crashed with {names.get(-status, f'signal {-status}')}" if status < 0 else f"exited with status {status}"
         )
-        fatal = next(filter(None, map(_FATAL.search, self._last_words.splitlines())), None)
+        fatal = next(filter(None, map(_FATAL.search, self._recent_output.splitlines())), None)
         return f"its worker process {how}" + (f": {fatal[fatal.lastindex or 0][:300].strip()}" if fatal else "")
 
     def end(self) -> None:

@@ -5,12 +5,12 @@ import numpy as np
 from optihost import Builder, DType, Node, Value, shapes
 
 from ..cleanup._identities import make_identity
+from ._control_edges import move_control_users
 from ._plan import Bundle, Part, row_shape
-from ._waits import move_control_users
 from ._wide import Wide
 
 _MAX_SHAPE_USERS = 3
-"""One with more is shared by the chains, and asking for its users from each would take quadratic time."""
+"""A shape with more users is shared by the chains, and listing them for each chain would take quadratic time."""
 
 
 class Plan:

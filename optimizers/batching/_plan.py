@@ -47,7 +47,7 @@ def shares_batch(value: Value, other: Value) -> bool:
 
 
 def copying_cost(lanes: Sequence[Value]) -> float:
-    """In small ops."""
+    """The time that packing or unpacking these lanes takes, as a number of small ops."""
     width = math.prod(row_shape(lanes[0]) or ())
     return len(lanes) * (0.1 + width / (4 if lanes[0].dtype is DType.string else _WIDTH_PER_OP))
 
@@ -79,7 +79,7 @@ class Bundle:
     reshapes: list[Node]
     """The nodes between the parts' values and these."""
     saving: float
-    """In small ops, over computing each lane alone."""
+    """The time saved over computing each lane alone, as a number of small ops."""
 
     def tree(self, seen: "set[Bundle]") -> "Iterator[Bundle]":
         """This one and all below it that have not been seen."""

@@ -29,8 +29,8 @@ from optihost.patterns import Pattern, const, op, var
 from ..cleanup._identities import make_identity
 from ..schedule import scheduled
 from ._bounds import bounds
+from ._control_edges import move_control_users
 from ._plan import only_computes
-from ._waits import move_control_users
 
 optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
@@ -121,7 +121,7 @@ def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, hei
     dropped = closure([root], lambda node: [] if node == fill else [e.node for e in node.inputs if e != table])
     if not sizes or len(sizes) != 2 or not sizes[0] or not fill.inputs[1].dtype.is_integer:
         return
-    # Folding a shape leaves a wait for the op that had it.
+    # Folding a shape leaves a control edge from the op that had it. Any other control edge must stay.
     if any(other not in dropped for node in dropped for other in node.control_inputs):
         return
     sparse = _as_given(*fill.inputs[:3])
@@ -141,9 +141,8 @@ def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, hei
         else:
             indices, ids = fill.inputs[:2] if sparse.drops_negatives else sparse[:2]
             rows = build.StridedSlice(indices, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2)
-            count = (
-                build.GatherV2(sparse.shape, 0, 0) if is_masked else build.Size(source)
-            )  # one for all parsed features
+            # Counting the examples gives one node for all parsed features.
+            count = build.GatherV2(sparse.shape, 0, 0) if is_masked else build.Size(source)
             found = result = build.node(f"{combiner.op}WithNumSegments", table, ids, rows, count).output
         heirs |= {node: found.node for node in dropped if node != root and node.op != "Const"}
         # The editor would keep the old ops, because it waits for all that follows a table lookup.

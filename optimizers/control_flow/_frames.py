@@ -162,7 +162,7 @@ def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
             graph.reroute(
                 variable.current, graph.builder(switch).Identity(enter.output, after=[pivot]), same_values=True
             )
-            # Without the mark that its While left, it can merge with another Enter of the same value.
+            # Without this attribute, which lowering a While leaves, it can merge with an equal Enter.
             graph.update(enter, attrs={"is_constant": True, "_has_manual_control_dependencies": None}, same_values=True)
             unused = [advance]
             for node, awaited in ((switch, switch.inputs[1].node), (merge, leader.merge)):

@@ -148,7 +148,7 @@ def _pass_through(graph: Graph, old: Value, new: Value, awaited: list[Node]) -> 
     node = old.node
     if not node.gives_reference and not any(value.node.gives_reference for value in node.inputs):
         return graph.replace(node, [None] * old.port + [new], effects=awaited)
-    # The editor leaves a v1 variable's readers alone. But this one only hands the variable on, as its stand-in will.
+    # The editor refuses to replace a v1 variable's reader. This one only forwards the variable, and so will an Identity.
     if node.is_preserved or any(value.is_fed for value in node.outputs):
         return False
     after = [*node.control_inputs, *awaited]

@@ -68,7 +68,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
 
 
 def _raise_all(graph: Graph) -> None:
-    """The outermost go first. What they hold is then outermost in their functions."""
+    """Raise the outermost loops and conds first. The nested ones are then outermost in the new functions."""
     changed = True
     while changed and len(graph.rows("Merge")):
         branches, changed = graph.branches, False
@@ -113,7 +113,7 @@ class _Loop:
     advances: list[Node]
     constants: list[Node]
     nodes: Collection[Node]
-    """All in its frame."""
+    """All the nodes in its frame."""
     test: Collection[Node]
     body: Collection[Node]
     shapes: list[ShapeAttr]

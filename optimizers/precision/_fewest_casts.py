@@ -14,25 +14,25 @@ def half_side(tensors: Iterable[Collection[T | None]], half: Collection[T], free
     Each tensor is given as its producer and its users, and takes one cast unless they all agree. Of the choices with the
     fewest casts, this is the one with the fewest half nodes.
     """
-    room: dict[object, dict[object, float]] = defaultdict(lambda: defaultdict(float))
+    capacity: dict[object, dict[object, float]] = defaultdict(lambda: defaultdict(float))
     for index, nodes in enumerate(tensors):
         ends = dict.fromkeys(_HALF if node in half else node if node in free else _FULL for node in nodes)
-        # A flow through a tensor must pass from its entry to its exit, where there is room for one unit.
-        room[index, "entry"][index, "exit"] = 1
+        # A flow through a tensor must pass from its entry to its exit, where there is capacity for one unit.
+        capacity[index, "entry"][index, "exit"] = 1
         for end in ends:
-            room[end][index, "entry"] = room[(index, "exit")][end] = float("inf")
+            capacity[end][index, "entry"] = capacity[(index, "exit")][end] = float("inf")
     reached: set[object] = {_HALF}
-    for start in list(room[_HALF]):
-        while start not in reached and _augment(room, start, reached):
+    for start in list(capacity[_HALF]):
+        while start not in reached and _augment(capacity, start, reached):
             pass
     return {node for node in free if node in reached}
 
 
-def _augment(room: dict[object, dict[object, float]], start: object, reached: set[object]) -> bool:
+def _augment(capacity: dict[object, dict[object, float]], start: object, reached: set[object]) -> bool:
     """Send one unit from `start` to the float32 side. If there is no way, all that the search saw has been `reached`."""
     came_from, queue = {start: start}, [start]
     for here in queue:
-        for there, left in room[here].items():
+        for there, left in capacity[here].items():
             if left > 0 and there not in came_from and there not in reached:
                 came_from[there] = here
                 queue.append(there)
@@ -40,8 +40,8 @@ def _augment(room: dict[object, dict[object, float]], start: object, reached: se
             there = _FULL
             while there != start:
                 here = came_from[there]
-                room[here][there] -= 1
-                room[there][here] += 1
+                capacity[here][there] -= 1
+                capacity[there][here] += 1
                 there = here
             return True
     reached.update(queue)

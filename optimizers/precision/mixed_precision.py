@@ -86,13 +86,13 @@ def _survives(value: Value, half: DType) -> bool:
     return bool(largest == 0 or _RANGES[half][0] <= largest <= _RANGES[half][1])
 
 
-class _Plan:
+class _Chooser:
     """Sorts the float32 nodes into those that are half, those that may be, and the rest."""
 
     def __init__(self, item: Item, options: Options) -> None:
         self._item, self._options, self.half = item, options, DType[options.dtype]
 
-    def is_able(self, node: Node) -> bool:
+    def can_be_half(self, node: Node) -> bool:
         if not node.is_pure or node.attrs.get(_type_attr(node)) is not DType.float32 or node.op in self._options.deny:
             return False
         info, types = op_info(node.op), {**node.attrs, _type_attr(node): self.half}
@@ -109,15 +109,15 @@ class _Plan:
     def is_exact(self, node: Node) -> bool:
         """Whether it gives the same result whether a cast comes before it or after."""
         picks = node.has(Trait.MOVES_DATA | Trait.MEASURES | Trait.SELECT) or node.op.startswith(("MaxPool", "Relu"))
-        return picks and self.is_able(node)
+        return picks and self.can_be_half(node)
 
     def may_follow(self, node: Node) -> bool:
         is_moderate = node.has(Trait.ACTIVATION | Trait.POOL | Trait.BATCH_NORM) or node.op in _MODERATE
-        return ((is_moderate or node.op in self._options.follow) and self.is_able(node)) or self.is_exact(node)
+        return ((is_moderate or node.op in self._options.follow) and self.can_be_half(node)) or self.is_exact(node)
 
     def choose(self, graph: Graph) -> set[Node]:
         heavy = ops_with(Trait.LINEAR | Trait.FUSED) - {"BiasAdd", *self._options.follow} | {*self._options.allow}
-        half = set(filter(self.is_able, graph.nodes(*heavy)))
+        half = set(filter(self.can_be_half, graph.nodes(*heavy)))
         following = {node for node in graph.nodes() if node not in half and self.may_follow(node)} if half else set()
 
         def after(nodes: Iterable[Node]) -> set[Node]:
@@ -171,17 +171,17 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     for op in (*options.allow, *options.follow, *options.deny):
         if graph.signature(op) is None:
             raise InputError(f"there is no op {op!r}")
-    plan = _Plan(item, options)
+    chooser = _Chooser(item, options)
     narrowed: dict[tuple[Value, str], Value] = {}
-    for node in sorted(plan.choose(graph), key=lambda node: node.position):
+    for node in sorted(chooser.choose(graph), key=lambda node: node.position):
         build, inputs = graph.builder(node), node.inputs
         for index in itertools.compress(range(len(inputs)), _typed(node)):
             # A constant in a v1 loop belongs to its frame, so it is not shared.
             key = (inputs[index], node.name if node.loop_depth and inputs[index].tensor is not None else node.placement)
             if key not in narrowed or not narrowed[key].node.is_alive:
-                narrowed[key] = _narrowed(build, inputs[index], plan.half)
+                narrowed[key] = _narrowed(build, inputs[index], chooser.half)
             inputs[index] = narrowed[key]
-        types: dict[str, Any] = {_type_attr(node): plan.half}
+        types: dict[str, Any] = {_type_attr(node): chooser.half}
         pairs = zip(build.copy(node, inputs, **types).outputs, _typed(node, outputs=True), strict=True)
         outputs = [build.Cast(value, DstT=DType.float32) if is_typed else value for value, is_typed in pairs]
         graph.replace(node, outputs, rule="compute_in_half", same_values=False)

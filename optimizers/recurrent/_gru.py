@@ -54,7 +54,7 @@ def gru_shortcut(steps: AllSteps, gru: Gru) -> Shortcut | None:
 
 
 def _resetting_after(steps: AllSteps, h: Value, x: Value, weights: list[Weights], inner_bias: Array) -> Shortcut:
-    """The state's product gets one sum with all that is known beforehand, its own bias included."""
+    """The input's products and all biases are summed before the loop, so a step adds one tensor to the state's product."""
     update, reset, candidate = weights
     units, build = len(inner_bias), steps.build
     gates = steps.product(x, np.hstack([update.kernel, reset.kernel]), 2 * units)

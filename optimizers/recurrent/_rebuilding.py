@@ -18,7 +18,7 @@ class Step:
 
     def __init__(self, steps: AllSteps, shortcuts: Mapping[Value, Shortcut]) -> None:
         self.steps, self._shortcuts, loop = steps, shortcuts, steps.loop
-        self.starts = {each: steps.cheap(each.initial) for each in loop.states}
+        self.starts = {each: steps.initial_value(each.initial) for each in loop.states}
         # Under a mask Keras keeps the last output beside the state, which is the same if both start the same.
         firsts: dict[object, State] = {}
         self._same: dict[Value, Value] = {}
@@ -160,7 +160,7 @@ def rebuild(step: Step, *, is_small: bool) -> dict[Value, Value]:
 
 
 def _last_state(step: Step, collection: Collection) -> int | None:
-    """The place of a state that ends as a list of one does. With no step that holds zeros, so it must start as zeros."""
+    """The index of a state that can stand for a one-item list. Such a list starts as zeros, so the state must too."""
     for index, state in enumerate(step.states):
         if collection.keeps_last and state.following == collection.item and is_zeros(step.starts[state]):
             return index

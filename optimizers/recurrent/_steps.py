@@ -23,14 +23,14 @@ class AllSteps:
         self.stacked: dict[Value, Value] = {}
         """For one that is not: its values along a new first axis."""
         self.computed: set[Value] = set()
-        """The keys of those two that take more than a read or a constant."""
+        """The keys of `fixed` and `stacked` that take more work than a read or a constant."""
         self.length, self.count = self._count()
         self._done: set[Node] = set()
         for each in loop.invariants:
-            self.fixed[each.current] = self.outer(self.cheap(each.initial))
+            self.fixed[each.current] = self.outer(self.initial_value(each.initial))
 
-    def cheap(self, start: Value) -> Value:
-        """A variable's first value. Keras runs a whole step before the loop, only to make zeros of its shape."""
+    def initial_value(self, start: Value) -> Value:
+        """A variable's first value, without the whole step that Keras runs before the loop only to learn a shape."""
         if start.node.op == "ZerosLike" and start.node.is_pure:
             for other in (each.initial for each in self.loop.states):
                 if other.node.op != "ZerosLike" and other.dtype is start.dtype and shapes.same(start, other):

@@ -101,7 +101,7 @@ class _Fusion:
         # Keras keeps the last unmasked output in a variable of its own.
         others = [each for each in steps.loop.states if each.update == lstm.output and each != lstm.hidden]
         others = [each for each in others if _mask_of(each) == mask]
-        initials = [steps.cheap(each.initial) for each in (*states, *others)]
+        initials = [steps.initial_value(each.initial) for each in (*states, *others)]
         if any((each.shape or ())[1:] != weights[0].bias.shape for each in initials):
             return False
         self._given.update(zip((*states, *others), initials, strict=True))

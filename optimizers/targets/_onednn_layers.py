@@ -193,10 +193,10 @@ def _product(node: Node, sizes: tuple[int, ...]) -> Layer | None:
     x, weights = node.inputs[:2]
     attrs, rank = node.attrs, x.fact.rank
     if node.op.endswith("MatMul"):
-        is_turned = attrs["transpose_b"]
+        is_transposed = attrs["transpose_b"]
         if attrs["transpose_a"] or len(sizes) != 2:
             return None
-        return Layer(_PRODUCT, node, x, weights, (sizes[not is_turned],), {"transpose_b": is_turned})
+        return Layer(_PRODUCT, node, x, weights, (sizes[not is_transposed],), {"transpose_b": is_transposed})
     if rank is None or len(node.inputs) != 2:
         return None
     if node.op == "Einsum":

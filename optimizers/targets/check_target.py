@@ -17,7 +17,7 @@ from ..schedule import scheduled
 
 optihost_describe = scheduled(__name__, targets=("onnx", "tflite", "tfjs", "opencv", "tensorflow"))
 
-_LOOP_OPS = ("Enter", "Exit", "LoopCond", "NextIteration", "TensorArray")
+_ONLY_IN_V1_LOOPS = ("Enter", "Exit", "LoopCond", "NextIteration", "TensorArray")
 _LACKS = {
     "onnx": "tf2onnx cannot convert {op} ({where}), though it may exit as if it had.",
     "tflite": "TFLite has no builtin for {op} ({where}). Convert with tf.lite.OpsSet.SELECT_TF_OPS, or replace it.",
@@ -30,14 +30,14 @@ def _where(nodes: list[Node]) -> str:
     return f"node {nodes[0].name!r}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
 
 
-def _kinds(graph: Graph) -> list[Node]:
+def _one_of_each_form(graph: Graph) -> list[Node]:
     """One node for each op with its attributes."""
     rows = graph.rows()
     _, first = np.unique(graph.tables.nodes[rows, FORM], return_index=True)
     return [node for node in map(graph.node, rows[np.sort(first)].tolist()) if node.op not in graph.functions]
 
 
-def _like(kind: Node) -> list[Node]:
+def _alike(kind: Node) -> list[Node]:
     return [node for node in kind.graph.nodes(kind.op) if node.attrs.get("T") == kind.attrs.get("T")]
 
 
@@ -46,13 +46,13 @@ def _named(kind: Node, with_type: bool) -> str:
 
 
 def _check_cpu_kernels(graph: Graph, item: Item) -> None:
-    for kind in _kinds(graph) if item.device_types == {"CPU"} else ():
+    for kind in _one_of_each_form(graph) if item.device_types == {"CPU"} else ():
         known = op_info(kind.op)
         # XLA's and oneDNN's kernels are registered by the builds that have them.
         if kind.op.startswith(("Xla", "_")) or graph.signature(kind.op) is None or known.runs_on_cpu(**kind.attrs):
             continue
         compiled = graph.call_graph.compiled
-        if nodes := [node for node in _like(kind) if node.function is None or node.function.name not in compiled]:
+        if nodes := [node for node in _alike(kind) if node.function is None or node.function.name not in compiled]:
             op = _named(kind, bool(known.cpu_kernels))
             item.warn(f"TensorFlow has no CPU kernel for {op} ({_where(nodes)}), so the model cannot run on a CPU.")
 
@@ -64,16 +64,16 @@ def _check_ops(graph: Graph, item: Item, message: str) -> None:
             f"{profile.reader} fails on most loops made of Switch and Merge ({_where(loops)}). "
             "Start from the SavedModel, or freeze with lower_control_flow=False."
         )
-    for kind in _kinds(graph):
+    for kind in _one_of_each_form(graph):
         dtype = kind.attrs.get("T")
         if profile.reads(kind.op, dtype if isinstance(dtype, DType) else None) or (
-            loops and kind.op.startswith(_LOOP_OPS)
+            loops and kind.op.startswith(_ONLY_IN_V1_LOOPS)
         ):
             continue
         if graph.signature(kind.op) is None:
-            item.warn(f"{profile.reader} does not know the custom op {kind.op!r} ({_where(_like(kind))}).")
+            item.warn(f"{profile.reader} does not know the custom op {kind.op!r} ({_where(_alike(kind))}).")
             continue
-        nodes = _like(kind)
+        nodes = _alike(kind)
         if profile.wants(Preference.FUNCTIONAL_CONTROL_FLOW):  # the converters drop a node such as an Assert
             nodes = [node for node in nodes if node.use_count and node.outputs]
         if profile.wants(Preference.ERFC_GELU) and kind.op in ("Erf", "Erfc"):

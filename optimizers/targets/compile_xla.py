@@ -77,7 +77,7 @@ class _Chooser:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._options, self._effects, calls = options, graph.effects, graph.call_graph
         found = graph.nodes(*ops_with(Trait.WHILE)) if "loops" in options.regions else []
-        self._loops = {loop for loop in found if self._is_steady(loop)}
+        self._loops = {loop for loop in found if self._has_settled_shapes(loop)}
         # A tensor list cannot pass in or out of what XLA compiles, so its ops go with the loop.
         self._with_loops = closure(self._loops, _list_partners)
         self._inside = calls.reachable(name for loop in self._loops for name in loop.called_functions)
@@ -115,7 +115,7 @@ class _Chooser:
         is_typed = all(fact.dtype in (*_TYPES, DType.variant, DType.resource) for fact in facts)
         return is_typed and all(node.attrs.get(name, DType.float32) in _TYPES for name in ("dtype", "element_dtype"))
 
-    def _is_steady(self, loop: Node) -> bool:
+    def _has_settled_shapes(self, loop: Node) -> bool:
         """Whether XLA has all of a loop's ops, and every shape in it is settled before it starts."""
         call = loop.call
         if call is None or any(function.is_unit for function in call.functions):

@@ -15,18 +15,18 @@ import numpy as np
 from optihost import DType, Graph, Item
 
 from ..schedule import scheduled
-from ._survey import Options, Survey
+from ._candidates import Candidates, Options
 
 optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    survey, limits = Survey("float16_weights", graph, item, options), np.finfo(np.float16)
-    for node, array, low, high in survey:
+    weights, limits = Candidates("float16_weights", graph, item, options), np.finfo(np.float16)
+    for node, array, low, high in weights:
         if not float(limits.tiny) <= max(-low, high) <= float(limits.max):
-            survey.out_of_range += 1
+            weights.out_of_range += 1
             continue
         build = graph.builder(node)
         narrow = build.constant(array.astype(np.float16), name=f"{node.name}/float16")
-        survey.store(node, build, build.Cast(narrow, DstT=DType.float32), narrow)
-    survey.summarize()
+        weights.store(node, build, build.Cast(narrow, DstT=DType.float32), narrow)
+    weights.summarize()

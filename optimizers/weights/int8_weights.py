@@ -19,19 +19,19 @@ import numpy as np
 from optihost import DType, Graph, Item
 
 from ..schedule import scheduled
+from ._candidates import FLOAT32, Candidates, Options
 from ._channels import channel_axes
-from ._survey import FLOAT32, Options, Survey
 
 optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    survey = Survey("int8_weights", graph, item, options)
-    for node, array, low, high in survey:
+    weights = Candidates("int8_weights", graph, item, options)
+    for node, array, low, high in weights:
         if max(array.shape) == array.size:
             continue
         if not 127 * float(FLOAT32.tiny) <= max(-low, high) <= float(FLOAT32.max) / 2:
-            survey.out_of_range += 1
+            weights.out_of_range += 1
             continue
         channels = channel_axes(node.output, array.ndim)
         others = tuple(axis for axis in range(array.ndim) if axis not in channels)
@@ -42,5 +42,5 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
         build = graph.builder(node)
         narrow = build.constant(np.rint(array / scales).astype(np.int8), name=f"{node.name}/int8")
         factors = build.constant(scales, name=f"{node.name}/scales")
-        survey.store(node, build, build.Mul(build.Cast(narrow, DstT=DType.float32), factors), narrow, factors)
-    survey.summarize()
+        weights.store(node, build, build.Mul(build.Cast(narrow, DstT=DType.float32), factors), narrow, factors)
+    weights.summarize()

@@ -18,18 +18,18 @@ import numpy as np
 from optihost import Array, DType, Graph, Item
 
 from ..schedule import scheduled
-from ._survey import FLOAT32, Options, Survey
+from ._candidates import FLOAT32, Candidates, Options
 
 optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    survey = Survey("quantize_weights", graph, item, options)
-    for node, array, low, high in survey:
+    weights = Candidates("quantize_weights", graph, item, options)
+    for node, array, low, high in weights:
         ends = np.float32(min(low, 0)), np.float32(max(high, 0))
         span = float(ends[1] - ends[0])
         if not 255 * float(FLOAT32.tiny) <= span <= float(FLOAT32.max) / 2:
-            survey.out_of_range += 1
+            weights.out_of_range += 1
             continue
         # MIN_FIRST rounds the low end to a whole step, so that zero stays exact.
         steps = _rounded(array * np.float64(255 / span)) - _rounded(np.array([ends[0]]) * np.float64(255 / span))
@@ -39,8 +39,8 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             build.constant(ends[0], name=f"{node.name}_quantized_min"),
             build.constant(ends[1], name=f"{node.name}_quantized_max"),
         ]
-        survey.store(node, build, build.Dequantize(*parts, mode="MIN_FIRST"), *parts)
-    survey.summarize()
+        weights.store(node, build, build.Dequantize(*parts, mode="MIN_FIRST"), *parts)
+    weights.summarize()
 
 
 def _rounded(numbers: Array) -> Array:

@@ -16,7 +16,7 @@ import numpy as np
 from optihost import Array, Graph, Item
 
 from ..schedule import scheduled
-from ._survey import FLOAT32, Options, Survey
+from ._candidates import FLOAT32, Candidates, Options
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,17 @@ optihost_describe = scheduled(__name__, default=False, options=RoundingOptions)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: RoundingOptions) -> None:
-    survey, count = Survey("round_weights", graph, item, options), options.num_steps
-    for node, array, low, high in survey:
+    weights, count = Candidates("round_weights", graph, item, options), options.num_steps
+    for node, array, low, high in weights:
         width = np.float32(high - low) / np.float32(count)
         if width < FLOAT32.tiny:
-            survey.out_of_range += 1
+            weights.out_of_range += 1
         elif _has_more_values(array, count):
             buckets = np.minimum(np.floor((array - np.float32(low)) / width), np.float32(count - 1))
             rounded = np.float32(low) + width * (buckets + np.float32(0.5))
             graph.update(node, tensor=rounded, rule="round_weights")
-            survey.changed += 1
-    survey.summarize(f"rounded to {count:,} values each")
+            weights.changed += 1
+    weights.summarize(f"rounded to {count:,} values each")
 
 
 def _has_more_values(array: Array, count: int) -> bool:

@@ -14,7 +14,8 @@ from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.runtimes.tensorflow.survey import Reach, tensor_name
 
 _WRITES_STATE = re.compile(r"Assign|Scatter(Add|Sub|Update)|Apply|CountUpTo|.*PartitionedCall")
-_STRAYS = ("Const", "NoOp", "Placeholder", "PlaceholderWithDefault")
+_IDLE_TERMINALS = ("Const", "NoOp", "Placeholder", "PlaceholderWithDefault")
+"""A node of these ops that nothing uses is no real output, so the second model may lack it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +159,7 @@ def _of_names(subject: Subject, other: Subject | None, options: Options, supplie
     kept = {split_name(name)[0] for name in (*fed, *options.preserve)}
     names = options.outputs or [name for name in survey.terminals() if name not in kept]
     if not options.outputs and other is not None:
-        names = [n for n in names if n in other.survey.nodes or survey.nodes[n].op not in _STRAYS] or names
+        names = [n for n in names if n in other.survey.nodes or survey.nodes[n].op not in _IDLE_TERMINALS] or names
     outputs, left_out = {}, {}
     targets = [n for n, _ in map(split_name, options.preserve) if _is_target(subject, n)]
     for name in names:

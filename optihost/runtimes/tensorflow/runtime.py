@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 import logging
 import os
 import re
@@ -13,17 +12,14 @@ from typing import Any
 
 from optihost.errors import InputError
 from optihost.runtimes import Refusal as Refusal
+from optihost.workers.importing import HOW_TO_INSTALL, no_stderr, require_tensorflow
 
 TIMEOUT = 120
 """Seconds after which one run of a model counts as a hang."""
 
-_INSTALL = "Install it with: pip install 'optihost[tensorflow]'"
-
 
 def require() -> None:
-    """Raise InputError if TensorFlow is not installed, without the seconds that importing it takes."""
-    if sys.modules.get("tensorflow") is None and importlib.util.find_spec("tensorflow") is None:
-        raise InputError(f"running a model needs TensorFlow. {_INSTALL}")
+    require_tensorflow("running a model")
 
 
 def tensorflow() -> Any:
@@ -36,25 +32,8 @@ def tensorflow() -> Any:
             with no_stderr(), warnings.catch_warnings(action="ignore"):
                 importlib.import_module("tensorflow")
         except ImportError as error:
-            raise InputError(f"TensorFlow cannot be imported ({error}). {_INSTALL}") from None
+            raise InputError(f"TensorFlow cannot be imported ({error}). {HOW_TO_INSTALL}") from None
     return importlib.import_module("tensorflow")
-
-
-@contextlib.contextmanager
-def no_stderr() -> Iterator[None]:
-    """TensorFlow's libraries write to the descriptor as they load, before any log level applies."""
-    try:
-        saved = os.dup(2)
-    except OSError:
-        yield
-        return
-    try:
-        with open(os.devnull, "wb") as sink:
-            os.dup2(sink.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ class Server:
         return call
 
     def latency(self) -> float:
-        """The seconds of one request to each signature, after one that fills the caches that another process emptied."""
+        """The seconds of one request to each signature. A first round is not timed: it warms the processor's caches."""
         for repeats in (1, self._repeats):
             started = self._clock()
             with runtime.refusals():
@@ -123,7 +123,7 @@ class Server:
         return None if (used := forks.memory()) is None else max(used[1] - self._idle_bytes, 0)
 
     def trace(self, count: int) -> dict[str, NodeTime]:
-        """Each node's least time in `count` traced requests, by the name that it runs under. Other load only adds."""
+        """Each node's least time in `count` traced requests, by the name that it runs under. Noise only adds time."""
         v1, (endpoint, values) = runtime.tensorflow().compat.v1, self._requests[0]
         options, runs = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE), []
         for _ in range(count + 1):

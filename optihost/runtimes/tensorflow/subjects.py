@@ -18,6 +18,7 @@ from optihost.errors import InputError
 from optihost.formats import files
 from optihost.formats.checkpoint import Checkpoint
 from optihost.formats.protos import Message
+from optihost.formats.saved_folder import SAVED_FILES
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node
 from optihost.models.freezing import VARIABLE_OPS
@@ -25,8 +26,6 @@ from optihost.models.restoring import with_saver
 from optihost.pipeline.options import Options
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import Reach, Survey, tensor_name
-
-_SAVED_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 class Subject:
@@ -80,7 +79,7 @@ class Subject:
             (folder / name).symlink_to(self.folder.absolute() / name)
         messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
         saved = messages.SavedModel(saved_model_schema_version=1, meta_graphs=[meta])
-        (folder / _SAVED_FILES[0]).write_bytes(saved.SerializeToString())
+        (folder / SAVED_FILES[0]).write_bytes(saved.SerializeToString())
         return other
 
     def drop_shape_hints(self) -> None:
@@ -137,8 +136,8 @@ def saved_model_file(source: Any) -> Path | None:
         return None
     path = Path(source)
     if not path.is_dir():
-        return path if path.name in _SAVED_FILES else None
-    for name in _SAVED_FILES:
+        return path if path.name in SAVED_FILES else None
+    for name in SAVED_FILES:
         if (path / name).is_file():
             return path / name
     raise InputError(f"{path} is a folder, but not a SavedModel: it has no saved_model.pb")

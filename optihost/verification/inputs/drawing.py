@@ -82,13 +82,8 @@ def draw(spec: Spec, style: Style, call: int) -> Array:
         raise Refusal(f"the input {spec.key!r} is a {spec.dtype} handle, which no array can hold", False)
     key, dtype = spec.key.lower(), spec.dtype.numpy
     is_switch = spec.is_flag or (spec.dtype.is_float and re.search("keep|drop", key))
-    rank = (
-        0
-        if is_switch
-        else min(style.rank, 1)
-        if spec.demand.features is not None or spec.demand.decoder
-        else style.rank
-    )
+    is_encoded = spec.demand.features is not None or spec.demand.decoder
+    rank = 0 if is_switch else min(style.rank, 1) if is_encoded else style.rank
     dims = spec.shape if spec.shape is not None else (None,) * rank
     if len(dims) >= 4 and dims[-1] is None:
         dims = (*dims[:-1], style.channels)

@@ -14,7 +14,7 @@ from optihost.verification.inputs import media
 from optihost.verification.inputs.demands import Demand, Feature
 
 _WORDS = (b"the", b"a", b"of", b"cat", b"dog", b"hello", b"world", b"good", b"bad", b"movie", b"1", b"2")
-_STRANGER_EVERY = 5  # what a table does with a key that it lacks is part of the model too
+_UNKNOWN_KEY_EVERY = 5  # what a table does with a key that it lacks is part of the model too
 _WORDS_IN_A_TEXT = 3
 
 
@@ -36,7 +36,7 @@ class Style:
 
 def keys_needed(count: int) -> int:
     """How many elements must be drawn for this many keys to be among them."""
-    return count + count // (_STRANGER_EVERY - 1)
+    return count + count // (_UNKNOWN_KEY_EVERY - 1)
 
 
 def numbers(dtype: DType, count: int, demand: Demand, style: Style, rng: np.random.Generator) -> Array:
@@ -77,10 +77,10 @@ def strings(count: int, demand: Demand, style: Style, rng: np.random.Generator) 
     return [b" ".join(_WORDS[at] for at in rng.integers(len(_WORDS), size=rng.integers(1, 4))) for _ in range(count)]
 
 
-def _keys(demand: Demand, strangers: list[Any], rng: np.random.Generator) -> list[Any]:
-    """`strangers`, with most of them replaced by keys. No key comes twice until all have come."""
-    order, drawn = rng.permutation(len(demand.keys)), list(strangers)
-    places = (place for place in range(len(drawn)) if (place + 1) % _STRANGER_EVERY)
+def _keys(demand: Demand, unknown_keys: list[Any], rng: np.random.Generator) -> list[Any]:
+    """`unknown_keys`, with most of them replaced by the table's own. No key comes twice until all have come."""
+    order, drawn = rng.permutation(len(demand.keys)), list(unknown_keys)
+    places = (place for place in range(len(drawn)) if (place + 1) % _UNKNOWN_KEY_EVERY)
     for turn, place in enumerate(places):
         drawn[place] = demand.keys[order[turn % len(order)]]
     return drawn

@@ -42,7 +42,7 @@ class Named:
     def batches(self, specs: Mapping[str, Spec], key_for: KeyFinder, rows: int | None = None) -> Iterator[Arrays]:
         """The arrays in parts that the model takes. If it takes any number of rows, a part has `rows`, or all."""
         arrays = {key: _typed(specs[key], each) for name, each in self._arrays.items() if (key := key_for(name))}
-        steps = {key: _step(specs[key], array, rows) for key, array in arrays.items()}
+        steps = {key: _rows_per_part(specs[key], array, rows) for key, array in arrays.items()}
         counts = {-(-len(arrays[key]) // max(step, 1)) for key, step in steps.items() if step is not None}
         if len(counts) != 1:  # they are not rows that belong together
             counts, steps = {1}, dict.fromkeys(steps)
@@ -151,7 +151,7 @@ def _features(record: bytes) -> dict[str, list[Any]]:
     return {name: list(getattr(features[name], kind).value) for name, kind in kinds.items() if kind}
 
 
-def _step(spec: Spec, array: Array, rows: int | None) -> int | None:
+def _rows_per_part(spec: Spec, array: Array, rows: int | None) -> int | None:
     """How many rows of an array make one input. 0 is one row without its axis, and None is the whole array."""
     if spec.shape is None or not array.shape or not len(array):
         return None
@@ -181,7 +181,9 @@ def _typed(spec: Spec, given: Any) -> Array:
             raise mismatch
         is_cut = isinstance(given, np.ndarray) and array.dtype.kind == "S" and spec.demand.features is not None
         texts = (np.array(given, object) if isinstance(given, list | tuple) else array).ravel().tolist()
-        texts = [each.encode() if isinstance(each, str) else _whole(each) if is_cut else each for each in texts]
+        texts = [
+            each.encode() if isinstance(each, str) else _with_final_nuls(each) if is_cut else each for each in texts
+        ]
         return np.array(texts, object).reshape(array.shape)
     if spec.dtype in HANDLES or array.dtype.kind in "OSU" or (is_raw and array.itemsize != spec.dtype.numpy.itemsize):
         raise mismatch
@@ -194,8 +196,8 @@ def _typed(spec: Spec, given: Any) -> Array:
     return converted
 
 
-def _whole(example: bytes) -> bytes:
-    """A serialized Example with the final NULs that NumPy has dropped. Its one field says how long it is."""
+def _with_final_nuls(example: bytes) -> bytes:
+    """A serialized Example with the NULs back that NumPy dropped from its end. Its one field says how long it is."""
     if not example.startswith(b"\n"):
         return example
     length, start = wire.read_varint(example[:5] + b"\0", 1)

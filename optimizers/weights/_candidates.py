@@ -25,7 +25,7 @@ class Options:
             raise ValueError("minimum_size cannot be negative")
 
 
-class Survey:
+class Candidates:
     """Yields the weights that one optimizer may change, and adds up what it did to them."""
 
     def __init__(self, name: str, graph: Graph, item: Item, options: Options) -> None:

@@ -9,7 +9,7 @@ from optihost import Function, Graph, Node
 
 
 def move_control_users(graph: Graph, heirs: Mapping[Node, Node]) -> None:
-    """Let all that waits for a node, its function's callers included, wait for its heir. No heir may wait for those."""
+    """Give each node's control users, and its place as a control result, to its heir. No heir may depend on those users."""
     for waiter in dict.fromkeys(user for node in heirs for user in node.control_users):
         awaited = dict.fromkeys(heirs.get(each, each) for each in waiter.control_inputs)
         graph.update(waiter, control_inputs=list(awaited), same_values=True)

@@ -25,8 +25,8 @@ _BOOKKEEPING = ("_Arg", "_Retval", "_SOURCE", "_SINK", "NoOp", "unknown")
 
 
 @dataclass
-class Entrance:
-    """The one way to call a model that is profiled."""
+class EntryPoint:
+    """The signature, or the tensors, by which a profiled model is called."""
 
     graph: Graph
     signature: str | None
@@ -35,7 +35,7 @@ class Entrance:
     outputs: list[str]
 
 
-def entrance(source: Any, options: Options) -> Entrance:
+def entry_point(source: Any, options: Options) -> EntryPoint:
     model = models.read(source, Plan(options).custom_ops())
     if isinstance(model, MetaModel):
         model.select(options)
@@ -46,28 +46,30 @@ def entrance(source: Any, options: Options) -> Entrance:
     if not signatures:
         named = Interface(inputs=tuple(options.inputs), outputs=tuple(options.outputs)).with_default_outputs(graph)
         feeds = [*named.inputs, *(node.name for node in graph.nodes("Placeholder", top_level=True))]
-        return Entrance(graph, None, {name.removesuffix(":0"): name for name in feeds}, list(named.outputs))
+        return EntryPoint(graph, None, {name.removesuffix(":0"): name for name in feeds}, list(named.outputs))
     keys = [key for key in options.signatures or ["serving_default"] if key in signatures] or list(signatures)
     if len(keys) > 1:
         raise InputError(f"a profile is of one signature. Name one with --signature: {', '.join(keys)}")
     ends = signatures[keys[0]]
     inputs = {key: spec.name for key, spec in ends.inputs.items()}
-    return Entrance(graph, keys[0], inputs, [spec.name for spec in ends.outputs.values()])
+    return EntryPoint(graph, keys[0], inputs, [spec.name for spec in ends.outputs.values()])
 
 
-class Outline:
-    def __init__(self, way: Entrance, shapes: Mapping[str, Sequence[int | None]], values: Mapping[str, Any]) -> None:
+class FlatModel:
+    def __init__(
+        self, entry: EntryPoint, shapes: Mapping[str, Sequence[int | None]], values: Mapping[str, Any]
+    ) -> None:
         """`shapes` and `values` are those of inputs, by key or by name. This uses up the graph."""
-        self._way, graph = way, way.graph
-        ends = Interface(inputs=tuple(way.inputs.values()), outputs=tuple(way.outputs))
-        pins = ({way.inputs.get(name, name): each for name, each in given.items()} for given in (shapes, values))
+        self._entry, graph = entry, entry.graph
+        ends = Interface(inputs=tuple(entry.inputs.values()), outputs=tuple(entry.outputs))
+        pins = ({entry.inputs.get(name, name): each for name, each in given.items()} for given in (shapes, values))
         pin_inputs(graph, ends, *pins).bind(graph)
-        roots = np.array([graph[split_name(name)[0]].row for name in way.outputs])
+        roots = np.array([graph[split_name(name)[0]].row for name in entry.outputs])
         needed = graph.reachable(roots, past_feeds=False)
-        self._keys = {graph[split_name(name)[0]]: key for key, name in way.inputs.items()}
+        self._keys = {graph[split_name(name)[0]]: key for key, name in entry.inputs.items()}
         fed = {node for node in self._keys if any(needed[user.row] for user in node.users)}
         top = [node for node in graph.nodes(top_level=True) if needed[node.row] or node in fed]
-        self._cost = graph.cost(way.outputs)
+        self._cost = graph.cost(entry.outputs)
         self.nodes: list[Share] = []
         self._by_name: dict[str, int] = {}
         self._by_inner_name: dict[str, int] = {}
@@ -139,12 +141,12 @@ class Outline:
         return self._by_inner_name.get(name)
 
     def profile(self, label: str, **measured: Any) -> Profile:
-        graph, cost = self._way.graph, self._cost
-        fed = {key: find_value(graph, name, "input") for key, name in self._way.inputs.items()}
+        graph, cost = self._entry.graph, self._cost
+        fed = {key: find_value(graph, name, "input") for key, name in self._entry.inputs.items()}
         shapes = {key: value.shape for key, value in fed.items() if value.node in self._places}
         profile = Profile(
             model=label,
-            signature=self._way.signature,
+            signature=self._entry.signature,
             input_shapes={
                 key: None if dims is None else [dim if isinstance(dim, int) else None for dim in dims]
                 for key, dims in shapes.items()
