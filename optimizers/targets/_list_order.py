@@ -1,7 +1,7 @@
 """Makes the loops that write tensor lists right for tf2onnx, which ignores a list's length and the index of a write.
 
 It returns one row for each step, in the order of the steps. That is wrong for a loop that writes backwards, skips a
-place or stops early. Such a loop now appends each item and its index, and the rows are put in their places after it.
+place or stops early. Such a loop is made to append its rows, and they are put in their places after it.
 """
 
 from collections.abc import Iterator
@@ -109,43 +109,46 @@ def _can_append(loop: Node, port: int, write: Node) -> bool:
 
 
 def _append(loop: Node, port: int, write: Node) -> bool:
-    graph, body, made = loop.graph, write.function, _origin(loop.inputs[port]).node
-    assert body is not None
-    build, last = graph.builder(loop), len(loop.inputs)
-    # The places are no second list, because tf2onnx fails on a list that is written and comes after one that is read.
-    added = [
-        ("steps", DType.int32, lambda _: build.constant(0)),
-        ("places", DType.int32, lambda _: build.constant([0])),
-    ]
-    if not graph.change_signature(body, new_arguments=added):
+    graph, made = loop.graph, _origin(loop.inputs[port]).node
+    (element_shape, size), sources = made.inputs, None
+    if not _counts_steps(loop, _origin(write.inputs[1])) and (sources := _note_sources(loop, write, size)) is None:
         return False
-    inside, (steps, places), (held, index, element) = graph.builder(write), body.arguments[last:], write.inputs
-    following = inside.AddV2(steps, 1), inside.ConcatV2([places, inside.AddV2(index, [1])], 0)
-    for node, value in zip(body.result_nodes[last:], following, strict=True):
-        graph.update(node, inputs=[value])
-    (element_shape, size), grows = made.inputs, write.attrs[_GROWS]
-    graph.update(write, inputs=[held, steps, element], attrs={_GROWS: True})
+    graph.update(write, attrs={_GROWS: True})
+    build = graph.builder(loop)
     empty = build.copy(made, [element_shape, 0], after=made.control_inputs, _grappler_do_not_dedup=True).output
-    declared = loop.attrs["output_shapes"][:last] or [ShapeAttr(None)] * last
-    attrs = {"output_shapes": [*declared, ShapeAttr(()), ShapeAttr((None,))]}
-    graph.update(loop, inputs=[*loop.inputs[:port], empty, *loop.inputs[port + 1 :]], attrs=attrs)
+    graph.update(loop, inputs=[*loop.inputs[:port], empty, *loop.inputs[port + 1 :]])
     for stack in _readers(Value(loop, port)):
-        after = graph.builder(stack)
-        rows = after.copy(stack, stack.inputs, num_elements=-1).output
-        placed = _in_their_places(after, rows, Value(loop, last + 1), size, grows)
-        graph.replace(stack, placed, same_values=False)
+        build = graph.builder(stack)
+        rows = build.copy(stack, stack.inputs, num_elements=-1).output
+        if sources is None:
+            missing = build.Maximum(build.Sub(size, build.Slice(build.Shape(rows), [0], [1])), 0)
+            whole = build.ConcatV2([rows, _zeros_like_rows(build, rows, missing)], 0)
+        else:
+            whole = build.GatherV2(build.ConcatV2([_zeros_like_rows(build, rows, [1]), rows], 0), sources, 0)
+        graph.replace(stack, whole, same_values=False)
     return True
 
 
-def _in_their_places(build: Builder, rows: Value, places: Value, size: Value, grows: bool) -> Value:
-    """For each place of the list, the last row that was written there, or else zeros.
+def _note_sources(loop: Node, write: Node, size: Value) -> Value | None:
+    """Let a loop write its rows in order. Returns, for each place, the step that last wrote there, from 1, or else 0."""
+    graph, body, build, last = loop.graph, write.function, loop.graph.builder(loop), len(loop.inputs)
+    added = [
+        ("steps", DType.int32, lambda _: build.constant(0)),
+        ("sources", DType.int32, lambda _: build.Fill(build.Pack([size]), 0)),
+    ]
+    # tf2onnx takes a loop's variable to keep its shape, so this cannot follow a list that grows.
+    if body is None or write.attrs[_GROWS] or not graph.change_signature(body, new_arguments=added):
+        return None
+    inside, (steps, sources), (held, index, element) = graph.builder(write), body.arguments[last:], write.inputs
+    taken, is_written = inside.AddV2(steps, 1), inside.Equal(inside.Range(0, inside.Size(sources), 1), index)
+    for node, value in zip(body.result_nodes[last:], (taken, inside.SelectV2(is_written, taken, sources)), strict=True):
+        graph.update(node, inputs=[value])
+    graph.update(write, inputs=[held, steps, element])
+    declared = loop.attrs["output_shapes"][:last] or [ShapeAttr(None)] * last
+    graph.update(loop, attrs={"output_shapes": [*declared, ShapeAttr(()), ShapeAttr((None,))]})
+    return Value(loop, last + 1)
 
-    `places` count from 1. They start with a spare place 0 for a row of zeros, so that no op meets an empty tensor.
-    """
-    shape = build.ConcatV2([[1], build.Slice(build.Shape(rows), [1], [-1])], 0)
-    rows = build.ConcatV2([build.Fill(shape, np.zeros((), rows.dtype.numpy)), rows], 0)
-    count = build.AddV2(build.Maximum(size, build.Max(places, [0])) if grows else size, 1)
-    # tf2onnx converts this maximum only for floats.
-    steps = build.Cast(build.Range(0, build.Size(places), 1), DstT=DType.float64)
-    latest = build.Maximum(build.Slice(build.UnsortedSegmentMax(steps, places, count), [1], [-1]), 0)
-    return build.GatherV2(rows, build.Cast(latest, DstT=DType.int32), 0)
+
+def _zeros_like_rows(build: Builder, rows: Value, count: Value | list[int]) -> Value:
+    shape = build.ConcatV2([count, build.Slice(build.Shape(rows), [1], [-1])], 0)
+    return build.Fill(shape, np.zeros((), rows.dtype.numpy))

@@ -212,12 +212,11 @@ def graph_of_loop(function, is_v1=False):
 LOOPS = {
     "backwards": collect(index=lambda i, n: n - 1 - i),
     "a reversed scan": lambda x: tf.scan(lambda total, row: total * 0.5 + row, x, tf.zeros([3]), reverse=True),
-    "a longer list": collect(size=lambda n: n + 2),
     "an early stop": collect(stop=lambda n: tf.minimum(n, 2)),
     "a late start": collect(start=1),
     "in order": collect(),
     "one place twice": collect(index=lambda i, n: i // 2),
-    "growing with gaps": collect(index=lambda i, n: 2 * i, size=lambda n: 2, dynamic_size=True),
+    "growing from two": collect(size=lambda n: 2, dynamic_size=True),
     "growing in order": collect(size=lambda n: 0, dynamic_size=True),
 }
 
@@ -229,7 +228,7 @@ LOOPS = {
 def test_onnx_has_each_row_of_a_list_where_the_loop_wrote_it(name, is_v1):
     graph = graph_of_loop(LOOPS[name], is_v1)
     result = optihost.optimize(graph, outputs="y", target="onnx", convert=True)
-    assert ("UnsortedSegmentMax" in result.graph.op_counts()) == ("in order" not in name)
+    assert any("append_to_list" in each.rewrites for each in result.report.passes) == ("in order" not in name)
     result.save("out.onnx")
     for x in (weights(5, 3), weights(0, 3)):
         expected = tf_run(graph, {"x": x}, ["y"])
@@ -237,10 +236,11 @@ def test_onnx_has_each_row_of_a_list_where_the_loop_wrote_it(name, is_v1):
         assert_same(expected, [caller("out.onnx")(x=x)["y"]], 1e-5)
 
 
-def test_a_list_that_cannot_be_put_in_order_draws_a_warning():
-    graph = graph_of_loop(LOOPS["backwards"], is_v1=True)
+@pytest.mark.parametrize("is_v1", [False, True])
+def test_a_list_that_cannot_be_put_in_order_draws_a_warning(is_v1):
+    graph = graph_of_loop(collect(index=lambda i, n: 2 * i, size=lambda n: 0, dynamic_size=True), is_v1)
     with pytest.warns(OptihostWarning, match="fills its list in order"):
-        optihost.optimize(graph, outputs="y", target="onnx", disable=["raise_control_flow", "check_target"])
+        optihost.optimize(graph, outputs="y", target="onnx", disable="check_target")
 
 
 def test_a_constant_that_is_fed_is_an_input_in_onnx_and_draws_a_warning_in_a_graph():
