@@ -173,8 +173,8 @@ def fuzz(count, seed=0):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         parsers, shares = {}, {}
-        for kind, named in SHARES.items():
-            targets = kind(Path(tempfile.mkdtemp(dir=folder)))
+        for make, named in SHARES.items():
+            targets = make(Path(tempfile.mkdtemp(dir=folder)))
             parsers |= {name: getattr(targets, name) for name in named}
             shares |= named
         for index in range(seed, seed + count):
@@ -189,7 +189,9 @@ def fuzz(count, seed=0):
                 except Exception as error:
                     cause = error.__cause__ or error
                     place = traceback.extract_tb(cause.__traceback__)[-1]
-                    faults.setdefault((name, place.name, place.lineno), f"input {index}\n{traceback.format_exc(-6)}")
+                    if (kind := (name, place.name, place.lineno)) not in faults:
+                        faults[kind] = f"input {index}\n{traceback.format_exc(-6)}"
+                        print(faults[kind], flush=True)
     return outcomes, faults
 
 
@@ -204,5 +206,5 @@ def _watchdog():
 
 if __name__ == "__main__":
     outcomes, faults = fuzz(*map(int, sys.argv[1:]))
-    print(*faults.values(), *sorted(outcomes.items()), f"{len(faults)} kinds of fault", sep="\n")
+    print(*sorted(outcomes.items()), f"{len(faults)} kinds of fault", sep="\n")
     sys.exit(bool(faults))
