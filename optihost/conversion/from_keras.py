@@ -69,7 +69,9 @@ def load_and_save(path: Path, folder: Path, allow_code: bool, modules: Sequence[
         if "safe_mode" in str(error):
             raise InputError("it needs its own code. If you trust the file, add --allow-code.") from None
         if not is_old and not version.startswith("3"):
-            advice = f"It was saved by Keras {version}, so try: pip install tf-keras"
+            # With its dependencies it would bring a second TensorFlow, beside tensorflow-cpu.
+            release = importlib.import_module("tensorflow").__version__.rpartition(".")[0]
+            advice = f"It was saved by Keras {version}, so try: pip install --no-deps 'tf-keras=={release}.*'"
             raise InputError(f"{worker.gist(str(error))}. {advice}") from None
         raise
     save(keras, model, str(folder))
