@@ -4,8 +4,10 @@ A replacement computes the same values, so what is known stays true while an opt
 inferred, when asked about. The next optimizer, or an edit that changes values, starts a new sweep.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, repeat
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,11 @@ from optihost.analysis.calls import CallIndex, decode
 from optihost.analysis.outcomes import Outcomes
 from optihost.formats.dtypes import DType
 from optihost.formats.tensors import Array
-from optihost.kernels import jit, memo
+from optihost.kernels import memo
 from optihost.kernels import tables as c
 from optihost.kernels.order import is_back_edge
 from optihost.kernels.tables import NONE
-from optihost.ops.facts import Dim, Fact, Shape, Size, Symbol, common
+from optihost.ops.facts import TRACKED, Dim, Fact, Shape, Size, Symbol, common
 from optihost.store.settle import scope_rows, settle
 from optihost.store.store import Store
 
@@ -31,7 +33,7 @@ _VARIABLE_OPS = ("VarHandleOp", "ReadVariableOp", "ResourceGather")
 
 MAX_CALL_DEPTH = 24
 MAX_LOOP_ROUNDS = 8
-_COMPARED_CONSTANTS = 5
+_FEW_ROWS = 4  # they are interpreted sooner than a kernel is called
 
 
 class Inference:
@@ -41,12 +43,13 @@ class Inference:
         self.trusts_variables = False
         """Take a resource variable to have the shape that it declares. No rewrite may rely on that: it can be assigned."""
         self._known = Outcomes()
-        self._tensor_count = 0
+        self._tensor_count = self._form_count = 0
+        self._suspects: set[int] = set()  # the forms that may put other ops in doubt
         self._open_answers: dict[int, list[Fact]] = {}
         self._sizes: dict[tuple[int, ...], Size] = {}
         self._swept = (NONE, NONE)  # the store's version and values_version
         self._trusted = False
-        self._doubted: frozenset[str] = frozenset()
+        self._doubted = frozenset({"LookupTableFindV2"})
         # For one sweep:
         self._summaries: dict[tuple[str, tuple[Fact, ...]], list[Fact] | None] = {}
         self._contexts: dict[int, list[tuple[str, Sequence[Fact] | None]]] = {}
@@ -62,9 +65,15 @@ class Inference:
         store = self._store
         if not self._trusted or self._swept[1] != store.values_version:
             self._refresh()
-        state = self._known.view.state
+        known = self._known
+        state, words = known.view.state, known.view.words
         if node >= len(state) or state[node, memo.INFERRED_FORM] != store.view.nodes[node, c.FORM]:
             self._catch_up(node)
+        elif port < words[outcome := state[node, memo.OUTCOME]]:
+            # Rules ask for nothing more often, so this is `_output` without its calls.
+            fact: Fact = known.facts[words[outcome + 1 + port]]
+            if fact.dtype:
+                return fact
         return self._output(node, port)
 
     def carry_over(self, node: int, outputs: Sequence[tuple[int, int]]) -> None:
@@ -75,31 +84,33 @@ class Inference:
             self._assign(node, facts)
             self._known.view.state[node, memo.INFERRED_FORM] = self._store.view.nodes[node, c.FORM]
 
+    def keys(self, rows: Array, *, ignores_floats: bool = False) -> list[bytes]:
+        """For each row, a key that it shares with the nodes that are alike. Keys last as long as `decisions` does."""
+        self._refresh()
+        keys = np.empty((len(rows), memo.LIKENESS_COLUMNS), np.int32)
+        memo.describe_nodes(self._store.tables, self._known.tables, rows, ignores_floats, keys)
+        listed: list[bytes] = keys.view(f"V{4 * memo.LIKENESS_COLUMNS}").ravel().tolist()
+        return listed
+
+    @staticmethod
+    def is_alone(key: bytes) -> bool:
+        """Whether a key stands for one node, and says nothing about it."""
+        return int.from_bytes(key[:4], sys.byteorder, signed=True) < 0
+
+    @property
+    def decisions(self) -> dict[Hashable, Any]:
+        """A place to remember what has been decided for a key."""
+        return self._known.decisions
+
     def alike(self, rows: Array) -> list[Array]:
         if not len(rows):
             return []
         self._refresh()
-        store, state = self._store, self._known.tables.state
-        nodes = store.nodes
-        rows = rows[nodes[rows, c.FLAGS] & (c.OPAQUE | c.DEAD) == 0]
-        inputs, question = nodes[rows, c.INPUTS], state[rows, memo.QUESTION]
-        alone = (question == NONE) | (inputs > _COMPARED_CONSTANTS)
-        columns = [np.where(alone, -1 - rows, question), state[rows, memo.OUTCOME], nodes[rows, c.SCOPE]]
-        for index in range(min(inputs.max(initial=0), _COMPARED_CONSTANTS)):
-            sources = store.edges[np.where(index < inputs, nodes[rows, c.FIRST_INPUT] + index, 0), c.SOURCE]
-            usable = (index < inputs) & (nodes[sources, c.FLAGS] & c.OPAQUE == 0)
-            tensors = np.where(usable, nodes[sources, c.TENSOR], NONE)
-            # Whether equal large tensors share a row depends on the graph's history, so they go by node.
-            is_large = (tensors != NONE) & (store.tables.tensors[tensors, c.INLINE] == NONE)
-            columns.append(np.where(is_large, -2 - sources, tensors))
-        order = np.lexsort(columns)
-        keys = np.stack(columns)[:, order]
-        starts = np.flatnonzero(np.append(True, (keys[:, 1:] != keys[:, :-1]).any(axis=0)))[: len(rows)]
-        ends, grouped = np.append(starts[1:], len(rows)), rows[order]
-        by_first = np.argsort(order[starts])
-        return [
-            grouped[start:end] for start, end in zip(starts[by_first].tolist(), ends[by_first].tolist(), strict=True)
-        ]
+        rows = rows[self._store.nodes[rows, c.FLAGS] & (c.OPAQUE | c.DEAD) == 0]
+        seen: dict[bytes, int] = {}
+        numbers = np.array([seen.setdefault(key, len(seen)) for key in self.keys(rows)], np.int32)
+        grouped, ends = rows[np.argsort(numbers, kind="stable")], np.bincount(numbers).cumsum().tolist()
+        return [grouped[start:end] for start, end in pairwise([0, *ends])]
 
     def _output(self, node: int, port: int) -> Fact:
         fact = self._known.fact(node, port)
@@ -117,7 +128,7 @@ class Inference:
             settle(store)
         self._cover()
         if (doubted := self._doubted_ops()) != self._doubted:
-            self._doubted, self._known, self._tensor_count = doubted, Outcomes(), 0
+            self._doubted, self._known, self._tensor_count, self._form_count = doubted, Outcomes(), 0, 0
             self._open_answers.clear()
             self._cover()
         self._summaries.clear()
@@ -128,30 +139,35 @@ class Inference:
     def _doubted_ops(self) -> frozenset[str]:
         """The ops about whose outputs nothing is known in this graph, because of some other node in it."""
         store = self._store
-        suspects = [
-            (form.op == "Assign" and not form.attrs.get("validate_shape")) or "HashTable" in form.op
-            for form in store.forms
-        ]
-        used = store.nodes[store.order, c.FORM] if any(suspects) else np.zeros(0, np.int32)
-        ops = {
-            store.forms[form].op for form in np.flatnonzero(np.bincount(used[np.array(suspects, bool)[used]])).tolist()
-        }
+        ops = {store.forms[row].op for row in self._suspects if (store.nodes[store.order, c.FORM] == row).any()}
         # Only a dense table can have vectors for keys, and a table that comes from outside may be one.
         has_scalar_keys = ops - {"Assign"} and not any("Dense" in op for op in ops)
         doubted = ["Variable", "VariableV2"] if "Assign" in ops else []
         return frozenset(doubted if has_scalar_keys else [*doubted, "LookupTableFindV2"])
 
     def _cover(self) -> None:
+        """Take in the nodes, forms and tensors that are new."""
         store, known = self._store, self._known
         count = store.view.counts[c.TENSOR_COUNT]
-        known.cover(store.view.counts[c.NODE_COUNT], count)
+        known.cover(store.view.counts[c.NODE_COUNT], count, len(store.forms))
+        for row in range(self._form_count, len(store.forms)):
+            form = store.forms[row]
+            if (form.op == "Assign" and not form.attrs.get("validate_shape")) or "HashTable" in form.op:
+                self._suspects.add(row)
+            if rules.only_broadcasts(store, form):
+                outcome = known.number([Fact(form.first_type, ())])
+                known.view.scalars[row] = known.view.words[outcome + 1]
+        self._form_count = len(store.forms)
         if count > self._tensor_count:
             nodes = store.nodes
             fresh = nodes[(nodes[:, c.TENSOR] >= self._tensor_count) & (nodes[:, c.FLAGS] & c.DEAD == 0), c.TENSOR]
             inline = np.flatnonzero(store.tables.tensors[self._tensor_count : count, c.INLINE] != NONE)
+            by_shape: dict[tuple[DType, tuple[int, ...]], int] = {}
             for row in {*fresh.tolist(), *(inline + self._tensor_count).tolist()}:
-                outcome = known.number([rules.constant(store.tensor(row))])
-                known.view.constants[row] = outcome
+                tensor = store.tensor(row)
+                if (kind := (tensor.dtype, tensor.shape)) not in by_shape or tensor.dtype in TRACKED:
+                    by_shape[kind] = known.number([rules.constant(tensor)])
+                known.view.constants[row] = by_shape[kind]
             self._tensor_count = count
 
     def _catch_up(self, node: int) -> None:
@@ -207,16 +223,19 @@ class Inference:
         self._loop_heads = outer
 
     def _run(self, rows: Array, whole: bool) -> None:
-        store, known, index = self._store, self._known, 0
-        compiled = len(rows) > 16 and jit.is_compiled(len(store.order))
+        store, known, index, tables = self._store, self._known, 0, None
         while True:
-            if compiled:
-                status, index, question = memo.sweep(store.tables, known.tables, rows, index)
-            else:
-                status, index, question = memo.advance(store.view, known.view, rows.data, index)
+            if tables is not known.tables:
+                tables = known.tables
+                if len(rows) > _FEW_ROWS:
+                    advance = memo.sweep._bound(len(store.order), store.tables, tables, rows)
+                else:
+                    advance = partial(memo.advance, store.view, known.view, rows.data)
+            known.view.counts[memo.CURSOR] = index
+            status, index, question = advance()
             if status == memo.SWEPT:
                 return
-            node = int(rows[index])
+            node = rows.item(index)
             if status == memo.MEMO_FULL:
                 known.make_room(store.view.nodes[node, c.INPUTS])
                 continue
@@ -243,7 +262,8 @@ class Inference:
             elif self.trusts_variables and form.op in _VARIABLE_OPS and not flags & c.MALFORMED:
                 facts = [_of_variable(form.op, form.attrs, self._inputs(node))]
             elif not flags & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL:
-                facts = rules.infer(store, form, self._inputs(node))
+                inputs = known.inputs(question)
+                facts = rules.infer(store, form, inputs if all(each[0] for each in inputs) else self._inputs(node))
             facts = self._restrict(node, facts)
         if self._assign(node, facts):
             self._open_answers[question], answer = facts, memo.PER_NODE

@@ -1,6 +1,6 @@
 """The growing tables behind inference, and the numbering of facts that lets a kernel compare them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from optihost.kernels.memo import Memo
 from optihost.kernels.tables import NONE
 from optihost.ops.facts import Fact
 
-_FIRST_QUESTIONS = 256  # a power of two
+_FIRST_QUESTIONS = 1024  # a power of two
 
 
 class Outcomes:
@@ -20,6 +20,8 @@ class Outcomes:
         self.facts = [Fact()]
         self._fact_numbers = {Fact(): memo.NO_FACT}
         self._outcomes: dict[tuple[Fact, ...], int] = {}
+        self.decisions: dict[Hashable, Any] = {}
+        """What others have concluded from these numbers, which mean nothing once the tables are gone."""
         self._adopt(
             Memo(
                 state=np.zeros((0, memo.STATE_COLUMNS), np.int32),
@@ -27,7 +29,8 @@ class Outcomes:
                 slots=np.zeros(0, np.int32),
                 words=np.zeros(8192, np.int32),
                 constants=np.zeros(0, np.int32),
-                counts=np.zeros(2, np.int64),
+                scalars=np.zeros(0, np.int32),
+                counts=np.zeros(memo.COUNTS, np.int64),
             )
         )
         self.number(())  # so that a row of zeros means that nothing is known
@@ -43,10 +46,11 @@ class Outcomes:
             new[: len(old)] = old
             self._adopt(self.tables._replace(**{name: new}))
 
-    def cover(self, nodes: int, tensors: int) -> None:
+    def cover(self, nodes: int, tensors: int, forms: int) -> None:
         """Make room for this many rows of the graph's tables."""
         self._grow("state", nodes, (0, NONE, NONE))
         self._grow("constants", tensors)
+        self._grow("scalars", forms, NONE)
 
     def make_room(self, inputs: int) -> None:
         """Make room for one more question, about a node with this many inputs."""
@@ -63,7 +67,8 @@ class Outcomes:
         outcome = self._outcomes.get(facts)
         if outcome is None:
             outcome = self._outcomes[facts] = self.view.counts[memo.WORD_COUNT]
-            self._grow("words", outcome + 1 + len(facts))
+            if outcome + len(facts) >= len(self.view.words):
+                self._grow("words", outcome + 1 + len(facts))
             words = self.view.words
             words[outcome] = len(facts)
             for at, fact in enumerate(facts, outcome + 1):
@@ -72,6 +77,10 @@ class Outcomes:
                     self.facts.append(fact)
             self.view.counts[memo.WORD_COUNT] += 1 + len(facts)
         return outcome
+
+    def inputs(self, question: int) -> list[Fact]:
+        facts, words, key = self.facts, self.view.words, self.view.questions[question, memo.KEY]
+        return [facts[number] for number in words[key + memo.KEY_HEAD : key + memo.KEY_HEAD + words[key]]]
 
     def fact(self, node: int, port: int) -> Fact:
         return self.facts[memo.fact_of(self.view, node, port)]

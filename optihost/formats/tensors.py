@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from optihost.errors import InputError
 from optihost.formats import protos, wire
-from optihost.formats.dtypes import HANDLES, DType
+from optihost.formats.dtypes import FLOATS, HANDLES, INTEGERS, DType
 from optihost.formats.protos import Message
 from optihost.formats.wire import Piece
 
@@ -149,7 +149,11 @@ class Tensor:
     def __hash__(self) -> int:
         """Real weights differ in their first elements, so most are never read in full."""
         if not hasattr(self, "_hash"):
-            sample = _bits(self.numpy().flat[:_SAMPLE]) if self._is_comparable() else self.stored_bytes
+            sample: Any
+            if self._array is None and self.dtype is DType.float32 and len(self._content) == 4 * self.size > 0:
+                sample = bytes(self._content[: 4 * _SAMPLE])  # most weights are never decoded
+            else:
+                sample = _bits(self.numpy().flat[:_SAMPLE]) if self._is_comparable() else self.stored_bytes
             self._hash = hash((self.dtype, self.shape, sample))
         return self._hash
 
@@ -215,6 +219,15 @@ def single_value(array: Array) -> Array | None:
     head = distinct.flat[:16]  # real weights differ at once, which spares reading the rest
     same = head.tobytes() == pattern * head.size and distinct.tobytes() == pattern * distinct.size
     return value if same else None
+
+
+def single_number(tensor: Tensor) -> Any:
+    """The real number or bool that every element is, as a Python object, or None."""
+    dtype = tensor.dtype
+    if not (dtype in FLOATS or dtype in INTEGERS or dtype is DType.bool) or not tensor._is_comparable():
+        return None
+    single = single_value(tensor.numpy())
+    return None if single is None else float(single) if dtype in FLOATS else single.item()
 
 
 def _bits(array: Array) -> Any:

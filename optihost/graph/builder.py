@@ -10,7 +10,7 @@ from optihost.formats.tensors import Tensor
 from optihost.graph import wiring
 from optihost.graph.handles import Node, Value
 from optihost.graph.op_methods import OpMethods
-from optihost.kernels import order
+from optihost.kernels import single
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.ops.signatures import Argument, Signature
@@ -50,9 +50,8 @@ class Builder(OpMethods):
         store, profile = self.graph._store, self.graph._counter.profile
         op = profile._spelling(op) if profile else op
         if op == "Const":
-            value, kind = attrs["value"], None if attrs.get("dtype") is None else DType.of(attrs["dtype"])
-            tensor = value if isinstance(value, Tensor) and kind in (None, value.dtype) else Tensor(value, kind)
-            return store.form_row("Const", {"dtype": tensor.dtype}), [], store.tensor_row(tensor)
+            form, tensor = self._describe_constant(attrs["value"], attrs.get("dtype"))
+            return form, [], tensor
         signature = store.signature(op)
         if signature is not None:
             values = self._bind(signature, inputs, attrs)
@@ -66,7 +65,16 @@ class Builder(OpMethods):
 
     def constant(self, value: Any, dtype: Any = None, *, name: str | None = None, after: Sequence[Node] = ()) -> Value:
         """Add a Const for an array, a number, a list, a `Tensor`, or another framework's tensor (over DLPack)."""
-        return Value(self.node("Const", name=name, after=after, value=value, dtype=dtype), 0)
+        form, tensor = self._describe_constant(value, dtype)
+        node = self._add(form, (), name, after)
+        self.graph._store.view.nodes[node.row, c.TENSOR] = tensor
+        return Value(node, 0)
+
+    def _describe_constant(self, value: Any, dtype: Any) -> tuple[int, int]:
+        """The rows of a Const's form and of its tensor."""
+        store, kind = self.graph._store, dtype if dtype is None or type(dtype) is DType else DType.of(dtype)
+        tensor = value if isinstance(value, Tensor) and kind in (None, value.dtype) else Tensor(value, kind)
+        return store.constant_form(tensor.dtype), store.tensor_row(tensor)
 
     def copy(
         self, node: Node, inputs: Sequence[Any], /, *, name: str | None = None, after: Sequence[Node] = (), **attrs: Any
@@ -105,14 +113,17 @@ class Builder(OpMethods):
             controls = [self._frame_pivot]
         if controls:
             wiring.set_list(store, row, c.CONTROL, controls)
-            order.derive(store.view, row)
+            store.bound(single.derive_node)(row)
         return Node(self.graph, row)
 
     def _is_allowed(self, form: int) -> bool:
         """Whether the profile that the running optimizer is held to allows such a node."""
-        store, profile = self.graph._store, self.graph._counter.profile
-        built = store.forms[form]
-        return not profile or built.op in store.functions or profile.allows(built.op, built.attrs)
+        store, counter = self.graph._store, self.graph._counter
+        if counter.profile is None or (built := store.forms[form]) in counter.allowed:
+            return True
+        if is_allowed := counter.profile.allows(built.op, built.attrs):
+            counter.allowed.add(built)
+        return is_allowed or built.op in store.functions
 
     @property
     def _prefix(self) -> str:
@@ -141,17 +152,17 @@ class Builder(OpMethods):
         if len(inputs) != len(signature.inputs):
             names = ", ".join(argument.name for argument in signature.inputs)
             raise EditError(f"{signature.name} takes {len(signature.inputs)} inputs ({names}), not {len(inputs)}")
-        groups = [
-            (argument, list(given) if argument.number_attr or argument.type_list_attr else [given])
-            for argument, given in zip(signature.inputs, inputs, strict=True)
-        ]
+        groups, values = [], []
+        for argument, given in zip(signature.inputs, inputs, strict=True):
+            groups.append(
+                (argument, group := list(given) if argument.number_attr or argument.type_list_attr else [given])
+            )
+            for each in group if argument.type_attr and argument.type_attr not in attrs else ():
+                if isinstance(each, Value) and (dtype := each.dtype):
+                    attrs[argument.type_attr] = dtype
+                    break
         for argument, group in groups:
-            for given in group:
-                if argument.type_attr and isinstance(given, Value) and given.dtype:
-                    attrs.setdefault(argument.type_attr, given.dtype)
-        values = []
-        for argument, group in groups:
-            bound = [self._bind_one(argument, given, attrs) for given in group]
+            bound = [each if isinstance(each, Value) else self._bind_one(argument, each, attrs) for each in group]
             if argument.number_attr:
                 attrs[argument.number_attr] = len(bound)
             elif argument.type_list_attr:
@@ -161,8 +172,6 @@ class Builder(OpMethods):
         return values
 
     def _bind_one(self, argument: Argument, given: Any, attrs: dict[str, Any]) -> Value:
-        if isinstance(given, Value):
-            return given
         dtype = attrs.get(argument.type_attr) if argument.type_attr else argument.dtype
         dtype = getattr(dtype, "type", dtype) if hasattr(dtype, "WhichOneof") else dtype  # one of `stored_attrs`
         value = self._value(given, None if dtype is None or dtype is DType.unknown else DType.of(dtype))

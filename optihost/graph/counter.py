@@ -20,6 +20,7 @@ class RewriteCounter:
         self.profile: TargetProfile | None = None  # what the running optimizer's new nodes are held to
         self.keeps_gradients = False  # whether its replacements must leave the same tensors with a gradient
         self.disallowed: set[int] = set()  # the rows of the nodes that it has built against that profile
+        self.allowed: set[Hashable] = set()  # the forms that the profile has been found to allow
         self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked
         self.untrusted: set[str] = set()  # the rules that claimed the same values and changed a shape
         self.has_changed_values = False

@@ -15,7 +15,7 @@ from optihost.errors import EditError
 from optihost.formats.tensors import Array
 from optihost.graph import wiring
 from optihost.graph.wiring import Output
-from optihost.kernels import copying, editing, links, waits
+from optihost.kernels import copying, editing, links, single, waits
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.store.store import Store
@@ -28,7 +28,6 @@ class Editor:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._first_built = 0  # the first row that was added after the last replacement
-        self._waits = np.zeros(editing.MAX_WAITS, np.int32)
 
     def is_fresh(self, node: int) -> bool:
         """Whether a node was built for this edit: it is new, and nothing uses it yet."""
@@ -42,16 +41,17 @@ class Editor:
         """Remove the pure nodes that edits have left without users."""
         store = self.store
         while store.view.counts[c.WORK] != NONE:
-            if editing.collect(store.tables, self._waits) == editing.NEEDS_EDGES:
+            if store.bound(editing.collect, store.waits)() == editing.NEEDS_EDGES:
                 store.reserve(edges=len(store.view.edges))
 
     def discard(self, first_row: int) -> None:
         """Remove the nodes from `first_row` on that nothing has come to use."""
-        view = self.store.view
-        for node in range(view.counts[c.NODE_COUNT] - 1, first_row - 1, -1):
+        store = self.store
+        for node in range(store.view.counts[c.NODE_COUNT] - 1, first_row - 1, -1):
             if self.is_fresh(node):
-                editing.disconnect(view, node)
-        self.collect()
+                store.bound(single.remove_node)(node)
+        if store.view.counts[c.WORK] != NONE:
+            self.collect()
 
     def replace(self, node: int, values: Sequence[tuple[int, Output]], effects: Sequence[int]) -> bool:
         """Let each (port, value) stand for that output of `node`, and `effects` for whatever else it did."""
@@ -171,7 +171,7 @@ class Editor:
 
     def _bypass(self, node: int, value: Output) -> int:
         store = self.store
-        while (verdict := editing.bypass(store.view, node, *value, self._waits.data)) == editing.NEEDS_EDGES:
+        while (verdict := editing.bypass(store.view, node, *value, store.waits.data)) == editing.NEEDS_EDGES:
             store.reserve(edges=len(store.view.edges))
         return verdict
 
@@ -183,7 +183,7 @@ class Editor:
         self._become(node, form, store.sources(heir), [*wiring.controls(store, heir), *effects])
         nodes = store.view.nodes
         nodes[node, c.TENSOR], nodes[node, c.DEVICE] = tensor, device or nodes[node, c.DEVICE]
-        editing.disconnect(store.view, heir)
+        store.bound(single.remove_node)(heir)
 
     def _become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
         old = self._waits_of(node, inputs)
@@ -207,7 +207,8 @@ class Editor:
         flags, old, new = store.view.nodes[node, c.FLAGS], store.form_of(node), store.forms[form]
         if flags & (c.DEAD | c.OPAQUE | c.ARGUMENT | c.RESULT) or old.outputs is None:
             return False
-        for port in {*wiring.data_uses(store, node), *store.fetched_ports.get(node, ())}:
+        is_alike = old.output_count == 1 and new.first_type is old.first_type
+        for port in () if is_alike else {*wiring.data_uses(store, node), *store.fetched_ports.get(node, ())}:
             if new.outputs is not None and new.output_type(port) is not old.output_type(port):
                 raise EditError(
                     f"{store.describe(node)} cannot become a {new.op}: its output {port} is in use as it is"
@@ -215,10 +216,14 @@ class Editor:
         # A fetched name without a port means all outputs, so a preserved node must not gain any.
         if store.fetched_ports.get(node) and (new.output_count or 0) > (old.output_count or 0):
             return False
-        kept = set(inputs)
-        dropped = [output for output in self._waits_of(node, kept) if output not in kept]
-        awaited = self.waits_for(node, [output for output in dropped if output[1] >= 0])
-        awaited += [*(source for source, port in dropped if port < 0), *after]
+        awaited = list(after)
+        if flags & c.GUARDED:
+            kept = set(inputs)
+            dropped = [output for output in self._waits_of(node, kept) if output not in kept]
+            awaited[:0] = [
+                *self.waits_for(node, [output for output in dropped if output[1] >= 0]),
+                *(source for source, port in dropped if port < 0),
+            ]
         self._set_form(node, form)
         wiring.set_inputs(store, node, inputs)
         self._keep_waiting(node, [(source, c.CONTROL) for source in awaited])
@@ -290,7 +295,7 @@ class Editor:
         """Bypass many nodes in a kernel. Returns which of them were replaced."""
         store = self.store
         verdicts, index = np.zeros(len(rows), np.int32), 0
-        while (index := editing.bypass_all(store.tables, rows, heirs, ports, index, self._waits, verdicts)) < len(rows):
+        while (index := editing.bypass_all(store.tables, rows, heirs, ports, index, store.waits, verdicts)) < len(rows):
             store.reserve(edges=len(store.view.edges))
         for index in np.flatnonzero(verdicts == editing.WRONG_TYPE)[:1].tolist():
             raise EditError(
@@ -333,7 +338,7 @@ class Editor:
     def dissolve_all(self, rows: Array) -> Array:
         store = self.store
         verdicts, index = np.zeros(len(rows), np.int32), 0
-        while (index := editing.dissolve_all(store.tables, rows, index, self._waits, verdicts)) < len(rows):
+        while (index := editing.dissolve_all(store.tables, rows, index, store.waits, verdicts)) < len(rows):
             store.reserve(edges=len(store.view.edges))
         self.collect()
         done: Array = verdicts == editing.DONE
@@ -356,7 +361,7 @@ class Editor:
             return None
         sources = [source for source, _ in store.sources(node)]
         while (
-            verdict := editing.dissolve(store.view, node, _MOST_WAITING, self._waits.data, True)
+            verdict := editing.dissolve(store.view, node, _MOST_WAITING, store.waits.data, True)
         ) == editing.NEEDS_EDGES:
             store.reserve(edges=len(store.view.edges))
         self.collect()

@@ -288,6 +288,12 @@ class Graph:
         """What a pure node computes for these inputs. None if its op has no evaluator, or TensorFlow would raise."""
         return rules.evaluate(self._store, self._store.form_of(node.row), inputs) if node.is_pure else None
 
+    def evaluate_all(self, node: Node, cases: Sequence[Sequence[Array]]) -> list[list[Array] | None]:
+        """`evaluate` for each of many lists of inputs. An elementwise op computes its small cases all at once."""
+        if not node.is_pure:
+            return [None] * len(cases)
+        return rules.evaluate_all(self._store, self._store.form_of(node.row), cases)
+
     # Editing
 
     def builder(self, beside: Node | Function | None = None) -> Builder:
@@ -370,6 +376,8 @@ class Graph:
 
     def _needs_disallowed(self, rows: list[int]) -> bool:
         """Whether these nodes are, or are built from, new nodes that the target's profile does not allow."""
+        if not self._counter.disallowed:
+            return False
         self._counter.disallowed = disallowed = {row for row in self._counter.disallowed if Node(self, row).is_alive}
         return bool(disallowed) and not disallowed.isdisjoint(self._editor.built_for(rows, min(disallowed)))
 
@@ -455,7 +463,7 @@ class Graph:
         rows, store = self._rows(rows), self._store
         if len(rows) != len(tensors):
             raise EditError(f"there are {len(rows)} rows, but {len(tensors)} tensors")
-        forms = {dtype: store.form_row("Const", {"dtype": dtype}) for dtype in dict.fromkeys(t.dtype for t in tensors)}
+        forms = {dtype: store.constant_form(dtype) for dtype in dict.fromkeys(t.dtype for t in tensors)}
         stored = {key: store.tensor_row(tensor) for key, tensor in {id(each): each for each in tensors}.items()}
         columns = np.array([[forms[t.dtype] for t in tensors], [stored[id(t)] for t in tensors]], np.int32)
         return self._in_batches(rule, rows, lambda part: self._editor.make_constants(rows[part], *columns[:, part]))

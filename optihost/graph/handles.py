@@ -8,7 +8,7 @@ from optihost.errors import EditError, InputError
 from optihost.formats import protos
 from optihost.formats.dtypes import HANDLES, DType
 from optihost.formats.protos import Message
-from optihost.formats.tensors import Array, Tensor, single_value
+from optihost.formats.tensors import Array, Tensor, single_number
 from optihost.graph.operators import Operators
 from optihost.graph.variables import Variable
 from optihost.kernels import editing, links
@@ -381,11 +381,8 @@ class Value(Operators):
     @property
     def number(self) -> Any:
         """The real number or bool that every element of a constant is, as a Python object, or None."""
-        array, dtype = self.constant, self.dtype
-        if array is None or not (dtype.is_float or dtype.is_integer or dtype is DType.bool):
-            return None
-        single = single_value(array)
-        return None if single is None else float(single) if dtype.is_float else single.item()
+        tensor = self.tensor
+        return None if tensor is None else single_number(tensor)
 
     @property
     def variable(self) -> Variable | None:

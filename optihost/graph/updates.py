@@ -26,7 +26,8 @@ def state(store: Store, node: int) -> State:
     """Enough of a node to tell whether an update changed it."""
     nodes, edges = store.view.nodes, store.view.edges
     lists = [
-        [edges[edge, c.SOURCE] for edge in store.listed(node, head)] for head in (c.FIRST_CONTROL, c.FIRST_COLOCATION)
+        () if nodes[node, head] == NONE else [edges[edge, c.SOURCE] for edge in store.listed(node, head)]
+        for head in (c.FIRST_CONTROL, c.FIRST_COLOCATION)
     ]
     return State(
         (nodes[node, c.FORM], nodes[node, c.TENSOR], store.sources(node)),

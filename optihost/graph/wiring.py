@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from optihost.errors import EditError
-from optihost.kernels import editing, links, order
+from optihost.kernels import editing, links, single
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.store.store import Store
@@ -28,41 +28,51 @@ def fresh_name(store: Store, base: str, scope: int) -> int:
 
 def add_node(store: Store, name: str, form: int, scope: int, inputs: Sequence[Output], like: int = NONE) -> int:
     """A node under a fresh name, placed like another."""
-    string = fresh_name(store, name, scope)
     if store.view.counts[c.NODE_COUNT] == len(store.view.nodes):
         store.reserve(nodes=1)
-    node = links.new_node(store.view, string, form, scope)
-    if inputs:
-        set_inputs(store, node, inputs)
-    if like != NONE:
-        view = store.view
-        view.nodes[node, c.DEVICE] = view.nodes[like, c.DEVICE]
-        if view.nodes[like, c.FIRST_COLOCATION] != NONE:
-            group = [view.edges[edge, c.SOURCE] for edge in store.listed(like, c.FIRST_COLOCATION)]
-            set_list(store, node, c.COLOCATION, [other for other in group if other not in (NONE, like)])
-    order.derive(store.view, node)
+    _put_spare_inputs(store, inputs)
+    store.put_spare_bytes(data := name.encode())
+    node = store.bound(single.add_node)(len(data), form, scope, len(inputs), like)
+    if node == single.NAME_TAKEN:
+        return add_node(store, store.text(fresh_name(store, name, scope)), form, scope, inputs, like)
+    if node == single.UNUSABLE_INPUT:
+        for source, _ in inputs:
+            _require_usable(store, source, name, scope)
+    view = store.view
+    if like != NONE and view.nodes[like, c.FIRST_COLOCATION] != NONE:
+        group = [view.edges[edge, c.SOURCE] for edge in store.listed(like, c.FIRST_COLOCATION)]
+        set_list(store, node, c.COLOCATION, [other for other in group if other not in (NONE, like)])
     return node
+
+
+def _put_spare_inputs(store: Store, inputs: Sequence[Output]) -> None:
+    first = store.view.counts[c.EDGE_COUNT]
+    if first + len(inputs) > len(store.view.edges):
+        store.reserve(edges=len(inputs))
+    edges = store.view.edges
+    for edge, (source, port) in enumerate(inputs, first):
+        edges[edge, c.SOURCE], edges[edge, c.PORT] = source, port
 
 
 def require_usable(store: Store, source: int, user: int) -> None:
     nodes = store.view.nodes
-    if nodes[source, c.FLAGS] & c.DEAD:
-        raise EditError(f"{store.describe(source)} has been removed, so {store.name(user)!r} cannot use it")
-    if nodes[source, c.SCOPE] != nodes[user, c.SCOPE]:
-        raise EditError(f"{store.describe(user)} cannot use {store.describe(source)}, which is in another scope")
+    if nodes[source, c.FLAGS] & c.DEAD or nodes[source, c.SCOPE] != nodes[user, c.SCOPE]:
+        _require_usable(store, source, store.name(user), nodes[user, c.SCOPE])
+
+
+def _require_usable(store: Store, source: int, user: str, scope: int) -> None:
+    if store.view.nodes[source, c.FLAGS] & c.DEAD:
+        raise EditError(f"{store.describe(source)} has been removed, so {user!r} cannot use it")
+    if store.view.nodes[source, c.SCOPE] != scope:
+        place = f" in function {store.scope_names[scope]!r}" if scope else ""
+        raise EditError(f"node {user!r}{place} cannot use {store.describe(source)}, which is in another scope")
 
 
 def set_inputs(store: Store, node: int, inputs: Sequence[Output]) -> None:
-    for source, _ in inputs:
-        require_usable(store, source, node)
-    if store.view.counts[c.EDGE_COUNT] + len(inputs) > len(store.view.edges):
-        store.reserve(edges=len(inputs))
-    view = store.view
-    if view.nodes[node, c.INPUTS]:
-        editing.clear_inputs(view, node)
-    view.nodes[node, c.FIRST_INPUT], view.nodes[node, c.INPUTS] = view.counts[c.EDGE_COUNT], len(inputs)
-    for source, port in inputs:
-        links.attach(view, links.new_edge(view, node, port, NONE), source, port)
+    _put_spare_inputs(store, inputs)
+    if not store.bound(single.set_inputs)(node, len(inputs)):
+        for source, _ in inputs:
+            require_usable(store, source, node)
 
 
 def set_list(store: Store, node: int, port: int, sources: Sequence[int]) -> None:
@@ -140,7 +150,7 @@ def rederive(store: Store, node: int) -> None:
     """Update a changed node's flags. If it has become guarded, so has everything downstream."""
     nodes, edges = store.view.nodes, store.view.edges
     before = nodes[node, c.FLAGS]
-    order.derive(store.view, node)
+    store.bound(single.derive_node)(node)
     pending = [node] if nodes[node, c.FLAGS] & ~before & c.GUARDED else []
     while pending:
         for edge in store.listed(pending.pop(), c.FIRST_USE):

@@ -98,6 +98,21 @@ class Kernel(Generic[P, R]):
         result: R = self._compiled(arguments) if is_compiled(size) else self._interpreted(arguments)
         return result
 
+    def _bound(self, size: int, *arguments: Any) -> Callable[..., R]:
+        """The kernel with its first arguments given, to call many times with the others, which are integers.
+
+        Describing arrays takes longer than a short kernel runs.
+        """
+        function: Any = self._function
+        if not is_compiled(size):
+            return functools.partial(function, *map(_view, arguments))
+        count = self._count - len(arguments)
+        kinds, frame = machine_code.describe(arguments)
+        kinds += (int,) * count
+        if entry := self._entries.get(kinds) or self._prepare(kinds):
+            return entry.bound(frame, count, arguments)
+        return lambda *numbers: self._compiled((*arguments, *numbers))
+
     def _interpreted(self, arguments: tuple[Any, ...]) -> Any:
         function: Any = self._function
         return function(*map(_view, arguments))

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import struct
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,7 @@ ArrayKind: TypeAlias = tuple[str, int, bool]
 """An array's type code, its rank, and whether it may be written."""
 
 _WORDS = [struct.Struct(f"{count}q").pack for count in range(66)]
+_first_byte = ctypes.c_char.from_buffer
 _described: dict[tuple[Any, ...], tuple[Any, bytes, list[Any]]] = {}
 
 
@@ -51,13 +53,13 @@ def describe(arguments: tuple[Any, ...]) -> tuple[Kinds, bytes]:
 
 
 def _array(array: Any) -> tuple[ArrayKind | None, bytes]:
-    flags, dtype = array.flags, array.dtype
+    flags, dtype, rank = array.flags, array.dtype, array.ndim
     if not (flags.c_contiguous and flags.aligned and dtype.isbuiltin == 1 and dtype.kind in "biuf"):
         return None, b""
     # Of the two ways to an address, the first is several times as quick.
-    is_quick = flags.writeable and array.size
-    address = ctypes.addressof(ctypes.c_char.from_buffer(array)) if is_quick else array.ctypes.data
-    return (dtype.char, array.ndim, flags.writeable), _WORDS[1 + array.ndim](address, *array.shape)
+    is_writable = flags.writeable
+    address = ctypes.addressof(_first_byte(array)) if is_writable and array.size else array.ctypes.data
+    return (dtype.char, rank, is_writable), _WORDS[1 + rank](address, *array.shape)
 
 
 def _tables(tables: tuple[Any, ...]) -> tuple[Any, bytes]:
@@ -133,6 +135,22 @@ class Entry:
         scratch = self._scratch()
         start = ctypes.addressof(scratch)
         if self._function(start, start + 8, frame, start + 16):
-            raise RuntimeError(f"the kernel {self._name} raised an exception. OPTIHOST_JIT=never shows which.")
+            raise self._failure()
         results = self._results.unpack(scratch)
         return results if self._is_tuple else results[0] if results else None
+
+    def bound(self, frame: bytes, count: int, arrays: Any) -> Callable[..., Any]:
+        """A call for one thread, with `count` more integers after this frame. It keeps the frame's `arrays` alive."""
+        function, pack, unpack, scratch = self._function, _WORDS[count], self._results.unpack, self._scratch()
+        places = [ctypes.c_void_p(ctypes.addressof(scratch) + offset) for offset in (0, 8, 16)]
+
+        def call(*numbers: int, _alive: Any = arrays) -> Any:
+            if function(places[0], places[1], frame + pack(*numbers), places[2]):
+                raise self._failure()
+            results = unpack(scratch)
+            return results if self._is_tuple else results[0] if results else None
+
+        return call
+
+    def _failure(self) -> RuntimeError:
+        return RuntimeError(f"the kernel {self._name} raised an exception. OPTIHOST_JIT=never shows which.")

@@ -7,6 +7,7 @@ over and over. So this kernel sweeps the graph with the answers that it has, and
 from typing import NamedTuple
 
 from optihost.kernels.jit import helper, kernel
+from optihost.kernels.links import output_type
 from optihost.kernels.order import is_back_edge
 from optihost.kernels.strings import mix
 from optihost.kernels.tables import *
@@ -18,6 +19,7 @@ class Memo(NamedTuple):
     slots: Ints  # a hash table over questions
     words: Ints  # the questions' keys, and the outcomes: each is a count and then that many facts
     constants: Ints  # the outcome for each row of tensors
+    scalars: Ints  # for each form that is elementwise within one float type, the fact of such a scalar. Else NONE
     counts: Ints
 
 
@@ -32,9 +34,16 @@ UNANSWERED, PER_NODE = -1, -2  # PER_NODE: the answer has unknown sizes, and eac
 
 # counts
 QUESTION_COUNT, WORD_COUNT = range(2)
+CURSOR = 2  # the index of the row at which a sweep goes on
+COUNTS = 3
 
 KEY_HEAD = 4  # a key is the input count, the form, the fed ports, the flags, and then each input's fact
 NO_FACT = 0
+
+COMPARED_INPUTS = 5
+LIKENESS_COLUMNS = 3 + COMPARED_INPUTS
+_ANY_FLOATS = -2
+_FLOAT_TYPES = 1 << 1 | 1 << 2 | 1 << 14 | 1 << 19  # a bit for each one's DataType number
 
 # Why a sweep stopped.
 SWEPT, ASKS, NEEDS_CONTEXT, MEMO_FULL = range(4)
@@ -87,10 +96,28 @@ def _closes_loop(t: Tables, node: int) -> bool:
 
 
 @helper
-def advance(t: Tables, m: Memo, rows: Ints, start: int) -> tuple[int, int, int]:
-    """Set the OUTCOME of `rows` from `start` on. Returns why it stopped, at which index, and the open question."""
+def _plain_answer(t: Tables, m: Memo, node: int) -> int:
+    """Elementwise arithmetic on scalars and tensors of one shape gives that shape, which needs no rule. Else UNANSWERED."""
+    scalar = m.scalars[t.nodes[node, FORM]]
+    if scalar == NONE or t.nodes[node, FLAGS] & OPAQUE:
+        return UNANSWERED
+    answer, first = UNANSWERED, t.nodes[node, FIRST_INPUT]
+    for edge in range(first, first + t.nodes[node, INPUTS]):
+        outcome = m.state[t.edges[edge, SOURCE], OUTCOME]
+        if m.words[outcome] != 1 or t.edges[edge, PORT] or m.words[outcome + 1] == NO_FACT:
+            return UNANSWERED
+        if answer == UNANSWERED or m.words[answer + 1] == scalar:
+            answer = outcome
+        elif outcome != answer and m.words[outcome + 1] != scalar:
+            return UNANSWERED
+    return answer
+
+
+@helper
+def advance(t: Tables, m: Memo, rows: Ints) -> tuple[int, int, int]:
+    """Set the OUTCOME of `rows` from the CURSOR on. Returns why it stopped, at which index, and the open question."""
     nodes, state = t.nodes, m.state
-    for index in range(start, len(rows)):
+    for index in range(m.counts[CURSOR], len(rows)):
         node = rows[index]
         form, flags = nodes[node, FORM], nodes[node, FLAGS]
         state[node, INFERRED_FORM] = form
@@ -107,6 +134,8 @@ def advance(t: Tables, m: Memo, rows: Ints, start: int) -> tuple[int, int, int]:
         if m.counts[QUESTION_COUNT] == len(m.questions) or needed > len(m.words):
             return MEMO_FULL, index, NONE
         question = _question(t, m, node)
+        if m.questions[question, ANSWER] == UNANSWERED:
+            m.questions[question, ANSWER] = _plain_answer(t, m, node)
         answer = m.questions[question, ANSWER]
         if answer >= 0:
             state[node, OUTCOME], state[node, QUESTION] = answer, question
@@ -116,9 +145,39 @@ def advance(t: Tables, m: Memo, rows: Ints, start: int) -> tuple[int, int, int]:
 
 
 @kernel
-def sweep(t: Tables, m: Memo, rows: Ints, start: int) -> tuple[int, int, int]:
+def sweep(t: Tables, m: Memo, rows: Ints) -> tuple[int, int, int]:
     """`advance`, compiled."""
-    return advance(t, m, rows, start)
+    return advance(t, m, rows)
+
+
+@kernel
+def describe_nodes(t: Tables, m: Memo, rows: Ints, ignores_floats: bool, keys: Ints) -> None:
+    """Fill a row of `keys` for each of `rows`, so that equal keys mean equal forms, facts, scopes and constant inputs.
+
+    A node that is like no other gets a negative first number. With `ignores_floats`, float constants count as equal,
+    and the other keys name no node, so that they mean the same after an edit.
+    """
+    nodes = t.nodes
+    for index in range(len(rows)):
+        node = rows[index]
+        question, inputs = m.state[node, QUESTION], nodes[node, INPUTS]
+        is_alone = question == NONE or inputs > COMPARED_INPUTS or nodes[node, FLAGS] & (OPAQUE | DEAD) != 0
+        keys[index, 0] = -1 - node if is_alone else question
+        keys[index, 1], keys[index, 2] = m.state[node, OUTCOME], nodes[node, SCOPE]
+        for position in range(COMPARED_INPUTS):
+            tensor = NONE
+            if position < inputs:
+                source = t.edges[nodes[node, FIRST_INPUT] + position, SOURCE]
+                if nodes[source, TENSOR] != NONE and not nodes[source, FLAGS] & OPAQUE:
+                    tensor = nodes[source, TENSOR]
+                    if ignores_floats and _FLOAT_TYPES >> min(output_type(t, source, 0), 62) & 1:
+                        tensor = _ANY_FLOATS
+                    elif t.tensors[tensor, INLINE] == NONE:
+                        # Whether equal large tensors share a row depends on the graph's history, so they go by node.
+                        tensor = _ANY_FLOATS - 1 - source
+                        if ignores_floats:
+                            keys[index, 0] = -1 - node
+            keys[index, 3 + position] = tensor
 
 
 @kernel

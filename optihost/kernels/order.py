@@ -91,7 +91,7 @@ def derive(t: Tables, node: int) -> None:
         if not is_back_edge(t, edges[edge, SOURCE], node):
             depth = max(depth, nodes[edges[edge, SOURCE], DEPTH])
         edge = edges[edge, NEXT]
-    is_held = flags & PINNED or flags & (KEPT | FETCHED) == KEPT
+    is_held = flags & MEETS_WRITE or flags & (KEPT | FETCHED) == KEPT
     if flags & (MALFORMED | SEALED) or is_held or nodes[node, FED] or traits & (SPECIAL | OWN_GRADIENT):
         flags |= OPAQUE
     if traits & ENTER:
@@ -104,7 +104,7 @@ def derive(t: Tables, node: int) -> None:
 
 @helper
 def _mark_before_writes(t: Tables, order: Ints) -> None:
-    """Set BEFORE_WRITE, and pin the nodes whose outputs an in-place op overwrites: no other node may share those."""
+    """Set BEFORE_WRITE, and make opaque the nodes whose outputs an in-place op overwrites, so that none is shared."""
     nodes, edges = t.nodes, t.edges
     for rank in range(len(order) - 1, -1, -1):
         node = order[rank]
@@ -115,13 +115,13 @@ def _mark_before_writes(t: Tables, order: Ints) -> None:
             nodes[source, FLAGS] |= BEFORE_WRITE
             is_target = traits & IN_PLACE and edge == nodes[node, FIRST_INPUT]
             if edges[edge, PORT] >= 0 and (is_target or (flags & MUTABLE and traits & SHARES)):
-                nodes[source, FLAGS] |= MUTABLE | PINNED | OPAQUE
+                nodes[source, FLAGS] |= MUTABLE | MEETS_WRITE | OPAQUE
             edge = next_wait(t, node, edge)
 
 
 @helper
-def _pin_readers(t: Tables, order: Ints) -> None:
-    """Pin the nodes that read overwritten memory at a set time, since a rewrite may read it earlier or later.
+def _mark_readers(t: Tables, order: Ints) -> None:
+    """Make opaque the nodes that read overwritten memory at a set time, since a rewrite may read it earlier or later.
 
     An Identity of a v1 variable is no copy, so `read * 1` before an assignment is not `read`.
     """
@@ -139,7 +139,7 @@ def _pin_readers(t: Tables, order: Ints) -> None:
             nodes[node, FLAGS] |= MUTABLE
         is_timed = nodes[node, FLAGS] & (BEFORE_WRITE | AFTER_WRITE) != 0
         if reads and is_timed and traits & (PURE | IGNORES_ELEMENTS) == PURE:
-            nodes[node, FLAGS] |= PINNED | OPAQUE
+            nodes[node, FLAGS] |= MEETS_WRITE | OPAQUE
 
 
 @kernel
@@ -149,7 +149,7 @@ def derive_all(t: Tables, order: Ints) -> None:
     writes = False
     for rank in range(len(order)):
         node = order[rank]
-        nodes[node, FLAGS] &= ~(PINNED | MUTABLE | BEFORE_WRITE | AFTER_WRITE)
+        nodes[node, FLAGS] &= ~(MEETS_WRITE | MUTABLE | BEFORE_WRITE | AFTER_WRITE)
         writes = writes or traits_of(t, node) & WRITES != 0
         derive(t, node)
         nodes[node, RANK] = rank
@@ -158,7 +158,7 @@ def derive_all(t: Tables, order: Ints) -> None:
             nodes[node, HINTS] = EMPTY
     if writes:
         _mark_before_writes(t, order)
-        _pin_readers(t, order)
+        _mark_readers(t, order)
 
 
 @helper

@@ -19,10 +19,14 @@ WANTED_PORT = 3  # or NONE
 ARITY = 4  # or NONE
 SAME_AS = 5  # an earlier step that must be the same node, or NONE
 DEMANDS = 6
-STEP_COLUMNS = 7
+NUMBER = 7  # for a constant that must be one number throughout: its column in `numbers`. Else NONE
+STEP_COLUMNS = 8
 
 # DEMANDS
 CONSTANT, SWAPPED, PRIVATE = 1, 2, 4
+
+# numbers: whether a tensor may be the number that a step wants
+UNSEEN, WANTED, UNFIT, FIT = range(4)
 
 
 @helper
@@ -41,7 +45,9 @@ def _is_private(t: Tables, node: int, steps: Ints, first: int, count: int, found
 
 
 @helper
-def _runs_through(t: Tables, suits: Ints, steps: Ints, first: int, count: int, root: int, found: Ints) -> bool:
+def _runs_through(
+    t: Tables, suits: Ints, numbers: Ints, steps: Ints, first: int, count: int, root: int, found: Ints
+) -> bool:
     nodes = t.nodes
     for index in range(count):
         step, node = first + index, root
@@ -64,6 +70,8 @@ def _runs_through(t: Tables, suits: Ints, steps: Ints, first: int, count: int, r
             or (demands & SWAPPED and not traits_of(t, node) & COMMUTATIVE)
         ):
             return False
+        if steps[step, NUMBER] != NONE and numbers[nodes[node, TENSOR], steps[step, NUMBER]] == UNFIT:
+            return False
         found[index] = node
     for index in range(count):
         if steps[first + index, DEMANDS] & PRIVATE and not _is_private(t, found[index], steps, first, count, found):
@@ -71,19 +79,43 @@ def _runs_through(t: Tables, suits: Ints, steps: Ints, first: int, count: int, r
     return True
 
 
+@helper
+def _ask_for_numbers(t: Tables, numbers: Ints, steps: Ints, first: int, count: int, found: Ints) -> bool:
+    """Mark as WANTED the tensors of a match that have to be numbers and are still UNSEEN. Returns whether there was one."""
+    asks = False
+    for index in range(count):
+        if steps[first + index, NUMBER] != NONE and numbers[t.nodes[found[index], TENSOR], 0] == UNSEEN:
+            numbers[t.nodes[found[index], TENSOR], 0], asks = WANTED, True
+    return asks
+
+
 @kernel
 def find_matches(
-    t: Tables, rows: Ints, suits: Ints, starts: Ints, programs: Ints, steps: Ints, found: Ints, hits: Ints
-) -> None:
+    t: Tables,
+    rows: Ints,
+    hits: Ints,
+    suits: Ints,
+    starts: Ints,
+    programs: Ints,
+    numbers: Ints,
+    steps: Ints,
+    found: Ints,
+) -> bool:
     """Set `hits[i, rule]` where one of a rule's programs runs through at `rows[i]`.
 
     `suits[form, part]` says whether a form's op and attributes are those of a part. The `programs` whose root suits a form
     are those from `starts[form]` up to `starts[form + 1]`. `found` is scratch for one program.
+    Returns whether a hit rests on a tensor that is WANTED. The caller then fills in its row of `numbers` and asks again.
     """
+    asks = False
     for index in range(len(rows)):
         node = rows[index]
         form = t.nodes[node, FORM]
         for program in range(starts[form], starts[form + 1]):
             first, rule = programs[program, FIRST_STEP], programs[program, RULE]
             if not hits[index, rule]:
-                hits[index, rule] = _runs_through(t, suits, steps, first, programs[program, STEP_COUNT], node, found)
+                count = programs[program, STEP_COUNT]
+                if _runs_through(t, suits, numbers, steps, first, count, node, found):
+                    hits[index, rule] = 1
+                    asks |= _ask_for_numbers(t, numbers, steps, first, count, found)
+    return asks

@@ -5,17 +5,19 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from optihost.formats.tensors import Array
+from optihost.formats.tensors import Array, single_number
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node
 from optihost.kernels import prefilter as k
-from optihost.kernels.tables import NONE
+from optihost.kernels.tables import NONE, TENSOR_COUNT
 from optihost.ops.safety import may_commute
-from optihost.patterns.syntax import Constant, Either, Op, Pattern, Rest, Var
+from optihost.patterns.numbers import is_number
+from optihost.patterns.syntax import Constant, Either, Op, Pattern, Rest, Scalar, Var
 from optihost.store.store import Store
 
 _MAX_PROGRAMS = 64
@@ -38,6 +40,14 @@ class _ByForm(NamedTuple):
     suits: Array
     starts: Array
     programs: Array
+
+
+@dataclass
+class _Known:
+    """What a prefilter has found out about one store. Forms and tensors are only added, so each is seen once."""
+
+    by_form: _ByForm
+    numbers: Array
 
 
 def root_parts(pattern: Pattern) -> list[Op]:
@@ -72,6 +82,7 @@ class Prefilter:
         self._parts: list[Op] = []
         self._columns: dict[int, int] = {}
         self._steps: list[list[int]] = []
+        self._numbers: dict[tuple[float | None, float], int] = {}  # by what is wanted and the tolerance
         programs = []
         for rule, (pattern, shared) in enumerate(patterns):
             for tree in _trees(pattern):
@@ -86,19 +97,22 @@ class Prefilter:
         for column, part in enumerate(self._parts):
             for op in part.ops:
                 self._parts_of.setdefault(op, []).append(column)
-        self._known: weakref.WeakKeyDictionary[Store, _ByForm] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Store, _Known] = weakref.WeakKeyDictionary()
 
     def _emit(
         self, tree: _Tree, parent: int, position: int, first: int, seen: dict[tuple[bool, str], int], shared: bool
     ) -> None:
         pattern, index = tree.pattern, len(self._steps) - first
-        step = [parent, position, NONE, NONE, NONE, NONE, 0]
+        step = [parent, position, NONE, NONE, NONE, NONE, 0, NONE]
         names = [(True, pattern._node_name or "_"), (False, pattern.name if type(pattern) is Var else "_")]
         for name in names:
             if name[1] != "_" and seen.setdefault(name, index) != index:
                 step[k.SAME_AS] = seen[name]
         if isinstance(pattern, Constant):
             step[k.DEMANDS] = k.CONSTANT
+            if isinstance(pattern, Scalar):
+                wanted = None if pattern.wanted is None else float(pattern.wanted)
+                step[k.NUMBER] = self._numbers.setdefault((wanted, pattern.tolerance), len(self._numbers))
         elif isinstance(pattern, Op):
             if self._columns.setdefault(id(pattern), len(self._parts)) == len(self._parts):
                 self._parts.append(pattern)
@@ -109,11 +123,8 @@ class Prefilter:
         for place, child in tree.inputs:
             self._emit(child, index, place, first, seen, shared)
 
-    def _by_form(self, store: Store) -> _ByForm:
-        """Which parts each form could be, and which programs start there. Forms are only added, so each is seen once."""
-        known = self._known.get(store)
-        if known is not None and len(known.suits) == len(store.forms):
-            return known
+    def _by_form(self, store: Store, known: _ByForm | None) -> _ByForm:
+        """Which parts each form could be, and which programs start there."""
         suits, done = np.zeros((len(store.forms), len(self._parts)), np.uint8), 0 if known is None else len(known.suits)
         if known is not None:
             suits[:done] = known.suits
@@ -127,15 +138,39 @@ class Prefilter:
                 cells[row, column] = self._parts[column]._admits(form)
         forms, programs = np.nonzero(suits[:, self._step_table[self._programs[:, k.FIRST_STEP], k.PART]])
         starts = np.searchsorted(forms, np.arange(len(suits) + 1)).astype(np.int32)
-        self._known[store] = known = _ByForm(suits, starts, self._programs[programs])
+        return _ByForm(suits, starts, self._programs[programs])
+
+    def _known_of(self, store: Store) -> _Known:
+        if (known := self._known.get(store)) is None:
+            numbers = np.zeros((1, len(self._numbers) or 1), np.uint8)
+            known = self._known[store] = _Known(self._by_form(store, None), numbers)
+        elif len(known.by_form.suits) != len(store.forms):
+            known.by_form = self._by_form(store, known.by_form)
+        if self._numbers and (count := store.view.counts[TENSOR_COUNT]) > len(known.numbers):
+            known.numbers = np.concatenate([known.numbers, np.zeros((count, len(self._numbers)), np.uint8)])
         return known
+
+    def _read_numbers(self, store: Store, numbers: Array) -> None:
+        """Fill in the rows of the tensors that the kernel has asked about."""
+        asked = np.flatnonzero(numbers[:, 0] == k.WANTED)
+        numbers[asked] = k.UNFIT
+        for row in asked.tolist():
+            tensor = store.tensor(row)
+            if (number := single_number(tensor)) is not None:
+                for (wanted, tolerance), column in self._numbers.items():
+                    # Adding 0.0 leaves the sign of a zero for Python to match.
+                    if wanted is None or is_number(number + 0.0, tensor.dtype, wanted + 0.0, tolerance):
+                        numbers[row, column] = k.FIT
 
     def hits(self, store: Store, rows: Array) -> Array:
         """For each row and each pattern, whether the pattern may match there."""
-        hits = np.zeros((len(rows), self._rule_count), np.uint8)
-        found = np.empty(self._longest, np.int32)
-        k.find_matches(store.tables, rows, *self._by_form(store), self._step_table, found, hits)
-        return hits
+        known, found = self._known_of(store), np.empty(self._longest, np.int32)
+        while True:
+            hits = np.zeros((len(rows), self._rule_count), np.uint8)
+            if k.find_matches(store.tables, rows, hits, *known.by_form, known.numbers, self._step_table, found):
+                self._read_numbers(store, known.numbers)
+            else:
+                return hits
 
 
 def _trees(pattern: Pattern) -> list[_Tree]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Rule:
         self,
         pattern: Pattern,
         function: Callable[..., Any],
-        local: bool,
+        local: bool | Literal["shapes"],
         same_values: bool,
         others: Sequence[Pattern] = (),
     ) -> None:
@@ -52,7 +52,7 @@ class Rule:
         self.__doc__ = function.__doc__
         self.pattern = pattern
         self._patterns = (pattern, *others)
-        self._function, self._local, self._same_values = function, local and not others, same_values
+        self._function, self._local, self._same_values = function, not others and local, same_values
         self._parameters = tuple(inspect.signature(function).parameters)
         names: set[str] = set()
         for each in self._patterns:
@@ -92,6 +92,17 @@ class Rule:
                     if search.is_private(found, roots):
                         yield roots, found
 
+    def _call(self, found: Captures, context: Captures, build: Builder, root: Node) -> Any:
+        given = {**context, "build": build, "root": root, **found}
+        return self._function(*map(given.get, self._parameters))
+
+    def _first_result(self, node: Node, context: Captures, build: Builder) -> Any:
+        """What the function returns for the first match that it does not decline, or None."""
+        for _, found in self._matches(node, _QUIET):
+            if (result := self._call(found, context, build, node)) is not None and type(result) is not _Declined:
+                return result
+        return None
+
     def _proposals(
         self, node: Node, context: Captures, search: Search = _QUIET, *, silent_too: bool = False
     ) -> Iterator[Proposal]:
@@ -100,8 +111,7 @@ class Rule:
         for roots, found in self._matches(node, search):
             uses = node.use_count
             with graph.builder(node) as build:
-                given = {**context, "build": build, "root": node, **found}
-                result = self._function(*[given.get(name) for name in self._parameters])
+                result = self._call(found, context, build, node)
             if type(result) is _Declined:
                 search.miss(2**31, None, result.reason)
             elif result is None:
@@ -166,13 +176,14 @@ def _read_a_copy(build: Builder, root: Node) -> None:
 
 
 def rule(
-    pattern: Pattern, *others: Pattern, local: bool = False, same_values: bool = True
+    pattern: Pattern, *others: Pattern, local: bool | Literal["shapes"] = False, same_values: bool = True
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Make a function a rule. Its parameters name captures, or `build`, `root` (the matched node), `item`, `options`.
 
     It returns what replaces the root: a Value, an array, a Node or list for several outputs, or None to decline.
     With several patterns, each has a root of its own, and it returns a tuple of their replacements.
     `local` promises that its decision follows from what `Graph.alike` compares, so that it can be asked once per group.
+    `local="shapes"` also promises that it does not read the elements of a float constant. Its groups are then larger.
     `same_values=False` says that the replacement computes something else.
     """
     return lambda function: Rule(pattern, function, local, same_values, others)

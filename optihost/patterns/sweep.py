@@ -12,14 +12,13 @@ from optihost.graph.handles import Node
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.patterns.candidates import Prefilter
+from optihost.patterns.groups import decide_groups
 from optihost.patterns.matching import Captures, matched_nodes
 from optihost.patterns.mistakes import mistakes
 from optihost.patterns.rules import Proposal, Rule
 from optihost.store.op_index import op_index
 from optihost.store.settle import settle
 
-_DECLINES, _BUILDS = -1, -2
-_FEW = 12  # for fewer nodes, grouping takes longer than asking about each
 _MAX_FOLLOW_UPS = 8
 """How many users of a rewritten node are tried at once, and how often one node is. Any more wait for the next round."""
 _WIDE = 32
@@ -55,12 +54,20 @@ class _Sweep:
 
     def run(self, rows: Array) -> None:
         hits = self._prefilter.hits(self._graph._store, rows)
-        self._decide_groups(rows, hits)
+        if decide_groups(self._graph, self._rules, rows, hits, self._context):
+            rows, hits = self._after_bypasses(rows, hits)
         for row, candidates in self._listed(rows, hits):
             self._graph._counter.check()
             self._rewrite_from(Node(self._graph, row), candidates)
         for row, candidates in self._follow_ups(list(self._postponed)):
             self._rewrite_from(Node(self._graph, row), candidates)
+
+    def _after_bypasses(self, rows: Array, hits: Array) -> tuple[Array, Array]:
+        """The users of a bypassed node may match other patterns now. What a local rule has declined stays so."""
+        store = self._graph._store
+        is_alive = store.nodes[rows, c.FLAGS] & c.DEAD == 0
+        is_open = np.array([not each._local for each in self._rules]) | hits[is_alive]
+        return rows[is_alive], self._prefilter.hits(store, rows[is_alive]) & is_open
 
     def _follow_ups(self, nodes: Sequence[Node]) -> list[tuple[int, list[Rule]]]:
         rows = np.array([node.row for node in nodes if node.is_alive], np.int32)
@@ -72,51 +79,6 @@ class _Sweep:
         for row, column in zip(rows[indices].tolist(), columns.tolist(), strict=True):
             listed.setdefault(row, []).append(self._rules[column])
         return list(listed.items())
-
-    def _decide_groups(self, rows: Array, hits: Array) -> None:
-        """Ask each local rule about one node of each group, and clear the hits that need no further look."""
-        columns = [column for column, each in enumerate(self._rules) if each._local]
-        asked = hits[:, columns].any(axis=1)
-        if np.count_nonzero(asked) < _FEW:
-            return
-        graph, store = self._graph, self._graph._store
-        index_of = np.zeros(len(store.nodes), np.int32)
-        index_of[rows] = np.arange(len(rows))
-        batches: dict[Rule, list[tuple[Array, Array]]] = {}
-        for group in graph.alike(rows[asked]):
-            if len(group) < 2:
-                continue
-            indices = index_of[group]
-            counts = hits[indices].sum(axis=0).tolist()
-            for column in columns:
-                if counts[column] < 2 or len(members := group[hits[indices, column] != 0]) < 2:
-                    continue
-                verdict = self._verdict(self._rules[column], graph.node(members[0]))
-                if verdict == _DECLINES:
-                    hits[index_of[members], column] = 0
-                elif verdict != _BUILDS:
-                    hits[index_of[members]] = 0
-                    batches.setdefault(self._rules[column], []).append(
-                        (members, store.nodes[members, c.FIRST_INPUT] + verdict)
-                    )
-        for each, batch in batches.items():
-            bypassed, edges = (np.concatenate(column) for column in zip(*batch, strict=True))
-            order = np.argsort(store.nodes[bypassed, c.RANK])
-            order = order[store.nodes[bypassed[order], c.FLAGS] & c.DEAD == 0]
-            sources = store.edges[edges[order]]
-            graph.replace_all(bypassed[order], sources[:, c.SOURCE], sources[:, c.PORT], rule=each.name)
-
-    def _verdict(self, rule: Rule, node: Node) -> int:
-        """What it would do at a node and those alike: _DECLINES, _BUILDS, or the position of the input that it returns."""
-        for build, _, [result], _ in rule._proposals(node, self._context):
-            build.discard()
-            inputs = node.inputs
-            # Where two inputs are one value, the answer does not tell which of them the others should take.
-            is_bypass = inputs.count(result) == 1 and len(node.outputs) == 1 and rule._same_values
-            # A batch does not look at shapes, so one that changes them must go the way that warns of it.
-            is_bypass = is_bypass and not (self._graph._counter.warn and node.output.shape != result.shape)
-            return inputs.index(result) if is_bypass else _BUILDS
-        return _DECLINES
 
     def _rewrite_from(self, first: Node, candidates: list[Rule]) -> None:
         """Try rules at a node. A rewrite often opens the way for another, there or at a user, so those are next."""
@@ -139,11 +101,11 @@ class _Sweep:
     def _rewrite(self, rule: Rule, node: Node) -> list[Node] | None:
         """Fire at a node, if the rule can. Returns the users that the node had, if they are few."""
         graph, history = self._graph, self._graph._counter.history
-        place = graph._place(node.row) if history else None
-        earlier = history.get(place, _NO_RULES) if place else _NO_RULES
+        earlier = history.get(graph._place(node.row), _NO_RULES) if history else _NO_RULES
         if (not node.use_count and node.is_pure) or (earlier and _key(rule) in earlier):
             return None
-        for proposal in self._sorted_proposals(rule, node):
+        is_single = len(rule._patterns) == 1
+        for proposal in rule._proposals(node, self._context) if is_single else self._sorted_proposals(rule, node):
             users = node.users if node.use_count <= _MAX_FOLLOW_UPS else []
             rows = range(proposal.build._first_row, graph._store.view.counts[c.NODE_COUNT])
             built = [new for row in rows if (new := Node(graph, row)).is_alive and new.op != "Const"]
@@ -161,9 +123,6 @@ class _Sweep:
 
     def _sorted_proposals(self, rule: Rule, node: Node) -> Iterator[Proposal]:
         """A rule with several roots looks for cycles by position, and may itself make a root read a later node."""
-        if len(rule._patterns) == 1:
-            yield from rule._proposals(node, self._context)
-            return
         while (proposal := next(rule._proposals(node, self._context), None)) is not None:
             positions = [root.position for root in proposal.roots]
             if min(positions) > self._unsorted_until:

@@ -12,7 +12,7 @@ import numpy as np
 from optihost.graph.graph import Graph
 from optihost.graph.handles import Node, Value
 from optihost.kernels import links
-from optihost.kernels.tables import COMMUTATIVE, SPECIAL
+from optihost.kernels.tables import COMMUTATIVE, FLAGS, FORM, OPAQUE, PURE, SPECIAL
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
 from optihost.patterns.attributes import Attr, describe, is_wanted, match_attrs
@@ -244,9 +244,6 @@ class Rest:
     name: str
 
 
-_ANY_INPUTS = (Rest("_"),)
-
-
 @dataclass(frozen=True, eq=False)
 class Op(Pattern):
     kinds: tuple[str | Trait, ...]
@@ -287,20 +284,31 @@ class Op(Pattern):
         self, value: Value, user: Node | None, found: Captures, search: Search, depth: int
     ) -> Iterator[Captures]:
         node = value.node
-        if not self._suits(value, user, search, depth):
+        store = node.graph._store
+        nodes = store.view.nodes
+        form = store.forms[nodes[node.row, FORM]]
+        # This is `_suits` for the usual match, without its calls.
+        is_usual = form.op in self.ops and not nodes[node.row, FLAGS] & OPAQUE
+        is_usual = is_usual and (user is None or bool(value.port == self.port and form.traits & PURE))
+        if not is_usual and not self._suits(value, user, search, depth):
             return
-        bound = match_attrs(self.attrs, node.attrs.get, node, found, search, depth) if self.attrs else found
+        bound = match_attrs(self.attrs, form.attrs.get, node, found, search, depth) if self.attrs else found
         if bound is None:
             return
         found = with_node(bound, node, user is None or self._is_shared)
-        inputs = (
-            [] if self.inputs == _ANY_INPUTS else search.inputs(node)
-        )  # a join may have thousands, each with a user
-        orders = [inputs, inputs[::-1]] if len(inputs) == 2 and inputs[0] != inputs[1] and commutes(node) else [inputs]
-        for values in orders:
+        # A join may have thousands of inputs, each with a user.
+        inputs = [] if self._takes_any_inputs else search.inputs(node)
+        may_swap = form.traits & COMMUTATIVE and len(inputs) == 2 and inputs[0] != inputs[1]
+        for values in (inputs, inputs[::-1]) if may_swap else (inputs,):
             for matched in match_all(self.inputs, values, node, found, search, depth + 1):
-                if (accepted := self._accept(node, node, matched, search, depth + LATE)) is not None:
+                if not self._conditions and not self._node_name:
+                    yield matched
+                elif (accepted := self._accept(node, node, matched, search, depth + LATE)) is not None:
                     yield accepted
+
+    @functools.cached_property
+    def _takes_any_inputs(self) -> bool:
+        return self.inputs == (Rest("_"),)
 
     def _admits(self, form: Form) -> bool:
         """Whether nodes of one of its ops can match, as far as their attributes tell."""
@@ -377,7 +385,7 @@ def match_all(
     elif isinstance(parts[0], Rest):
         taken = max(len(values) - len(parts) + 1, 0)
         if (bound := search.bind(found, parts[0].name, values[:taken], depth)) is not None:
-            yield from match_all(parts[1:], values[taken:], user, bound, search, depth + 1)
+            yield from match_all(parts[1:], values[taken:], user, bound, search, depth + 1) if parts[1:] else (bound,)
     else:
         for matched in parts[0]._match(values[0], user, found, search, depth):
             yield from match_all(parts[1:], values[1:], user, matched, search, depth + 1)

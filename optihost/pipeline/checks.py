@@ -27,11 +27,12 @@ class Contract:
     def check_names(self, graph: Graph) -> None:
         """Raise InputError if a preserved node, or a fed or fetched tensor, is gone or has changed its type."""
         store = graph._store
-        for name in self._names:
-            if name not in graph:
+        rows = {name: store.find(name) for name in self._names}
+        for name, row in rows.items():
+            if row == c.NONE:
                 raise InputError(f"it lost the preserved node {name!r}")
         for (name, port), dtype in self._types.items():
-            form = store.form_of(store.find(name))
+            form = store.form_of(rows[name] if name in rows else store.find(name))
             if form.output_count is not None and port >= form.output_count:
                 raise InputError(f"the preserved node {name!r} lost its output {port}")
             if DType.unknown not in (dtype, form.output_type(port)) and dtype is not form.output_type(port):
@@ -53,6 +54,8 @@ class Contract:
 
     def _missing_functions(self, graph: Graph) -> set[str]:
         store = graph._store
+        if not self._functions and not (store.tables.forms[:, c.TRAITS] & c.CALLS).any():
+            return set()
         found = op_index(store)
         named = {name for row in found.forms_in_use for name in store.forms[row].functions}
         named |= found.op_counts.keys() & self._functions

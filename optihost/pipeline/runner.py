@@ -61,6 +61,8 @@ class Runner:
             else:
                 for step in group:
                     self.run(step)
+        # The last step's counter leads back to the graph, which would keep the weights until a garbage collection.
+        self.graph._counter = RewriteCounter()
         self.item.check_cancelled()
 
     def _to_fixed_point(self, steps: list[Step]) -> None:

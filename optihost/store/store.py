@@ -13,8 +13,9 @@ from optihost.formats.dtypes import DType
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Array, Tensor
 from optihost.formats.wire import MAX_MESSAGE, Piece
-from optihost.kernels import jit, links, scan, strings
+from optihost.kernels import jit, links, scan, single, strings
 from optihost.kernels import tables as c
+from optihost.kernels.editing import MAX_WAITS
 from optihost.kernels.tables import NONE, Tables
 from optihost.ops import signatures
 from optihost.ops.custom import CustomOp
@@ -77,9 +78,11 @@ class Store:
             )
         )
         self.view.counts[c.WORK] = NONE
+        self.waits = np.zeros(MAX_WAITS, np.int32)  # scratch for the editor's kernels
         self.intern(b"", c.TEXT_KIND)
         self.forms: list[Form] = []
         self._form_rows: dict[Any, int] = {}
+        self._constant_forms: dict[DType, int] = {}
         self._forms_of: dict[str, list[int]] = {}
         self._canonical: dict[Any, int] = {}
         self._op_strings: dict[str, int] = {}
@@ -116,6 +119,14 @@ class Store:
     def _adopt(self, tables: Tables) -> None:
         self.tables = tables
         self.view = jit.views(tables)
+        self._bound: dict[Any, Callable[..., Any]] = {}
+
+    def bound(self, kernel: jit.Kernel[..., T], *arrays: Array) -> Callable[..., T]:
+        """A kernel that has been given the tables and these arrays, which are always the same, and takes integers."""
+        call = self._bound.get(kernel)
+        if call is None:
+            call = self._bound[kernel] = kernel._bound(self.view.counts[c.NODE_COUNT], self.tables, *arrays)
+        return call
 
     def copy(self) -> "Store":
         """A snapshot. It shares the source and every weight."""
@@ -124,6 +135,7 @@ class Store:
             if isinstance(value, list | dict):
                 setattr(snapshot, name, value.copy())
         snapshot._forms_of = {op: rows.copy() for op, rows in self._forms_of.items()}
+        snapshot.waits = self.waits.copy()
         snapshot.library = copy.deepcopy(self.library)
         tables = self.tables._asdict()
         snapshot._adopt(
@@ -167,11 +179,16 @@ class Store:
         return used
 
     def intern(self, data: bytes, kind: int) -> int:
+        self.put_spare_bytes(data)
+        return self.bound(single.intern_spare)(len(data), kind)
+
+    def put_spare_bytes(self, data: bytes) -> None:
+        """Write bytes after the end of the pool, for a kernel to make a string of."""
         view = self.view
-        counts = view.counts
-        if counts[c.STRING_COUNT] == len(view.strings) or counts[c.POOL_COUNT] + len(data) > len(view.pool):
+        start = view.counts[c.POOL_COUNT]
+        if view.counts[c.STRING_COUNT] == len(view.strings) or start + len(data) > len(view.pool):
             self.reserve(strings=1, pool=len(data))
-        return strings.intern(self.view, data, 0, len(data), kind)
+        self.view.pool[start : start + len(data)] = data
 
     def string(self, row: int) -> bytes:
         start = self.view.strings[row, c.START]
@@ -181,7 +198,10 @@ class Store:
         return self.string(row).decode(errors="replace")
 
     def name(self, node: int) -> str:
-        return self.text(self.view.nodes[node, c.NAME])
+        view = self.view
+        row = view.nodes[node, c.NAME]
+        start = view.strings[row, c.START]
+        return str(view.pool[start : start + view.strings[row, c.SIZE]], "utf-8", "replace")
 
     def describe(self, node: int) -> str:
         """How a message names a node."""
@@ -259,6 +279,11 @@ class Store:
             self._form_rows[key] = row
         return row
 
+    def constant_form(self, dtype: DType) -> int:
+        if dtype not in self._constant_forms:
+            self._constant_forms[dtype] = self.form_row("Const", {"dtype": dtype})
+        return self._constant_forms[dtype]
+
     def changed_form(self, row: int, op: str, changes: Mapping[str, Any]) -> int:
         """A form with another op and some other attributes. None removes one."""
         key = _key(op, changes)
@@ -332,7 +357,8 @@ class Store:
         # A larger one may yet move to a checkpoint. If it does not, the writer refuses the graph.
         size = min(tensor.stored_bytes, MAX_MESSAGE)
         inline = self.intern(b"".join(tensor._encoded), c.TENSOR_KIND) if size <= c.INLINE_LIMIT else NONE
-        self.reserve(tensors=1)
+        if self.view.counts[c.TENSOR_COUNT] == len(self.view.tensors):
+            self.reserve(tensors=1)
         row = scan.tensor_row(self.view, inline, NONE, size)
         self._tensors.setdefault(row, tensor)
         return row

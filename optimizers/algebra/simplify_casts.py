@@ -37,7 +37,7 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return wide.is_integer and np.can_cast(narrow.numpy, wide.numpy)
 
 
-@rule(op.Cast(var.x, SrcT=attr.same, DstT=attr.same), local=True)
+@rule(op.Cast(var.x, SrcT=attr.same, DstT=attr.same), local="shapes")
 def cast_to_same_type(x: Value) -> Value:
     return x
 

@@ -31,7 +31,7 @@ _MAX_UNIFORM = 1 << 22
 optihost_describe = scheduled(__name__)
 
 
-@rule(op("Reshape", "Squeeze")(var.x, ...), local=True)
+@rule(op("Reshape", "Squeeze")(var.x, ...), local="shapes")
 def reshape_to_same(root: Node, x: Value) -> Value | None:
     """A reshape to the shape that a tensor already has does nothing."""
     return x if _restores(x, root) else None
@@ -46,7 +46,7 @@ def _cannot_fail(reshape: Node) -> bool:
     return reshape.op != "Reshape" or None not in (reshape.inputs[1].fact.elements or (None,)) or not reshape.can_raise
 
 
-@rule(op(Trait.REDUCTION)(var.x, var.axes), local=True)
+@rule(op(Trait.REDUCTION)(var.x, var.axes), local="shapes")
 def reduce_nothing(root: Node, x: Value, axes: Value) -> Value | None:
     """A reduction over no axes does nothing, nor does one over axes of size one that it keeps."""
     listed = [shapes.axis(axis, x.fact.rank) for axis in axes.fact.ints or [None]]
@@ -112,7 +112,7 @@ def merge_into_reshape(build: Builder, root: Node, x: Value) -> Value | None:
     return None if target is None else build.Reshape(x, target)
 
 
-@rule(op.Reshape(var.x, var.shape), local=True)
+@rule(op.Reshape(var.x, var.shape), local="shapes")
 def constant_target(build: Builder, root: Node, x: Value, shape: Value) -> Value | None:
     """A shape with one unknown size needs no arithmetic: -1 stands for that size."""
     target = None if shape.tensor is not None or not _cannot_fail(root) else _constant_target(x, root.output)
@@ -169,7 +169,7 @@ def recomputed_sizes(root: Node) -> Value | None:
     return found
 
 
-@rule(op("ZerosLike", "OnesLike")(var.x), local=True)
+@rule(op("ZerosLike", "OnesLike")(var.x), local="shapes")
 def uniform_like(root: Node, x: Value) -> Array | None:
     """Zeros or ones in a known shape are a constant, which stores just one of them."""
     shape = x.fact.static_shape
@@ -178,20 +178,12 @@ def uniform_like(root: Node, x: Value) -> Array | None:
     return np.broadcast_to(np.array(root.op == "OnesLike", x.dtype.numpy), shape)
 
 
-_apply_rules = rules(
-    reshape_to_same,
-    reduce_nothing,
-    unbroadcast_nothing,
-    dense_without_scaffolding,
-    merge_reshapes,
-    merge_into_reshape,
-    constant_target,
-    recomputed_sizes,
-    shape_from_upstream,
-    uniform_like,
-)
+_FIRST = (reshape_to_same, reduce_nothing, unbroadcast_nothing)
+_LAST = (merge_reshapes, merge_into_reshape, constant_target, recomputed_sizes, shape_from_upstream, uniform_like)
+_with_flat_products, _with_whole_products = rules(*_FIRST, *_LAST), rules(*_FIRST, dense_without_scaffolding, *_LAST)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    _apply_rules(graph, item, None)
+    is_whole = item.profile.wants(Preference.BROADCAST_PRODUCTS) or item.profile.wants(Preference.CPU_KERNELS)
     merge_equal_sizes(graph)
+    (_with_whole_products if is_whole else _with_flat_products)(graph, item, None)

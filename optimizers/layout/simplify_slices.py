@@ -32,7 +32,7 @@ slicing = op(Trait.SLICE)
 optihost_describe = scheduled(__name__)
 
 
-@rule(slicing(var.x, ...), local=True)
+@rule(slicing(var.x, ...), local="shapes")
 def whole_slice(root: Node, x: Value) -> Value | None:
     return x if cuts_of(root) == [] else None
 
@@ -43,12 +43,12 @@ def split_in_one(root: Node) -> Value | None:
     return None if found is None else found[0]
 
 
-@rule(op.Tile(var.x, const.multiples), local=True)
+@rule(op.Tile(var.x, const.multiples), local="shapes")
 def tile_once(x: Value, multiples: Array) -> Value | None:
     return x if multiples.shape == (x.fact.rank,) and (multiples == 1).all() else None
 
 
-@rule(op("Pad", "MirrorPad")(var.x, const.paddings) | op.PadV2(var.x, const.paddings, var.filler), local=True)
+@rule(op("Pad", "MirrorPad")(var.x, const.paddings) | op.PadV2(var.x, const.paddings, var.filler), local="shapes")
 def empty_padding(x: Value, paddings: Array, filler: Value | None) -> Value | None:
     if paddings.any() or paddings.shape != (x.fact.rank, 2) or (filler is not None and filler.shape != ()):
         return None
@@ -72,7 +72,7 @@ def _reversed_axes(x: Value, axes: Array) -> set[int] | None:
     return {axis for axis in found if axis is not None and shape[axis] != 1}
 
 
-@rule(op.ReverseV2(var.x, const.axes), local=True)
+@rule(op.ReverseV2(var.x, const.axes), local="shapes")
 def empty_reversal(x: Value, axes: Array) -> Value | None:
     return x if _reversed_axes(x, axes) == set() else None
 
@@ -85,12 +85,12 @@ def merge_reversals(build: Builder, x: Value, inner: Array, outer: Array) -> Val
     return x if first == second else build.ReverseV2(x, sorted(first ^ second))
 
 
-@rule(op.BroadcastTo(var.x, var.shape), local=True)
+@rule(op.BroadcastTo(var.x, var.shape), local="shapes")
 def broadcast_to_own_shape(x: Value, shape: Value) -> Value | None:
     return x if shape.fact.rank == 1 and shapes.same(shape.fact.elements, x.shape) else None
 
 
-@rule(op.GatherV2(var.x, const.indices, const.axis, batch_dims=0), local=True)
+@rule(op.GatherV2(var.x, const.indices, const.axis, batch_dims=0), local="shapes")
 def gather_of_everything(x: Value, indices: Array, axis: Array) -> Value | None:
     shape, index = x.shape, shapes.axis(axis, x.fact.rank)
     if shape is None or index is None or indices.shape != (shape[index],):

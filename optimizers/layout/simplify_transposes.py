@@ -47,7 +47,7 @@ def _keeps_order(node: Node) -> bool:
     return moved == sorted(moved)
 
 
-@rule(transpose(var.x, var._), local=True)
+@rule(transpose(var.x, var._), local="shapes")
 def identity_transpose(root: Node, x: Value) -> Value | None:
     perm, shape = permutation(root), x.shape
     if perm is None or shape is None or not _keeps_order(root):

@@ -98,10 +98,10 @@ def _is_deliberate(earlier: Array | None, step: Step) -> bool:
     return bool((np.abs(new) < epsilon * np.abs(old)).any() or (np.abs(old + new) < epsilon * np.abs(old)).all())
 
 
-def preceding(linear: Linear) -> list[Step]:
+def preceding(linear: Linear, taken: set[Node]) -> list[Step]:
     """The scales that a linear op has to itself, in order, with the Relus between and a shift before each of those."""
     value, steps, has_relu = linear.data, list[Step](), False
-    while (node := value.node).use_count == 1:
+    while (node := value.node).use_count == 1 and node not in taken:
         is_relu = node.op == "Relu" and node.is_pure
         step = Step(node, node.inputs[0]) if is_relu else read_step(node, linear.before.rank)
         if step is None or not _fits(step, linear.before) or not shapes.fits(step.shape, step.source):

@@ -5,11 +5,11 @@ linear(x * before, weights) * scale + shift  =  linear(x, before * weights * sca
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Value
+from optihost import Array, Builder, DType, Graph, Node, Tensor, Value
 
 from ._chains import candidates, following, preceding
 from ._linear import Linear, Side, read_linear
@@ -20,28 +20,82 @@ _LARGEST_SHIFT = 2.0**100
 """Less than the last digit of the largest float32. A sum that such a shift brings into range was in range already."""
 _EVERY_LENGTH = 8
 """Where a run cannot be folded whole, a long one is halved, and of a short one every length is tried."""
+_MOST_AT_ONCE = 64
+
+
+class _Plan(NamedTuple):
+    """One way to fold the steps around a linear op, with all that can be known without touching the weights."""
+
+    linear: Linear
+    before: list[Step]
+    after: list[Step]
+    factors: list[Array]
+    bias: Array | None
+    room: int
+    """How many bytes the new weights may take."""
+    steps_left: int
 
 
 def fold_chains(graph: Graph, rule: str, max_growth: int, wanted: Callable[[list[Step]], bool]) -> None:
-    """Fold as much as is safe around each linear op whose following steps are `wanted`."""
+    """Fold as much as is safe around each linear op whose following steps are `wanted`.
+
+    A layer's weights push everything else out of the processor's caches. So many layers are planned, then their weights
+    are scaled, and then they are edited. Where a plan fails, the layers after it are planned again, and in fewer at once.
+    """
     with np.errstate(all="ignore"):
-        pending, memory = candidates(graph)[::-1], Memory()
+        pending, memory, size = candidates(graph)[::-1], Memory(), _MOST_AT_ONCE
         while pending:
-            if (linear := read_linear(pending.pop())) is None:
-                continue
-            run = list(following(linear))
-            steps = [step for step, _, _ in run]
-            for before, count in _attempts(linear, steps) if wanted(steps) else ():
-                _, scale, shift = run[count - 1] if count else (None, None, None)
-                if product := _fold(linear, before, steps[:count], scale, shift, rule, max_growth, memory):
-                    # Of a long run, more may fit than the length that halving has found.
-                    pending += [product.node] if len(steps) - count > _EVERY_LENGTH else []
-                    break
+            batch = _next_batch(pending, size, max_growth, wanted)
+            scaled_weights = [_weights(plan, memory) for plan, _ in batch]
+            size = min(2 * size, _MOST_AT_ONCE)
+            for index, ((plan, others), weights) in enumerate(zip(batch, scaled_weights, strict=True)):
+                if _apply(plan, weights, rule, pending):
+                    continue
+                pending += [later.linear.node for later, _ in reversed(batch[index + 1 :])]
+                any(_apply(other, _weights(other, memory), rule, pending) for other in others)
+                size = 1
+                break
 
 
-def _attempts(linear: Linear, steps: list[Step]) -> Iterator[tuple[list[Step], int]]:
+def _next_batch(
+    pending: list[Node], size: int, max_growth: int, wanted: Callable[[list[Step]], bool]
+) -> list[tuple[_Plan, Iterator[_Plan]]]:
+    """Take layers that share no step and no weights. Each comes with its best plan, and those to try if that fails."""
+    batch, taken = list[tuple[_Plan, Iterator[_Plan]]](), set[Node]()
+    while pending and len(batch) < size:
+        if (linear := read_linear(pending.pop())) is None:
+            continue
+        plans = _plans(linear, taken, max_growth, wanted)
+        if (plan := next(plans, None)) is not None:
+            batch.append((plan, plans))
+            taken.update(step.node for step in plan.after)
+            if linear.weights.node.use_count > 1 or plan.steps_left > _EVERY_LENGTH:
+                break
+    return batch
+
+
+def _plans(linear: Linear, taken: set[Node], max_growth: int, wanted: Callable[[list[Step]], bool]) -> Iterator[_Plan]:
+    """The ways to fold around a linear op that are safe as far as the vectors tell. The fullest comes first."""
+    run, old = list(following(linear)), linear.weights
+    steps = [step for step, _, _ in run]
+    for before, count in _attempts(linear, preceding(linear, taken), steps) if wanted(steps) else ():
+        _, scale, shift = run[count - 1] if count else (None, None, None)
+        bias = None if shift is None else narrowed(shift, old.dtype)
+        if (bias is None) != (shift is None) or (scale is not None and not _may_scale(scale, shift, old.dtype)):
+            continue
+        scales = [step.scale for step in before if step.scale is not None]
+        factors = [linear.before.spread(functools.reduce(np.multiply, scales))] if scales else []
+        factors += [] if scale is None else [linear.after.spread(scale)]
+        room = freed_bytes([step for step in before if step.shift is None] + steps[:count]) - getattr(bias, "nbytes", 0)
+        # Each user of shared weights may come to want its own copy, so they share the allowance too.
+        users, stored = old.node.use_count if factors else 1, old.tensor.stored_bytes if factors and old.tensor else 0
+        room += max_growth + stored if users == 1 else max_growth // (users - 1)
+        if room >= 0:
+            yield _Plan(linear, before, steps[:count], factors, bias, room, len(steps) - count)
+
+
+def _attempts(linear: Linear, first: list[Step], steps: list[Step]) -> Iterator[tuple[list[Step], int]]:
     """The steps before, and the numbers of steps after, that are worth folding. The most come first."""
-    first = preceding(linear)
     for before in (first, []) if first else ([],):
         count = len(steps)
         while count >= 0:
@@ -58,34 +112,25 @@ def _is_bias(step: Step, side: Side) -> bool:
     return is_shift and (step.node.op in BIAS_ADDS or side.bias_axis(np.shape(np.asarray(step.shift))) is None)
 
 
-def _fold(
-    linear: Linear,
-    before: list[Step],
-    after: list[Step],
-    scale: Array | None,
-    shift: Array | None,
-    rule: str,
-    max_growth: int,
-    memory: Memory,
-) -> Value | None:
-    """Fold steps that come to this scale and shift. Returns the result of the new linear op, or None."""
+def _weights(plan: _Plan, memory: Memory) -> Tensor | Value | None:
+    old = plan.linear.weights
+    return scaled(old, plan.factors, plan.room, memory) if plan.factors else old
+
+
+def _apply(plan: _Plan, weights: Tensor | Value | None, rule: str, pending: list[Node]) -> bool:
+    product = None if weights is None else _edit(plan, weights, rule)
+    if product and plan.steps_left > _EVERY_LENGTH:
+        pending.append(product.node)  # of a long run, more may fit than the length that halving has found
+    return product is not None
+
+
+def _edit(plan: _Plan, weights: Tensor | Value, rule: str) -> Value | None:
+    """Returns the result of the new linear op, or None if the editor refuses."""
+    linear, before, after, factors, bias, _, _ = plan
     node, old, graph = linear.node, linear.weights, linear.node.graph
-    bias = None if shift is None else narrowed(shift, old.dtype)
-    if (bias is None) != (shift is None) or (scale is not None and not _may_scale(scale, shift, old.dtype)):
-        return None
-    scales = [step.scale for step in before if step.scale is not None]
-    factors = [linear.before.spread(functools.reduce(np.multiply, scales))] if scales else []
-    factors += [] if scale is None else [linear.after.spread(scale)]
-    room = freed_bytes([step for step in before if step.shift is None] + after) - getattr(bias, "nbytes", 0)
-    # Each user of shared weights may come to want its own copy, so they share the allowance too.
-    users, stored = old.node.use_count if factors else 1, old.tensor.stored_bytes if factors and old.tensor else 0
-    room += max_growth + stored if users == 1 else max_growth // (users - 1)
-    weights = scaled(old, factors, room, memory) if factors else old
-    if weights is None or room < 0:
-        return None
     root, side = after[-1].node if after else node, linear.after
     carriers = [step.node for step in after if not step.constants]
-    if bias is not None and not before and not carriers and users == 1:
+    if bias is not None and not before and not carriers and (not factors or old.node.use_count == 1):
         # This is the usual layer. Nobody else sees its product or its weights, so they change in place.
         with graph.rewrite(rule, root) as allowed:
             op, addend, attrs = _addition(bias, side)
