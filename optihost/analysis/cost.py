@@ -1,7 +1,7 @@
 """What one run costs, without running it: arithmetic, bytes moved and peak memory, through calls and loops."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from optihost.analysis import rules, trips
 from optihost.analysis.assumed import AssumedRun
 from optihost.analysis.calls import Callees, decode
+from optihost.analysis.effects import acts
 from optihost.analysis.inference import MAX_CALL_DEPTH
 from optihost.formats.tensors import Array
 from optihost.kernels import tables as c
@@ -20,6 +21,7 @@ from optihost.store.settle import scope_rows
 from optihost.store.store import Store
 
 if TYPE_CHECKING:
+    from optihost.graph.graph import Graph
     from optihost.graph.handles import Node
 
 _FLOPS, _MOVED, _ALLOCATED, _WEIGHTS, _IS_VIEW, _IS_GUESS = range(6)
@@ -92,6 +94,22 @@ class Cost:
 
     def to_dict(self) -> dict[str, int | bool]:
         return {name: getattr(self, name) for name in ("flops", "bytes", "peak_bytes", "weight_bytes", "is_exact")}
+
+
+def running_nodes(graph: "Graph", outputs: Iterable[str] | None) -> Array:
+    """A mask over rows: the nodes that run to compute these outputs."""
+    nodes, order = graph.tables.nodes, graph.order
+    top = order[nodes[order, c.SCOPE] == 0]
+    roots = top[nodes[top, c.FLAGS] & c.FETCHED != 0]
+    if outputs is not None:
+        roots = np.array([graph[name.partition(":")[0]].row for name in outputs], np.int32)
+    # In a function, TensorFlow runs what the results need and whatever has an effect.
+    is_end = nodes[order, c.FLAGS] & (c.ARGUMENT | c.RESULT | c.KEPT) != 0
+    is_end |= acts(graph.tables.forms[nodes[order, c.FORM], c.TRAITS])
+    roots = np.concatenate([roots if len(roots) else top, order[is_end & (nodes[order, c.SCOPE] != 0)]])
+    runs: Array = graph.reachable(roots, past_feeds=False)
+    runs[top] |= graph.reachable(roots)[top] & (nodes[top, c.FED] != 0)
+    return runs
 
 
 def _whole(figure: float) -> int:

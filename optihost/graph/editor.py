@@ -335,6 +335,14 @@ class Editor:
         self.collect()
         return done.view(bool)
 
+    def delete_all(self, rows: Array) -> None:
+        store = self.store
+        edge = editing.delete_all(store.tables, rows) if len(rows) else NONE
+        if edge != NONE:
+            source, user = store.view.edges[edge, c.SOURCE], store.view.edges[edge, c.TARGET]
+            raise EditError(f"cannot delete {store.describe(source)}, because {store.name(user)!r} uses it")
+        self.collect()
+
     def dissolve_all(self, rows: Array) -> Array:
         store = self.store
         verdicts, index = np.zeros(len(rows), np.int32), 0

@@ -147,7 +147,7 @@ class Function:
         """
         store, record = self.graph._store, self._record
         gone = [record.results[index] for index in results] + [record.arguments[index] for index in arguments]
-        self.graph._delete(np.array(gone, np.int32))
+        self.graph._editor.delete_all(np.array(gone, np.int32))
         arguments, results, control_results, removed = set(arguments), set(results), set(control_results), set(gone)
         header = copy.deepcopy(record.header)
         kept = [index for index in range(len(record.arguments)) if index not in arguments]

@@ -6,14 +6,14 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optihost.analysis import gradients, rules
+from optihost.analysis import rules
 from optihost.analysis.branches import Branches
 from optihost.analysis.closure import closure
-from optihost.analysis.effects import Effects, acts
+from optihost.analysis.effects import Effects
 from optihost.analysis.inference import Inference
 from optihost.errors import EditError, InputError, suggest
 from optihost.formats import files, protos
@@ -21,7 +21,7 @@ from optihost.formats.joining import join
 from optihost.formats.protos import Message
 from optihost.formats.tensors import Array, Tensor
 from optihost.formats.wire import Piece
-from optihost.graph import updates, wiring
+from optihost.graph import batches, replacing, updates, wiring
 from optihost.graph.builder import Builder
 from optihost.graph.calls import CallGraph, Family
 from optihost.graph.counter import RewriteCounter
@@ -31,10 +31,11 @@ from optihost.graph.handles import Node, Value
 from optihost.graph.library import Library
 from optihost.graph.partition import Partition, Supported
 from optihost.graph.references import with_shape_rule
+from optihost.graph.replacing import Replacement
 from optihost.graph.signatures import NewArgument, SignatureChange, Typed
 from optihost.graph.trial import Trial
 from optihost.graph.variables import Variable, VariableSource
-from optihost.kernels import editing, order
+from optihost.kernels import order
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE, Tables
 from optihost.ops.custom import CustomOp
@@ -46,8 +47,6 @@ from optihost.store.store import Store
 
 if TYPE_CHECKING:
     from optihost.analysis.cost import Cost
-
-Replacement: TypeAlias = Value | Node | Sequence[Value | None]
 
 
 class Graph:
@@ -231,21 +230,10 @@ class Graph:
 
         `shapes` are those of inputs, by name. Any other input has `batch` for an unknown first size.
         """
-        from optihost.analysis.cost import Cost
+        from optihost.analysis.cost import Cost, running_nodes
 
-        nodes, order = self.tables.nodes, self.order
-        top = order[nodes[order, c.SCOPE] == 0]
-        roots = top[nodes[top, c.FLAGS] & c.FETCHED != 0]
-        if outputs is not None:
-            roots = np.array([self[name.partition(":")[0]].row for name in outputs], np.int32)
-        # In a function, TensorFlow runs what the results need and whatever has an effect.
-        is_end = nodes[order, c.FLAGS] & (c.ARGUMENT | c.RESULT | c.KEPT) != 0
-        is_end |= acts(self.tables.forms[nodes[order, c.FORM], c.TRAITS])
-        roots = np.concatenate([roots if len(roots) else top, order[is_end & (nodes[order, c.SCOPE] != 0)]])
-        runs = self.reachable(roots, past_feeds=False)
-        runs[top] |= self.reachable(roots)[top] & (nodes[top, c.FED] != 0)
         given = {self[name.removesuffix(":0")].row: shape for name, shape in (shapes or {}).items()}
-        return Cost(self._store, runs, given, batch)
+        return Cost(self._store, running_nodes(self, outputs), given, batch)
 
     @property
     def branches(self) -> Branches:
@@ -332,54 +320,10 @@ class Graph:
         `effects` are nodes that take over whatever else the node did: all who waited for it will wait for them.
         Pass `same_values=False` if the results differ, so that shapes are inferred again.
         """
-        values = [by] if isinstance(by, Value) else by.outputs if isinstance(by, Node) else by
-        ports = [0] if self._store.form_of(node.row).output_count == 1 else [value.port for value in node.outputs]
-        pairs = [(port, (value.node.row, value.port)) for port, value in zip(ports, values, strict=False) if value]
-        if self._needs_disallowed([row for _, (row, _) in pairs]):
-            return False
-        if same_values and self._changes_gradients(node, pairs):
-            return False
-        clash = self._shape_clash(node, pairs) if same_values and self._counter.warn else None
-        if not self._counter.allowance() or not self._editor.replace(
-            node.row, pairs, [effect.row for effect in effects]
-        ):
-            return False
-        if clash and self._counter.warn:
-            self._counter.warn(f"rule {rule!r} claims the same values, but {clash}. Give it same_values=False.")
-            self._counter.untrusted.add(rule)
-        same_values = same_values and rule not in self._counter.untrusted
-        if not same_values:
-            self._counter.has_changed_values = True
-            for row in (node.row, *(value.node.row for value in values if value)):
-                updates.void_hints(self._store, row)
-        self._count(rule, [node.row])
-        return True
-
-    def _shape_clash(self, node: Node, pairs: Sequence[tuple[int, wiring.Output]]) -> str | None:
-        """How a replacement is sure to have another shape. After one that changed values, asking would take a sweep each."""
-        for port, (row, heir_port) in pairs if node.is_alive and not self._counter.has_changed_values else ():
-            old, new = Value(node, port).shape, Value(Node(self, row), heir_port).shape
-            if old is None or new is None:
-                continue
-            if len(old) != len(new) or any(type(a) is type(b) is int and a != b for a, b in zip(old, new, strict=True)):
-                return f"changes the shape of {node.name!r} from {old} to {new}"
-        return None
+        return replacing.replace(self, node, by, effects, rule, same_values)
 
     def _can_raise(self, row: int) -> bool:
         return Node(self, row).can_raise
-
-    def _changes_gradients(self, node: Node, values: Sequence[tuple[int, tuple[int, int]]]) -> bool:
-        """Whether, in a model that can still be trained, a gradient would become None or stop being None."""
-        if not self._counter.keeps_gradients or not node.is_pure:
-            return False
-        return not all(gradients.same_sources(self._store, (node.row, port), value) for port, value in values)
-
-    def _needs_disallowed(self, rows: list[int]) -> bool:
-        """Whether these nodes are, or are built from, new nodes that the target's profile does not allow."""
-        if not self._counter.disallowed:
-            return False
-        self._counter.disallowed = disallowed = {row for row in self._counter.disallowed if Node(self, row).is_alive}
-        return bool(disallowed) and not disallowed.isdisjoint(self._editor.built_for(rows, min(disallowed)))
 
     def become(
         self,
@@ -397,19 +341,7 @@ class Graph:
 
         It keeps its name, users, placement and control inputs, and still waits for the inputs that it loses.
         """
-        if not node.is_alive or node.is_opaque or not self._counter.allowance():
-            return False
-        build, store = self.builder(node), self._store
-        form, values, tensor = build._describe(op, inputs, attrs)
-        sources = [(value.node.row, value.port) for value in values]
-        is_allowed = build._is_allowed(form) and not self._needs_disallowed([row for row, _ in sources])
-        if changed := is_allowed and self._editor.become(node.row, form, sources, [other.row for other in after]):
-            store.view.nodes[node.row, c.TENSOR] = tensor
-            if not same_values:
-                updates.void_hints(store, node.row)
-            self._count(rule, [node.row])
-        build.discard()
-        return changed
+        return replacing.become(self, node, op, inputs, after, rule, same_values, attrs)
 
     def change_signature(
         self,
@@ -451,74 +383,27 @@ class Graph:
 
         With ALL_PORTS, `by[i]` is a node with the same op, attributes and inputs. Returns which rows were replaced.
         """
-        rows = self._rows(rows)
-        heirs = self._rows(np.broadcast_to(by, rows.shape))
-        ports = np.broadcast_to(ports, rows.shape).astype(np.int32)
-        if len(ports) and ports[ports != c.ALL_PORTS].min(initial=0) < 0:
-            raise EditError("a port is an output's number, or ALL_PORTS")
-        return self._in_batches(rule, rows, lambda part: self._editor.replace_all(rows[part], heirs[part], ports[part]))
+        return batches.replace_all(self, self._rows(rows), by, ports, rule)
 
     def replace_by_constants(self, rows: Array, tensors: Sequence[Tensor], *, rule: str = "replace") -> Array:
         """`replace` the first output of each of many pure nodes by a constant, compiled. Returns which were replaced."""
-        rows, store = self._rows(rows), self._store
-        if len(rows) != len(tensors):
-            raise EditError(f"there are {len(rows)} rows, but {len(tensors)} tensors")
-        forms = {dtype: store.constant_form(dtype) for dtype in dict.fromkeys(t.dtype for t in tensors)}
-        stored = {key: store.tensor_row(tensor) for key, tensor in {id(each): each for each in tensors}.items()}
-        columns = np.array([[forms[t.dtype] for t in tensors], [stored[id(t)] for t in tensors]], np.int32)
-        return self._in_batches(rule, rows, lambda part: self._editor.make_constants(rows[part], *columns[:, part]))
+        return batches.replace_by_constants(self, self._rows(rows), tensors, rule)
 
     def dissolve(self, rows: Array, *, rule: str = "dissolve") -> Array:
         """Remove pure nodes whose values nobody uses. Returns which rows were removed.
 
         Their control users get control edges from what the nodes themselves waited for.
         """
-        rows = self._rows(rows)
-        done = self._in_batches(rule, rows, lambda part: self._editor.dissolve_all(rows[part]))
-        # The kernel goes by ops alone. What is known of a node's inputs may show that it is no check after all.
-        pending = rows[~done].tolist()
-        while pending and self._counter.allowance():
-            row = pending.pop()
-            if (inputs := self._editor.dissolve_unless_check(row, self._can_raise)) is not None:
-                self._count(rule, [row])
-                pending += inputs
-        gone: Array = self._store.nodes[rows, c.FLAGS] & c.DEAD != 0
-        return gone
+        return batches.dissolve(self, self._rows(rows), rule)
 
     def delete(self, nodes: Array | Collection[Node], *, rule: str = "delete") -> None:
         """Delete nodes of any kind that only each other use. What they did no longer happens."""
         rows = self._rows(nodes if isinstance(nodes, np.ndarray) else np.array([node.row for node in nodes]))
-        for row in rows[self._store.nodes[rows, c.FLAGS] & (c.KEPT | c.ARGUMENT | c.RESULT) != 0][:1].tolist():
-            raise EditError(f"{self._store.describe(row)} must be preserved")
-        # Users go first, so that any number of these deletions leaves a graph.
-        rows = rows[np.argsort(-self._store.nodes[rows, c.RANK], kind="stable")]
-        allowed = self._counter.allowance(len(rows))
-        if allowed < len(rows):
-            others = np.setdiff1d(self.order, rows[:allowed])
-            rows = rows[~self.reachable(others)[rows]]
-        self._delete(rows)
-        self._count(rule, rows)
-
-    def _delete(self, rows: Array) -> None:
-        store = self._store
-        edge = editing.delete_all(store.tables, rows) if len(rows) else NONE
-        if edge != NONE:
-            source, user = store.view.edges[edge, c.SOURCE], store.view.edges[edge, c.TARGET]
-            raise EditError(f"cannot delete {store.describe(source)}, because {store.name(user)!r} uses it")
-        self._editor.collect()
+        batches.delete(self, rows, rule)
 
     def drop_controls(self, edges: Array, *, rule: str = "drop_control") -> None:
         """Remove control edges, by their rows in the edge table. The caller knows that they order nothing."""
-        table, edges = self._store.edges, np.ascontiguousarray(edges, np.int32)
-        if len(edges) and not (
-            edges.min() >= 0 and edges.max() < len(table) and (table[edges, c.PORT] == c.CONTROL).all()
-        ):
-            raise EditError("these are not all rows of control edges")
-        edges = edges[: self._counter.allowance(len(edges))]
-        if len(edges):
-            editing.drop_controls(self._store.tables, edges)
-            self._count(rule, table[edges, c.TARGET])
-            self._editor.collect()
+        batches.drop_controls(self, edges, rule)
 
     def update(
         self,
@@ -585,16 +470,6 @@ class Graph:
         if len(checked) and not 0 <= checked.min() <= checked.max() < len(self._store.nodes):
             raise EditError("these are not all rows of the node table")
         return checked
-
-    def _in_batches(self, rule: str, rows: Array, edit: Any) -> Array:
-        """Run an edit over all rows, or under a limit over as many as it takes to reach that limit."""
-        done, start = np.zeros(len(rows), bool), 0
-        while start < len(rows) and (allowed := self._counter.allowance(len(rows) - start)):
-            part = slice(start, start + allowed)
-            done[part] = edit(part)
-            self._count(rule, rows[part][done[part]])
-            start += allowed
-        return done
 
     def _place(self, row: int) -> tuple[str, str]:
         store = self._store

@@ -14,6 +14,7 @@ from optihost.graph.builder import Builder
 from optihost.graph.copying import copy_rows, rim
 from optihost.graph.functions import Function
 from optihost.graph.handles import Node, Value
+from optihost.graph.replacing import needs_disallowed
 from optihost.graph.wiring import Output
 from optihost.kernels import editing, links, waits
 from optihost.kernels import tables as c
@@ -239,7 +240,7 @@ class Region:
         members = set(self._working.tolist())
         if not members.isdisjoint([*ends, *(source for row in built for source, _ in store.sources(row))]):
             raise EditError("a region's replacement may use its inputs and its constants, but not its other nodes")
-        if not ends or not self._is_replaceable() or graph._needs_disallowed(ends):
+        if not ends or not self._is_replaceable() or needs_disallowed(graph, ends):
             return False
         for (row, port), value in given.items():
             graph._editor._check(row, port, value)
@@ -293,7 +294,7 @@ class Region:
             values = [given.get((row, port), given[row, ports[0]]) for port in range(max(ports, default=-1) + 1)]
             self._keep_name(row, values, finished)
         store.version += 1
-        graph._delete(np.array([row for row in self._working.tolist() if row not in self._named], np.int32))
+        graph._editor.delete_all(np.array([row for row in self._working.tolist() if row not in self._named], np.int32))
 
     def _keep_name(self, row: int, values: list[Output], finished: list[int]) -> None:
         """Turn a fetched or preserved node into one that gives these values, or for none, waits for the replacement."""

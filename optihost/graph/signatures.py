@@ -79,7 +79,7 @@ class SignatureChange(NamedTuple):
             if self.drop_results and not is_condition:
                 function.trim(results=self.drop_results)
             if rows := [node.row for node in nodes if node.is_alive]:
-                function.graph._delete(np.array(rows, np.int32))
+                function.graph._editor.delete_all(np.array(rows, np.int32))
             if self.drop_arguments:
                 function.trim(arguments=self.drop_arguments)
             if self.new_arguments:
