@@ -10,6 +10,9 @@ from optihost.kernels.tables import *
 
 # programs
 FIRST_STEP, STEP_COUNT, RULE = range(3)
+FIRST_NEED, SECOND_NEED = 3, 4  # of the root's first two inputs: a column in `suits`, ANY_CONSTANT or NONE
+PROGRAM_COLUMNS = 5
+ANY_CONSTANT = -2
 
 # steps
 PARENT = 0  # counted from the program's first step
@@ -80,6 +83,17 @@ def _runs_through(
 
 
 @helper
+def _input_or_self(t: Tables, node: int, position: int) -> int:
+    source: int = t.edges[t.nodes[node, FIRST_INPUT] + position, SOURCE] if position < t.nodes[node, INPUTS] else node
+    return source
+
+
+@helper
+def _meets(suits: Ints, need: int, form: int, tensor: int) -> bool:
+    return bool(suits[form, need]) if need >= 0 else need == NONE or tensor != NONE
+
+
+@helper
 def _ask_for_numbers(t: Tables, numbers: Ints, steps: Ints, first: int, count: int, found: Ints) -> bool:
     """Mark as WANTED the tensors of a match that have to be numbers and are still UNSEEN. Returns whether there was one."""
     asks = False
@@ -111,7 +125,15 @@ def find_matches(
     for index in range(len(rows)):
         node = rows[index]
         form = t.nodes[node, FORM]
+        # Most programs fail at one of the first two inputs, which are read only once for all of them.
+        left, right = _input_or_self(t, node, 0), _input_or_self(t, node, 1)
+        left_form, left_tensor = t.nodes[left, FORM], t.nodes[left, TENSOR]
+        right_form, right_tensor = t.nodes[right, FORM], t.nodes[right, TENSOR]
         for program in range(starts[form], starts[form + 1]):
+            if not _meets(suits, programs[program, FIRST_NEED], left_form, left_tensor):
+                continue
+            if not _meets(suits, programs[program, SECOND_NEED], right_form, right_tensor):
+                continue
             first, rule = programs[program, FIRST_STEP], programs[program, RULE]
             if not hits[index, rule]:
                 count = programs[program, STEP_COUNT]

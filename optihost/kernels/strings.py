@@ -15,17 +15,20 @@ from optihost.kernels.tables import (
 )
 
 _PRIME = 2147483629
+_NOT_NEGATIVE = 2**63 - 1  # a mask that changes nothing, but spares the division its care for signs
 
 
 def _hash_loop(data: Ints, start: int, end: int) -> int:
-    value = 0
-    while start + 4 <= end:
-        word = data[start] * 16777216 + data[start + 1] * 65536 + data[start + 2] * 256 + data[start + 3]
-        value = (value * 4294967296 + word) % _PRIME
-        start += 4
-    for at in range(start, end):
-        value = (value * 256 + data[at]) % _PRIME
-    return value
+    # These loops count from zero over a slice. The compiler then sees that no index is negative, and checks none for it.
+    part, value = data[start:end], 0
+    for index in range(len(part) >> 2):
+        at = 4 * index
+        word = part[at] * 16777216 + part[at + 1] * 65536 + part[at + 2] * 256 + part[at + 3]
+        value = ((value * 4294967296 + word) & _NOT_NEGATIVE) % _PRIME
+    tail = part[len(part) & ~3 :]
+    for at in range(len(tail)):
+        value = value * 256 + tail[at]
+    return value % _PRIME
 
 
 @compiles_to(_hash_loop)
@@ -34,9 +37,9 @@ def hash_bytes(data: Ints, start: int, end: int) -> int:
 
 
 def _same_loop(one: Ints, at: int, other: Ints, other_at: int, size: int) -> bool:
-    differences = 0
+    left, right, differences = one[at:], other[other_at:], 0
     for offset in range(size):
-        differences += one[at + offset] != other[other_at + offset]
+        differences |= left[offset] != right[offset]
     return differences == 0
 
 
@@ -46,8 +49,9 @@ def same_bytes(one: Ints, at: int, other: Ints, other_at: int, size: int) -> boo
 
 
 def _copy_loop(out: Ints, at: int, data: Ints, start: int, size: int) -> None:
+    target, source = out[at:], data[start:]
     for offset in range(size):
-        out[at + offset] = data[start + offset]
+        target[offset] = source[offset]
 
 
 @compiles_to(_copy_loop)

@@ -88,11 +88,11 @@ class Prefilter:
             for tree in _trees(pattern):
                 first = len(self._steps)
                 self._emit(tree, NONE, 0, first, {}, shared or not tree.is_whole)
-                programs.append((first, len(self._steps) - first, rule))
+                programs.append((first, len(self._steps) - first, rule, *_needs(self._steps[first:])))
         self._rule_count = len(patterns)
-        self._programs = np.array(programs, np.int32).reshape(-1, 3)
+        self._programs = np.array(programs, np.int32).reshape(-1, k.PROGRAM_COLUMNS)
         self._step_table = np.array(self._steps, np.int32).reshape(-1, k.STEP_COLUMNS)
-        self._longest = max((count for _, count, _ in programs), default=0)
+        self._longest = max((program[k.STEP_COUNT] for program in programs), default=0)
         self._parts_of: dict[str, list[int]] = {}
         for column, part in enumerate(self._parts):
             for op in part.ops:
@@ -171,6 +171,15 @@ class Prefilter:
                 self._read_numbers(store, known.numbers)
             else:
                 return hits
+
+
+def _needs(steps: list[list[int]]) -> list[int]:
+    """What a program needs of its root's first two inputs."""
+    needs = [NONE, NONE]
+    for step in steps:
+        if step[k.PARENT] == 0 and step[k.INPUT] in (0, 1):
+            needs[step[k.INPUT]] = k.ANY_CONSTANT if step[k.DEMANDS] & k.CONSTANT else step[k.PART]
+    return needs
 
 
 def _trees(pattern: Pattern) -> list[_Tree]:

@@ -75,7 +75,7 @@ class _Sweep:
 
     def _listed(self, rows: Array, hits: Array) -> list[tuple[int, list[Rule]]]:
         listed: dict[int, list[Rule]] = {}
-        indices, columns = np.nonzero(hits)
+        indices, columns = np.divmod(np.flatnonzero(hits != 0), len(self._rules))
         for row, column in zip(rows[indices].tolist(), columns.tolist(), strict=True):
             listed.setdefault(row, []).append(self._rules[column])
         return list(listed.items())

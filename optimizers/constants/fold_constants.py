@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost import Array, DType, Graph, Item, Node, Preference, Value
+from optihost import Array, DType, Graph, Item, Node, Preference, Tensor, Value
 from optihost.kernels import (
     FIRST_INPUT,
     FLAGS,
@@ -122,38 +122,38 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
 def _fold_known(graph: Graph, group: Array) -> None:
     """Replace outputs whose elements inference knows, such as the shape of a tensor that is not itself constant."""
     first = graph.node(group[0])
-    arrays = [value.fact.numpy() for value in first.outputs]
-    if all(array is None for array in arrays):
+    tensors = [None if (array := value.fact.numpy()) is None else Tensor(array) for value in first.outputs]
+    if all(tensor is None for tensor in tensors):
         return
     nodes = [node for node in map(graph.node, group) if node.is_alive and node.use_count]
     shared: Value | None = None
     for node in nodes:
         if node.control_users and (node.can_raise or (node.op == "Identity" and not node.inputs[0].node.is_pure)):
             continue  # a check, or a branch's pivot, would have to stay beside the constant
-        if len(arrays) > 1:
-            _fold_some_outputs(graph, node, arrays)
+        if len(tensors) > 1:
+            _fold_some_outputs(graph, node, tensors)
         elif node.is_alive and not (
             shared and shared.node.is_alive and graph.replace(node, shared, rule="known_value")
         ):
             build = graph.builder(node)
-            if graph.replace(node, build.constant(arrays[0]), rule="known_value") and not node.is_guarded:
+            if graph.replace(node, build.constant(tensors[0]), rule="known_value") and not node.is_guarded:
                 shared = node.output
             build.discard()
 
 
-def _fold_some_outputs(graph: Graph, node: Node, arrays: list[Array | None]) -> None:
+def _fold_some_outputs(graph: Graph, node: Node, tensors: list[Tensor | None]) -> None:
     build, outputs = graph.builder(node), node.outputs
     used = [value for value in outputs if value.is_fetched or value.users]
-    if all(arrays[value.port] is not None for value in used):
-        constants = [build.constant(arrays[value.port]) if value in used else None for value in outputs]
+    if all(tensors[value.port] is not None for value in used):
+        constants = [build.constant(tensors[value.port]) if value in used else None for value in outputs]
         graph.replace(node, constants, rule="known_value")
     else:
         for value in used:
-            if arrays[value.port] is not None and value.users:
+            if tensors[value.port] is not None and value.users:
                 with graph.rewrite("known_value", node) as allowed:
                     if allowed:
                         # The copy stands for this one output, so that the editor can hand on what it waits for.
                         copy = build.Identity(value)
                         graph.reroute(value, copy, same_values=True)
-                        graph.replace(copy.node, build.constant(arrays[value.port]))
+                        graph.replace(copy.node, build.constant(tensors[value.port]))
     build.discard()

@@ -23,6 +23,8 @@ from ..algebra._operands import SMALL, is_replaceable
 from ..schedule import scheduled
 from ._joins import carries_gradient, joined, lines_up, split_up
 
+_JOINS_OR_SPLITS = Trait.CONCAT | Trait.SPLIT
+
 optihost_describe = scheduled(__name__)
 
 
@@ -96,8 +98,15 @@ def _with_constants_joined(build: Builder, parts: list[Value], axis: int) -> lis
     return result
 
 
+def _may_go(part: Value) -> bool:
+    return part.node.has(_JOINS_OR_SPLITS) or part.tensor is not None or 0 in (part.shape or ())
+
+
 @rule(op(Trait.CONCAT)(...))
 def simplify_parts(build: Builder, root: Node, item: Item) -> Value | None:
+    given = root.inputs[1:] if root.op == "Concat" else root.inputs[:-1]
+    if len(given) > 1 and not any(map(_may_go, given)):
+        return None
     if (found := joined(root)) is None or _is_flattened_later(root, found[1]):
         return None
     old, axis = found
