@@ -75,8 +75,8 @@ class Cone:
         for call in calls:
             elements = 1
             for operand in call[2][: 1 if keeps_size else None]:
-                # Integers may be a shape. Without any, a result has at most the product of its operands' sizes.
-                elements *= operand.size if keeps_size or operand.dtype.kind == "f" else _LARGE**2
+                # Any operand of another op may give a size, as those of a Range do.
+                elements *= operand.size if keeps_size or is_elementwise else _LARGE**2
                 elements = min(elements, _LARGE**2)
             if elements <= _VECTOR or (is_elementwise and _is_vector_arithmetic(call[2])):
                 small.append(call)
