@@ -110,7 +110,7 @@ def _numpy_type(dtype: DType) -> np.dtype[Any]:
     if dtype is DType.string:
         return np.dtype(object)
     name = dtype.name.removeprefix("q")
-    if hasattr(np, name):
+    if name == "bool" or hasattr(np, name):  # NumPy 1 has no `np.bool`
         return np.dtype(name)
     import ml_dtypes
 

@@ -11,7 +11,7 @@ from optihost.ops.guards import afford, finite, normal, require
 from optihost.ops.registry import Attrs, evaluator, shape_rule
 
 _NARROW = frozenset({DType.qint8, DType.quint8, DType.qint16, DType.quint16})
-_HALF = np.float32(0.5)
+_HALF = np.float32(0.5)  # NumPy 1 would widen a float32 scalar that meets a Python number
 
 
 @shape_rule(
