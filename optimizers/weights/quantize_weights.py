@@ -32,7 +32,8 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             weights.out_of_range += 1
             continue
         # MIN_FIRST rounds the low end to a whole step, so that zero stays exact.
-        steps = _rounded(array * np.float64(255 / span)) - _rounded(np.array([ends[0]]) * np.float64(255 / span))
+        scale = np.array([255 / span])  # NumPy 1 would not widen the weights for a scalar
+        steps = _rounded(array * scale) - _rounded(ends[0] * scale)
         build = graph.builder(node)
         parts = [
             build.constant(steps.clip(0, 255).astype(np.uint8), DType.quint8, name=f"{node.name}_quantized_const"),
