@@ -130,7 +130,7 @@ class Inliner:
         for row, scope in zip(self._order[is_notable].tolist(), scopes[is_notable].tolist(), strict=True):
             self._notable.setdefault(scope, []).append(row)
         is_used = graph.reachable(self._order[flags & c.RESULT != 0])[self._order]
-        self._wasteful = set(np.unique(scopes[(scopes != 0) & ~is_used]).tolist())
+        self._wasteful = set(scopes[(scopes != 0) & ~is_used].tolist())
         self._starts = np.searchsorted(scopes, np.arange(len(store.scope_names) + 1)).tolist()
         self._accepted: dict[Node, _Body] = {}
         routers = graph.nodes(*ops_with(Trait.SWITCH | Trait.ENTER))

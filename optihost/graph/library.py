@@ -117,7 +117,7 @@ class Library(Mapping[str, Function]):
         """`places` has the position of the argument for each outside value. Unlike `add`, this does not sort the graph."""
         store, header = self._graph._store, protos.FunctionDef()
         name = self._free_name(re.sub(r"^(?![A-Za-z])", "f", re.sub(r"[^A-Za-z0-9_]", "_", name)))
-        forms = (store.forms[form] for form in np.unique(store.tables.nodes[rows, c.FORM]).tolist())
+        forms = (store.forms[form] for form in np.bincount(store.tables.nodes[rows, c.FORM]).nonzero()[0].tolist())
         header.signature.name = name
         header.signature.is_stateful = any(not form.signature or form.signature.is_stateful for form in forms)
         store.functions[name] = Scope(len(store.scope_names), header, Signature._of(header.signature))

@@ -40,7 +40,7 @@ class Region:
         if not members or not all(node.is_alive and node.function == members[0].function for node in members):
             raise EditError("a region is one or more live nodes, all in one function or all at the top level")
         settle(members[0].graph._store)
-        self._set(members[0].graph, np.unique(np.array([node.row for node in members], np.int32)))
+        self._set(members[0].graph, np.array(sorted({node.row for node in members}), np.int32))
         self._judged: tuple[int | None, bool] = (self.graph._store.version, self._can_contract())
 
     def _set(self, graph: "Graph", rows: Array) -> None:

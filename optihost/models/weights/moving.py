@@ -138,7 +138,7 @@ def _leave_groups(graph: Graph, constants: Collection[Node]) -> None:
     """Whatever shared a constant's device need not share that of its variable, which other readers have too."""
     edges = graph.tables.edges
     is_tied = (edges[:, c.PORT] == c.COLOCATION) & np.isin(edges[:, c.SOURCE], [node.row for node in constants])
-    for node in (*map(graph.node, np.unique(edges[is_tied, c.TARGET])), *constants):
+    for node in (*map(graph.node, sorted(set(edges[is_tied, c.TARGET].tolist()))), *constants):
         if node.is_alive and node.colocation:
             others = [] if node in constants else [other for other in node.colocation if other not in constants]
             graph.update(node, colocation=others, same_values=True)
