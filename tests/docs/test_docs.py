@@ -148,7 +148,7 @@ CLASSES = [
 def members(kind):
     """The public names that a class defines, those that its constructor sets included."""
     if issubclass(kind, enum.Enum):
-        found = {*kind.__members__, *(name for name in vars(kind) if not hasattr(int, name) and not hasattr(str, name))}
+        found = {*kind.__members__, *vars(kind)}
     else:
         found = {*vars(kind), *inspect.get_annotations(kind)}
         if not dataclasses.is_dataclass(kind) and inspect.isfunction(kind.__init__):

@@ -1,5 +1,6 @@
 """Print one line for each thing that a program may rely on. At a release, save that as VERSION/surface.txt."""
 
+import enum
 import importlib
 import inspect
 
@@ -16,6 +17,8 @@ MODULES = ("optihost", *(f"optihost.{name}" for name in ("patterns", "kernels", 
 
 def parameters(name, thing):
     """Each parameter by name, and by position too if it can be given that way."""
+    if isinstance(thing, enum.EnumType):
+        return  # those are Python's own, and differ between its releases
     try:
         listed = inspect.signature(thing).parameters.values()
     except (TypeError, ValueError):
@@ -36,7 +39,7 @@ def python_names():
                 continue
             yield from parameters(name, thing)
             for owner in thing.__mro__ if inspect.isclass(thing) else ():
-                members = {*vars(owner), *vars(owner).get("__annotations__", ())}
+                members = {*vars(owner), *inspect.get_annotations(owner)}
                 for member in members if owner.__module__.startswith("optihost") else ():
                     if member[0] != "_":
                         yield f"{name}.{member}"
