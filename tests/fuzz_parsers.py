@@ -188,7 +188,7 @@ def fuzz(count, seed=0):
                     outcomes[name, "refused"] += 1
                 except Exception as error:
                     cause = error.__cause__ or error
-                    place = traceback.extract_tb(cause.__traceback__)[-1]
+                    place = traceback.extract_tb(cause.__traceback__ or error.__traceback__)[-1]
                     if (kind := (name, place.name, place.lineno)) not in faults:
                         faults[kind] = f"input {index}\n{traceback.format_exc(-6)}"
                         print(faults[kind], flush=True)

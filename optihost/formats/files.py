@@ -112,8 +112,9 @@ def parse_text(text: str, message_class: Any, source: str) -> Message:
         return text_format.Parse(text, message_class(), descriptor_pool=protos.POOL)
     except RecursionError:
         raise InputError(f"{source} is nested too deeply to be a model") from None
-    except (text_format.ParseError, ValueError, OverflowError, DecodeError) as error:
-        detail = printable(str(error))
+    except (text_format.ParseError, ValueError, OverflowError, DecodeError, SystemError) as error:
+        # Where a stray byte stands for an enum's value, protobuf wraps its UnicodeError in a SystemError.
+        detail = printable(str(error.__cause__ if isinstance(error, SystemError) else error))
         if "surrogates not allowed" in detail:
             raise InputError(f"{source} is text, but not in UTF-8 or UTF-16. Save it as UTF-8.") from None
         detail = detail if len(detail) < 300 else f"{detail[:150]} ... {detail[-150:]}"

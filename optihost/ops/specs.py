@@ -45,8 +45,8 @@ def fill_attr(attr: Message, spec: str) -> None:
         if match["list"]:
             field = "list {}" if re.fullmatch(r"\[\s*\]", match["default"]) else f"list {{ {field} }}"
         try:
-            text_format.Parse(field, attr.default_value)
-        except text_format.ParseError:
+            text_format.Parse(field.encode(), attr.default_value)
+        except (text_format.ParseError, UnicodeError):
             raise ValueError(f"in {spec!r}, the default is no {attr.type}") from None
 
 

@@ -209,6 +209,6 @@ def _read(path: Path, message: Message) -> Message:
             message.ParseFromString(bytes(data))
         else:
             text_format.Parse(text, message)
-    except (DecodeError, text_format.ParseError):
+    except (DecodeError, text_format.ParseError, ValueError, SystemError):  # the last two for stray bytes
         raise InputError(f"{path} is not a valid {message.DESCRIPTOR.name}") from None
     return message

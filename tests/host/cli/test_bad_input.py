@@ -43,6 +43,7 @@ def nodes(*described):
         (gzip.compress(demo_model()), "a gzip archive"),
         (b'node { name: "caf\xe9" op: "NoOp" }', "not in UTF-8"),
         (b'node { name: "c" op: "NoOp" attr { key: "a" value { s: "caf\xe9" } } }', "not in UTF-8"),
+        (b'node { name: "c" op: "NoOp" attr { key: "a" value { type: \xe9 } } }', "not in UTF-8"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "a Git LFS pointer"),
         (b"\n\n<!DOCTYPE html><html></html>", "a web page"),
         (nodes('name: "y" op: "Neg" input: "gone"'), "dangling input: there is no node 'gone'"),

@@ -73,6 +73,7 @@ def test_sets_of_types_and_defaults():
         ("T: {float, halfe}", "'halfe' is not a type"),
         ("n: integer", "'integer' is not a type"),
         ("n: int = many", "the default is no int"),
+        ("T: type = \udce9", "the default is no type"),
         ("e: float >= 1", "only an int or a list"),
         ("n: list(int", "cannot read"),
     ],
