@@ -89,7 +89,8 @@ def set_form(store: Store, node: int, op: str, changes: Mapping[str, Any]) -> No
     if store.forms[row].output_count != old.output_count:
         nodes[node, c.HINTS] = c.EMPTY
     if value is not None:
-        set_tensor(store, node, Tensor.from_proto(value.tensor) if hasattr(value, "tensor") else Tensor(value))
+        value = Tensor.from_proto(value.tensor) if hasattr(value, "tensor") else value
+        set_tensor(store, node, value if isinstance(value, Tensor) else Tensor(value))
     if nodes[node, c.SCOPE] and (old.outputs is None) != (store.forms[row].outputs is None):
         _relabel(store, node, old)
 

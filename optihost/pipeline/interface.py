@@ -194,7 +194,9 @@ def _parse(given: Any, value: Value) -> Array:
     dtype = value.dtype
     try:
         if dtype is DType.string:
-            return Tensor(given).numpy()
+            if (strings := Tensor(given)).dtype is not dtype and strings.size:
+                raise ValueError
+            return strings.numpy()
         if isinstance(given, str):
             is_number = re.fullmatch(r"[-+]?(\d*\.\d*|inf|nan)", given.lower())
             given = (

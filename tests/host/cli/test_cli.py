@@ -56,6 +56,14 @@ def test_inputs_can_be_pinned(tmp_path):
     assert done.returncode == 2 and "declared as [None, 3]" in done.stderr
 
 
+def test_a_pinned_input_keeps_its_type():
+    graph = Graph.parse("s = Placeholder(dtype=string)\nq = Placeholder(dtype=qint8)").to_bytes()
+    pinned = optihost.optimize(graph, outputs=["s", "q"], input_values={"s": "a", "q": 3}).graph
+    assert [pinned[name].output.dtype.name for name in "sq"] == ["string", "qint8"]
+    with pytest.raises(optihost.InputError, match="takes string values"):
+        optihost.optimize(graph, outputs=["s"], input_values={"s": [0]})
+
+
 def test_inspect(model):
     found = json.loads(support.cli("inspect", model, "--json").stdout)
     assert found["inputs"] == [{"name": "image", "op": "Placeholder", "dtype": "float32", "shape": [None, 16, 16, 3]}]
