@@ -65,7 +65,7 @@ class Variable:
         return self.tensor.numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        return np.asarray(self.numpy(), dtype) if copy is None else np.array(self.numpy(), dtype, copy=copy)
 
     def assign(self, value: Any, *, rule: str = "assign_variable") -> None:
         """Give it another value, of the same shape, in the result's checkpoint. Every user will see that."""

@@ -15,6 +15,8 @@ from optihost.ops.safety import traits_of
 from optihost.ops.signatures import MAX_INPUTS, Signature, expand
 
 _OP_FIELD, _ATTR_FIELD = 2, 5
+_RENUMBERED = {"_read_only_resource_inputs": "list(int)", "_num_original_outputs": "int"}
+"""The attributes of a call that no signature declares, and that edits compute with. One of another type is not shown."""
 
 
 class Form:
@@ -46,7 +48,8 @@ class Form:
             encoded = value.SerializeToString(deterministic=True)
             if encoded not in known:
                 known[encoded] = attr_codec.decode(value)
-            attrs[name] = known[encoded]
+            if name not in _RENUMBERED or _has_type(known[encoded], _RENUMBERED[name]):
+                attrs[name] = known[encoded]
             if encoded != defaults.get(name):
                 distinct.append((name, encoded))
         self.attrs: Mapping[str, Any] = MappingProxyType(attrs)
@@ -99,13 +102,15 @@ def _fits(signature: Signature, attrs: Mapping[str, Any]) -> bool:
         if name not in attrs:
             if declared not in ("type", "shape", "tensor"):
                 return False
-        elif declared.startswith("list("):
-            items, expected = attrs[name], _PYTHON_TYPES.get(declared[5:-1], object)
-            if not isinstance(items, tuple) or (items and not isinstance(items[0], expected)):
-                return False
-        elif not isinstance(attrs[name], _PYTHON_TYPES.get(declared, object)):
+        elif not _has_type(attrs[name], declared):
             return False
     return True
+
+
+def _has_type(value: Any, declared: str) -> bool:
+    if not declared.startswith("list("):
+        return isinstance(value, _PYTHON_TYPES.get(declared, object))
+    return isinstance(value, tuple) and (not value or _has_type(value[0], declared[5:-1]))
 
 
 def encode(op: str, attrs: Mapping[str, Any], signature: Signature | None) -> tuple[bytes, int]:

@@ -77,7 +77,7 @@ class Wide:
             )
         if first.has(Trait.REDUCTION):
             axes = _array(inputs[1])
-            inputs[1] = build.constant(np.where(axes < 0, axes, axes + 1))
+            inputs[1] = build.constant(np.where(axes < 0, axes, axes + 1), inputs[1].dtype)
         elif is_elementwise(first):
             for index, each in enumerate(inputs):
                 if index not in part.operands and len({node.inputs[index].tensor for node in nodes}) > 1:

@@ -146,6 +146,12 @@ def test_branches_lose_an_argument_and_a_result_together():
     assert "r = Tanh(a)" not in result
 
 
+def test_a_hint_of_the_wrong_type_does_not_stop_a_change():
+    graph = Graph.parse(BRANCH.replace("&second", "&second, _read_only_resource_inputs=1.5") + LIBRARY)
+    assert graph.change_signature(graph.functions["first"], drop_arguments=[0], drop_results=[0])
+    assert len(graph["if"].inputs) == 2
+
+
 def test_a_loop_passes_a_new_argument_through():
     def edit(graph):
         body = graph.functions["second"]
