@@ -122,12 +122,16 @@ class Editor:
         # A fetched name without a port means all outputs, so a preserved node must not gain any.
         gains_outputs = store.form_of(heir).output_count not in (1, store.form_of(node).output_count)
         may_absorb = not (gains_outputs and store.view.nodes[node, c.FLAGS] & c.KEPT)
+        # The inputs of an Enter or an Exit are in another frame, where only another such node can wait for them.
+        crossing = links.traits_of(store.view, node) & (c.ENTER | c.EXIT)
+        is_tied = crossing and self._waits_of(node)
+        may_absorb = may_absorb and not (is_tied and not links.traits_of(store.view, heir) & crossing)
         if heir_port == 0 and may_absorb and self.is_fresh(heir) and heir not in effects:
             self._absorb(node, heir, effects)
             return True
         if port == 0 and not effects and self._bypass(node, value) == editing.DONE:
             return True
-        if store.form_of(node).op == "Identity" and store.sources(node) == [value] and not effects:
+        if is_tied or (store.form_of(node).op == "Identity" and store.sources(node) == [value] and not effects):
             return False
         dtype = store.form_of(node).output_type(port)
         form = store.form_row("Identity", {"T": dtype}) if dtype else wiring.identity_form(store, *value)

@@ -96,9 +96,10 @@ def _set_apart(graph: Graph, node: Node) -> Node:
     """A fetched node keeps its name and its type as an Identity. Returns the copy that does its work."""
     if not _is_fetched(node) or len(node.outputs) > 1 or node.output.dtype not in _HALVES or node.op == "Identity":
         return node
-    build = graph.builder(node)
-    copy = build.copy(node, node.inputs, after=node.control_inputs)
-    return copy if graph.replace(node, build.Identity(copy.output), same_values=False) else node
+    copy = graph.builder(node).copy(node, node.inputs, after=node.control_inputs)
+    attrs = {"T": node.output.dtype}
+    graph.update(node, op="Identity", inputs=[copy.output], control_inputs=[], attrs=attrs, keep_attrs=False)
+    return copy
 
 
 def _reconnect(graph: Graph, node: Node, types: list[DType], casts: dict[tuple[Value, DType], Value]) -> None:
@@ -152,6 +153,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     computing = [
         node for node in candidates if node.op not in ("Const", "Cast", "Identity") and _can_widen(node, False)
     ]
+    # A fetched node with several outputs cannot be set apart, so it stays as it is.
+    computing = [node for node in computing if not (_is_fetched(node) and len(node.outputs) > 1)]
     if computing:
         with graph.rewrite("compute_in_float32", computing[0]) as allowed:
             if allowed:

@@ -1,5 +1,7 @@
 """The editor's safety rules, shown with a rule that knows none of them."""
 
+import textwrap
+
 import numpy as np
 import pytest
 import support
@@ -85,23 +87,37 @@ def test_a_merge_gets_no_control_inputs():
     assert "b = Identity(x, ^pivot)" in run(text, double_negation, BRANCHES)
 
 
+LOOP = """
+    enter = Enter(x, frame_name="loop")
+    merge = Merge(enter, next)
+    limit = Const(50.0, ^merge)
+    axis = Const(0, ^merge)
+    most = Max(merge, axis)
+    less = Less(most, limit)
+    go = LoopCond(less)
+    switch = Switch(merge, go)
+    body = Square(switch:1)
+    next = NextIteration(body)
+    y = Exit(switch)
+"""
+
+
 def test_new_constants_join_the_loop_that_uses_them():
-    text = """
-        enter = Enter(x, frame_name="loop")
-        merge = Merge(enter, next)
-        limit = Const(50.0, ^merge)
-        axis = Const(0, ^merge)
-        most = Max(merge, axis)
-        less = Less(most, limit)
-        go = LoopCond(less)
-        switch = Switch(merge, go)
-        body = Square(switch:1)
-        next = NextIteration(body)
-        y = Exit(switch)
-    """
     assert "body/Const = Const(^switch/branch_1, float32[]{1.0})" in run(
-        text, square_as_product, {"x": np.float32([2, 3])}
+        LOOP, square_as_product, {"x": np.float32([2, 3])}
     )
+
+
+def test_what_replaces_an_exit_never_waits_for_a_node_inside_the_loop():
+    def wrap(graph):
+        if (node := graph["y"]).op == "Exit":
+            build = graph.builder(node)
+            graph.replace(node, build.Identity(build.copy(node, node.inputs).output))
+            build.discard()
+
+    assert not check(X + textwrap.dedent(LOOP), {"x": np.float32([2, 3])}, passes=[], plugins=[wrap])[
+        "y"
+    ].control_inputs
 
 
 def test_new_nodes_get_the_device_the_colocation_and_free_names():

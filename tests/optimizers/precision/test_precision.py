@@ -126,6 +126,29 @@ def test_full_precision_keeps_the_types_at_its_borders(case, expected):
     assert expression(result["y"].output) == expected
 
 
+def test_full_precision_leaves_a_fetched_split_alone():
+    graph = graph_of(HALF + "y = Split(0, h, num_split=2)")
+    report = optihost.optimize(graph, outputs=["y:0", "y:1"], passes=["full_precision"]).report
+    assert [record.status for record in report.passes] == ["unchanged"]
+
+
+def test_full_precision_widens_a_loop_whose_exit_is_fetched():
+    graph = optihost.Graph.parse("""
+        h = Placeholder(dtype=float16, shape=<>)
+        enter = Enter(h, frame_name="loop")
+        merge = Merge(enter, next)
+        limit = Const(float16[]{50.0}, ^merge)
+        less = Less(merge, limit)
+        go = LoopCond(less)
+        switch = Switch(merge, go)
+        body = Square(switch:1)
+        next = NextIteration(body)
+        y = Exit(switch)
+    """)
+    result = check(graph, {"h": np.float16(2)}, enable=["full_precision"])
+    assert [node.output.dtype.name for node in result.nodes("Square", "Exit")] == ["float32", "float32"]
+
+
 def test_weights_that_are_only_stored_in_a_half_type_stay():
     graph = graph_of(HALF + "w = Cast(float16[4, 4]{2.0}, DstT=float32); y = MatMul(x, w); z = Neg(h)")
     assert optihost.optimize(graph, passes=["full_precision"]).graph["w"].inputs[0].dtype in HALVES
