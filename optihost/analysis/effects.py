@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
@@ -160,12 +161,26 @@ class Effects:
         return [node for node in effects if node not in listed]
 
 
+def _feeding_only(store: Store, rows: list[int]) -> list[int]:
+    """These nodes, and those whose values go to no others."""
+    lost = Counter[int]()
+    for row in rows:
+        for source, _ in store.sources(row):
+            lost[source] += 1
+            if lost[source] == store.view.nodes[source, c.USES]:
+                rows.append(source)
+    return rows
+
+
 def _own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     nodes, edges = store.nodes, store.edges
     flags, traits = nodes[:, c.FLAGS], store.tables.forms[nodes[:, c.FORM], c.TRAITS]
     in_function, is_opaque = nodes[:, c.SCOPE] != 0, flags & c.OPAQUE != 0
     is_awaited = in_function & (flags & c.KEPT != 0)
     is_awaited[edges[(edges[:, c.PORT] == c.CONTROL) & (edges[:, c.SOURCE] != c.NONE), c.SOURCE]] = True
+    # What runs only to feed a node that is waited for is waited for too.
+    is_relay = is_awaited & (nodes[:, c.USES] == 0) & (nodes[:, c.INPUTS] > 0) & (traits & c.PURE != 0)
+    is_awaited[_feeding_only(store, np.flatnonzero(is_relay & (flags & c.DEAD == 0)).tolist())] = True
     is_variable = (traits & c.REFERENCE != 0) & (nodes[:, c.INPUTS] == 0)
     levels = np.zeros(len(nodes), np.int8)
     levels[(traits & c.HARMLESS != 0) | is_variable | (is_opaque & (traits & c.ENTRY == 0))] = Effect.READS

@@ -128,6 +128,22 @@ def test_a_check_that_only_the_dead_branch_reads_still_runs():
         tf_run(graph, {"x": np.nan}, ["y"])
 
 
+def test_a_check_that_is_awaited_through_an_identity_still_runs():
+    graph = optihost.Graph.parse("""
+        x = Placeholder(dtype=float32, shape=<3>)
+        i = Placeholder(dtype=int32, shape=<>)
+        p = Placeholder(dtype=bool, shape=<>)
+        checked = GatherV2(x, i, 0)
+        relay = Identity(checked)
+        gate = Switch(x, p)
+        merge = Merge(gate, gate:1)
+        y = Neg(merge, ^relay)
+    """)
+    result = optihost.optimize(graph.to_bytes(), outputs=["y"], passes=["fold_branches", "prune"]).graph
+    with pytest.raises(Exception, match="is not in"):
+        tf_run(result, X | {"i": 7, "p": True}, ["y"])
+
+
 NESTED = """
     x = Placeholder(dtype=float32)
     p = Placeholder(dtype=bool)
