@@ -174,14 +174,17 @@ def _feeding_only(store: Store, rows: list[int]) -> list[int]:
 
 def _own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     nodes, edges = store.nodes, store.edges
-    flags, traits = nodes[:, c.FLAGS], store.tables.forms[nodes[:, c.FORM], c.TRAITS]
+    # Each look at a column of a large table reads all of the table, so the flags are copied out.
+    flags, traits = nodes[:, c.FLAGS].copy(), store.tables.forms[:, c.TRAITS].take(nodes[:, c.FORM])
     in_function, is_opaque = nodes[:, c.SCOPE] != 0, flags & c.OPAQUE != 0
     is_awaited = in_function & (flags & c.KEPT != 0)
-    is_awaited[edges[(edges[:, c.PORT] == c.CONTROL) & (edges[:, c.SOURCE] != c.NONE), c.SOURCE]] = True
+    sources = edges[edges[:, c.PORT] == c.CONTROL, c.SOURCE]
+    is_awaited[sources[sources != c.NONE]] = True
     # What runs only to feed a node that is waited for is waited for too.
-    is_relay = is_awaited & (nodes[:, c.USES] == 0) & (nodes[:, c.INPUTS] > 0) & (traits & c.PURE != 0)
-    is_awaited[_feeding_only(store, np.flatnonzero(is_relay & (flags & c.DEAD == 0)).tolist())] = True
-    is_variable = (traits & c.REFERENCE != 0) & (nodes[:, c.INPUTS] == 0)
+    relays = np.flatnonzero(is_awaited & (traits & c.PURE != 0) & (flags & c.DEAD == 0))
+    is_awaited[_feeding_only(store, relays[nodes[relays, c.USES] == 0].tolist())] = True
+    is_variable = traits & c.REFERENCE != 0
+    is_variable[is_variable] = nodes[is_variable, c.INPUTS] == 0
     levels = np.zeros(len(nodes), np.int8)
     levels[(traits & c.HARMLESS != 0) | is_variable | (is_opaque & (traits & c.ENTRY == 0))] = Effect.READS
     levels[acts(traits) & ~is_variable & (flags & c.RESULT == 0)] = Effect.ACTS

@@ -25,7 +25,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from optihost import Array, Effect, Function, Graph, Inliner, InputError, Item, Node, Preference
-from optihost.kernels import FORM, SCOPE
+from optihost.kernels import FORM, NONE, SCOPE
 
 from ..schedule import scheduled
 from ._marks import WITHOUT_XLA_MARKS
@@ -62,13 +62,14 @@ class _Bodies:
         stateful = rows[graph.effects.levels[rows] != Effect.NONE]
         self.memories = self._count([row for row in stateful if graph.node(row).has_memory])
         forms = graph.tables.nodes[rows, FORM]
-        kinds = map(graph.node, rows[np.unique(forms, return_index=True)[1]])
+        examples = np.full(len(graph.tables.forms), NONE)
+        examples[forms] = rows
+        kinds = map(graph.node, examples[examples != NONE])
         overriding = [node.row for node in kinds if "_gradient_op_type" in node.attrs and not _is_call(node)]
         self.gradients = self._count(rows[np.isin(forms, graph.tables.nodes[overriding, FORM])])
 
     def _count(self, rows: Array | list[int]) -> Counter[int]:
-        scopes, counts = np.unique(self._graph.tables.nodes[rows, SCOPE], return_counts=True)
-        return Counter(dict(zip(scopes.tolist(), counts.tolist(), strict=True)))
+        return Counter(dict(enumerate(np.bincount(self._graph.tables.nodes[rows, SCOPE]).tolist())))
 
     def is_tiny(self, scope: int, limit: int) -> bool:
         return self.work[scope] <= limit and not self.calls[scope] and not self.weights[scope]
