@@ -98,6 +98,8 @@ def _message(error):
 
 def _compare(case, before, after, rules, ops):
     may_round = any(map(_ROUNDING.match, rules))
+    # Only fast math moves a transpose through an op such as Sigmoid, whose last bit depends on the element's position.
+    may_round |= bool(case.options.get("fast_math")) and "simplify_transposes.move_transpose" in rules
     has_ties = any(map(_MOVING.match, rules)) and not _TIES.isdisjoint(ops)
     for index, (want, got) in enumerate(zip(before, after, strict=True)):
         if isinstance(want, Exception):
