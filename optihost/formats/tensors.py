@@ -316,7 +316,15 @@ def _listed(head: Message, dtype: DType) -> Array:
         return np.frombuffer(head.float8_val, dtype.numpy)
     name, entry = _LISTS.get(dtype, _INT_LIST)
     entries: Array = np.array(getattr(head, name)[:], np.int32 if name == "half_val" else entry).astype(entry)
+    if entry is np.float32 and np.isnan(entries).any():
+        entries = _stored_floats(head, name)
     return entries.astype(dtype.numpy) if name == "int_val" else entries.view(dtype.numpy)
+
+
+def _stored_floats(head: Message, name: str) -> Array:
+    """A list of float32 with its bits as stored. Read as Python floats, a signalling NaN would become a quiet one."""
+    data, tag = head.SerializeToString(), head.DESCRIPTOR.fields_by_name[name].number << 3 | wire.LENGTH
+    return next(np.frombuffer(data[start:end], "<f4") for found, _, start, end in wire.fields(data) if found == tag)
 
 
 def _unpack_strings(content: Piece, count: int) -> Array:
@@ -349,5 +357,8 @@ def _encode(array: Array, dtype: DType) -> tuple[Piece, ...]:
         head.string_val.extend((array if single is None else single).ravel().tolist())
     elif single is not None:
         name, entry = _LISTS.get(dtype, _INT_LIST)
-        getattr(head, name).extend(single.reshape(1).view(entry).tolist())
+        if entry is np.float32:  # as bytes, which keeps a signalling NaN
+            head.MergeFromString(wire.field(head.DESCRIPTOR.fields_by_name[name].number, single.tobytes()))
+        else:
+            getattr(head, name).extend(single.reshape(1).view(entry).tolist())
     return (wire.field(_ATTR_TENSOR, head.SerializeToString()),)

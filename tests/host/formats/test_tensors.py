@@ -104,3 +104,13 @@ def test_dlpack_goes_both_ways(kind):
     np.testing.assert_array_equal(tf.identity(theirs), weights)
     back = graph.builder().constant(theirs, name="back")
     support.assert_same([weights], support.tf_run(graph, {}, [back.name]))
+
+
+@pytest.mark.parametrize("dtype", [DType.float32, DType.complex64], ids=str)
+def test_a_signalling_nan_in_a_list_of_values_keeps_its_bits(dtype):
+    bits = np.array([0xFF96FAFF, 0x7F800001], np.uint32).tobytes()[: dtype.numpy.itemsize]
+    tensor = Tensor(np.frombuffer(bits, dtype.numpy).reshape(()))
+    proto = protos.AttrValue.FromString(b"".join(tensor._encoded)).tensor
+    assert not proto.tensor_content
+    assert tf.io.parse_tensor(proto.SerializeToString(), tensorflow_type(dtype)).numpy().tobytes() == bits
+    assert Tensor.from_proto(proto).numpy().tobytes() == bits
