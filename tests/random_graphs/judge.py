@@ -98,10 +98,6 @@ def _message(error):
 
 def _compare(case, before, after, rules, ops):
     may_round = any(map(_ROUNDING.match, rules))
-    # Only fast math moves a transpose through an op such as Sigmoid, whose last bit depends on the element's position.
-    may_round |= bool(case.options.get("fast_math")) and "simplify_transposes.move_transpose" in rules
-    # Softmax rounds by the number of rows that it is given, which a slice that moves ahead of it changes.
-    has_fewer_rows = "push_slices.select_earlier" in rules and "Softmax" in ops
     has_ties = any(map(_MOVING.match, rules)) and not _TIES.isdisjoint(ops)
     for index, (want, got) in enumerate(zip(before, after, strict=True)):
         if isinstance(want, Exception):
@@ -114,8 +110,7 @@ def _compare(case, before, after, rules, ops):
                 if "full_precision.compute_in_float32" in rules:
                     # The original's own rounding may have grown to any size, so only the type can be held to.
                     one, other = (np.zeros((), np.asarray(each).dtype) for each in (one, other))
-                is_loose = may_round and (name in case.loose or (has_fewer_rows and np.asarray(one).dtype.kind == "f"))
-                if problem := _difference(one, other, is_loose, has_ties):
+                if problem := _difference(one, other, may_round and name in case.loose, has_ties):
                     return "another value", f"feed {index}, {name}: {problem}"
     return "", ""
 
