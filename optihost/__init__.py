@@ -5,12 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optihost import composites as composites
-    from optihost.analysis.branches import Branches as Branches
-    from optihost.analysis.closure import closure as closure
-    from optihost.analysis.cost import Cost as Cost
-    from optihost.analysis.cost import NodeCost as NodeCost
-    from optihost.analysis.effects import Effect as Effect
-    from optihost.analysis.effects import Effects as Effects
     from optihost.api import Result as Result
     from optihost.api import optimize as optimize
     from optihost.errors import Cancelled as Cancelled
@@ -21,30 +15,42 @@ if TYPE_CHECKING:
     from optihost.errors import OptimizerError as OptimizerError
     from optihost.exporting import ExportCallback as ExportCallback
     from optihost.exporting import export as export
-    from optihost.formats.attrs import FunctionRef as FunctionRef
-    from optihost.formats.attrs import ShapeAttr as ShapeAttr
-    from optihost.formats.dtypes import DType as DType
-    from optihost.formats.protos import FunctionDef as FunctionDef
-    from optihost.formats.protos import GraphDef as GraphDef
-    from optihost.formats.tensors import Array as Array
-    from optihost.formats.tensors import Tensor as Tensor
-    from optihost.graph.builder import Builder as Builder
-    from optihost.graph.calls import Call as Call
-    from optihost.graph.calls import CallGraph as CallGraph
-    from optihost.graph.calls import Family as Family
-    from optihost.graph.functions import Function as Function
-    from optihost.graph.graph import Graph as Graph
-    from optihost.graph.handles import Node as Node
-    from optihost.graph.handles import Value as Value
-    from optihost.graph.inlining import Inliner as Inliner
-    from optihost.graph.library import Library as Library
-    from optihost.graph.partition import Partition as Partition
-    from optihost.graph.regions import Region as Region
-    from optihost.graph.variables import Variable as Variable
     from optihost.hooks import Alternative as Alternative
     from optihost.hooks import Optimizer as Optimizer
     from optihost.hooks import Phase as Phase
     from optihost.hooks import hookimpl as hookimpl
+    from optihost.io.formats.attrs import FunctionRef as FunctionRef
+    from optihost.io.formats.attrs import ShapeAttr as ShapeAttr
+    from optihost.io.formats.dtypes import DType as DType
+    from optihost.io.formats.protos import FunctionDef as FunctionDef
+    from optihost.io.formats.protos import GraphDef as GraphDef
+    from optihost.io.formats.tensors import Array as Array
+    from optihost.io.formats.tensors import Tensor as Tensor
+    from optihost.ir.analysis.branches import Branches as Branches
+    from optihost.ir.analysis.closure import closure as closure
+    from optihost.ir.analysis.cost import Cost as Cost
+    from optihost.ir.analysis.cost import NodeCost as NodeCost
+    from optihost.ir.analysis.effects import Effect as Effect
+    from optihost.ir.analysis.effects import Effects as Effects
+    from optihost.ir.graph.builder import Builder as Builder
+    from optihost.ir.graph.calls import Call as Call
+    from optihost.ir.graph.calls import CallGraph as CallGraph
+    from optihost.ir.graph.calls import Family as Family
+    from optihost.ir.graph.functions import Function as Function
+    from optihost.ir.graph.graph import Graph as Graph
+    from optihost.ir.graph.handles import Node as Node
+    from optihost.ir.graph.handles import Value as Value
+    from optihost.ir.graph.inlining import Inliner as Inliner
+    from optihost.ir.graph.library import Library as Library
+    from optihost.ir.graph.partition import Partition as Partition
+    from optihost.ir.graph.regions import Region as Region
+    from optihost.ir.graph.variables import Variable as Variable
+    from optihost.measuring.profiling import profile as profile
+    from optihost.measuring.profiling.results import Profile as Profile
+    from optihost.measuring.profiling.results import Share as Share
+    from optihost.measuring.tuning import tune as tune
+    from optihost.measuring.tuning.record import Attempt as Attempt
+    from optihost.measuring.tuning.record import Tuning as Tuning
     from optihost.ops.custom import CustomOp as CustomOp
     from optihost.ops.facts import Fact as Fact
     from optihost.ops.facts import Size as Size
@@ -52,48 +58,42 @@ if TYPE_CHECKING:
     from optihost.ops.info import op_info as op_info
     from optihost.ops.info import ops_with as ops_with
     from optihost.ops.signatures import Signature as Signature
+    from optihost.ops.targets.preferences import Preference as Preference
+    from optihost.ops.targets.profile import TargetProfile as TargetProfile
     from optihost.ops.traits import Trait as Trait
     from optihost.pipeline.item import Item as Item
     from optihost.pipeline.options import Options as Options
-    from optihost.profiling import profile as profile
-    from optihost.profiling.results import Profile as Profile
-    from optihost.profiling.results import Share as Share
-    from optihost.reporting.report import PassRecord as PassRecord
-    from optihost.reporting.report import Report as Report
-    from optihost.targets.preferences import Preference as Preference
-    from optihost.targets.profile import TargetProfile as TargetProfile
-    from optihost.tuning import tune as tune
-    from optihost.tuning.record import Attempt as Attempt
-    from optihost.tuning.record import Tuning as Tuning
+    from optihost.pipeline.reporting.report import PassRecord as PassRecord
+    from optihost.pipeline.reporting.report import Report as Report
+    from optihost.pipeline.workers.native import run_grappler as run_grappler
     from optihost.verification import Verification as Verification
     from optihost.verification import VerificationError as VerificationError
     from optihost.verification import verify as verify
     from optihost.warming import warmup as warmup
-    from optihost.workers.native import run_grappler as run_grappler
 
 # Each name is imported on first use, so that `optihost --help` loads neither NumPy nor protobuf.
 _EXPORTS = {
-    "analysis.cost": ("Cost", "NodeCost"),
-    "analysis.branches": ("Branches",),
-    "analysis.closure": ("closure",),
-    "analysis.effects": ("Effect", "Effects"),
+    "ir.analysis.cost": ("Cost", "NodeCost"),
+    "ir.analysis.branches": ("Branches",),
+    "ir.analysis.closure": ("closure",),
+    "ir.analysis.effects": ("Effect", "Effects"),
     "api": ("Result", "optimize"),
     "errors": ("Cancelled", "EditError", "InputError", "OptihostError", "OptihostWarning", "OptimizerError"),
     "exporting": ("ExportCallback", "export"),
-    "formats.attrs": ("FunctionRef", "ShapeAttr"),
-    "formats.dtypes": ("DType",),
-    "formats.protos": ("FunctionDef", "GraphDef"),
-    "formats.tensors": ("Array", "Tensor"),
-    "graph.builder": ("Builder",),
-    "graph.calls": ("Call", "CallGraph", "Family"),
-    "graph.functions": ("Function",),
-    "graph.library": ("Library",),
-    "graph.graph": ("Graph",),
-    "graph.handles": ("Node", "Value"),
-    "graph.inlining": ("Inliner",),
-    "graph.partition": ("Partition",),
-    "graph.regions": ("Region",),
-    "graph.variables": ("Variable",),
+    "io.formats.attrs": ("FunctionRef", "ShapeAttr"),
+    "io.formats.dtypes": ("DType",),
+    "io.formats.protos": ("FunctionDef", "GraphDef"),
+    "io.formats.tensors": ("Array", "Tensor"),
+    "ir.graph.builder": ("Builder",),
+    "ir.graph.calls": ("Call", "CallGraph", "Family"),
+    "ir.graph.functions": ("Function",),
+    "ir.graph.library": ("Library",),
+    "ir.graph.graph": ("Graph",),
+    "ir.graph.handles": ("Node", "Value"),
+    "ir.graph.inlining": ("Inliner",),
+    "ir.graph.partition": ("Partition",),
+    "ir.graph.regions": ("Region",),
+    "ir.graph.variables": ("Variable",),
     "hooks": ("Alternative", "Optimizer", "Phase", "hookimpl"),
     "ops.custom": ("CustomOp",),
     "ops.facts": ("Fact", "Size"),
@@ -102,15 +102,15 @@ _EXPORTS = {
     "ops.traits": ("Trait",),
     "pipeline.item": ("Item",),
     "pipeline.options": ("Options",),
-    "reporting.report": ("PassRecord", "Report"),
-    "targets.preferences": ("Preference",),
-    "targets.profile": ("TargetProfile",),
-    "profiling": ("profile",),
-    "profiling.results": ("Profile", "Share"),
-    "tuning": ("tune",),
-    "tuning.record": ("Attempt", "Tuning"),
+    "pipeline.reporting.report": ("PassRecord", "Report"),
+    "ops.targets.preferences": ("Preference",),
+    "ops.targets.profile": ("TargetProfile",),
+    "measuring.profiling": ("profile",),
+    "measuring.profiling.results": ("Profile", "Share"),
+    "measuring.tuning": ("tune",),
+    "measuring.tuning.record": ("Attempt", "Tuning"),
     "warming": ("warmup",),
-    "workers.native": ("run_grappler",),
+    "pipeline.workers.native": ("run_grappler",),
     "verification": ("Verification", "VerificationError", "verify"),
 }
 _SUBMODULES = ("composites", "kernels", "patterns", "shapes", "testing", "tf", "transform")

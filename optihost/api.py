@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optihost import locations
-from optihost.formats import files, replacing
-from optihost.formats.joining import join
-from optihost.formats.protos import Message
-from optihost.graph.graph import Graph
+from optihost.io import locations
+from optihost.io.formats import files, replacing
+from optihost.io.formats.joining import join
+from optihost.io.formats.protos import Message
+from optihost.ir.graph.graph import Graph
 from optihost.models import destinations
 from optihost.models import model as models
 from optihost.models.base import GraphModel, Plain
@@ -25,12 +25,12 @@ from optihost.models.model import Model
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
+from optihost.pipeline.reporting.costs import Costs
+from optihost.pipeline.reporting.report import Report, Totals
 from optihost.pipeline.runner import Runner
-from optihost.reporting.costs import Costs
-from optihost.reporting.report import Report, Totals
 
 if TYPE_CHECKING:
-    from optihost.tuning.record import Tuning
+    from optihost.measuring.tuning.record import Tuning
     from optihost.verification import Verification
 
 
@@ -99,7 +99,7 @@ class Result:
             return (self._as_graph()[0] if is_flattened else self._model).save(path)
         content = self._converted if target == self._options.target else None
         if content is None:
-            from optihost.conversion.converting import convert
+            from optihost.runtimes.conversion.converting import convert
 
             model, options = self._as_graph(target=target, convert=True)
             content = convert(model, self._origin, options, None)
@@ -156,7 +156,7 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     observers: list[Any] = []
     illustrations: dict[Any, Any] = {}
     if options.dump or options.illustrate:
-        from optihost.reporting.observers import Dump, Illustrator
+        from optihost.pipeline.reporting.observers import Dump, Illustrator
 
         illustrator = Illustrator()
         observers = [*([Dump(options.dump)] if options.dump else []), *([illustrator] if options.illustrate else [])]
@@ -185,7 +185,7 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     report.notes.extend(_idle_plugins(plan, report))
     result = Result(loaded, report, options, original)
     if options.convert:
-        from optihost.conversion.converting import convert
+        from optihost.runtimes.conversion.converting import convert
 
         result._converted = convert(loaded, original, options, started, _as_exported(source, plan, report))
         after = dataclasses.replace(report.after, bytes=len(result._converted))
@@ -206,7 +206,7 @@ def _for_conversion(options: Options) -> Options:
     """Fail early if the converter is missing. It will say for itself what it rejects, so nothing has to guess."""
     if not options.convert:
         return options
-    from optihost.conversion.converting import require
+    from optihost.runtimes.conversion.converting import require
 
     require(options.target)
     is_named = options.passes is not None or "check_target" in options.enable

@@ -9,14 +9,14 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from optihost import locations
 from optihost.api import Result, optimize
-from optihost.conversion import from_keras
 from optihost.errors import InputError
+from optihost.io import locations
 from optihost.models import destinations
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
-from optihost.reporting.report import Report
+from optihost.pipeline.reporting.report import Report
+from optihost.runtimes.conversion import from_keras
 
 _KERAS_PACKAGES = ("keras", "tf_keras")
 
@@ -36,7 +36,7 @@ def export(
     _check(path, options)
     make = optimize
     if tune:
-        from optihost import tuning
+        from optihost.measuring import tuning
 
         tuning.check_destination(path)
         make = tuning.tune

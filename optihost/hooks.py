@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from optihost.graph.graph import Graph
+    from optihost.ir.graph.graph import Graph
     from optihost.ops.custom import CustomOp
     from optihost.pipeline.item import Item
-    from optihost.reporting.report import PassRecord, Report
+    from optihost.pipeline.reporting.report import PassRecord, Report
 
 hookimpl = pluggy.HookimplMarker("optihost")
 hookspec = pluggy.HookspecMarker("optihost")

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optihost.graph.handles import Value
+from optihost.ir.graph.handles import Value
 from optihost.ops.facts import Size
 
 __all__ = ["axis", "fits", "same"]

@@ -5,7 +5,7 @@ import importlib.util
 import os
 
 from optihost.api import demo_model, optimize
-from optihost.graph.graph import Graph
+from optihost.ir.graph.graph import Graph
 from optihost.kernels import jit
 from optihost.pipeline.plugins import BUILTIN_MODULE
 

@@ -19,4 +19,4 @@ def main(out: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "optihost/formats/descriptors.pb"))
+    sys.exit(main(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "optihost/io/formats/descriptors.pb"))

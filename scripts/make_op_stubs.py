@@ -26,13 +26,13 @@ def _method(signature: Signature) -> str:
 def stubs() -> dict[Path, str]:
     names = [name for name in signatures.table() if name.isidentifier() and not keyword.iskeyword(name)]
     ops = [each for name in names if not name.startswith("__") and (each := signatures.standard(name))]
-    builder = "from optihost.graph.handles import Value\n\nclass OpMethods:\n"
+    builder = "from optihost.ir.graph.handles import Value\n\nclass OpMethods:\n"
     patterns = (
         "from collections.abc import Callable\nfrom typing import TypeAlias\n\n"
         "from optihost.patterns.syntax import Op\n\n_Maker: TypeAlias = Callable[..., Op]\n\nclass OpNames:\n"
     )
     return {
-        PACKAGE / "graph/op_methods.pyi": _HEAD + builder + "".join(map(_method, ops)),
+        PACKAGE / "ir/graph/op_methods.pyi": _HEAD + builder + "".join(map(_method, ops)),
         PACKAGE / "patterns/op_names.pyi": _HEAD + patterns + "".join(f"    {each.name}: _Maker\n" for each in ops),
     }
 

@@ -1,4 +1,4 @@
-"""Ask each installed reader which ops and types it takes, and write optihost/targets/reader_ops.json.
+"""Ask each installed reader which ops and types it takes, and write optihost/ops/targets/reader_ops.json.
 
 python scripts/make_reader_ops.py [READER ...]
 
@@ -27,7 +27,7 @@ from tensorflow.lite.python import convert, schema_py_generated
 from tensorflow.python.framework import op_def_library, op_def_registry
 
 ROOT = Path(__file__).resolve().parents[1]
-TABLE = ROOT / "optihost/targets/reader_ops.json"
+TABLE = ROOT / "optihost/ops/targets/reader_ops.json"
 TYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
 SHAPES = ((2, 2), (2, 2, 2, 2), (2,), (), (2, 2, 2), (2, 2, 2, 2, 2))
 INDICES = (0, [0, 1], [2, 2], [[0, 0], [0, 0]], [2, 2, 2, 2])

@@ -8,13 +8,13 @@ from mutations import mutate, mutate_message, mutate_tree
 
 import optihost
 from optihost import InputError, Tensor
-from optihost.conversion import keras_code
-from optihost.formats import files, saved_folder, wire
-from optihost.formats.checkpoint import Checkpoint
-from optihost.formats.checkpoint_writer import Revision
-from optihost.locations import layouts
+from optihost.io.formats import files, saved_folder, wire
+from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.locations import layouts
 from optihost.models import meta_graph
 from optihost.models.objects import OBJECT_GRAPH_KEY
+from optihost.runtimes.conversion import keras_code
 from optihost.runtimes.tensorflow import runtime
 
 KERAS_CONFIG = {

@@ -23,9 +23,9 @@ from mutations import mutate, mutate_message, mutate_text
 
 import optihost
 from optihost import Graph, GraphDef, InputError, transform
-from optihost.formats import containers, table
-from optihost.formats.checkpoint import Checkpoint
-from optihost.locations import archives, layouts
+from optihost.io.formats import containers, table
+from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.locations import archives, layouts
 from optihost.transform import grammar
 
 TEXT = """

@@ -13,8 +13,8 @@ from mutations import mutate, mutate_text, mutate_tree
 import optihost
 from optihost import CustomOp, Graph, InputError
 from optihost.cli import config, flags
-from optihost.formats import records
-from optihost.reporting.report import Report
+from optihost.io.formats import records
+from optihost.pipeline.reporting.report import Report
 from optihost.verification.inputs import read_supplied
 
 GRAPH = """

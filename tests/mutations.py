@@ -2,7 +2,7 @@
 
 import math
 
-from optihost.formats import wire
+from optihost.io.formats import wire
 
 ODD_VALUES = [
     0,

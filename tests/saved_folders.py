@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from optihost import Graph
-from optihost.formats import protos, wire
+from optihost.io.formats import protos, wire
 
 
 def saved_model_bytes(op="Tanh", assets=()):

@@ -3,28 +3,23 @@
 import ast
 import tomllib
 
-import pytest
 from support import ROOT
 
 LAYERS = [
     {"errors"},
-    {"formats", "kernels"},
+    {"io", "kernels"},
     {"ops"},
-    {"store", "targets"},
-    {"analysis"},
-    {"graph", "hooks", "shapes"},
-    {"patterns", "reporting"},
+    {"ir", "hooks", "shapes"},
+    {"patterns"},
     {"composites"},
-    {"workers"},
     {"pipeline"},
     {"models"},
     {"runtimes"},
-    {"conversion"},
-    {"locations"},
+    {"io.locations"},
     {"verification"},
     {"api"},
-    {"profiling", "tuning"},
-    {"exporting", "testing", "tf", "tools", "transform", "warming"},
+    {"measuring"},
+    {"exporting", "testing", "tf", "transform", "warming"},
     {"cli", "__main__", "__init__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -44,14 +39,22 @@ def imports(path):
             pending += ast.iter_child_nodes(node)
 
 
-@pytest.mark.parametrize("layer", sorted(LEVELS))
-def test_imports_point_down(layer):
+def level(module):
+    """The level of the innermost package in LAYERS that holds the module."""
+    parts = module.split(".")[1:]
+    return LEVELS.get(".".join(parts[:2]), LEVELS[parts[0]])
+
+
+def test_imports_point_down():
     upward = {
         f"{path.relative_to(ROOT)} imports {module}"
-        for path in [*ROOT.glob(f"optihost/{layer}.py"), *ROOT.glob(f"optihost/{layer}/**/*.py")]
+        for path in ROOT.glob("optihost/**/*.py")
         for module in imports(path)
         if module.startswith("optihost_optimizers")
-        or (module.startswith("optihost.") and LEVELS[module.split(".")[1]] > LEVELS[layer])
+        or (
+            module.startswith("optihost.")
+            and level(module) > level(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        )
     }
     assert not upward
 

@@ -7,7 +7,7 @@ import pytest
 import support
 
 from optihost import Graph
-from optihost.formats import wire
+from optihost.io.formats import wire
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a memory cap that the kernel enforces")
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from optihost import locations
 from optihost.cli import display, may_go_unheard, say, stop_heeding_signals
 from optihost.cli.job import Job, is_within
 from optihost.errors import InputError, OptihostError, OptihostWarning
+from optihost.io import locations
 from optihost.models.destinations import SAVED_FILES, converted_to, is_graph, is_meta
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
-from optihost.reporting.report import Report
+from optihost.pipeline.reporting.report import Report
 
 
 @dataclass(frozen=True)

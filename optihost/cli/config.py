@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError, suggest
-from optihost.formats import files
+from optihost.io.formats import files
 from optihost.pipeline.options import SETTINGS_VERSION
 
 

@@ -13,7 +13,7 @@ from optihost.errors import printable
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
-    from optihost.reporting.report import Report
+    from optihost.pipeline.reporting.report import Report
 
 _SHOWN_OPS, _SHOWN_ROWS = 20, 12
 _PATIENCE = 0.5  # seconds of work before a progress bar is worth its flicker
@@ -97,7 +97,7 @@ def next_step(options: Mapping[str, Any], destination: str) -> str:
 
 def summary(report: "Report", advice: str = "") -> None:
     """What was gained, and then the before-and-after table."""
-    from optihost.reporting import costs
+    from optihost.pipeline.reporting import costs
 
     _gains(report)
     if advice:
@@ -138,7 +138,7 @@ def tuning(report: "Report") -> None:
 
 
 def _figure(title: str, figure: Any, limit: int | None = _SHOWN_ROWS) -> None:
-    from optihost.reporting.figures import as_table, spelled
+    from optihost.pipeline.reporting.figures import as_table, spelled
 
     found = as_table(figure)
     if found is None:

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from optihost import api, locations
+from optihost import api
 from optihost.errors import Cancelled, InputError, OptihostWarning
-from optihost.formats import replacing
+from optihost.io import locations
+from optihost.io.formats import replacing
 from optihost.models.destinations import implied_options
-from optihost.reporting.report import Report
+from optihost.pipeline.reporting.report import Report
 
 
 class Job(NamedTuple):

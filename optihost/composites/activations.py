@@ -6,7 +6,7 @@ from typing import Self
 
 from optihost.composites.base import Composite, nodes_between
 from optihost.composites.spelling import matches_after, times
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.handles import Node, Value
 from optihost.patterns import op, var
 
 _x = var.x

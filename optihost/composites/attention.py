@@ -7,7 +7,7 @@ from optihost import shapes
 from optihost.composites.base import Composite, nodes_between
 from optihost.composites.products import PRODUCTS, labels
 from optihost.composites.spelling import factor, reader, source
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.handles import Node, Value
 
 _MAX_STEPS = 10
 _NEGLIGIBLE = 1e-6

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops.traits import Trait
 from optihost.patterns import Pattern, element
 

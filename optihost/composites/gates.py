@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from optihost.composites.loops import Loop, is_op, operands, origin
-from optihost.formats.tensors import Array
-from optihost.graph.handles import Value
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.handles import Value
 
 Cut = slice | tuple[int, int]
 """Some columns: a slice, or the number of a piece and the number of equal pieces."""

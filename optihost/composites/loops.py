@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from optihost.analysis.closure import closure
-from optihost.graph.handles import Node, Value
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops.traits import Trait
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from optihost import shapes
 from optihost.composites.base import Composite, nodes_between
 from optihost.composites.spelling import is_stored, matches, matches_after, number, rank_of, reader, source, times
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops.facts import Size
 from optihost.ops.traits import Trait
 from optihost.patterns import Match, Pattern, attr, op, scalar, var

@@ -7,7 +7,7 @@ from typing import Self
 from optihost import shapes
 from optihost.composites.base import Composite, nodes_between
 from optihost.composites.spelling import is_stored, rank_of, reader, source
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from optihost import shapes
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops.traits import Trait
 from optihost.patterns import Match, Pattern
 from optihost.patterns.matching import Captures, Search

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError
-from optihost.formats import files, replacing
+from optihost.io.formats import files, replacing
 from optihost.kernels.machine_code import Code, Kinds
 
 _KERNELS = Path(__file__).parent

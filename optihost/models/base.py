@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from optihost.errors import InputError
-from optihost.formats import files, protos
-from optihost.formats.wire import Piece
-from optihost.graph.graph import Graph
+from optihost.io.formats import files, protos
+from optihost.io.formats.wire import Piece
+from optihost.ir.graph.graph import Graph
+from optihost.ir.store import writer
+from optihost.ir.store.settle import settle
 from optihost.models import destinations
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.pipeline.options import Options
-from optihost.store import writer
-from optihost.store.settle import settle
 
 # A plain GraphDef is spared the import of what only meta graphs and surgery need.
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.formats import protos, wire
-from optihost.formats.protos import Message
-from optihost.formats.wire import Piece
-from optihost.graph.graph import Graph
+from optihost.io.formats import protos, wire
+from optihost.io.formats.protos import Message
+from optihost.io.formats.wire import Piece
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.interface import split_name
 
 INITIALIZERS = ("saved_model_main_op", "legacy_init_op", "serving_init_op", "table_initializer", "local_init_op")

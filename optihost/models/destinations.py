@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError
-from optihost.formats.files import TEXT_SUFFIXES
-from optihost.formats.saved_folder import SAVED_FILES as SAVED_FILES
+from optihost.io.formats.files import TEXT_SUFFIXES
+from optihost.io.formats.saved_folder import SAVED_FILES as SAVED_FILES
 
 _NEVER_WRITTEN = re.compile(r"(?i)\.(keras|h5|hdf5|zip|tar|tgz|gz|bz2|xz)$")
 

@@ -3,11 +3,11 @@
 import re
 
 from optihost.errors import InputError
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.checkpoint import Checkpoint
-from optihost.formats.dtypes import DType
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.models import collections
 from optihost.models.base import Plain
 from optihost.models.freezing import VARIABLE_OPS, freeze

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError, suggest
-from optihost.formats import files, protos, wire
-from optihost.formats.protos import Message
-from optihost.formats.wire import Piece
-from optihost.graph.graph import Graph
+from optihost.io.formats import files, protos, wire
+from optihost.io.formats.protos import Message
+from optihost.io.formats.wire import Piece
+from optihost.ir.graph.graph import Graph
+from optihost.ir.store import writer
 from optihost.models import collections, objects, signatures
 from optihost.models.skimming import Skipped
 from optihost.ops import signatures as op_table
 from optihost.pipeline.interface import Interface, release, split_name
 from optihost.pipeline.options import Options
-from optihost.store import writer
 
 MetaGraphDef = protos.message_class("MetaGraphDef")
 

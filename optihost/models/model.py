@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError
-from optihost.formats import files
-from optihost.graph.graph import Graph
+from optihost.io.formats import files
+from optihost.ir.graph.graph import Graph
 from optihost.models import destinations
 from optihost.models.base import GraphModel, Plain
 from optihost.models.base import Model as Model

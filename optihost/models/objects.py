@@ -9,13 +9,13 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from optihost.analysis.closure import closure
 from optihost.errors import InputError
-from optihost.formats import protos
-from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
-from optihost.formats.dtypes import DType
-from optihost.formats.protos import Message
-from optihost.graph.graph import Graph
+from optihost.io.formats import protos
+from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.protos import Message
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.graph import Graph
 from optihost.models.signatures import dims, set_dims
 
 PLAIN_OBJECT = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from optihost.analysis.closure import closure
 from optihost.errors import InputError, suggest
-from optihost.formats.attrs import ShapeAttr
-from optihost.graph.functions import Function
-from optihost.graph.handles import Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.functions import Function
+from optihost.ir.graph.handles import Value
 from optihost.models import objects, signatures
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph

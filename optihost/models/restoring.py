@@ -6,10 +6,10 @@ from collections import defaultdict
 import numpy as np
 
 from optihost.errors import InputError
-from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
-from optihost.formats.dtypes import DType
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
 from optihost.models import objects
 from optihost.models.freezing.handles import VARIABLE_OPS, variable_of
 from optihost.models.freezing.reach import Reach

@@ -9,12 +9,12 @@ from pathlib import Path, PureWindowsPath
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.formats import files, protos, saved_folder, wire
-from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
-from optihost.formats.checkpoint_writer import Revision
-from optihost.formats.tensors import Tensor
-from optihost.formats.wire import Piece
-from optihost.graph.graph import Graph
+from optihost.io.formats import files, protos, saved_folder, wire
+from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
+from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.tensors import Tensor
+from optihost.io.formats.wire import Piece
+from optihost.ir.graph.graph import Graph
 from optihost.models import collections, destinations, meta_graph, weights
 from optihost.models.base import GraphModel, Model, as_text, refuse, save_meta
 from optihost.models.extraction import choose_signature, extract

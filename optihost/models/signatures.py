@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from optihost.formats.dtypes import DType
-from optihost.formats.protos import Message
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.protos import Message
 
 INIT_KEY, TRAIN_KEY = "__saved_model_init_op", "__saved_model_train_op"
 DEFAULT_KEY = "serving_default"

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
-from optihost.analysis.closure import closure
-from optihost.formats import protos
-from optihost.formats.protos import Message
-from optihost.formats.wire import Piece
+from optihost.io.formats import protos
+from optihost.io.formats.protos import Message
+from optihost.io.formats.wire import Piece
+from optihost.ir.analysis.closure import closure
 from optihost.models import signatures
 from optihost.pipeline.options import Options
 

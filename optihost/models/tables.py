@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
 from optihost.pipeline.interface import Interface, split_name
 
 _FILLS = ("InitializeTable", "LookupTableImport")

@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Sequence
 
 from optihost.errors import InputError
-from optihost.formats.checkpoint import Checkpoint
-from optihost.formats.checkpoint_writer import Revision
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array, Tensor
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array, Tensor
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.models import collections
 from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, variable_of
 from optihost.models.freezing.object_functions import ObjectFunctions

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Sequence
 
 from optihost.errors import InputError
-from optihost.formats.checkpoint import Bundle, Checkpoint
-from optihost.formats.checkpoint_writer import Revision
-from optihost.formats.dtypes import HANDLES
-from optihost.formats.protos import Message
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.checkpoint import Bundle, Checkpoint
+from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.dtypes import HANDLES
+from optihost.io.formats.protos import Message
+from optihost.ir.graph.handles import Node, Value
 from optihost.models import collections, signatures
 from optihost.models.base import Model
 from optihost.models.extraction import RESTORE

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from optihost.errors import InputError
-from optihost.formats import attrs as attr_codec
-from optihost.formats import protos
+from optihost.io.formats import attrs as attr_codec
+from optihost.io.formats import protos
 from optihost.ops.signatures import Signature
 from optihost.ops.traits import CAREFUL, Trait, with_implied
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 from optihost.ops.facts import MAX_ELEMENTS, Dim, Fact, Shape
 from optihost.ops.registry import Unfoldable
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
 
 MAX_ELEMENTS = 64
 TRACKED = frozenset({DType.int32, DType.int64, DType.bool})

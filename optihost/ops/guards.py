@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import FLOATS, INTEGERS, DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import FLOATS, INTEGERS, DType
+from optihost.io.formats.tensors import Array
 from optihost.ops.registry import Unfoldable
 
 MAX_RESULT_BYTES = 256 << 20

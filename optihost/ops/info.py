@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optihost.formats.dtypes import DType
+from optihost.io.formats.dtypes import DType
 from optihost.ops import registry
 from optihost.ops.traits import CAREFUL, NO_TRAITS, Trait, satisfies
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from optihost.formats.attrs import FunctionRef, functions_in
-from optihost.formats.dtypes import DType
+from optihost.io.formats.attrs import FunctionRef, functions_in
+from optihost.io.formats.dtypes import DType
 from optihost.kernels import tables as t
 from optihost.ops.info import traits_of_op
 from optihost.ops.signatures import Signature, table

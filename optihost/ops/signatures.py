@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from optihost.formats import attrs as attr_codec
-from optihost.formats import protos
-from optihost.formats.dtypes import REF, DType
-from optihost.formats.protos import Message
+from optihost.io.formats import attrs as attr_codec
+from optihost.io.formats import protos
+from optihost.io.formats.dtypes import REF, DType
+from optihost.io.formats.protos import Message
 from optihost.ops.info import traits_of_op
 from optihost.ops.traits import CAREFUL, Trait
 

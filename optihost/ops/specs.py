@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from google.protobuf import text_format
 
-from optihost.formats.dtypes import HANDLES, QUANTIZED, DType
-from optihost.formats.protos import Message
+from optihost.io.formats.dtypes import HANDLES, QUANTIZED, DType
+from optihost.io.formats.protos import Message
 
 _CPP_TYPES = {"float": "float32", "double": "float64", "half": "float16"}
 _FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b", **{k: k for k in ("type", "shape", "tensor", "func")}}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from optihost.formats.dtypes import HANDLES
+from optihost.io.formats.dtypes import HANDLES
 from optihost.ops import registry
 from optihost.ops.facts import Fact
 from optihost.ops.registry import Attrs

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from optihost.graph.handles import Node
+from optihost.ir.graph.handles import Node
 from optihost.patterns.matching import Captures, Search
 
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optihost.formats.tensors import Array, single_number
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.io.formats.tensors import Array, single_number
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
+from optihost.ir.store.store import Store
 from optihost.kernels import prefilter as k
 from optihost.kernels.tables import NONE, TENSOR_COUNT
 from optihost.ops.safety import may_commute
 from optihost.patterns.numbers import is_number
 from optihost.patterns.syntax import Constant, Either, Op, Pattern, Rest, Scalar, Var
-from optihost.store.store import Store
 
 _MAX_PROGRAMS = 64
 """For one part of a pattern. Past that, its inputs are left for Python to match."""

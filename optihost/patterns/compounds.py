@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.handles import Node, Value
 from optihost.patterns.attributes import match_attrs
 from optihost.patterns.matching import LATE, Captures, Search, with_node
 from optihost.patterns.syntax import (

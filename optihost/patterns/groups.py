@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from optihost.formats.tensors import Array
-from optihost.graph.builder import Builder
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.builder import Builder
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.kernels import tables as c
 from optihost.patterns.matching import Captures
 from optihost.patterns.rules import Rule

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.handles import Node, Value
 
 Captures: TypeAlias = dict[str, Any]
 """By name. They are copied on each change, so that backtracking need not undo anything."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from optihost.errors import suggest
-from optihost.graph.graph import Graph
+from optihost.ir.graph.graph import Graph
 from optihost.ops import signatures
 from optihost.ops.signatures import Signature
 from optihost.patterns.syntax import Op, Pattern, Rest

@@ -3,8 +3,8 @@
 import math
 
 from optihost import shapes
-from optihost.formats.dtypes import DType
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops import signatures
 from optihost.ops.traits import Trait
 

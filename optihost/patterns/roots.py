@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from optihost.analysis.closure import closure
-from optihost.graph.handles import Node, Value
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.handles import Node, Value
 from optihost.patterns.candidates import root_parts
 from optihost.patterns.matching import LATE, Captures, Search, matched_nodes
 from optihost.patterns.syntax import Op, Pattern

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from optihost.errors import EditError
-from optihost.graph import wiring
-from optihost.graph.builder import Builder
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph import wiring
+from optihost.ir.graph.builder import Builder
+from optihost.ir.graph.handles import Node, Value
 from optihost.kernels.tables import TARGET
 from optihost.patterns.candidates import root_ops, root_parts
 from optihost.patterns.matching import Captures, Search

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.tensors import Array
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
+from optihost.ir.store.op_index import op_index
+from optihost.ir.store.settle import settle
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.patterns.candidates import Prefilter
@@ -16,8 +18,6 @@ from optihost.patterns.groups import decide_groups
 from optihost.patterns.matching import Captures, matched_nodes
 from optihost.patterns.mistakes import mistakes
 from optihost.patterns.rules import Proposal, Rule
-from optihost.store.op_index import op_index
-from optihost.store.settle import settle
 
 _MAX_FOLLOW_UPS = 8
 """How many users of a rewritten node are tried at once, and how often one node is. Any more wait for the next round."""

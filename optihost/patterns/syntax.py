@@ -9,8 +9,9 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
+from optihost.ir.store.forms import Form
 from optihost.kernels import links
 from optihost.kernels.tables import COMMUTATIVE, FLAGS, FORM, OPAQUE, PURE, SPECIAL
 from optihost.ops.info import ops_with
@@ -19,7 +20,6 @@ from optihost.patterns.attributes import Attr, describe, is_wanted, match_attrs
 from optihost.patterns.matching import LATE, Captures, Match, Search, with_node
 from optihost.patterns.numbers import is_number, may_broadcast
 from optihost.patterns.op_names import OpNames
-from optihost.store.forms import Form
 
 T = TypeVar("T")
 Operand: TypeAlias = "Pattern | float | Sequence[Any] | np.ndarray[Any, Any]"

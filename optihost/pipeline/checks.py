@@ -1,11 +1,11 @@
 """What the host requires of every optimizer's result."""
 
 from optihost.errors import InputError
-from optihost.formats.dtypes import DType
-from optihost.graph.graph import Graph
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.graph import Graph
+from optihost.ir.store.op_index import op_index
 from optihost.kernels import tables as c
 from optihost.pipeline.interface import Interface, split_name
-from optihost.store.op_index import op_index
 
 
 class Contract:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import InputError, suggest
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.dtypes import HANDLES, INTEGERS, DType
-from optihost.formats.tensors import Array, Tensor
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.dtypes import HANDLES, INTEGERS, DType
+from optihost.io.formats.tensors import Array, Tensor
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.kernels import order
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import Cancelled, InputError, OptihostWarning
-from optihost.formats.tensors import Array
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
+from optihost.ir.store.op_index import op_index
 from optihost.kernels import tables as c
 from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
+from optihost.ops.targets.profile import TargetProfile
+from optihost.ops.targets.profiles import PROFILES
 from optihost.pipeline.interface import Interface, find_value, split_name
 from optihost.pipeline.options import Options
-from optihost.reporting.figures import plain
-from optihost.store.op_index import op_index
-from optihost.targets.profile import TargetProfile
-from optihost.targets.profiles import PROFILES
+from optihost.pipeline.reporting.figures import plain
 
 _DEVICE_TYPE = re.compile(r"(?:^|/)(?:device:(\w+)|(cpu|gpu|tpu)\b)", re.IGNORECASE)
 

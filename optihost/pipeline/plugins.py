@@ -287,7 +287,7 @@ def load(given: Any, check: Callable[[], None] = lambda: None, name: str | None 
         return _expand(given, name, repr(name))
     text = os.fspath(given)
     if is_native(text):
-        from optihost.workers.native import Library
+        from optihost.pipeline.workers.native import Library
 
         return _expand(Library(Path(text), name, [plugin.name for plugin in builtins()], check), name, text)
     with _loading:

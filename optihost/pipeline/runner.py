@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import Cancelled, InputError, OptihostError, OptimizerError
-from optihost.graph.counter import RewriteCounter
-from optihost.graph.graph import Graph
 from optihost.hooks import Phase
+from optihost.ir.graph.counter import RewriteCounter
+from optihost.ir.graph.graph import Graph
+from optihost.ir.store import reader
+from optihost.ir.store.settle import settle
+from optihost.ir.store.store import Store
 from optihost.kernels import links
 from optihost.kernels import tables as c
 from optihost.pipeline.checks import Contract
@@ -19,10 +22,7 @@ from optihost.pipeline.item import Item
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan, Step
 from optihost.pipeline.plugins import Plugin, explain
-from optihost.reporting.report import PassRecord
-from optihost.store import reader
-from optihost.store.settle import settle
-from optihost.store.store import Store
+from optihost.pipeline.reporting.report import PassRecord
 
 
 class Runner:

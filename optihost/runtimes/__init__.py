@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 
 Arrays: TypeAlias = dict[str, Array]
 Dims: TypeAlias = tuple[int | None, ...] | None

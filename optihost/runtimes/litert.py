@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats import files
-from optihost.formats.tensors import Array
+from optihost.io.formats import files
+from optihost.io.formats.tensors import Array
+from optihost.pipeline.workers.importing import no_stderr
 from optihost.runtimes import Arrays, Dims, Refusal, as_array
 from optihost.runtimes.tensorflow import runtime
-from optihost.workers.importing import no_stderr
 
 
 def load(path: Path) -> "LiteProgram":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import InputError
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 from optihost.runtimes import Arrays, Dims, Refusal
 
 _FATAL_ONLY = 4

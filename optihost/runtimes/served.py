@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from optihost.graph.graph import Graph
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.options import Options
+from optihost.pipeline.workers.forks import Fork
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow import runtime, subjects
 from optihost.runtimes.tensorflow.endpoints import Endpoint
 from optihost.runtimes.tensorflow.server import NodeTime, Server, Start
-from optihost.workers.forks import Fork
 
 
 class Served(Fork):

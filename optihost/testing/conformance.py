@@ -15,8 +15,8 @@ import numpy as np
 
 from optihost import api
 from optihost.errors import InputError, OptimizerError
-from optihost.formats.tensors import Array
-from optihost.graph.graph import Graph
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.interface import split_name, terminal_nodes
 from optihost.pipeline.options import Options
 from optihost.runtimes import as_array

@@ -11,9 +11,9 @@ import numpy as np
 
 from optihost import api
 from optihost.errors import InputError, suggest
-from optihost.formats.dtypes import HANDLES, DType
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops import signatures
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Catalog, Plan

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optihost import api
-from optihost.graph.graph import Graph
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.interface import terminal_nodes
 from optihost.pipeline.options import Options
 from optihost.runtimes import as_array

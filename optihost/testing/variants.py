@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from optihost.formats import protos
-from optihost.formats.dtypes import HANDLES, DType
-from optihost.formats.protos import Message
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats import protos
+from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.io.formats.protos import Message
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.pipeline.interface import find_value, split_name
 
 _PREFIX = "conformance"

@@ -15,8 +15,8 @@ from optihost.errors import InputError, OptihostError, OptihostWarning, suggest
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import explain
-from optihost.reporting.report import PassRecord
-from optihost.workers.importing import require_tensorflow
+from optihost.pipeline.reporting.report import PassRecord
+from optihost.pipeline.workers.importing import require_tensorflow
 
 if TYPE_CHECKING:
     from optihost.tf.registration import Registration

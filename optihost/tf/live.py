@@ -7,17 +7,17 @@ from typing import Any
 from tensorflow.python.framework import op_def_registry
 
 from optihost.errors import OptimizerError
-from optihost.formats import protos
-from optihost.formats.protos import Message
-from optihost.graph.graph import Graph
+from optihost.io.formats import protos
+from optihost.io.formats.protos import Message
+from optihost.ir.graph.graph import Graph
 from optihost.ops.custom import CustomOp
 from optihost.ops.info import ops_with
 from optihost.ops.signatures import Signature
 from optihost.ops.traits import Trait
 from optihost.pipeline.interface import Interface, split_name
 from optihost.pipeline.plan import Plan, Step
+from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner
-from optihost.reporting.report import PassRecord
 
 _ARGUMENTS = ("_Arg", "_DeviceArg")
 _ENDS = (*_ARGUMENTS, "_Retval", "_DeviceRetval")

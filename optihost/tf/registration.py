@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from optihost.errors import InputError
-from optihost.workers import abi
+from optihost.pipeline.workers import abi
 
 Handler: TypeAlias = Callable[[bytes, list[str], list[str]], bytes | None]
 """Takes a GraphDef, the nodes to preserve and the tensors to fetch. Returns the new graph, or None. It never raises."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from optihost import locations
-from optihost.graph.graph import Graph
+from optihost.io import locations
+from optihost.ir.graph.graph import Graph
 from optihost.transform import freezing, inference, sequence
 
 __all__ = ["TransformGraph", "freeze_graph", "optimize_for_inference"]

@@ -5,11 +5,12 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from optihost import api, locations
+from optihost import api
 from optihost.errors import InputError
-from optihost.formats import files, protos
-from optihost.formats.checkpoint import Checkpoint
-from optihost.formats.joining import join
+from optihost.io import locations
+from optihost.io.formats import files, protos
+from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.formats.joining import join
 from optihost.models import model as models
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.restoring import with_saver

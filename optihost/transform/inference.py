@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from optihost.errors import InputError, OptihostWarning, suggest
-from optihost.formats.dtypes import DType
-from optihost.graph.graph import Graph
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Catalog, Plan

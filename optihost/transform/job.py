@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from optihost import locations
-from optihost.formats import files
-from optihost.graph.graph import Graph
 from optihost.hooks import Phase
+from optihost.io import locations
+from optihost.io.formats import files
+from optihost.ir.graph.graph import Graph
+from optihost.ir.store import writer
 from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Step
+from optihost.pipeline.reporting.report import Report, Totals
 from optihost.pipeline.runner import Runner
-from optihost.reporting.report import Report, Totals
-from optihost.store import writer
 
 
 def load(model: Any) -> Graph:

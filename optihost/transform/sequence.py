@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from optihost.errors import InputError, OptihostWarning
-from optihost.graph.graph import Graph
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Catalog
 from optihost.transform import grammar, names

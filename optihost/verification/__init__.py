@@ -5,8 +5,8 @@ import warnings
 from typing import Any
 
 from optihost.errors import OptihostWarning
-from optihost.graph.graph import Graph
-from optihost.locations import fetch_checkpoint, fetch_model
+from optihost.io.locations import fetch_checkpoint, fetch_model
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.options import Options
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from optihost.errors import InputError
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
-from optihost.graph.handles import Value
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.handles import Value
 from optihost.pipeline.options import Options
 from optihost.runtimes import Arrays, Program, Refusal
 from optihost.runtimes.tensorflow import loaders, runtime

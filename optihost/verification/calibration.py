@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from optihost.errors import InputError
-from optihost.formats.dtypes import HANDLES
-from optihost.formats.tensors import Array
-from optihost.graph.handles import Value
+from optihost.io.formats.dtypes import HANDLES
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.handles import Value
 from optihost.models.base import GraphModel, Model, Part
 from optihost.models.saved import SavedModel
 from optihost.pipeline.options import Options

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 from optihost.runtimes import Arrays, Program, Refusal
 from optihost.runtimes.tensorflow.endpoints import Endpoint, as_node_name
 from optihost.runtimes.tensorflow.loaders import Caller

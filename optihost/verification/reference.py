@@ -9,9 +9,9 @@ from typing import Any
 
 from optihost import runtimes
 from optihost.errors import InputError
-from optihost.formats.tensors import Array
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Value
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Value
 from optihost.pipeline.options import Options
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import runtime, subjects

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import InputError
-from optihost.formats.dtypes import DType
-from optihost.graph.handles import Value
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.handles import Value
 from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Options
 from optihost.runtimes import Arrays, Refusal

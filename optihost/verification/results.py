@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from optihost.errors import OptihostError, printable
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
-from optihost.reporting.figures import plain
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
+from optihost.pipeline.reporting.figures import plain
 
 FORMAT_VERSION = 1
 TOLERANCES = {

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.tensors import Array
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.handles import Node, Value
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow import loaders, runtime
 from optihost.runtimes.tensorflow.endpoints import Endpoint

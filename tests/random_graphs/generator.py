@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from optihost.graph.parse import parse
+from optihost.ir.graph.parse import parse
 from optihost.pipeline.options import TARGETS
 from random_graphs import effects, extremes, features, flow, formulas, layers, layouts, selections, transformers
 from random_graphs.scopes import Draft

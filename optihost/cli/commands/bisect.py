@@ -24,11 +24,11 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
 
     Give it the flags of the `optimize` that failed. Exit status 1 means that it found a fault, and 0 that there is none.
     """
-    from optihost import locations
     from optihost.cli.display import line
+    from optihost.cli.tools import bisect_reproducer as reproducers
+    from optihost.cli.tools.bisect import Bisection
+    from optihost.io import locations
     from optihost.pipeline.options import Options
-    from optihost.tools import bisect_reproducer as reproducers
-    from optihost.tools.bisect import Bisection
 
     locations.check_destination(str(folder / "replay.sh"), may_be_folder=False)
     options = given(flags)

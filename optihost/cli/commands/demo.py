@@ -8,8 +8,9 @@ import click
 @click.option("--original", metavar="FILE", help="Also write the model as it was, to try other commands on.")
 def command(destination: str | None, original: str | None) -> None:
     """Optimize a small model that comes with optihost, and show what changed."""
-    from optihost import Graph, api, locations
+    from optihost import Graph, api
     from optihost.cli import display
+    from optihost.io import locations
 
     display.line("A small frozen Keras network with batch norm and attention, from `image` to `scores`:")
     result = api.optimize(api.demo_model(), inputs=["image"], outputs=["scores"])

@@ -18,10 +18,10 @@ FORMAT_VERSION = 1
 @click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
 def command(old: str, new: str, limit: int, as_json: bool) -> None:
     """Show the nodes that B adds, removes and changes, and how the op counts differ."""
-    from optihost import locations
     from optihost.cli import display
+    from optihost.io import locations
     from optihost.models import model
-    from optihost.reporting.changes import compare
+    from optihost.pipeline.reporting.changes import compare
 
     with contextlib.ExitStack() as copies:
         found = compare(

@@ -20,8 +20,8 @@ _SHOWN = 40
 @click.option("--tags", metavar="A,B", help="Show the meta graph with these tags. Default: the first one.")
 def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None:
     """Show a model's signatures or its likely inputs and outputs, and its ops, parameters, functions and cost."""
-    from optihost.graph import text
-    from optihost.locations import fetch_model
+    from optihost.io.locations import fetch_model
+    from optihost.ir.graph import text
     from optihost.models import model as models
     from optihost.models.saved import MetaModel
     from optihost.pipeline.options import Options

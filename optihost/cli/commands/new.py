@@ -10,7 +10,7 @@ import click
 @click.option("--into", type=click.Path(file_okay=False, path_type=Path), default=".", help="Where to make the folder.")
 def command(name: str, into: Path) -> None:
     """Start a plugin package in the folder NAME, with a working rule and a passing test."""
-    from optihost.tools.scaffold import create
+    from optihost.cli.tools.scaffold import create
 
     folder, optimizer = create(name, into)
     click.echo(f"wrote {folder}. Next:\n")

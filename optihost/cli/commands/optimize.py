@@ -31,9 +31,9 @@ def command(
     IN and OUT are paths or URLs. Several models go into the folder OUT, each under its own name. One that fails does
     not stop the others.
     """
-    from optihost import locations
     from optihost.cli import display
     from optihost.cli.job import Job
+    from optihost.io import locations
 
     destination, report = os.path.expanduser(destination), report and os.path.expanduser(report)
     if len(sources) > 1:

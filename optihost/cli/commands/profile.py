@@ -10,7 +10,7 @@ from optihost.cli.flags import THREADS, given, pipeline_flags
 from optihost.errors import InputError
 
 if TYPE_CHECKING:
-    from optihost.profiling.results import Profile, Share
+    from optihost.measuring.profiling.results import Profile, Share
 
 _RELEVANT = {
     *("model", "other", "inputs", "outputs", "preserve", "input_shapes", "input_values", "tags", "signatures"),
@@ -50,9 +50,9 @@ _TOTALS = (
 @pipeline_flags
 def command(model: str, other: str | None, as_json: bool, report: str | None, limit: int, **flags: Any) -> None:
     """Run MODEL as serving does, and show where the time, the arithmetic and the memory go. OTHER is one to compare."""
-    from optihost import locations
     from optihost.cli.job import is_within
-    from optihost.profiling import profile
+    from optihost.io import locations
+    from optihost.measuring.profiling import profile
 
     model, report = os.path.expanduser(model), report and os.path.expanduser(report)
     other = other and os.path.expanduser(other)

@@ -10,7 +10,7 @@ import click
 from optihost.cli import may_go_unheard, stop_heeding_signals
 
 if TYPE_CHECKING:
-    from optihost.reporting.report import Report
+    from optihost.pipeline.reporting.report import Report
     from optihost.transform.job import Job
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,9 +31,9 @@ def finish(job: "Job", destination: str, as_text: bool, quiet: bool) -> None:
 
 
 def publish(save: Callable[[Any], None], report: Callable[[], "Report"], destination: str, quiet: bool) -> None:
-    from optihost import locations
     from optihost.cli import display
-    from optihost.formats import replacing
+    from optihost.io import locations
+    from optihost.io.formats import replacing
 
     with locations.reserve_stdout() if locations.is_stdout(destination) else contextlib.nullcontext():
         with replacing.before_swap(stop_heeding_signals):

@@ -29,10 +29,11 @@ def command(
     source: str, destination: str, save_settings: str | None, report: str | None, quiet: bool, **flags: Any
 ) -> None:
     """Optimize the model IN for serving, try alternatives on this machine, and write the fastest that verifies to OUT."""
-    from optihost import locations, tuning
     from optihost.api import Result
     from optihost.cli import display
     from optihost.cli.job import Job, is_within
+    from optihost.io import locations
+    from optihost.measuring import tuning
     from optihost.pipeline.options import Options
 
     source, destination = os.path.expanduser(source), os.path.expanduser(destination)

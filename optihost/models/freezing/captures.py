@@ -1,6 +1,6 @@
 """Puts the constants that a function captured, and that the object graph passes to it, into its body."""
 
-from optihost.formats.dtypes import DType
+from optihost.io.formats.dtypes import DType
 from optihost.models import objects
 from optihost.models.freezing.constants import SMALL
 from optihost.models.freezing.reach import Reach

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import InputError
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.dtypes import DType
-from optihost.formats.protos import Message
-from optihost.formats.tensors import Tensor
-from optihost.graph.calls import Family
-from optihost.graph.functions import Function
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.protos import Message
+from optihost.io.formats.tensors import Tensor
+from optihost.ir.graph.calls import Family
+from optihost.ir.graph.functions import Function
+from optihost.ir.graph.handles import Node, Value
 from optihost.models.freezing.handles import Variable, Web
 from optihost.models.freezing.reach import Reach, scope_of
 from optihost.ops.traits import Trait

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from optihost.analysis.closure import closure
 from optihost.errors import InputError
-from optihost.formats import wire
-from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
-from optihost.formats.dtypes import REF
-from optihost.formats.tensors import Array, Tensor
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.io.formats import wire
+from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
+from optihost.io.formats.dtypes import REF
+from optihost.io.formats.tensors import Array, Tensor
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
 from optihost.models import collections, objects, signatures
 from optihost.models.freezing import liveness
 from optihost.models.freezing.account import Account, names

@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from optihost.formats.dtypes import HANDLES, DType
-from optihost.graph.calls import Call
-from optihost.graph.functions import Function
-from optihost.graph.handles import Node
+from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.ir.graph.calls import Call
+from optihost.ir.graph.functions import Function
+from optihost.ir.graph.handles import Node
+from optihost.ir.store.forms import Form
 from optihost.kernels import tables as c
 from optihost.models.freezing.reach import Reach
-from optihost.store.forms import Form
 
 VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 READS = (

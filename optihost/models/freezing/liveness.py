@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
-from optihost.analysis.closure import closure
-from optihost.graph.handles import Node
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.handles import Node
 from optihost.kernels import tables as c
 from optihost.models.freezing.handles import READS, VARIABLE_OPS, Handles, Web
 from optihost.models.freezing.reach import Reach

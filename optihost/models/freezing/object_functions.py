@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from optihost.formats.checkpoint import Checkpoint
+from optihost.io.formats.checkpoint import Checkpoint
 from optihost.models import objects
 from optihost.models.freezing.handles import Variable, variable_of
 from optihost.models.freezing.saver import Origin

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from optihost.analysis.effects import acts
-from optihost.formats.tensors import Array
-from optihost.graph.calls import Call, Family
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.io.formats.tensors import Array
+from optihost.ir.analysis.effects import acts
+from optihost.ir.graph.calls import Call, Family
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
 from optihost.kernels import tables as c
 from optihost.pipeline.interface import hold, split_name
 

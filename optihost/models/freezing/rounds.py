@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
-from optihost.formats.checkpoint_writer import Revision
-from optihost.formats.tensors import Tensor
+from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
+from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.tensors import Tensor
 from optihost.models import collections
 from optihost.models.freezing.account import Account
 from optihost.models.freezing.freezer import Freezer, Leftovers

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from optihost.errors import InputError
-from optihost.formats.checkpoint import Checkpoint, Region
-from optihost.formats.dtypes import DType
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.checkpoint import Checkpoint, Region
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.handles import Node, Value
 from optihost.models import collections
 from optihost.models.freezing.constants import overwrite
 from optihost.models.freezing.handles import VARIABLE_OPS, Variable, variable_of

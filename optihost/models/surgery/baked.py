@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from optihost.graph.builder import Builder
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.builder import Builder
+from optihost.ir.graph.handles import Node, Value
 from optihost.models.surgery.differences import Differences, Misfit, dims_of
 
 _STAND_IN = 1009

@@ -5,12 +5,12 @@ import itertools
 import re
 from collections.abc import Iterator, KeysView, Sequence
 
-from optihost.analysis.closure import closure
 from optihost.errors import InputError, suggest
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.dtypes import HANDLES
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.dtypes import HANDLES
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.models import signatures
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.simplifying import simplify

@@ -2,8 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 
 Dims: TypeAlias = tuple[int | None, ...]
 

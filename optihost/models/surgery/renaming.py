@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from optihost.errors import EditError, InputError, suggest
-from optihost.formats import protos
-from optihost.formats.protos import Message
-from optihost.graph.graph import Graph
+from optihost.io.formats import protos
+from optihost.io.formats.protos import Message
+from optihost.ir.graph.graph import Graph
 from optihost.models import objects
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.wording import listed

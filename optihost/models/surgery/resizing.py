@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from optihost.errors import InputError
-from optihost.formats.attrs import ShapeAttr
-from optihost.graph.functions import Function
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.ir.graph.functions import Function
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.models.surgery import baked
 from optihost.models.surgery.differences import Differences, Dims, Misfit, dims_of
 from optihost.ops.traits import Trait

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost.formats import protos
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.checkpoint import Checkpoint
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Tensor
-from optihost.graph.handles import Node, Value
+from optihost.io.formats import protos
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Tensor
+from optihost.ir.graph.handles import Node, Value
 from optihost.models import collections, objects
 from optihost.models.freezing.reach import Reach, scope_of
 from optihost.models.freezing.saver import Origin, listed_tensors, relist

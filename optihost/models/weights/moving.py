@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
-from optihost.formats.checkpoint_writer import Revision
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Tensor
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
+from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Tensor
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.kernels import tables as c
 from optihost.models import objects
 from optihost.models.freezing.reach import Reach, scope_of

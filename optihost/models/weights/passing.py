@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, KeysView, Mapping
 from typing import TYPE_CHECKING
 
-from optihost.analysis.closure import closure
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.dtypes import DType
-from optihost.graph.calls import Call, Family
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.dtypes import DType
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.calls import Call, Family
+from optihost.ir.graph.handles import Node, Value
 from optihost.models.freezing.reach import Reach, scope_of
 
 if TYPE_CHECKING:

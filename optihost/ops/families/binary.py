@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import FLOATS, INTEGERS, DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import FLOATS, INTEGERS, DType
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.elements import combined
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient

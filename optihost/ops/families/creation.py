@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.elements import is_small
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import QUANTIZED, DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import QUANTIZED, DType
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.elements import boxed, is_small, known, moved
 from optihost.ops.facts import Fact, Shape

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optihost.formats.dtypes import QUANTIZED, DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import QUANTIZED, DType
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.elements import boxed, is_small, moved
 from optihost.ops.facts import Dim, Fact, Shape, quotient

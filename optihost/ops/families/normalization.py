@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import WIDE_FLOATS, afford, finite, normal, require

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import afford, finite, normal, require
 from optihost.ops.registry import Attrs, evaluator, shape_rule

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.elements import known, moved
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient

@@ -2,8 +2,8 @@
 
 import functools
 
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
 from optihost.ops.facts import Fact, Shape, common
 from optihost.ops.guards import require
 from optihost.ops.registry import Attrs, declare, evaluator, shape_rule

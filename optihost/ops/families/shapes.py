@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape, product
 from optihost.ops.guards import INDICES, require, scalar, vector

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import INDICES, MAX_RESULT_BYTES, require, scalar

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import FLOATS, INTEGERS, DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import FLOATS, INTEGERS, DType
+from optihost.io.formats.tensors import Array
 from optihost.ops.elements import combined
 from optihost.ops.facts import Fact, Shape, Size
 from optihost.ops.guards import COMPLEX, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require

@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from optihost.analysis.rules import _REFUSALS
 from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarning, OptimizerError
-from optihost.graph import references
-from optihost.graph.graph import Graph
 from optihost.hooks import Alternative, Optimizer
+from optihost.ir.analysis.rules import _REFUSALS
+from optihost.ir.graph import references
+from optihost.ir.graph.graph import Graph
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.pipeline import plugins
@@ -22,8 +22,8 @@ from optihost.pipeline.isolation import pickling
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Step
 from optihost.pipeline.plugins import Plugin, explain
+from optihost.pipeline.reporting.report import Report
 from optihost.pipeline.runner import Runner
-from optihost.reporting.report import Report
 
 PARTS = ("shape", "evaluate", "reference", "cost")
 """The fields of a CustomOp that are functions."""

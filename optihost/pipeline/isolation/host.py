@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from optihost.errors import EditError, InputError, OptimizerError
-from optihost.graph import references
-from optihost.graph.builder import Builder
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Value
 from optihost.hooks import Alternative
+from optihost.ir.graph import references
+from optihost.ir.graph.builder import Builder
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Value
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.ops.registry import Unfoldable
@@ -24,8 +24,8 @@ from optihost.pipeline.isolation import pickling
 from optihost.pipeline.isolation.guest import PARTS, Address, Declaration, Outcome, Situation, Source
 from optihost.pipeline.item import Item
 from optihost.pipeline.plugins import Plugin
-from optihost.reporting.report import PassRecord, Report
-from optihost.workers.process import Crashed, Worker
+from optihost.pipeline.reporting.report import PassRecord, Report
+from optihost.pipeline.workers.process import Crashed, Worker
 
 
 class Isolation:

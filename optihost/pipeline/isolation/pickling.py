@@ -5,7 +5,7 @@ import pickle
 from types import MappingProxyType
 from typing import Any
 
-from optihost.formats.tensors import Tensor
+from optihost.io.formats.tensors import Tensor
 from optihost.ops.facts import Size, Symbol
 
 

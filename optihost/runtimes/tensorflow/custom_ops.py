@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError, OptihostError, OptimizerError
-from optihost.formats.protos import Message
-from optihost.formats.tensors import Array
-from optihost.graph import references
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.io.formats.protos import Message
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph import references
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
 from optihost.ops.custom import CustomOp
 from optihost.pipeline import plugins
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
+from optihost.pipeline.workers import abi
 from optihost.runtimes import as_array
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.subjects import Subject
-from optihost.workers import abi
 
 _MAX_NESTING = 32
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 
 from optihost.errors import InputError, suggest
-from optihost.formats.dtypes import HANDLES, DType
-from optihost.formats.protos import Message
+from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.io.formats.protos import Message
 from optihost.models.extraction import INITIALIZE, RESTORE
 from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Options

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 from optihost.runtimes import Arrays, Refusal, as_array
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.endpoints import Endpoint

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from optihost.formats.tensors import Array
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops.traits import Trait
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow.endpoints import Endpoint

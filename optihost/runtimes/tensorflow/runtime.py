@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from optihost.errors import InputError
+from optihost.pipeline.workers.importing import HOW_TO_INSTALL, no_stderr, require_tensorflow
 from optihost.runtimes import Refusal as Refusal
-from optihost.workers.importing import HOW_TO_INSTALL, no_stderr, require_tensorflow
 
 TIMEOUT = 120
 """Seconds after which one run of a model counts as a hang."""

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from optihost.pipeline.options import Options
+from optihost.pipeline.workers import forks
 from optihost.runtimes import Arrays, Refusal, as_array
 from optihost.runtimes.tensorflow import loaders, runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart
-from optihost.workers import forks
 
 _SAMPLE_SECONDS = 0.002  # a shorter time is mostly the clock's own error
 _CALLS = re.compile(r"(Stateful)?PartitionedCall|(Stateless)?(While|If|Case)")

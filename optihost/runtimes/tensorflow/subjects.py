@@ -15,12 +15,12 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.formats import files
-from optihost.formats.checkpoint import Checkpoint
-from optihost.formats.protos import Message
-from optihost.formats.saved_folder import SAVED_FILES
-from optihost.graph.graph import Graph
-from optihost.graph.handles import Node
+from optihost.io.formats import files
+from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.formats.protos import Message
+from optihost.io.formats.saved_folder import SAVED_FILES
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.restoring import with_saver
 from optihost.pipeline.options import Options

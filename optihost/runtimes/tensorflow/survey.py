@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from optihost.analysis.closure import closure
-from optihost.formats.dtypes import DType
-from optihost.formats.protos import Message
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.protos import Message
+from optihost.ir.analysis.closure import closure
 from optihost.pipeline.interface import split_name
 
 PROBE = "optihost_probe"

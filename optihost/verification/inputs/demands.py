@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from optihost.analysis.closure import closure
-from optihost.formats.dtypes import DType
-from optihost.graph.handles import Node, Value
+from optihost.io.formats.dtypes import DType
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.handles import Node, Value
 from optihost.ops.traits import Trait
 
 LOOKUPS = ("LookupTableFindV2", "LookupTableFind")

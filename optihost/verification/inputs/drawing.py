@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import HANDLES, DType
-from optihost.formats.tensors import Array
-from optihost.graph.graph import Graph
+from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
 from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.runtimes import Dims, Refusal
 from optihost.verification.inputs import elements

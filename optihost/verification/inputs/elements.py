@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from optihost.formats.dtypes import DType
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
 from optihost.runtimes.tensorflow import runtime
 from optihost.verification.inputs import media
 from optihost.verification.inputs.demands import Demand, Feature

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optihost.formats.tensors import Array
+from optihost.io.formats.tensors import Array
 from optihost.runtimes.tensorflow import runtime
 
 _RATE = 16_000

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost.formats.dtypes import DType
-from optihost.formats.protos import Message
-from optihost.formats.tensors import Array
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.protos import Message
+from optihost.io.formats.tensors import Array
 from optihost.models.signatures import dims
 from optihost.runtimes import Dims
 from optihost.verification.inputs.drawing import Spec, draw

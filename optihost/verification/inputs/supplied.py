@@ -13,10 +13,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.formats import records, wire
-from optihost.formats.dtypes import HANDLES, DType
-from optihost.formats.tensors import Array
-from optihost.locations import localize
+from optihost.io.formats import records, wire
+from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.io.formats.tensors import Array
+from optihost.io.locations import localize
 from optihost.runtimes import Arrays, as_array
 from optihost.runtimes.tensorflow import runtime
 from optihost.verification.inputs.drawing import Spec

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 import optihost
 from optihost import Graph, InputError
 from optihost.api import demo_model
-from optihost.formats import wire
+from optihost.io.formats import wire
 
 SMALL = Graph.parse("x = Placeholder(dtype=float32)\ncopy = Identity(x)\ny = Tanh(copy)")
 TEXT = text_format.MessageToString(SMALL.to_proto())

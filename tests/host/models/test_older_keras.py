@@ -7,7 +7,7 @@ from saved_models import VARIABLE_OPS, assert_alike, called, ops, served, spec, 
 from support import tf_run
 
 import optihost
-from optihost.formats import protos
+from optihost.io.formats import protos
 from optihost.patterns import op, rule, var, variable
 
 X, FIRST, SECOND = weights(2, 3), weights(3, 3), weights(3, 3) + 1

@@ -10,7 +10,7 @@ from saved_models import assert_alike, served, spec, v1, weights
 from support import cli, corpus_cases, tf_run
 
 import optihost
-from optihost.formats import protos, table
+from optihost.io.formats import protos, table
 from optihost.models import model as models
 
 CALL = ("serving_default", {"x": weights(2, 64)})

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from ops.inputs import f32, generates, i32, ints
 
-from optihost.formats.dtypes import DType
+from optihost.io.formats.dtypes import DType
 
 
 @generates("DeepCopy GuaranteeConst Identity OnesLike PreventGradient Rank Snapshot StopGradient Where ZerosLike")

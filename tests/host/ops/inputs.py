@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from optihost.formats.dtypes import FLOATS, INTEGERS, DType
+from optihost.io.formats.dtypes import FLOATS, INTEGERS, DType
 
 COMMON = [DType.float32, DType.int32, DType.int64]
 EVERY = [*sorted(FLOATS | INTEGERS), DType.bool, DType.string, DType.complex64, DType.complex128]

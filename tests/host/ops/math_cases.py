@@ -3,7 +3,7 @@
 import numpy as np
 from ops.inputs import EVERY, f32, generates, i32
 
-from optihost.formats.dtypes import FLOATS, INTEGERS, DType
+from optihost.io.formats.dtypes import FLOATS, INTEGERS, DType
 
 
 @generates(

@@ -3,7 +3,7 @@
 import numpy as np
 from ops.inputs import f32, generates, i32, ints
 
-from optihost.formats.dtypes import DType
+from optihost.io.formats.dtypes import DType
 
 
 def _window(draw, spatial=2, paddings=("SAME", "VALID"), dilates=False):

@@ -8,12 +8,12 @@ import numpy as np
 from ops.inputs import EVERY, GENERATORS, Draw
 
 import optihost
-from optihost.analysis import rules
-from optihost.formats.attrs import ShapeAttr
-from optihost.formats.dtypes import QUANTIZED, DType
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.dtypes import QUANTIZED, DType
+from optihost.ir.analysis import rules
+from optihost.ir.store import forms
 from optihost.ops import signatures
 from optihost.ops.facts import Fact, Size, product
-from optihost.store import forms
 
 SEED = os.environ.get("OPTIHOST_TEST_SEED", "0")
 STORE = optihost.Graph()._store

@@ -6,7 +6,7 @@ from ops.inputs import GENERATORS, i32, ints
 from ops.oracle import OpCase, calls
 
 from optihost import DType, Trait, op_info, ops_with
-from optihost.formats.dtypes import FLOATS, INTEGERS
+from optihost.io.formats.dtypes import FLOATS, INTEGERS
 from optihost.ops import signatures
 
 HIGHEST_RANK = 10

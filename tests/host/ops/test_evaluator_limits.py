@@ -5,7 +5,7 @@ import pytest
 from ops.inputs import f32, i32, ints
 from ops.oracle import OpCase
 
-from optihost.formats.dtypes import DType
+from optihost.io.formats.dtypes import DType
 from optihost.ops.guards import compact
 
 SIDE = 1 << 17

@@ -13,7 +13,7 @@ from ops.oracle import OpCase, Run, calls
 from support import assert_same
 
 import optihost
-from optihost.formats.dtypes import DType
+from optihost.io.formats.dtypes import DType
 from optihost.ops import registry
 from optihost.ops.facts import Fact
 

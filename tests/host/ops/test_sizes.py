@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ops.oracle import OpCase
 
-from optihost.formats.dtypes import DType
+from optihost.io.formats.dtypes import DType
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Size, product
 

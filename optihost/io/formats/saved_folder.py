@@ -1,0 +1,239 @@
+"""A SavedModel's folder: which files in it are the model's own, and replacing those and no others."""
+
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from google.protobuf.message import DecodeError
+
+from optihost.errors import InputError
+from optihost.io.formats import files, folders, protos, replacing, wire
+from optihost.io.formats.folders import Content
+from optihost.io.formats.wire import Piece
+
+SAVED_FILES = ("saved_model.pb", "saved_model.pbtxt")
+FOLDERS = ("variables", "assets", "assets.extra", "debug")
+HEAD = 2**16
+"""How much of a saved_model.pb `is_saved_model` needs."""
+
+_TOP_FILES = (*SAVED_FILES, "fingerprint.pb", "keras_metadata.pb")
+_OWN = re.compile(r"variables/variables(\.index|(\.data)?-\d+-of-\d+)?|debug/saved_model_debug_info\.pb")
+_ASSET_COLLECTION = "saved_model_assets"
+_META_GRAPHS, _COLLECTIONS, _ASSETS = (number << 3 | wire.LENGTH for number in (2, 4, 6))
+# How a mount point, or a folder whose parent is read-only, refuses to be replaced.
+_IMMOVABLE = (errno.EXDEV, errno.EBUSY, errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+class Origin:
+    """The folder that a model was read from. Its files are copied only when the result is written."""
+
+    def __init__(self, folder: Path, follow_links: bool = False) -> None:
+        self.folder, self._follow_links = folder.resolve(), follow_links
+        self.contents = folders.listing(folder, _is_standard, follow_links)
+        """What stands under the names that TensorFlow gives a meaning."""
+        self._stamps = {each: _stamp(each) for each in self.contents.values() if isinstance(each, Path)}
+
+    def companions(self, target: Path) -> dict[str, Content]:
+        """The other things in the folder, such as a README, that `target` lacks."""
+
+        def is_wanted(name: str) -> bool:
+            return not (_is_standard(name) or os.path.lexists(target / name) or self.folder / name == target)
+
+        return folders.listing(self.folder, is_wanted, self._follow_links)
+
+    def check_unchanged(self, contents: Mapping[str, Content]) -> None:
+        for name, content in contents.items():
+            if isinstance(content, Path) and content in self._stamps and self._stamps[content] != _stamp(content):
+                raise InputError(f"{self.folder / name} has changed since the model was read. Optimize it again.")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def _is_standard(name: str) -> bool:
+    return name in _TOP_FILES or name in FOLDERS
+
+
+def is_saved_model(head: bytes) -> bool:
+    """People also call a frozen graph saved_model.pb, in a folder of other things."""
+    return head.startswith((b"\x08", b"\x12")) or b"meta_graphs" in head
+
+
+def asset_names(data: Piece) -> set[str]:
+    """The files in assets/ that a saved_model.pb names, as far as it can be read."""
+    names: set[str] = set()
+    with contextlib.suppress(DecodeError, InputError):
+        if (text := files.as_text(data, SAVED_FILES[1])) is not None:
+            data = files.parse_text(text, protos.message_class("SavedModel"), SAVED_FILES[1]).SerializeToString()
+        view = memoryview(data)
+        for body in (view[start:end] for tag, _, start, end in wire.fields(view) if tag == _META_GRAPHS):
+            fields = (body[start:end] for tag, start, _, end in wire.fields(body) if tag in (_COLLECTIONS, _ASSETS))
+            meta = protos.message_class("MetaGraphDef").FromString(b"".join(fields))
+            packed = meta.collection_def[_ASSET_COLLECTION].any_list.value
+            older = [protos.message_class("AssetFileDef").FromString(each.value) for each in packed]
+            names |= {f"assets/{PureWindowsPath(each.filename).as_posix()}" for each in (*meta.asset_file_def, *older)}
+    return names
+
+
+def merge(
+    old: Collection[str], new: Collection[str], read_old: Callable[[str], Piece], read_new: Callable[[str], Piece]
+) -> tuple[list[str], list[str]]:
+    """Of a new model's files, those to write into a folder that holds the `old` ones; and of those, the ones to remove.
+
+    Only the old model's own files are replaced or removed. Everything else in the folder is the user's.
+    """
+    own = {name for name in old if name in _TOP_FILES or _OWN.fullmatch(name)}
+    if any(name.startswith("assets/") for name in old):
+        own |= {name for main in SAVED_FILES if main in old for name in asset_names(read_old(main)) if name in old}
+    present = {name.partition("/")[0] for name in old}
+    written = []
+    for name in new:
+        top = name.partition("/")[0]
+        if top in FOLDERS and top in old:
+            own.add(top)  # a link in a folder's place goes, and what it points to is left alone
+        elif top in FOLDERS and (blocked := [each for each in PurePosixPath(name).parents if str(each) in old]):
+            raise InputError(f"the new model needs a folder at {blocked[0]}, where a file or a link is. Move it away.")
+        if name in own or top == "assets.extra" or (name not in old if _is_standard(top) else top not in present):
+            written.append(name)
+        elif top == "assets" and read_old(name) != read_new(name):
+            raise InputError(f"the new model would replace {name}, which is no part of the old one. Move it away.")
+    return written, sorted(own - {*written})
+
+
+def check(folder: Path) -> None:
+    """Clear up after killed runs, and raise InputError unless a SavedModel may be written here."""
+    target = folder.resolve()
+    if target.exists() and not target.is_dir():
+        raise InputError(f"cannot write the folder {folder}: it is a file")
+
+    def rescue(workspace: Path) -> None:
+        if target.is_dir() and not any(os.path.lexists(target / name) for name in SAVED_FILES):
+            folders.recover(workspace, target)
+
+    replacing.clear_abandoned(target / SAVED_FILES[0], rescue)
+    replacing.clear_abandoned(target, rescue)
+    if target.is_dir() and _visible(target) and not any(_holds_saved_model(target / name) for name in SAVED_FILES):
+        raise InputError(f"cannot write {folder}: it is a folder that is not a SavedModel")
+
+
+def _visible(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if not replacing.TEMPORARY.fullmatch(name)]
+
+
+def _holds_saved_model(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as opened:
+        return is_saved_model(opened.read(HEAD))
+
+
+def write(folder: Path, contents: Mapping[str, Content], origin: Origin | None = None) -> None:
+    """Write a SavedModel, in the place of the one that is there. A failure leaves the folder as it was."""
+    try:
+        target = folder.resolve()
+        if not target.is_dir():
+            check(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if _create(target, contents, origin):
+                return
+        with replacing.locked(target):
+            check(folder)
+            _replace(target, contents, origin)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _gather(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> dict[str, Content]:
+    if origin is None:
+        return dict(contents)
+    origin.check_unchanged(contents)
+    gathered = origin.companions(target) | dict(contents)
+    if target != origin.folder and target.is_relative_to(origin.folder):  # an earlier result is no part of the model
+        prefix = f"{target.relative_to(origin.folder).as_posix()}/"
+        return {name: content for name, content in gathered.items() if not f"{name}/".startswith(prefix)}
+    return gathered
+
+
+def _create(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> bool:
+    """False if another run has made the folder meanwhile."""
+    with replacing.temporary(target, is_folder=True) as workspace:
+        folders.fill(workspace / "new", _gather(target, contents, origin), target)
+        _commit(contents, origin)
+        try:
+            (workspace / "new").rename(target)
+        except OSError:
+            if target.is_dir():
+                return False
+            raise
+    return True
+
+
+def _commit(contents: Mapping[str, Content], origin: Origin | None) -> None:
+    if origin:
+        origin.check_unchanged(contents)
+    replacing.announce_swap()
+
+
+def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> None:
+    contents, old = _gather(target, contents, origin), set[str]()
+    for name in _visible(target):
+        is_folder = name in FOLDERS and (target / name).is_dir() and not (target / name).is_symlink()
+        old |= {f"{name}/{inner}" for inner in folders.entries(target / name)} if is_folder else {name}
+    for name in old & {*_TOP_FILES}:
+        if (target / name).is_dir():
+            raise InputError(f"cannot write {target / name}: it is a folder")
+
+    def read_new(name: str) -> Piece:
+        content = contents[name]
+        return files.read(content) if isinstance(content, Path) else b"".join(content or ())
+
+    names = [name for name, content in contents.items() if content is not None]
+    written, removed = merge(old, names, lambda name: files.read(target / name), read_new)
+    skipped = {*names} - {*written}
+    contents = {name: content for name, content in contents.items() if name not in skipped}
+    if old <= {*written, *removed} and not _holds_current_folder(target):
+        try:
+            if _exchange(target, contents, removed, origin):
+                return
+        except OSError as error:
+            if error.errno not in _IMMOVABLE:
+                raise
+    # A folder with other things in it, a mount point and a shell's folder have to stay where they are.
+    with replacing.temporary(target / SAVED_FILES[0], is_folder=True) as workspace:
+        changed = {
+            name: content
+            for name, content in contents.items()
+            if name.partition("/")[0] in removed or not folders.is_same_file(content, target / name)
+        }
+        folders.fill(workspace / "new", changed, target, removed)
+        _commit(contents, origin)
+        folders.move_in(workspace, target, removed, SAVED_FILES)
+
+
+def _exchange(target: Path, contents: Mapping[str, Content], removed: list[str], origin: Origin | None) -> bool:
+    """Replace the whole folder in one step. False if it has gained a file of the user's in the meantime."""
+    before = set(folders.entries(target))
+    with replacing.temporary(target, is_folder=True) as workspace:
+        new = workspace / "new"
+        folders.fill(new, contents, target, removed)
+        if set(folders.entries(target)) != before:
+            return False
+        folders.inherit_folders(target, new)
+        _commit(contents, origin)
+        if not folders.exchange(new, target):
+            folders.move_in(workspace, target, removed, SAVED_FILES)
+    return True
+
+
+def _holds_current_folder(target: Path) -> bool:
+    try:
+        return Path.cwd().is_relative_to(target)
+    except OSError:
+        return False

@@ -1,0 +1,119 @@
+"""From whatever names a model or a checkpoint to a local path that the readers take."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from optihost.errors import InputError
+from optihost.io.formats import containers
+from optihost.io.formats.saved_folder import SAVED_FILES
+from optihost.io.locations import layouts, urls
+from optihost.pipeline.options import Options
+
+_WRAPPING = re.compile(r"(?i)\.(zip|tgz|tar(\.(gz|bz2|xz))?|keras|h5|hdf5)$")
+
+
+def model_name(source: str) -> str:
+    """The name that a model's result gets in a folder of results."""
+    return _WRAPPING.sub("", urls.name_of(source))
+
+
+@contextlib.contextmanager
+def localize(source: Any) -> Iterator[Any]:
+    """The path of a local copy of the file or folder at a URL, for the length of the block. Anything else is as given."""
+    if not urls.is_url(source):
+        yield os.path.expanduser(source) if isinstance(source, str) else source
+        return
+    from optihost.io.locations import downloads, web
+
+    with _scratch(source if urls.is_web(source) else source.rstrip("/"), urls.name_of(source) or "model") as local:
+        with urls.failures("read", source):
+            (web if urls.is_web(source) else downloads).download(source, local)
+        yield str(local)
+
+
+@contextlib.contextmanager
+def _scratch(source: str, name: str) -> Iterator[Path]:
+    """A temporary path. Errors from the block speak of `source` in its place."""
+    with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
+        local = Path(folder) / urls.inside(name, source)
+        try:
+            yield local
+        except InputError as error:
+            if folder not in str(error):
+                raise
+            message = str(error).replace(str(local), source)
+            raise InputError(message.replace(folder, source.rpartition("/")[0])) from None
+
+
+@contextlib.contextmanager
+def _unpacked(path: Path) -> Iterator[Path]:
+    from optihost.io.locations import archives
+
+    with _scratch(str(path), "unpacked") as folder:
+        archives.unpack(path, folder, str(path))
+        yield folder
+
+
+@contextlib.contextmanager
+def fetch_model(source: Any, options: Options | None = None, notes: list[str] | None = None) -> Iterator[Any]:
+    """A model as the local path of a SavedModel, a .meta file or a graph, for the length of the block.
+
+    It is downloaded, unpacked, picked from its folder or exported by Keras. `notes` is told which model was picked.
+    What is no path is as given.
+    """
+    if not isinstance(source, str | os.PathLike):
+        yield source
+        return
+    with contextlib.ExitStack() as stack:
+        given = stack.enter_context(localize(source))
+        root = Path(given)
+        if containers.kind_of(root) in containers.ARCHIVES:
+            root = stack.enter_context(_unpacked(root))
+            path = layouts.model_in(root, os.fspath(given))
+        else:
+            path = layouts.model_at(root)
+        if notes is not None and root in path.parents:
+            notes.append(f"The model is {path.relative_to(root).as_posix()} in {source}.")
+        if (kind := containers.kind_of(path)) in containers.KERAS:
+            from optihost.runtimes.conversion import from_keras
+
+            exported = stack.enter_context(_scratch(str(path), "exported"))
+            from_keras.export_file(path, kind, exported, options or Options())
+            path = exported
+        yield given if path == Path(given) else str(path)
+
+
+def implied_checkpoint(source: Any, fetched: Any) -> str | None:
+    """Where `fetch_model` found a .meta file by way of its checkpoint, or in an archive: that checkpoint."""
+    if isinstance(fetched, str) and fetched.endswith(".meta") and not urls.name_of(os.fspath(source)).endswith(".meta"):
+        return fetched.removesuffix(".meta")
+    return None
+
+
+@contextlib.contextmanager
+def fetch_checkpoint(source: str | os.PathLike[str] | None) -> Iterator[str | None]:
+    """A checkpoint's local prefix, from its prefix, one of its files, its folder or an archive of that."""
+    if not source:
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        path = Path(stack.enter_context(localize(source)))
+        if containers.kind_of(path) in containers.ARCHIVES:
+            path = stack.enter_context(_unpacked(path))
+            holders = {each.parent for each in path.rglob("*.index") if each.parent.name != "variables"}
+            path = holders.pop() if len(holders) == 1 else path
+        if path.name == layouts.STATE_FILE and layouts.latest_name(path.parent):
+            path = path.parent
+        if not os.path.isdir(path) or os.path.isfile(f"{path}.index"):
+            yield layouts.checkpoint_prefix(str(path))
+            return
+        is_saved_model = any((path / name).is_file() for name in SAVED_FILES)
+        prefix = layouts.checkpoint_in(path) or (layouts.checkpoint_in(path / "variables") if is_saved_model else None)
+        if prefix is None:
+            raise InputError(f"there is no checkpoint in the folder {path}")
+        yield str(prefix)

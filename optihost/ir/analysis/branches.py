@@ -1,0 +1,74 @@
+"""When each node of a graph with Switch and Merge runs. kernels/branches.py says what a context is."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from optihost.io.formats.tensors import Array
+from optihost.ir.analysis.effects import Effects
+from optihost.ir.store.op_index import op_index
+from optihost.ir.store.store import Store
+from optihost.kernels import branches as kernels
+from optihost.kernels import tables as c
+
+if TYPE_CHECKING:
+    from optihost.ir.graph.handles import Node, Value
+
+
+class Branches:
+    """The contexts of a graph's nodes as it was when it was asked. They hold through edits that keep when each runs."""
+
+    def __init__(self, store: Store, can_raise: Callable[[int], bool]) -> None:
+        self._can_raise = can_raise
+        switches = op_index(store).rows(("Switch", "RefSwitch"))
+        self._store, self._order = store, store.order
+        count = len(store.nodes)
+        self._state = np.zeros((count, 3), np.int32)
+        self._tree = np.zeros((4 * len(store.order) + 1, 6), np.int32)
+        self._known = np.zeros(count, bool)
+        self._known[store.order] = True
+        two_way = np.zeros(count, np.int32)
+        two_way[switches] = 1
+        kernels.find_contexts(store.tables, store.order, two_way, self._state, self._tree)
+
+    @property
+    def contexts(self) -> Array:
+        """The context of each row of the node table."""
+        return self._state[:, kernels.CONTEXT]
+
+    def knows(self, node: "Node") -> bool:
+        """Whether the node was there when the graph was analysed. Ask about no other."""
+        return node.row < len(self._known) and bool(self._known[node.row])
+
+    def context(self, source: "Node | Value") -> int:
+        """When a node runs, or when a value is live."""
+        if hasattr(source, "row"):
+            return int(self._state[source.row, kernels.CONTEXT])
+        outputs = int(self._state[source.node.row, kernels.OUTPUT_CONTEXT])
+        return outputs + source.port if outputs else self.context(source.node)
+
+    def implies(self, inner: int, outer: int) -> bool:
+        """Whether the second context is live whenever the first is."""
+        return kernels.implies(self._tree, inner, outer)
+
+    def decisions(self, source: "Node | Value") -> "list[tuple[Value, int]]":
+        """The predicates that are known whenever a node runs or a value is live, with their values, innermost first."""
+        found, context = [], self.context(source)
+        graph = cast("Node", getattr(source, "node", source)).graph
+        for _ in range(min(self._tree[context, kernels.LEVEL], kernels.MAX_STEPS)):
+            context, _, branch, predicate, port, _ = self._tree[context].tolist()
+            if branch != c.NONE:
+                found.append((graph._value(predicate, port), branch))
+        return found
+
+    def idle_controls(self) -> Array:
+        """The rows of the control edges that neither order an effect nor decide whether a node runs.
+
+        TensorFlow's lowering of If and While leaves such edges on nearly every node. Ask before any edit.
+        """
+        store = self._store
+        waiting = self._order[store.nodes[self._order, c.FIRST_CONTROL] != c.NONE]
+        idle, effects = np.empty(len(store.edges), np.int32), Effects(store, self._can_raise)
+        levels = effects._spread(effects._without_certain_checks())
+        return idle[: kernels.find_idle(store.tables, waiting, self._state, self._tree, levels, idle)]

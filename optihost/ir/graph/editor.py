@@ -1,0 +1,380 @@
+"""The editor: replaces nodes so that everything but the computation itself stays as it was.
+
+A replacement keeps a preserved node's name, the other users of every value, the order that control edges gave, loop
+frames, devices and colocation. Where it cannot, it refuses. The rules that need no new node are in kernels/editing.py.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import numpy as np
+
+from optihost.errors import EditError
+from optihost.io.formats.tensors import Array
+from optihost.ir.analysis.closure import closure
+from optihost.ir.analysis.effects import acts
+from optihost.ir.graph import wiring
+from optihost.ir.graph.wiring import Output
+from optihost.ir.store.store import Store
+from optihost.kernels import copying, editing, links, single, waits
+from optihost.kernels import tables as c
+from optihost.kernels.tables import NONE
+
+_MOST_WAITING = 16
+"""Dissolving a chain from its end moves all who wait for it up one node at a time, which is quadratic without a limit."""
+
+
+class Editor:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._first_built = 0  # the first row that was added after the last replacement
+
+    def is_fresh(self, node: int) -> bool:
+        """Whether a node was built for this edit: it is new, and nothing uses it yet."""
+        nodes = self.store.view.nodes
+        unused = nodes[node, c.FIRST_USE] == NONE and not nodes[node, c.FLAGS] & (
+            c.KEPT | c.ARGUMENT | c.RESULT | c.DEAD
+        )
+        return node >= self.store.settled_rows and unused
+
+    def collect(self) -> None:
+        """Remove the pure nodes that edits have left without users."""
+        store = self.store
+        while store.view.counts[c.WORK] != NONE:
+            if store.bound(editing.collect, store.waits)() == editing.NEEDS_EDGES:
+                store.reserve(edges=len(store.view.edges))
+
+    def discard(self, first_row: int) -> None:
+        """Remove the nodes from `first_row` on that nothing has come to use."""
+        store = self.store
+        for node in range(store.view.counts[c.NODE_COUNT] - 1, first_row - 1, -1):
+            if self.is_fresh(node):
+                store.bound(single.remove_node)(node)
+        if store.view.counts[c.WORK] != NONE:
+            self.collect()
+
+    def replace(self, node: int, values: Sequence[tuple[int, Output]], effects: Sequence[int]) -> bool:
+        """Let each (port, value) stand for that output of `node`, and `effects` for whatever else it did."""
+        store = self.store
+        flags = store.view.nodes[node, c.FLAGS]
+        if flags & (c.DEAD | c.OPAQUE | c.ARGUMENT | c.RESULT) or store.view.nodes[node, c.FORWARD] != NONE:
+            return False
+        given = dict(values)
+        for port, value in given.items():
+            self._check(node, port, value)
+        fetched = store.fetched_ports.get(node, frozenset())
+        is_single = store.form_of(node).output_count == 1
+        needed = {0} if is_single and store.view.nodes[node, c.USES] else set(wiring.data_uses(store, node))
+        needed |= fetched
+        is_pure = links.is_pure(store.view, node)
+        if not needed <= given.keys() or (is_pure and not needed):
+            return False
+        if not is_pure:
+            self._order_effects(node, [*(source for source, _ in given.values()), *effects])
+            # Whoever waits for the node must wait for all that replaces it.
+            effects = [
+                *effects,
+                *(wiring.control_source(store, *given[port]) for port in sorted(given.keys() - needed)),
+            ]
+        if len(needed) == 1 and fetched <= {0}:
+            [port] = needed
+            changed = self._replace_single(node, port, given[port], effects)
+        elif fetched:
+            changed = self._replace_fetched(
+                node, [given.get(port) or given[min(needed)] for port in range(max(needed) + 1)], effects
+            )
+        else:
+            changed = self._replace_several(node, {port: given[port] for port in sorted(needed)}, effects)
+        self.collect()
+        self._first_built = store.view.counts[c.NODE_COUNT]
+        return changed
+
+    def _check(self, node: int, port: int, value: Output) -> None:
+        store = self.store
+        wiring.require_usable(store, value[0], node)
+        old, new = store.form_of(node).output_type(port), store.form_of(value[0]).output_type(value[1])
+        if old and new and old is not new:
+            raise EditError(f"cannot replace {old} output {port} of {store.describe(node)} by a value of type {new}")
+
+    def _order_effects(self, node: int, results: list[int]) -> None:
+        """New nodes that touch state must wait for the old node's control inputs, as it did."""
+        store = self.store
+        before = wiring.controls(store, node)
+        for new in self.built_for(results, max(store.settled_rows, self._first_built)) if before else ():
+            if not links.is_pure(store.view, new):
+                wiring.set_list(store, new, c.CONTROL, [*wiring.controls(store, new), *before])
+                wiring.rederive(store, new)
+
+    def built_for(self, rows: Iterable[int], first_row: int, stops: Collection[int] = ()) -> Collection[int]:
+        """Those of these nodes, and of the nodes that they read, that were added from `first_row` on, up to `stops`."""
+
+        def is_new(row: int) -> bool:
+            return row >= first_row and row not in stops
+
+        return closure(filter(is_new, rows), lambda row: (each for each, _ in self.store.sources(row) if is_new(each)))
+
+    def _replace_single(self, node: int, port: int, value: Output, effects: Sequence[int]) -> bool:
+        store, (heir, heir_port) = self.store, value
+        if heir == node:
+            return False
+        if port != 0:
+            wiring.move_uses(store, wiring.data_uses(store, node)[port], node, 0)
+        # A fetched name without a port means all outputs, so a preserved node must not gain any.
+        gains_outputs = store.form_of(heir).output_count not in (1, store.form_of(node).output_count)
+        may_absorb = not (gains_outputs and store.view.nodes[node, c.FLAGS] & c.KEPT)
+        # The inputs of an Enter or an Exit are in another frame, where only another such node can wait for them.
+        crossing = links.traits_of(store.view, node) & (c.ENTER | c.EXIT)
+        is_tied = crossing and self._waits_of(node)
+        may_absorb = may_absorb and not (is_tied and not links.traits_of(store.view, heir) & crossing)
+        if heir_port == 0 and may_absorb and self.is_fresh(heir) and heir not in effects:
+            self._absorb(node, heir, effects)
+            return True
+        if port == 0 and not effects and self._bypass(node, value) == editing.DONE:
+            return True
+        if is_tied or (store.form_of(node).op == "Identity" and store.sources(node) == [value] and not effects):
+            return False
+        dtype = store.form_of(node).output_type(port)
+        form = store.form_row("Identity", {"T": dtype}) if dtype else wiring.identity_form(store, *value)
+        self._become(node, form, [value], effects)
+        self._bypass(node, value)
+        return True
+
+    def _replace_fetched(self, node: int, values: list[Output], effects: Sequence[int]) -> bool:
+        """Several outputs under one preserved name take an IdentityN."""
+        store = self.store
+        if store.form_of(node).op == "IdentityN":
+            return False
+        types = tuple(store.form_of(source).output_type(port) for source, port in values)
+        self._become(node, store.form_row("IdentityN", {"T": types}), values, effects)
+        return True
+
+    def _replace_several(self, node: int, values: dict[int, Output], effects: Sequence[int]) -> bool:
+        """Each output gets an Identity that carries its waits, and the node stays as a NoOp for its control users."""
+        store = self.store
+        scope, name = store.view.nodes[node, c.SCOPE], store.name(node)
+        uses, old = wiring.data_uses(store, node), self._waits_of(node, values.values())
+        old += [(effect, c.CONTROL) for effect in effects]
+        if len(old) * len(values) > editing.MAX_WAITS:
+            ready = wiring.add_node(store, f"{name}/ready", store.form_row("NoOp", {}), scope, [], node)
+            self._keep_waiting(ready, old)
+            old = [(ready, c.CONTROL)]
+        stand_ins = []
+        for index, (port, value) in enumerate(values.items()):
+            stand_in = wiring.add_node(
+                store, f"{name}/{index}", wiring.identity_form(store, *value), scope, [value], node
+            )
+            self._keep_waiting(stand_in, old)
+            wiring.move_uses(store, uses[port], stand_in, 0)
+            stand_ins.append(stand_in)
+        self._become(node, store.form_row("NoOp", {}), [], [*effects, *stand_ins])
+        editing.release(store.view, node)
+        self.collect()
+        for stand_in, value in zip(stand_ins, values.values(), strict=True):
+            self._bypass(stand_in, value)
+        return True
+
+    def _bypass(self, node: int, value: Output) -> int:
+        store = self.store
+        while (verdict := editing.bypass(store.view, node, *value, store.waits.data)) == editing.NEEDS_EDGES:
+            store.reserve(edges=len(store.view.edges))
+        return verdict
+
+    def _absorb(self, node: int, heir: int, effects: Sequence[int]) -> None:
+        """Turn `node` into the new `heir`, which spares moving its users and keeps its name."""
+        store = self.store
+        nodes = store.view.nodes
+        form, tensor, device = nodes[heir, c.FORM], nodes[heir, c.TENSOR], nodes[heir, c.DEVICE]
+        self._become(node, form, store.sources(heir), [*wiring.controls(store, heir), *effects])
+        nodes = store.view.nodes
+        nodes[node, c.TENSOR], nodes[node, c.DEVICE] = tensor, device or nodes[node, c.DEVICE]
+        store.bound(single.remove_node)(heir)
+
+    def _become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
+        old = self._waits_of(node, inputs)
+        self._set_form(node, form)
+        wiring.set_inputs(self.store, node, inputs)
+        self._keep_waiting(node, [*((source, c.CONTROL) for source in after), *old])
+
+    def _set_form(self, node: int, form: int) -> None:
+        store = self.store
+        nodes = store.view.nodes
+        same_count = store.forms[form].output_count == store.form_of(node).output_count
+        if not same_count:
+            nodes[node, c.HINTS] = c.EMPTY
+        if not same_count or store.forms[form].op != store.form_of(node).op:
+            nodes[node, c.REST] = c.EMPTY  # its full type and unknown fields described the old op
+        nodes[node, c.FORM], nodes[node, c.TENSOR] = form, NONE
+
+    def become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> bool:
+        """Turn a node into another op with the same values and effects. False if that is not safe."""
+        store = self.store
+        flags, old, new = store.view.nodes[node, c.FLAGS], store.form_of(node), store.forms[form]
+        if flags & (c.DEAD | c.OPAQUE | c.ARGUMENT | c.RESULT) or old.outputs is None:
+            return False
+        is_alike = old.output_count == 1 and new.first_type is old.first_type
+        for port in () if is_alike else {*wiring.data_uses(store, node), *store.fetched_ports.get(node, ())}:
+            if new.outputs is not None and new.output_type(port) is not old.output_type(port):
+                raise EditError(
+                    f"{store.describe(node)} cannot become a {new.op}: its output {port} is in use as it is"
+                )
+        # A fetched name without a port means all outputs, so a preserved node must not gain any.
+        if store.fetched_ports.get(node) and (new.output_count or 0) > (old.output_count or 0):
+            return False
+        awaited = list(after)
+        if flags & c.GUARDED:
+            kept = set(inputs)
+            dropped = [output for output in self._waits_of(node, kept) if output not in kept]
+            awaited[:0] = [
+                *self.waits_for(node, [output for output in dropped if output[1] >= 0]),
+                *(source for source, port in dropped if port < 0),
+            ]
+        self._set_form(node, form)
+        wiring.set_inputs(store, node, inputs)
+        self._keep_waiting(node, [(source, c.CONTROL) for source in awaited])
+        return True
+
+    def waits_for(self, node: int, inputs: Sequence[Output]) -> list[int]:
+        """The control inputs that stand for a node's own and for these of its inputs, as far as anyone could tell."""
+        return list(dict.fromkeys([*wiring.controls(self.store, node), *self.waits_for_outputs(inputs)]))
+
+    def waits_for_outputs(self, inputs: Iterable[Output]) -> list[int]:
+        store, found = self.store, []
+        for source, port in dict.fromkeys(inputs):
+            view = store.view
+            if not view.nodes[source, c.FLAGS] & c.GUARDED or links.is_fed(view, source, port):
+                continue
+            if links.first_wait(view, source) != NONE or acts(links.traits_of(view, source)):
+                found.append(wiring.control_source(store, source, port))
+        return found
+
+    def _waits_of(self, node: int, kept: Collection[Output] = ()) -> list[Output]:
+        """What a node's replacement, which reads `kept`, has to wait for.
+
+        Those are the node's inputs, but for the pure ones that go with it. A control edge would make checks of those.
+        """
+        view = self.store.view
+        if not view.nodes[node, c.FLAGS] & c.GUARDED:
+            return []
+        is_merge = links.traits_of(view, node) & c.MERGE  # it never waited for all of its data inputs
+        staying, going, lost, found = {row for row, _ in kept}, [node], Counter[int](), []
+        may_grow = not self._is_awaited(node) and links.is_pure(view, node)
+        for row in going:
+            edge = links.first_wait(view, row)
+            while edge != NONE:
+                source, port = view.edges[edge, c.SOURCE], view.edges[edge, c.PORT]
+                if waits.matters(view, edge) and not (is_merge and port >= 0):
+                    found.append((source, port))
+                    lost[source] += port >= 0
+                    is_last = port >= 0 and lost[source] == view.nodes[source, c.USES] and source not in staying
+                    if is_last and may_grow and len(going) < editing.MAX_WAITS and self._goes_when_unused(source):
+                        going.append(source)
+                edge = links.next_wait(view, row, edge)
+        gone = set(going)
+        return [output for output in found if output[0] not in gone]
+
+    def _is_awaited(self, node: int) -> bool:
+        view = self.store.view
+        is_control_result = view.nodes[node, c.SCOPE] and view.nodes[node, c.FLAGS] & c.KEPT
+        return bool(is_control_result or editing.count_uses(view, node, c.CONTROL, 1))
+
+    def _goes_when_unused(self, node: int) -> bool:
+        view = self.store.view
+        return links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not self._is_awaited(node)
+
+    def _keep_waiting(self, node: int, awaited: list[Output]) -> None:
+        """Set a node's control inputs to those of `awaited` that its data inputs do not imply."""
+        store = self.store
+        if awaited or store.view.nodes[node, c.FIRST_CONTROL] != NONE:
+            view = store.view
+            waits.begin_search(view)
+            # TensorFlow may inline a call, and then only its control inputs hold all of it back.
+            for source, port in () if links.traits_of(view, node) & c.CALLS else store.sources(node):
+                waits.note(view, source, port)
+            waits.search(view, waits.SEARCH_EDGES)
+            needed = [output for output in dict.fromkeys(awaited) if not waits.covers(view, *output)]
+            wiring.set_list(store, node, c.CONTROL, [wiring.control_source(store, *output) for output in needed])
+        wiring.rederive(store, node)
+
+    def replace_all(self, rows: Array, heirs: Array, ports: Array) -> Array:
+        """Bypass many nodes in a kernel. Returns which of them were replaced."""
+        store = self.store
+        verdicts, index = np.zeros(len(rows), np.int32), 0
+        while (index := editing.bypass_all(store.tables, rows, heirs, ports, index, store.waits, verdicts)) < len(rows):
+            store.reserve(edges=len(store.view.edges))
+        for index in np.flatnonzero(verdicts == editing.WRONG_TYPE)[:1].tolist():
+            raise EditError(
+                f"cannot replace {store.describe(rows[index])} by {store.name(heirs[index])!r}: it is of another type"
+            )
+        done: Array = verdicts == editing.DONE
+        identity = store.intern(b"Identity", c.TEXT_KIND)
+        rest = (verdicts == editing.NEEDS_NODE) & (ports != c.ALL_PORTS)
+        rest &= store.tables.forms[store.nodes[rows, c.FORM], c.OP] != identity
+        for index in np.flatnonzero(rest).tolist():
+            node, heir = int(rows[index]), int(heirs[index])
+            value = self._current((heir, int(ports[index])))
+            if store.form_of(node).output_count == 1:
+                done[index] = self._replace_single(node, 0, value, ())
+        self.collect()
+        return done
+
+    def _current(self, value: Output) -> Output:
+        nodes, (node, port) = self.store.view.nodes, value
+        while nodes[node, c.FORWARD] != NONE:
+            taken = nodes[node, c.FORWARD_PORT]
+            node, port = nodes[node, c.FORWARD], port if taken == c.ALL_PORTS else taken
+        return node, port
+
+    def make_constants(self, rows: Array, forms: Array, tensors: Array) -> Array:
+        """Turn many nodes into constants in a kernel, and those with something to wait for one by one."""
+        store, done = self.store, np.zeros(len(rows), np.uint8)
+        copying.make_constants(store.tables, rows, forms, tensors, done)
+        for index in np.flatnonzero(done == 0).tolist():
+            node = int(rows[index])
+            if links.is_pure(store.view, node) and not store.view.nodes[node, c.FLAGS] & c.DEAD:
+                name, scope = f"{store.name(node)[:200]}/Const", store.view.nodes[node, c.SCOPE]
+                constant = wiring.add_node(store, name, int(forms[index]), scope, [], node)
+                store.view.nodes[constant, c.TENSOR] = int(tensors[index])
+                done[index] = self.replace(node, [(0, (constant, 0))], ())
+                self.discard(constant)
+        self.collect()
+        return done.view(bool)
+
+    def delete_all(self, rows: Array) -> None:
+        store = self.store
+        edge = editing.delete_all(store.tables, rows) if len(rows) else NONE
+        if edge != NONE:
+            source, user = store.view.edges[edge, c.SOURCE], store.view.edges[edge, c.TARGET]
+            raise EditError(f"cannot delete {store.describe(source)}, because {store.name(user)!r} uses it")
+        self.collect()
+
+    def dissolve_all(self, rows: Array) -> Array:
+        store = self.store
+        verdicts, index = np.zeros(len(rows), np.int32), 0
+        while (index := editing.dissolve_all(store.tables, rows, index, store.waits, verdicts)) < len(rows):
+            store.reserve(edges=len(store.view.edges))
+        self.collect()
+        done: Array = verdicts == editing.DONE
+        return done
+
+    def dissolve_unless_check(self, node: int, can_raise: Callable[[int], bool]) -> list[int] | None:
+        """Dissolve a node that the kernel took for a check, if it is none. Returns its inputs if it has gone."""
+        store = self.store
+        if (
+            not links.is_pure(store.view, node)
+            or store.view.nodes[node, c.USES]
+            or store.view.nodes[node, c.FLAGS] & c.DEAD
+        ):
+            return None
+        going = [node]
+        waits.begin_search(store.view)
+        for row in going:
+            going += [source for source, _ in store.sources(row) if editing.loses_last_use(store.view, source)]
+        if any(links.traits_of(store.view, row) & c.FALLIBLE and can_raise(row) for row in going):
+            return None
+        sources = [source for source, _ in store.sources(node)]
+        while (
+            verdict := editing.dissolve(store.view, node, _MOST_WAITING, store.waits.data, True)
+        ) == editing.NEEDS_EDGES:
+            store.reserve(edges=len(store.view.edges))
+        self.collect()
+        return sources if verdict == editing.DONE else None

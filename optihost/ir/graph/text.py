@@ -1,0 +1,95 @@
+"""The readable text form of a graph: one node to a line. graph/parse.py reads it back."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from optihost.errors import InputError
+from optihost.io.formats.attrs import FunctionRef, ShapeAttr
+from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.io.formats.tensors import Tensor, single_value
+from optihost.ir.graph.handles import Node, Value
+
+if TYPE_CHECKING:
+    from optihost.ir.graph.graph import Graph
+
+_PLAIN_NAME = re.compile(r"(?!(true|false|inf|nan|def|return)$)[A-Za-z_][A-Za-z0-9_.\-/]*")
+_SHOWN_ELEMENTS = 16
+
+
+def lines(graph: "Graph") -> Iterator[str]:
+    yield from map(node_line, graph.nodes(top_level=True))
+    for function in graph.functions.values():
+        arguments = ", ".join(f"{_name(value.node.name)}: {value.dtype}" for value in function.arguments)
+        yield ""
+        yield f"def {_name(function.name)}({arguments}):"
+        yield from ("    " + node_line(node) for node in function.nodes())
+        ends = [*map(_input, function.results), *("^" + _name(node.name) for node in function.control_results)]
+        yield f"    return {', '.join(ends)}".rstrip()
+
+
+def node_line(node: Node) -> str:
+    """`name = Op(input, other:1, ^control, attr=value) @ "device"`, leaving out defaults and what the inputs imply."""
+    parts = [*map(_input, node.inputs), *("^" + _name(other.name) for other in node.control_inputs)]
+    signature = node.graph.signature(node.op)
+    implied, defaults = set(), {}
+    if signature is not None:
+        defaults = dict(signature.defaults)
+        if all(value.dtype for value in node.inputs):
+            implied = {name for a in signature.inputs for name in (a.type_attr, a.number_attr, a.type_list_attr)}
+    if node.tensor is not None:
+        parts.append(attr_text(node.tensor))
+        implied.add("dtype")
+    for name, value in sorted(node.attrs.items()):
+        if name not in implied and not (name in defaults and defaults[name] == value):
+            parts.append(f"{_name(name)}={attr_text(value)}")
+    if node.colocation:
+        parts.append(f"_class={attr_text(tuple('loc:@' + other.name for other in node.colocation))}")
+    device = f" @ {json.dumps(node.device)}" if node.device else ""
+    return f"{_name(node.name)} = {_name(node.op)}({', '.join(parts)}){device}"
+
+
+def _name(name: str) -> str:
+    return name if _PLAIN_NAME.fullmatch(name) else json.dumps(name)
+
+
+def _input(value: Value) -> str:
+    port = value.name[len(value.node.name) + 1 :]
+    return _name(value.node.name) + ("" if port == "0" else f":{port if port.isdecimal() else json.dumps(port)}")
+
+
+def attr_text(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(attr_text, value))}]"
+    if isinstance(value, Tensor):
+        return f"{value.dtype}[{', '.join(map(str, value.shape))}]{{{_elements(value)}}}"
+    if isinstance(value, ShapeAttr):
+        return "<*>" if value.dims is None else f"<{', '.join('?' if d is None else str(d) for d in value.dims)}>"
+    if isinstance(value, FunctionRef):
+        attrs = ", ".join(f"{_name(name)}={attr_text(inner)}" for name, inner in value.attrs.items())
+        return f"&{_name(value.name)}" + (f"({attrs})" if attrs else "")
+    if isinstance(value, bytes):
+        return json.dumps(value.decode(errors="surrogateescape"))
+    if isinstance(value, str | bool):
+        return json.dumps(value)
+    if isinstance(value, float):
+        return str(DType.float32.numpy.type(value))
+    if hasattr(value, "placeholder"):
+        return f"${_name(value.placeholder)}"
+    return str(value)
+
+
+def _elements(tensor: Tensor) -> str:
+    """All elements of a small tensor, the one value of a uniform tensor, and "..." for any other."""
+    try:
+        array = None if tensor.dtype in HANDLES else tensor.numpy()
+    except InputError:
+        array = None
+    if array is not None and array.size > 1 and (single := single_value(array)) is not None:
+        array = single
+    if array is None or array.size > _SHOWN_ELEMENTS:
+        return "..."
+    if tensor.dtype in (DType.string, DType.bool):
+        return ", ".join(map(attr_text, array.ravel().tolist()))
+    return ", ".join(str(element).strip("()") for element in array.ravel())

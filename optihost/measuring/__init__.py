@@ -1,0 +1,1 @@
+"""Measuring a model as it runs, and choosing rewrites by those measurements."""

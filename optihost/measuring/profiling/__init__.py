@@ -1,0 +1,114 @@
+"""`optihost.profile`: where a model's time, arithmetic and memory go."""
+
+import contextlib
+import dataclasses
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from optihost import api
+from optihost.errors import InputError
+from optihost.measuring.profiling.flat_model import EntryPoint, FlatModel, entry_point
+from optihost.measuring.profiling.results import Profile
+from optihost.pipeline.options import Options
+from optihost.pipeline.plan import watch
+from optihost.pipeline.workers.process import Crashed
+from optihost.runtimes import Refusal
+from optihost.runtimes.served import Served, as_path
+from optihost.runtimes.tensorflow import runtime
+from optihost.verification.reference import Reference
+
+_TURNS, _TRACES, _SECONDS = 30, 10, 3
+"""The most timed turns and traced requests, and roughly how long each may go on."""
+
+
+def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
+    """Run a model as serving does, and say where the time goes, beside the static cost. `other` is one to compare with.
+
+    The models are what `optimize` takes, and the second may be its `Result`. Of the keywords of `optimize`, those of
+    `verify` and `threads` matter. Without TensorFlow the result has only the static costs, and a note that says so.
+    """
+    given = Options._of(options)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-")))
+        source, given = api._fetch(model, given, stack, [])
+        paths = [as_path(source, folder / "first")]
+        if isinstance(other, api.Result):
+            other.save(path := folder / f"second{other._suffix}")
+            paths.append(str(path))
+        elif other is not None:
+            paths.append(as_path(api._fetch(other, given, stack, [])[0], folder / "second"))
+        labels = [_label(model, "the model"), _label(other, "the other model")]
+        first, *others = _profiles(paths, labels, given, stack)
+    for second in others:
+        first.other, first._groups = second, first._groups | second._groups
+        second._groups = first._groups
+    return first
+
+
+def _label(model: Any, default: str) -> str:
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else default
+
+
+def _profiles(paths: list[str], labels: list[str], options: Options, stack: contextlib.ExitStack) -> list[Profile]:
+    entries = [entry_point(path, options) for path in paths]
+    try:
+        runtime.require()
+    except InputError as missing:
+        note = f"These are only the static costs, because {missing}"
+        flattened = (_flatten(entry, options, dict(options.input_shapes)) for entry in entries)
+        return [each.profile(label, notes=[note]) for each, label in zip(flattened, labels, strict=False)]
+    if entries[0].signature is not None:
+        options = dataclasses.replace(options, signatures=[entries[0].signature])
+    reference = Reference(paths[0], options, timed=False)
+    request, notes = reference.first_request()
+    options = dataclasses.replace(options, checkpoint=reference.checkpoint)
+    servers = [stack.enter_context(Served(watch(options))) for _ in paths]
+    measured: list[dict[str, Any]] = []
+    try:
+        for path, served in zip(paths, servers, strict=True):
+            start = served.start(path, options, [(request.endpoint, request.values)], is_original=not measured)
+            if isinstance(answer := served.answers()[0], Refusal):
+                raise answer
+            if not answer:
+                raise Refusal("it has none of the first model's outputs")
+            measured.append(dataclasses.asdict(start) | {"notes": [*notes, *start.notes], "threads": options.threads})
+        for numbers, served, seconds in zip(measured, servers, _latencies(servers), strict=True):
+            numbers |= {"seconds": seconds, "peak_bytes": served.peak_bytes()}
+        traces = [
+            each.trace(max(min(int(_SECONDS / n["seconds"]), _TRACES), 1))
+            for each, n in zip(servers, measured, strict=True)
+        ]
+    except (Crashed, Refusal) as error:
+        which = labels[len(measured)] if len(measured) < len(paths) else "a model"
+        raise InputError(f"cannot profile {which}, because TensorFlow does not run it: {error}") from None
+    shapes = {key: array.shape for key, array in request.values.items()}
+    profiles = []
+    for entry, label, numbers, trace in zip(entries, labels, measured, traces, strict=False):
+        flat = _flatten(entry, options, shapes)
+        flat.add_times(trace)
+        profiles.append(flat.profile(label, **numbers))
+    return profiles
+
+
+def _flatten(entry: EntryPoint, options: Options, shapes: dict[str, Any]) -> FlatModel:
+    """A second model may lack an input, having been optimized for its value."""
+
+    def present(given: Any) -> dict[str, Any]:
+        known = {name.removesuffix(":0") for name in (*entry.inputs, *entry.inputs.values())}
+        return {name.removesuffix(":0"): each for name, each in given.items() if name.removesuffix(":0") in known}
+
+    values = present(options.input_values)
+    return FlatModel(entry, {name: dims for name, dims in present(shapes).items() if name not in values}, values)
+
+
+def _latencies(servers: list[Served]) -> list[float]:
+    """The models take turns, so that a change in the machine's load meets both."""
+    turns: list[list[float]] = []
+    started = time.monotonic()
+    while len(turns) < 3 or (len(turns) < _TURNS and time.monotonic() - started < _SECONDS * len(servers)):
+        turns.append([served.latency() for served in servers])
+    return [statistics.median(times) for times in zip(*turns, strict=True)]

@@ -1,0 +1,132 @@
+"""`Profile`: where a model's time, arithmetic and memory go, as objects and as versioned JSON."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optihost.io.formats import files
+
+FORMAT_VERSION = 1
+_LARGEST_LAYER = 0.2  # the share of the nodes above which a name scope is no layer, but a group of them
+_SMALLEST_GROUP = 12
+
+
+@dataclass(slots=True)
+class Share:
+    """What a node, an op type or a layer takes of one request."""
+
+    name: str
+    op: str = ""
+    """For a node: the op that ran, which Grappler may have fused it into."""
+    nodes: int = 1
+    seconds: float | None = None
+    flops: float = 0
+    bytes: float = 0
+    _inputs: list[int] = field(default_factory=list, repr=False)
+
+    def _data(self, is_node: bool) -> dict[str, Any]:
+        kind = {"op": self.op} if is_node else {"nodes": self.nodes}
+        return {"name": self.name, **kind, "seconds": self.seconds, "flops": self.flops, "bytes": self.bytes}
+
+
+@dataclass(kw_only=True)
+class Profile:
+    model: str
+    signature: str | None
+    input_shapes: dict[str, list[int | None] | None]
+    nodes: list[Share]
+    """In topological order, with the bodies of calls and loops in their places."""
+    flops: float
+    bytes: float
+    live_bytes: float
+    """The most that its tensors take at once, by static count."""
+    weight_bytes: float
+    threads: int | None = None
+    """This and the measurements are None if it was not run."""
+    seconds: float | None = None
+    load_seconds: float | None = None
+    first_answer_seconds: float | None = None
+    peak_bytes: int | None = None
+    notes: list[str] = field(default_factory=list)
+    other: "Profile | None" = None
+    """The second model's profile, on the same inputs."""
+    _groups: set[str] = field(default_factory=set, repr=False)
+    """The name scopes that hold layers. Two models that are compared have the same ones."""
+
+    def __post_init__(self) -> None:
+        counts = Counter(scope for node in self.nodes for scope in _scopes(node.name))
+        limit = max(_LARGEST_LAYER * len(self.nodes), _SMALLEST_GROUP)
+        self._groups |= {scope for scope, count in counts.items() if count > limit}
+
+    def by_op(self) -> list[Share]:
+        """The costliest first: by time, or by arithmetic if it was not run."""
+        return self._grouped(lambda node: node.op)
+
+    def by_layer(self) -> list[Share]:
+        """The same for layers: the outermost name scopes that are not a large part of the model."""
+
+        def layer(node: Share) -> str:
+            scopes = list(_scopes(node.name))
+            return next((scope for scope in scopes if scope not in self._groups), scopes[-1] if scopes else "(top)")
+
+        return self._grouped(layer)
+
+    def by_node(self) -> list[Share]:
+        return sorted(self.nodes, key=_costliest_first)
+
+    def _grouped(self, key: Callable[[Share], str]) -> list[Share]:
+        groups: dict[str, Share] = {}
+        for node in self.nodes:
+            name = key(node)
+            group = groups.setdefault(name, Share(name, nodes=0, seconds=None if self.seconds is None else 0.0))
+            group.nodes, group.flops, group.bytes = group.nodes + 1, group.flops + node.flops, group.bytes + node.bytes
+            if group.seconds is not None:
+                group.seconds += node.seconds or 0.0
+        return sorted(groups.values(), key=_costliest_first)
+
+    def _both(self) -> list["Profile"]:
+        return [self, *([self.other] if self.other else [])]
+
+    def _summary(self) -> dict[str, Any]:
+        names = (
+            *("model", "signature", "input_shapes", "flops", "bytes", "live_bytes", "weight_bytes", "threads"),
+            *("seconds", "load_seconds", "first_answer_seconds", "peak_bytes", "notes"),
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def to_json(self) -> str:
+        models = [
+            each._summary()
+            | {"by_op": [share._data(False) for share in each.by_op()]}
+            | {"by_layer": [share._data(False) for share in each.by_layer()]}
+            | {"by_node": [share._data(True) for share in each.by_node()]}
+            for each in self._both()
+        ]
+        return json.dumps({"format": "optihost-profile", "version": FORMAT_VERSION, "models": models}, indent=1)
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from optihost.measuring.profiling.page import page
+
+        return page(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the profile as a page if the suffix is .html, and else as JSON."""
+        is_page = Path(path).suffix.lower() in (".html", ".htm")
+        files.write(Path(path), [(self.to_html() if is_page else self.to_json() + "\n").encode()])
+
+
+def _costliest_first(share: Share) -> tuple[float, float, float]:
+    return -(share.seconds or 0), -share.flops, -share.bytes
+
+
+def _scopes(name: str) -> Iterator[str]:
+    """The name scopes around a node, from the outermost in."""
+    end = name.find("/")
+    while end > 0:
+        yield name[:end]
+        end = name.find("/", end + 1)

@@ -1,0 +1,105 @@
+"""What tuning tried and chose, and the settings file that repeats the choice."""
+
+import dataclasses
+import os
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tomli_w
+
+from optihost.errors import InputError
+from optihost.io.formats import files
+from optihost.pipeline.options import SETTINGS_VERSION, Options
+
+_NOT_SAVED = (
+    *("verify", "verify_inputs", "tolerance", "op_libraries", "budget", "threads", "max_memory"),
+    *("dump", "illustrate", "deadline", "cancel", "as_graph", "as_saved_model", "convert"),
+)
+"""The options on which the result's bytes do not depend, or that follow from where it is written."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One candidate: the best so far, with one alternative added."""
+
+    name: str
+    status: Literal["kept", "slower", "no clear gain", "no change", "differs", "failed", "not tried"]
+    detail: str = ""
+    gain: float | None = None
+    """How many times as fast it was as the best before it."""
+    seconds: float | None = None
+    first_answer_seconds: float | None = None
+    peak_bytes: int | None = None
+
+    def _row(self) -> dict[str, Any]:
+        return {
+            "candidate": self.name,
+            "result": ": ".join(filter(None, (self.status, self.detail))),
+            "gain": self.gain and round(self.gain, 2),
+            "request (ms)": self.seconds and self.seconds * 1e3,
+            "first answer (s)": self.first_answer_seconds and round(self.first_answer_seconds, 2),
+            "peak (MB)": self.peak_bytes and round(self.peak_bytes / 1e6),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    attempts: list[Attempt]
+    """The original, and then each candidate in turn."""
+    gain: float
+    """How many times as fast the result is as the original."""
+    needs: list[str]
+    """What must be true of a machine for the result to run there."""
+    options: dict[str, Any]
+    """The keywords for which `optimize` gives the result."""
+
+    def save_settings(self, path: str | os.PathLike[str]) -> None:
+        """Write `options` as a settings file for `optihost optimize --config`."""
+        table = {"version": SETTINGS_VERSION} | _plain(self.options)
+        folder = Path(path).absolute().parent
+        for key in table.keys() & {"plugins", "custom_objects"}:
+            table[key] = [_relative(name, folder) for name in plugin_names(self.options[key])]
+        if "checkpoint" in table and "://" not in table["checkpoint"]:
+            table["checkpoint"] = os.path.relpath(table["checkpoint"], folder)
+        if "input_shapes" in table:
+            shapes = self.options["input_shapes"].items()
+            table["input_shapes"] = {
+                name: [-1 if size is None else int(size) for size in dims] for name, dims in shapes
+            }
+        files.write(Path(path), [tomli_w.dumps(table).encode()])
+
+
+def keywords(options: Options) -> dict[str, Any]:
+    """Those of the options that shape the result, and are not at their defaults."""
+    defaults = dataclasses.asdict(Options())
+    chosen = {name: getattr(options, name) for name in defaults if name not in _NOT_SAVED}
+    return {
+        name: value for name, value in chosen.items() if (value or defaults[name] is None) and value != defaults[name]
+    }
+
+
+def plugin_names(plugins: Any) -> list[str]:
+    """Each plugin as a settings file can name it."""
+    names = [getattr(each, "__file__", None) if isinstance(each, types.ModuleType) else each for each in plugins]
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        raise InputError("a settings file can name only plugins that are files or modules, not objects or functions")
+    return [os.fspath(name) for name in names if name]
+
+
+def _relative(plugin: str, folder: Path) -> str:
+    return os.path.join(".", os.path.relpath(plugin, folder)) if os.path.exists(plugin) else plugin
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, bytes | os.PathLike):
+        return os.fsdecode(value)
+    return "none" if value is None else value

@@ -1,0 +1,243 @@
+"""The search: each alternative is added to the best so far, and stays if the result is right and clearly faster."""
+
+import contextlib
+import dataclasses
+import hashlib
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optihost import api
+from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarning
+from optihost.hooks import Alternative
+from optihost.measuring.tuning import choices
+from optihost.measuring.tuning.race import race
+from optihost.measuring.tuning.record import Attempt
+from optihost.pipeline.options import Options
+from optihost.pipeline.plan import Plan, watch
+from optihost.pipeline.workers.process import Crashed
+from optihost.runtimes import Refusal
+from optihost.runtimes.served import Served, as_path
+from optihost.runtimes.tensorflow.server import Start
+from optihost.verification import Verification, VerificationError
+from optihost.verification.baseline import Baseline
+from optihost.verification.reference import Reference
+
+_MEMORY_RATIO = 1.5
+_MEMORY_SLACK = 25e6  # bytes by which two runs of a small model differ
+
+
+@dataclass
+class Candidate:
+    name: str
+    options: Options
+    result: api.Result | None = None
+    """None for the original."""
+    warned: list[warnings.WarningMessage] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)
+    gain: float = 1.0
+    """Over the original."""
+    start: Start | None = None
+    verification: Verification | None = None
+    served: Served | None = None
+    resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.result.to_bytes()).digest() if self.result else b""
+
+
+class Search:
+    """Use it as a context manager, which ends its processes and removes its files."""
+
+    def __init__(self, source: Any, options: Options, announce: Callable[[str], None]) -> None:
+        self._source, self._options, self._announce = source, options, announce
+        self._check, self._ends = watch(options), time.monotonic() + options.budget
+        self._stack = contextlib.ExitStack()
+        self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-")))
+        self._max_bytes: float | None = None
+        self._baseline: Baseline
+        self._compared: Options
+        self.attempts: list[Attempt] = []
+        self.best = Candidate("the original", options)
+        self.compile_seconds: float | None = None
+
+    def __enter__(self) -> "Search":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def run(self, given: dict[str, Any]) -> Candidate:
+        """`given` are the user's own keywords, which no alternative may overrule."""
+        first = self._build(
+            "--target serving" if self._options.weights == "checkpoint" else "as optimize", self._options
+        )
+        assert first.result is not None
+        offered = [
+            each for each in choices.offered(first.result, self._options) if not choices.contradicts(each, given)
+        ]
+        # An optimizer that wins only on some models is measured even if the user has enabled it.
+        plain = choices.without(self._options, (name for each in offered for name in each.enable if not each.lossy))
+        if plain.enable != self._options.enable:
+            first = self._build(first.name, plain)
+        self._serve_original(first)
+        attempt = self._attempt(first, seconds=None, must_gain=False)
+        if attempt.status == "differs" and first.verification:
+            raise VerificationError(first.verification)
+        longest = 0.0
+        for alternative in offered:
+            started = time.monotonic()
+            if self._ends - started <= longest / 2:
+                self.attempts.append(Attempt(name=alternative.name, status="not tried", detail="the budget is spent"))
+            else:
+                self._try(alternative, first if self.best.result is None else self.best)
+                longest = time.monotonic() - started if self.attempts[-1].gain else longest
+        return self.best if self.best.result else self._unoptimized(plain, given, attempt)
+
+    def verify(self, result: api.Result) -> Verification:
+        """What `optimize --verify` checks: every meta graph, through both loaders. The search has served only one."""
+        self._announce("verifying the result")
+        with self._reference.written(result._model, result._suffix) as written:
+            verification = self._reference.compare(written)
+        if verification.failures:
+            raise VerificationError(verification)
+        return verification
+
+    def _build(self, name: str, options: Options, seconds: float | None = None) -> Candidate:
+        self._announce(f"{name}: optimizing")
+        self._check()
+        with warnings.catch_warnings(record=True) as warned:
+            quiet = dataclasses.replace(options, verify=False, dump=None, deadline=seconds or options.deadline)
+            result = api._optimize(self._source, quiet, time.monotonic())
+        return Candidate(name, options, result, warned)
+
+    def _serve_original(self, first: Candidate) -> None:
+        self._announce("the original: choosing inputs")
+        assert first.result is not None
+        comparable = api._comparable(
+            self._source, first.result._model, Plan(self._options), self._options, first.result.report
+        )
+        source, self._compared = self._stack.enter_context(comparable)
+        self._reference = Reference(source, self._compared, timed=False)
+        self._baseline = self._reference.baseline()
+        self._announce("the original: loading")
+        self._stack.enter_context(self.best.resources)
+        try:
+            served = self._start(self.best, as_path(source, self._folder / "original"), None)
+            served.answers()
+            seconds = min(served.latency() for _ in range(3))
+            peak = served.peak_bytes()
+        except (Crashed, Refusal) as error:
+            raise InputError(f"cannot tune, because TensorFlow does not serve the original model: {error}") from None
+        self.attempts.append(self._measured(self.best, "kept", seconds=seconds, peak_bytes=peak))
+        if self._options.max_memory is not None:
+            self._max_bytes = self._options.max_memory * 1e6
+        elif peak is not None:
+            self._max_bytes = _MEMORY_RATIO * peak + _MEMORY_SLACK
+
+    def _start(self, candidate: Candidate, path: Any, seconds: float | None) -> Served:
+        candidate.served = Served(self._check, self._max_bytes)
+        candidate.resources.enter_context(candidate.served)
+        original = self._baseline.original
+        tags = original.tags if Path(path).is_dir() and original.folder else None
+        options = dataclasses.replace(self._compared, tags=tags, checkpoint=self._reference.checkpoint)
+        requests = [(each.endpoint, each.values) for each in self._baseline.requests]
+        is_original = candidate.result is None
+        candidate.start = candidate.served.start(path, options, requests, is_original=is_original, seconds=seconds)
+        return candidate.served
+
+    def _try(self, alternative: Alternative, base: Candidate) -> None:
+        try:
+            options = choices.applied(base.options, alternative)
+            candidate = self._build(alternative.name, options, self._seconds_left)
+        except OptihostError as error:
+            self._check()
+            detail = "it ran out of time" if isinstance(error, Cancelled) else str(error)
+            self.attempts.append(Attempt(name=alternative.name, status="failed", detail=detail))
+            return
+        if candidate.digest == base.digest:
+            self.attempts.append(Attempt(name=alternative.name, status="no change"))
+            return
+        candidate.needs = list(dict.fromkeys(filter(None, [*base.needs, alternative.needs])))
+        self._attempt(candidate, self._seconds_left)
+
+    @property
+    def _seconds_left(self) -> float:
+        return max(self._ends - time.monotonic(), 0.001)
+
+    def _attempt(self, candidate: Candidate, seconds: float | None, must_gain: bool = True) -> Attempt:
+        self._stack.enter_context(candidate.resources)
+        try:
+            attempt = self._compete(candidate, seconds, must_gain)
+        except Cancelled:
+            raise
+        except (Crashed, Refusal, OptihostError) as error:
+            attempt = Attempt(name=candidate.name, status="failed", detail=str(error))
+        self.attempts.append(attempt)
+        if attempt.status == "kept":
+            candidate.gain = self.best.gain * (attempt.gain or 1.0)
+            self._note_compilation(candidate)
+            self.best, candidate = candidate, self.best
+        candidate.resources.close()
+        return attempt
+
+    def _compete(self, candidate: Candidate, seconds: float | None, must_gain: bool) -> Attempt:
+        assert candidate.result is not None and self.best.served is not None
+        self._announce(f"{candidate.name}: loading")
+        folder = self._folder / str(len(self.attempts))
+        folder.mkdir()
+        candidate.resources.callback(shutil.rmtree, folder, ignore_errors=True)
+        candidate.result.save(path := folder / f"model{candidate.result._suffix}")
+        served = self._start(candidate, path, seconds)
+        self._announce(f"{candidate.name}: verifying")
+        candidate.verification = self._baseline.compare_answers(served.answers(seconds), "as served")
+        if failures := candidate.verification.failures:
+            return Attempt(name=candidate.name, status="differs", detail=f"{failures[0].name}: {failures[0].detail}")
+        if must_gain and not candidate.verification.checked:
+            return Attempt(name=candidate.name, status="failed", detail="none of its outputs can be verified")
+        self._announce(f"{candidate.name}: timing")
+        outcome, peak = race(self.best.served.latency, served.latency), served.peak_bytes()
+        numbers: dict[str, Any] = {"gain": outcome.gain, "seconds": outcome.seconds, "peak_bytes": peak}
+        if peak is not None and self._max_bytes is not None and peak > self._max_bytes:
+            detail = f"it takes more than {self._max_bytes / 1e6:,.0f} MB of memory"
+            return self._measured(candidate, "failed", detail=detail, **numbers)
+        is_kept = outcome.verdict == "faster" or (not must_gain and outcome.verdict != "slower")
+        return self._measured(candidate, "kept" if is_kept else outcome.verdict, **numbers)
+
+    def _measured(self, candidate: Candidate, status: Any, **numbers: Any) -> Attempt:
+        first = candidate.start.first_answer_seconds if candidate.start else None
+        return Attempt(name=candidate.name, status=status, first_answer_seconds=first, **numbers)
+
+    def _note_compilation(self, winner: Candidate) -> None:
+        """XLA compiles in the first request, so its cost is how much longer that request has become."""
+
+        def compiled(candidate: Candidate) -> int:
+            return len(candidate.result.graph.call_graph.compiled) if candidate.result else 0
+
+        if compiled(winner) > compiled(self.best) and winner.start and self.best.start:
+            added = winner.start.first_answer_seconds - self.best.start.first_answer_seconds
+            self.compile_seconds = (self.compile_seconds or 0.0) + max(added, 0.0)
+
+    def _unoptimized(self, options: Options, given: dict[str, Any], failed: Attempt) -> Candidate:
+        """Nothing beat the original, so the result has only what the user's own flags do to it."""
+        is_frozen = options.as_graph or bool(given.get("freeze"))
+        plain = dataclasses.replace(options, passes=[], freeze=is_frozen, weights=given.get("weights", "graph"))
+        self._max_bytes = None if options.max_memory is None else self._max_bytes
+        attempt = self._attempt(self._build("no built-in optimizer", plain), seconds=None, must_gain=False)
+        reason = f"{failed.name} is dropped ({failed.detail or failed.status})"
+        if attempt.status != "kept":
+            raise OptihostError(
+                f"{reason}, and so is the model without optimizers ({attempt.detail or attempt.status})"
+            )
+        self.best.warned.append(_warning(f"{reason}, and nothing else beat the original. The result is not optimized."))
+        return self.best
+
+
+def _warning(message: str) -> warnings.WarningMessage:
+    return warnings.WarningMessage(OptihostWarning(message), OptihostWarning, __file__, 0)

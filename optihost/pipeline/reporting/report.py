@@ -1,0 +1,107 @@
+"""The record of a run, as objects and as versioned JSON."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from optihost.errors import InputError
+from optihost.io.formats import files
+from optihost.ir.graph.graph import Graph
+from optihost.pipeline.reporting.costs import Costs
+
+if TYPE_CHECKING:
+    from optihost.pipeline.reporting.observers import Illustration
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """A model before or after. Nodes and ops include function bodies."""
+
+    nodes: int
+    functions: int
+    bytes: int
+    ops: dict[str, int]
+
+    @classmethod
+    def of(cls, graph: Graph, size: int) -> "Totals":
+        return cls(nodes=len(graph), functions=len(graph.functions), bytes=size, ops=graph.op_counts())
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassRecord:
+    """One call of one optimizer."""
+
+    name: str
+    phase: str
+    status: Literal["changed", "unchanged", "rolled back"]
+    seconds: float
+    nodes_before: int
+    nodes_after: int
+    rewrites: dict[str, int] = field(default_factory=dict)
+    """How often each rule fired. A plugin that returns bytes counts as one rewrite."""
+    first_rewrites: dict[str, list[str]] = field(default_factory=dict)
+    """For each rule, the function ("" at the top level) and the node where it first fired."""
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    before: Totals
+    after: Totals
+    seconds: float
+    inputs: list[str]
+    outputs: list[str]
+    passes: list[PassRecord]
+    warnings: list[str]
+    notes: list[str]
+    figures: dict[str, Any] = field(default_factory=dict)
+    """What plugins gave to `item.figure`, by title."""
+    verification: dict[str, Any] | None = None
+    """What verification found, as plain data. None if it did not run."""
+    _illustrations: "Sequence[Illustration]" = field(default=(), repr=False, compare=False)
+    """What the HTML page draws, if the run had `illustrate=True`. JSON leaves it out."""
+    _costs: Costs = field(default_factory=Costs, repr=False, compare=False)
+
+    @property
+    def cost(self) -> dict[str, Any] | None:
+        """`Cost.to_dict()` for "before" and "after", with a batch of one. None for a very large graph."""
+        return self._costs.figures
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from optihost.pipeline.reporting.page import page
+
+        return page(self)
+
+    def to_json(self) -> str:
+        fields = dataclasses.asdict(dataclasses.replace(self, _illustrations=()))
+        del fields["_illustrations"], fields["_costs"]
+        fields["cost"] = self.cost
+        return json.dumps({"format": "optihost-report", "version": FORMAT_VERSION, **fields}, indent=1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as a page if the suffix is .html, and else as JSON."""
+        is_page = Path(path).suffix.lower() in (".html", ".htm")
+        files.write(Path(path), [(self.to_html() if is_page else self.to_json() + "\n").encode()])
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a JSON report of this or any earlier version."""
+        try:
+            data: dict[str, Any] = json.loads(bytes(files.read(Path(path))))
+            if data.pop("format") != "optihost-report":
+                raise ValueError
+            if (version := data.pop("version")) > FORMAT_VERSION:
+                raise InputError(f"{path} is a report of version {version}, and needs a newer optihost")
+            data |= {side: Totals(**data[side]) for side in ("before", "after")}
+            data["passes"] = [PassRecord(**record) for record in data["passes"]]
+            costs = Costs.of(data.pop("cost", None))
+            return cls(**data, _costs=costs)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise InputError(f"{path} is not an optihost report") from None

@@ -1,0 +1,175 @@
+"""Converting an optimized graph to ONNX or TFLite, and refusing what would not come out right."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from optihost.errors import InputError, OptihostWarning
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Tensor
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Value
+from optihost.models.base import Model, Plain
+from optihost.models.extraction import INITIALIZE, RESTORE
+from optihost.models.freezing import VARIABLE_OPS
+from optihost.models.freezing.reach import Reach
+from optihost.models.saved import SavedModel
+from optihost.models.signatures import DEFAULT_KEY
+from optihost.models.wording import listed
+from optihost.ops.info import ops_with
+from optihost.ops.traits import Trait
+from optihost.pipeline.interface import find_value, split_name
+from optihost.pipeline.options import Options
+from optihost.runtimes.conversion import worker
+from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
+
+_FORMATS = {"onnx": "ONNX", "tflite": "TFLite"}
+_MODULES = {"onnx": ("tensorflow", "tf2onnx", "onnxruntime"), "tflite": ("tensorflow",)}
+_CUT = "Cut the graph before or after that with --inputs or --outputs, or replace the op with a --plugin."
+_FLEX = "To keep TensorFlow's ops, write a .pb with --target tflite and convert it with tf.lite.OpsSet.SELECT_TF_OPS."
+_MUTABLE_TABLES = ("LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableInsert")
+
+
+def require(target: str) -> None:
+    """Raise InputError unless the target has a converter, and that is installed."""
+    if target not in _FORMATS:
+        raise InputError(f"convert needs the target {' or '.join(_FORMATS)}, not {target}")
+    worker.require(f"writing {_FORMATS[target]}", target, *_MODULES[target])
+
+
+def convert(
+    model: Model, origin: Model, options: Options, started: float | None, fallback: Callable[[], Model] | None = None
+) -> bytes:
+    """The file that the target's converter makes of a GraphDef, once its runtime has loaded that.
+
+    `origin` is the model that it was made of, which has the assets. `fallback` gives the model as its exporter wrote it,
+    which is tried if the converter fails on the optimized one.
+    """
+    require(options.target)
+    part = model.parts[0]
+    assert isinstance(part, Plain)
+    state = _state(part, options.target)
+
+    def attempt(candidate: Model) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
+            request, result = (
+                _request(candidate, origin, Path(folder), options),
+                Path(folder, f"model.{options.target}"),
+            )
+            has_state = worker.call(
+                f"to_{options.target}:convert", request, str(result), options=options, started=started
+            )
+            if state and not has_state:
+                raise InputError(f"the converter drops the state in {listed(state, 5)}")
+            return result.read_bytes()
+
+    try:
+        return attempt(model)
+    except InputError as error:
+        failure = str(error).rstrip(".")
+    if fallback is not None:
+        try:
+            content = attempt(fallback())
+        except InputError:
+            pass
+        else:
+            note = f"the model was converted as it was exported, because in its optimized form {failure}"
+            warnings.warn(note, OptihostWarning, stacklevel=2)
+            return content
+    raise InputError(f"cannot convert to {_FORMATS[options.target]}: {failure}. {_advice(part, failure)}")
+
+
+def _advice(part: Plain, failure: str) -> str:
+    shapes = {name: find_value(part.graph, name, "input").declared_shape for name in _inputs(part)}
+    unpinned = [part.keys.get(name, [name])[0] for name, shape in shapes.items() if shape is None or None in shape]
+    if "no builtin" in failure:
+        return f"{_CUT} {_FLEX}"
+    if unpinned and "cannot convert" not in failure:
+        return f"Try to pin every size of {listed(unpinned, 5)}, the batch included, with --input-shape."
+    return _CUT
+
+
+def _state(part: Plain, target: str) -> list[str]:
+    """The variables that the model writes. What the format has no place for is refused here."""
+    reach = Reach(part.graph, [split_name(name)[0] for name in part.interface.outputs])
+    variables = reach.nodes(*VARIABLE_OPS)
+    if variables and RESTORE not in part.graph:
+        names = listed([node.name for node in variables], 5)
+        raise InputError(f"the variables {names} have no values. Give the SavedModel, or a --checkpoint.")
+    held = [node for node in variables if target == "tflite" and node.op == "VarHandleOp"]
+    if lost := [node.name for node in (*variables, *reach.nodes(*_MUTABLE_TABLES)) if node not in held]:
+        raise InputError(
+            f"this model keeps state from call to call, in {listed(lost, 5)}, and {_FORMATS[target]} cannot hold that. "
+            "Export it with the state as an input and an output, or serve it as a SavedModel."
+        )
+    return [node.name for node in held]
+
+
+def _inputs(part: Plain) -> list[str]:
+    """What was named as an input, and any other placeholder that an output needs."""
+    reach = Reach(part.graph, [split_name(name)[0] for name in part.interface.outputs])
+    needed = [node.name for node in reach.nodes(*ops_with(Trait.PLACEHOLDER))]
+    names = dict.fromkeys(name.removesuffix(":0") for name in (*part.interface.inputs, *needed))
+    return [name for name in names if name not in part.assets]
+
+
+def _request(model: Model, origin: Model, folder: Path, options: Options) -> GraphRequest | SavedRequest:
+    if isinstance(model, SavedModel):
+        model.save(folder / "original")
+        keys = list(model.signatures)
+        return SavedRequest(
+            str(folder / "original"), list(model.parts[0].tags), DEFAULT_KEY if DEFAULT_KEY in keys else keys[0]
+        )
+    part = model.parts[0]
+    assert isinstance(part, Plain)
+    graph = part.graph.copy()
+    inputs: dict[str, str] = {}
+    for name in _inputs(part):
+        *aliases, key = sorted(part.keys.get(name, [name]))
+        value = _placeholder(graph, name)
+        alias_inputs = {
+            alias: graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(value.declared_shape))
+            for alias in aliases
+        }
+        inputs |= {each: f"{fed.node.name}:0" for each, fed in (alias_inputs | {key: value}).items()}
+        if aliases:
+            message = f"the inputs {', '.join(aliases)} and {key} are one tensor, so the result reads only {key}"
+            warnings.warn(message, OptihostWarning, stacklevel=2)
+    fed = set(inputs.values())
+    for node in graph.nodes("PlaceholderWithDefault", top_level=True):
+        if f"{node.name}:0" not in fed:
+            graph.update(node, op="Identity", attrs={"T": node.output.dtype}, keep_attrs=False)
+    for name, file in part.assets.items():
+        if not isinstance(origin, SavedModel):
+            raise InputError(f"the asset {file!r} is not at hand. Give the SavedModel")
+        attrs = {"dtype": DType.string, "value": Tensor(os.fsencode(origin.folder.absolute() / "assets" / file))}
+        graph.update(graph[name], op="Const", inputs=[], attrs=attrs, keep_attrs=False)
+    outputs = {}
+    for name in (name.removesuffix(":0") for name in part.interface.outputs if graph[split_name(name)[0]].outputs):
+        [key] = part.keys.get(name, [name])
+        # In ONNX, an input and an output of one name are one tensor.
+        outputs[name if key in inputs and options.target == "onnx" else key] = name if ":" in name else f"{name}:0"
+    if not outputs:
+        raise InputError("it has no outputs")
+    graph.save(folder / "graph.pb")
+    initializers = [
+        name
+        for name in dict.fromkeys([RESTORE, INITIALIZE, *options.preserve])
+        if name in graph and not graph[name].outputs
+    ]
+    signature = options.signatures[0] if options.signatures else DEFAULT_KEY
+    is_calibrated = "calibrate_ranges" in (*options.enable, *(options.passes or ()))
+    return GraphRequest(str(folder / "graph.pb"), inputs, outputs, initializers, signature, is_calibrated)
+
+
+def _placeholder(graph: Graph, name: str) -> Value:
+    """A converter takes only a plain placeholder as an input."""
+    value = find_value(graph, name, "input")
+    if value.node.op != "Placeholder":
+        fresh = graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(value.declared_shape))
+        graph.reroute(value, fresh)
+        value = fresh
+    return value

@@ -1,0 +1,121 @@
+"""Running tf2onnx. This module is imported only in the worker."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import onnx
+import tensorflow as tf
+from tf2onnx import optimizer, shape_inference, tf_loader, tf_utils, tfonnx, utils
+
+from optihost.errors import InputError
+from optihost.runtimes import Refusal, load_converted
+from optihost.runtimes.conversion import tables
+from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
+from optihost.runtimes.conversion.worker import gist
+
+OPSET = 18
+
+_LARGE, _HUGE = 2**14, 2**22
+_WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")
+
+# tf2onnx takes an input of unknown rank for a scalar, and would then fold its Shape and its Rank to wrong values.
+_infer_shape = shape_inference.infer_shape_for_op
+shape_inference.infer_shape_for_op = lambda op: op.type != "Placeholder" and _infer_shape(op)
+
+
+def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
+    if isinstance(request, SavedRequest):
+        graph, inputs, outputs, filled, names = tf_loader.from_saved_model(
+            request.path, None, None, request.tags or "", [request.signature],
+            return_initialized_tables=True, return_tensors_to_rename=True,
+        )  # fmt: skip
+    else:
+        graph = tf.compat.v1.GraphDef.FromString(Path(request.path).read_bytes())
+        inputs, outputs = list(request.inputs.values()), list(request.outputs.values())
+        names = {tensor: key for key, tensor in (*request.inputs.items(), *request.outputs.items())}
+        found = tables.contents(graph, request.initializers)
+        filled = {node.attr["shared_name"].s: found[node.name] for node in graph.node if node.name in found}
+        graph = tables.needed(graph, inputs + outputs) if request.initializers else graph
+        # tf2onnx finds a recurrent layer in the form that Grappler leaves. Elsewhere Grappler only costs memory.
+        if graph.library.function or any(node.op in ("Switch", "Enter") for node in graph.node):
+            with tf.Graph().as_default():
+                graph = tf_loader.tf_optimize(inputs, outputs, graph)
+    model = _translate(
+        graph, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=filled
+    )
+    del graph
+    onnx.save(model, destination)
+    del model
+    try:
+        load_converted(destination)
+    except Refusal as refusal:
+        raise InputError(f"ONNX Runtime does not load what tf2onnx made of it: {refusal}") from None
+
+
+class _UnconvertedOps(logging.Handler):
+    """tf2onnx only logs the ops that it cannot convert, and leaves them in its result."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.ops: dict[str, str] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        arguments: Any = record.args
+        if str(record.msg).startswith("Tensorflow op ["):
+            self.ops.setdefault(arguments[1], f"node {arguments[0]!r}")
+        elif str(record.msg).startswith("Failed to convert node") and record.exc_info:
+            op = arguments[1].__self__.__name__ if hasattr(arguments[1], "__self__") else "an op"
+            self.ops.setdefault(op, f"node {arguments[0]!r}: {gist(str(record.exc_info[1]))}")
+
+
+def _translate(graph: Any, **settings: Any) -> Any:
+    # With its weights taken out, the graph is cheap to copy, which TensorFlow and tf2onnx do many times.
+    weights = tf_utils.compress_graph_def(graph)
+    unconverted, log = _UnconvertedOps(), logging.getLogger("tf2onnx")
+    utils.INTERNAL_NAME = 100  # the counter behind its nodes' names, so that each run gives the same names
+    log.addHandler(unconverted)
+    try:
+        with tf.Graph().as_default() as imported:
+            tf.import_graph_def(graph, name="")
+            converted = tfonnx.process_tf_graph(
+                imported, continue_on_error=True, opset=OPSET, const_node_values=weights, **settings
+            )
+    except Exception:
+        if not unconverted.ops:
+            raise
+    finally:
+        log.removeHandler(unconverted)
+    if unconverted.ops:
+        found = ", ".join(f"{op} ({where})" for op, where in unconverted.ops.items())
+        raise InputError(f"tf2onnx cannot convert {found}")
+    del weights
+    held = _take_weights(converted)
+    model = optimizer.optimize_graph(converted).make_model("converted by optihost")
+    inputs = [each for each in model.graph.input if each.name not in held]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    while held:
+        name, array = held.popitem()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def _take_weights(graph: Any) -> dict[str, Any]:
+    """Turn the large constants into inputs, and return their values.
+
+    tf2onnx's optimizers copy each constant dozens of times, and protobuf frees no copy until the end.
+    """
+    held = {}
+    for node in [each for each in graph.get_nodes() if each.is_const() and each.output[0] not in graph.outputs]:
+        name = node.output[0]
+        size = math.prod(graph.get_shape(name) or ())
+        # A smaller one that still has to be transposed or cast is left for the optimizers to fold.
+        if size >= _HUGE or (
+            size >= _LARGE and all(each.type in _WEIGHT_READERS for each in graph.find_output_consumers(name))
+        ):
+            held[name], dtype = node.get_tensor_value(as_list=False), graph.get_dtype(name)
+            graph.remove_node(node.name)
+            graph.add_graph_input(name, dtype, list(held[name].shape))
+    return held

@@ -1,0 +1,85 @@
+"""Keras files as IN. None runs its own code unless the user says so."""
+
+import os
+import warnings
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from saved_models import served, weights
+from support import tf_run
+
+import optihost
+from optihost import InputError
+from optihost.cli import cli
+from optihost.runtimes.conversion import keras_code
+
+keras = pytest.importorskip("keras")
+
+X = weights(2, 3)
+LAYER = """
+import keras
+class Twice(keras.layers.Layer):
+    def call(self, x):
+        return x * 2
+"""
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(name, *layers):
+    model = keras.Sequential([keras.Input((3,), name="x"), *layers])
+    with warnings.catch_warnings(action="ignore"):
+        model.save(name)
+    return model
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.h5"])
+def test_a_file_becomes_a_saved_model_whatever_it_is_named(name):
+    model = save(name, keras.layers.Dense(2, "relu"), keras.layers.Dropout(0.5))
+    os.rename(name, "download")
+    assert CliRunner().invoke(cli, ["optimize", "download", "-o", "out"]).exit_code == 0
+    [results] = served("out", [("serving_default", {"x": X})])
+    np.testing.assert_allclose(results["output_0"], model(X), atol=1e-6)
+
+
+def test_weights_alone_are_refused():
+    save("model.keras", keras.layers.Dense(2)).save_weights("model.weights.h5")
+    with pytest.raises(InputError, match="weights but no model"):
+        optihost.optimize("model.weights.h5")
+
+
+def test_a_model_with_its_own_code_needs_the_flags(tmp_path):
+    (tmp_path / "layers.py").write_text(LAYER)
+    exec(LAYER, names := {"__name__": "__main__"})
+    save("layer.keras", names["Twice"]())
+    with pytest.raises(InputError, match=r"'Twice'.*--custom-objects"):
+        optihost.optimize("layer.keras")
+    for name in ("model.h5", "model.keras"):
+        save(name, keras.layers.Lambda(lambda x: x + 1), names["Twice"]())
+        with pytest.raises(InputError, match=r"lambda.*--allow-code"):
+            optihost.optimize(name)
+    result = optihost.optimize("model.keras", allow_code=True, custom_objects="layers.py", as_graph=True, freeze=True)
+    np.testing.assert_array_equal(tf_run(result, {"x": X}, ["output_0"])[0], (X + 1) * 2)
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_safe"),
+    [
+        ({"class_name": "Dense", "module": "keras.layers"}, True),
+        ({"class_name": "TFOpLambda", "config": {"function": "__operators__.add"}}, True),
+        ({"class_name": "TFOpLambda", "config": {"function": "compat.v1.shape"}}, True),
+        ({"class_name": "StringLookup", "config": {"vocabulary": ["a"]}}, True),
+        ({"class_name": "TFOpLambda", "config": {"function": "io.read_file"}}, False),
+        ({"class_name": "Lambda", "config": {"function": ["code"], "function_type": "lambda"}}, False),
+        ({"class_name": "Lambda", "config": {"function": "f", "function_type": "function", "module": "mine"}}, False),
+        ({"class_name": "function", "config": "f", "module": "mine"}, False),
+        ({"class_name": "get_file", "module": "keras.utils"}, False),
+        ({"class_name": "StringLookup", "config": {"vocabulary": "words.txt"}}, False),
+    ],
+)
+def test_what_counts_as_code(entry, is_safe):
+    assert (keras_code.hazard({"class_name": "Sequential", "config": {"layers": [entry]}}, set()) is None) == is_safe
