@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optihost import Builder, Node, Trait, Value, shapes
+from optihost import Builder, DType, Node, Trait, Value, op_info, shapes
 
 from ._permutations import (
     Permutation,
@@ -33,7 +33,14 @@ def _reordered(build: Builder, vector: Value, perm: Permutation) -> Value:
     return build.GatherV2(vector, order, 0) if array is None else build.constant(array[order])
 
 
-def converted(build: Builder, node: Node, to_last: bool) -> list[Value] | None:
+def _sums_in_half(node: Node) -> bool:
+    """Whether a CPU may add its terms in a half type. In float16, such a sum of ones stops at 2048."""
+    return node.has(Trait.REDUCTION | Trait.POOL | Trait.CONVOLUTION) and (
+        node.outputs[0].dtype in op_info(node.op).imprecise_types and node.op != "MaxPoolV2"
+    )
+
+
+def converted(build: Builder, node: Node, to_last: bool, on_cpu: bool) -> list[Value] | None:
     """The outputs of an op with a `data_format`, computed in the other layout."""
     old, inputs = node.attrs["data_format"], node.inputs
     data = 2 if node.has(Trait.TRANSPOSED_CONVOLUTION) else 0
@@ -55,6 +62,9 @@ def converted(build: Builder, node: Node, to_last: bool) -> list[Value] | None:
         elif inputs[index].shape != (2,):  # a height and a width alone are the same in either layout
             return None
     inputs[data] = untransposed(build, inputs[data], perm)
+    if to_last and on_cpu and _sums_in_half(node):
+        wide = build.copy(node, [build.Cast(x, DstT=DType.float32) for x in inputs], **attrs, T=DType.float32)
+        return [build.Transpose(build.Cast(wide.output, DstT=node.output.dtype), list(perm))]
     result, *others = build.copy(node, inputs, **attrs).outputs
     return [build.Transpose(result, list(perm)), *others]
 
@@ -129,7 +139,7 @@ def followed(build: Builder, node: Node, perm: Permutation) -> Value | list[Valu
         else None
     )
     axes = [shapes.axis(axis, rank) for axis in given or ()]
-    if not axes or None in axes:
+    if not axes or None in axes or _sums_in_half(node):
         return None
     new = [perm[axis] for axis in axes if axis is not None]
     result = build.copy(node, [x], squeeze_dims=new) if node.op == "Squeeze" else build.copy(node, [x, new])

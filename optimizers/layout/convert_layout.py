@@ -5,6 +5,9 @@ The elementwise ops, pads, concats, splits, slices and reductions between them m
 at the model's ends and before an op that depends on the order of elements, such as a Reshape. The same goes for the
 transposes that an exporter has put around each layer. Inputs and outputs keep their layout.
 
+With channels last, a CPU adds some half types in that type and loses digits. Such a layer computes in float32, and such a
+reduction keeps its layout.
+
 Before:
     x = Placeholder(dtype=float32, shape=<?, 3, 8, 8>)
     pool = MaxPool(x, ksize=[1, 1, 2, 2], strides=[1, 1, 2, 2], padding="VALID", data_format="NCHW")
@@ -54,27 +57,27 @@ def _needs_channels_last(node: Node, item: Item) -> bool:
     return item.device_type_of(node) == "CPU" and not is_layer_norm
 
 
-def _convert(graph: Graph, starts: Iterable[Node], layers: Collection[Node], to_last: bool) -> None:
+def _convert(graph: Graph, item: Item, starts: Iterable[Node], layers: Collection[Node], to_last: bool) -> None:
     """Convert the layers, and let each node after the `starts` that reads the new layout compute in it too."""
     for node in sorted(graph.downstream(starts), key=lambda node: node.position):
         if not (node.is_alive and node.is_pure):
             continue
         build, perm = graph.builder(node), _awaited_transpose(node, to_last)
         if node in layers or (perm and node.op == "BiasAdd"):
-            if outputs := converted(build, node, to_last):
+            if outputs := converted(build, node, to_last, item.device_type_of(node) == "CPU"):
                 graph.replace(node, outputs, rule="convert_layer")
         elif perm and (result := followed(build, node, perm)):
             graph.replace(node, result, rule="follow_layout")
         build.discard()
 
 
-def _join_layers(graph: Graph, layers: list[Node], to_last: bool) -> None:
+def _join_layers(graph: Graph, item: Item, layers: list[Node], to_last: bool) -> None:
     """An exporter may have put transposes around each layer itself. Carry those on to the next, if that leaves fewer."""
     transposes = [node for node in graph.nodes("Transpose") if node.use_count]
     starts = {node for node in transposes if permutation(node) in (way_back(4, to_last), way_back(5, to_last))}
     if len(transposes) > 2 and starts and (starts := starts.intersection(graph.downstream(layers))):
         with graph.trial() as trial:
-            _convert(graph, starts, (), to_last)
+            _convert(graph, item, starts, (), to_last)
             if sum(node.use_count > 0 for node in graph.nodes("Transpose")) < len(transposes):
                 trial.keep()
 
@@ -109,8 +112,8 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             if node.op == "Conv2D" and not item.trainable:
                 _uncompile(graph, calls, node)
     if layers:
-        _convert(graph, layers, layers, to_last)
+        _convert(graph, item, layers, layers, to_last)
     elif found and (options.to or item.device_types == {"CPU"}):
-        _join_layers(graph, found, to_last)
+        _join_layers(graph, item, found, to_last)
     if stuck := [node.name for node in layers if node.is_alive and node.attrs.get("data_format") in old]:
         item.warn(f"convert_layout could not convert {min(stuck)!r}: it is fed or preserved, or reads a v1 variable")

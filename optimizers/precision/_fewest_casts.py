@@ -8,11 +8,16 @@ T = TypeVar("T", bound=Hashable)
 _HALF, _FULL = object(), object()
 
 
-def half_side(tensors: Iterable[Collection[T | None]], half: Collection[T], free: Collection[T]) -> set[T]:
+def half_side(
+    tensors: Iterable[Collection[T | None]],
+    half: Collection[T],
+    free: Collection[T],
+    needs: Iterable[tuple[T, T | None]] = (),
+) -> set[T]:
     """Which of the `free` nodes join those that are `half`. All other nodes are float32.
 
     Each tensor is given as its producer and its users, and takes one cast unless they all agree. Of the choices with the
-    fewest casts, this is the one with the fewest half nodes.
+    fewest casts, this is the one with the fewest half nodes. The first of each pair in `needs` joins only with the second.
     """
     capacity: dict[object, dict[object, float]] = defaultdict(lambda: defaultdict(float))
     for index, nodes in enumerate(tensors):
@@ -21,6 +26,9 @@ def half_side(tensors: Iterable[Collection[T | None]], half: Collection[T], free
         capacity[index, "entry"][index, "exit"] = 1
         for end in ends:
             capacity[end][index, "entry"] = capacity[(index, "exit")][end] = float("inf")
+    for node, other in needs:
+        if other not in half:
+            capacity[node][other if other in free else _FULL] = float("inf")
     reached: set[object] = {_HALF}
     for start in list(capacity[_HALF]):
         while start not in reached and _augment(capacity, start, reached):

@@ -2,7 +2,7 @@
 
 A model that was trained in mixed precision then runs at full speed on a CPU, and the TFLite converter takes it. Its results
 gain digits, so they differ from the original's by the rounding that it had. Inputs, outputs and variables keep their types,
-and so does a weight that is only stored in a half type.
+and so do a weight that is only stored in a half type and a random draw, whose numbers depend on its type.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, 2>)
@@ -48,10 +48,17 @@ def _is_fetched(node: Node) -> bool:
     return node.is_preserved and node.function is None
 
 
+def _depends_on_bits(node: Node) -> bool:
+    """Whether it would give other numbers in another type. A seeded draw makes its numbers from the type's bits."""
+    signature = node.graph.signature(node.op)
+    is_seeded = signature is not None and any(each.name in ("seed", "counter") for each in signature.inputs)
+    return is_seeded or node.op in ("Bitcast", "NextAfter")
+
+
 def _can_widen(node: Node, with_lists: bool) -> bool:
-    """Whether it means the same in float32. A Bitcast does not, nor does whatever has state or holds other tensors."""
+    """Whether it means the same in float32. Whatever has state or holds other tensors does not."""
     routes = node.has(Trait.IDENTITY | Trait.FORWARDS) or node.op in ("EnsureShape", "CheckNumerics")
-    if node.is_opaque or node.gives_reference or node.op == "Bitcast" or not (node.is_pure or routes):
+    if node.is_opaque or node.gives_reference or _depends_on_bits(node) or not (node.is_pure or routes):
         return False
     if any(value.dtype in (DType.variant, DType.string) for value in (*node.inputs, *node.outputs)):
         return with_lists and ("TensorList" in node.op or routes)

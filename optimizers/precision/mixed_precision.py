@@ -2,8 +2,8 @@
 
 This loses digits. Inputs, outputs and variables stay float32. So do the ops that need its range, such as Exp, Sum and
 Softmax, the arithmetic that follows those, an op with a constant that the half type cannot hold, and on a CPU an op whose
-kernel would also accumulate in the half type. Of the remaining choices it takes one with the fewest casts. It pays only on
-a device with fast half arithmetic.
+kernel would also accumulate in the half type. A value that meets no half arithmetic, such as an id among features, is never
+rounded. Of the remaining choices it takes one with the fewest casts. It pays only on a device with fast half arithmetic.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, 2>)
@@ -22,7 +22,7 @@ After:
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -77,6 +77,10 @@ def _operands(node: Node) -> list[Value]:
     return [value for value, is_typed in zip(node.inputs, _typed(node), strict=True) if is_typed]
 
 
+def _reads_as_operand(node: Node, value: Value) -> bool:
+    return all(is_typed for x, is_typed in zip(node.inputs, _typed(node), strict=False) if x == value)
+
+
 def _survives(value: Value, half: DType) -> bool:
     """Whether a value is no constant, or one that neither overflows the half type nor vanishes in it, as an epsilon may."""
     if (array := value.constant) is None or not array.size:
@@ -127,7 +131,26 @@ class _Chooser:
         sources = {value.node for node in following for value in _operands(node)}
         wide = [node for node in sources - following - half if _may_be_large(node, self.half)]
         free = set(filter(self.is_exact, following)) | (after(half) - after(wide))
-        return half | half_side(_tensors(half | free), half, free)
+        return half | half_side(_tensors(half | free), half, free, self._early_roundings(half, free))
+
+    def _early_roundings(self, half: set[Node], free: set[Node]) -> Iterator[tuple[Node, Node | None]]:
+        """Each node that would round a value which it only moves, with each user. That is harmless if all are half."""
+        rounded = set(half)
+        for node in sorted(free, key=lambda node: node.position):
+            if not self.is_exact(node) or all(x.node in rounded or _is_held(x, self.half) for x in _operands(node)):
+                rounded.add(node)
+                continue
+            for value in itertools.compress(node.outputs, _typed(node, outputs=True)):
+                yield from ((node, user if _reads_as_operand(user, value) else None) for user in value.users)
+            if node.is_preserved and any(_typed(node, outputs=True)):
+                yield node, None
+
+
+def _is_held(value: Value, half: DType) -> bool:
+    """Whether the half type holds a value exactly: it is cast from that type, or is one short number."""
+    if value.node.op == "Cast":
+        return value.node.inputs[0].dtype is half
+    return value.number is not None and bool(float(half.numpy.type(value.number)) == value.number)
 
 
 def _may_be_large(node: Node, half: DType) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optihost import Graph, Node, Trait, Value, ops_with
+from optihost import Graph, Node, Trait, Value, closure, ops_with
 from optihost.patterns import op, var
 
 DRAWS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
@@ -46,6 +46,24 @@ dropout = (
     )
     | var.scaled * _mask
 )
+_kept = op.Cast(is_kept.shared()).shared()
+alpha_dropout = var.scale * (var.x * _kept + var.low * (var.one - _kept)) + var.shift
+"""It puts `low` in the place of what it drops, and then restores the mean and the variance."""
+
+
+def only_drops(draw: Value) -> bool:
+    """Whether all that is computed from a draw is dropout. With a mask's other uses, it is a part of some other layer."""
+
+    def leads_to_mask(node: Node) -> bool:
+        return node.op in ("GreaterEqual", "Cast", "Floor") or node.has(Trait.ADD)
+
+    steps = closure([draw.node], lambda node: filter(leads_to_mask, node.users))
+    ends = {user for node in steps for user in node.users if user not in steps}
+    return all(
+        end.has(Trait.MEASURES) or not (end.use_count or end.is_preserved) or dropout.match(end.output, shared=True)
+        for end in ends
+        if end.outputs
+    )
 
 
 _corrected = op.Maximum(var.mean_square - op.Square(op.Mean(...)), var._)

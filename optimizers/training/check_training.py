@@ -15,13 +15,12 @@ After:
 from optihost import Graph, Item, Node
 
 from ..schedule import scheduled
-from ._layers import DRAWS, dropout, known_number, spelled_out_norm, training_norms
+from ._layers import DRAWS, alpha_dropout, dropout, known_number, only_drops, spelled_out_norm, training_norms
 
 optihost_describe = scheduled(__name__)
 
-_NEEDS_STATISTICS = (
-    " That needs the moving statistics: if the model has lost them, export it again with training=False."
-)
+_REMOVE = "add --enable remove_training."
+_EXPORT = "export it again with training=False."
 
 
 def _always_runs(node: Node) -> bool:
@@ -36,15 +35,20 @@ def _always_runs(node: Node) -> bool:
 def optihost_optimize(graph: Graph, item: Item) -> None:
     if item.trainable:
         return
-    dropouts = []
-    for match in dropout.find(graph) if len(graph.rows(*DRAWS)) else ():
-        number = known_number((match["rate"] or match["keep"]).node)
-        dropouts += [match.root] if number is not None and 0 < number < 1 else []
+    dropouts: list[Node] = []
+    entangled: list[Node] = []
+    if len(graph.rows(*DRAWS)):
+        alphas = {match["draw"] for match in alpha_dropout.find(graph)}
+        for match in dropout.find(graph):
+            number = known_number((match["rate"] or match["keep"]).node)
+            if number is not None and 0 < number < 1:
+                (dropouts if match["draw"] in alphas or only_drops(match["draw"]) else entangled).append(match.root)
     norms = training_norms(graph) + [match.root for match in spelled_out_norm.find(graph, shared=True)]
-    for what, nodes, advice in (("dropout", dropouts, ""), ("batch norm", norms, _NEEDS_STATISTICS)):
+    for what, nodes, advice in (
+        ("dropout", dropouts, _REMOVE),
+        ("dropout", entangled, f"{_EXPORT} Its mask has other uses, so remove_training leaves it."),
+        ("batch norm", norms, f"{_REMOVE} That needs the moving statistics: if the model has lost them, {_EXPORT}"),
+    ):
         if found := list(filter(_always_runs, nodes)):
             others = f" and {len(found) - 1} more are" if len(found) > 1 else " is"
-            item.warn(
-                f"the {what} {found[0].name!r}{others} in training mode. If the model is for inference, "
-                f"add --enable remove_training.{advice}"
-            )
+            item.warn(f"the {what} {found[0].name!r}{others} in training mode. If the model is for inference, {advice}")

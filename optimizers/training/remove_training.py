@@ -1,8 +1,8 @@
 """Make an inference graph of one that was saved in training mode: no dropout, and batch norms on their moving statistics.
 
 This changes the results, so it runs only when named. A batch norm's moving statistics are its own inputs, or are found
-through the updates that it makes to them, which are removed. One whose statistics are no longer in the model stays, and
-`check_training` warns of it.
+through the updates that it makes to them, which are removed. One whose statistics are no longer in the model stays, as
+does a dropout whose mask has other uses, and `check_training` warns of them.
 
 Flags: --passes remove_training,remove_controls,remove_identities,prune
 Before:
@@ -20,18 +20,31 @@ After:
 import math
 from typing import NamedTuple
 
-from optihost import Builder, Graph, Item, Node, Trait, Value
+from optihost import Builder, Graph, Item, Node, Trait, Value, closure
 from optihost.patterns import rule, rules, var
 
 from ..schedule import scheduled
-from ._layers import dropout, known_number, moment_of, origin, remove_unread_draws, training_norms
+from ._layers import (
+    alpha_dropout,
+    dropout,
+    known_number,
+    moment_of,
+    only_drops,
+    origin,
+    remove_unread_draws,
+    training_norms,
+)
 
 optihost_describe = scheduled(__name__, default=False)
 
+_DIVISIONS = ("RealDiv", "Div", "DivNoNan")
+
 
 @rule(dropout, same_values=False)
-def no_dropout(build: Builder, scaled: Value, rate: Value | None, keep: Value | None) -> Value:
+def no_dropout(build: Builder, draw: Value, scaled: Value, rate: Value | None, keep: Value | None) -> Value | None:
     """Dropout scales by 1 / keep and then keeps that share, so on average it gives its input."""
+    if not only_drops(draw):
+        return None
     number = known_number((keep or rate).node)  # type: ignore[union-attr]
     share = number if keep or number is None else 1 - number
     if scaled.node.op in ("Mul", "RealDiv", "Div"):
@@ -41,6 +54,18 @@ def no_dropout(build: Builder, scaled: Value, rate: Value | None, keep: Value | 
         if (power == 1 and is_keep) or (known and share and math.isclose(known**power, share, rel_tol=1e-2)):
             return x
     return scaled * (keep or build.Sub(1.0, rate))
+
+
+@rule(alpha_dropout, same_values=False)
+def no_alpha_dropout(x: Value, rate: Value, low: Value, one: Value, scale: Value, shift: Value) -> Value | None:
+    """Its scale and its shift are those that give the result the mean 0 and the variance 1, if the input has them."""
+    numbers = [known_number(value.node) for value in (rate, low, one, scale, shift)]
+    if len(known := [number for number in numbers if number is not None]) < len(numbers) or not 0 < known[0] < 1:
+        return None
+    share, dropped, *given = known
+    factor = ((1 - share) * (1 + share * dropped**2)) ** -0.5
+    wanted = (1, factor, -factor * dropped * share)
+    return x if all(math.isclose(*pair, rel_tol=2e-2) for pair in zip(given, wanted, strict=True)) else None
 
 
 class _Update(NamedTuple):
@@ -112,18 +137,55 @@ def _use_moving_statistics(graph: Graph, norm: Node, updates: list[_Update]) -> 
             graph.update(norm, inputs=[*norm.inputs[:3], *given], attrs=attrs)
 
 
+def _divides(variance: Value) -> bool:
+    """Whether something is divided by its root."""
+
+    def passes_on(node: Node) -> bool:
+        return node.has(Trait.IDENTITY | Trait.RESHAPE | Trait.ADD) or node.op in ("Cast", "Maximum", "Sqrt")
+
+    steps = closure([variance.node], lambda node: filter(passes_on, node.users))
+    return any(
+        user.op in ("Rsqrt", "Reciprocal", "Pow") or (user.op in _DIVISIONS and user.inputs[1].node in steps)
+        for node in steps
+        for user in node.users
+    )
+
+
+def _spelled_out_norms(updates: list[_Update]) -> list[tuple[_Update, _Update]]:
+    """The updates of a mean and of a variance that normalize the tensor that both are taken from.
+
+    A moving average alone makes no batch norm: a model may keep one only to be monitored.
+    """
+    by_source = {
+        origin(moment_of(each.statistic).node.inputs[0]): each
+        for each in updates
+        if moment_of(each.statistic).node.op == "Mean"
+        and len(each.statistic.users) > 1
+        and _fits(each.statistic, each.moving)
+    }
+    pairs = []
+    for squares, variance in by_source.items():
+        if squares.node.op in ("SquaredDifference", "Square") and _divides(variance.statistic):
+            x = origin(squares.node.inputs[0])
+            if x not in by_source and x.node.op == "Sub":
+                x = origin(x.node.inputs[0])
+            if x in by_source:
+                pairs.append((by_source[x], variance))
+    return pairs
+
+
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _apply_rules(graph, item, None)
     remove_unread_draws(graph)
     updates = _updates(graph)
     for norm in training_norms(graph):
         _use_moving_statistics(graph, norm, updates)
-    for write, moving, statistic in updates:
-        if moment_of(statistic).node.op == "Mean" and len(statistic.users) > 1 and _fits(statistic, moving):
-            with graph.rewrite("moving_moments", write) as allowed:
-                if allowed:
+    for pair in _spelled_out_norms(updates):
+        with graph.rewrite("moving_moments", pair[0].write) as allowed:
+            if allowed:
+                for write, moving, statistic in pair:
                     _remove_write(graph, write)
                     graph.reroute(statistic, moving)
 
 
-_apply_rules = rules(no_dropout)
+_apply_rules = rules(no_alpha_dropout, no_dropout)

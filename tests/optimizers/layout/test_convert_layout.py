@@ -134,3 +134,13 @@ def test_it_runs_by_itself_only_for_tensorflow_on_a_cpu(options, converts):
 def test_a_layer_that_cannot_be_converted_is_named():
     with pytest.warns(optihost.OptihostWarning, match="could not convert 'y'"):
         optihost.optimize(graph_of(POOL), preserve=["y"], target="tensorflow")
+
+
+@pytest.mark.parametrize(
+    "summed",
+    ["Mean(p, [2, 3])", 'AvgPool(p, ksize=[1, 1, 64, 64], strides=[1, 1, 1, 1], padding="VALID", data_format="NCHW")'],
+)
+def test_a_float16_mean_keeps_its_digits(summed):
+    pool = 'MaxPool(x, ksize=[1, 1, 2, 2], strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW")'
+    result = optihost.optimize(graph_of(f"x: float16<1, 4, 64, 64>; p = {pool}; y = {summed}"), target="tensorflow")
+    np.testing.assert_allclose(tf_run(result, {"x": np.full((1, 4, 64, 64), 0.75, np.float16)}, ["y"])[0], 0.75, 2e-3)

@@ -57,6 +57,23 @@ def test_bad_lists_are_refused(settings, said):
         mixed("y = Tanh(m)", **settings)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "s = Split(1, f, num_split=4); k = Const(float32[1, 1]{0.5}); a = MatMul(s, k); b = MatMul(s:1, k); "
+        "c = MatMul(s:2, k); z = AddN(a, b, c); y = Cast(s:3, DstT=int32)",
+        "c = ConcatV2(m, m, f, 1); s = Split(1, c, num_split=3); a = MatMul(s, w); b = MatMul(s:1, w); "
+        "z = Sub(a, b); y = Cast(s:2, DstT=int32)",
+    ],
+)
+def test_an_id_that_is_only_moved_among_half_features_is_not_rounded(case):
+    graph = graph_of(INPUTS + "f: float32<4, 4>; " + case)
+    feeds = feeds_for(graph, tame=True) | {"f": np.full((4, 4), 4099, np.float32)}
+    result = optihost.optimize(graph, outputs=["y", "z"], passes=["mixed_precision"]).graph
+    assert "MatMul" in half_ops(result)
+    assert (tf_run(result, feeds, ["y"])[0] == 4099).all()
+
+
 def test_no_choice_has_fewer_casts():
     draw = random.Random(0)
     for _ in range(200):
@@ -124,6 +141,13 @@ def test_full_precision_keeps_the_types_at_its_borders(case, expected):
     graph = graph_of(HALF + case)
     result = check(graph, feeds_for(graph, tame=True), tolerance=0.01, enable=["full_precision"])
     assert expression(result["y"].output) == expected
+
+
+@pytest.mark.parametrize("draw", ["StatelessRandomUniform", "StatelessRandomNormal", "StatelessTruncatedNormal"])
+def test_full_precision_draws_the_same_numbers(draw):
+    graph = graph_of(HALF + f"s: int32<2>; u = {draw}([4, 4], s, dtype=float16); y = AddV2(h, u)")
+    result = check(graph, feeds_for(graph, tame=True), tolerance=0.01, enable=["full_precision"])
+    assert "AddV2" not in half_ops(result)
 
 
 def test_full_precision_leaves_a_fetched_split_alone():

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow as tf
+from rewrite_cases import expression
 from support import assert_same, tf_run
 
 import optihost
@@ -74,6 +75,43 @@ def test_a_mask_that_is_fetched_too_stays_random():
         return tf.where(mask, x * 2, 0.0)
 
     assert draws(optihost.optimize(traced(both), outputs="y,z", enable="remove_training"))
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_an_alpha_dropout_is_removed_whole(package):
+    keras = pytest.importorskip(package)
+    layer = keras.layers.AlphaDropout(0.3)
+    function = tf.function(lambda x: tf.identity(layer(x, training=True), "y"), autograph=False)
+    graph = function.get_concrete_function(tf.TensorSpec(X.shape, name="x")).graph.as_graph_def()
+    with pytest.warns(optihost.OptihostWarning, match="dropout .* --enable remove_training"):
+        optihost.optimize(graph, outputs="y")
+    result = quietly(graph, outputs="y", enable="remove_training")
+    assert expression(result.graph["y"].output) in ("x", "Identity(x)")
+
+
+@pytest.mark.parametrize("other", [lambda u, mask: 1 - mask, lambda u, mask: tf.cast(u < 0.5, tf.float32)])
+def test_a_mask_with_another_use_stays_with_a_warning(other):
+    def masked(x):
+        draw = tf.random.stateless_uniform(tf.shape(x), tf.shape(x)[:2])
+        mask = tf.cast(draw >= 0.5, tf.float32)
+        return x * mask + 7 * other(draw, mask)
+
+    graph = traced(masked)
+    with pytest.warns(optihost.OptihostWarning, match="training mode.* other uses"):
+        result = optihost.optimize(graph, outputs="y", enable="remove_training")
+    assert_same(tf_run(graph, {"x": X}, ["y"]), tf_run(result, {"x": X}, ["y"]))
+
+
+@pytest.mark.parametrize("score", [lambda mean, variance: mean * 2, lambda mean, variance: mean + tf.sqrt(variance)])
+def test_statistics_that_are_only_monitored_stay(score):
+    with tf.Graph().as_default() as graph:
+        moments = tf.nn.moments(v1.placeholder(tf.float32, X.shape, "x"), [0, 1, 2])
+        averages = [v1.Variable(tf.zeros(3)) for _ in moments]
+        with tf.control_dependencies([a.assign(a * 0.9 + m * 0.1) for a, m in zip(averages, moments, strict=True)]):
+            tf.identity(score(*moments), "y")
+        v1.variables_initializer(averages, "init")
+    result = quietly(graph.as_graph_def(), outputs="y,init", enable="remove_training")
+    assert_same(*(tf_run(each, {"x": X}, ["y"], ["init"]) for each in (graph.as_graph_def(), result)))
 
 
 @pytest.mark.parametrize(("package", "fused"), [("keras", None), ("tf_keras", True), ("tf_keras", False)])
