@@ -9,6 +9,7 @@ from optihost.errors import InputError, suggest
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import HANDLES
 from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.functions import Function
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.models import signatures
@@ -42,7 +43,8 @@ def cut(meta: MetaGraph, options: Options) -> Options:
         outputs=[each for each in options.outputs if each not in inner],
     )
     fetched = [spec.name for spec in signature.outputs.values()]
-    values = _expose(meta, fetched, [key for key in dict.fromkeys([*cuts, *ends]) if key not in old], list(old), rest)
+    written = {each.removesuffix(":0"): each for each in inner}
+    values = _expose(meta, fetched, {key: each for key, each in written.items() if key not in old}, list(old), rest)
     values |= {key: find_value(graph, tensor, "tensor") for key, tensor in old.items()}
     feeds = {key: find_value(graph, spec.name, "input") for key, spec in signature.inputs.items()}
     for key in (key for key in cuts if key not in feeds):
@@ -63,16 +65,19 @@ def cut(meta: MetaGraph, options: Options) -> Options:
 
 
 def _expose(
-    meta: MetaGraph, fetched: list[str], names: list[str], keys: list[str], options: Options
+    meta: MetaGraph, fetched: list[str], names: dict[str, str], keys: list[str], options: Options
 ) -> dict[str, Value]:
-    """Bring inner tensors to the top level, by marking each with a node and inlining the calls around it."""
+    """Bring inner tensors to the top level, by marking each with a node and inlining the calls around it.
+
+    `names` gives each new key as it was written, where ":0" says that it is no layer.
+    """
     graph = meta.graph
     if not names:
         return {}
     top = graph.upstream(graph[split_name(name)[0]] for name in fetched)
     functions = graph.call_graph.reachable(name for node in top for name in node.called_functions)
     nodes = [*top, *(node for name in functions for node in graph.functions[name].nodes())]
-    found = {name: _find(name, nodes, keys) for name in names}
+    found = {name: _find(written, nodes, keys) for name, written in names.items()}
     meta.notes += [
         f"Cut at the tensor {v.name!r} for {n!r}." for n, v in found.items() if split_name(n)[0] != v.node.name
     ]
@@ -100,17 +105,17 @@ def _free_names(graph: Graph, base: str) -> Iterator[str]:
 
 
 def _find(name: str, nodes: Sequence[Node], keys: list[str]) -> Value:
-    """The tensor with this name, or whose name ends so, or that the layer of this name gives."""
+    """The tensor with this name or that the layer of this name gives, or else the one whose name ends so."""
     base, port = split_name(name)
-    named = [node for node in nodes if node.name == base] or [node for node in nodes if node.name.endswith(f"/{base}")]
-    values = [value for node in named for value in node.outputs if value.port == (port or 0)]
-    if not named and port is None:
-        layer = _layer(base, nodes)
-        given = [value for node in nodes if node in layer and node.op not in _READS for value in node.outputs]
-        values = [value for value in given if not layer.issuperset(value.users)]
-    values = [value for value in values if value.dtype and value.dtype not in HANDLES]
+    values = [value for node in nodes if node.name == base for value in node.outputs if value.port == (port or 0)]
+    if port is None:
+        values += [value for layer in _layers(base, nodes) for value in _leaving(layer)]
+    if not any(map(_is_tensor, values)):
+        ending = [node for node in nodes if node.name.endswith(f"/{base}")]
+        values = [value for node in ending for value in node.outputs if value.port == (port or 0)]
+    values = list(filter(_is_tensor, values))
     if len(values) > 1:
-        choices = listed(sorted({value.name.removesuffix(":0") for value in values}), 8)
+        choices = listed(sorted({f"{value.node.name}:{value.port}" for value in values}), 8)
         raise InputError(f"{name!r} could be any of {len(values)} tensors: {choices}")
     if not values:
         scopes = {part for node in nodes for part in node.name.split("/")[:-1]}
@@ -121,13 +126,33 @@ def _find(name: str, nodes: Sequence[Node], keys: list[str]) -> Value:
     return values[0]
 
 
-def _layer(name: str, nodes: Sequence[Node]) -> set[Node]:
-    """The nodes in a layer's scope."""
-    exact = {node for node in nodes if f"/{name}/" in f"/{node.name}"}
-    if not _numbers_every_scope(nodes):
-        return exact
-    scope = re.compile("".join(rf"/{re.escape(part)}_\d+" for part in name.split("/")) + "/")
-    return {node for node in nodes if scope.search(f"/{node.name}")} or exact
+def _is_tensor(value: Value) -> bool:
+    return bool(value.dtype) and value.dtype not in HANDLES
+
+
+def _leaving(layer: set[Node]) -> list[Value]:
+    given = [value for node in layer if node.op not in _READS for value in node.outputs]
+    return [value for value in given if not layer.issuperset(value.users)]
+
+
+def _layers(name: str, nodes: Sequence[Node]) -> list[set[Node]]:
+    """The nodes of each scope that may be a call of the layer with this name."""
+    parts = [re.escape(part) for part in name.split("/")]
+    if _numbers_every_scope(nodes) and (found := _scopes("/".join(rf"{part}_\d+" for part in parts), nodes)):
+        return found
+    # A scope that is taken gets a number. So `dense_1` may be the second call of `dense`, and the layer be in `dense_1_1`.
+    may_be_taken = re.search(r"_\d+$", name)
+    return _scopes("/".join(parts) + (r"(_\d+)?" if may_be_taken else ""), nodes)
+
+
+def _scopes(pattern: str, nodes: Sequence[Node]) -> list[set[Node]]:
+    """The nodes under each scope that ends so. The scope of one op, which has that op's name, is no layer."""
+    names, ending = {(node.function, node.name) for node in nodes}, re.compile(rf"(?:^|/){pattern}(?=/)")
+    scopes: dict[tuple[Function | None, str], set[Node]] = {}
+    for node in nodes:
+        if (match := ending.search(node.name)) and (scope := (node.function, node.name[: match.end()])) not in names:
+            scopes.setdefault(scope, set()).add(node)
+    return list(scopes.values())
 
 
 def _numbers_every_scope(nodes: Sequence[Node]) -> bool:

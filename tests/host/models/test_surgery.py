@@ -1,5 +1,7 @@
 """Cutting a SavedModel inside its functions, and renaming inputs and outputs."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -127,3 +129,35 @@ def test_a_keras_model_is_cut_at_a_layer(tmp_path):
     keras.Model(x, keras.layers.Dense(2)(hidden)).export(tmp_path, verbose=False)
     graph = as_graph(tmp_path, outputs=["hidden"]).graph
     np.testing.assert_allclose(run(graph, {"x": X}, ["hidden"])[0], keras.Model(x, hidden)(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_a_name_with_two_readings_gives_the_layer_or_is_refused(tmp_path, package):
+    k = pytest.importorskip(package)
+    x, twice = k.Input((3,), name="x"), k.layers.Dense(3, "tanh", name="dense")
+    beside = k.layers.Dense(3, name="dense_1")(twice(twice(x)))
+    added = k.layers.Add(name="add")([beside, k.layers.BatchNormalization()(beside)])
+    model = k.Model(x, k.layers.Dense(2, name="head")(added))
+    model.export(str(tmp_path))
+    for name, tensor in {"add": added, "dense_1": beside}.items():
+        if (package, name) == ("keras", "dense_1"):
+            with pytest.raises(optihost.InputError, match="any of 2 tensors") as refusal:
+                as_graph(tmp_path, outputs=[name])
+            name = re.search(r"[\w/]*dense_1_1/\w+", str(refusal.value))[0]
+        graph = as_graph(tmp_path, outputs=[name]).graph
+        np.testing.assert_allclose(run(graph, {"x": X}, [name])[0], k.Model(x, tensor)(X), atol=1e-5)
+
+
+def test_a_node_that_has_a_layers_name_needs_its_port(tmp_path):
+    def f(x):
+        with tf.name_scope("model/add"):
+            hidden = tf.tanh(x)
+        return tf.add(hidden, 1, name="add") * 2
+
+    m = tf.Module()
+    m.f = tf.function(f, input_signature=[tf.TensorSpec([2, 3], name="x")], autograph=False)
+    tf.saved_model.save(m, tmp_path, m.f)
+    with pytest.raises(optihost.InputError, match=r"any of 2 tensors: add:0.*model/add/Tanh:0"):
+        as_graph(tmp_path, outputs=["add"])
+    graph = as_graph(tmp_path, outputs=["add:0"]).graph
+    np.testing.assert_allclose(run(graph, {"x": X}, ["add"])[0], np.tanh(X) + 1, atol=1e-6)
