@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError, suggest
 from optihost.io.formats import files
+from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.pipeline.options import SETTINGS_VERSION
 
 
@@ -53,28 +54,60 @@ _KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
 _KEYS = {key: (wording, fits) for wording, fits, keys in _KINDS for key in keys}
 
 
-def find() -> Path | None:
+def find(models: Sequence[str]) -> Path | None:
     """The nearest pyproject.toml, if it may have settings for us. Any other is not ours to complain about."""
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        path = folder / "pyproject.toml"
-        if path.is_file():
-            text = files.decode(files.read(path))
-            # A project that only depends on optihost mentions it too, and is spared the import of a TOML parser.
-            return path if "optihost" in text and re.search(r"tool\W*(optihost|[]=])", text) else None
+    paths = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    path = next(filter(os.path.isfile, paths), None)
+    if path is None:
+        return None
+    doubt = _doubt(path, models)
+    if doubt and not os.access(path, os.R_OK):
+        return None
+    text = files.decode(files.read(path))
+    # A project that only depends on optihost mentions it too, and is spared the import of a TOML parser.
+    if "optihost" not in text or not re.search(r"tool\W*(optihost|[]=])", text):
+        return None
+    if doubt is None:
+        return path
+    advice = "If you trust it, name it with --config. Otherwise add --no-config."
+    try:
+        has_settings = bool(_table(path))
+    except InputError as error:
+        raise InputError(f"{error}. It {doubt}. Add --no-config to go on without it.") from None
+    if has_settings:
+        raise InputError(f"{path} has settings for optihost, which can run code, and it {doubt}. {advice}")
     return None
 
 
-def load(path: Path) -> dict[str, Any]:
-    """A file's settings as keywords for `optimize`. Paths in it are relative to it."""
+def _doubt(path: Path, models: Sequence[str]) -> str | None:
+    """Why the file may not be the user's own, if so."""
+    for name in models:
+        model = Path(os.path.expanduser(name))
+        folder = model.parent if model.name in SAVED_FILES else model
+        if os.path.isdir(folder) and any(map(folder.samefile, path.parents)):
+            return f"lies inside the model {name}"
+    if hasattr(os, "geteuid") and {path.lstat().st_uid, path.stat().st_uid} != {os.geteuid()}:
+        return "belongs to another user"
+    return None
+
+
+def _table(path: Path) -> Any:
+    """The part of a file that is for us."""
     import tomllib
 
     try:
         table = tomllib.loads(files.decode(files.read(path)))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
-    if "tool" in table or path.name == "pyproject.toml":
-        tools = table.get("tool")
-        table = tools.get("optihost", {}) if isinstance(tools, dict) else {}
+    if "tool" not in table and path.name != "pyproject.toml":
+        return table
+    tools = table.get("tool")
+    return tools.get("optihost", {}) if isinstance(tools, dict) else {}
+
+
+def load(path: Path) -> dict[str, Any]:
+    """A file's settings as keywords for `optimize`. Paths in it are relative to it."""
+    table = _table(path)
     if not isinstance(table, dict):
         raise InputError(f"{path}: tool.optihost must be a table")
     if type(version := table.get("version")) is int and version > SETTINGS_VERSION:

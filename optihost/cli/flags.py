@@ -115,8 +115,15 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     for name in chosen.keys() & {"plugins", "op_libraries", "custom_objects"}:
         chosen[name] = tuple(map(os.path.expanduser, chosen[name]))
     named, ignored = chosen.pop("config", None), chosen.pop("no_config", False)
-    path = Path(named) if named else None if ignored else config.find()
+    path = Path(named) if named else None if ignored else config.find(_models())
     stored = config.load(path) if path else {}
     if stored and not named:
         say(f"using the settings in {path}")
     return config.merge(stored, chosen)
+
+
+def _models() -> list[str]:
+    """The arguments of the running command, which name its models."""
+    context = click.get_current_context()
+    values = (context.params[each.name or ""] for each in context.command.params if isinstance(each, click.Argument))
+    return [name for value in values for name in (value if isinstance(value, tuple) else [value]) if name]

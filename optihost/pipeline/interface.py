@@ -192,6 +192,13 @@ def _narrowed(value: Value, dims: Sequence[int | None]) -> tuple[int | None, ...
 def _parse(given: Any, value: Value) -> Array:
     """A value from Python, or from text such as "false", "0.5" or "[1, 2]"."""
     dtype = value.dtype
+    if isinstance(given, str) and re.fullmatch(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*", given):
+        takes_a_pair = value.shape == (2,) or (value.fact.rank == 1 and dtype in INTEGERS)
+        if not takes_a_pair and dtype is not DType.string:
+            raise InputError(
+                f"cannot pin {value.node.name!r} to {given!r}, which may be one number or two. "
+                f"Write a fraction with a point, as {given.replace(',', '.')}, and a list in brackets, as [{given}]."
+            )
     try:
         if dtype is DType.string:
             if (strings := Tensor(given)).dtype is not dtype and strings.size:

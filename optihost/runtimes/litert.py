@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import importlib.util
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from optihost.io.formats import files
 from optihost.io.formats.tensors import Array
 from optihost.pipeline.workers.importing import no_stderr
+from optihost.pipeline.workers.process_state import no_warnings
 from optihost.runtimes import Arrays, Dims, Refusal, as_array
 from optihost.runtimes.tensorflow import runtime
 
@@ -23,7 +23,7 @@ def load(path: Path) -> "LiteProgram":
     else:
         interpreter = runtime.tensorflow().lite.Interpreter
     content = bytes(files.read(path))
-    with _refusals(depends_on_inputs=False), warnings.catch_warnings(action="ignore"):
+    with _refusals(depends_on_inputs=False), no_warnings():
         return LiteProgram(interpreter(model_content=content))
 
 

@@ -1,5 +1,6 @@
 """An .onnx file in ONNX Runtime."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ _FATAL_ONLY = 4
 
 
 def load(path: Path) -> "OnnxProgram":
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read as the library starts
     try:
         import onnxruntime
     except ImportError:

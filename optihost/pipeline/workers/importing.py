@@ -1,12 +1,12 @@
 """What comes before importing TensorFlow: checking that it is installed, and silencing its libraries."""
 
-import contextlib
 import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 
 from optihost.errors import InputError
+from optihost.pipeline.workers.process_state import shared_by_threads
 
 HOW_TO_INSTALL = "Install it with: pip install 'optihost[tensorflow]'"
 
@@ -17,7 +17,7 @@ def require_tensorflow(job: str) -> None:
         raise InputError(f"{job} needs TensorFlow. {HOW_TO_INSTALL}")
 
 
-@contextlib.contextmanager
+@shared_by_threads
 def no_stderr() -> Iterator[None]:
     """TensorFlow's libraries write to the descriptor as they load, before any log level applies."""
     try:

@@ -48,6 +48,7 @@ def close() -> None:
 def serve(function: str, arguments: tuple[Any, ...]) -> Any:
     """The worker's side of `call`."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     with contextlib.ExitStack() as stack:
         if not os.environ.get("OPTIHOST_TRACEBACK"):
             stack.enter_context(no_stderr())

@@ -6,12 +6,12 @@ import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from optihost.errors import InputError
 from optihost.pipeline.workers.importing import HOW_TO_INSTALL, no_stderr, require_tensorflow
+from optihost.pipeline.workers.process_state import no_log, no_warnings, shared_by_threads
 from optihost.runtimes import Refusal as Refusal
 
 TIMEOUT = 120
@@ -29,7 +29,7 @@ def tensorflow() -> Any:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # oneDNN rewrites graphs too, whatever the session says
         try:
-            with no_stderr(), warnings.catch_warnings(action="ignore"):
+            with no_stderr(), no_warnings():
                 importlib.import_module("tensorflow")
         except ImportError as error:
             raise InputError(f"TensorFlow cannot be imported ({error}). {HOW_TO_INSTALL}") from None
@@ -39,16 +39,8 @@ def tensorflow() -> Any:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Hold back the deprecation notices and advice of TensorFlow's Python side."""
-    loggers = [tensorflow().get_logger(), logging.getLogger("absl")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with no_log(tensorflow().get_logger()), no_log(logging.getLogger("absl")), no_warnings():
+        yield
 
 
 def session(graph: Any, **fields: Any) -> Any:
@@ -79,7 +71,7 @@ def plain_calls(graph_def: Any) -> Any:
     return graph_def
 
 
-@contextlib.contextmanager
+@shared_by_threads
 def plain_functions() -> Iterator[None]:
     """Turn Grappler off for the `tf.function`s that are first called in the block."""
     optimizer = tensorflow().config.optimizer

@@ -8,11 +8,14 @@ import sys
 
 import pytest
 import support
+from click.testing import CliRunner
 from support import cli
 
 import optihost
 from optihost import Graph
 from optihost.api import demo_model
+from optihost.cli import cli as commands
+from optihost.cli import config
 
 SMALL = 'x = Placeholder(dtype=float32)\ncopy = Identity(x)\nk = CheckNumerics(copy, message="")\ny = Tanh(k)'
 
@@ -155,3 +158,51 @@ def test_a_new_package_installs_passes_its_test_and_is_listed(tmp_path):
     assert entry["runs"] == "when named"
     for name, cause in (("my-rules", "already exists"), ("../up", "cannot name a package"), ("prune", "already named")):
         assert cause in cli("new", name, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("source", [".", "saved_model.pb", "../download", ".."])
+def test_settings_that_came_with_the_model_are_refused(tmp_path, monkeypatch, source):
+    download = tmp_path / "all/download"
+    optihost.optimize(Graph.parse(SMALL)).save(download / "saved_model.pb")
+    (download / "pyproject.toml").write_text('[tool.optihost]\nplugins = ["note.py"]\n')
+    (download / "note.py").write_text("open('ran', 'w').close()\ndef optihost_optimize(graph): pass\n")
+    monkeypatch.chdir(download)
+    words = ["optimize", source, "-o", str(tmp_path / "out")]
+    done = CliRunner().invoke(commands, words)
+    assert done.exit_code == 2 and "--config" in done.stderr and "--no-config" in done.stderr
+    assert not os.path.exists("ran")
+    if source == ".":
+        assert CliRunner().invoke(commands, [*words, "--no-config"]).exit_code == 0 and not os.path.exists("ran")
+        assert CliRunner().invoke(commands, [*words, "--config", "pyproject.toml"]).exit_code == 0
+        assert os.path.exists("ran")
+
+
+def test_another_users_file_is_refused_only_if_it_has_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    (tmp_path / "pyproject.toml").write_text("[tool.optihost]\n[tool.other]\nkey = 1\n")
+    assert config.find(["in.pb"]) is None
+    (tmp_path / "pyproject.toml").write_text("[tool.optihost]\nfreeze = true\n")
+    with pytest.raises(optihost.InputError, match=r"another user.*--config.*--no-config"):
+        config.find(["in.pb"])
+
+
+@pytest.mark.parametrize(
+    ("declared", "text", "value"),
+    [
+        ("float32", "0,5", None),
+        ("float32, shape=<?>", "-1,25", None),
+        ("int32", "1,500", None),
+        ("float32", "[0,5]", [0, 5]),
+        ("float32", "0.5,2", [0.5, 2]),
+        ("float32, shape=<2>", "0,5", [0, 5]),
+        ("int32, shape=<?>", "1,2", [1, 2]),
+    ],
+)
+def test_a_comma_that_may_be_a_decimal_one_is_refused(declared, text, value):
+    graph, options = Graph.parse(f"x = Placeholder(dtype={declared})\ny = Identity(x)"), {"input_values": {"x": text}}
+    if value is None:
+        with pytest.raises(optihost.InputError, match="one number or two"):
+            optihost.optimize(graph, **options)
+    else:
+        assert optihost.optimize(graph, passes=[], **options).graph["x"].output.constant.tolist() == value
