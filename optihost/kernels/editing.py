@@ -122,12 +122,12 @@ def add_control(t: Tables, node: int, source: int) -> None:
 
 @helper
 def _can_hand_on(t: Tables, waits: Ints, count: int) -> bool:
-    """A control edge from a Switch cannot say which branch it means."""
+    """A control edge cannot say which branch of a Switch it means, and does not wait for the results of a call."""
     if count > len(waits):
         return False
     for index in range(count):
         edge = waits[index]
-        if t.edges[edge, PORT] >= 0 and traits_of(t, t.edges[edge, SOURCE]) & SWITCH:
+        if t.edges[edge, PORT] >= 0 and traits_of(t, t.edges[edge, SOURCE]) & (SWITCH | CALLS):
             return False
     return True
 

@@ -64,7 +64,9 @@ def covers(t: Tables, node: int, port: int) -> bool:
         return True
     if traits & SWITCH:
         return port == CONTROL and not nodes[node, FLAGS] & OPAQUE  # only one of its outputs is live
-    if traits & (CALLS | UNKNOWN) or nodes[node, FLAGS] & OPAQUE:
+    if traits & CALLS:
+        return False  # once TensorFlow has lowered it, its results and its control edges wait for different parts of it
+    if traits & UNKNOWN or nodes[node, FLAGS] & OPAQUE:
         return bool(via == CONTROL)  # one result may be ready, or fed, before the node has done all its work
     return True
 

@@ -217,11 +217,14 @@ class _Cond:
         )
         awaited = [each for node in nodes for each in node.control_inputs if each not in nodes]
         unread = {switch.inputs[0] for switch in self.switches}.difference(arguments, [self.predicate])
-        branch = graph.builder(first).node(
+        build = graph.builder(first)
+        guarded = sorted((each for each in unread if each.node.is_guarded), key=lambda each: (each.node.row, each.port))
+        awaited += [(build.Identity(each) if each.node.called_functions else each).node for each in guarded]
+        branch = build.node(
             _op("If", then, other),
             self.predicate,
             arguments,
-            after=[*awaited, *sorted((v.node for v in unread if v.node.is_guarded), key=lambda node: node.row)],
+            after=awaited,
             then_branch=FunctionRef(then.name),
             else_branch=FunctionRef(other.name),
             Tout=[merge.output.dtype for merge in self.merges],

@@ -67,6 +67,8 @@ def _trim_control_results(graph: Graph) -> None:
     needed = graph.reachable(order[acts[order] | (flags & RESULT != 0)])
 
     def gives_way(node: Node) -> bool:
+        if node.is_pure and any(value.node.called_functions for value in node.inputs):
+            return False  # waiting for a call is not waiting for its result
         is_idle = node.is_pure and (not node.is_guarded or node.has(Trait.IDENTITY) or node.op == "NoOp")
         return not acts[node.row] and (is_idle or not needed[node.row])
 

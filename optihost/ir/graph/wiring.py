@@ -137,10 +137,15 @@ def identity_form(store: Store, source: int, port: int) -> int:
 
 
 def control_source(store: Store, source: int, port: int) -> int:
-    """A node that runs exactly when this output is live, for a control edge to come from."""
-    if port < 0 or not links.traits_of(store.view, source) & c.SWITCH:
+    """A node that runs exactly when this output is live and computed, for a control edge to come from.
+
+    A control edge from a call, an If or a Case does not wait for its results once TensorFlow has lowered it.
+    """
+    traits = links.traits_of(store.view, source)
+    is_result = traits & c.CALLS and store.form_of(source).output_type(max(port, 0))
+    if port < 0 or not (traits & c.SWITCH or is_result):
         return source
-    name = f"{store.name(source)}/branch_{port}"
+    name = f"{store.name(source)}/{'result' if is_result else 'branch'}_{port}"
     return add_node(
         store, name, identity_form(store, source, port), store.view.nodes[source, c.SCOPE], [(source, port)]
     )

@@ -232,8 +232,11 @@ def _read_value(node: Node, dtype: DType) -> None:
 def _drop_write(node: Node, dtype: DType) -> None:
     """Whoever waited for the write still waits for all that the write did."""
     graph, build = node.graph, node.graph.builder(node)
-    # A control edge from a Switch cannot say which branch it means.
-    waits = [(build.Identity(value) if value.node.has(Trait.SWITCH) else value).node for value in node.inputs[1:]]
+    # A control edge cannot say which branch of a Switch it means, and does not wait for the results of a call.
+    waits = [
+        (build.Identity(value) if value.node.has(Trait.SWITCH) or value.node.called_functions else value).node
+        for value in node.inputs[1:]
+    ]
     graph.update(node, control_inputs=[*node.control_inputs, *waits], same_values=True)
     if node.outputs:
         overwrite(node, "Identity", node.inputs[:1], {"T": dtype})
