@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import printable
+from optihost.pipeline.reporting.progress import LISTENER
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -187,7 +188,10 @@ class _Progress:
         bar.start()
 
     def optihost_before_pass(self, name: str, graph: Any) -> None:
-        self._step = f"{printable(name)}: {len(graph):,} nodes"
+        self.move(f"{printable(name)}: {len(graph):,} nodes")
+
+    def move(self, step: str) -> None:
+        self._step = step
         if self.shown:
             bar, task = self.shown
             bar.update(task, description=self._step)
@@ -202,9 +206,11 @@ def progress() -> Iterator[list[Any]]:
     plugin = _Progress()
     timer = threading.Timer(_PATIENCE, plugin.show)
     timer.start()
+    listening = LISTENER.set(plugin.move)
     try:
         yield [plugin]
     finally:
+        LISTENER.reset(listening)
         timer.cancel()
         timer.join()
         if plugin.shown:

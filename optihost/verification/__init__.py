@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from typing import Any
 
-from optihost.errors import OptihostWarning
+from optihost.errors import InputError, OptihostWarning
 from optihost.io.locations import fetch_checkpoint, fetch_model
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.options import Options
@@ -18,13 +18,15 @@ def verify(original: Any, other: Any, /, **options: Any) -> Verification:
     """Compare two models: paths, URLs, bytes, GraphDef messages or Graphs. The second may be a `Result`.
 
     The keywords are those of `optimize`. These matter here: inputs, outputs, preserve, input_shapes, input_values,
-    tags, signatures, checkpoint, verify_inputs, tolerance, op_libraries, and plugins for their custom ops.
-    Raises VerificationError if the models differ, and InputError if the original cannot be run.
+    tags, signatures, checkpoint, verify_inputs, tolerance, fast_math, op_libraries, and plugins for their custom ops.
+    Raises VerificationError if the models differ or no output can be compared, and InputError if the original
+    cannot be run.
     """
     given = Options._of(options)
     with fetch_model(original, given) as first, fetch_model(other, given) as second, contextlib.ExitStack() as stack:
         options["checkpoint"] = stack.enter_context(fetch_checkpoint(options.get("checkpoint")))
-        reference = Reference(first, Options._of(options), may_be_pinned=True)
+        # The second model may have come from a lossy step, which is judged on its samples alone.
+        reference = Reference(first, Options._of(options), may_be_pinned=True, hard=not given.verify_inputs)
         if hasattr(second, "graph") and not isinstance(second, Graph):
             converted = getattr(second, "_converted", None)
             suffix = f".{second._options.target}" if converted else None
@@ -32,20 +34,31 @@ def verify(original: Any, other: Any, /, **options: Any) -> Verification:
         return _accept(reference.compare(second))
 
 
-def check_result(source: Any, model: Any, options: Options, suffix: str | None = None) -> Verification:
+def check_result(
+    source: Any, model: Any, options: Options, suffix: str | None = None, *, required: bool = True
+) -> Verification:
     """`verify` for a model that was just optimized from `source` with `options`, and is still in memory.
 
-    `suffix` is that of the model's format, if that is not the source's.
+    `suffix` is that of the model's format, if that is not the source's. A check that nobody asked for is not
+    `required`, and only warns if nothing can be compared.
     """
-    with fetch_model(source) as local:
-        reference = Reference(local, options)
-        with reference.written(model, suffix) as written:
-            return _accept(reference.compare(written))
+    try:
+        with fetch_model(source) as local:
+            reference = Reference(local, options, hard=True)
+            with reference.written(model, suffix) as written:
+                verification = reference.compare(written)
+    except InputError as error:
+        if required or options.verify_inputs:
+            raise
+        verification = Verification(notes=[" ".join(str(error).split())])
+    if required or verification.checked:
+        return _accept(verification)
+    reasons = [*(f"{each.name}: {each.detail}" for each in verification.outputs), *verification.notes, "no outputs"]
+    warnings.warn(f"nothing was verified ({reasons[0]})", OptihostWarning, stacklevel=2)
+    return verification
 
 
 def _accept(verification: Verification) -> Verification:
-    if verification.failures:
+    if verification.status != "passed":
         raise VerificationError(verification)
-    if not verification.checked:
-        warnings.warn("nothing was verified: no output could be compared", OptihostWarning, stacklevel=3)
     return verification

@@ -1,40 +1,36 @@
 """What the original model computes, and how another model compares with that."""
 
 import contextlib
+import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from optihost.errors import InputError
-from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.handles import Value
 from optihost.pipeline.options import Options
+from optihost.pipeline.reporting.progress import report_progress
 from optihost.runtimes import Arrays, Program, Refusal
 from optihost.runtimes.tensorflow import loaders, runtime
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart, endpoints
-from optihost.runtimes.tensorflow.loaders import OBJECTS, SESSION
+from optihost.runtimes.tensorflow.loaders import OBJECTS, SESSION, Caller
 from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification import converted, tables
+from optihost.verification.inputs.hard import HARDSHIPS, Rigor
 from optihost.verification.inputs.supplied import Supplied
+from optihost.verification.judging import Judge, Verdicts, lossiest
 from optihost.verification.requests import Chooser, Request
-from optihost.verification.results import TOLERANCES, Latency, OutputCheck, Verification, difference, is_inexact
-
-LOSSY = {
-    "float16_weights": 0.01,
-    "mixed_precision": 0.05,
-    "calibrate_ranges": 0.25,
-    "int8_weights": 0.25,
-    "quantize_weights": 0.25,
-    "round_weights": 0.25,
-}
-"""The default tolerance when one of these optimizers was named."""
+from optihost.verification.results import TOLERANCES, Latency, OutputCheck, Verification, difference
 
 _REPEATS = 24  # a fair coin gives the same side in all of these once in 16 million times
 _REPEAT_SECONDS = 10
+
+_Resume: TypeAlias = Callable[[], contextlib.AbstractContextManager[Caller]]
+"""Gives the second model as it is after a baseline's requests, for the supplied batches that come after those."""
 
 
 @dataclass
@@ -55,6 +51,7 @@ class Baseline:
         *,
         may_be_pinned: bool = False,
         timed: bool = True,
+        rigor: Rigor = Rigor.ORDINARY,
     ) -> None:
         """Choose inputs. Raises Refusal if the original does not load. `other` shows which calls make sense for both."""
         self.original, self._options, self._timed = original, options, timed
@@ -67,7 +64,7 @@ class Baseline:
             _ = original.graph
         self._endpoints = endpoints(original, other, options, list(supplied.names))
         narrower = other if other and may_be_pinned and not self._refusal(other) else None
-        chooser = Chooser(original, options, supplied, narrower)
+        self._chooser = chooser = Chooser(original, options, supplied, narrower)
         chooser.check_names(self._endpoints)
         self.refusals: list[tuple[Endpoint, Refusal]] = []
         chosen = []
@@ -85,16 +82,22 @@ class Baseline:
                 f"The table of {lookup.name} was never hit, so its content was not compared. "
                 "Give keys that it holds with --verify-inputs."
             )
+        hard = [
+            each
+            for requests in chosen
+            if requests and rigor > Rigor.ORDINARY
+            for each in chooser.hard(requests[0], rigor)
+        ]
+        order = {each.name: index for index, each in enumerate(HARDSHIPS)}
+        self.requests += sorted(hard, key=lambda each: order.get(each.hardship, -1))
         self._expected: dict[str, _Answers] = {}
-        self._random: set[tuple[str | None, str, str]] = set()
         self._has_looked_for_random = False
-        named = {name.replace("-", "_") for name in (*(options.passes or ()), *options.enable)}
-        self._lossy = max(((LOSSY[name], name) for name in named & LOSSY.keys()), default=None)
         reaches = [(endpoint, endpoint.reach(original)) for endpoint in self._endpoints]
-        self._rounding = {
+        rounding = {
             endpoint.signature: max((TOLERANCES.get(each, 0.0) for each in reach.types), default=0.0)
             for endpoint, reach in reaches
         }
+        self._judge = Judge(original, options, rounding)
         if any(reach.may_be_random for _, reach in reaches):
             self._find_random(_REPEATS)
 
@@ -107,7 +110,8 @@ class Baseline:
             return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
         for loader in self._loaders(other, verification.notes):
             label = loader if self.original.folder else ""
-            self._judge(loader, self._run(loader, other, self._timed), verification, label)
+            rest = functools.partial(self._other_caller, other) if loader == SESSION else None
+            self._add(loader, self._run(loader, other, self._timed), verification, label, rest)
         for endpoint in self._endpoints:
             where, present = self._where(endpoint.signature), counterpart(endpoint, other).outputs
             for key, why in self._left_out(endpoint).items():
@@ -115,47 +119,84 @@ class Baseline:
                 detail = "the second model does not have it" if is_lost else why
                 status: Any = "failed" if is_lost else "unchecked"
                 verification.outputs.append(OutputCheck(name=key, status=status, detail=detail, where=where))
-        if self._lossy and self._options.tolerance is None:
-            tolerance, name = self._lossy
+        if (lossy := lossiest(self._options)) and self._options.tolerance is None:
+            tolerance, name = lossy
             verification.notes.append(f"{name} is lossy, so the default tolerance is {tolerance}. --tolerance sets it.")
         return verification
 
     def compare_converted(self, program: Program) -> Verification:
-        actual, call = _Answers(), converted.caller(program)
-        for each in self.requests:
-            try:
-                actual.results.append(call(each.endpoint, each.values))
-            except Refusal as refusal:
-                actual.results.append(refusal)
+        """All requests go to the one loaded program, so state that it keeps and the original does not will show."""
+        call = converted.caller(program)
+        actual = _Answers([_answer(call, each.endpoint, each.values) for each in self.requests])
+        verification = self._conclude(actual, program.runtime, lambda: contextlib.nullcontext(call))
         if self._timed:
             firsts = {each.endpoint.signature: each for each in reversed(self.requests)}
-            actual.seconds = {key: loaders.latency(call, each.endpoint, each.values) for key, each in firsts.items()}
-        return self._conclude(actual, program.runtime)
+            seconds = {key: loaders.latency(call, each.endpoint, each.values) for key, each in firsts.items()}
+            verification.latencies += self._latencies(SESSION, seconds, program.runtime)
+        return verification
 
     def compare_answers(self, answers: list[Arrays | Refusal], label: str) -> Verification:
         """`answers` are another model's to `requests`, in order and from its initial state."""
         with runtime.quiet():
             return self._conclude(_Answers(answers), label)
 
-    def _conclude(self, actual: _Answers, label: str) -> Verification:
+    def _conclude(self, actual: _Answers, label: str, rest: _Resume | None = None) -> Verification:
         verification = Verification(notes=list(self.notes))
-        self._judge(SESSION, actual, verification, label)
+        self._add(SESSION, actual, verification, label, rest)
         for endpoint in self._endpoints:
             where = self._where(endpoint.signature)
             for key, why in self._left_out(endpoint).items():
                 verification.outputs.append(OutputCheck(name=key, status="unchecked", detail=why, where=where))
         return verification
 
-    def _judge(self, loader: str, actual: _Answers, verification: Verification, label: str) -> None:
+    def _add(self, loader: str, actual: _Answers, verification: Verification, label: str, rest: _Resume | None) -> None:
         """Add how the actual answers compare with what the original gave in `loader`. `label` names what gave them."""
-        checks = list(self._checks(loader, actual, label))
-        if not self._has_looked_for_random and any(check.status == "failed" for check in checks):
+        verdicts = self._verdicts(loader, actual, label)
+        if not self._has_looked_for_random and verdicts.has_failed:
             self._find_random(2)  # a race, or an op that is not known to be random
-            checks = list(self._checks(loader, actual, label))
-        verification.outputs += checks
-        for signature, after in actual.seconds.items():
+            verdicts = self._verdicts(loader, actual, label)
+        answers = zip(self.requests, self._expected_of(loader).results, strict=True)
+        refused = [each for request, each in answers if isinstance(each, Refusal) and not request.hardship]
+        if rest and self._chooser.unfinished and not verdicts.has_failed:
+            with rest() as call:
+                refused += self._add_rest(call, verdicts, label)
+        if refused and loader == SESSION:
+            verification.notes.append(f"{len(refused):,} calls were not compared, as the original raises {refused[0]}")
+        verification.outputs += verdicts.checks
+        verification.latencies += self._latencies(loader, actual.seconds, label)
+
+    def _add_rest(self, call: Caller, verdicts: Verdicts, label: str) -> list[Refusal]:
+        """Compare the supplied batches that are not held in memory. `call` has answered the requests that are."""
+        refused = []
+        with loaders.start(SESSION, self.original, [each.endpoint for each in self.requests]) as original:
+            for each in self.requests:
+                _answer(original, each.endpoint, each.values)
+            for count, each in enumerate(self._chooser.rest(), len(self.requests)):
+                report_progress(f"verifying: {count:,} calls")
+                want, got = (_answer(side, each.endpoint, each.values) for side in (original, call))
+                refused += [want] if isinstance(want, Refusal) else []
+                self._check(each, want, got, verdicts, label)
+                if verdicts.has_failed:
+                    break
+        return refused
+
+    @contextlib.contextmanager
+    def _other_caller(self, other: Subject) -> Iterator[Caller]:
+        """The other model in the state after `requests`, to be called with the original's endpoints."""
+
+        def call(endpoint: Endpoint, values: Mapping[str, Array]) -> Arrays:
+            return started(own[endpoint.signature], values)
+
+        own = {each.endpoint.signature: counterpart(each.endpoint, other) for each in self.requests}
+        with loaders.start(SESSION, other, list(own.values())) as started:
+            for each in self.requests:
+                _answer(call, each.endpoint, each.values)
+            yield call
+
+    def _latencies(self, loader: str, seconds: dict[str | None, float | None], label: str) -> Iterator[Latency]:
+        for signature, after in seconds.items():
             if after and (before := self._expected_of(loader).seconds.get(signature)):
-                verification.latencies.append(Latency(where=self._where(signature, label), before=before, after=after))
+                yield Latency(where=self._where(signature, label), before=before, after=after)
 
     def _left_out(self, endpoint: Endpoint) -> dict[str, str]:
         """The outputs that are not compared, and why."""
@@ -204,12 +245,10 @@ class Baseline:
                 call = stack.enter_context(loaders.start(loader, subject, list(own.values())))
             except Refusal as refusal:
                 return _Answers([refusal] * len(self.requests))
-            for each in self.requests:
+            for count, each in enumerate(self.requests):
+                report_progress(f"verifying: {count:,} calls")
                 endpoint = own[each.endpoint.signature]
-                try:
-                    answers.results.append(call(endpoint, each.values) if endpoint.outputs else {})
-                except Refusal as refusal:
-                    answers.results.append(refusal)
+                answers.results.append(_answer(call, endpoint, each.values) if endpoint.outputs else {})
             for each, result in zip(self.requests, answers.results, strict=True):
                 signature = each.endpoint.signature
                 if timed and signature not in answers.seconds and result and not isinstance(result, Refusal):
@@ -219,71 +258,50 @@ class Baseline:
     def _expected_of(self, loader: str) -> _Answers:
         if loader not in self._expected:
             self._expected[loader] = self._run(loader, self.original, self._timed)
+            if loader == SESSION:
+                self._judge.learn_scales(zip(self.requests, self._expected[loader].results, strict=True))
         return self._expected[loader]
 
     def _find_random(self, repeats: int) -> None:
         """Run the original again from new sessions, and mark the outputs that it does not reproduce."""
         self._has_looked_for_random, first, started = True, self._expected_of(SESSION), time.monotonic()
-        everything = {(c.endpoint.signature, c.variant, key) for c in self.requests for key in c.endpoint.outputs}
+        everything = {each.place(key) for each in self.requests for key in each.endpoint.outputs}
         for repeat in range(repeats):
-            if self._random == everything or (repeat > 1 and time.monotonic() - started > _REPEAT_SECONDS):
+            if self._judge.random == everything or (repeat > 1 and time.monotonic() - started > _REPEAT_SECONDS):
                 return
             again = self._run(SESSION, self.original, False)
             for request, want, got in zip(self.requests, first.results, again.results, strict=True):
                 for key in request.endpoint.outputs if isinstance(want, dict) else ():
                     assert isinstance(want, dict)
                     # Threads may add in another order from run to run, which is not what random means.
-                    noise = self._default_tolerance(request, want[key]) / 10
+                    noise = self._judge.default_tolerance(request, want[key]) / 10
                     if isinstance(got, Refusal) or difference(want[key], got[key], noise)[1]:
-                        self._random.add((request.endpoint.signature, request.variant, key))
+                        self._judge.random.add(request.place(key))
 
-    def _default_tolerance(self, request: Request, expected: Array) -> float:
-        if not is_inexact(expected):
-            return 0.0
-        return max(TOLERANCES.get(DType.of(expected.dtype), 0.25), self._rounding[request.endpoint.signature])
-
-    def _tolerance(self, request: Request, expected: Array) -> float:
-        if self._options.tolerance is not None:
-            return self._options.tolerance
-        return max(self._default_tolerance(request, expected), self._lossy[0] if self._lossy else 0.0)
-
-    def _checks(self, loader: str, actual: _Answers, label: str) -> Iterator[OutputCheck]:
-        """For each output, the worst of its calls."""
-        found: dict[tuple[str | None, str, str], list[OutputCheck]] = {}
+    def _verdicts(self, loader: str, actual: _Answers, label: str) -> Verdicts:
+        verdicts = Verdicts()
         for request, want, got in zip(self.requests, self._expected_of(loader).results, actual.results, strict=True):
-            for key in request.endpoint.outputs if loader == SESSION or request.endpoint.signature else ():
-                check = self._check(
-                    request, key, want, got, self._where(request.endpoint.signature, label, request.variant)
-                )
-                found.setdefault((request.endpoint.signature, request.variant, key), []).append(check)
-        for checks in found.values():
-            yield max(checks, key=lambda c: (c.status == "failed", c.status == "unchecked", c.error is None, c.error))
+            if loader == SESSION or request.endpoint.signature:
+                self._check(request, want, got, verdicts, label)
+        return verdicts
 
     def _check(
-        self, request: Request, key: str, want: Arrays | Refusal, got: Arrays | Refusal, where: str
-    ) -> OutputCheck:
-        def verdict(status: Any, detail: str, **numbers: Any) -> OutputCheck:
-            return OutputCheck(name=key, status=status, detail=detail, where=where, **numbers)
-
-        if isinstance(want, Refusal) or key not in want:
-            reason = want if isinstance(want, Refusal) else "this loader does not return it"
-            return verdict("unchecked", f"the original does not run: {reason}")
-        if isinstance(got, Refusal):
-            return verdict("failed", f"the second model raises {got}")
-        if key not in got:
-            hint = "--outputs" if request.endpoint.signature is None else "--signature"
-            return verdict("failed", f"the second model does not have it. If that is meant, choose with {hint}")
-        expected, actual = want[key], got[key]
-        is_random = (request.endpoint.signature, request.variant, key) in self._random
-        if is_random and expected.dtype == actual.dtype:
-            return verdict("unchecked", "it is random in the original")
-        tolerance = self._tolerance(request, expected)
-        error, problem = difference(expected, actual, tolerance)
-        return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
+        self, request: Request, want: Arrays | Refusal, got: Arrays | Refusal, verdicts: Verdicts, label: str
+    ) -> None:
+        where = self._where(request.endpoint.signature, label, request.variant)
+        for key in request.endpoint.outputs:
+            verdicts.add(self._judge.check(request, key, want, got, where))
 
     def _where(self, signature: str | None, label: str = "", variant: str = "") -> str:
         tags = "+".join(self.original.tags) if self.original.tags != ["serve"] and self.original.folder else ""
         return ", ".join(filter(None, (tags, signature, label, variant)))
+
+
+def _answer(call: Caller, endpoint: Endpoint, values: Arrays) -> Arrays | Refusal:
+    try:
+        return call(endpoint, values)
+    except Refusal as refusal:
+        return refusal
 
 
 def cannot_run(refusal: Refusal) -> InputError:

@@ -20,14 +20,19 @@ from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification.baseline import Baseline, cannot_run
 from optihost.verification.inputs import read_supplied
+from optihost.verification.inputs.hard import Rigor
+from optihost.verification.judging import rigor_of
 from optihost.verification.requests import Request
 from optihost.verification.results import OutputCheck, Verification
 
 
 class Reference:
-    def __init__(self, source: Any, options: Options, *, may_be_pinned: bool = False, timed: bool = True) -> None:
-        self._options = options
-        self._flags = {"may_be_pinned": may_be_pinned, "timed": timed}
+    def __init__(
+        self, source: Any, options: Options, *, may_be_pinned: bool = False, timed: bool = True, hard: bool = False
+    ) -> None:
+        """With `hard`, the others are also held to the hard inputs that `options` promise to be right for."""
+        self._options, self._hard = options, hard
+        self._flags: dict[str, Any] = {"may_be_pinned": may_be_pinned, "timed": timed}
         self._supplied = read_supplied(options.verify_inputs)
         self._custom_ops = CustomOps(options)
         with runtime.quiet():
@@ -37,6 +42,9 @@ class Reference:
         self.suffix = "" if self._originals[0].folder else ".meta" if subjects.is_meta_graph(source) else ".pb"
         self.suffix = ".pb" if options.as_graph else self.suffix
         self.is_graph = self.suffix == ".pb"
+
+    def _rigor(self, *, is_converted: bool = False) -> Rigor:
+        return rigor_of(self._options, is_converted=is_converted) if self._hard else Rigor.ORDINARY
 
     def _load(self, source: Any, checkpoint: str | None) -> list[Subject]:
         if isinstance(source, Graph):
@@ -61,7 +69,12 @@ class Reference:
                 try:
                     if original not in self.baselines:
                         self.baselines[original] = Baseline(
-                            original, other, self._own_options(original), self._supplied, **self._flags
+                            original,
+                            other,
+                            self._own_options(original),
+                            self._supplied,
+                            rigor=self._rigor(),
+                            **self._flags,
                         )
                 except Refusal as refusal:
                     refusals.append(Refusal(str(refusal), False))
@@ -100,7 +113,7 @@ class Reference:
             signatures=self._options.signatures or shared or default,
             input_shapes=shapes | dict(self._options.input_shapes),
         )
-        return self._alone(original, options).compare_converted(program)
+        return self._alone(original, options, self._rigor(is_converted=True)).compare_converted(program)
 
     def baseline(self) -> Baseline:
         """What the original computes as it is served, for comparing with models that run somewhere else."""
@@ -124,10 +137,10 @@ class Reference:
         baseline = self.baseline()
         return baseline.requests[0], [note for note in baseline.notes if "supplied" in note]
 
-    def _alone(self, original: Subject, options: Options) -> Baseline:
+    def _alone(self, original: Subject, options: Options, rigor: Rigor = Rigor.ORDINARY) -> Baseline:
         """A baseline whose requests are chosen with no second model to look at."""
         try:
-            baseline = Baseline(original, None, options, self._supplied, **self._flags)
+            baseline = Baseline(original, None, options, self._supplied, rigor=rigor, **self._flags)
         except Refusal as refusal:
             raise cannot_run(Refusal(str(refusal), False)) from None
         if baseline.refusals and not baseline.requests:

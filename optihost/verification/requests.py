@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +24,18 @@ from optihost.runtimes.tensorflow.loaders import Caller
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification import tables
 from optihost.verification.inputs import drawing, sparse
-from optihost.verification.inputs.demands import DEMANDING_OPS, PARSERS, Demand, Tracer
+from optihost.verification.inputs.demands import DEMANDING_OPS, PARSERS, Demand, Tracer, must_stay_small
 from optihost.verification.inputs.drawing import Spec
 from optihost.verification.inputs.elements import Style, keys_needed
+from optihost.verification.inputs.hard import HARDSHIPS, Rigor
 from optihost.verification.inputs.supplied import Records, Supplied
 from optihost.verification.results import is_inexact
 
-_MAX_BATCHES = 16
+_KEPT_BATCHES = 16
+"""Of the supplied batches, this many are held in memory with their answers. The others are read as they are needed."""
+_LARGE_BATCHES, _LARGE_BATCH_ELEMENTS, _LARGE_BATCH_SECONDS = (257, 67, 17), 2**20, 4
+_HARD_ROWS = 3
+_INPUTS_TRIED_ALONE = 16
 _SWEEP_KEYS, _SWEEP_ELEMENTS, _SWEEP_CALLS, _SWEEP_SECONDS = 4096, 2**20, 64, 4
 """The limits on the extra calls that go through a model's vocabularies."""
 
@@ -43,6 +48,11 @@ class Request:
     values: Arrays
     variant: str = ""
     """What sets it apart from the endpoint's ordinary requests. Each variant gets a verdict of its own."""
+    hardship: str = ""
+    """What is hard about its values, if anything is."""
+
+    def place(self, output: str) -> tuple[str | None, str, str, str]:
+        return self.endpoint.signature, self.variant, self.hardship, output
 
 
 @dataclass(frozen=True)
@@ -60,12 +70,25 @@ class _Recipe:
             key: array for each in self.sparse_inputs for key, array in each.draw(self.style, turn).items()
         }
 
+    def with_rows(self, rows: int) -> "_Recipe":
+        return dataclasses.replace(self, style=dataclasses.replace(self.style, batches=(rows, rows)))
+
+    def complete(self, given: Arrays, turn: int, first: Arrays) -> Arrays:
+        """`given` with drawn values. If those had as many rows as `first`, the first batch given, they follow suit."""
+        for key, array in given.items():
+            if array.shape and first[key].shape and self.style.batches == (len(first[key]),) * 2 != (len(array),) * 2:
+                return given | self.with_rows(len(array)).draw(turn)
+        return given | self.draw(turn)
+
 
 class Chooser:
     def __init__(self, original: Subject, options: Options, supplied: Supplied, narrower: Subject | None = None):
         """`narrower` is a model whose inputs may have been pinned to shapes that `options` do not give."""
         self._original, self._options, self._supplied, self._narrower = original, options, supplied, narrower
         self.notes: list[str] = []
+        self._chosen: dict[str | None, tuple[dict[str, Spec], _Recipe]] = {}
+        self.unfinished: list[Endpoint] = []
+        """The endpoints that were supplied with more batches than `choose` gave."""
 
     def check_names(self, endpoints: Sequence[Endpoint]) -> None:
         known = ", ".join(dict.fromkeys(key for endpoint in endpoints for key in endpoint.inputs))
@@ -85,15 +108,15 @@ class Chooser:
         """At least two requests, so that state is carried over, and one with any flags on. Raises Refusal if none runs."""
         with loaders.start(loaders.SESSION, self._original, [endpoint]) as call:
             specs = self.specs(endpoint, call)
-            batches = list(itertools.islice(self.given(endpoint, specs), _MAX_BATCHES + 1)) or [{}]
-            if len(batches) > _MAX_BATCHES:
-                self.notes.append(f"Only the first {_MAX_BATCHES} batches of the supplied inputs were used")
+            batches = list(itertools.islice(self.given(endpoint, specs), _KEPT_BATCHES + 1)) or [{}]
             drawn = [spec for key, spec in specs.items() if key not in batches[0]]
             if drawn and self._options.verify_inputs:
                 self.notes.append(f"Not supplied, so drawn from a seed: {', '.join(spec.key for spec in drawn)}")
             recipe = self._first_accepted(call, endpoint, specs, batches[0])
-            given = batches * 2 if len(batches) == 1 else batches[:_MAX_BATCHES]
-            requests = [Request(endpoint, batch | recipe.draw(turn)) for turn, batch in enumerate(given)]
+            self._chosen[endpoint.signature] = specs, recipe
+            self.unfinished += [endpoint] if len(batches) > _KEPT_BATCHES else []
+            given = batches * 2 if len(batches) == 1 else batches[:_KEPT_BATCHES]
+            requests = [Request(endpoint, recipe.complete(each, turn, given[0])) for turn, each in enumerate(given)]
             if flags := [spec.key for spec in drawn if spec.is_flag and not requests[0].values[spec.key].shape]:
                 values = requests[0].values | dict.fromkeys(flags, np.array(True))
                 flipped = Request(endpoint, values, f"{', '.join(flags)} true")
@@ -105,6 +128,59 @@ class Chooser:
             with contextlib.suppress(Refusal):
                 requests += self._sweep(call, requests[0], recipe)
         return requests
+
+    def rest(self) -> Iterator[Request]:
+        """A request for each supplied batch that `choose` left out."""
+        for endpoint in self.unfinished:
+            specs, recipe = self._chosen[endpoint.signature]
+            first: Arrays = {}
+            for turn, batch in enumerate(self.given(endpoint, specs)):
+                first = first or batch
+                if turn >= _KEPT_BATCHES:
+                    yield Request(endpoint, recipe.complete(batch, turn, first))
+
+    def hard(self, first: Request, rigor: Rigor) -> list[Request]:
+        """Variations on an endpoint's first request: each hard one that the original accepts."""
+        endpoint, (specs, recipe) = first.endpoint, self._chosen[first.endpoint.signature]
+        together = {key for each in recipe.sparse_inputs for key in each.draw(recipe.style, 0)}
+        free = [spec for key, spec in specs.items() if key not in endpoint.pinned and key not in together]
+        batched = [spec.key for spec in free if first.values[spec.key].shape and (spec.shape or (None,))[0] is None]
+        found = []
+        with contextlib.suppress(Refusal), loaders.start(loaders.SESSION, self._original, [endpoint]) as call:
+            started = time.monotonic()
+            call(endpoint, first.values)
+            # A loop that waits for a value to shrink never ends on NaN.
+            hurried = dataclasses.replace(endpoint, timeout=5 + 20 * (time.monotonic() - started))
+
+            def accepts(values: Arrays) -> bool:
+                try:
+                    results = call(hurried, values).values()
+                except Refusal:
+                    return False
+                return rigor is Rigor.EXACT or all(np.isfinite(each).all() for each in results if is_inexact(each))
+
+            few = first.values | {key: first.values[key][:_HARD_ROWS] for key in batched}
+            started = time.process_time()
+            few = few if accepts(few) else first.values
+            wide = _large_batch(few, batched, recipe, time.process_time() - started)
+            if wide and accepts(wide):
+                found.append(Request(endpoint, wide, hardship="a large batch"))
+            free = [self._traced(endpoint, spec) for spec in free] if rigor > Rigor.LOSSY else free
+            for hardship in (each for each in HARDSHIPS if each.rigor <= rigor):
+                suited = {
+                    spec.key: hardship.values(spec.key, few[spec.key]) for spec in free if hardship.applies_to(spec)
+                }
+                if taken := _most_accepted(suited, lambda changed: accepts(few | changed)):
+                    found.append(Request(endpoint, few | taken, hardship=hardship.name))
+        return found
+
+    def _traced(self, endpoint: Endpoint, spec: Spec) -> Spec:
+        index, (name, port) = self._original.index, split_name(endpoint.inputs[spec.key])
+        if not (spec.dtype.is_float or spec.dtype.is_integer):
+            return spec
+        return dataclasses.replace(
+            spec, must_stay_small=index is None or must_stay_small(Value(index[name], port or 0))
+        )
 
     def given(self, endpoint: Endpoint, specs: dict[str, Spec], rows: int | None = None) -> Iterator[Arrays]:
         """The supplied values, batch by batch, each with the pinned ones."""
@@ -179,9 +255,7 @@ class Chooser:
         affordable = 2 ** math.floor(math.log2(_SWEEP_SECONDS / max(time.process_time() - started, 1e-4)))
         calls = min(calls, affordable, _SWEEP_ELEMENTS / sum(array.size for array in first.values.values()))
         rows = recipe.style.batches[0] * max(math.ceil(calls), 1)
-        wide = first.values | dataclasses.replace(
-            recipe, style=dataclasses.replace(recipe.style, batches=(rows, rows))
-        ).draw(0)
+        wide = first.values | recipe.with_rows(rows).draw(0)
         if any(wide[key].size > first.values[key].size for key, count in counts.items() if count):
             with contextlib.suppress(Refusal):
                 call(first.endpoint, wide)
@@ -218,6 +292,29 @@ class Chooser:
             shape = infos[key].tensor_shape
             spec = spec.narrowed([dim.size for dim in shape.dim] or None)
         return functools.reduce(Spec.narrowed, drawing.implied_dims(tensor), spec)
+
+
+def _large_batch(values: Arrays, batched: list[str], recipe: _Recipe, seconds: float) -> Arrays | None:
+    """`values`, which took `seconds`, with as many more rows as is affordable."""
+    if not (rows := max((len(values[key]) for key in batched), default=0)):
+        return None
+    elements = sum(values[key].size for key in batched)
+    most = rows * min(_LARGE_BATCH_ELEMENTS / max(elements, 1), _LARGE_BATCH_SECONDS / max(seconds, 1e-6))
+    if not (wanted := next((each for each in _LARGE_BATCHES if rows < each <= most), 0)):
+        return None
+    repeated = {key: np.resize(values[key], (wanted, *values[key].shape[1:])) for key in batched}
+    return values | repeated | recipe.with_rows(wanted).draw(0)
+
+
+def _most_accepted(changes: Arrays, accepts: Callable[[Arrays], bool]) -> Arrays:
+    """All the changes, or else those that are accepted when added one by one. An id may be -1 where a row may not."""
+    if not changes or accepts(changes):
+        return changes
+    taken: Arrays = {}
+    for key in list(changes)[:_INPUTS_TRIED_ALONE] if len(changes) > 1 else ():
+        if accepts(taken | {key: changes[key]}):
+            taken[key] = changes[key]
+    return taken
 
 
 def _tensor(subject: Subject, name: str) -> Any:

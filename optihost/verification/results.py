@@ -28,7 +28,7 @@ class OutputCheck:
     name: str
     status: Literal["passed", "failed", "unchecked"]
     error: float | None = None
-    """For floats, the largest difference over the largest value. For others, the share of elements that differ."""
+    """For floats, the largest difference over the output's scale. For others, the share of elements that differ."""
     tolerance: float | None = None
     detail: str = ""
     """What is wrong, or why it was not checked."""
@@ -101,7 +101,7 @@ class Verification:
 
 
 class VerificationError(OptihostError):
-    """Two models do not compute the same thing. `verification` has each output's result."""
+    """Two models differ, or nothing of them could be compared. `verification` has each output's result."""
 
     def __init__(self, verification: Verification) -> None:
         super().__init__(verification)
@@ -119,12 +119,20 @@ def describe(array: Array) -> str:
     return f"{DType.of(array.dtype)}{list(array.shape)}"
 
 
-def difference(expected: Array, actual: Array, tolerance: float) -> tuple[float | None, str]:
-    """The error, and what is wrong if anything is. There is no error if types, shapes, NaN or infinity disagree."""
+def difference(
+    expected: Array, actual: Array, tolerance: float, scale: Array | None = None, noise: Array | None = None
+) -> tuple[float | None, str]:
+    """The error, and what is wrong if anything is. There is no error if types, shapes, NaN or infinity disagree.
+
+    `scale` is what each element's difference is a share of, by default the largest expected magnitude.
+    `noise` is the part of each element's difference that does not count.
+    """
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return None, f"it is {describe(actual)}, not {describe(expected)}"
     if not expected.size:
         return 0.0, ""
+    if noise is not None:
+        actual = np.where(np.isinf(noise), expected, actual)
     if not is_inexact(expected):
         unequal = np.asarray(expected != actual)
         share = float(unequal.mean())
@@ -138,7 +146,10 @@ def difference(expected: Array, actual: Array, tolerance: float) -> tuple[float 
     want, got = np.where(finite, want, 0), np.where(finite, got, 0)
     with np.errstate(over="ignore"):
         gaps = np.abs(want - got).max(axis=0)
-        error = float(gaps.max() / (np.abs(want).max() or 1.0))
+        if noise is not None:
+            gaps = np.maximum(gaps - noise, 0)
+        gaps = gaps / ((np.abs(want).max() or 1.0) if scale is None else scale)
+    error = float(gaps.max())
     return error, _element(expected, actual, gaps) if error > tolerance else ""
 
 

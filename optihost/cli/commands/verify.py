@@ -19,7 +19,7 @@ _RELEVANT = {
         "allow_code",
         "custom_objects",
     ),
-    *("as_json", "plugins", "op_libraries"),
+    *("as_json", "plugins", "op_libraries", "fast_math"),
 }
 _HELP = {
     "inputs": "Tensors to feed, besides the placeholders.",
@@ -28,6 +28,7 @@ _HELP = {
     "input_shapes": "The shape to draw an input in.",
     "input_values": "The value that an input was pinned to in B.",
     "plugins": "A plugin that declares the models' custom ops.",
+    "fast_math": "B was made with --fast-math, so NaN, infinity and huge inputs are not tried.",
     "tags": "Compare only the meta graph with these tags.",
     "signatures": "Compare only these signatures.",
     "checkpoint": "The checkpoint of a .meta file. Default: the one beside it.",
@@ -40,12 +41,16 @@ _HELP = {
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, whether or not the models differ.")
 @pipeline_flags
 def command(original: str, other: str, as_json: bool, **flags: Any) -> None:
-    """Run the models A and B in TensorFlow, and compare what they compute. Exit status 1 means that they differ."""
+    """Run the models A and B in TensorFlow, and compare what they compute.
+
+    Exit status 1 means that they differ, or that no output could be compared.
+    """
     from optihost.cli import display
     from optihost.verification import VerificationError, verify
 
     try:
-        verification = verify(original, other, **given(flags))
+        with display.progress():
+            verification = verify(original, other, **given(flags))
     except VerificationError as error:
         if as_json:
             print(error.verification.to_json())

@@ -61,7 +61,7 @@ class Bisection:
         self.options = options = dataclasses.replace(options, verify=False, dump=None, illustrate=False)
         plan = Plan(options)
         self.model = models.load(source, options, plan.custom_ops())
-        self.reference = Reference(source, options, timed=False)
+        self.reference = Reference(source, options, timed=False, hard=True)
         for part in self.model.parts:  # a SavedModel may hold several graphs
             self._runner = _Recorder(part.graph, part.interface, options)
             self._runner.changes = []

@@ -34,6 +34,8 @@ class Endpoint:
     """The inputs that an optimized model has as constants. Feeding those would hide a wrong constant."""
     assets: dict[str, str] = field(default_factory=dict)
     """The path for each asset's tensor. A GraphDef has no loader to feed them."""
+    timeout: float | None = None
+    """Seconds after which a call in a session is given up, if that is sooner than usual."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Outputs that cannot be fetched, and why."""
 

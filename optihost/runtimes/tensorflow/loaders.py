@@ -27,10 +27,13 @@ def start(loader: str, subject: Subject, endpoints: Sequence[Endpoint]) -> conte
 def _in_session(subject: Subject, endpoints: Sequence[Endpoint]) -> Iterator[Caller]:
     def call(endpoint: Endpoint, values: Mapping[str, Array]) -> Arrays:
         feeds = assets | {tensor: values[key] for key, tensor in endpoint.inputs.items() if key in values}
+        limit = endpoint.timeout and runtime.tensorflow().compat.v1.RunOptions(
+            timeout_in_ms=int(endpoint.timeout * 1000)
+        )
         with runtime.refusals():
             for step in endpoint.steps:
-                session.run(subject.graph.get_operation_by_name(step), feeds)
-            return {key: as_array(value) for key, value in session.run(endpoint.outputs, feeds).items()}
+                session.run(subject.graph.get_operation_by_name(step), feeds, limit)
+            return {key: as_array(value) for key, value in session.run(endpoint.outputs, feeds, limit).items()}
 
     with prepared(subject, endpoints) as (session, assets):
         yield call

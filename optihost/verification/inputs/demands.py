@@ -4,6 +4,7 @@ This only chooses inputs. A fault here can make verification see less, but canno
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,6 +33,12 @@ DEMANDING_OPS = frozenset(
 _CARRIERS = ("Cast", "EnsureShape", "Unique", "SparseFillEmptyRows")
 """Beside the ops that move, forward or select elements, those after which an input's elements can still be recognised."""
 _MAX_DEPTH = 4  # of formats inside formats
+_SIZING = re.compile(
+    r"Range|LinSpace|Fill|Tile|BroadcastTo|.*Bincount|.*Segment.*|.*Pad(V2)?|Resize.*|OneHot|Empty|ScatterNd|SparseToDense"
+    r"|Random.*|Stateless.*|While|LoopCond|TensorListReserve|TensorArrayV3"
+)
+"""Ops whose time or memory grows with the value of an input."""
+_FORGETS_MAGNITUDE = re.compile(r"ShapeN?|Size|Rank|Arg(Max|Min)|ZerosLike|OnesLike")
 
 
 class Feature(NamedTuple):
@@ -129,6 +136,27 @@ class Tracer:
         sizes = [math.prod(size or 1 for size in shape.dims or ()) for shape in attrs["dense_shapes"]]
         for key, value, length in zip(keys, values, [*[1] * sparse, *sizes, *[1] * ragged], strict=False):
             yield key, self._feature(_Place(value, callers), length, depth)
+
+
+def must_stay_small(value: Value) -> bool:
+    """Whether an integer input may become a size or a count, or a float input may be cast to an integer.
+
+    Such a cast may give a size too, and TensorFlow's kernels disagree on the cast of what the integer cannot hold.
+    """
+    is_float = value.dtype.is_float
+
+    def onward(place: _Place) -> Iterator[_Place]:
+        for each in _onward(place, lambda user: not _FORGETS_MAGNITUDE.fullmatch(user.op)):
+            if not is_float or each.value.dtype is not DType.bool:  # an integer's comparison may end a loop
+                yield each
+
+    for each, _ in closure([_Place(value)], onward):
+        for user in each.users:
+            if user.op == "Cast" and each.dtype.is_float and user.output.dtype.is_integer:
+                return True
+            if not is_float and not each.dtype.is_float and _SIZING.fullmatch(user.op):
+                return True
+    return False
 
 
 def _onward(place: _Place, passes: Callable[[Node], bool] = lambda user: False) -> Iterator[_Place]:

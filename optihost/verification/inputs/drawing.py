@@ -44,10 +44,18 @@ class Spec:
     dtype: DType
     shape: Dims
     demand: Demand = field(default_factory=Demand, compare=False)
+    must_stay_small: bool = field(default=False, compare=False)
+    """Whether its values may become sizes or counts, or be cast from floats to integers."""
 
     @property
     def is_flag(self) -> bool:
         return self.dtype is DType.bool and not self.shape
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether it turns training or dropout on."""
+        is_rate = self.dtype.is_float and not self.shape and re.search("keep|drop", self.key.lower())
+        return self.is_flag or bool(is_rate)
 
     def narrowed(self, dims: Sequence[int | None] | None) -> "Spec":
         """With its open sizes taken from `dims`, if that has the same rank."""
@@ -81,9 +89,8 @@ def draw(spec: Spec, style: Style, call: int) -> Array:
     if spec.dtype in HANDLES:
         raise Refusal(f"the input {spec.key!r} is a {spec.dtype} handle, which no array can hold", False)
     key, dtype = spec.key.lower(), spec.dtype.numpy
-    is_switch = spec.is_flag or (spec.dtype.is_float and re.search("keep|drop", key))
     is_encoded = spec.demand.features is not None or spec.demand.decoder
-    rank = 0 if is_switch else min(style.rank, 1) if is_encoded else style.rank
+    rank = 0 if spec.is_switch else min(style.rank, 1) if is_encoded else style.rank
     dims = spec.shape if spec.shape is not None else (None,) * rank
     if len(dims) >= 4 and dims[-1] is None:
         dims = (*dims[:-1], style.channels)
@@ -91,7 +98,7 @@ def draw(spec: Spec, style: Style, call: int) -> Array:
     if math.prod(shape) > _MAX_ELEMENTS:
         raise Refusal(f"the input {spec.key!r} would have the shape {list(shape)}, which is too large to draw")
     rng = np.random.default_rng([zlib.crc32(spec.key.encode(errors="replace")), call])
-    if is_switch and not shape:  # training off, and dropout keeping everything
+    if spec.is_switch:  # training off, and dropout keeping everything
         return np.asarray("keep" in key and not spec.is_flag).astype(dtype)
     if spec.dtype is DType.string:
         return np.array(elements.strings(math.prod(shape), spec.demand, style, rng), object).reshape(shape)

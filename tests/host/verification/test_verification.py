@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from support import cli, own_messages
 
 import optihost
-from optihost import Graph, InputError, OptihostWarning, api
+from optihost import Graph, InputError, api
 from optihost.cli import cli as commands
 from optihost.runtimes.tensorflow import runtime
 from optihost.verification import VerificationError, verify
@@ -77,8 +77,7 @@ def test_a_difference_fails(original, other, message):
 def test_a_random_output_is_unchecked_even_if_it_is_only_a_coin():
     text = X + "r = RandomUniform(int32[0]{}, dtype=float32)\ncoin = Less(r, 0.5)\ny = Neg(x)"
     assert statuses(compare(text, text)) == {("coin", ""): "unchecked", ("y", ""): "passed"}
-    with pytest.warns(OptihostWarning, match="nothing was verified"):
-        result = compare(text, text, outputs="coin")
+    result = failure(text, text, outputs="coin").verification
     assert not result.checked and result.lines()[0] == "nothing was verified: 1 unchecked"
 
 

@@ -1,0 +1,152 @@
+"""The verdict on one output of one call, and on an output over all its calls."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
+from optihost.pipeline.options import Options
+from optihost.runtimes import Arrays, Refusal
+from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.verification import noise, scales
+from optihost.verification.inputs.hard import Rigor
+from optihost.verification.requests import Request
+from optihost.verification.results import TOLERANCES, OutputCheck, difference, is_inexact
+
+LOSSY = {
+    "float16_weights": 0.01,
+    "mixed_precision": 0.05,
+    "calibrate_ranges": 0.25,
+    "int8_weights": 0.25,
+    "quantize_weights": 0.25,
+    "round_weights": 0.25,
+}
+"""The default tolerance when one of these optimizers was named."""
+
+_LOSSY_TOLERANCE = 1e-3
+"""Whoever allows more than this is checking a lossy step."""
+
+
+def lossiest(options: Options) -> tuple[float, str] | None:
+    """The default tolerance and the name of the lossiest optimizer that was named."""
+    named = {name.replace("-", "_") for name in (*(options.passes or ()), *options.enable)}
+    return max(((LOSSY[name], name) for name in named & LOSSY.keys()), default=None)
+
+
+def is_lossy(options: Options) -> bool:
+    return lossiest(options) is not None or (options.tolerance or 0) > _LOSSY_TOLERANCE
+
+
+def rigor_of(options: Options, *, is_converted: bool) -> Rigor:
+    """The hardest inputs on which a model that was made with these options must still be right."""
+    if is_lossy(options):
+        return Rigor.ORDINARY if options.verify_inputs else Rigor.LOSSY
+    is_for_another_runtime = is_converted or options.target not in ("portable", "tensorflow")
+    return Rigor.FINITE if is_for_another_runtime or options.fast_math else Rigor.EXACT
+
+
+class Judge:
+    def __init__(self, original: Subject, options: Options, rounding: Mapping[str | None, float]) -> None:
+        """`rounding` has the tolerance of the coarsest type that each signature computes in."""
+        self._original, self._options, self._rounding = original, options, rounding
+        self._lossy = lossiest(options)
+        self.random: set[tuple[str | None, str, str, str]] = set()
+        """The `Request.place` of each output that the original does not reproduce."""
+        self._usual: dict[tuple[str | None, str], list[tuple[float, float]]] = {}
+        """For each output, the smallest scale and the largest value of each ordinary call."""
+        self._noise: dict[tuple[str | None, str], Arrays] = {}
+
+    def learn_scales(self, answers: Iterable[tuple[Request, Arrays | Refusal]]) -> None:
+        """Note how large each output of the original usually is."""
+        for request, answer in answers:
+            if request.hardship or isinstance(answer, Refusal):
+                continue
+            for key, array in answer.items():
+                if is_inexact(array) and array.size:
+                    smallest = float(scales.scales(array, is_batch=_is_batch(request, array)).min())
+                    self._usual.setdefault((request.endpoint.signature, key), []).append(
+                        (smallest, scales.largest(array))
+                    )
+
+    def default_tolerance(self, request: Request, expected: Array) -> float:
+        if not is_inexact(expected):
+            return 0.0
+        return max(TOLERANCES.get(DType.of(expected.dtype), 0.25), self._rounding[request.endpoint.signature])
+
+    def check(
+        self, request: Request, key: str, want: Arrays | Refusal, got: Arrays | Refusal, where: str
+    ) -> OutputCheck:
+        def verdict(status: Any, detail: str, **numbers: Any) -> OutputCheck:
+            detail = f"with {request.hardship}, {detail}" if detail and request.hardship else detail
+            return OutputCheck(name=key, status=status, detail=detail, where=where, **numbers)
+
+        if isinstance(want, Refusal) or key not in want:
+            reason = want if isinstance(want, Refusal) else "this loader does not return it"
+            return verdict("unchecked", f"the original does not run: {reason}")
+        if isinstance(got, Refusal):
+            return verdict("failed", f"the second model raises {got}")
+        if key not in got:
+            hint = "--outputs" if request.endpoint.signature is None else "--signature"
+            return verdict("failed", f"the second model does not have it. If that is meant, choose with {hint}")
+        expected, actual = want[key], got[key]
+        places = {request.place(key), dataclasses.replace(request, hardship="").place(key)}
+        if places & self.random and expected.dtype == actual.dtype:
+            return verdict("unchecked", "it is random in the original")
+        tolerance = self._options.tolerance
+        if tolerance is None:
+            tolerance = max(self.default_tolerance(request, expected), self._lossy[0] if self._lossy else 0.0)
+        scale = self._scales(request, key, expected) if is_inexact(expected) else None
+        error, problem = difference(expected, actual, tolerance, scale)
+        if problem and request.hardship and (allowed := self._noise_of(request).get(key)) is not None:
+            if expected.dtype == actual.dtype and not allowed.shape and np.isinf(allowed):
+                return verdict("unchecked", "rounding decides it in the original")
+            if allowed.shape == expected.shape:
+                error, problem = difference(expected, actual, tolerance, scale, allowed)
+        return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
+
+    def _scales(self, request: Request, key: str, expected: Array) -> Array:
+        """An answer that is near zero, because a sum cancels or a sigmoid saturates, has no digits to compare."""
+        smallest, largest = zip(*self._usual.get((request.endpoint.signature, key), [(0.0, 0.0)]), strict=True)
+        floor = max(scales.lower_quartile(list(smallest)) / 2, min(max(largest), 1.0) / 100)
+        floor = max(largest) if request.hardship else floor
+        return scales.scales(expected, is_batch=_is_batch(request, expected), floor=floor)
+
+    def _noise_of(self, request: Request) -> Arrays:
+        signature = request.endpoint.signature
+        if (signature, request.hardship) not in self._noise:
+            rounding = self._rounding[signature] or TOLERANCES[DType.float32]
+            self._noise[signature, request.hardship] = noise.measure(self._original, request, rounding)
+        return self._noise[signature, request.hardship]
+
+
+class Verdicts:
+    """For each output, the verdict on its worst call. Of failures, that is the first, which had the plainest inputs."""
+
+    def __init__(self) -> None:
+        self._worst: dict[tuple[str, str], OutputCheck] = {}
+
+    def add(self, check: OutputCheck) -> None:
+        key = (check.where, check.name)
+        if key not in self._worst:
+            self._worst[key] = check
+        elif self._worst[key].status != "failed":
+            self._worst[key] = max(self._worst[key], check, key=_badness)
+
+    @property
+    def checks(self) -> list[OutputCheck]:
+        return list(self._worst.values())
+
+    @property
+    def has_failed(self) -> bool:
+        return any(check.status == "failed" for check in self._worst.values())
+
+
+def _is_batch(request: Request, output: Array) -> bool:
+    return any(array.shape[:1] == output.shape[:1] for array in request.values.values())
+
+
+def _badness(check: OutputCheck) -> tuple[bool, bool, float]:
+    return check.status == "failed", check.status == "passed", check.error or 0.0
