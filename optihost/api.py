@@ -191,12 +191,13 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
         after = dataclasses.replace(report.after, bytes=len(result._converted))
         result.report = report = dataclasses.replace(report, after=after)
     if options.verify:
-        from optihost.verification import check_result
+        from optihost.verification import check_result, keras_model
 
         suffix = None if loaded is original else "" if loaded.is_folder else ".pb"
         made, suffix = (loaded, suffix) if result._converted is None else (result._converted, f".{options.target}")
         with _comparable(source, loaded, plan, options, report) as (reference, compared):
             result.verification = check_result(reference, made, compared, suffix)
+        keras_model.check(result.verification, source, options)
         report.notes.extend(result.verification.lines())
         result.report = dataclasses.replace(report, verification=result.verification.to_dict())
     return result

@@ -1,11 +1,14 @@
 """`optihost.export`: from a model in a running program to an optimized one on disk. Nothing else here needs TensorFlow."""
 
+import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +16,14 @@ from optihost.api import Result, optimize
 from optihost.errors import InputError
 from optihost.io import locations
 from optihost.models import destinations
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import SERVING, Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import Report
-from optihost.runtimes.conversion import from_keras
+from optihost.runtimes.conversion import keras_inference
 
 _KERAS_PACKAGES = ("keras", "tf_keras")
+_SAVING = threading.RLock()
+"""TensorFlow swaps the warning filters as it saves. Two threads that do so at once leave all warnings off."""
 
 
 def export(
@@ -26,13 +31,17 @@ def export(
 ) -> Report:
     """Export a Keras 3 or tf-keras model, a `tf.Module` or a `tf.function`, and optimize it. The suffix picks the format.
 
-    The keywords are those of `optimize`, but `freeze` is on by default. `signatures` may also be what
-    `tf.saved_model.save` takes: a function, or functions by name. `input_signature` lists a `tf.TensorSpec` for each
-    argument, and is needed where the model does not know its inputs. With `tune`, the model goes through
-    `optihost.tune` in place of `optimize`.
+    The keywords are those of `optimize`, but `freeze` is on by default, and a SavedModel then keeps its large weights
+    in its checkpoint. `signatures` may also be what `tf.saved_model.save` takes: a function, or functions by name.
+    `input_signature` lists a `tf.TensorSpec` for each argument, and is needed where the model does not know its inputs.
+    With `tune`, the model goes through `optihost.tune` in place of `optimize`.
     """
     functions = options.pop("signatures") if _holds_functions(options.get("signatures")) else None
     options = {"freeze": True} | destinations.implied_options(path, options) | options
+    is_file = options.get("as_graph") or options.get("convert")
+    is_for_serving = options.get("target", SERVING if tune else None) == SERVING  # there `tune` may try both places
+    if options["freeze"] and not (is_file or is_for_serving or options.get("weights")):
+        options["weights"] = "checkpoint"  # TensorFlow copies a graph's constants many times as it loads
     _check(path, options)
     make = optimize
     if tune:
@@ -40,8 +49,12 @@ def export(
 
         tuning.check_destination(path)
         make = tuning.tune
-    with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
-        _save(model, folder, input_signature, functions)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True))
+        with _SAVING:
+            original = _save(model, folder, input_signature, functions)
+        if original:
+            stack.enter_context(keras_inference.exported_from(original, folder))
         result: Result = make(folder, **options)
         result.save(path)
     return result.report
@@ -58,7 +71,8 @@ def _check(path: str | os.PathLike[str], options: dict[str, Any]) -> None:
     locations.check_destination(os.fspath(path))
 
 
-def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> None:
+def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> keras_inference.Original | None:
+    """Write a SavedModel. Of a Keras model, return how to ask the model itself."""
     try:
         tf = importlib.import_module("tensorflow")
     except ImportError:
@@ -66,8 +80,10 @@ def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> Non
     packages = [sys.modules[name] for name in _KERAS_PACKAGES if name in sys.modules]
     keras = next((each for each in packages if isinstance(model, each.layers.Layer)), None)
     if keras is not None and signatures is None:
-        from_keras.save(keras, model, folder, _listed(input_signature))
-    elif isinstance(model, tf.types.experimental.Callable):
+        inference = keras_inference.Inference(keras, model, _listed(input_signature))
+        inference.save(folder)
+        return inference.answers
+    if isinstance(model, tf.types.experimental.Callable):
         function = _typed(tf, model, input_signature)
         root = tf.Module()
         root.serve = function
@@ -80,6 +96,7 @@ def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> Non
         tf.saved_model.save(model, folder, signatures or _default_signature(tf, model, input_signature))
     else:
         raise InputError(f"export takes a Keras model, a tf.Module or a tf.function, not {type(model).__name__}")
+    return None
 
 
 def _listed(input_signature: Any) -> Any:
@@ -133,7 +150,7 @@ def _captured(concrete: Any) -> list[Any]:
 def ExportCallback(path: str | os.PathLike[str], **options: Any) -> Any:
     """A callback for Keras 3 or tf-keras that calls `export` when training ends. Its `report` is then the result.
 
-    Put it after an EarlyStopping that restores the best weights.
+    It waits for the other callbacks, so it exports the weights that `fit` leaves.
     """
     ours = {
         name: value
@@ -163,6 +180,32 @@ def _callback_class(packages: tuple[str, ...]) -> Any:
             self.model = model
 
         def on_train_end(self, logs: Any = None) -> None:
+            """Keras calls its callbacks in order, and a later one may still change the weights. So queue up last."""
+            owner = _running_callbacks()
+            if owner is None or owner.callbacks[-1] is self:
+                return self._export()
+
+            def finish(logs: Any = None) -> None:
+                # A new list, because Keras is going through the old one.
+                owner.callbacks = [each for each in owner.callbacks if each is not last]
+                self._export()
+
+            last = bases[0]()
+            last.on_train_end = finish
+            owner.callbacks.append(last)
+
+        def _export(self) -> None:
             self.report = export(self.model, self.path, **self.options)
 
     return Callback
+
+
+def _running_callbacks() -> Any:
+    """The CallbackList that is ending a training in this thread, if any. Keras tells a callback nothing of it."""
+    found, frame = None, inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "fit":
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "on_train_end" else None
+        if any(kind.__name__ == "CallbackList" for kind in type(caller).__mro__):
+            found = caller
+        frame = frame.f_back
+    return found

@@ -8,7 +8,7 @@ from .schedule import SCHEDULE
 from .targets import use_onednn
 
 _NEEDS_ONEDNN = "an x86 build of TensorFlow with oneDNN"
-_NEEDS_XLA = "a build of TensorFlow with XLA"
+_NEEDS_XLA = "XLA, which TensorFlow Serving has only with --xla_cpu_compilation_enabled"
 _FOR_SPEED_ALONE = {
     module.rpartition(".")[2]
     for phase in (Phase.LOWER, Phase.FINISH)
@@ -21,7 +21,7 @@ _FOR_SPEED_ALONE = {
 def optihost_alternatives(graph: Graph, item: Item, report: Report) -> Iterator[Alternative]:
     if item.profile.wants(Preference.CPU_KERNELS) and not item.trainable:
         yield from _onednn(graph, report)
-        yield from _xla(graph, report)
+        yield from _xla(report)
     changed = dict.fromkeys(record.name for record in report.passes if record.status == "changed")
     for name in changed:
         if name in _FOR_SPEED_ALONE:
@@ -46,15 +46,11 @@ def _onednn(graph: Graph, report: Report) -> Iterator[Alternative]:
             yield Alternative(name, enable=["use_onednn"], settings=settings, needs=_NEEDS_ONEDNN, order=order)
 
 
-def _xla(graph: Graph, report: Report) -> Iterator[Alternative]:
-    """XLA compiles again for each new shape, which a measurement on one shape does not show. So open shapes need consent."""
-    may_vary = _was_named("compile_xla", report)
-    if not may_vary and not any(node.output.fact.static_shape for node in graph.nodes("Placeholder")):
+def _xla(report: Report) -> Iterator[Alternative]:
+    """A stock server refuses to compile with XLA, so it is tried only if the user has named it."""
+    if not _was_named("compile_xla", report):
         return
-    has_loops = any(node.call and node.call.kind == "while" for node in graph.call_graph.nodes)
-    has_loops = has_loops or any(each.name == "fuse_lstms" and each.status == "changed" for each in report.passes)
     for kind, order in (("loops", 50), ("small_ops", 200)):
-        if has_loops or may_vary or kind != "loops":
-            settings = {"compile_xla.regions": [kind], "compile_xla.fixed_shapes": not may_vary}
-            name = f"XLA for {kind.replace('_', ' ')}"
-            yield Alternative(name, enable=["compile_xla"], settings=settings, needs=_NEEDS_XLA, order=order)
+        settings = {"compile_xla.regions": [kind], "compile_xla.fixed_shapes": False}
+        name = f"XLA for {kind.replace('_', ' ')}"
+        yield Alternative(name, enable=["compile_xla"], settings=settings, needs=_NEEDS_XLA, order=order)

@@ -8,6 +8,7 @@ from optihost.errors import InputError, OptihostWarning
 from optihost.io.locations import fetch_checkpoint, fetch_model
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.options import Options
+from optihost.verification import keras_model
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError
 
@@ -31,7 +32,10 @@ def verify(original: Any, other: Any, /, **options: Any) -> Verification:
             converted = getattr(second, "_converted", None)
             suffix = f".{second._options.target}" if converted else None
             second = stack.enter_context(reference.written(converted or second, suffix))
-        return _accept(reference.compare(second))
+        verification = _accept(reference.compare(second))
+        for each in (first, second):
+            keras_model.check(verification, each, given)
+        return verification
 
 
 def check_result(

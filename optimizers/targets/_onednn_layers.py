@@ -23,6 +23,8 @@ _STEPS = {
     _PRODUCT: {(), *((op,) for op in (*_RELUS, "Add", "Tanh", "Sigmoid", "GeluExact", "GeluApproximate"))},
 }
 """What each kernel can do after adding the bias."""
+_INEXACT = ("Relu", "Relu6", "GeluExact", "GeluApproximate")
+"""The steps that turn a NaN into zero, or that differ for infinity."""
 
 
 @dataclass
@@ -46,15 +48,24 @@ class Layer:
     residual: Value | None = None
     reshape: Node | None = None
     """A Reshape between the product and a step. It is made last instead."""
+    fast_math: bool = False
+    apart: str | None = None
+    """An activation that the node had fused, and that must follow the kernel as an op of its own."""
 
     @staticmethod
-    def at(node: Node) -> "Layer | None":
+    def at(node: Node, fast_math: bool) -> "Layer | None":
         weights = node.inputs[1].tensor if len(node.inputs) > 1 else None
         if weights is None or not weights.size:
             return None
         layer = _convolution(node, weights.shape) if "Conv2" in node.op else _product(node, weights.shape)
         if layer is None or not layer.take_bias():
             return None
+        layer.fast_math = fast_math
+        if layer.steps and layer.steps[-1] in _INEXACT and not fast_math:
+            if layer.steps[-1] not in _RELUS:
+                return None
+            layer.steps, layer.apart = layer.steps[:-1], layer.steps[-1]
+            return layer
         while layer.take_step():
             pass
         return layer
@@ -97,7 +108,7 @@ class Layer:
         if user and is_view:
             self.root = user
         step, last = self._following()
-        if last is None or (*self.steps, step) not in _STEPS[self.kernel]:
+        if last is None or (*self.steps, step) not in _STEPS[self.kernel] or (step in _INEXACT and not self.fast_math):
             self.root = before
             return False
         if step == "Add":
@@ -128,6 +139,10 @@ class Layer:
         return "", None
 
     def build(self, build: Builder) -> Value:
+        y = self._build_kernel(build)
+        return build.node(self.apart, y).output if self.apart else y
+
+    def _build_kernel(self, build: Builder) -> Value:
         width, residual = math.prod(self.units), self.residual
         x = whole = self.x if self.order == sorted(self.order) else build.Transpose(self.x, self.order)
         if self.rows is not None:
@@ -161,14 +176,13 @@ def _right_when_empty(build: Builder, y: Value) -> Value:
     (x, filters), attrs = y.node.inputs[:2], y.node.attrs
     if shapes.same(x, y) or 0 not in (y.fact.static_shape or [0]):
         return y
-    trailing = (y.shape or ())[1:]
-    shape: Any = [-1, *trailing]
-    if not all(isinstance(size, int) and size for size in trailing):
-        *window, depth, _ = filters.fact.static_shape or ()
-        padding = np.reshape(attrs.get("explicit_paddings") or [0] * 8, (4, 2)).sum(1)
-        lost = [1, *([1, 1] if attrs["padding"] == "SAME" else window), 1 + depth - shape[3]]
-        shape = build.AddV2(build.Shape(x), (padding + attrs["strides"] - lost).tolist())
-        shape = build.TruncateDiv(shape, list(attrs["strides"])) if max(attrs["strides"]) > 1 else shape
+    # The shape is computed in each request, because a server lets through sizes other than the declared ones.
+    *window, depth, units = filters.fact.static_shape or ()
+    padding = np.reshape(attrs.get("explicit_paddings") or [0] * 8, (4, 2)).sum(1)
+    gained = 0 if y.node.op == _DEPTHWISE else units - depth
+    lost = [1, *([1, 1] if attrs["padding"] == "SAME" else window), 1 - gained]
+    shape = build.AddV2(build.Shape(x), (padding + attrs["strides"] - lost).tolist())
+    shape = build.TruncateDiv(shape, list(attrs["strides"])) if max(attrs["strides"]) > 1 else shape
     # By the op's declared shapes this Reshape does nothing, so Grappler would remove it as the model is loaded.
     return build.node("Reshape", y, shape, _grappler_do_not_remove=True).output
 

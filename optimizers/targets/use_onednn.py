@@ -3,12 +3,11 @@
 A float32 convolution or product with constant weights takes in its bias, a residual sum and its activation, a swish or
 a GELU included. The kernel keeps a second copy of the weights, in the layout that it wants.
 
-The result needs an x86 build of TensorFlow with oneDNN, and has no gradient. As whenever TensorFlow uses oneDNN, a fused
-Relu or Relu6 turns NaN into zero. A convolution that may be empty is followed by a Reshape, because the kernel gives an
-empty result its input's shape.
+The result needs an x86 build of TensorFlow with oneDNN, and has no gradient. oneDNN's Relu, Relu6, Softmax and GELU differ
+for NaN or infinity, so they are used only with `--fast-math`. A Reshape after a convolution gives an empty batch its shape.
 Each kind is faster on some processors and slower on others, so let `optihost tune` choose.
 
-Flags: --target tensorflow
+Flags: --target tensorflow --fast-math
 Before:
     x = Placeholder(dtype=float32, shape=<?, 2>)
     product = MatMul(x, float32[2, 2]{1.0, 2.0, 3.0, 4.0})
@@ -69,7 +68,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
 
     for kind in ("convolutions", "depthwise_convolutions", "products"):
         for node in graph.nodes(*KINDS[kind]):
-            if node.is_alive and applies(kind, node.output) and (layer := Layer.at(node)):
+            if node.is_alive and applies(kind, node.output) and (layer := Layer.at(node, item.fast_math)):
                 build = graph.builder(layer.root)
                 graph.replace(layer.root, layer.build(build), rule="onednn_layer")
                 build.discard()
@@ -79,7 +78,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             attrs = {name: node.attrs[name] for name in ("adj_x", "adj_y", "equation") if name in node.attrs}
             _name_kernel(node.output, f"_Mkl{node.op}", inputs, attrs | KERNEL)
     for node in graph.nodes("Softmax"):
-        if applies("normalizations", node.output) and 1 <= (node.output.fact.rank or 0) <= 5:
+        if item.fast_math and applies("normalizations", node.output) and 1 <= (node.output.fact.rank or 0) <= 5:
             _name_kernel(node.output, "_MklSoftmax", node.inputs, KERNEL)
     for norm in composites.find(graph, composites.LayerNorm) if "normalizations" in options.kinds else ():
         if applies("normalizations", norm.output) and (inputs := _norm_inputs(norm)):

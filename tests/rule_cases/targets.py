@@ -17,7 +17,9 @@ CASES = {
         ("float32[2, 2]{1.0, 2.0, 3.0, 4.0}", "x"),
         {"target": "tensorflow"},
     ),
-    "onednn_kernel": Case("use_onednn", "x: float32<?, 2>; y = Softmax(x)", ("32", "64"), {"target": "tensorflow"}),
+    "onednn_kernel": Case(
+        "use_onednn", "x: float32<?, 2>; y = Softmax(x)", ("32", "64"), {"target": "tensorflow", "fast_math": True}
+    ),
     "erfc": Case("lower_for_onnx", "x: float32<2>; y = Erfc(x)", ("float32", "float64")),
     "expm1": Case("lower_for_onnx", "x: float32<2>; y = Expm1(x)", {"inputs": ["x", "y"]}),
     "log1p": Case("lower_for_onnx", "x: float32<2>; y = Log1p(x)", {"inputs": ["x", "y"]}),
@@ -79,5 +81,7 @@ CASES |= {
     "open_layer": Case("prepare_fused_lstms", LAYER.replace("lstm", "gru"), ("gru", "lstm")),
     "unfuse": Case("unfuse_ops", DENSE + 'y = _FusedMatMul(x, w, b, fused_ops=["BiasAdd", "Relu"])', ("Relu", "Other")),
     "onednn_layer": Case("use_onednn", DENSE + "p = MatMul(x, w); y = BiasAdd(p, b)", {"target": "portable"}, ONEDNN),
-    "onednn_kernel": Case("use_onednn", "x: float32<2>; y = Softmax(x)", ("float32", "float64"), ONEDNN),
+    "onednn_kernel": Case(
+        "use_onednn", "x: float32<2>; y = Softmax(x)", ("float32", "float64"), ONEDNN | {"fast_math": True}
+    ),
 }

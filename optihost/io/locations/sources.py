@@ -83,7 +83,7 @@ def fetch_model(source: Any, options: Options | None = None, notes: list[str] | 
             from optihost.runtimes.conversion import from_keras
 
             exported = stack.enter_context(_scratch(str(path), "exported"))
-            from_keras.export_file(path, kind, exported, options or Options())
+            stack.enter_context(from_keras.exported(path, kind, exported, options or Options()))
             path = exported
         yield given if path == Path(given) else str(path)
 

@@ -15,6 +15,7 @@ from optihost.measuring.tuning.search import Candidate, Search
 from optihost.models import destinations
 from optihost.pipeline.options import SERVING, Options
 from optihost.runtimes.tensorflow import runtime
+from optihost.verification import keras_model
 
 _TENSORFLOW_TARGETS = ("tensorflow", "portable")
 
@@ -48,6 +49,7 @@ def run(model: Any, given: dict[str, Any], announce: Callable[[str], None]) -> a
                 best.verification = search.verify(best.result)
         result = _concluded(search, best, dataclasses.replace(best.options, checkpoint=options.checkpoint), notes)
         assert result.verification is not None
+        keras_model.check(result.verification, source, local)
         result.report.notes.extend(result.verification.lines())
         result.report = dataclasses.replace(result.report, verification=result.verification.to_dict())
         weakref.finalize(result, copies.pop_all().close)
@@ -57,8 +59,8 @@ def run(model: Any, given: dict[str, Any], announce: Callable[[str], None]) -> a
 def _concluded(search: Search, best: Candidate, chosen: Options, notes: list[str]) -> api.Result:
     result = best.result
     assert result is not None and best.verification is not None
-    for each in best.warned:
-        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    for message in best.warned:
+        warnings.warn(message, OptihostWarning, stacklevel=4)
     if not best.verification.checked:
         warnings.warn("nothing was verified: no output could be compared", OptihostWarning, stacklevel=4)
     result.verification = best.verification

@@ -6,7 +6,6 @@ import hashlib
 import shutil
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from optihost.measuring.tuning.record import Attempt
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan, watch
 from optihost.pipeline.workers.process import Crashed
+from optihost.pipeline.workers.process_state import no_warnings
 from optihost.runtimes import Refusal
 from optihost.runtimes.served import Served, as_path
 from optihost.runtimes.tensorflow.server import Start
@@ -38,7 +38,7 @@ class Candidate:
     options: Options
     result: api.Result | None = None
     """None for the original."""
-    warned: list[warnings.WarningMessage] = field(default_factory=list)
+    warned: list[str] = field(default_factory=list)
     needs: list[str] = field(default_factory=list)
     gain: float = 1.0
     """Over the original."""
@@ -112,10 +112,10 @@ class Search:
     def _build(self, name: str, options: Options, seconds: float | None = None) -> Candidate:
         self._announce(f"{name}: optimizing")
         self._check()
-        with warnings.catch_warnings(record=True) as warned:
+        with no_warnings(OptihostWarning):  # only the winner's are shown
             quiet = dataclasses.replace(options, verify=False, dump=None, deadline=seconds or options.deadline)
             result = api._optimize(self._source, quiet, time.monotonic())
-        return Candidate(name, options, result, warned)
+        return Candidate(name, options, result, list(result.report.warnings))
 
     def _serve_original(self, first: Candidate) -> None:
         self._announce("the original: choosing inputs")
@@ -235,9 +235,5 @@ class Search:
             raise OptihostError(
                 f"{reason}, and so is the model without optimizers ({attempt.detail or attempt.status})"
             )
-        self.best.warned.append(_warning(f"{reason}, and nothing else beat the original. The result is not optimized."))
+        self.best.warned.append(f"{reason}, and nothing else beat the original. The result is not optimized.")
         return self.best
-
-
-def _warning(message: str) -> warnings.WarningMessage:
-    return warnings.WarningMessage(OptihostWarning(message), OptihostWarning, __file__, 0)

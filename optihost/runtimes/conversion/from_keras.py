@@ -1,28 +1,33 @@
 """From a Keras model, or a .keras or .h5 file, to a SavedModel."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
-import io
 import json
 import os
 import re
 import runpy
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError
 from optihost.pipeline.options import Options
 from optihost.runtimes.conversion import keras_code, worker
+from optihost.runtimes.conversion.keras_inference import Inference, exported_from
 
 _UNKNOWN_OBJECT = re.compile(r"(?:Could not locate \w+|Unknown [\w ]+:|activation function identifier:) '?([\w>.]+)")
 
 
-def export_file(path: Path, kind: str | None, folder: Path, options: Options) -> None:
-    """Load a file of this kind, "keras" or "hdf5", in the worker, and write it into `folder`."""
+@contextlib.contextmanager
+def exported(path: Path, kind: str | None, folder: Path, options: Options) -> Iterator[None]:
+    """Load a file of this kind, "keras" or "hdf5", in the worker, and write it into `folder`.
+
+    For the length of the block, verification can ask the file's own model too.
+    """
     what = "a .keras file" if kind == "keras" else "an HDF5 (.h5) file"
     worker.require(f"{path} is {what}, and reading it", "keras", "tensorflow", "keras", "h5py")
     # Keras picks its reader by the suffix, and a download or a cache's blob may have none.
@@ -32,19 +37,29 @@ def export_file(path: Path, kind: str | None, folder: Path, options: Options) ->
     except OSError:
         link.write_bytes(path.read_bytes())
     modules = [os.path.abspath(name) if name.endswith(".py") else name for name in options.custom_objects]
+    loading = (link, options.allow_code, modules, os.getcwd())
+
+    def call(method: str, argument: Any) -> Any:
+        try:
+            return worker.call("from_keras:load_and_call", method, argument, *loading, options=options)
+        finally:
+            if options.allow_code or modules:
+                worker.close()  # so that the model's code leaves nothing behind for the next one
+
     try:
-        worker.call("from_keras:load_and_save", link, folder, options.allow_code, modules, os.getcwd(), options=options)
+        call("save", str(folder))
     except InputError as error:
         raise InputError(
             f"{path} is {what} that cannot be loaded: {str(error).replace(str(link), str(path))}"
         ) from None
-    finally:
-        if options.allow_code or modules:
-            worker.close()  # so that the model's code leaves nothing behind for the next one
+    with exported_from(functools.partial(call, "answers"), str(folder)):
+        yield
 
 
-def load_and_save(path: Path, folder: Path, allow_code: bool, modules: Sequence[str], current: str) -> None:
-    """The worker's side of `export_file`."""
+def load_and_call(
+    method: str, argument: Any, path: Path, allow_code: bool, modules: Sequence[str], current: str
+) -> Any:
+    """The worker's side of `exported`. `method` is one of `Inference`."""
     version, config = _describe(path)
     if allow_code or modules:
         os.chdir(current)
@@ -74,41 +89,41 @@ def load_and_save(path: Path, folder: Path, allow_code: bool, modules: Sequence[
             advice = f"It was saved by Keras {version}, so try: pip install --no-deps 'tf-keras=={release}.*'"
             raise InputError(f"{worker.gist(str(error))}. {advice}") from None
         raise
-    save(keras, model, str(folder))
+    return getattr(Inference(keras, model), method)(argument)
 
 
 def _describe(path: Path) -> tuple[str, Any]:
     """The version of Keras that saved a file, and the model's configuration."""
+    h5py = importlib.import_module("h5py")
     if path.suffix == ".keras":
         with zipfile.ZipFile(path) as archive:
+            for name in (each for each in archive.namelist() if each.endswith(".h5")):
+                with archive.open(name) as member, h5py.File(member, "r") as file:
+                    _refuse_other_files(h5py, file)
             about = json.loads(archive.read("metadata.json")) if "metadata.json" in archive.namelist() else {}
             return str(about.get("keras_version", "3")), json.loads(archive.read("config.json"))
-    with importlib.import_module("h5py").File(path, "r") as file:
+    with h5py.File(path, "r") as file:
+        _refuse_other_files(h5py, file)
         if "model_config" not in file.attrs:
             raise InputError("it holds weights but no model. Build the model, load them, and call optihost.export().")
         version = file.attrs.get("keras_version", "2")
         return version.decode() if isinstance(version, bytes) else str(version), json.loads(file.attrs["model_config"])
 
 
+def _refuse_other_files(h5py: Any, file: Any) -> None:
+    """HDF5 can take a weight from any file on this machine, which would then be in OUT. Not every Keras checks that."""
+
+    def outside(name: str, link: Any) -> str | None:
+        if not isinstance(link, h5py.HardLink):
+            return name
+        entry = file[name]
+        return name if isinstance(entry, h5py.Dataset) and (entry.external or entry.is_virtual) else None
+
+    if name := file.visititems_links(outside):
+        raise InputError(f"its entry {name!r} is a link or is stored in another file, which Keras never does.")
+
+
 def _contents(module: str) -> dict[str, Any]:
     """The classes and functions of a file or a module."""
     names = runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
     return {name: each for name, each in names.items() if callable(each)}
-
-
-def save(keras: Any, model: Any, folder: str, input_signature: Any = None) -> None:
-    """Write a model of the package `keras`, which is Keras 3 or tf-keras, as a SavedModel for serving."""
-    if not model.built:
-        raise InputError("this Keras model has no weights yet. Call it or build it first.")
-    try:
-        # Keras announces the folder, which is only a temporary one.
-        with contextlib.redirect_stdout(io.StringIO()):
-            if input_signature is None and hasattr(model, "export"):
-                model.export(folder)
-            else:
-                archive = keras.export.ExportArchive()
-                archive.track(model)
-                archive.add_endpoint("serve", model.__call__, input_signature=input_signature)
-                archive.write_out(folder)
-    except ValueError as error:
-        raise InputError(f"Keras cannot export this model: {error}") from error

@@ -1,3 +1,7 @@
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -20,7 +24,7 @@ def test_tf_keras_through_the_callback(tmp_path):
     model.compile("sgd", "mse")
     x, callback = weights(2, 256), optihost.ExportCallback(tmp_path / "out")
     model.fit(x, x, verbose=0, callbacks=[callback])
-    assert not VARIABLE_OPS & callback.report.after.ops.keys()
+    assert (tmp_path / "out/saved_model.pb").stat().st_size < 256 * 256 and callback.report.after.nodes
     assert size(tmp_path / "out") < 1.2 * 256 * 256 * 4
     np.testing.assert_allclose(tf.saved_model.load(tmp_path / "out").serve(x), model(x), atol=1e-5)
 
@@ -65,3 +69,73 @@ def test_a_module(tmp_path):
 def test_what_is_no_model(tmp_path):
     with pytest.raises(optihost.InputError, match="not list"):
         optihost.export([], tmp_path / "out")
+
+
+@pytest.fixture(params=["keras", "tf_keras"])
+def keras(request):
+    return pytest.importorskip(request.param)
+
+
+def against_keras(verification):
+    return {each["name"]: each["status"] for each in verification["outputs"] if "Keras" in each["where"]}
+
+
+def test_a_keras_model_is_exported_for_inference(keras, tmp_path, capsys):
+    image, scale = keras.Input((4, 4, 1), name="Image"), keras.Input((1,), name="a_scale")
+    flat = keras.layers.Flatten()(keras.layers.RandomFlip()(image))
+    model = keras.Model([image, scale], {"flat": flat, "scaled": keras.layers.Multiply()([flat, scale])})
+    report = optihost.export(model, tmp_path / "out", verify=True)
+    assert against_keras(report.verification) == {"flat": "passed", "scaled": "passed"}
+    x = weights(32, 4, 4, 1)
+    [results] = served(tmp_path / "out", [("serving_default", {"Image": x, "a_scale": weights(32, 1)})])
+    np.testing.assert_array_equal(results["flat"], x.reshape(32, 16))
+    assert capsys.readouterr().out == ""
+
+
+def test_an_export_that_is_not_the_keras_model_fails_verification(keras, tmp_path):
+    class Moody(keras.Model):
+        def call(self, x):
+            return x + (1.0 if tf.executing_eagerly() else 2.0)
+
+    (model := Moody())(weights(2, 3))
+    with pytest.raises(optihost.VerificationError, match="against Keras"):
+        optihost.export(model, tmp_path / "out", verify=True, rename={"output_0": "y"})
+    assert not (tmp_path / "out").exists()
+
+
+def test_verifying_leaves_a_keras_models_state_alone(keras, tmp_path):
+    layer = keras.layers.SimpleRNN(2, stateful=True, unroll=True)
+    model = keras.Sequential([keras.Input((2, 3), batch_size=1), layer])
+    model(weights(1, 2, 3))
+    before = layer.states[0].numpy()
+    report = optihost.export(model, tmp_path / "out", input_signature=[spec(1, 2, 3)], verify=True)
+    assert against_keras(report.verification) == {"output_0": "passed"}
+    np.testing.assert_array_equal(layer.states[0].numpy(), before)
+
+
+def test_the_callback_exports_the_weights_that_fit_leaves(keras, tmp_path):
+    model, x = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)]), weights(8, 3)
+    model.compile(keras.optimizers.SGD(0.05), "mse")
+    stop = keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True)
+    callbacks = [optihost.ExportCallback(tmp_path / "a"), optihost.ExportCallback(tmp_path / "b"), stop]
+    model.fit(x, np.full(8, 9.0), validation_data=(x, np.full(8, -9.0)), epochs=4, verbose=0, callbacks=callbacks)
+    assert stop.stopped_epoch
+    for name in "ab":
+        np.testing.assert_allclose(tf.saved_model.load(tmp_path / name).serve(x), model(x), atol=1e-5)
+
+
+def test_large_weights_stay_in_the_checkpoint_unless_the_graph_is_named(tmp_path):
+    matrix = tf.Variable(weights(256, 256))
+    function = tf.function(lambda x: x @ matrix, input_signature=[spec(None, 256)])
+    for name, options in {"default": {}, "graph": {"weights": "graph"}}.items():
+        optihost.export(function, tmp_path / name, **options)
+        assert ((tmp_path / name / "saved_model.pb").stat().st_size > 256 * 256) == (name == "graph")
+
+
+def test_threads_leave_printing_and_warnings_on(tmp_path):
+    keras = pytest.importorskip("keras")
+    models = [keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]) for _ in range(3)]
+    before = sys.stdout, list(warnings.filters)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda index: optihost.export(models[index], tmp_path / str(index), verify=True), range(3)))
+    assert (sys.stdout, warnings.filters) == before

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(
     not kernels.get_registered_kernels_for_op("_MklNativeFusedMatMul").kernel, reason="this TensorFlow has no oneDNN"
 )
 HEAVY = optihost.Trait.PRODUCT | optihost.Trait.CONVOLUTION
-NAMED = {"target": "tensorflow", "enable": ["use_onednn"]}
+NAMED = {"target": "tensorflow", "enable": ["use_onednn"], "fast_math": True}
 GELU = "s = RealDiv({0}, 1.4142135)\ne = Erf(s)\ng = AddV2(e, 1.0)\nh = Mul({0}, 0.5)\nr = Mul(h, g)"
 CONV = 'c = Conv2D(x, f, strides=[1, 1, 1, 1], padding="SAME")\n'
 DEPTHWISE = 'c = DepthwiseConv2dNative(x, d, strides=[1, 2, 2, 1], padding="SAME")\n'
@@ -163,3 +163,23 @@ def test_an_empty_convolution_has_the_right_shape_even_after_grappler(shape, siz
     function = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(proto, name=""), []).prune("x:0", "y:0")
     for feed in feeds:
         assert_same(tf_run(graph, feed, ["y"]), [function(tf.constant(feed["x"])).numpy()], 1e-5)
+
+
+@pytest.mark.parametrize("activation", ["r = Relu(q)", "r = Relu6(q)", "r = Softmax(q)", GELU.format("q")])
+@pytest.mark.parametrize(
+    ("shape", "layer"), [(MATRIX, "c = MatMul(x, w)\n"), (IMAGE, CONV), (IMAGE, DEPTHWISE)], ids=range(3)
+)
+def test_nan_and_infinity_come_out_unless_fast_math_is_given(shape, layer, activation):
+    text = f"x = Placeholder(dtype=float32, shape=<{shape}>)\n{layer}q = BiasAdd(c, b)\n{activation}\ny = Neg(r)"
+    graph, x = Graph.parse(text, **CONSTANTS), normal(*(2, 3, 3)[: shape.count(",")], 4)
+    x[0].flat[0], x[1].flat[0] = np.nan, np.inf
+    result = optihost.optimize(graph.to_bytes(), **NAMED | {"fast_math": False}).graph
+    assert len(named(result)) == 1
+    np.testing.assert_allclose(*(tf_run(each, {"x": x}, ["y"])[0] for each in (result, graph)), 1e-4, 1e-5)
+
+
+def test_a_request_of_another_size_than_declared_keeps_its_batch():
+    graph = Graph.parse(f"x = Placeholder(dtype=float32, shape=<?, 4, 4, 4>)\n{DEPTHWISE}y = Neg(c)", **CONSTANTS)
+    result = optihost.optimize(graph.to_bytes(), **NAMED).graph
+    result.update(result["x"], attrs={"shape": None})  # a server does not check it
+    assert tf_run(result, {"x": normal(1, 8, 4, 4)}, ["y"])[0].shape == (1, 4, 2, 4)

@@ -137,13 +137,12 @@ def test_a_model_is_tuned_under_its_new_names(plant):
     assert "features" in result.graph and result.verification.status == "passed"
 
 
-def test_xla_is_tried_on_fixed_shapes_or_with_consent_and_its_cost_is_given():
+def test_xla_is_tried_only_when_named_and_its_cost_is_given():
     chain = "".join(f"x{index + 1} = {('Abs', 'Sqrt')[index % 2]}(x{index})\n" for index in range(60))
     graph = Graph.parse(f"x0 = Placeholder(dtype=float32, shape=<?>)\n{chain}")
     options = {"passes": ["prune"], "verify_inputs": {"x0": [0.5, 2.0]}}
-    assert "XLA for small ops" not in outcomes(optihost.tune(graph, budget=0, **options))
-    assert "XLA for small ops" in outcomes(optihost.tune(graph, budget=0, enable="compile_xla", **options))
-    result = optihost.tune(graph, input_shapes={"x0": [2]}, **options)
+    assert "XLA for small ops" not in outcomes(optihost.tune(graph, budget=0, input_shapes={"x0": [2]}, **options))
+    result = optihost.tune(graph, enable="compile_xla", **options)
     attempt = outcomes(result)["XLA for small ops"]
     assert attempt.gain, attempt  # it ran and verified. Whether it wins depends on the machine.
     assert any("s to compile" in note for note in result.report.notes) == (attempt.status == "kept")

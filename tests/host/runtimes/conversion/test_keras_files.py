@@ -46,6 +46,37 @@ def test_a_file_becomes_a_saved_model_whatever_it_is_named(name):
     np.testing.assert_allclose(results["output_0"], model(X), atol=1e-6)
 
 
+@pytest.mark.parametrize(("package", "name"), [("keras", "model.keras"), ("tf_keras", "model.h5")])
+def test_a_file_is_exported_for_inference_and_verified_against_keras(package, name):
+    keras, x = pytest.importorskip(package), weights(32, 4, 4, 1)
+    with warnings.catch_warnings(action="ignore"):
+        keras.Sequential([keras.Input((4, 4, 1), name="x"), keras.layers.RandomFlip()]).save(name)
+    result = optihost.optimize(name, verify=True)
+    assert [each.status for each in result.verification.outputs if "Keras" in each.where] == ["passed"]
+    result.save("out")
+    np.testing.assert_array_equal(served("out", [("serving_default", {"x": x})])[0]["output_0"], x)
+
+
+@pytest.mark.parametrize("way", ["storage", "link", "virtual"])
+def test_a_weight_in_another_file_is_refused(way):
+    h5py = pytest.importorskip("h5py")
+    save("model.h5", keras.layers.Dense(2))
+    with h5py.File("other.h5", "w") as other, h5py.File("model.h5", "a") as file:
+        other["secret"] = np.ones(2, "float32")
+        name = file.visit(lambda name: name if name.endswith("bias") else None)
+        del file[name]
+        if way == "storage":
+            file.create_dataset(name, (2,), "float32", external=[("other.h5", 0, 8)])
+        elif way == "link":
+            file[name] = h5py.ExternalLink("other.h5", "secret")
+        else:
+            layout = h5py.VirtualLayout((2,), "float32")
+            layout[:] = h5py.VirtualSource(other["secret"])
+            file.create_virtual_dataset(name, layout)
+    with pytest.raises(InputError, match="stored in another file"):
+        optihost.optimize("model.h5")
+
+
 def test_weights_alone_are_refused():
     save("model.keras", keras.layers.Dense(2)).save_weights("model.weights.h5")
     with pytest.raises(InputError, match="weights but no model"):
