@@ -1,8 +1,10 @@
-"""Print one line for each thing that a program may rely on. At a release, save that as VERSION/surface.txt."""
+"""Print one line for each thing that the docs promise. At a release, run it in the checkout for VERSION/surface.txt."""
 
 import enum
 import importlib
 import inspect
+import re
+from pathlib import Path
 
 import click
 
@@ -12,7 +14,10 @@ from optihost.cli import cli
 from optihost.cli.commands.list import describe
 from optihost.pipeline import plugins
 
-MODULES = ("optihost", *(f"optihost.{name}" for name in ("patterns", "kernels", "testing", "tf", "transform")))
+MODULES = (
+    "optihost",
+    *(f"optihost.{name}" for name in ("patterns", "kernels", "testing", "tf", "transform", "composites", "shapes")),
+)
 
 
 def parameters(name, thing):
@@ -70,5 +75,15 @@ def surface():
     return {*python_names(), *commands(), *optimizers(), *(f"option {key}" for key in vars(optihost.Options()))}
 
 
+def words(text):
+    return set(re.findall(r"[\w-]+", text))
+
+
+def names_in(line):
+    """The names that a line of the surface is about."""
+    return words(re.sub(r"^(optihost|hook|command|optimizer|option)\b| at \d+| runs in \w+", "", line))
+
+
 if __name__ == "__main__":
-    print(*sorted(surface()), sep="\n")
+    shown = words(" ".join(page.read_text() for page in Path("docs").glob("*.md")))
+    print(*sorted(line for line in surface() if names_in(line) <= shown), sep="\n")

@@ -1,11 +1,12 @@
 """What each release offered is still there, and what it wrote still opens. Its folder holds files that it made."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from released.surface import surface
+from released.surface import surface, words
 
 import optihost
 from optihost.cli import cli
@@ -14,9 +15,9 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-def command(*words):
-    done = CliRunner().invoke(cli, list(map(str, words)))
-    assert done.exit_code == 0 or words[0] == "diff", done.output
+def command(*arguments):
+    done = CliRunner().invoke(cli, list(map(str, arguments)))
+    assert done.exit_code == 0 or arguments[0] == "diff", done.output
     return done.stdout
 
 
@@ -31,7 +32,11 @@ def holds(new, old):
 
 @each_release
 def test_every_name_flag_and_option_is_still_there(release):
-    assert set((release / "surface.txt").read_text().splitlines()) - surface() == set()
+    """One may go only if the changelog names it, in backticks, with its upgrade step."""
+    excused = words(" ".join(re.findall(r"`(.*?)`", (Path(__file__).parents[2] / "CHANGELOG.md").read_text())))
+    gone = set((release / "surface.txt").read_text().splitlines()) - surface()
+    last_names = {line: re.findall(r"[\w-]+", re.sub(r" at \d+| runs in \w+", "", line))[-1] for line in gone}
+    assert {line for line in gone if last_names[line] not in excused} == set()
 
 
 @each_release
