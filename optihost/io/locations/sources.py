@@ -78,7 +78,7 @@ def fetch_model(source: Any, options: Options | None = None, notes: list[str] | 
         else:
             path = layouts.model_at(root)
         if notes is not None and root in path.parents:
-            notes.append(f"The model is {path.relative_to(root).as_posix()} in {source}.")
+            notes.append(f"The model is {path.relative_to(root).as_posix()} in {urls.without_secrets(source)}.")
         if (kind := containers.kind_of(path)) in containers.KERAS:
             from optihost.runtimes.conversion import from_keras
 

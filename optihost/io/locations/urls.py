@@ -12,7 +12,8 @@ from optihost.errors import InputError, OptihostError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*::)*[A-Za-z][A-Za-z0-9+._-]+://")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
-_PACKAGES |= {"http": "aiohttp", "https": "aiohttp"}
+_WEB = ("http", "https")
+_SILENT_SECONDS = 120
 
 
 def is_url(location: Any) -> bool:
@@ -39,11 +40,26 @@ def connect(url: str) -> tuple[Any, str]:
     try:
         import fsspec
 
-        store, path = fsspec.core.url_to_fs(url)
+        store, path = fsspec.core.url_to_fs(url, **({scheme: _web_settings(scheme)} if scheme in _WEB else {}))
     except ImportError as error:
         raise InputError(f"{url} needs a package that is missing ({error}). Run: pip install {packages}") from None
     store.invalidate_cache()
     return store, path.rstrip("/")
+
+
+def _web_settings(scheme: str) -> dict[str, Any]:
+    """By default aiohttp ignores `http_proxy`, and ends a download after five minutes even if it makes progress."""
+    import aiohttp
+    import fsspec
+
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=_SILENT_SECONDS)
+    configured = fsspec.config.conf.get(scheme, {}).get("client_kwargs", {})
+    return {"client_kwargs": {"trust_env": True, "timeout": timeout} | configured}
+
+
+def without_secrets(source: Any) -> str:
+    """A location as a report may hold it. A web URL's password and query, which is often a token, are left out."""
+    return re.sub(r"(https?://)(?:[^/?]*@)?([^?]*).*", r"\1\2", str(source))
 
 
 @contextlib.contextmanager

@@ -1,10 +1,14 @@
 """Copying a model from a web server, which may know neither ranges nor listings. A model's files name one another."""
 
 import contextlib
+import html.parser
 import re
 import shutil
+import time
+from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import quote, unquote
+from typing import Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from google.protobuf.message import DecodeError
 
@@ -14,6 +18,8 @@ from optihost.io.locations import layouts, urls
 
 _PAGE = re.compile(rb"(?i)\s*<(!doctype|html|head|body|pre|title|\?xml)")
 _ABSENT = (403, 404)  # a bucket's website answers 403 for what it does not have
+_BUSY = (408, 429, 500, 502, 503, 504)
+_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)  # seconds before each new try
 _CHUNK = 2**20
 _MAX_DEPTH = 8
 _WARMUP = "assets.extra/tf_serving_warmup_requests"
@@ -27,7 +33,7 @@ def download(url: str, local: Path) -> None:
     site, name = _Site(url, parent, mark + query), unquote(name)
     refusal = None
     try:
-        site.store.get_file(url, str(local), chunk_size=_CHUNK)
+        _patiently(site.store.get_file, url, str(local), chunk_size=_CHUNK)
     except Exception as error:
         if not _is_absent(error):
             raise
@@ -51,6 +57,24 @@ def download(url: str, local: Path) -> None:
     local.write_bytes(page)  # the reader says what it is
 
 
+def _patiently(request: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Ask again while the server is busy or the connection breaks off."""
+    import aiohttp
+
+    for pause in _PAUSES:
+        try:
+            return request(*arguments, **keywords)
+        except aiohttp.ClientConnectorError:
+            raise  # a wrong address or certificate does not get better
+        except (aiohttp.ClientPayloadError, aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
+            pass
+        except aiohttp.ClientResponseError as error:
+            if error.status not in _BUSY:
+                raise
+        time.sleep(pause)
+    return request(*arguments, **keywords)
+
+
 def _is_absent(error: Exception) -> bool:
     return isinstance(error, FileNotFoundError) or getattr(error, "status", None) in _ABSENT
 
@@ -58,6 +82,16 @@ def _is_absent(error: Exception) -> bool:
 def _is_page(file: Path) -> bool:
     with file.open("rb") as opened:
         return _PAGE.match(opened.read(256)) is not None
+
+
+class _Links(html.parser.HTMLParser):
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+        self.feed(page)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
 
 
 class _Site:
@@ -73,7 +107,7 @@ class _Site:
             return True
         local.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self.store.get_file(f"{self.base}/{quote(name)}{self.query}", str(local), chunk_size=_CHUNK)
+            _patiently(self.store.get_file, f"{self.base}/{quote(name)}{self.query}", str(local), chunk_size=_CHUNK)
         except Exception as error:
             if not _is_absent(error):
                 raise
@@ -86,12 +120,16 @@ class _Site:
         """What a folder's page links to, if it has one. A folder's name ends in a slash."""
         address = f"{self.base}/{quote(folder)}"
         try:
-            links = self.store.ls(address, detail=False)
+            page = _patiently(self.store.cat_file, address + self.query)
         except Exception as error:
             if not _is_absent(error):
                 raise
             return []
-        names = {unquote(link.removeprefix(address)) for link in links if link.startswith(address) and "?" not in link}
+        own = unquote(urlsplit(address).path)
+        paths = (
+            unquote(urlsplit(urljoin(address, each)).path) for each in _Links(page.decode(errors="ignore")).targets
+        )
+        names = {path.removeprefix(own) for path in paths if path.startswith(own)}
         return sorted(name for name in names if re.fullmatch(r"[^/]+/?", name) and name.strip("./"))
 
     def folder(self, folder: str, local: Path, *, is_version: bool = False) -> bool:
