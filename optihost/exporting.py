@@ -50,7 +50,8 @@ def export(
         tuning.check_destination(path)
         make = tuning.tune
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True))
+        private = stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True))
+        folder = os.path.join(private, "model")  # a result is as private as its source's own folder
         with _SAVING:
             original = _save(model, folder, input_signature, functions)
         if original:
