@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from optihost.ir.graph.calls import Call as Call
     from optihost.ir.graph.calls import CallGraph as CallGraph
     from optihost.ir.graph.calls import Family as Family
+    from optihost.ir.graph.edit import Edit as Edit
     from optihost.ir.graph.functions import Function as Function
     from optihost.ir.graph.graph import Graph as Graph
     from optihost.ir.graph.handles import Node as Node
@@ -86,6 +87,7 @@ _EXPORTS = {
     "io.formats.tensors": ("Array", "Tensor"),
     "ir.graph.builder": ("Builder",),
     "ir.graph.calls": ("Call", "CallGraph", "Family"),
+    "ir.graph.edit": ("Edit",),
     "ir.graph.functions": ("Function",),
     "ir.graph.library": ("Library",),
     "ir.graph.graph": ("Graph",),

@@ -14,6 +14,7 @@ from optihost import testing
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+os.environ["OPTIHOST_STRICT"] = "1"  # a built-in that fails must fail its test, and not be rolled back
 
 ROOT = Path(__file__).resolve().parent.parent
 CORPUS = Path(os.environ.get("OPTIHOST_CORPUS", ROOT.parent / "shared/corpus"))

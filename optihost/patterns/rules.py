@@ -138,21 +138,10 @@ class Rule:
         graph, first = proposal.build.graph, proposal.roots[0]
         if len(proposal.roots) == 1:
             return graph.replace(first, proposal.results[0], rule=self.name, same_values=self._same_values)
-        # The editor turns a root into a new node of which it is the only user, so first outputs go last.
-        pairs = sorted(
-            zip(proposal.roots, proposal.results, strict=True),
-            key=lambda pair: (not any(value.port for value in _values(pair[1])), -pair[0].position),
-        )
-        done: dict[Any, Node] = {}
-        with graph.rewrite(self.name, first) as allowed:
-            for root, result in pairs if allowed else ():
-                key = tuple(_values(result))
-                is_taken = not all(value.node.is_alive for value in key)
-                if is_taken and key not in done:
-                    continue
-                if graph.replace(root, done[key] if is_taken else result, same_values=self._same_values):
-                    done.setdefault(key, root)
-        return bool(done)
+        edit = graph.edit(self.name, first, same_values=self._same_values)
+        for root, result in sorted(zip(proposal.roots, proposal.results, strict=True), key=lambda p: -p[0].position):
+            edit.replace(root, result)
+        return edit.commit()
 
 
 def _built(build: Builder, root: Node, result: Any) -> Any:

@@ -1,11 +1,23 @@
 """What the host requires of every optimizer's result."""
 
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
 from optihost.errors import InputError
 from optihost.io.formats.dtypes import DType
+from optihost.io.formats.tensors import Array
+from optihost.ir.analysis.validity import attribute_fault, shapes_fit
 from optihost.ir.graph.graph import Graph
 from optihost.ir.store.op_index import op_index
+from optihost.ir.store.snapshot import Snapshot
 from optihost.kernels import tables as c
+from optihost.ops import signatures
+from optihost.ops.facts import Shape
 from optihost.pipeline.interface import Interface, split_name
+
+_NO_SHAPE_RULE = c.CALLS | c.UNKNOWN | c.SPECIAL | c.ROUTES | c.ENTRY
 
 
 class Contract:
@@ -60,6 +72,88 @@ class Contract:
         named = {name for row in found.forms_in_use for name in store.forms[row].functions}
         named |= found.op_counts.keys() & self._functions
         return {name for name in named if store.signature(name) is None}
+
+
+def check_nodes(graph: Graph, before: Snapshot, is_builtin: bool, warn: Callable[[str], None]) -> None:
+    """Raise InputError for a node that TensorFlow would not load, unless the graph had such a fault before the pass."""
+    store = graph._store
+    changed = _changed_rows(graph, before)
+    old = functools.cache(lambda: _earlier(graph, before))
+    for fault, row in _attribute_faults(graph, changed).items():
+        if fault not in _attribute_faults(old(), old().rows()):
+            raise InputError(f"{store.describe(row)} would not load: {fault}")
+    # Inference takes a sweep, which a built-in that has only moved or copied nodes is spared.
+    if graph._counter.has_built or not is_builtin:
+        for op, row in _misfits(graph, changed).items():
+            # In a branch that never runs, shapes need not fit, and a rewrite there may move the clash to another op.
+            if not (earlier := _misfits(old(), old().rows())) or not (is_builtin or op in earlier):
+                shapes = " and ".join(_shown(value.shape) for value in graph.node(row).inputs)
+                raise InputError(f"{store.describe(row)} would not load: the shapes {shapes} do not fit this {op}")
+    if not is_builtin:
+        for op in op_index(store).op_counts:
+            if store.signature(op) is None and (near := _one_letter_from(op)) and not len(old().rows(op)):
+                warn(f"it wrote the unknown op {op!r}. Did you mean {near!r}? Declare a custom op with optihost_ops.")
+
+
+def _changed_rows(graph: Graph, before: Snapshot) -> Array:
+    """The nodes that are new, or have another form or other inputs. In a graph that came as bytes, that may be any."""
+    rows, store = graph.rows(), graph._store
+    if store is before.store:
+        nodes, count = store.nodes, len(before.nodes)
+        is_changed = np.ones(len(nodes), bool)
+        is_changed[:count] = nodes[:count, c.FORM] != before.nodes[:, c.FORM]
+        is_changed[:count] |= nodes[:count, c.FIRST_INPUT] != before.nodes[:, c.FIRST_INPUT]
+        rows = rows[is_changed[rows]]
+    return rows
+
+
+def _earlier(graph: Graph, before: Snapshot) -> Graph:
+    earlier = Graph()
+    earlier._preserved_functions, earlier._argument_shapes = graph._preserved_functions, graph._argument_shapes
+    earlier._use(before.restore(before.store.copy()))
+    return earlier
+
+
+def _attribute_faults(graph: Graph, rows: Array) -> dict[str, int]:
+    """Each fault, with a node that has it."""
+    store = graph._store
+    rows = rows[store.nodes[rows, c.FLAGS] & c.SEALED == 0]
+    examples = np.full(len(store.forms), c.NONE)
+    examples[store.nodes[rows, c.FORM]] = rows
+    forms = {store.form_of(row): row for row in examples[examples != c.NONE].tolist()}
+    return {
+        fault: row for form, row in forms.items() if form.op not in store.functions and (fault := attribute_fault(form))
+    }
+
+
+def _misfits(graph: Graph, rows: Array) -> dict[str, int]:
+    """The ops of the nodes whose inputs' shapes cannot fit, each with such a node."""
+    store, found = graph._store, dict[str, int]()
+    rows = rows[(store.nodes[rows, c.INPUTS] > 0) & (store.nodes[rows, c.FLAGS] & (c.MALFORMED | c.SEALED) == 0)]
+    forms = store.tables.forms[store.nodes[rows, c.FORM]]
+    rows = rows[(forms[:, c.TRAITS] & _NO_SHAPE_RULE == 0) & (forms[:, c.OP] != store.intern(b"Identity", c.TEXT_KIND))]
+    if len(rows):
+        for row in dict(zip(graph._inference.keys(rows, ignores_floats=True), rows.tolist(), strict=True)).values():
+            if not shapes_fit(store.form_of(row), [value.fact for value in graph.node(row).inputs]):
+                found[store.form_of(row).op] = row
+    return found
+
+
+def _shown(shape: Shape) -> str:
+    return "?" if shape is None else f"[{', '.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
+
+
+@functools.lru_cache(maxsize=256)
+def _one_letter_from(op: str) -> str | None:
+    """One of TensorFlow's ops that differs only in case, in one letter more, less or other, or in two that are swapped."""
+
+    def is_near(name: str) -> bool:
+        one, other = op.lower(), name.lower()
+        while one and one[:1] == other[:1]:
+            one, other = one[1:], other[1:]
+        return one[1:] in (other[1:], other) or one == other[1:] or one[1::-1] + one[2:] == other
+
+    return next((name for name in signatures.table() if abs(len(name) - len(op)) < 2 and is_near(name)), None)
 
 
 def _malformed(graph: Graph) -> list[int]:

@@ -22,6 +22,8 @@ class Step:
     keep_going: bool = False
     moved_to: Phase | None = None
     """The phase that its `before` or `after` has put it in."""
+    is_optional: bool = False
+    """A built-in that the user has not named. If it fails, the run goes on without it."""
 
     @property
     def name(self) -> str:
@@ -183,8 +185,9 @@ class Plan:
         active = [plugin for plugin in self._chosen if plugin.is_optimizer and plugin not in skipped]
         unwanted = {other for plugin in active for other in self._unwanted[plugin]} - self._named
         keep_going = self.options.keep_going
+        optional = {plugin for plugin in active if plugin.is_builtin} - self._named
         return [
-            Step(plugin, self._settings[plugin], keep_going, self._phases.get(plugin))
+            Step(plugin, self._settings[plugin], keep_going, self._phases.get(plugin), plugin in optional)
             for plugin in active
             if plugin not in unwanted
         ], skipped

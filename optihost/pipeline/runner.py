@@ -1,6 +1,7 @@
 """Runs optimizers on a graph: one at a time, each result checked, to a bounded fixed point."""
 
 import itertools
+import os
 import time
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,10 +14,11 @@ from optihost.ir.graph.counter import RewriteCounter
 from optihost.ir.graph.graph import Graph
 from optihost.ir.store import reader
 from optihost.ir.store.settle import settle
+from optihost.ir.store.snapshot import Snapshot
 from optihost.ir.store.store import Store
 from optihost.kernels import links
 from optihost.kernels import tables as c
-from optihost.pipeline.checks import Contract
+from optihost.pipeline.checks import Contract, check_nodes
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.item import Item
 from optihost.pipeline.options import Options
@@ -42,6 +44,7 @@ class Runner:
         hooks = ("optihost_before_pass", "optihost_after_pass")
         self._observers = {hook: [plugin for plugin in observers if plugin.implements(hook)] for hook in hooks}
         self._changes = 0
+        self._snapshot: Snapshot | None = None  # of the graph as the last pass that changed it has left it
         self._finished_at: dict[Step, int] = {}  # the count of changes at which each step last found nothing to do
         self._calls: dict[Step, int] = {}
         self._histories: dict[Step, dict[tuple[str, str], frozenset[Hashable]]] = {}
@@ -62,7 +65,7 @@ class Runner:
                 for step in group:
                     self.run(step)
         # The last step's counter leads back to the graph, which would keep the weights until a garbage collection.
-        self.graph._counter = RewriteCounter()
+        self.graph._counter, self._snapshot = RewriteCounter(), None
         self.item.check_cancelled()
 
     def _to_fixed_point(self, steps: list[Step]) -> None:
@@ -87,7 +90,6 @@ class Runner:
         item.check_cancelled()
         self._observe("optihost_before_pass", name=step.name)
         started, nodes_before = time.perf_counter(), len(graph)
-        snapshot = graph._store.copy() if step.keep_going else None
         graph._counter = counter = RewriteCounter(item.check_cancelled, limit)
         counter.figure = item.figure
         counter.history = self._histories.setdefault(step, {})
@@ -97,17 +99,19 @@ class Runner:
         if described.within_profile and (not described.targets or item.target in described.targets):
             counter.profile = item.profile
             counter.keeps_gradients = item.trainable
-        changed, error = False, None
+        changed, error, before = False, None, self._take_snapshot()
         try:
             changed = self._attempt(step)
         except OptimizerError as failure:
-            if snapshot is None:
+            if not step.keep_going and not (step.is_optional and os.environ.get("OPTIHOST_STRICT", "0") in ("", "0")):
                 raise
-            graph._use(snapshot)
+            graph._use(before.restore(before.store))
             error, counter = failure.reason, RewriteCounter()
             item.warn(f"{failure}. It was rolled back.")
         self._calls[step] = self.options.max_rounds if error else self._calls.get(step, 0) + 1
         self._changes += changed
+        if changed:
+            self._snapshot = None  # it holds the weights that the pass has replaced
         if changed and counter.profile is None:
             item._allow_present_ops()
         if not changed:
@@ -127,12 +131,19 @@ class Runner:
         self._observe("optihost_after_pass", record=record)
         return record
 
+    def _take_snapshot(self) -> Snapshot:
+        """Most passes change nothing, and so share one."""
+        store, last = self.graph._store, self._snapshot
+        if last is None or last.store is not store or last.version != store.version:
+            self._snapshot = last = Snapshot(store)
+        return last
+
     def _attempt(self, step: Step) -> bool:
         """Call the hook and check what comes back. Returns whether the graph has changed."""
         graph = self.graph
         if self.options.serialize_each:
             self._reparse(graph.to_bytes())
-        store = graph._store
+        store, before = graph._store, self._take_snapshot()
         version, assigned = store.version, dict(store.assigned)
         graph._inference.expire()
         given = graph.to_bytes() if "graph_buf" in step.plugin.arguments else None
@@ -151,6 +162,7 @@ class Runner:
             if graph._store is store and store.version == version:
                 return False
             self._contract.check(graph)
+            check_nodes(graph, before, step.plugin.is_builtin, graph._counter.warn or self.item.warn)
         except InputError as error:
             raise OptimizerError(step.name, str(error)) from None
         # A plugin that only parses and serializes returns other bytes for the same graph, and that is no change.

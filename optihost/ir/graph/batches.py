@@ -7,6 +7,8 @@ import numpy as np
 
 from optihost.errors import EditError
 from optihost.io.formats.tensors import Array, Tensor
+from optihost.ir.analysis import gradients
+from optihost.ir.graph import guards
 from optihost.kernels import editing
 from optihost.kernels import tables as c
 
@@ -15,11 +17,34 @@ if TYPE_CHECKING:
 
 
 def replace_all(graph: "Graph", rows: Array, by: Array, ports: Array | int, rule: str) -> Array:
-    heirs = graph._rows(np.broadcast_to(by, rows.shape))
+    replacements = graph._rows(np.broadcast_to(by, rows.shape))
     ports = np.broadcast_to(ports, rows.shape).astype(np.int32)
     if len(ports) and ports[ports != c.ALL_PORTS].min(initial=0) < 0:
         raise EditError("a port is an output's number, or ALL_PORTS")
-    return _in_batches(graph, rule, rows, lambda part: graph._editor.replace_all(rows[part], heirs[part], ports[part]))
+    allowed = _allowed_bypasses(graph, rows, replacements, ports)
+    rows, replacements, ports = rows[allowed], replacements[allowed], ports[allowed]
+    allowed[allowed] = _in_batches(
+        graph, rule, rows, lambda part: graph._editor.replace_all(rows[part], replacements[part], ports[part])
+    )
+    return allowed
+
+
+def _allowed_bypasses(graph: "Graph", rows: Array, replacements: Array, ports: Array) -> Array:
+    """The guards' verdicts. They are not asked about equal nodes, nor about the own input of a node that needs none."""
+    store, allowed = graph._store, np.ones(len(rows), bool)
+    table, edges = store.nodes[rows], store.tables.edges
+    is_own = np.zeros(len(rows), bool)
+    for index in range(2):
+        edge = np.minimum(table[:, c.FIRST_INPUT] + index, len(edges) - 1)
+        is_own |= (
+            (table[:, c.INPUTS] > index) & (edges[edge, c.SOURCE] == replacements) & (edges[edge, c.PORT] == ports)
+        )
+    if graph._counter.keeps_gradients:
+        is_own &= store.tables.forms[table[:, c.FORM], c.OP] == store.intern(b"Identity", c.TEXT_KIND)
+    for index in np.flatnonzero(~is_own & (ports != c.ALL_PORTS)).tolist():
+        value = (int(replacements[index]), int(ports[index]))
+        allowed[index] = guards.allow_values(graph, int(rows[index]), [(0, value)], (), True)
+    return allowed
 
 
 def replace_by_constants(graph: "Graph", rows: Array, tensors: Sequence[Tensor], rule: str) -> Array:
@@ -29,7 +54,14 @@ def replace_by_constants(graph: "Graph", rows: Array, tensors: Sequence[Tensor],
     forms = {dtype: store.constant_form(dtype) for dtype in dict.fromkeys(t.dtype for t in tensors)}
     stored = {key: store.tensor_row(tensor) for key, tensor in {id(each): each for each in tensors}.items()}
     columns = np.array([[forms[t.dtype] for t in tensors], [stored[id(t)] for t in tensors]], np.int32)
-    return _in_batches(graph, rule, rows, lambda part: graph._editor.make_constants(rows[part], *columns[:, part]))
+    allowed = np.ones(len(rows), bool)
+    if graph._counter.keeps_gradients:
+        allowed[:] = gradients.have_no_sources(store, rows.tolist())
+        rows, columns = rows[allowed], np.ascontiguousarray(columns[:, allowed])
+    allowed[allowed] = _in_batches(
+        graph, rule, rows, lambda part: graph._editor.make_constants(rows[part], *columns[:, part])
+    )
+    return allowed
 
 
 def dissolve(graph: "Graph", rows: Array, rule: str) -> Array:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from optihost.errors import EditError, suggest
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Tensor
-from optihost.ir.graph import wiring
+from optihost.ir.graph import guards, wiring
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.op_methods import OpMethods
 from optihost.kernels import single
@@ -106,8 +106,9 @@ class Builder(OpMethods):
             op = store.forms[form].op.lstrip("_")
             name = op if like == NONE else f"{self._prefix}/{op}"
         row = wiring.add_node(store, name, form, self._scope, [(value.node.row, value.port) for value in inputs], like)
-        if not self._is_allowed(form):
+        if not guards.allow_form(self.graph, form):
             self.graph._counter.disallowed.add(row)
+        self.graph._counter.has_built |= bool(inputs)
         controls = [node.row for node in after]
         if not inputs and not controls and like != NONE and store.view.nodes[like, c.DEPTH]:
             controls = [self._frame_pivot]
@@ -115,15 +116,6 @@ class Builder(OpMethods):
             wiring.set_list(store, row, c.CONTROL, controls)
             store.bound(single.derive_node)(row)
         return Node(self.graph, row)
-
-    def _is_allowed(self, form: int) -> bool:
-        """Whether the profile that the running optimizer is held to allows such a node."""
-        store, counter = self.graph._store, self.graph._counter
-        if counter.profile is None or (built := store.forms[form]) in counter.allowed:
-            return True
-        if is_allowed := counter.profile.allows(built.op, built.attrs):
-            counter.allowed.add(built)
-        return is_allowed or built.op in store.functions
 
     @property
     def _prefix(self) -> str:

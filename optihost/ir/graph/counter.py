@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from optihost.ir.analysis.needs import NeededInputs
 from optihost.ops.targets.profile import TargetProfile
 
 
@@ -21,6 +22,8 @@ class RewriteCounter:
         self.keeps_gradients = False  # whether its replacements must leave the same tensors with a gradient
         self.disallowed: set[int] = set()  # the rows of the nodes that it has built against that profile
         self.allowed: set[Hashable] = set()  # the forms that the profile has been found to allow
+        self.needed_inputs: NeededInputs | None = None
+        self.has_built = False  # whether it has described a node of its own, and not only moved or copied some
         self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked
         self.untrusted: set[str] = set()  # the rules that claimed the same values and changed a shape
         self.has_changed_values = False

@@ -29,6 +29,14 @@ class Editor:
         self.store = store
         self._first_built = 0  # the first row that was added after the last replacement
 
+    @property
+    def first_new(self) -> int:
+        """The first row that can have been built for the edit in hand."""
+        return max(self.store.settled_rows, self._first_built)
+
+    def end_edit(self) -> None:
+        self._first_built = self.store.view.counts[c.NODE_COUNT]
+
     def is_fresh(self, node: int) -> bool:
         """Whether a node was built for this edit: it is new, and nothing uses it yet."""
         nodes = self.store.view.nodes
@@ -86,7 +94,7 @@ class Editor:
         else:
             changed = self._replace_several(node, {port: given[port] for port in sorted(needed)}, effects)
         self.collect()
-        self._first_built = store.view.counts[c.NODE_COUNT]
+        self.end_edit()
         return changed
 
     def _check(self, node: int, port: int, value: Output) -> None:
@@ -100,7 +108,7 @@ class Editor:
         """New nodes that touch state must wait for the old node's control inputs, as it did."""
         store = self.store
         before = wiring.controls(store, node)
-        for new in self.built_for(results, max(store.settled_rows, self._first_built)) if before else ():
+        for new in self.built_for(results, self.first_new) if before else ():
             if not links.is_pure(store.view, new):
                 wiring.set_list(store, new, c.CONTROL, [*wiring.controls(store, new), *before])
                 wiring.rederive(store, new)
@@ -114,20 +122,20 @@ class Editor:
         return closure(filter(is_new, rows), lambda row: (each for each, _ in self.store.sources(row) if is_new(each)))
 
     def _replace_single(self, node: int, port: int, value: Output, effects: Sequence[int]) -> bool:
-        store, (heir, heir_port) = self.store, value
-        if heir == node:
+        store, (replacement, new_port) = self.store, value
+        if replacement == node:
             return False
         if port != 0:
             wiring.move_uses(store, wiring.data_uses(store, node)[port], node, 0)
         # A fetched name without a port means all outputs, so a preserved node must not gain any.
-        gains_outputs = store.form_of(heir).output_count not in (1, store.form_of(node).output_count)
+        gains_outputs = store.form_of(replacement).output_count not in (1, store.form_of(node).output_count)
         may_absorb = not (gains_outputs and store.view.nodes[node, c.FLAGS] & c.KEPT)
         # The inputs of an Enter or an Exit are in another frame, where only another such node can wait for them.
         crossing = links.traits_of(store.view, node) & (c.ENTER | c.EXIT)
         is_tied = crossing and self._waits_of(node)
-        may_absorb = may_absorb and not (is_tied and not links.traits_of(store.view, heir) & crossing)
-        if heir_port == 0 and may_absorb and self.is_fresh(heir) and heir not in effects:
-            self._absorb(node, heir, effects)
+        may_absorb = may_absorb and not (is_tied and not links.traits_of(store.view, replacement) & crossing)
+        if new_port == 0 and may_absorb and self.is_fresh(replacement) and replacement not in effects:
+            self._absorb(node, replacement, effects)
             return True
         if port == 0 and not effects and self._bypass(node, value) == editing.DONE:
             return True
@@ -179,15 +187,15 @@ class Editor:
             store.reserve(edges=len(store.view.edges))
         return verdict
 
-    def _absorb(self, node: int, heir: int, effects: Sequence[int]) -> None:
-        """Turn `node` into the new `heir`, which spares moving its users and keeps its name."""
+    def _absorb(self, node: int, replacement: int, effects: Sequence[int]) -> None:
+        """Turn `node` into the new `replacement`, which spares moving its users and keeps its name."""
         store = self.store
         nodes = store.view.nodes
-        form, tensor, device = nodes[heir, c.FORM], nodes[heir, c.TENSOR], nodes[heir, c.DEVICE]
-        self._become(node, form, store.sources(heir), [*wiring.controls(store, heir), *effects])
+        form, tensor, device = nodes[replacement, c.FORM], nodes[replacement, c.TENSOR], nodes[replacement, c.DEVICE]
+        self._become(node, form, store.sources(replacement), [*wiring.controls(store, replacement), *effects])
         nodes = store.view.nodes
         nodes[node, c.TENSOR], nodes[node, c.DEVICE] = tensor, device or nodes[node, c.DEVICE]
-        store.bound(single.remove_node)(heir)
+        store.bound(single.remove_node)(replacement)
 
     def _become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
         old = self._waits_of(node, inputs)
@@ -295,23 +303,25 @@ class Editor:
             wiring.set_list(store, node, c.CONTROL, [wiring.control_source(store, *output) for output in needed])
         wiring.rederive(store, node)
 
-    def replace_all(self, rows: Array, heirs: Array, ports: Array) -> Array:
+    def replace_all(self, rows: Array, replacements: Array, ports: Array) -> Array:
         """Bypass many nodes in a kernel. Returns which of them were replaced."""
         store = self.store
         verdicts, index = np.zeros(len(rows), np.int32), 0
-        while (index := editing.bypass_all(store.tables, rows, heirs, ports, index, store.waits, verdicts)) < len(rows):
+        while (
+            index := editing.bypass_all(store.tables, rows, replacements, ports, index, store.waits, verdicts)
+        ) < len(rows):
             store.reserve(edges=len(store.view.edges))
         for index in np.flatnonzero(verdicts == editing.WRONG_TYPE)[:1].tolist():
             raise EditError(
-                f"cannot replace {store.describe(rows[index])} by {store.name(heirs[index])!r}: it is of another type"
+                f"cannot replace {store.describe(rows[index])} by {store.name(replacements[index])!r}: it is of another type"
             )
         done: Array = verdicts == editing.DONE
         identity = store.intern(b"Identity", c.TEXT_KIND)
         rest = (verdicts == editing.NEEDS_NODE) & (ports != c.ALL_PORTS)
         rest &= store.tables.forms[store.nodes[rows, c.FORM], c.OP] != identity
         for index in np.flatnonzero(rest).tolist():
-            node, heir = int(rows[index]), int(heirs[index])
-            value = self._current((heir, int(ports[index])))
+            node, replacement = int(rows[index]), int(replacements[index])
+            value = self._current((replacement, int(ports[index])))
             if store.form_of(node).output_count == 1:
                 done[index] = self._replace_single(node, 0, value, ())
         self.collect()

@@ -25,13 +25,14 @@ from optihost.ir.graph import batches, replacing, updates, wiring
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.calls import CallGraph, Family
 from optihost.ir.graph.counter import RewriteCounter
+from optihost.ir.graph.edit import Edit
 from optihost.ir.graph.editor import Editor
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.library import Library
 from optihost.ir.graph.partition import Partition, Supported
 from optihost.ir.graph.references import with_shape_rule
-from optihost.ir.graph.replacing import Replacement
+from optihost.ir.graph.replacing import Become, Replace, Replacement
 from optihost.ir.graph.signatures import NewArgument, SignatureChange, Typed
 from optihost.ir.graph.trial import Trial
 from optihost.ir.graph.variables import Variable, VariableSource
@@ -290,6 +291,10 @@ class Graph:
             return Builder(self, beside.row, beside._cell(c.SCOPE))
         return Builder(self, NONE, 0 if beside is None else beside.scope)
 
+    def edit(self, rule: str, at: Node, *, same_values: bool = True) -> Edit:
+        """`with graph.edit("name", at=node) as edit:` collects changes, and makes all or none of them as one rewrite."""
+        return Edit(self, rule, at, same_values)
+
     def rewrite(self, rule: str, node: Node) -> contextlib.AbstractContextManager[bool]:
         """Count all edits in the block as one rewrite. Make them only if the block is given True: bisection says no."""
         return self._rewrite(rule, self._place(node.row))
@@ -320,7 +325,7 @@ class Graph:
         `effects` are nodes that take over whatever else the node did: all who waited for it will wait for them.
         Pass `same_values=False` if the results differ, so that shapes are inferred again.
         """
-        return replacing.replace(self, node, by, effects, rule, same_values)
+        return replacing.commit(Replace.of(node, by, effects), rule, same_values)
 
     def _can_raise(self, row: int) -> bool:
         return Node(self, row).can_raise
@@ -341,7 +346,12 @@ class Graph:
 
         It keeps its name, users, placement and control inputs, and still waits for the inputs that it loses.
         """
-        return replacing.become(self, node, op, inputs, after, rule, same_values, attrs)
+        if not node.is_alive or node.is_opaque:
+            return False
+        build = self.builder(node)
+        changed = replacing.commit(Become.of(build, node, op, inputs, after, attrs), rule, same_values)
+        build.discard()
+        return changed
 
     def change_signature(
         self,
@@ -452,6 +462,7 @@ class Graph:
         after = updates.state(store, row)
         if after != before:
             wiring.rederive(store, row)
+            self._counter.has_built |= inputs is not None and node.op != "Identity"
             if not same_values and after.computation != before.computation:
                 updates.void_hints(store, row)
             self._count(rule, [row])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from optihost.errors import EditError
 from optihost.io.formats.attrs import FunctionRef, ShapeAttr
 from optihost.io.formats.protos import Message
-from optihost.ir.graph import wiring
+from optihost.ir.graph import guards, wiring
 from optihost.ir.graph.handles import Node
 from optihost.kernels import tables as c
 
@@ -26,6 +26,9 @@ def outline(region: "Region", name: str, op: str | None, rule: str, attrs: Mappi
         return None
     if graph._counter.profile and not graph._counter.profile.allows(op):
         return None
+    reads = [*inputs, *((node.row, c.CONTROL) for node in region.control_inputs)]
+    if not all(guards.allow_reads(graph, row, reads, True) for row in dict.fromkeys(row for row, _ in region._outputs)):
+        return None
     with graph.rewrite(rule, Node(graph, int(region._working[-1]))) as allowed:
         if not allowed:
             return None
@@ -39,7 +42,7 @@ def outline(region: "Region", name: str, op: str | None, rule: str, attrs: Mappi
         }
         call = build.node(op, region.inputs, name=function.name, **described, **attrs)
         graph._inference.carry_over(call.row, region._outputs)
-        region.replace(call)
+        region._replace(call, (), rule, is_moved=True)
     return call
 
 

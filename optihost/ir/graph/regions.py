@@ -9,12 +9,11 @@ import numpy as np
 from optihost.errors import EditError
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array, Tensor
-from optihost.ir.graph import outlining, wiring
+from optihost.ir.graph import guards, outlining, wiring
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.copying import copy_rows, rim
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Node, Value
-from optihost.ir.graph.replacing import needs_disallowed
 from optihost.ir.graph.wiring import Output
 from optihost.ir.store.settle import settle
 from optihost.kernels import editing, links, waits
@@ -228,6 +227,10 @@ class Region:
         The new nodes wait for its control inputs, whoever waited for any of its nodes waits for them, and fetched names
         stay. If it touches state, so must they: `effects` are the new nodes that no output leads to.
         """
+        return self._replace(by, effects, rule, is_moved=False)
+
+    def _replace(self, by: Value | Node | Sequence[Value], effects: Sequence[Node], rule: str, is_moved: bool) -> bool:
+        """If the region `is_moved` into a function, it has passed the guards as a whole, and its gradients go with it."""
         graph, store = self.graph, self.graph._store
         values = [by] if isinstance(by, Value) else by.outputs if isinstance(by, Node) else list(by)
         if len(values) != len(self._outputs):
@@ -240,7 +243,9 @@ class Region:
         members = set(self._working.tolist())
         if not members.isdisjoint([*ends, *(source for row in built for source, _ in store.sources(row))]):
             raise EditError("a region's replacement may use its inputs and its constants, but not its other nodes")
-        if not ends or not self._is_replaceable() or needs_disallowed(graph, ends):
+        if not ends or not self._is_replaceable():
+            return False
+        if not is_moved and not self._is_allowed(given, extra):
             return False
         for (row, port), value in given.items():
             graph._editor._check(row, port, value)
@@ -250,6 +255,12 @@ class Region:
             if allowed:
                 self._swap(given, extra, built, self._awaited(ends, inputs))
         return allowed
+
+    def _is_allowed(self, given: dict[Output, Output], effects: list[int]) -> bool:
+        graph, last = self.graph, int(self._working[-1])
+        if not given:
+            return guards.allow_values(graph, last, [], effects, True)
+        return all(guards.allow_values(graph, row, [(port, new)], effects, True) for (row, port), new in given.items())
 
     def _built(self, ends: Iterable[int], stops: set[int]) -> list[int]:
         return list(self.graph._editor.built_for(ends, self._first_built, stops))

@@ -48,7 +48,7 @@ class Form:
             encoded = value.SerializeToString(deterministic=True)
             if encoded not in known:
                 known[encoded] = attr_codec.decode(value)
-            if name not in _RENUMBERED or _has_type(known[encoded], _RENUMBERED[name]):
+            if name not in _RENUMBERED or has_type(known[encoded], _RENUMBERED[name]):
                 attrs[name] = known[encoded]
             if encoded != defaults.get(name):
                 distinct.append((name, encoded))
@@ -102,15 +102,15 @@ def _fits(signature: Signature, attrs: Mapping[str, Any]) -> bool:
         if name not in attrs:
             if declared not in ("type", "shape", "tensor"):
                 return False
-        elif not _has_type(attrs[name], declared):
+        elif not has_type(attrs[name], declared):
             return False
     return True
 
 
-def _has_type(value: Any, declared: str) -> bool:
+def has_type(value: Any, declared: str) -> bool:
     if not declared.startswith("list("):
         return isinstance(value, _PYTHON_TYPES.get(declared, object))
-    return isinstance(value, tuple) and (not value or _has_type(value[0], declared[5:-1]))
+    return isinstance(value, tuple) and (not value or has_type(value[0], declared[5:-1]))
 
 
 def encode(op: str, attrs: Mapping[str, Any], signature: Signature | None) -> tuple[bytes, int]:

@@ -174,8 +174,11 @@ def joint_product(build, x, a, b):
 def test_several_roots_are_replaced_together():
     case = "p = MatMul(x, a); q = MatMul(x, b); m = Sub(p, q); r = MatMul(m, a); s = MatMul(m, b); y = Sub(r, s)"
     feeds = {name: np.float32([[1, 2], [3, 4]]) + index for index, name in enumerate("xab")}
-    graph = check(graph_of(INPUTS + case), feeds, ["y", "p"], passes=[], plugins=[joint_product])
+    graph = check(graph_of(INPUTS + case), feeds, ["y", "r"], passes=[], plugins=[joint_product])
     assert graph.op_counts()["MatMul"] == graph.op_counts()["Split"] == 2
+    # Fetching p takes no b, and must not come to.
+    graph = check(graph_of(INPUTS + case), feeds, ["y", "p"], passes=[], plugins=[joint_product])
+    assert (graph["p"].op, graph.op_counts()["Split"]) == ("MatMul", 1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,171 @@
+"""What a value needs before it is there: inputs that must be fed, and side effects and checks that must have run."""
+
+import heapq
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from optihost.ir.analysis.closure import closure
+from optihost.ir.analysis.effects import acts
+from optihost.ir.store.store import Store
+from optihost.kernels import links
+from optihost.kernels import tables as c
+from optihost.kernels.tables import NONE
+
+Output = tuple[int, int]
+
+_NEAR = 64
+_MAX_STEPS = 4096
+_OLD, _NEW = 1, 2
+
+
+def _dependencies(store: Store, node: int) -> list[Output]:
+    """A node's inputs, and its control inputs with CONTROL for a port."""
+    found = store.sources(node)
+    if store.view.nodes[node, c.FIRST_CONTROL] != NONE:
+        found += [(store.view.edges[edge, c.SOURCE], c.CONTROL) for edge in store.listed(node, c.FIRST_CONTROL)]
+    return found
+
+
+def _is_fed(store: Store, node: int, port: int) -> bool:
+    return bool(store.view.nodes[node, c.FED]) and links.is_fed(store.view, node, port)
+
+
+class NeededInputs:
+    """Which inputs each top-level node needs, as bits. They are worked out when asked for, and hold for one pass.
+
+    An edit that lets a node do without an input leaves its bit set: the outputs that it leads to did need that input.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.values_version = store, store.values_version
+        self._bits: dict[Output, int] = {}
+        self._needs: dict[int, int] = {}
+
+    def allow(self, node: int, reads: Sequence[Output], first_new: int) -> bool:
+        """Whether a node's users may come to depend on `reads`, with no output needing a further input."""
+        if self._are_upstream(node, reads, first_new):
+            return True
+        gained = self._of(reads) & ~self._of([(node, c.CONTROL)])
+        if not gained:
+            return True
+        store, nodes, edges = self.store, self.store.view.nodes, self.store.view.edges
+
+        def users_without(row: int) -> Iterable[int]:
+            for edge in store.listed(row, c.FIRST_USE):
+                user, port = edges[edge, c.TARGET], edges[edge, c.PORT]
+                if port != c.COLOCATION and not _is_fed(store, row, port) and gained & ~self._of([(user, c.CONTROL)]):
+                    yield user
+
+        gaining = closure([node], users_without)
+        if any(nodes[row, c.FLAGS] & c.KEPT and not nodes[row, c.FED] for row in gaining):
+            return False
+        for row in gaining:
+            self._needs[row] |= gained
+        return True
+
+    def _are_upstream(self, node: int, reads: Sequence[Output], first_new: int) -> bool:
+        """The usual case, told quickly: the new nodes read only constants, and what lies shortly before the old one."""
+        store, nodes = self.store, self.store.view.nodes
+        pending, seen, missing = list(reads), {node}, set()
+        for row, _ in pending:
+            if row not in seen:
+                seen.add(row)
+                if row >= first_new and not store.form_of(row).traits & c.ENTRY:
+                    pending += _dependencies(store, row)
+                elif nodes[row, c.TENSOR] == NONE or nodes[row, c.FLAGS] & (c.GUARDED | c.OPAQUE):
+                    missing.add(row)
+        near = [node]
+        for index, row in enumerate(near):
+            if not missing or index == _NEAR:
+                break
+            for source, _ in _dependencies(store, row):
+                missing.discard(source)
+                if not nodes[source, c.FED]:
+                    near.append(source)
+        return not missing
+
+    def _of(self, values: Iterable[Output]) -> int:
+        needs = 0
+        for row, port in values:
+            if _is_fed(self.store, row, port):
+                needs |= self._bit(row, port)
+            else:
+                if row not in self._needs:
+                    self._work_out(row)
+                needs |= self._needs[row]
+        return needs
+
+    def _bit(self, row: int, port: int) -> int:
+        return 1 << self._bits.setdefault((row, port), len(self._bits))
+
+    def _work_out(self, node: int) -> None:
+        store, needs = self.store, self._needs
+        order: list[tuple[int, list[Output]]] = []
+        pending: list[tuple[int, list[Output] | None]] = [(node, None)]
+        has_loop = False
+        while pending:
+            row, sources = pending.pop()
+            if sources is not None:
+                order.append((row, sources))
+            elif row not in needs:
+                sources, traits = _dependencies(store, row), store.form_of(row).traits
+                needs[row] = self._bit(row, 0) if traits & c.ENTRY and not store.view.nodes[row, c.INPUTS] else 0
+                has_loop |= bool(traits & c.NEXT_ITERATION)
+                pending += [(row, sources), *((each[0], None) for each in sources if not _is_fed(store, *each))]
+        is_growing = True
+        while is_growing:
+            is_growing = False
+            for row, sources in order:
+                if gained := self._of(sources) & ~needs[row]:
+                    needs[row] |= gained
+                    is_growing = has_loop
+
+
+def lost_effects(
+    store: Store,
+    old: Iterable[Output],
+    new: Iterable[Output],
+    replaced: Container[int],
+    can_raise: Callable[[int], bool],
+) -> list[Output]:
+    """The nearest side effects, checks and v1 branches that come before `old` and perhaps not before `new`.
+
+    It walks upstream from both at once, and looks past the `replaced` nodes, whose own work is taken over.
+    """
+    view = store.view
+    sides: dict[Output, int] = {}
+    pending: list[tuple[int, Output]] = []
+    unmatched: set[Output] = set()
+    awaited: set[int] = set()
+
+    def reach(row: int, port: int, side: int) -> None:
+        if port >= 0 and (not view.nodes[row, c.FLAGS] & c.GUARDED or _is_fed(store, row, port)):
+            return
+        if port == c.CONTROL and side == _OLD:
+            awaited.add(row)
+        # One output of a Switch or of a call says nothing about its others.
+        value = (row, port if store.form_of(row).traits & (c.SWITCH | c.CALLS | c.UNKNOWN) else c.CONTROL)
+        if not sides.get(value, 0) & side:
+            sides[value] = sides.get(value, 0) | side
+            (unmatched.add if sides[value] == _OLD else unmatched.discard)(value)
+            heapq.heappush(pending, (-view.nodes[row, c.RANK], value))
+
+    for side, values in ((_OLD, old), (_NEW, new)):
+        for value in values:
+            reach(*value, side)
+    lost, steps = [], 0
+    while unmatched:
+        _, value = heapq.heappop(pending)
+        row, traits, steps = value[0], store.form_of(value[0]).traits, steps + 1
+        if value not in unmatched:
+            goes_on = sides[value] & _NEW and not traits & (c.ROUTES | c.CALLS | c.UNKNOWN) and steps < _MAX_STEPS
+        elif row in replaced:
+            goes_on = not traits & c.ROUTES
+        else:
+            is_check = row in awaited and (not traits & c.PURE or can_raise(row))
+            goes_on = not (is_check or traits & c.ROUTES or acts(traits) or steps >= _MAX_STEPS)
+            lost += [] if goes_on else [value]
+        unmatched.discard(value)
+        if goes_on:
+            for source in _dependencies(store, row):
+                reach(*source, _NEW if sides[value] & _NEW else _OLD)
+    return [value for value in lost if sides[value] == _OLD]
