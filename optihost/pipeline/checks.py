@@ -153,7 +153,8 @@ def _one_letter_from(op: str) -> str | None:
             one, other = one[1:], other[1:]
         return one[1:] in (other[1:], other) or one == other[1:] or one[1::-1] + one[2:] == other
 
-    return next((name for name in signatures.table() if abs(len(name) - len(op)) < 2 and is_near(name)), None)
+    near = (name for name in signatures.table() if abs(len(name) - len(op)) < 2 and is_near(name))
+    return min(near, key=lambda name: (name.lower() != op.lower(), abs(len(name) - len(op))), default=None)
 
 
 def _malformed(graph: Graph) -> list[int]:

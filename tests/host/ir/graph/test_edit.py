@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from rewrite_cases import graph_of
 from support import check, tf_run
 
 import optihost
-from optihost import Graph, Optimizer, Region, Tensor, Value
+from optihost import Optimizer, Region, Tensor, Value
 
 XZ = "x: float32<2>; z: float32<2>; "
 FEEDS = {"x": np.float32([1, -2]), "z": np.float32([3, 4])}
@@ -23,7 +24,7 @@ def once(edit, **description):
 
 
 def run(text, edit, outputs=("y",), **options):
-    return optihost.optimize(Graph.parse(text), outputs=list(outputs), passes=[], plugins=[once(edit)], **options)
+    return optihost.optimize(graph_of(text), outputs=list(outputs), passes=[], plugins=[once(edit)], **options)
 
 
 def in_edit(step):
@@ -64,13 +65,13 @@ def test_every_safe_edit_keeps_gradients(kind, op, is_refused):
     assert (graph["y"].inputs[0].node.op == op) == is_refused
 
 
-@pytest.mark.parametrize(("source", "is_refused"), [("x", True), ("c", False)])
+@pytest.mark.parametrize(("source", "is_refused"), [("x", True), ("[1.0, 2.0]", False)])
 def test_a_constant_does_not_replace_what_has_a_gradient(source, is_refused):
     def fold(graph):
         graph._counter.keeps_gradients = True
         graph.replace_by_constants(np.array([graph["y"].row]), [Tensor(np.zeros(2, np.float32))])
 
-    graph = run(XZ + f"c = Const(float32[1, 2]); a = Neg({source}); y = Sub(a, a)", fold).graph
+    graph = run(XZ + f"a = Neg({source}); y = Sub(a, a)", fold).graph
     assert (graph["y"].op == "Sub") == is_refused
 
 
@@ -101,12 +102,12 @@ def test_one_refused_step_discards_the_whole_edit():
 
     text = XZ + "a = Neg(x); b = Neg(a); y = Exp(b)"
     result = run(text, edit, preserve=["b"])
-    assert result.graph.to_text() == Graph.parse(text).to_text()
+    assert result.graph.to_text() == graph_of(text).to_text()
     assert result.report.passes[0].status == "unchanged"
 
 
 def test_a_block_that_raises_changes_nothing():
-    graph = Graph.parse(XZ + "y = Neg(x)")
+    graph = graph_of(XZ + "y = Neg(x)")
     before = graph.to_bytes()
     with pytest.raises(ZeroDivisionError), graph.edit("broken", at=graph["y"]) as edit:
         edit.forward(graph["y"], edit.build.Abs(graph["x"].output))
@@ -116,7 +117,7 @@ def test_a_block_that_raises_changes_nothing():
 
 @pytest.mark.parametrize(("limit", "total"), [(None, 1), (0, 0)])
 def test_an_edit_is_one_rewrite(limit, total):
-    graph = Graph.parse(XZ + "a = Neg(x); b = Neg(a); y = Exp(b)")
+    graph = graph_of(XZ + "a = Neg(x); b = Neg(a); y = Exp(b)")
     graph._counter.limit = limit
     with graph.edit("double_negation", at=graph["b"]) as edit:
         edit.reroute(graph["b"].output, graph["x"].output)
@@ -133,21 +134,21 @@ def test_a_check_behind_a_lost_input_still_raises(kind, guard):
     text = f"x: float32<2>; ok: bool<>; i: int32<>; {guard}; a = Neg(x, ^c); n = Snapshot(a); b = Neg(n); y = Exp(b)"
     feeds = {"x": FEEDS["x"], "ok": True, "i": 0}
     bypass = once(lambda graph: BYPASSES[kind](graph, graph["b"], graph["x"].output))
-    graph = check(text, feeds, passes=[], plugins=[bypass])
+    graph = check(graph_of(text), feeds, passes=[], plugins=[bypass])
     assert graph["a"] not in graph.upstream([graph["y"]])
     with pytest.raises(tf.errors.InvalidArgumentError):
         tf_run(graph, feeds | {"ok": False, "i": 5}, ["y"])
 
 
 def test_a_forwarded_value_stays_in_its_branch():
-    graph = Graph.parse(XZ + "p: bool<>; s = Switch(x, p); a = Neg(s:1); y = Neg(a)")
+    graph = graph_of(XZ + "p: bool<>; s = Switch(x, p); a = Neg(s:1); y = Neg(a)")
     with graph.edit("hoist", at=graph["y"]) as edit:
         edit.forward(graph["y"], graph["x"].output)
     assert [node.inputs for node in graph["y"].control_inputs] == [[Value(graph["s"], 1)]]
 
 
 def test_control_users_move_to_the_replacement():
-    graph = Graph.parse(XZ + "i: int32<>; old = Gather(x, i); y = Neg(z, ^old)")
+    graph = graph_of(XZ + "i: int32<>; old = Gather(x, i); y = Neg(z, ^old)")
     with graph.edit("newer_op", at=graph["old"]) as edit:
         new = edit.build.GatherV2(*graph["old"].inputs, 0).node
         edit.move_control_users({graph["old"]: new})
@@ -161,7 +162,7 @@ def test_a_built_in_cannot_commit_an_attribute_that_the_op_refuses(padding):
         with graph.edit("pad", at=graph["y"]) as edit:
             edit.change(graph["y"], attrs={"padding": padding})
 
-    graph = Graph.parse(
+    graph = graph_of(
         'x: float32<1, 2, 2, 1>; y = MaxPool(x, ksize=[1, 1, 1, 1], strides=[1, 1, 1, 1], padding="VALID")'
     )
     result = optihost.optimize(graph, passes=[], plugins=[once(pad, within_profile=True)])
