@@ -99,10 +99,11 @@ class Result:
             return (self._as_graph()[0] if is_flattened else self._model).save(path)
         content = self._converted if target == self._options.target else None
         if content is None:
-            from optihost.runtimes.conversion.converting import convert
+            from optihost.verification.conversion import convert
 
-            model, options = self._as_graph(target=target, convert=True)
-            content = convert(model, self._origin, options, None)
+            checks = {name: getattr(self._options, name) for name in ("verify_inputs", "tolerance")}
+            model, options = self._as_graph(target=target, convert=True, verify=self._options.verify and None, **checks)
+            content, _ = convert(model, self._origin, options, None)
         files.write(Path(path), [content])
 
     def _as_graph(self, **changes: Any) -> tuple[Model, Options]:
@@ -185,11 +186,13 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
     report.notes.extend(_idle_plugins(plan, report))
     result = Result(loaded, report, options, original)
     if options.convert:
-        from optihost.runtimes.conversion.converting import convert
+        from optihost.verification.conversion import convert
 
-        result._converted = convert(loaded, original, options, started, _as_exported(source, plan, report))
+        fallback = _as_exported(source, plan, report)
+        result._converted, result.verification = convert(loaded, original, options, started, fallback)
         after = dataclasses.replace(report.after, bytes=len(result._converted))
-        result.report = report = dataclasses.replace(report, after=after)
+        checked = result.verification and result.verification.to_dict()
+        result.report = report = dataclasses.replace(report, after=after, verification=checked or None)
     if options.verify:
         from optihost.verification import check_result, keras_model
 

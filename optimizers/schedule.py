@@ -141,14 +141,14 @@ _ON_REQUEST = """add_default_attributes backport_concatv2 calibrate_ranges clear
     float16_weights fuse_pad_and_conv fuse_resize_and_conv fuse_resize_pad_and_conv grappler insert_logging int8_weights
     mixed_precision obfuscate_names quantize_weights remove_attribute remove_control_dependencies remove_idle_dropout
     remove_nodes remove_training rename_attribute rename_op round_weights set_device strip_debug
-    strip_default_attributes strip_unused_nodes use_onednn"""
+    strip_default_attributes strip_unused_nodes use_onednn prepare_fused_lstms"""
 _FOR_TARGET = {
     "portable": "expand_constants",
     "tensorflow": """batch_chains check_target choose_implementations convert_layout flatten_atrous fuse_activations
         fuse_lstms hoist_invariants hoist_strides push_slices shorten_norms simplify_features stagger_weights
         streamline_loops tune_products""",
     "onnx": "check_target choose_implementations flatten_atrous lower_for_onnx unfuse_ops",
-    "tflite": "check_target flatten_atrous full_precision lower_for_tflite prepare_fused_lstms unfuse_ops",
+    "tflite": "check_target choose_implementations flatten_atrous full_precision lower_for_tflite unfuse_ops",
     "tfjs": "check_target flatten_atrous lower_for_tfjs unfuse_ops",
     "opencv": "check_target expand_constants lower_for_opencv unfuse_ops",
 }

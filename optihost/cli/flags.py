@@ -74,6 +74,7 @@ _FLAGS = (
         "--custom-objects", multiple=True, metavar="FILE_OR_MODULE", help="Where a Keras file's own layers are defined."
     ),
     click.option("--verify", is_flag=True, help="Compare both models in TensorFlow before writing."),
+    click.option("--no-verify", is_flag=True, help="Skip the check that an .onnx or .tflite file gets by default."),
     click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz or TFRecord. Default: drawn."),
     click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's largest value."),
     click.option(
@@ -114,6 +115,8 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
         chosen[name] = os.path.expanduser(chosen[name])
     for name in chosen.keys() & {"plugins", "op_libraries", "custom_objects"}:
         chosen[name] = tuple(map(os.path.expanduser, chosen[name]))
+    if chosen.pop("no_verify", False) and chosen.setdefault("verify", False):
+        raise click.UsageError("--verify and --no-verify exclude each other")
     named, ignored = chosen.pop("config", None), chosen.pop("no_config", False)
     path = Path(named) if named else None if ignored else config.find(_models())
     stored = config.load(path) if path else {}

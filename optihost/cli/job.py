@@ -26,14 +26,14 @@ class Job(NamedTuple):
 
     def check(self) -> None:
         """Raise InputError for what can be seen to be wrong before the model is read."""
-        implied_options(self.destination, self.options)
+        is_converted = implied_options(self.destination, self.options).get("convert")
         locations.check_destination(self.destination)
         if locations.is_stdout(self.destination):
             if sys.stdout is not None and sys.stdout.isatty():
                 raise InputError("a model is binary, and standard output is a terminal. Redirect it, or name a file.")
             if locations.is_stdout(self.report):
                 raise InputError("the model and the report cannot both go to standard output")
-        if self.runs_model or self.options.get("verify"):
+        if self.runs_model or self.options.get("verify", is_converted and "verify_inputs" in self.options):
             from optihost.runtimes.tensorflow import runtime
             from optihost.verification import inputs
 

@@ -1,6 +1,7 @@
 """One signature of a meta graph as a plain GraphDef, whose inputs and outputs are named by the signature's keys."""
 
 import re
+from collections.abc import Sequence
 
 from optihost.errors import InputError
 from optihost.io.formats.attrs import ShapeAttr
@@ -8,7 +9,7 @@ from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
-from optihost.models import collections
+from optihost.models import collections, key_order
 from optihost.models.base import Plain
 from optihost.models.freezing import VARIABLE_OPS, freeze
 from optihost.models.freezing.reach import Reach
@@ -38,7 +39,8 @@ def choose_signature(meta: MetaGraph, options: Options) -> None:
     meta.keep_signatures(keys)
 
 
-def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) -> Plain:
+def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options, order: Sequence[str]) -> Plain:
+    """`order` is that of the inputs' keys, as far as it is known."""
     graph = meta.graph
     signature = next(iter(meta.signatures.values()), Signature({}, {}))
     if not options.freeze:
@@ -75,8 +77,9 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) ->
     inputs = [
         name for name in options.inputs if kept[name].name == split_name(name)[0] and kept[name].output not in placed
     ]
+    fed = [placed[feeds[key]].node.name for key in key_order.arranged(feeds, order)]
     interface = Interface(
-        inputs=tuple(dict.fromkeys([*sorted(value.node.name for value in placed.values()), *inputs, *paths])),
+        inputs=tuple(dict.fromkeys([*fed, *inputs, *paths])),
         outputs=(*(node.name for node in outputs), *options.outputs),
         preserve=(*options.preserve, *setup),
     )

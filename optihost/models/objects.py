@@ -237,6 +237,12 @@ def argument_specs(objects: Message, graph: Graph, name: str) -> list[Message] |
     return specs if fits else None
 
 
+def positional_names(objects: Message, name: str) -> list[str]:
+    """The names of the tensors that a function takes by position, in order."""
+    parts = objects.concrete_functions[name].canonicalized_input_signature.tuple_value.values
+    return [spec.name for part in parts[:1] for spec in _specs(part) if spec is not None]
+
+
 def result_specs(objects: Message, name: str) -> list[Message]:
     """The TensorSpecProto of each tensor that a function gives, and None for each composite."""
     return list(_specs(objects.concrete_functions[name].output_signature))

@@ -15,7 +15,7 @@ from optihost.io.formats.checkpoint_writer import Revision
 from optihost.io.formats.tensors import Tensor
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
-from optihost.models import collections, destinations, meta_graph, weights
+from optihost.models import collections, destinations, key_order, meta_graph, weights
 from optihost.models.base import GraphModel, Model, as_text, refuse, save_meta
 from optihost.models.extraction import choose_signature, extract
 from optihost.models.freezing import VARIABLE_OPS, Leftovers, freeze
@@ -96,14 +96,16 @@ class MetaModel(Model):
     def to_graph(self, options: Options) -> GraphModel:
         """One signature as a GraphDef. This uses up the model."""
         meta = self.only()
+        orders = {name: key_order.of_inputs(meta, signature) for name, signature in meta.signatures.items()}
         choose_signature(meta, options)
+        order = [options.rename.get(key, key) for name in meta.signatures for key in orders[name]]
         if inner_names(meta, options):
             options, meta.is_altered = _pin_and_cut(meta, options), True
         options = pin([meta], options)
         by_key = {old: new for old, new in options.rename.items() if old in keys_of([meta])}
         rename_keys(meta, by_key)
         meta.is_altered |= bool(by_key)
-        model = GraphModel(extract(meta, self.checkpoint, options), self.original_bytes)
+        model = GraphModel(extract(meta, self.checkpoint, options, order), self.original_bytes)
         return model.rename({old: new for old, new in options.rename.items() if old not in by_key})
 
     def copy(self) -> "MetaModel":

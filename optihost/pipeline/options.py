@@ -67,8 +67,8 @@ class Options:
     """Python files or modules that define a Keras file's own layers and functions."""
     as_saved_model: bool = False
     """Make a SavedModel of a GraphDef or a .meta file. Saving to DIR/saved_model.pb does too, but is not verified."""
-    verify: bool = False
-    """Run both models in TensorFlow, and raise if they differ."""
+    verify: bool | None = None
+    """Run both models in TensorFlow, and raise if they differ. False also skips the check of a converted file."""
     verify_inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None
     """The inputs to verify on: an .npz file or arrays by name. By default they are drawn from a fixed seed."""
     tolerance: float | None = None

@@ -30,6 +30,8 @@ def signature_for(program: Program, wanted: str | None) -> str | None:
 
 def _key(name: str, tensors: Mapping[str, str]) -> str:
     """The original's key for a converted model's name, or else that name."""
+    if name in tensors:
+        return name
     bare = name.removesuffix(":0")
     by_key = (key for key in tensors if bare in (key, as_node_name(key)))
     by_tensor = (key for key, tensor in tensors.items() if bare == tensor.removesuffix(":0"))

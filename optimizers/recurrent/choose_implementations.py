@@ -25,7 +25,7 @@ from optihost import DType, Function, FunctionRef, Graph, Item
 
 from ..schedule import scheduled
 
-optihost_describe = scheduled(__name__, targets=("tensorflow", "onnx"))
+optihost_describe = scheduled(__name__, targets=("tensorflow", "onnx", "tflite"))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

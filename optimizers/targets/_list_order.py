@@ -12,6 +12,8 @@ from optihost import Builder, DType, Graph, Item, Node, ShapeAttr, Trait, Value,
 from optihost.composites import Loop
 
 _GROWS = "resize_if_index_out_of_bounds"
+_DOUBTFUL = "_may_be_out_of_order"
+"""optihost does not convert a model whose write has this attribute."""
 
 
 def order_lists(graph: Graph, item: Item) -> None:
@@ -24,6 +26,10 @@ def order_lists(graph: Graph, item: Item) -> None:
             with graph.rewrite("append_to_list", loop) as allowed:
                 if allowed and not _append(loop, port, write):
                     doubtful.append(write)
+    for write in doubtful:
+        if not write.attrs.get(_DOUBTFUL):
+            with graph.edit("mark_doubtful_write", at=write) as edit:
+                edit.change(write, attrs={_DOUBTFUL: True})
     if doubtful:
         item.warn(
             f"tf2onnx gives wrong results unless a loop fills its list in order and to the end, and {doubtful[0].name!r} "

@@ -1,9 +1,15 @@
 """Rules that write an op that some reader lacks with ops that it has. Each target's optimizer picks its own."""
 
+import itertools
+import math
+from collections.abc import Callable
+
 import numpy as np
 
 from optihost import Builder, DType, Node, Value
 from optihost.patterns import op, rest, rule, var
+
+_NEAR_ZERO = 0.125
 
 
 def has_sound_erf(x: Value) -> bool:
@@ -21,14 +27,26 @@ def erfc(build: Builder, x: Value) -> Value:
     return 1.0 - build.Erf(x)
 
 
+def _with_series(build: Builder, x: Value, formula: Value, coefficient: Callable[[int], float]) -> Value:
+    """`formula`, except near zero, where it cancels its own digits. There a power series with no constant term is summed."""
+    precision = 1e-16 if x.dtype is DType.float64 else 1e-7
+    count = next(n for n in itertools.count(1) if abs(coefficient(n + 1)) * _NEAR_ZERO**n < precision)
+    is_near = build.Less(build.Abs(x), _NEAR_ZERO)
+    small = build.SelectV2(is_near, x, 0.0)
+    total = small * coefficient(count)
+    for power in range(count - 1, 0, -1):
+        total = small * (total + coefficient(power))
+    return build.SelectV2(is_near, total, formula)
+
+
 @rule(op.Expm1(var.x))
-def expm1(build: Builder, x: Value) -> Value:
-    return build.Exp(x) - 1.0
+def expm1(build: Builder, x: Value) -> Value | None:
+    return _with_series(build, x, build.Exp(x) - 1.0, lambda n: 1 / math.factorial(n)) if x.dtype.is_float else None
 
 
 @rule(op.Log1p(var.x))
-def log1p(build: Builder, x: Value) -> Value:
-    return build.Log(x + 1.0)
+def log1p(build: Builder, x: Value) -> Value | None:
+    return _with_series(build, x, build.Log(x + 1.0), lambda n: (-1) ** (n + 1) / n) if x.dtype.is_float else None
 
 
 @rule(op.Inv(var.x))

@@ -82,6 +82,15 @@ def _check_ops(graph: Graph, item: Item, message: str) -> None:
             item.warn(message.format(op=_named(kind, profile.reads(kind.op)), where=_where(nodes)))
 
 
+def _check_mistakes(graph: Graph, item: Item) -> None:
+    wrong: dict[tuple[str, str], list[Node]] = {}
+    for node in graph.nodes():
+        if when := item.profile.mistake(node):
+            wrong.setdefault((node.op, when), []).append(node)
+    for (op, when), nodes in wrong.items():
+        item.warn(f"{item.profile.reader} gets {op!r} wrong {when} ({_where(nodes)}).")
+
+
 def _check_lists(graph: Graph, item: Item) -> None:
     made = graph.nodes("TensorListReserve", "EmptyTensorList")
     if lists := [node for node in made if (sizes := node.inputs[0].fact.ints) is None or min(sizes, default=0) < 0]:
@@ -118,6 +127,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         _check_cpu_kernels(graph, item)
     elif target in _LACKS:
         _check_ops(graph, item, _LACKS[target])
+    if target in ("onnx", "tflite"):
+        _check_mistakes(graph, item)
     if target == "onnx":
         _check_inputs(graph, item)
     elif target == "tflite":

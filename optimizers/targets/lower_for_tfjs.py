@@ -15,6 +15,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from optihost import Builder, Node, Trait, Value
 from optihost.patterns import op, rule, rules, var
 
@@ -36,7 +38,8 @@ def _reshaped(build: Builder, x: Value, groups: list[list[int | Value]]) -> Valu
         known = math.prod(size for size in group if isinstance(size, int))
         unknown = [size for size in group if isinstance(size, Value)]
         sizes.append(functools.reduce(build.Mul, unknown + [known] * (known != 1)) if unknown else known)
-    return build.Reshape(x, build.Pack(sizes) if any(isinstance(size, Value) for size in sizes) else sizes)
+    is_open = any(isinstance(size, Value) for size in sizes)
+    return build.Reshape(x, build.Pack(sizes) if is_open else np.array(sizes, np.int32))
 
 
 @rule(op.Einsum(var.a, var.b))

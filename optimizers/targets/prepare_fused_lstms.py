@@ -1,8 +1,10 @@
-"""Keep the mark of each tf-keras LSTM that the TFLite converter can fuse, and open all other marked functions.
+"""Have the TFLite converter write each tf-keras LSTM as one fused op, which keeps its state from call to call.
 
+Call `interpreter.reset_all_variables()` before each sequence.
 The converter knows an LSTM by its function's `api_implements`, and fuses it if its shapes are static and it has no mask.
 Any other recurrent layer stays a loop. It loses the mark, so that it is inlined and the pinned shapes reach it.
 
+Flags: --target tflite
 Before:
     x = Placeholder(dtype=float32)
     y = PartitionedCall(x, f=&layer)
@@ -21,7 +23,7 @@ from optihost import Graph, Item, Node
 
 from ..schedule import scheduled
 
-optihost_describe = scheduled(__name__, targets=("tflite",))
+optihost_describe = scheduled(__name__, targets=("tflite",), default=False, disables=("choose_implementations",))
 
 _MARKS = ("api_implements", "api_preferred_device", "forward_function_name", "backward_function_name")
 _UNMASKED_ARGUMENTS = 6  # the sequence, two states, two kernels and a bias
@@ -45,6 +47,13 @@ def _declare_sequence_shape(graph: Graph, call: Node) -> None:
                     graph.update(user, inputs=[shaped if value == sequence else value for value in user.inputs])
 
 
+def _allow_state(graph: Graph, call: Node) -> None:
+    """Without this attribute, a file with a fused LSTM is not written."""
+    if not call.attrs.get("_may_keep_state"):
+        with graph.edit("allow_state", at=call) as edit:
+            edit.change(call, attrs={"_may_keep_state": True})
+
+
 def optihost_optimize(graph: Graph, item: Item) -> None:
     marked = [name for name in graph.functions if graph.functions[name].attrs.get("api_preferred_device") == "CPU"]
     if item.trainable or not marked:
@@ -56,6 +65,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         interface = function.attrs.get("api_implements", "")
         if _is_fused_by_its_mark(call, interface):
             _declare_sequence_shape(graph, call)
+            _allow_state(graph, call)
         elif interface:
             with graph.rewrite("open_layer", call) as allowed:
                 if allowed:

@@ -34,6 +34,15 @@ CASES = {
         "x: float32<4>; u: float32<2>; i: int32<1>; y = XlaDynamicUpdateSlice(x, u, i)",
         {"inputs": ["y"]},
     ),
+    "floor_division": Case("lower_for_onnx", "x: int32<2>; y = FloorDiv(x, 3)", "x: float32<2>; y = FloorDiv(x, 3.0)"),
+    "one_hot": Case("lower_for_onnx", "x: int32<2>; y = OneHot(x, 3, 1.0, 0.0, axis=0)", ("<2>", "<*>")),
+    "bias_of_first_channels": Case(
+        "lower_for_onnx", 'x: float32<1, 2, 3>; b: float32<2>; y = BiasAdd(x, b, data_format="NCHW")', ("NCHW", "NHWC")
+    ),
+    "diagonal_matrix": Case(
+        "lower_for_onnx", "x: float32<1, 2>; y = MatrixDiagV3(x, 0, -1, -1, 0.0)", ("x, 0, -1", "x, 1, -1")
+    ),
+    "resize_by_taps": Case("lower_for_onnx", "x: float32<1, 5, 5, 1>; y = ResizeArea(x, [2, 3])", ("5, 5", "?, 5")),
     "clip": Case("lower_for_tflite", "x: float32<2>; y = ClipByValue(x, 0.0, 1.0)", ("0.0", "2.0")),
     "einsum_as_product": Case(
         "lower_for_tfjs", 'x: float32<2, 2>; y = Einsum(x, x, equation="ij,jk->ik")', ("ij,", "ii,")
@@ -71,6 +80,9 @@ ONEDNN = {"target": "tensorflow"}
 CASES |= {
     "keep_functional": Case("lower_for_onnx", LOOP, ("=true", "=false")),
     "append_to_list": Case("lower_for_onnx", FILLING, ("Less(i, 2)", "Less(i, 3)")),
+    "mark_doubtful_write": Case(
+        "lower_for_onnx", FILLING.replace("y = ", "z = TensorListLength(w:1); y = "), ("Less(i, 2)", "Less(i, 3)")
+    ),
     "separate_lists": Case("lower_for_onnx", LIST + "z = TensorListLength(a); " + STACK, ("Length(a)", "Length(b)")),
     "pairwise_sum": Case("lower_for_tflite", "x: float32<2>; y = AddN(x, x, x)", ("float32", "variant")),
     "static_elements": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),
@@ -78,6 +90,7 @@ CASES |= {
     "loop_shapes": Case("lower_for_tflite", LOOP, ("<2>", "<?>")),
     "gelu": Case("lower_for_tflite", GELU, ("0.70710678", "0.7")),
     "sequence_shape": Case("prepare_fused_lstms", LAYER, ("<1, 3", "<?, 3")),
+    "allow_state": Case("prepare_fused_lstms", LAYER, ("<1, 3", "<?, 3"), {"target": "tflite"}),
     "open_layer": Case("prepare_fused_lstms", LAYER.replace("lstm", "gru"), ("gru", "lstm")),
     "unfuse": Case("unfuse_ops", DENSE + 'y = _FusedMatMul(x, w, b, fused_ops=["BiasAdd", "Relu"])', ("Relu", "Other")),
     "onednn_layer": Case("use_onednn", DENSE + "p = MatMul(x, w); y = BiasAdd(p, b)", {"target": "portable"}, ONEDNN),

@@ -8,7 +8,7 @@ from typing import Any
 
 from optihost.io.formats.dtypes import DType
 from optihost.ops.info import op_info
-from optihost.ops.targets import readers
+from optihost.ops.targets import faults, readers
 from optihost.ops.targets.preferences import Preference
 
 _OPTIONAL_ATTRS: dict[str, Callable[[Any], bool]] = {
@@ -49,6 +49,10 @@ class TargetProfile:
         """Whether the reader has this op, and has it for this type of float, as far as is known."""
         lacked = [readers.ops_of(reader).get(op) for reader in self._readers]
         return all(each is not None and (dtype is None or dtype.name not in each.split()) for each in lacked)
+
+    def mistake(self, node: faults.Node) -> str | None:
+        """If the reader takes such a node and then gives wrong values, when it does: "for negative integers"."""
+        return faults.reason(self.name, node)
 
     def allows(self, op: str, attrs: Mapping[str, Any] | None = None) -> bool:
         """Whether the result may gain a node with this op and these attributes.

@@ -1,5 +1,6 @@
 """Converting an optimized graph to ONNX or TFLite, and refusing what would not come out right."""
 
+import contextlib
 import os
 import tempfile
 import warnings
@@ -12,6 +13,7 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Tensor
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Value
+from optihost.models import key_order
 from optihost.models.base import Model, Plain
 from optihost.models.extraction import INITIALIZE, RESTORE
 from optihost.models.freezing import VARIABLE_OPS
@@ -20,10 +22,12 @@ from optihost.models.saved import SavedModel
 from optihost.models.signatures import DEFAULT_KEY
 from optihost.models.wording import listed
 from optihost.ops.info import ops_with
+from optihost.ops.targets import faults
+from optihost.ops.targets.profiles import PROFILES
 from optihost.ops.traits import Trait
 from optihost.pipeline.interface import find_value, split_name
 from optihost.pipeline.options import Options
-from optihost.runtimes.conversion import worker
+from optihost.runtimes.conversion import checks, worker
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 
 _FORMATS = {"onnx": "ONNX", "tflite": "TFLite"}
@@ -41,29 +45,37 @@ def require(target: str) -> None:
 
 
 def convert(
-    model: Model, origin: Model, options: Options, started: float | None, fallback: Callable[[], Model] | None = None
+    model: Model,
+    origin: Model,
+    options: Options,
+    started: float | None,
+    fallback: Callable[[], Model] | None,
+    check: Callable[[GraphRequest | SavedRequest, Path], None],
 ) -> bytes:
     """The file that the target's converter makes of a GraphDef, once its runtime has loaded that.
 
     `origin` is the model that it was made of, which has the assets. `fallback` gives the model as its exporter wrote it,
-    which is tried if the converter fails on the optimized one.
+    which is tried if the converter fails on the optimized one. `check` is given what went into the converter and the
+    file that came out, and raises if they differ.
     """
     require(options.target)
     part = model.parts[0]
     assert isinstance(part, Plain)
-    state = _state(part, options.target)
+    state, cannot = _state(part, options.target), f"cannot convert to {_FORMATS[options.target]}"
+    reach = _reach(model)
+    if mistake := _mistake(reach, options.target):
+        raise InputError(f"{cannot}: {mistake}. {_CUT}")
 
     def attempt(candidate: Model) -> bytes:
         with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
-            request, result = (
-                _request(candidate, origin, Path(folder), options),
-                Path(folder, f"model.{options.target}"),
-            )
+            request = _request(candidate, part, origin, Path(folder), options)
+            result = Path(folder, f"model.{options.target}")
             has_state = worker.call(
                 f"to_{options.target}:convert", request, str(result), options=options, started=started
             )
             if state and not has_state:
                 raise InputError(f"the converter drops the state in {listed(state, 5)}")
+            check(request, result)
             return result.read_bytes()
 
     try:
@@ -71,20 +83,36 @@ def convert(
     except InputError as error:
         failure = str(error).rstrip(".")
     if fallback is not None:
-        try:
-            content = attempt(fallback())
-        except InputError:
-            pass
-        else:
-            note = f"the model was converted as it was exported, because in its optimized form {failure}"
-            warnings.warn(note, OptihostWarning, stacklevel=2)
-            return content
-    raise InputError(f"cannot convert to {_FORMATS[options.target]}: {failure}. {_advice(part, failure)}")
+        with contextlib.suppress(InputError):
+            exported = fallback()
+            # A SavedModel goes to the converter as it is, which would drop its checks.
+            loses_checks = isinstance(exported, SavedModel) and checks.find(reach)
+            if not loses_checks and not _mistake(_reach(exported), options.target):
+                content = attempt(exported)
+                note = f"the model was converted as it was exported, because in its optimized form {failure}"
+                warnings.warn(note, OptihostWarning, stacklevel=2)
+                return content
+    raise InputError(f"{cannot}: {failure}. {_advice(part, failure)}".rstrip())
+
+
+def _reach(model: Model) -> Reach:
+    return Reach(model.graph, model.main_outputs() or model.interface.outputs)
+
+
+def _mistake(reach: Reach, target: str) -> str | None:
+    """What the converter would get wrong without an error, if anything."""
+    profile = PROFILES[target]
+    for node in reach.nodes(*faults.ops_of(target)):
+        if reason := profile.mistake(node):
+            return f"{profile.reader} gets {node.op} wrong {reason} (node {node.name!r})"
+    return None
 
 
 def _advice(part: Plain, failure: str) -> str:
     shapes = {name: find_value(part.graph, name, "input").declared_shape for name in _inputs(part)}
     unpinned = [part.keys.get(name, [name])[0] for name, shape in shapes.items() if shape is None or None in shape]
+    if "--" in failure:
+        return ""
     if "no builtin" in failure:
         return f"{_CUT} {_FLEX}"
     if unpinned and "cannot convert" not in failure:
@@ -116,13 +144,26 @@ def _inputs(part: Plain) -> list[str]:
     return [name for name in names if name not in part.assets]
 
 
-def _request(model: Model, origin: Model, folder: Path, options: Options) -> GraphRequest | SavedRequest:
+def _outputs(part: Plain, origin: Model, options: Options) -> list[tuple[str, str]]:
+    """The key and the tensor of each output, in order."""
+    names = [name.removesuffix(":0") for name in part.interface.outputs if part.graph[split_name(name)[0]].outputs]
+    by_key = {part.keys[name][0]: name for name in names if name in part.keys}
+    layers = key_order.of_outputs(origin.folder) if isinstance(origin, SavedModel) else []
+    old_keys = {new: old for old, new in options.rename.items()}
+    current = {old_keys.get(key, key): key for key in by_key}
+    keys = [current[key] for key in key_order.arranged(current, layers)]
+    return [*((key, by_key[key]) for key in keys), *((name, name) for name in names if name not in part.keys)]
+
+
+def _request(
+    model: Model, optimized: Plain, origin: Model, folder: Path, options: Options
+) -> GraphRequest | SavedRequest:
     if isinstance(model, SavedModel):
         model.save(folder / "original")
-        keys = list(model.signatures)
-        return SavedRequest(
-            str(folder / "original"), list(model.parts[0].tags), DEFAULT_KEY if DEFAULT_KEY in keys else keys[0]
-        )
+        key = DEFAULT_KEY if DEFAULT_KEY in model.signatures else next(iter(model.signatures))
+        taken = [key for name in _inputs(optimized) for key in optimized.keys.get(name, ())]
+        fetched = [key for key, _ in _outputs(optimized, origin, options)]
+        return SavedRequest(str(folder / "original"), list(model.parts[0].tags), key, taken, fetched)
     part = model.parts[0]
     assert isinstance(part, Plain)
     graph = part.graph.copy()
@@ -147,11 +188,13 @@ def _request(model: Model, origin: Model, folder: Path, options: Options) -> Gra
             raise InputError(f"the asset {file!r} is not at hand. Give the SavedModel")
         attrs = {"dtype": DType.string, "value": Tensor(os.fsencode(origin.folder.absolute() / "assets" / file))}
         graph.update(graph[name], op="Const", inputs=[], attrs=attrs, keep_attrs=False)
-    outputs = {}
-    for name in (name.removesuffix(":0") for name in part.interface.outputs if graph[split_name(name)[0]].outputs):
-        [key] = part.keys.get(name, [name])
-        # In ONNX, an input and an output of one name are one tensor.
-        outputs[name if key in inputs and options.target == "onnx" else key] = name if ":" in name else f"{name}:0"
+    ends = _outputs(part, origin, options)
+    values = checks.guard(graph, [find_value(graph, name, "output") for _, name in ends])
+    # In ONNX, an input and an output of one name are one tensor.
+    outputs = {
+        name if key in inputs and options.target == "onnx" else key: f"{value.node.name}:{value.port}"
+        for (key, name), value in zip(ends, values, strict=True)
+    }
     if not outputs:
         raise InputError("it has no outputs")
     graph.save(folder / "graph.pb")
@@ -162,7 +205,9 @@ def _request(model: Model, origin: Model, folder: Path, options: Options) -> Gra
     ]
     signature = options.signatures[0] if options.signatures else DEFAULT_KEY
     is_calibrated = "calibrate_ranges" in (*options.enable, *(options.passes or ()))
-    return GraphRequest(str(folder / "graph.pb"), inputs, outputs, initializers, signature, is_calibrated)
+    may_keep_state = any(node.attrs.get("_may_keep_state") for node in graph.call_graph.nodes)
+    path = str(folder / "graph.pb")
+    return GraphRequest(path, inputs, outputs, initializers, signature, is_calibrated, may_keep_state)
 
 
 def _placeholder(graph: Graph, name: str) -> Value:

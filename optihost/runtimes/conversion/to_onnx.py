@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import tensorflow as tf
 from tf2onnx import optimizer, shape_inference, tf_loader, tf_utils, tfonnx, utils
@@ -23,6 +24,25 @@ _WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul"
 # tf2onnx takes an input of unknown rank for a scalar, and would then fold its Shape and its Rank to wrong values.
 _infer_shape = shape_inference.infer_shape_for_op
 shape_inference.infer_shape_for_op = lambda op: op.type != "Placeholder" and _infer_shape(op)
+
+
+def _floor_mod(graph: Any, node: Any, name: str, arguments: Any) -> Any:
+    """tf2onnx writes x - floor(x / y) * y, which is off by a whole divisor where the quotient rounds up."""
+    (x, y), dtype = node.input, graph.get_dtype(node.input[0])
+    kind = utils.map_onnx_to_numpy_type(dtype)
+    if not np.issubdtype(kind, np.floating):
+        node.type = "Mod"
+        return node
+
+    def make(op: str, *inputs: str, **attrs: Any) -> str:
+        return str(graph.make_node(op, list(inputs), attrs).output[0])
+
+    remainder = make("Mod", x, y, fmod=1)
+    zero = graph.make_const(utils.make_name("zero"), np.zeros((), kind)).output[0]
+    has_other_sign = make("Less", make("Mul", remainder, make("Sign", y)), zero)
+    node.type = "Where"
+    graph.replace_inputs(node, [has_other_sign, make("Add", remainder, y), remainder])
+    return node
 
 
 def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
@@ -46,6 +66,8 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
         graph, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=filled
     )
     del graph
+    for ends, keys in ((model.graph.input, list(request.inputs)), (model.graph.output, list(request.outputs))):
+        ends.sort(key=lambda end, keys=keys: keys.index(end.name) if end.name in keys else len(keys))
     onnx.save(model, destination)
     del model
     try:
@@ -80,7 +102,12 @@ def _translate(graph: Any, **settings: Any) -> Any:
         with tf.Graph().as_default() as imported:
             tf.import_graph_def(graph, name="")
             converted = tfonnx.process_tf_graph(
-                imported, continue_on_error=True, opset=OPSET, const_node_values=weights, **settings
+                imported,
+                continue_on_error=True,
+                opset=OPSET,
+                custom_op_handlers={"FloorMod": (_floor_mod, [])},
+                const_node_values=weights,
+                **settings,
             )
     except Exception:
         if not unconverted.ops:

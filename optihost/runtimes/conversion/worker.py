@@ -26,7 +26,11 @@ def require(job: str, extra: str, *modules: str) -> None:
 
 
 def call(function: str, *arguments: Any, options: Options, started: float | None = None) -> Any:
-    """Call "module:function" of this package in the worker. Whatever goes wrong there is an InputError."""
+    """Call "module:function" in the worker. A plain module name is one of this package.
+
+    Whatever goes wrong there is an InputError.
+    """
+    function = function if "." in function else f"{__package__}.{function}"
     began = time.monotonic() if started is None else started
 
     def check() -> None:
@@ -36,7 +40,7 @@ def call(function: str, *arguments: Any, options: Options, started: float | None
             raise Cancelled(f"the run passed its deadline of {options.deadline:g} s")
 
     try:
-        return _WORKER.call(check, f"{__name__}:serve", f"{__package__}.{function}", arguments)
+        return _WORKER.call(check, f"{__name__}:serve", function, arguments)
     except Crashed as error:
         raise InputError(f"{error}{', perhaps for lack of memory' * ('SIGKILL' in str(error))}") from None
 

@@ -84,6 +84,7 @@ def test_tensorflow_js_runs_a_transformer(package):
         ("aecd,abcd->acbe", "?, 3, 2, 2", "?, ?, 2, 2"),
         ("abcd,cde->abe", "?, ?, 2, 3", "2, 3, 2"),
         ("...k,nk->...n", "?, 3, 2", "3, 2"),
+        ("a,a->", "3", "3"),
         ("a,b->ba", "?", "3"),
         ("ak,ak->a", "?, 2", "?, 2"),
     ],

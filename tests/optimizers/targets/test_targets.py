@@ -145,8 +145,6 @@ def test_a_model_that_was_optimized_for_another_target_converts(name, first):
     ("case", "expected"),
     [
         ("y = Erfc(x)", "Sub(1.0, Erf(x))"),
-        ("y = Expm1(x)", "Sub(Exp(x), 1.0)"),
-        ("y = Log1p(x)", "Log(AddV2(x, 1.0))"),
         ("y = Inv(x)", "Reciprocal(x)"),
         ("y = Snapshot(x)", "x"),
     ],
@@ -155,6 +153,15 @@ def test_onnx_forms(case, expected):
     case = f"x: float32<8>; {case}"
     assert optimized(case, "lower_for_onnx", tolerance=1e-5, may_grow=True) == expected
     assert is_left_alone(case, "lower_for_tflite")
+
+
+@pytest.mark.parametrize("op", ["Expm1", "Log1p"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-6), ("float64", 4e-15)])
+def test_expm1_and_log1p_keep_their_digits_near_zero(op, dtype, tolerance):
+    x = np.concatenate([np.geomspace(1e-30, 50, 200), -np.geomspace(1e-30, 0.99, 200), [0.1249, -0.1249]]).astype(dtype)
+    result = optihost.optimize(graph_of(f"x: {dtype}<?>; y = {op}(x)"), outputs="y", target="onnx")
+    assert op not in result.graph.op_counts()
+    np.testing.assert_allclose(tf_run(result, {"x": x}, ["y"])[0], getattr(np, op.lower())(x), rtol=tolerance)
 
 
 GELU = "Mul(Mul(x, 0.5), Erfc(Mul(Neg(x), 0.7071067690849304)))"

@@ -163,7 +163,7 @@ def test_a_wrong_target_or_a_missing_converter_is_refused_before_any_work(monkey
     assert "pip install 'optihost[onnx]'" in command("optimize missing.pb -o out.onnx").stderr
 
 
-def test_the_layers_of_a_tf_keras_file_stay_fused():
+def test_the_layers_of_a_tf_keras_file_are_fused_if_that_adds_no_state_or_is_asked_for():
     import onnx
 
     keras = pytest.importorskip("tf_keras")
@@ -182,12 +182,17 @@ def test_the_layers_of_a_tf_keras_file_stay_fused():
             call = caller(f"out.{target}")
             for _ in range(2):
                 np.testing.assert_allclose(call(x=x)["output_0"], model(x), atol=1e-5)
+        options = {"target": "tflite", "convert": True, "input_shapes": {"x": x.shape}}
+        optihost.optimize(exported, enable="prepare_fused_lstms", **options).save("fused.tflite")
+    never_reset = runtimes.load_converted("out.tflite")._interpreter.get_signature_runner()
+    for _ in range(2):
+        np.testing.assert_allclose(never_reset(x=x)["output_0"], model(x), atol=1e-5)
     assert [node.op_type for node in onnx.load("out.onnx").graph.node if node.op_type in ("LSTM", "GRU", "Loop")] == [
         "LSTM",
         "LSTM",
         "GRU",
     ]
-    ops = [each["op_name"] for each in runtimes.load_converted("out.tflite")._interpreter._get_ops_details()]
+    ops = [each["op_name"] for each in runtimes.load_converted("fused.tflite")._interpreter._get_ops_details()]
     assert ops.count("UNIDIRECTIONAL_SEQUENCE_LSTM") == 2
 
 
@@ -238,10 +243,12 @@ def test_onnx_has_each_row_of_a_list_where_the_loop_wrote_it(name, is_v1):
 
 
 @pytest.mark.parametrize("is_v1", [False, True])
-def test_a_list_that_cannot_be_put_in_order_draws_a_warning(is_v1):
+def test_a_list_that_cannot_be_put_in_order_draws_a_warning_and_is_not_converted(is_v1):
     graph = graph_of_loop(collect(index=lambda i, n: 2 * i, size=lambda n: 0, dynamic_size=True), is_v1)
     with pytest.warns(OptihostWarning, match="fills its list in order"):
         optihost.optimize(graph, outputs="y", target="onnx", disable="check_target")
+        with pytest.raises(InputError, match="fills its list in order"):
+            optihost.optimize(graph, outputs="y", target="onnx", convert=True, verify=False)
 
 
 def test_a_constant_that_is_fed_is_an_input_in_onnx_and_draws_a_warning_in_a_graph():

@@ -1,0 +1,125 @@
+"""What each converter takes without an error and then gets wrong. scripts/probe_converters.py finds these.
+
+The target's optimizer rewrites such a node where that is exact. A model that still has one is not converted.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from optihost.io.formats.dtypes import DType
+
+Node: TypeAlias = Any
+"""A node of a graph, whose package lies above this one."""
+
+_FAULTS: dict[str, dict[str, list[tuple[str, Callable[[Node], object]]]]] = {"onnx": {}, "tflite": {}}
+"""For each target and op: when it goes wrong, and a test of whether that may happen to a node."""
+
+
+def ops_of(target: str) -> Collection[str]:
+    """The ops for which `reason` may have an answer."""
+    return _FAULTS.get(target, {}).keys()
+
+
+def reason(target: str, node: Node) -> str | None:
+    return next((when for when, test in _FAULTS.get(target, {}).get(node.op, ()) if test(node)), None)
+
+
+def _wrong(target: str, ops: str, when: str, test: Callable[[Node], object] = lambda node: True) -> None:
+    for op in ops.split():
+        _FAULTS[target].setdefault(op, []).append((when, test))
+
+
+def _may_be_negative(value: Any) -> bool:
+    """Of integers. An element that is a size never is."""
+    if value.constant is not None:
+        return bool((value.constant < 0).any())
+    elements = value.fact.elements or [None]
+    is_signed = value.dtype.numpy.kind == "i"
+    return is_signed and any(each is None or (isinstance(each, int) and each < 0) for each in elements)
+
+
+def _divides_negatives(node: Node) -> bool:
+    return node.attrs["T"].is_integer and any(map(_may_be_negative, node.inputs))
+
+
+def _may_repeat_or_skip(stitch: Node) -> bool:
+    indices = stitch.inputs[: stitch.attrs["N"]]
+    if all(each.constant is not None for each in indices):
+        places = np.sort(np.concatenate([each.constant.ravel() for each in indices]))
+        return bool((places != np.arange(places.size)).any())
+    source = indices[0].node
+    return not (source.op == "DynamicPartition" and source.outputs == indices and source.inputs[0].node.op == "Range")
+
+
+def _repeats_a_label(einsum: Node) -> bool:
+    result = einsum.attrs["equation"].replace(".", "").partition("->")[2]
+    return len(set(result)) < len(result)
+
+
+def _window(pool: Node) -> list[tuple[int, int]]:
+    """The size and the stride along each axis, as far as they are known."""
+    if "ksize" in pool.attrs:
+        return list(zip(pool.attrs["ksize"], pool.attrs["strides"], strict=False))
+    return list(zip(*(each.fact.ints or () for each in pool.inputs[1:]), strict=False))
+
+
+def _pools_channels(pool: Node) -> bool:
+    axis = 1 if pool.attrs.get("data_format", "").startswith("NC") else -1
+    return bool(_window(pool)) and _window(pool)[axis] != (1, 1)
+
+
+def _has_open_image(node: Node) -> bool:
+    shape = node.inputs[2].shape or (None,) * 4
+    sizes = shape[2:] if node.attrs["data_format"].startswith("NC") else shape[1:-1]
+    return not all(isinstance(size, int) for size in sizes)
+
+
+def _formats_otherwise(node: Node) -> bool:
+    return not node.attrs["T"].is_integer or node.attrs["width"] > 0
+
+
+def _has_bfloat16(node: Node) -> bool:
+    return any(each.dtype is DType.bfloat16 for each in (*node.inputs, *node.outputs))
+
+
+_POOLS = "AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolV2 MaxPoolWithArgmax"
+
+_wrong("onnx", "AdjustSaturation", "for negative colours")
+_wrong("onnx", "AsString", "except for integers with no width", _formats_otherwise)
+_wrong("onnx", "Atan2", "for scalars", lambda node: node.output.shape == ())
+_wrong(
+    "onnx",
+    "BiasAdd",
+    "with channels first, unless the bias is a constant",
+    lambda node: node.attrs["data_format"] == "NCHW" and node.inputs[1].constant is None,
+)
+_wrong("onnx", "Cast Placeholder", "in bfloat16, for which it writes float16", _has_bfloat16)
+_wrong(
+    "onnx",
+    "Conv2DBackpropInput Conv3DBackpropInputV2",
+    "if the result's height and width are fixed and the input's are open",
+    lambda node: node.attrs["padding"] == "SAME" and node.inputs[0].fact.ints and _has_open_image(node),
+)
+_wrong("onnx", "DynamicStitch ParallelDynamicStitch", "if an index is repeated or left out", _may_repeat_or_skip)
+_wrong("onnx", "Einsum", "if its result has a label twice", _repeats_a_label)
+_wrong("onnx", "FloorDiv FloorMod", "for negative integers", _divides_negatives)
+_wrong("onnx", "MatrixDiag MatrixDiagV2 MatrixDiagV3", "for axes of size 1")
+_wrong("onnx", _POOLS, "across channels", _pools_channels)
+_wrong(
+    "onnx",
+    _POOLS,
+    "with SAME padding and a stride that is much longer than its window",
+    lambda node: node.attrs["padding"] == "SAME" and any(stride > size + 1 for size, stride in _window(node)),
+)
+_wrong("onnx", "NonMaxSuppressionV5", "with soft suppression", lambda node: node.inputs[5].number != 0)
+_wrong("onnx", "OneHot", "for negative indices", lambda node: _may_be_negative(node.inputs[0]))
+_wrong("onnx", "RaggedRange", "for an empty range")
+_wrong("onnx", "ResizeArea ResizeBicubic", "unless the image's height and width are fixed")
+_wrong(
+    "onnx",
+    "TensorListSetItem TensorArrayWriteV3",
+    "unless a loop fills its list in order and to the end",
+    lambda node: node.attrs.get("_may_be_out_of_order"),
+)

@@ -1,0 +1,170 @@
+"""A converted file has the checks and the order of its model, and is verified unless that is turned off."""
+
+import os
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from saved_models import spec, tf, v1
+from tensorflow.python.ops import control_flow_util
+
+import optihost
+from optihost import Graph, InputError, OptihostWarning, VerificationError, runtimes
+from optihost.cli import cli
+from optihost.runtimes.conversion import worker
+
+pytest.importorskip("tf2onnx")
+pytest.importorskip("onnxruntime")
+
+both = pytest.mark.parametrize("target", ["onnx", "tflite"])
+TANH = "x = Placeholder(dtype=float32, shape=<?, 3>)\ny = Tanh(x)"
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(path, **values):
+    program = runtimes.load_converted(path)
+    return program.run(next(iter(program.signatures), None), values)
+
+
+def save(function, *specs):
+    tf.saved_model.save(tf.Module(), "model", tf.function(function, input_signature=specs, autograph=False))
+    return "model"
+
+
+def with_checks(x):
+    """Each element of x is checked in its own way, and must not be negative."""
+
+    def checked(value):
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=value >= 0, data=[value])]):
+            return tf.identity(value)
+
+    tf.debugging.assert_non_negative(x[0])
+    branch = tf.cond(x[1] > 5, lambda: x[1], lambda: checked(x[1]))
+    _, total = tf.while_loop(lambda i, _: i < 4, lambda i, total: (i + 1, total + checked(x[i])), (2, 0.0))
+    root = tf.debugging.check_numerics(tf.sqrt(x[4]), "root")
+    kept = tf.ensure_shape(tf.boolean_mask(x[5:], x[5:] >= 0), [1])
+    return {
+        "y": branch + total + root + kept,
+        "flag": x[0] > 1,
+        "text": tf.gather(["no", "yes"], tf.cast(x[:1] > 1, "int32")),
+    }
+
+
+@both
+def test_every_check_fails_in_the_runtime_too(target):
+    optihost.optimize(save(with_checks, spec(6)), target=target, convert=True).save(path := f"out.{target}")
+    results = run(path, x=np.full(6, 4, np.float32))
+    assert [results[key].tolist() for key in ("y", "flag", "text")] == [[18], True, [b"yes"]]
+    for bad in range(6):
+        with pytest.raises(runtimes.Refusal):
+            run(path, x=np.float32(np.where(np.arange(6) == bad, -1, 4)))
+
+
+def graph_mode_check(monkeypatch):
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+    with tf.Graph().as_default() as graph:
+        ids = v1.placeholder("int32", [None], "x")
+        with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(ids >= 0), [ids, tf.ones(2)])]):
+            tf.add(ids, 1, name="y")
+    return graph.as_graph_def()
+
+
+@both
+def test_a_check_made_of_switch_and_merge_is_kept_unless_it_is_stripped(target, monkeypatch):
+    graph, path = graph_mode_check(monkeypatch), f"out.{target}"
+    optihost.optimize(graph, outputs="y").save(path)
+    assert run(path, x=np.int32([0, 4]))["y"].tolist() == [1, 5]
+    with pytest.raises(runtimes.Refusal):
+        run(path, x=np.int32([0, -1]))
+    optihost.optimize(graph, outputs="y", enable="strip_debug").save(path)
+    assert run(path, x=np.int32([-1]))["y"].tolist() == [0]
+
+
+def widths(path):
+    if path.endswith("onnx"):
+        session = runtimes.load_converted(path)._session
+        return [[each.shape[-1] for each in side] for side in (session.get_inputs(), session.get_outputs())]
+    model = runtimes.load_converted(path)._interpreter
+    return [[each["shape"][-1] for each in side] for side in (model.get_input_details(), model.get_output_details())]
+
+
+@both
+def test_tensors_come_in_the_order_of_the_function(target):
+    def function(state, image, mask):
+        return [tf.concat([state, image, mask] * 2, 0)[:count] for count in range(1, 13)]
+
+    optihost.optimize(
+        save(function, spec(1), spec(2), spec(3)), rename={"image": "z"}, target=target, convert=True
+    ).save(path := f"out.{target}")
+    assert widths(path) == [[1, 2, 3], list(range(1, 13))]
+
+
+def test_tensors_come_in_the_order_of_a_tf_keras_model_and_of_the_options():
+    keras = pytest.importorskip("tf_keras")
+    inputs = [keras.Input((n + 1,), name=name) for n, name in enumerate("cab")]
+    outputs = [keras.layers.ReLU(name=name)(x) for x, name in zip(inputs, "zxy", strict=True)]
+    keras.Model(inputs, outputs).save("model")
+    optihost.optimize("model").save("out.tflite")
+    assert widths("out.tflite") == [[1, 2, 3], [1, 2, 3]]
+    graph = Graph.parse(
+        "a = Placeholder(dtype=float32, shape=<2>)\nb = Placeholder(dtype=float32, shape=<1>)\nc = Neg(a)\nd = Neg(b)"
+    )
+    optihost.optimize(graph, inputs="b,a", outputs="d,c").save("out.tflite")
+    assert widths("out.tflite") == [[1, 2], [1, 2]]
+
+
+@pytest.fixture
+def faulty_converter(monkeypatch):
+    """It writes a Sin where it was given a Tanh."""
+    import onnx
+
+    def call(function, request, path, *arguments, real=worker.call, **keywords):
+        result = real(function, request, path, *arguments, **keywords)
+        if function == "to_onnx:convert":
+            model = onnx.load(path)
+            next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Sin"
+            onnx.save(model, path)
+        return result
+
+    monkeypatch.setattr(worker, "call", call)
+
+
+def test_a_wrong_file_is_not_written_unless_the_check_is_skipped(faulty_converter, tmp_path):
+    Graph.parse(TANH).save("in.pb")
+    done = CliRunner().invoke(cli, "optimize in.pb -o out.onnx")
+    assert done.exit_code == 1 and "--no-verify" in done.stderr
+    with pytest.raises(VerificationError):
+        optihost.optimize("in.pb").save("out.onnx")
+    assert os.listdir() == ["in.pb"]
+    (tmp_path / "settings.toml").write_text("verify = false")
+    for flags, status in (("--no-verify", 0), ("--config settings.toml", 0), ("--verify --no-verify", 2)):
+        assert CliRunner().invoke(cli, f"optimize in.pb -o out.onnx {flags}").exit_code == status
+    optihost.optimize("in.pb", verify=False).save("other.onnx")
+
+
+def test_the_check_does_not_blame_a_plugin():
+    def negate(graph):
+        for node in graph.nodes("Tanh"):
+            graph.update(node, op="Neg")
+
+    result = optihost.optimize(Graph.parse(TANH), plugins=[negate], target="onnx", convert=True)
+    assert result.verification.status == result.report.verification["status"] == "passed"
+
+
+def test_a_file_that_cannot_be_compared_is_written_with_a_warning():
+    graph = Graph.parse(
+        "x = Placeholder(dtype=float32, shape=<3>)\nr = RandomUniform([3], dtype=float32)\ny = Mul(x, r)"
+    )
+    with pytest.warns(OptihostWarning, match="was not verified: it is random"):
+        optihost.optimize(graph).save("out.onnx")
+    assert os.listdir() == ["out.onnx"]
+
+
+def test_a_node_that_the_converter_would_get_wrong_is_refused():
+    graph = Graph.parse("x = Placeholder(dtype=int32, shape=<2>)\ny = FloorDiv(x, 2)")
+    with pytest.raises(InputError, match="gets FloorDiv wrong for negative"):
+        optihost.optimize(graph, target="onnx", convert=True, disable="lower_for_onnx", verify=False)
