@@ -155,8 +155,10 @@ class Loop:
         if is_op(value, "TensorListGetItem") and is_op(inputs[0], "TensorListFromTensor"):
             return origin(inputs[0].node.inputs[0]), 0
         if is_op(value, "TensorArrayReadV3") and (scatter := operands(inputs[2], "TensorArrayScatterV3")):
-            is_whole = scatter[0] == inputs[0] and scatter[3].node == inputs[0].node and _range_end(scatter[1])
-            return (scatter[2], 0) if is_whole and is_op(inputs[0], "TensorArrayV3") else None
+            is_fresh = scatter[0] == inputs[0] and scatter[3].node == inputs[0].node
+            # An array that is longer than what is scattered into it has zeros in its other places.
+            size = operands(inputs[0], "TensorArrayV3")
+            return (scatter[2], 0) if is_fresh and size and _is_equal(_range_end(scatter[1]), size[0]) else None
         if is_op(value, "GatherV2") and not node.attrs["batch_dims"]:
             axis = next((axis for axis in (0, 1) if is_number(inputs[2], axis)), None)
             return None if axis is None else (inputs[0], axis)
@@ -227,6 +229,11 @@ def _range_end(indices: Value) -> Value | int | None:
         case [start, end, step] if is_number(start, 0) and is_number(step, 1):
             return end
     return None
+
+
+def _is_equal(count: Value | int | None, size: Value) -> bool:
+    known = count.fact.elements if isinstance(count, Value) else (count,)
+    return count == size or (known is not None and None not in known and known == size.fact.elements)
 
 
 def _whole_gathers(array: Node, flow: Value) -> list[Node]:

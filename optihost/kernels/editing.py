@@ -143,6 +143,12 @@ def loses_last_use(t: Tables, node: int) -> bool:
     """Count one more use of a node as lost, since `begin_search`. True if it would now go and leave no control edge."""
     if t.nodes[node, MARK] != t.counts[STAMP]:
         t.nodes[node, MARK], t.nodes[node, VIA] = t.counts[STAMP], 0
+        # A function's result does not count, because it goes if no caller uses it.
+        edge = t.nodes[node, FIRST_USE] if t.nodes[node, SCOPE] and t.nodes[node, USES] <= MAX_WAITS else NONE
+        while edge != NONE:
+            if t.edges[edge, PORT] >= 0 and t.nodes[t.edges[edge, TARGET], FLAGS] & RESULT:
+                t.nodes[node, VIA] += 1
+            edge = t.edges[edge, NEXT_USE]
     t.nodes[node, VIA] += 1
     return bool(t.nodes[node, VIA] == t.nodes[node, USES] and not t.nodes[node, FLAGS] & (GUARDED | KEPT))
 

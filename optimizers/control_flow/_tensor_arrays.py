@@ -36,6 +36,9 @@ def make_list(array: Node) -> None:
     handles, _, users, carriers = _uses(array)
     graph, shape = array.graph, _element_shape(array.attrs["element_shape"])
     typed = {"element_dtype": array.attrs["dtype"]}
+    scatters = [node for node in users if node.op == "TensorArrayScatterV3"]
+    # Where fewer rows are scattered than the array has places, the other places read as zeros.
+    ranks = {node: len(node.inputs[2].shape or ()) for node in scatters if not _has_every_place(node.inputs[1], array)}
     for node in sorted(carriers, key=lambda node: node.row):
         graph.update(node, attrs={"T": DType.variant})
     for node in sorted(users, key=lambda node: node.row):
@@ -46,9 +49,11 @@ def make_list(array: Node) -> None:
             _set_op(node, "TensorListSetItem", [flow, *operands], typed)
         elif node.op == "TensorArrayScatterV3":
             graph.update(node, control_inputs=[*node.control_inputs, *array.control_inputs], same_values=True)
-            _set_op(
-                node, "TensorListFromTensor", [operands[1], build.constant(shape)], typed | {"shape_type": DType.int32}
-            )
+            rows = operands[1]
+            if node in ranks:
+                rest = build.Pack([0, build.Sub(*array.inputs, build.Size(operands[0]))])
+                rows = build.Pad(rows, build.Pack([rest, *[[0, 0]] * (ranks[node] - 1)]))
+            _set_op(node, "TensorListFromTensor", [rows, build.constant(shape)], typed | {"shape_type": DType.int32})
         elif node.op == "TensorArrayReadV3":
             _set_op(node, "TensorListGetItem", [flow, *operands, build.constant(shape)], typed)
         elif node.op == "TensorArrayGatherV3":
@@ -79,16 +84,19 @@ def _is_plain(node: Node, array: Node, users: set[Node]) -> bool:
         if rivals or not node.output.users:
             return False
     if node.op == "TensorArrayScatterV3":
-        # The list is as long as the tensor, and the array may have been longer.
         only_reads = all(user == node or user.op == "TensorArrayReadV3" for user in users)
-        return flow.node == array and only_reads and _range_limit(node.inputs[1]) != (None, None)
+        can_fill = _has_every_place(node.inputs[1], array) or bool(node.inputs[2].shape)
+        return flow.node == array and only_reads and can_fill and _range_limit(node.inputs[1]) != (None, None)
     if node.op == "TensorArrayGatherV3":
-        limit, source = _range_limit(node.inputs[1])
-        size = array.inputs[0]
+        source = _range_limit(node.inputs[1])[1]
         is_measured = source is not None and source.node in users and source.node.op == "TensorArraySizeV3"
-        is_own_size = is_measured or source == size
-        return is_own_size or (limit is not None and size.fact.elements == (limit,))
+        return is_measured or _has_every_place(node.inputs[1], array)
     return True
+
+
+def _has_every_place(indices: Value, array: Node) -> bool:
+    (limit, source), size = _range_limit(indices), array.inputs[0]
+    return source == size or (limit is not None and size.fact.elements == (limit,))
 
 
 def _range_limit(indices: Value) -> tuple[object, Value | None]:

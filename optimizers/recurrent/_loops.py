@@ -6,6 +6,7 @@ from optihost import Builder, Graph, Item, Node, Trait, Value, ops_with
 from optihost.composites import Loop
 
 from ..cleanup._identities import make_identity
+from ._needs import is_needed_whole, is_used
 
 
 def rewritable_loops(graph: Graph, item: Item) -> Iterator[Loop]:
@@ -19,7 +20,7 @@ def rewritable_loops(graph: Graph, item: Item) -> Iterator[Loop]:
         if not node.is_alive or any(name in compiled for name in node.called_functions):
             continue
         loop = None if node.function and node.function.name in compiled else Loop.of(node)
-        if loop is None or not _only_computes(loop):
+        if loop is None or not _only_computes(loop) or _has_awaited_work(loop) or not is_needed_whole(loop, item):
             continue
         # Inside a v1 branch or loop, what replaces a loop might run where the loop did not.
         entries = [each for each in loop.nodes if each.op == "Enter"] if node.op == "LoopCond" else [node]
@@ -52,6 +53,19 @@ def _only_computes(loop: Loop) -> bool:
     )
 
 
+def _has_awaited_work(loop: Loop) -> bool:
+    """Whether a control edge in the body waits for a value that may be a check, and that a new loop might not compute."""
+    idle = {each.current for each in loop.states if not is_used(each.final)}
+    for node in loop.nodes:
+        if node.op == "Identity" and (node.control_users or node.is_preserved):
+            value = node.inputs[0]
+            while value.node.op == "Identity":
+                value = value.node.inputs[0]
+            if value in idle or (value.node.inputs and not value.node.has(Trait.FORWARDS) and value.node.can_raise):
+                return True
+    return False
+
+
 def _arrays(loop: Loop) -> list[Node]:
     """The nodes around a v1 loop that make, fill and measure its TensorArrays."""
     entering = [node.inputs[0].node for node in loop.nodes if node.op == "Enter"]
@@ -60,10 +74,6 @@ def _arrays(loop: Loop) -> list[Node]:
         user for node in arrays for user in node.users if user.op in ("TensorArrayScatterV3", "TensorArraySizeV3")
     ]
     return list(dict.fromkeys(arrays + others))
-
-
-def is_used(value: Value | None) -> bool:
-    return value is not None and (bool(value.users) or value.is_fetched)
 
 
 def replace_loop(loop: Loop, build: Builder, results: Mapping[Value, Value]) -> None:

@@ -6,7 +6,7 @@ from optihost import Builder, DType, Function, FunctionRef, GraphDef, Node, Shap
 from optihost.composites import Collection, State
 
 from ._gru import Shortcut
-from ._loops import is_used
+from ._needs import is_used
 from ._steps import AllSteps, is_zeros
 
 SMALL_STEP_EXECUTOR = {"_executor": "SINGLE_THREADED_EXECUTOR"}
@@ -26,7 +26,8 @@ class Step:
         for each in sorted(loop.states, key=lambda state: state.following.node.position):
             key = (self.starts[each], each.update, each.mask, each.holds_on, each.following.node.op)
             first = firsts.setdefault(key, each)
-            self._same |= {each.current: first.current, each.following: first.following}
+            twins = ((each.current, first.current), (each.following, first.following))
+            self._same |= {own: other for own, other in twins if own != other}
             if each.final is not None and is_used(each.final):
                 self.finals[each.final] = first
         collections = [each._replace(item=self._first(each.item)) for each in loop.collections]
@@ -47,7 +48,9 @@ class Step:
         self.invariants = list(dict.fromkeys(each for each in fixed if each.tensor is None))
 
     def _first(self, value: Value) -> Value:
-        return self._same.get(value, value)
+        while value in self._same:
+            value = self._same[value]
+        return value
 
     def is_precomputed(self, value: Value) -> bool:
         return value in self.steps.stacked and self.steps.stacked[value].shape is not None
@@ -64,26 +67,33 @@ class Step:
             return []
         return self._shortcuts[value].operands if value in self._shortcuts else value.node.inputs
 
-    def write(self, build: Builder, time: Value, given: Mapping[Value, Value]) -> dict[Value, Value]:
-        """Build one step. `given` has a value for each state's `current`, each sequence and each invariant."""
+    def write(
+        self, build: Builder, time: Value, given: Mapping[Value, Value], rows: Mapping[Value, Value]
+    ) -> dict[Value, Value]:
+        """Build one step. `given` has each state's `current` and each invariant, and `rows` each sequence's row.
+
+        One tensor may be both an invariant and a sequence.
+        """
         steps = self.steps
         values = {each.current: given[each.current] for each in self.states}
         values |= {
             each: time if each.dtype is time.dtype else build.Cast(time, DstT=each.dtype) for each in self._times
         }
         for each in self.uses:
-            outer = steps.stacked.get(each) or steps.fixed[each]
-            values[each] = given[outer] if outer in given else build.constant(outer.tensor)
+            if each in steps.stacked:
+                values[each] = rows[steps.stacked[each]]
+            else:
+                values[each] = given.get(steps.fixed[each]) or build.constant(steps.fixed[each].tensor)
         for node in self.nodes:
             if shortened := [each for each in node.outputs if each in self._shortcuts]:
                 operands, sequences, make = self._shortcuts[shortened[0]]
                 values[shortened[0]] = make(
-                    build, *(values[self._first(each)] for each in operands), *map(given.get, sequences)
+                    build, *(values[self._first(each)] for each in operands), *map(rows.get, sequences)
                 )
             else:
                 copy = build.copy(node, [values[self._first(each)] for each in node.inputs])
                 values.update(zip(node.outputs, copy.outputs, strict=True))
-        return values
+        return values | {each.following: values[self._first(each.following)] for each in self.states}
 
 
 def unroll(step: Step) -> dict[Value, Value]:
@@ -94,7 +104,7 @@ def unroll(step: Step) -> dict[Value, Value]:
     given = {each: each for each in step.invariants} | {each.current: step.starts[each] for each in step.states}
     items: dict[Collection, list[Value]] = {each: [] for each in step.collections}
     for time in range(length):
-        values = step.write(build, build.constant(time), given | {each: slices[each][time] for each in slices})
+        values = step.write(build, build.constant(time), given, {each: slices[each][time] for each in slices})
         given |= {each.current: values[each.following] for each in step.states}
         for collection, collected in items.items():
             collected.append(values[collection.item])
@@ -126,9 +136,9 @@ def rebuild(step: Step, *, is_small: bool) -> dict[Value, Value]:
     inner, (time, *arguments) = graph.builder(body), body.arguments
     currents, held, (_, *outer) = arguments[: len(step.states)], arguments[len(step.states) :], arguments[limit - 1 :]
     given = dict(zip([each.current for each in step.states], currents, strict=True))
-    given |= zip(step.sequences + step.invariants, outer, strict=True)
-    given |= {each: inner.GatherV2(given[each], time, 0) for each in step.sequences}
-    values = step.write(inner, time, given)
+    given |= zip(step.invariants, outer[len(step.sequences) :], strict=True)
+    rows = {each: inner.GatherV2(whole, time, 0) for each, whole in zip(step.sequences, outer, strict=False)}
+    values = step.write(inner, time, given, rows)
     written = [
         inner.TensorListSetItem(old, 0 if each.keeps_last else time, values[each.item])
         for each, old in zip(listed, held, strict=False)

@@ -1,5 +1,7 @@
 """Computes before a loop, for all steps at once, what its body computes without the state."""
 
+import functools
+
 import numpy as np
 
 from optihost import Array, DType, Node, Size, Trait, Value, closure, shapes
@@ -8,6 +10,7 @@ from optihost.composites import Collection, Loop, Part
 from ..algebra._operands import transpose_flags
 
 _MAX_BROADCAST_RANK = 5
+_MAX_STEPS = 2**31 - 1
 
 
 class AllSteps:
@@ -60,12 +63,15 @@ class AllSteps:
         limits, build = self._limits(), self.build
         known = {_number(each) for each in limits}
         length = known.pop() if len(known) == 1 else None
-        count = limits[0]
-        if length is None or (isinstance(length, int) and length < 0):
-            for other in limits[1:]:
-                count = build.Minimum(count, other if other.dtype is count.dtype else self.cast(other, count.dtype))
-            length, count = None, build.Maximum(count, 0)
-        return length, self.cast(count, DType.int32)
+        if length is not None and not (isinstance(length, int) and not 0 <= length <= _MAX_STEPS):
+            return length, self.cast(limits[0], DType.int32)
+        return None, functools.reduce(build.Minimum, map(self._clamped, limits))
+
+    def _clamped(self, limit: Value) -> Value:
+        """A limit as an int32 that is not negative. The largest int64 is a common way to say that there is none."""
+        if np.iinfo(limit.dtype.numpy).max > _MAX_STEPS:
+            limit = self.build.Minimum(limit, _MAX_STEPS)
+        return self.cast(self.build.Maximum(limit, 0), DType.int32)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self.build.Cast(value, DstT=dtype)
@@ -114,7 +120,10 @@ class AllSteps:
         if axis:
             sequence = build.Transpose(sequence, [1, 0, *range(2, len(shape))])
         if self.length is None or shape[axis] != self.length:
-            sequence = build.GatherV2(sequence, build.Range(0, self.count, 1), 0)
+            count = self.count
+            if self.length is None:  # one index past the end raises as the loop did, and a huge limit takes no memory
+                count = build.Minimum(count, build.AddV2(build.GatherV2(build.Shape(sequence), 0, 0), 1))
+            sequence = build.GatherV2(sequence, build.Range(0, count, 1), 0)
         self.stacked[value] = sequence
 
     def _hoist(self, node: Node) -> None:
@@ -189,8 +198,9 @@ class AllSteps:
         if not (isinstance(self.length, int) and self.length):
             stacked = build.StridedSlice(stacked, [-1], [0], [1], end_mask=1)
             if initial is None:
-                return build.Sum(stacked, 0)
-            stacked = build.ConcatV2([build.ExpandDims(initial, 0), stacked], 0)
+                stacked = build.Pad(stacked, [[1, 0], *[[0, 0]] * (len(stacked.shape or ()) - 1)])
+            else:
+                stacked = build.ConcatV2([build.ExpandDims(initial, 0), stacked], 0)
         return build.StridedSlice(stacked, [-1], [0], [1], shrink_axis_mask=1)
 
     def collected(self, collection: Collection, stacked: Value) -> Value:

@@ -48,7 +48,8 @@ from optihost import Array, Builder, DType, Graph, Item, Value
 from optihost.composites import Lstm, State
 
 from ..schedule import scheduled
-from ._loops import is_used, replace_loop, rewritable_loops
+from ._loops import replace_loop, rewritable_loops
+from ._needs import is_used
 from ._steps import AllSteps
 from ._weights import Weights, gate_weights
 

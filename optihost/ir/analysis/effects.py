@@ -11,6 +11,7 @@ import numpy as np
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.calls import call_index, decode
+from optihost.ir.analysis.closure import closure
 from optihost.ir.store.settle import settle
 from optihost.ir.store.store import Store
 from optihost.kernels import branches, partition
@@ -172,6 +173,11 @@ def _feeding_only(store: Store, rows: list[int]) -> list[int]:
     return rows
 
 
+def _computing(store: Store, rows: Array) -> set[int]:
+    """These nodes, and all that their values are computed from."""
+    return set(closure(rows.tolist(), lambda row: (source for source, _ in store.sources(row))))
+
+
 def _own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     nodes, edges = store.nodes, store.edges
     # Each look at a column of a large table reads all of the table, so the flags are copied out.
@@ -183,6 +189,10 @@ def _own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     # What runs only to feed a node that is waited for is waited for too.
     relays = np.flatnonzero(is_awaited & (traits & c.PURE != 0) & (flags & c.DEAD == 0))
     is_awaited[_feeding_only(store, relays[nodes[relays, c.USES] == 0].tolist())] = True
+    exits = np.flatnonzero((traits & c.EXIT != 0) & (flags & c.DEAD == 0))
+    is_read = (nodes[exits, c.USES] > 0) | (flags[exits] & c.KEPT != 0)
+    if len(unread := exits[is_awaited[exits] & ~is_read]):
+        is_awaited[list(_computing(store, unread) - _computing(store, exits[is_read]))] = True
     is_variable = traits & c.REFERENCE != 0
     is_variable[is_variable] = nodes[is_variable, c.INPUTS] == 0
     levels = np.zeros(len(nodes), np.int8)

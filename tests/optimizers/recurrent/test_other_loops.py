@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import check
+from support import assert_same, check, tf_run
 
 import optihost
 
@@ -63,3 +63,121 @@ def test_a_loop_with_a_check_in_it_keeps_its_form(tf):
 
     graph = optihost.optimize(traced(tf, function), outputs=["y"], target="tensorflow").graph
     assert {"CheckNumerics", "Exp"} <= set(body_ops(graph))
+
+
+@pytest.fixture(params=[False, True], ids=["while", "v1"])
+def built(request, tf):
+    """Traces a function of x, with either kind of loop. Its results are y0, y1 and so on."""
+
+    def build(function, shape=(None, 3)):
+        with tf.Graph().as_default() as graph:
+            results = tf.nest.flatten(function(tf.compat.v1.placeholder("float32", shape, "x")))
+            return graph, [tf.identity(each, f"y{index}").op.name for index, each in enumerate(results)]
+
+    if request.param:
+        tf.compat.v1.disable_control_flow_v2()
+    yield lambda *given: next((graph.as_graph_def(), names) for graph, names in [build(*given)])
+    tf.compat.v1.enable_control_flow_v2()
+
+
+ROWS = np.linspace(-1, 2, 12, dtype="float32").reshape(4, 3)
+
+
+def over_rows(tf, x, step, *starts):
+    return tf.while_loop(lambda t, *_: t < tf.shape(x)[0], lambda t, *s: (t + 1, *step(t, *s)), (0, *starts))[1:]
+
+
+def rewritten(graph, outputs, feeds=({"x": ROWS},)):
+    """Checks the values, and that the loop has been rewritten."""
+    options = {"outputs": outputs, "target": "tensorflow"}
+    result = check(graph, list(feeds), tolerance=1e-6, **options)
+    plain = optihost.optimize(graph, inputs=list(feeds[0]), disable=["streamline_loops"], **options)
+    assert result.to_bytes() != plain.to_bytes()
+
+
+@pytest.mark.parametrize("length", [None, 4])
+def test_a_loop_may_read_a_row_and_the_whole_tensor(tf, built, length):
+    def function(x):
+        return over_rows(tf, x, lambda t, total: [total + tf.reduce_sum(tf.abs(x * total - x[t]), 0)], tf.ones(3))
+
+    rewritten(*built(function, (length, 3)))
+
+
+@pytest.mark.parametrize("length", [None, 4])
+def test_equal_states_merge_though_a_third_takes_the_old_value_of_one(tf, built, length):
+    def function(x):
+        def step(t, output, state, _):
+            new = tf.tanh(output + state + tf.sin(x[t]))
+            return new, new, state
+
+        return tf.stack(over_rows(tf, x, step, *[tf.zeros(3)] * 2, tf.ones(3)))
+
+    rewritten(*built(function, (length, 3)))
+
+
+def test_an_int64_limit_is_compared_whole(tf, built):
+    def function(x):
+        limit, starts = tf.compat.v1.placeholder("int64", [], "n"), (tf.constant(0, "int64"), tf.zeros(3))
+
+        def step(t, h):
+            return t + 1, h * 0.5 + tf.sin(tf.gather(x, t))
+
+        return tf.while_loop(lambda t, _: t < limit, step, starts, maximum_iterations=tf.shape(x)[0])[1]
+
+    rewritten(*built(function), [{"x": ROWS, "n": np.int64(n)} for n in (2**63 - 1, 2**32 + 1, 2, 2 - 2**32)])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "string"])
+@pytest.mark.parametrize("size", [1, 6])
+def test_a_list_may_hold_any_type(tf, dtype, size):
+    def function(x):
+        x = x[0]
+        items = x > 0 if dtype == "bool" else tf.strings.as_string(x)
+        start = tf.TensorArray(dtype, size, element_shape=[3])
+        return over_rows(tf, x, lambda t, held: [held.write(0 if size == 1 else t, items[t])], start)[0].stack()
+
+    rewritten(traced(tf, function), ["y"], FEEDS)
+
+
+@pytest.mark.parametrize("target", ["tensorflow", "onnx"])
+def test_an_array_that_is_longer_than_its_rows_has_zeros_in_its_other_places(tf, target):
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            rows = tf.TensorArray("float32", 6, element_shape=[3])
+            rows = rows.unstack(tf.compat.v1.placeholder("float32", [None, 3], "x"))
+            total = over_rows(tf, tf.zeros(6), lambda t, h: [h * 0.5 + tf.exp(rows.read(t))], tf.zeros(3))
+            tf.identity(total[0], "y")
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+    result = check(graph.as_graph_def(), {"x": ROWS}, tolerance=1e-6, target=target)
+    assert ("TensorArrayV3" in result.op_counts()) == (target == "tensorflow")
+
+
+@pytest.mark.parametrize("other_feed", [{}, {"other": ROWS[:1]}], ids=["missing", "too short"])
+def test_one_variable_needs_no_input_that_only_another_reads(tf, built, other_feed):
+    def function(x):
+        other = tf.compat.v1.placeholder("float32", [None, 3], "other")
+        return over_rows(tf, x, lambda t, a, b: [a * 0.5 + tf.sin(x[t]), b + other[t]], tf.zeros(3), tf.zeros(3))
+
+    graph, outputs = built(function)
+    result, feeds = optihost.optimize(graph, outputs=outputs, target="tensorflow"), {"x": ROWS} | other_feed
+    assert_same(tf_run(graph, feeds, ["y0"]), tf_run(result, feeds, ["y0"]), 1e-6)
+
+
+@pytest.mark.parametrize("awaited", ["after the loop", "in the body"])
+def test_an_awaited_lookup_still_raises(tf, built, awaited):
+    def function(x):
+        def step(t, total, _):
+            picked = tf.gather([1.0, 2.0], tf.cast(x[t, 0] * 3, "int32"))
+            with tf.control_dependencies([tf.identity(picked)] if awaited == "in the body" else []):
+                return total + tf.sin(x[t]), picked
+
+        total, last = over_rows(tf, x, step, tf.zeros(3), 0.0)
+        with tf.control_dependencies([last] if awaited == "after the loop" else []):
+            return tf.identity(total)
+
+    graph, outputs = built(function)
+    for each in graph, optihost.optimize(graph, outputs=outputs, target="tensorflow"):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            tf_run(each, {"x": ROWS}, outputs)
