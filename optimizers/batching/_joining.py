@@ -62,7 +62,12 @@ def rewrite(join: Node, plan: Plan) -> list[Node]:
         make_identity(join, inputs[0])
     else:
         graph.update(join, inputs=inputs, attrs={"N": len(inputs) - (join.op == "ConcatV2")}, same_values=True)
-    heirs = {value.node: wide.heirs[part] for part in plan.parts for value in part.values}
+    heirs = {
+        value.node: wide.heirs.get(part) or wide.part(part).node
+        for part in plan.parts
+        for value in part.values
+        if value.node.control_users or value.node.is_preserved
+    }
     for bundle in plan.bundles:
         for node in bundle.reshapes:
             if node.control_users or node.is_preserved:

@@ -107,34 +107,47 @@ def _safe_plan(join: Node, terms: Terms, item: Item, options: Options) -> Plan |
     graph, excluded, lanes = join.graph, set[Node](), _lanes(join)
     batches = dict.fromkeys((each.shape or ())[0] for each in lanes)
     summed = [each for batch in batches for each in terms.pop((join.function, batch), ()) if each.node.is_alive]
+    if summed:
+        # Whatever needs the join comes to need all that is batched with its lanes.
+        for end in _ends(join, item, after=True):
+            needed = graph.upstream([end])
+            summed = [each for each in summed if each.node in needed]
     lanes = list(dict.fromkeys(lanes + summed))
     for attempt in range(_MAX_ATTEMPTS):
         plan = Plan(_bundles(lanes, excluded, options))
         if not plan.roots:
             return None
         if not attempt:
-            after = graph.downstream([join])
-            ends = join.function.result_nodes if join.function else [graph[name] for name in item.nodes_to_preserve]
-            excluded.update(graph.upstream(end for end in ends if end not in after))
+            excluded.update(graph.upstream(_ends(join, item, after=False)))
         excluded.update(node for node in graph.upstream(plan.sources) if node in plan.nodes)
         if excluded.isdisjoint(plan.nodes):
             return plan
     return None
 
 
+def _ends(join: Node, item: Item, *, after: bool) -> list[Node]:
+    """The outputs that need the join, or else those that do not."""
+    graph = join.graph
+    later = graph.downstream([join])
+    ends = join.function.result_nodes if join.function else [graph[name] for name in item.nodes_to_preserve]
+    return [end for end in ends if (end in later) == after]
+
+
 def _bundles(lanes: list[Value], excluded: Container[Node], options: Options) -> list[Bundle]:
     """The groups of lanes that are worth batching: at the join, or before the ops that are not."""
-    found, seen = [], set[Value]()
+    found, seen, taken = [], set[Value](), set[Node]()
     for _ in range(_MAX_LEVELS):
         seen.update(lanes)
         planner, groups, left = Planner(excluded), dict[Hashable, list[Value]](), []
         for lane in lanes:
             groups.setdefault(planner.kind(lane), []).append(lane)
-        for kind, group in groups.items():
+        for kind, alike in groups.items():
+            group = [lane for lane in alike if lane.node not in taken]  # a sum's term may lie inside another chain
             bundle = planner.bundle(tuple(group)) if kind and len(group) >= _MIN_LANES else None
             is_batched = bundle is not None and bool(bundle.reshapes or any(p.operands for p in bundle.parts))
             if bundle and is_batched and bundle.saving - 1 - copying_cost(group) / 2 >= options.min_saving:
                 found.append(bundle)
+                taken.update(Plan([bundle]).nodes)
             else:
                 left += group
         earlier = (

@@ -23,7 +23,7 @@ After:
 
 from typing import NamedTuple
 
-from optihost import Builder, Graph, Item, Node, Trait, Value, closure, shapes
+from optihost import Builder, DType, Graph, Item, Node, Trait, Value, closure, shapes
 from optihost.patterns import Pattern, const, op, var
 
 from ..cleanup._identities import make_identity
@@ -84,6 +84,11 @@ def _inputs(value: Value, name: str, port: int = 0) -> list[Value]:
     return node.inputs if node.op == name and value.port == port and node.is_pure and not node.control_inputs else []
 
 
+def _mask(places: Value) -> Value | None:
+    """The booleans whose true places these are. Where also takes numbers, which SelectV2 does not."""
+    return next((each for each in _inputs(places, "Where") if each.dtype is DType.bool), None)
+
+
 def _as_given(indices: Value, ids: Value, shape: Value) -> _Sparse | None:
     """The matrix before its negative ids were dropped and it was reshaped to the shape that it had."""
     drops_negatives = False
@@ -106,7 +111,7 @@ def _as_given(indices: Value, ids: Value, shape: Value) -> _Sparse | None:
         is_whole = indices.port < count and (shape.node, shape.port) == (source, indices.port + 2 * count)
         is_whole = is_whole and shapes.same(ids, Value(source, indices.port + count))
     else:
-        mask = next(iter(_inputs(indices, "Where")), None)
+        mask = _mask(indices)
         is_whole = mask is not None and shapes.same(mask, shape.fact.elements)
         is_whole = is_whole and shapes.same(ids, (indices.shape or ())[:1])
     return (
@@ -145,8 +150,22 @@ def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, hei
             count = build.GatherV2(sparse.shape, 0, 0) if is_masked else build.Size(source)
             found = result = build.node(f"{combiner.op}WithNumSegments", table, ids, rows, count).output
         heirs |= {node: found.node for node in dropped if node != root and node.op != "Const"}
-        # The editor would keep the old ops, because it waits for all that follows a table lookup.
-        make_identity(root, result, after=[])
+        _replace(build, root, result)
+
+
+def _replace(build: Builder, root: Node, result: Value) -> None:
+    """Drop the old ops, and wait for what they waited for. The editor would keep all that follow a table lookup."""
+
+    def guarded_inputs(node: Node) -> list[Node]:
+        return [each.node for each in node.inputs if each.node.is_guarded]
+
+    kept = closure([result.node], guarded_inputs)
+    dropped = closure([root], lambda node: [n for n in guarded_inputs(node) if n not in kept and only_computes(n)])
+    after = [other for node in dropped for other in node.control_inputs if other not in dropped]
+    for value in dict.fromkeys(value for node in dropped for value in node.inputs):
+        if value.node.is_guarded and value.node not in dropped and value.node not in kept:
+            after.append(build.Identity(value).node)
+    make_identity(root, result, after=list(dict.fromkeys(after)))
 
 
 def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
@@ -154,13 +173,13 @@ def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
     if not _inputs(node.output, "SparseToDense"):
         return
     indices, shape, values, default = node.inputs
-    mask = next(iter(_inputs(indices, "Where")), None)
+    mask = _mask(indices)
     if mask is None or not shapes.same(mask, shape.fact.elements) or default.shape != () or not _steps(values, indices):
         return
     with node.graph.rewrite("dense_feature", node) as allowed:
         if allowed:
             build = node.graph.builder(node)
-            make_identity(node, build.SelectV2(mask, _dense(build, values, indices, heirs), default), after=[])
+            _replace(build, node, build.SelectV2(mask, _dense(build, values, indices, heirs), default))
 
 
 def _steps(values: Value, places: Value) -> list[Node]:

@@ -139,7 +139,13 @@ class _Plan:
             return _Place(0, length, (*place.flattened_by, node))
         # Reshape(x, [batch, -1, depth]) with a batch that x's was broadcast from: an end of it is an end of x's.
         is_end = selection.is_end and selection.count == 1
-        if is_end and place.axis == 1 and 1 in matching and old[1] != 1 and _batch_is_multiple(node.inputs[0], new[0]):
+        if not (is_end and place.axis == 1 and 1 in matching and old[1] != 1):
+            return None
+        if old[0] is not None and old[0] == new[0]:
+            return _Place(1)
+        # The axis must take up the examples that are merged into it, so no other size may be left to be worked out.
+        asked = list(node.inputs[1].fact.elements or ())
+        if -1 not in asked[:1] + asked[2:] and _batch_is_multiple(node.inputs[0], new[0]):
             self._regrouping.add(node)
             return _Place(1)
         return None
@@ -183,7 +189,10 @@ class _Plan:
                 continue
             inputs: list[Any] = [of(value, each) for value, each in zip(node.inputs, places, strict=True)]
             if node.op == "Reshape":
-                inputs[1] = _sizes_vector(build, node.inputs[1], self._new_sizes(node, place) or [])
+                sizes = self._new_sizes(node, place) or []
+                if node in self._regrouping:
+                    sizes[1] = -1
+                inputs[1] = _sizes_vector(build, node.inputs[1], sizes)
             result = build.copy(node, inputs, name=f"{node.name}/kept").output
             narrow[node.output, place.axis] = take(build, result, 1) if node in self._regrouping else result
         return self.selection.finish(build, of(self.root.inputs[0], _Place(self.selection.axis)))

@@ -238,3 +238,25 @@ def test_wide_rows_and_other_targets_are_left_alone():
         assert (
             "Pack" not in optihost.optimize(optihost.Graph.parse(text), outputs=["y"], target=target).graph.op_counts()
         )
+
+
+def test_a_sum_of_three_embeddings_for_each_feature_stores_each_table_once():
+    def summed(i):
+        rows = [f"row{k}_# = GatherV2({literal(3, 2, seed=3 * i + k)}, x#, 0)" for k in range(3)]
+        return [given("int64"), *rows, "two# = AddV2(row0_#, row1_#)", "end# = AddV2(two#, row2_#)"]
+
+    text = chains(summed)
+    graph = check(text, {f"x{i}": np.int64([[0], [i % 3]]) for i in range(COUNT)}, **FOR_TENSORFLOW)
+    assert graph.op_counts()["GatherV2"] == 3
+    assert sum(node.tensor.size for node in graph.nodes("Const") if node.output.dtype.is_float) == COUNT * 3 * 6
+
+
+def test_an_output_needs_no_feature_that_only_a_later_sum_has():
+    own, others = (range(start, start + COUNT) for start in (0, COUNT))
+    text = "\n".join(line.replace("#", str(i)) for i in (*own, *others) for line in scaled(i)).replace("?, 1", "1, 1")
+    text += f"\ny = ConcatV2({', '.join(f'end{i}' for i in own)}, 1)\nsum{COUNT - 1} = Neg(y)\n"
+    text += "\n".join(f"sum{i} = AddV2(sum{i - 1}, end{i})" for i in others)
+    result = optihost.optimize(optihost.Graph.parse(text), outputs=["y", f"sum{others[-1]}"], **FOR_TENSORFLOW)
+    given = {f"x{i}": np.float32([[i]]) for i in own}
+    np.testing.assert_array_equal(tf_run(result, given, ["y"])[0], tf_run(text, given, ["y"])[0])
+    assert result.graph.op_counts()["Abs"] == COUNT + 1

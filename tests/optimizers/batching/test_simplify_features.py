@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same
+from support import assert_same, check, tf_run
 
 import optihost
 
@@ -87,3 +87,30 @@ def test_no_row_is_filled_and_the_numbers_are_batched(served):
     # All six parsed columns stay sparse, and so does the one dense column that has several values to a row.
     assert sum(count for op, count in counts.items() if op.endswith("WithNumSegments")) == 6 + 1
     assert counts["Sub"] == 2
+
+
+DENSE_AGAIN = """
+    x = Placeholder(dtype=int64, shape=<?, 3>)
+    small = Less(x, int64[]{5})
+    fine = All(small, [0, 1])
+    check = Assert(fine, x)
+    present = Greater(x, int64[]{0})
+    places = Where(present)
+    values = GatherNd(x, places)
+    shape = Shape(x, out_type=int64)
+    y = SparseToDense(places, shape, values, int64[]{-1})
+"""
+
+
+def test_the_places_of_numbers_are_no_mask():
+    check(DENSE_AGAIN.replace("Where(present)", "Where(x)"), {"x": np.int64([[0, 2, -1]])}, target="tensorflow")
+
+
+def test_a_check_that_only_the_dense_shape_waits_for_still_raises():
+    import tensorflow as tf
+
+    text = DENSE_AGAIN.replace("Shape(x,", "Shape(x, ^check,")
+    graph = check(text, {"x": np.int64([[0, 2, 1]])}, target="tensorflow")
+    assert "SparseToDense" not in graph.op_counts()
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf_run(graph, {"x": np.int64([[9, 0, 1]])}, ["y"])

@@ -147,3 +147,12 @@ def test_where_it_must_stop(case):
 def test_a_tied_matrix_is_read_in_place():
     case = "x: float32<?, 2, 4>; m: float32<3, 4>; p = Pack(m); y = BatchMatMulV2(x, p, adj_y=true)"
     assert optimized(case, "push_slices", tolerance=1e-6) == "BatchMatMulV2(x, m, adj_y=true)"
+
+
+@pytest.mark.parametrize("shape", [[-1, 24, 3], [1, 24, 3], [1, -1, 3], [1, 24, -1], [2, 12, 3]])
+@pytest.mark.parametrize("index", [0, -1])
+def test_frames_that_are_merged_into_one_sequence_have_one_end(shape, index):
+    with tf.Graph().as_default() as graph:
+        frames = tf.tanh(tf.compat.v1.placeholder(tf.float32, [4, 6, 3], "x") + weights(1, 6, 3))
+        tf.identity(tf.reshape(frames, shape)[:, index], "y")
+    check(graph.as_graph_def(), {"x": weights(4, 6, 3)}, target="tensorflow", tolerance=1e-6)
