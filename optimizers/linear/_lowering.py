@@ -16,8 +16,12 @@ def cpu_nodes(graph: Graph, item: Item, *ops: str) -> Iterator[Node]:
             continue
         if any(map(node.attrs.get, XLA_MARKS)) or (compiled and node.function and node.function.name in compiled):
             continue
-        if item.device_types == {"CPU"} or "CPU" in node.placement.upper().rpartition("/")[2].split(":"):
+        if item.device_types == {"CPU"} or is_placed_on_cpu(node):
             yield node
+
+
+def is_placed_on_cpu(node: Node) -> bool:
+    return "CPU" in node.placement.upper().rpartition("/")[2].split(":")
 
 
 def own_weights(value: Value) -> Array | None:

@@ -1,6 +1,8 @@
 """Fuse a Conv2D or a MatMul with its bias and its activation into one of TensorFlow's own CPU kernels.
 
-It takes float32 with the channels last, and Relu, Relu6, Elu and LeakyRelu, and after a MatMul also Tanh and Sigmoid.
+It takes float32 with the channels last, and writes only what TensorFlow 2.15 runs on both a CPU and a GPU: a bias with
+Relu, and after a MatMul also a bias alone. A node that is placed on a CPU also takes Relu6, Elu, LeakyRelu or no
+activation. TensorFlow fuses the rest when it loads the model and knows the device.
 An Einsum that is a large dense layer with a bias is flattened to be fused as well.
 The fused ops have no gradient, so a model that can still be trained stays as it is. With oneDNN on, a fused Relu or
 Relu6 turns NaN into zero, as it does when TensorFlow fuses them by itself.
@@ -23,16 +25,14 @@ from optihost import Array, Graph, Item, Node, composites
 
 from ..schedule import scheduled
 from ._linear import einsum_terms
-from ._lowering import cpu_nodes, is_ungrouped, own_weights
+from ._lowering import cpu_nodes, is_placed_on_cpu, is_ungrouped, own_weights
 from ._steps import sole_user
 
-_ACTIVATIONS = {
-    "Conv2D": ("Relu", "Relu6", "Elu", "LeakyRelu"),
-    "MatMul": ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid"),
-}
+_ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
+_ON_ANY_DEVICE = (("Conv2D", "BiasAdd", "Relu"), ("MatMul", "BiasAdd", "Relu"), ("MatMul", "BiasAdd"))
 _CARRIED = ("strides", "padding", "explicit_paddings", "dilations", "transpose_b")
-_FUSED_AT_LOAD = ("Add", "AddV2", "AddN", "Mul", "Sigmoid", "Softplus", "Slice")
-"""With oneDNN on, TensorFlow fuses a residual sum, a swish or a GELU too, but only into ops that are not yet fused.
+_FUSED_AT_LOAD = ("Add", "AddV2", "AddN", "Mul", "Sigmoid", "Tanh", "Softplus", "Slice")
+"""With oneDNN on, TensorFlow fuses a residual sum, a swish, a GELU or a Tanh too, but only into unfused ops.
 A Slice is what `stagger_weights` has put before one of those, and optimizing again should change nothing."""
 
 
@@ -58,7 +58,9 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             _flatten(node, dense, weights)
     for node in cpu_nodes(graph, item, "Conv2D", "MatMul"):
         tail = _fusable_tail(node)
-        if len(tail) == 2 or (tail and not any(user.op in _FUSED_AT_LOAD for user in tail[0].users)):
+        if not tail or (len(tail) == 1 and any(user.op in _FUSED_AT_LOAD for user in tail[0].users)):
+            continue
+        if is_placed_on_cpu(node) or tuple(each.op for each in (node, *tail)) in _ON_ANY_DEVICE:
             _fuse(node, tail)
 
 
@@ -89,7 +91,7 @@ def _flatten(einsum: Node, dense: "composites.Dense", weights: Array) -> None:
 def _fusable_tail(node: Node) -> list[Node]:
     """The BiasAdd after a Conv2D or a MatMul, and the activation after that, as far as one kernel can do them all."""
     bias = _next(node)
-    if node.op not in _ACTIVATIONS or bias is None or bias.op != "BiasAdd" or bias.attrs["data_format"] != "NHWC":
+    if bias is None or bias.op != "BiasAdd" or bias.attrs["data_format"] != "NHWC":
         return []
     if len(bias.inputs) != 2 or (not is_ungrouped(node) if node.op == "Conv2D" else node.attrs["transpose_a"]):
         return []
@@ -98,7 +100,7 @@ def _fusable_tail(node: Node) -> list[Node]:
     if not weights or 0 in weights or bias.inputs[1].shape != (weights[0 if node.attrs.get("transpose_b") else -1],):
         return []
     activation = _next(bias)
-    return [bias, activation] if activation is not None and activation.op in _ACTIVATIONS[node.op] else [bias]
+    return [bias, activation] if activation is not None and activation.op in _ACTIVATIONS else [bias]
 
 
 def _next(node: Node) -> Node | None:

@@ -27,6 +27,9 @@ def ops(graph):
     return [node.op for node in graph if node.op not in ("Const", "Placeholder")]
 
 
+ON_CPU = ' @ "/device:CPU:0"'
+
+
 def lower(text, x, outputs=("y",), **constants):
     return check(parse(text, x, **constants), {"x": x}, outputs, target="tensorflow", tolerance=1e-5)
 
@@ -41,26 +44,42 @@ def test_convolution(activation):
     x = random(*IMAGE)
     x[0, 0, 0, 0] = np.nan
     conv = 'Conv2D(x, w, strides=[1, 1, 1, 1], dilations=[1, 2, 2, 1], padding="VALID")'
-    graph = lower(f"p = {conv}; a = BiasAdd(p, b); r = {activation}; y = Neg(r)", x, w=random(2, 2, 3, 5), b=random(5))
-    assert ops(graph) == ["_FusedConv2D", "Neg"]
+    text, constants = f"p = {conv}#; a = BiasAdd(p, b)#; r = {activation}#; y = Neg(r)", {"w": random(2, 2, 3, 5)}
+    assert ops(lower(text.replace("#", ON_CPU), x, b=random(5), **constants)) == ["_FusedConv2D", "Neg"]
+    # Unplaced, it may meet a GPU, whose kernel has only Relu.
+    assert ("_FusedConv2D" in ops(lower(text.replace("#", ""), x, b=random(5), **constants))) == (
+        activation == "Relu(a)"
+    )
 
 
-@pytest.mark.parametrize("activation", ["Relu(a)", "Tanh(a)", "Sigmoid(a)", "LeakyRelu(a, alpha=0.7)"])
-def test_product(activation):
-    graph = lower(f"p = MatMul(x, w); a = AddV2(p, b); y = {activation}", random(2, 3), w=random(3, 5), b=random(5))
-    assert ops(graph) == ["_FusedMatMul"]
+@pytest.mark.parametrize(
+    ("activation", "device", "is_fused"),
+    [
+        ("Relu(a)", "", True),
+        ("LeakyRelu(a, alpha=0.7)", ON_CPU, True),
+        ("LeakyRelu(a, alpha=0.7)", "", False),
+        ("Tanh(a)", ON_CPU, False),
+        ("Sigmoid(a)", "", False),
+    ],
+)
+def test_a_product_is_fused_as_far_as_tensorflow_2_15_has_a_kernel_on_each_device(activation, device, is_fused):
+    text = f"p = MatMul(x, w){device}; a = BiasAdd(p, b){device}; y = {activation}{device}"
+    expected = ["_FusedMatMul"] if is_fused else ["MatMul", "BiasAdd", activation.partition("(")[0]]
+    assert ops(lower(text, random(2, 3), w=random(3, 5), b=random(5))) == expected
 
 
 def test_explicit_padding_is_carried_over():
-    text = 'q = Pad(x, amounts); p = Conv2D(q, w, strides=[1, 2, 2, 1], padding="VALID"); y = BiasAdd(p, b)'
+    text = (
+        'q = Pad(x, amounts); p = Conv2D(q, w, strides=[1, 2, 2, 1], padding="VALID"); a = BiasAdd(p, b); y = Relu(a)'
+    )
     amounts = np.int32([[0, 0], [1, 1], [2, 0], [0, 0]])
     assert ops(lower(text, random(2, 4, 4, 8), amounts=amounts, w=random(3, 3, 8, 5), b=random(5))) == ["_FusedConv2D"]
 
 
 def test_only_the_bias_is_fused():
-    text, constants = f"p = {CONV}; a = BiasAdd(p, b); y = Relu(a)", {"w": random(2, 2, 3, 5), "b": random(5)}
-    assert ops(lower(text, random(*IMAGE), ["y", "a"], **constants)) == ["_FusedConv2D", "Relu"]
-    assert ops(lower(text.replace("Relu", "Tanh"), random(*IMAGE), **constants)) == ["_FusedConv2D", "Tanh"]
+    text, constants = "p = MatMul(x, w); a = BiasAdd(p, b); y = Relu(a)", {"w": random(3, 5), "b": random(5)}
+    assert ops(lower(text, random(2, 3), ["y", "a"], **constants)) == ["_FusedMatMul", "Relu"]
+    assert ops(lower(text.replace("Relu", "Sin"), random(2, 3), **constants)) == ["_FusedMatMul", "Sin"]
 
 
 def test_what_is_not_fused():
@@ -153,7 +172,7 @@ def test_a_large_einsum_is_fused_with_its_bias(equation, x, w, b, is_fused):
     ("text", "x", "w", "expected"),
     [
         ("y = MatMul(x, w)", (5, 512), (512, 512), ["MatMul", "Slice"]),
-        ("p = MatMul(x, w); a = BiasAdd(p, b); y = Tanh(a)", (5, 512), (512, 512), ["_FusedMatMul", "Slice"]),
+        ("p = MatMul(x, w); a = BiasAdd(p, b); y = Relu(a)", (5, 512), (512, 512), ["_FusedMatMul", "Slice"]),
         ("y = BatchMatMulV2(x, w)", (2, 3, 512), (512, 512), ["Einsum", "Slice"]),
         (
             f"p = {CONV}; a = BiasAdd(p, b); y = AddV2(a, x)",

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import check
+from support import check, tf_run
 
 import optihost
 from optihost_optimizers.targets.compile_xla import COMPILED_OPS
@@ -41,6 +41,15 @@ def test_a_loop_is_compiled_with_its_lists():
         recurrent, regions=["loops"]
     )
     assert not compiled_ops(recurrent, regions=["small_ops"])
+
+
+def test_a_compiled_loop_runs_with_grappler_on():
+    graph = traced(recurrent)
+    result = optihost.optimize(graph, outputs=["y"], target="tensorflow", enable=["compile_xla"])
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.import_graph_def(tf.compat.v1.GraphDef.FromString(result.to_bytes()), name="")
+        answer = session.run("y:0", {"x:0": FEEDS[0]["x"]})
+    np.testing.assert_allclose(answer, tf_run(graph, FEEDS[0], ["y"])[0], atol=1e-5)
 
 
 def test_a_run_of_small_ops_is_compiled():
