@@ -51,7 +51,7 @@ def make_list(array: Node) -> None:
             graph.update(node, control_inputs=[*node.control_inputs, *array.control_inputs], same_values=True)
             rows = operands[1]
             if node in ranks:
-                rest = build.Pack([0, build.Sub(*array.inputs, build.Size(operands[0]))])
+                rest = build.Pack([0, build.Sub(array.inputs[0], build.Size(operands[0]))])
                 rows = build.Pad(rows, build.Pack([rest, *[[0, 0]] * (ranks[node] - 1)]))
             _set_op(node, "TensorListFromTensor", [rows, build.constant(shape)], typed | {"shape_type": DType.int32})
         elif node.op == "TensorArrayReadV3":

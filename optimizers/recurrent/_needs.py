@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Iterator
 from optihost import DType, Item, Node, Trait, Value, closure
 from optihost.composites import Loop
 
+_BOOKKEEPING = ("TensorList", "TensorArray", "Range", "LoopCond", "_Retval")
+
 
 def is_used(value: Value | None) -> bool:
     if value is None:
@@ -58,7 +60,7 @@ def _is_risk(node: Node, loop: Loop) -> bool:
         return True
     if node.op == "_Arg":
         return node.function == loop.node.function
-    if node.has(Trait.FORWARDS) or node.op.startswith(("TensorList", "TensorArray", "LoopCond", "_Retval")):
+    if node.has(Trait.FORWARDS) or node.op.startswith(_BOOKKEEPING):
         return False
-    is_arithmetic = all(value.dtype.is_float or value.dtype is DType.bool for value in node.inputs)
-    return not (is_arithmetic and node.has(Trait.ELEMENTWISE | Trait.PRODUCT)) and node.can_raise
+    computed = [value.dtype for value in node.inputs if value.tensor is None]
+    return not all(dtype.is_float or dtype is DType.bool for dtype in computed) and node.can_raise
