@@ -23,6 +23,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         if node.communicates:
             kept = True
         else:
-            graph.update(node, device="", rule="device", same_values=True)
+            with graph.edit("device", node) as edit:
+                edit.change(node, device="")
     if kept:
         item.warn("clear_devices left collective and replicated ops on their devices: there they would hang or fail")

@@ -13,8 +13,8 @@ After:
 
 import numpy as np
 
-from optihost import Array, Effect, Graph, Item, Node, ShapeAttr, Value
-from optihost.kernels import ARGUMENT, CALLS, FLAGS, FORM, KEPT, RESULT, SCOPE, TRAITS
+from optihost import Array, Edit, Effect, Graph, Item, Node, ShapeAttr, Value
+from optihost.kernels import ARGUMENT, CALLS, FED, FLAGS, FORM, KEPT, RESULT, SCOPE, TRAITS
 
 from ..schedule import scheduled
 
@@ -62,16 +62,16 @@ def _cut_at_feeds(graph: Graph, item: Item) -> None:
     idle = [node for node in cuttable if not runs[node.row]]
     if not idle:
         return
-    # The nodes' other outputs may have users that never run, so the cuts and the deletions are one rewrite.
-    with graph.rewrite("cut_at_feed", idle[0]) as allowed:
-        if allowed:
-            order = graph.order
-            runs[[node.row for node in idle]] = True
-            for node in idle:
-                graph.update(node, inputs=[], control_inputs=[], same_values=True)
-            graph.delete(order[~graph.reachable(order[runs[order]])[order]])
-            for node in idle:
-                _cut(graph, node)
+    # A node that may or may not be fed stays, with all that it needs.
+    order, cut = graph.order, set(idle)
+    fed = map(graph.node, order[(graph.tables.nodes[order, FED] != 0) & ~runs[order]])
+    unsure = (node for node in fed if node not in cut and any(runs[user.row] for user in node.users))
+    runs[[node.row for node in (*idle, *graph.upstream(unsure, lambda node: node not in cut))]] = True
+    # The nodes' other outputs may have users that never run, so the cuts and the removals are one edit.
+    with graph.edit("cut_at_feed", idle[0]) as edit:
+        edit.remove(map(graph.node, order[~runs[order]]))
+        for node in idle:
+            _cut(edit, node)
 
 
 def _has_upstream(node: Node) -> bool:
@@ -88,17 +88,16 @@ def _through_fed(node: Node) -> list[Value]:
     return outputs[: max(index for index, value in enumerate(outputs) if value.is_fed) + 1]
 
 
-def _cut(graph: Graph, node: Node) -> None:
+def _cut(edit: Edit, node: Node) -> None:
     values = _through_fed(node)
     if len(values) == 1:
-        attrs = {"dtype": values[0].dtype, "shape": ShapeAttr(values[0].declared_shape)}
-        graph.update(node, op="Placeholder", attrs=attrs, keep_attrs=False, same_values=True)
+        op, inputs, attrs = "Placeholder", [], {"dtype": values[0].dtype, "shape": ShapeAttr(values[0].declared_shape)}
     else:
         # Only an op with several outputs can keep names such as "x:1".
-        build = graph.builder(node)
+        build = node.graph.builder(node)
         inputs = [build.Placeholder(dtype=value.dtype, shape=value.declared_shape) for value in values]
-        attrs = {"T": [value.dtype for value in values]}
-        graph.update(node, op="IdentityN", inputs=inputs, attrs=attrs, keep_attrs=False, same_values=True)
+        op, attrs = "IdentityN", {"T": [value.dtype for value in values]}
+    edit.change(node, op=op, inputs=inputs, control_inputs=[], attrs=attrs, keep_attrs=False)
 
 
 def _remove_unused_functions(graph: Graph) -> None:

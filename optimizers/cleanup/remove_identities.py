@@ -36,8 +36,9 @@ optihost_describe = scheduled(__name__)
 def optihost_optimize(graph: Graph, item: Item) -> None:
     if not item.trainable:
         order, tables = graph.order, graph.tables
-        for row in order[tables.forms[tables.nodes[order, FORM], TRAITS] & OWN_GRADIENT != 0]:
-            graph.update(graph.node(row), attrs={"_gradient_op_type": None}, rule="gradient_override", same_values=True)
+        for node in map(graph.node, order[tables.forms[tables.nodes[order, FORM], TRAITS] & OWN_GRADIENT != 0]):
+            with graph.edit("gradient_override", node) as edit:
+                edit.change(node, attrs={"_gradient_op_type": None})
     lists = [node for node in graph.nodes("IdentityN") if not (item.trainable and "_gradient_op_type" in node.attrs)]
     rows = graph.rows("Identity", *(() if item.trainable else ("StopGradient", "PreventGradient")))
     nodes, edges = graph.tables.nodes, graph.tables.edges

@@ -22,5 +22,5 @@ def optihost_optimize(graph: Graph) -> None:
         reads_variable = any(value.node.gives_reference for value in handed_on)
         if not graph.replace(node, handed_on, rule="debug_op") and reads_variable and not node.is_preserved:
             # The editor keeps whatever reads a v1 variable, and an Identity reads it at the same moment.
-            attrs = dict.fromkeys(node.stored_attrs) | {"T": node.output.dtype}
-            graph.update(node, op="Identity", inputs=handed_on, attrs=attrs, rule="debug_op", same_values=True)
+            with graph.edit("debug_op", node) as edit:
+                edit.forward(node, handed_on[0])

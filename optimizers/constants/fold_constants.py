@@ -150,10 +150,6 @@ def _fold_some_outputs(graph: Graph, node: Node, tensors: list[Tensor | None]) -
     else:
         for value in used:
             if tensors[value.port] is not None and value.users:
-                with graph.rewrite("known_value", node) as allowed:
-                    if allowed:
-                        # The copy stands for this one output, so that the editor can hand on what it waits for.
-                        copy = build.Identity(value)
-                        graph.reroute(value, copy, same_values=True)
-                        graph.replace(copy.node, build.constant(tensors[value.port]))
+                with graph.edit("known_value", node) as edit:
+                    edit.reroute(value, build.constant(tensors[value.port]))
     build.discard()

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from optihost import Branches, Effect, Effects, Function, Graph, Node, Value, closure
 
-from ..cleanup._identities import make_identity
 from ..functions.inline_functions import SMALL_CONSTANT
 
 
@@ -134,44 +133,40 @@ def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
         if not is_equal or variable.merge.control_users or variable.switch.control_users:
             kept.append(variable)
             continue
-        with graph.rewrite("equal_variable", variable.merge) as allowed:
-            if not allowed:
-                kept.append(variable)
-                continue
+        with graph.edit("equal_variable", variable.merge) as edit:
             for node in variable.exits:
                 if first.exits:
-                    make_identity(node, first.exits[0].output, after=[])
+                    edit.forward(node, first.exits[0].output)
                 else:
-                    graph.update(node, inputs=[Value(first.switch, 0)], same_values=True)
-            graph.reroute(variable.merge.output, first.merge.output, same_values=True)
-            graph.reroute(variable.current, first.current, same_values=True)
-            graph.delete(list(variable))
+                    edit.change(node, inputs=[Value(first.switch, 0)])
+            edit.reroute(variable.merge.output, first.merge.output)
+            edit.reroute(variable.current, first.current)
+            edit.remove(variable)
+        if not edit.done:
+            kept.append(variable)
     return kept
 
 
 def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
     """A variable that never changes needs only its Enter. Its other nodes go, or turn into copies to be bypassed."""
     enter, merge, switch, advance = variable
-    with graph.rewrite("invariant_variable", merge) as allowed:
-        if allowed:
-            build = graph.builder(leader.switch)
+    with graph.edit("invariant_variable", merge) as edit:
+        build = graph.builder(leader.switch)
+        if variable.exits:
+            end = leader.exits[0] if leader.exits else build.Exit(Value(leader.switch, 0)).node
             for node in variable.exits:
-                end = leader.exits[0] if leader.exits else build.Exit(Value(leader.switch, 0)).node
-                make_identity(node, enter.inputs[0], after=[end, *enter.control_inputs])
-            pivot = leader.pivot or build.Identity(leader.current).node
-            graph.reroute(
-                variable.current, graph.builder(switch).Identity(enter.output, after=[pivot]), same_values=True
-            )
-            # Without this attribute, which lowering a While leaves, it can merge with an equal Enter.
-            graph.update(enter, attrs={"is_constant": True, "_has_manual_control_dependencies": None}, same_values=True)
-            unused = [advance]
-            for node, awaited in ((switch, switch.inputs[1].node), (merge, leader.merge)):
-                if node.control_users or any(user not in unused for user in node.users):
-                    make_identity(node, enter.output, after=[awaited])
-                else:
-                    unused.append(node)
-            graph.delete(unused)
-    return allowed
+                edit.forward(node, enter.inputs[0], after=[end, *enter.control_inputs])
+        pivot = leader.pivot or build.Identity(leader.current).node
+        edit.reroute(variable.current, graph.builder(switch).Identity(enter.output, after=[pivot]))
+        # Without this attribute, which lowering a While leaves, it can merge with an equal Enter.
+        edit.change(enter, attrs={"is_constant": True, "_has_manual_control_dependencies": None})
+        edit.remove([advance])
+        for node, awaited in ((switch, switch.inputs[1].node), (merge, leader.merge)):
+            if node.control_users or (node == merge and merge.users != [switch]):
+                edit.forward(node, enter.output, after=[awaited])
+            else:
+                edit.remove([node])
+    return edit.done
 
 
 def _pull_in(graph: Graph, enter: Node, leader: Variable, branches: Branches, effects: Effects) -> None:
@@ -190,14 +185,6 @@ def _pull_in(graph: Graph, enter: Node, leader: Variable, branches: Branches, ef
     body = branches.context(leader.current)
     users = (*enter.users, *enter.control_users)
     in_body = all(branches.knows(user) and branches.implies(branches.context(user), body) for user in users)
-    graph.update(
-        enter,
-        op="Const",
-        inputs=[],
-        control_inputs=[(leader.pivot if in_body else None) or leader.merge],
-        attrs={"dtype": tensor.dtype},
-        keep_attrs=False,
-        tensor=tensor,
-        rule="entering_constant",
-        same_values=True,
-    )
+    pivot, attrs = (leader.pivot if in_body else None) or leader.merge, {"dtype": tensor.dtype}
+    with graph.edit("entering_constant", enter) as edit:
+        edit.change(enter, op="Const", inputs=[], control_inputs=[pivot], attrs=attrs, keep_attrs=False, tensor=tensor)

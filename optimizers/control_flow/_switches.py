@@ -75,13 +75,13 @@ def _fold(graph: Graph, branches: Branches, effects: Effects, switches: list[Nod
         # A dead node stays if it is preserved, or if a node that cannot do without it is not dead itself.
         held = [n for n in remaining if n.is_preserved or n.op == "_Retval" or any(u not in dead for u in n.successors)]
         staying = graph.upstream(held, dead.__contains__)
-        if doomed := [node for node in remaining if node not in staying]:
-            graph.delete(doomed)
+        with graph.edit("dead_branch", switches[0]) as edit:
+            edit.remove(node for node in remaining if node not in staying)
         for switch in switches:
             lost = Value(switch, 1 - taken)
             if switch.is_alive and not lost.users and not lost.is_fetched:
                 changed |= _pass_through(graph, Value(switch, taken), switch.inputs[0], [])
-    return changed or bool(doomed)
+    return changed or edit.done
 
 
 def _find_dead(untaken: set[Value]) -> tuple[Collection[Node], list[Node]]:
@@ -151,17 +151,17 @@ def _pass_through(graph: Graph, old: Value, new: Value, awaited: list[Node]) -> 
     # The editor refuses to replace a v1 variable's reader. This one only forwards the variable, and so will an Identity.
     if node.is_preserved or any(value.is_fed for value in node.outputs):
         return False
-    after = [*node.control_inputs, *awaited]
-    if node.has(Trait.SWITCH) and (predicate := node.inputs[1]).node.is_guarded and not predicate.is_fed:
-        after.append(graph.builder(node).Identity(predicate).node)
-    op = "RefIdentity" if node.gives_reference and new.node.gives_reference else "Identity"
-    graph.reroute(old, node.output, same_values=True)
-    attrs = {"T": old.dtype}
-    graph.update(node, op=op, inputs=[new], control_inputs=after, attrs=attrs, keep_attrs=False, same_values=True)
-    if op == "RefIdentity" and not after and not node.control_users:
-        graph.reroute(node.output, new, same_values=True)
-        graph.delete([node])
-    return True
+    with graph.edit("constant_switch", node) as edit:
+        if node.has(Trait.SWITCH) and (predicate := node.inputs[1]).node.is_guarded and not predicate.is_fed:
+            awaited = [*awaited, edit.build.Identity(predicate).node]
+        op = "RefIdentity" if node.gives_reference and new.node.gives_reference else "Identity"
+        if op == "RefIdentity" and not (awaited or node.control_inputs or node.control_users):
+            edit.reroute(old, new)
+            edit.remove([node])
+        else:
+            edit.reroute(old, node.output)
+            edit.change(node, op=op, inputs=[new], after=awaited, attrs={"T": old.dtype}, keep_attrs=False)
+    return edit.done
 
 
 def _bypass_constant(graph: Graph, branches: Branches, switch: Node) -> None:
@@ -177,8 +177,7 @@ def _bypass_constant(graph: Graph, branches: Branches, switch: Node) -> None:
             contexts += map(branches.context, user.control_inputs)
             if not user.is_pure or not any(branches.implies(context, branches.context(value)) for context in contexts):
                 return
-    with graph.rewrite("switched_constant", switch) as allowed:
-        if allowed:
-            for value in switch.outputs:
-                graph.reroute(value, constant, same_values=True)
-            graph.delete([switch])
+    with graph.edit("switched_constant", switch) as edit:
+        for value in switch.outputs:
+            edit.reroute(value, constant)
+        edit.remove([switch])

@@ -33,6 +33,7 @@ from dataclasses import dataclass, field
 from optihost import (
     Branches,
     DType,
+    Edit,
     Function,
     FunctionRef,
     Graph,
@@ -45,7 +46,6 @@ from optihost import (
     ops_with,
 )
 
-from ..cleanup._identities import make_identity
 from ..schedule import scheduled
 from ._tensor_arrays import can_be_list, make_list
 
@@ -74,13 +74,16 @@ def _raise_all(graph: Graph) -> None:
         branches, changed = graph.branches, False
         found: list[_Loop | _Cond] = [*_loops(graph, branches), *_conds(graph, branches)]
         for each in found:
-            with graph.rewrite("raise_loop" if isinstance(each, _Loop) else "raise_cond", each.merges[0]) as allowed:
+            rule, first = "raise_loop" if isinstance(each, _Loop) else "raise_cond", each.merges[0]
+            # Each result of a While or an If needs all of its inputs, and a converted model is given all in any case.
+            with graph.rewrite(rule, first) as allowed, graph.edit(rule, first, keeps_needs=False) as edit:
                 if allowed:
-                    each.replace(graph)
-                    changed = True
+                    each.replace(graph, edit)
+            changed |= edit.done
         if changed:
             old = {node: None for each in found for node in each.nodes if node.is_alive}
-            graph.delete(old.keys() - _staying(old), rule="raised_node")
+            with graph.edit("raised_node", found[0].merges[0]) as edit:
+                edit.remove(old.keys() - _staying(old))
 
 
 def _can_move(node: Node) -> bool:
@@ -118,7 +121,7 @@ class _Loop:
     body: Collection[Node]
     shapes: list[ShapeAttr]
 
-    def replace(self, graph: Graph) -> None:
+    def replace(self, graph: Graph, edit: Edit) -> None:
         enters, switches = [*self.starts, *self.constants], self.condition.users
         build, name = graph.builder(self.condition.function), self.condition.name.rpartition("/")[0] or "while"
         # Converters expect the counter and the limit that tf.while_loop puts first.
@@ -145,8 +148,8 @@ class _Loop:
         ports = {merge: port for port, merge in enumerate(self.merges, 2)}
         for switch in switches:
             for end in Value(switch, 0).users:
-                make_identity(end, Value(loop, ports[switch.inputs[0].node]))
-        graph.delete([step.node, one.node])
+                edit.forward(end, Value(loop, ports[switch.inputs[0].node]))
+        edit.remove([step.node, one.node])
 
 
 def _loops(graph: Graph, branches: Branches) -> Iterator[_Loop]:
@@ -207,7 +210,7 @@ class _Cond:
     def nodes(self) -> Collection[Node]:
         return self.sides[0] | self.sides[1] | self.switches
 
-    def replace(self, graph: Graph) -> None:
+    def replace(self, graph: Graph, edit: Edit) -> None:
         nodes, first = self.nodes, self.merges[0]
         arguments, shapes = list(self.arguments), list(self.arguments.values())
         aliases = {value: switch.inputs[0] for switch in self.switches for value in switch.outputs}
@@ -231,7 +234,7 @@ class _Cond:
             output_shapes=self.shapes,
         )
         for merge, value in zip(self.merges, branch.outputs, strict=True):
-            make_identity(merge, value)
+            edit.forward(merge, value)
 
 
 def _conds(graph: Graph, branches: Branches) -> list[_Cond]:

@@ -35,14 +35,11 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         inputs = node.inputs
         sources = inputs if node.op == "RefMerge" else inputs[:1]
         if any(value.node.tensor is not None or value.node in repaired for value in sources):
-            graph.update(
-                node,
-                op=_ON_VALUES[node.op],
-                inputs=inputs[1:] if node.op == "Assign" else inputs,
-                attrs=dict.fromkeys(("use_locking", "validate_shape")),
-                rule="frozen_reference",
-            )
-            repaired.add(node)
+            with graph.edit("frozen_reference", node, same_values=False) as edit:
+                attrs = dict.fromkeys(("use_locking", "validate_shape"))
+                edit.change(node, op=_ON_VALUES[node.op], inputs=inputs[node.op == "Assign" :], attrs=attrs)
+            if edit.done:
+                repaired.add(node)
     if repaired:
         item.note(
             f"Repaired {len(repaired)} ops that took a frozen variable by reference. They no longer store anything."

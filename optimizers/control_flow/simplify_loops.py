@@ -102,9 +102,7 @@ def _move_constants(graph: Graph, family: Family, fixed: set[int]) -> None:
             if is_needed or len(readers) > 1:
                 continue
         for argument, found in readers.items():
-            with graph.rewrite("invariant_constant", loops[0]) as allowed:
-                if allowed:
-                    constant = graph.builder(argument.node).constant(tensor)
-                    for node in found:
-                        inputs = [constant if value == argument else value for value in node.inputs]
-                        graph.update(node, inputs=inputs, same_values=True)
+            with graph.edit("invariant_constant", loops[0]) as edit:
+                constant = graph.builder(argument.node).constant(tensor)
+                for node in found:
+                    edit.change(node, inputs=[constant if value == argument else value for value in node.inputs])

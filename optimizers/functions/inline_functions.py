@@ -143,10 +143,9 @@ def _unmark(graph: Graph) -> None:
     """Take off the marks that have XLA compile a function as a whole."""
     for node in graph.call_graph.nodes:
         if (call := node.call) and call.kind == "call" and (call.is_unit or call.callees[0].is_unit):
-            with graph.rewrite("xla_mark", node) as allowed:
-                if allowed:
-                    graph.update(node, attrs=WITHOUT_XLA_MARKS, same_values=True)
-                    call.callees[0].update(attrs=WITHOUT_XLA_MARKS)
+            with graph.edit("xla_mark", node) as edit:
+                edit.change(node, attrs=WITHOUT_XLA_MARKS)
+                edit.mark(call.callees[0], WITHOUT_XLA_MARKS)
 
 
 def _check_growth(functions: list[Function], bodies: _Bodies, users: dict[str, list[Node]], limit: int) -> None:

@@ -77,12 +77,10 @@ def _trim_control_results(graph: Graph) -> None:
         assert node.function is not None
         by_function.setdefault(node.function, []).append(node)
     for function, nodes in by_function.items():
-        with graph.rewrite("idle_control_result", nodes[0]) as allowed:
-            if allowed:
-                passed = graph.upstream(nodes, lambda node: node.is_guarded and gives_way(node))
-                function.trim(control_results={node.name for node in nodes})
-                if awaited := [n for node in passed for n in node.predecessors if n.is_guarded and n not in passed]:
-                    function.add_control_result(*awaited)
+        passed = graph.upstream(nodes, lambda node: node.is_guarded and gives_way(node))
+        awaited = [each for node in passed for each in node.predecessors if each.is_guarded and each not in passed]
+        with graph.edit("idle_control_result", nodes[0]) as edit:
+            edit.move_control_results(function, nodes, awaited)
 
 
 def _remove_calls(graph: Graph) -> None:

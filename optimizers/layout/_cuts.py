@@ -82,10 +82,8 @@ def _split(graph: Graph, whole: Value, pieces: dict[Node, Cut]) -> None:
     added = 1 if cuts[0].shrinks else 2 if len(set(sizes)) == 1 else 3
     if sum(not node.is_preserved for node in pieces) < max(added, 2):
         return
-    with graph.rewrite("slices_to_split", first) as allowed:
-        if not allowed:
-            return
-        build = graph.builder(first)
+    with graph.edit("slices_to_split", first) as edit:
+        build = edit.build
         if cuts[0].shrinks:
             split = build.node("Unpack", whole, num=len(cuts), axis=axis)
         elif len(set(sizes)) == 1:
@@ -93,11 +91,8 @@ def _split(graph: Graph, whole: Value, pieces: dict[Node, Cut]) -> None:
         else:
             split = build.node("SplitV", whole, sizes, axis, num_split=len(cuts))
         ports = dict(zip(cuts, split.outputs, strict=True))
-        # The first output goes last: while the split has no user, the editor would turn that slice into it.
         for node in sorted(pieces, key=pieces.__getitem__, reverse=True):
-            if split.is_alive:
-                graph.replace(node, ports[pieces[node]])
-        build.discard()
+            edit.replace(node, ports[pieces[node]])
 
 
 def merge_into_splits(graph: Graph, sliced: list[Value]) -> None:

@@ -123,7 +123,8 @@ def move_transposes(graph: Graph, absorbs: Callable[[Node], bool], *, exact: boo
     moved = False
     for nodes, perm in plans:
         with graph.rewrite("move_transpose", nodes[0]) as allowed:
-            for node in nodes if allowed else ():
-                _sink(graph, node, perm)
+            if allowed:
+                for node in nodes:
+                    _sink(graph, node, perm)
                 moved = True
     return moved

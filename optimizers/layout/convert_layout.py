@@ -88,11 +88,10 @@ def _uncompile(graph: Graph, calls: CallGraph, convolution: Node) -> None:
     if function is None or not (x and weights and len(x) == len(weights) == 4 and x[1] == weights[2]):
         return
     if all(node == convolution or node.op in ("Const", "Identity") for node in function.nodes()):
-        with graph.rewrite("uncompile_convolution", convolution) as allowed:
-            if allowed:
-                function.update(attrs=WITHOUT_XLA_MARKS)
-                for call in calls.callers(function.name):
-                    graph.update(call, attrs=WITHOUT_XLA_MARKS, same_values=True)
+        with graph.edit("uncompile_convolution", convolution) as edit:
+            edit.mark(function, WITHOUT_XLA_MARKS)
+            for call in calls.callers(function.name):
+                edit.change(call, attrs=WITHOUT_XLA_MARKS)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

@@ -132,11 +132,12 @@ def _edit(plan: _Plan, weights: Tensor | Value, rule: str) -> Value | None:
     carriers = [step.node for step in after if not step.constants]
     if bias is not None and not before and not carriers and (not factors or old.node.use_count == 1):
         # This is the usual layer. Nobody else sees its product or its weights, so they change in place.
-        with graph.rewrite(rule, root) as allowed:
+        with graph.edit(rule, root) as edit:
             op, addend, attrs = _addition(bias, side)
-            if (done := allowed and graph.become(root, op, [node.output, addend], **attrs)) and factors:
-                graph.update(old.node, tensor=weights, same_values=True)
-        return node.output if done else None
+            edit.become(root, op, [node.output, addend], **attrs)
+            if factors:
+                edit.change(old.node, tensor=weights)
+        return node.output if edit.done else None
     build = graph.builder(root)
     data = _unscaled(build, before) if before else linear.data
     product = result = data and build.copy(node, linear.inputs(data, weights)).output

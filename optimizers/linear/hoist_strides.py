@@ -45,13 +45,10 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
             continue
         if not _reaches_convolution(source, 0):
             continue
-        with graph.rewrite("hoist_stride", node) as allowed:
-            if allowed:
-                build = graph.builder(source.node)
-                thinned = _thinned(build, source, strides, 0)
-                for each in readers:
-                    graph.replace(each, graph.builder(each).copy(each, [thinned, each.inputs[1]], strides=_ONES))
-                build.discard()
+        with graph.edit("hoist_stride", node) as edit:
+            thinned = _thinned(graph.builder(source.node), source, strides, 0)
+            for each in readers:
+                edit.replace(each, graph.builder(each).copy(each, [thinned, each.inputs[1]], strides=_ONES))
 
 
 def _is_pointwise(node: Node) -> bool:

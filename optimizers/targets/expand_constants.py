@@ -46,4 +46,5 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
                 (proto.float_val if tensor.dtype.is_float else proto.int_val).append(tensor.numpy().item())
             else:
                 proto.tensor_content = tensor.numpy().tobytes()
-            graph.update(node, tensor=Tensor.from_proto(proto), rule="every_element", same_values=True)
+            with graph.edit("every_element", node) as edit:
+                edit.change(node, tensor=Tensor.from_proto(proto))

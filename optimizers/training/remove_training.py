@@ -20,7 +20,7 @@ After:
 import math
 from typing import NamedTuple
 
-from optihost import Builder, Graph, Item, Node, Trait, Value, closure
+from optihost import Builder, Edit, Graph, Item, Node, Trait, Value, closure
 from optihost.patterns import rule, rules, var
 
 from ..schedule import scheduled
@@ -112,12 +112,12 @@ def _updates(graph: Graph) -> list[_Update]:
     return found
 
 
-def _remove_write(graph: Graph, write: Node) -> None:
+def _remove_write(edit: Edit, write: Node) -> None:
     """What is left only passes the control edges on, and gives the variable to whoever read the result."""
     if write.outputs:
-        graph.update(write, op="Identity", inputs=write.inputs[:1], attrs={"T": write.attrs["T"]}, keep_attrs=False)
+        edit.forward(write, write.inputs[0])
     else:
-        graph.update(write, op="NoOp", inputs=[], keep_attrs=False)
+        edit.change(write, op="NoOp", inputs=[], keep_attrs=False)
 
 
 def _use_moving_statistics(graph: Graph, norm: Node, updates: list[_Update]) -> None:
@@ -129,12 +129,12 @@ def _use_moving_statistics(graph: Graph, norm: Node, updates: list[_Update]) -> 
         return
     # With a factor, the op averages by itself, and its outputs are written as they are.
     writes = [user for value in norm.outputs[1:3] for user in value.users if user.op in ("Assign", "AssignVariableOp")]
-    with graph.rewrite("moving_statistics", norm) as allowed:
-        if allowed:
-            for write in [*writes, *(each.write for each in own.values())]:
-                _remove_write(graph, write)
-            attrs = {"is_training": False, "exponential_avg_factor": None}
-            graph.update(norm, inputs=[*norm.inputs[:3], *given], attrs=attrs)
+    with graph.edit("moving_statistics", norm, same_values=False) as edit:
+        for write in dict.fromkeys([*writes, *(each.write for each in own.values())]):
+            _remove_write(edit, write)
+        edit.change(
+            norm, inputs=[*norm.inputs[:3], *given], attrs={"is_training": False, "exponential_avg_factor": None}
+        )
 
 
 def _divides(variance: Value) -> bool:
@@ -181,11 +181,10 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     for norm in training_norms(graph):
         _use_moving_statistics(graph, norm, updates)
     for pair in _spelled_out_norms(updates):
-        with graph.rewrite("moving_moments", pair[0].write) as allowed:
-            if allowed:
-                for write, moving, statistic in pair:
-                    _remove_write(graph, write)
-                    graph.reroute(statistic, moving)
+        with graph.edit("moving_moments", pair[0].write, same_values=False) as edit:
+            for write, moving, statistic in pair:
+                _remove_write(edit, write)
+                edit.reroute(statistic, moving)
 
 
 _apply_rules = rules(no_alpha_dropout, no_dropout)

@@ -118,12 +118,11 @@ def _end_of_layer(node: Node) -> Value:
 
 
 def _mark(value: Value, low: float, high: float, bits: int) -> None:
-    node, graph = value.node, value.node.graph
-    build = graph.builder(node)
-    with graph.rewrite("mark_range", node) as is_allowed:
-        if is_allowed and value.is_fetched and node.is_pure and len(node.outputs) == 1:
+    node = value.node
+    with node.graph.edit("mark_range", node, same_values=False) as edit:
+        if value.is_fetched and node.is_pure and len(node.outputs) == 1:
             # The output keeps its name, so the mark takes the node's place.
-            copy = build.copy(node, node.inputs, after=node.control_inputs).output
-            graph.replace(node, build.node(_MARK, copy, low, high, num_bits=bits), same_values=False)
-        elif is_allowed:
-            graph.reroute(value, build.node(_MARK, value, low, high, num_bits=bits).output)
+            copy = edit.build.copy(node, node.inputs, after=node.control_inputs).output
+            edit.replace(node, edit.build.node(_MARK, copy, low, high, num_bits=bits))
+        else:
+            edit.reroute(value, edit.build.node(_MARK, value, low, high, num_bits=bits).output)

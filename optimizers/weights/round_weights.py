@@ -44,8 +44,9 @@ def optihost_optimize(graph: Graph, item: Item, options: RoundingOptions) -> Non
         elif _has_more_values(array, count):
             buckets = np.minimum(np.floor((array - np.float32(low)) / width), np.float32(count - 1))
             rounded = np.float32(low) + width * (buckets + np.float32(0.5))
-            graph.update(node, tensor=rounded, rule="round_weights")
-            weights.changed += 1
+            with graph.edit("round_weights", node, same_values=False) as edit:
+                edit.change(node, tensor=rounded)
+            weights.changed += edit.done
     weights.summarize(f"rounded to {count:,} values each")
 
 

@@ -22,6 +22,7 @@ class RewriteCounter:
         self.keeps_gradients = False  # whether its replacements must leave the same tensors with a gradient
         self.disallowed: set[int] = set()  # the rows of the nodes that it has built against that profile
         self.allowed: set[Hashable] = set()  # the forms that the profile has been found to allow
+        self.keeps_needs = True  # false while an edit that may make outputs need further inputs is judged
         self.needed_inputs: NeededInputs | None = None
         self.has_built = False  # whether it has described a node of its own, and not only moved or copied some
         self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked

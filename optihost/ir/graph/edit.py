@@ -39,8 +39,9 @@ class Edit:
     The end of its block commits it, unless the block raises, and removes the new nodes that have found no use.
     """
 
-    def __init__(self, graph: "Graph", rule: str, at: Node, same_values: bool) -> None:
+    def __init__(self, graph: "Graph", rule: str, at: Node, same_values: bool, keeps_needs: bool) -> None:
         self._graph, self._rule, self._at, self._same_values = graph, rule, at, same_values
+        self._keeps_needs = keeps_needs
         self.build: Builder = graph.builder(at)
         self.done = False
         """Whether the commit has changed the graph."""
@@ -53,9 +54,11 @@ class Edit:
         self._replaced: set[int] = set()  # the nodes whose work, with their checks, the new ones take over
 
     def __enter__(self) -> "Edit":
+        self.build.__enter__()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.build.__exit__()
         if kind is None:
             self.commit()
         self.build.discard()
@@ -129,7 +132,15 @@ class Edit:
         if not (self._steps or self._rewirings or self._moves or self._headers or self._removed):
             return False
         self._replaced.update(node.row for node in self._removed)
-        if graph._counter.allowance() and self._is_allowed():
+        counter = graph._counter
+        counter.keeps_needs = self._keeps_needs
+        try:
+            is_allowed = counter.allowance() and self._is_allowed()
+        finally:
+            counter.keeps_needs = True
+        if not self._keeps_needs:
+            counter.needed_inputs = None
+        if is_allowed:
             version = graph._store.version
             with graph.rewrite(self._rule, self._at):
                 self._apply()
@@ -154,7 +165,8 @@ class Edit:
         node, store = change.node, self._graph._store
         if not node.is_alive:
             raise EditError(f"{store.describe(node.row)} has been removed")
-        if _is_cut(change):
+        is_same_node = change.op == node.op and not change.attrs and change.inputs is None
+        if _is_cut(change) or (is_same_node and not change.control_inputs and not change.after):
             return True
         attrs = {name: value for name, value in change.attrs.items() if name not in _OUTSIDE_THE_FORM}
         form = node._cell(c.FORM)
@@ -239,7 +251,8 @@ class Edit:
         graph = self._graph
         for step in sorted(self._steps, key=lambda step: isinstance(step, Replace) and not _reads_later_output(step)):
             if isinstance(step, Become):
-                step.apply(self._rule, self._same_values)
+                if step.node.is_alive:
+                    step.apply(self._rule, self._same_values)
                 continue
             values = [(port, (absorbed.get(row, row), output)) for port, (row, output) in step.values]
             rows = [row for _, (row, _) in values]

@@ -213,8 +213,7 @@ class Editor:
             nodes[node, c.REST] = c.EMPTY  # its full type and unknown fields described the old op
         nodes[node, c.FORM], nodes[node, c.TENSOR] = form, NONE
 
-    def become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> bool:
-        """Turn a node into another op with the same values and effects. False if that is not safe."""
+    def can_become(self, node: int, form: int) -> bool:
         store = self.store
         flags, old, new = store.view.nodes[node, c.FLAGS], store.form_of(node), store.forms[form]
         if flags & (c.DEAD | c.OPAQUE | c.ARGUMENT | c.RESULT) or old.outputs is None:
@@ -226,10 +225,12 @@ class Editor:
                     f"{store.describe(node)} cannot become a {new.op}: its output {port} is in use as it is"
                 )
         # A fetched name without a port means all outputs, so a preserved node must not gain any.
-        if store.fetched_ports.get(node) and (new.output_count or 0) > (old.output_count or 0):
-            return False
-        awaited = list(after)
-        if flags & c.GUARDED:
+        return not (store.fetched_ports.get(node) and (new.output_count or 0) > (old.output_count or 0))
+
+    def become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
+        """Turn a node into another op with the same values and effects, once `can_become` has agreed."""
+        store, awaited = self.store, list(after)
+        if store.view.nodes[node, c.FLAGS] & c.GUARDED:
             kept = set(inputs)
             dropped = [output for output in self._waits_of(node, kept) if output not in kept]
             awaited[:0] = [
@@ -239,7 +240,7 @@ class Editor:
         self._set_form(node, form)
         wiring.set_inputs(store, node, inputs)
         self._keep_waiting(node, [(source, c.CONTROL) for source in awaited])
-        return True
+        self.end_edit()
 
     def waits_for(self, node: int, inputs: Sequence[Output]) -> list[int]:
         """The control inputs that stand for a node's own and for these of its inputs, as far as anyone could tell."""

@@ -291,9 +291,12 @@ class Graph:
             return Builder(self, beside.row, beside._cell(c.SCOPE))
         return Builder(self, NONE, 0 if beside is None else beside.scope)
 
-    def edit(self, rule: str, at: Node, *, same_values: bool = True) -> Edit:
-        """`with graph.edit("name", at=node) as edit:` collects changes, and makes all or none of them as one rewrite."""
-        return Edit(self, rule, at, same_values)
+    def edit(self, rule: str, at: Node, *, same_values: bool = True, keeps_needs: bool = True) -> Edit:
+        """`with graph.edit("name", at=node) as edit:` collects changes, and makes all or none of them as one rewrite.
+
+        Unless `keeps_needs`, an output may come to need further inputs. That is for a reader that is always given all.
+        """
+        return Edit(self, rule, at, same_values, keeps_needs)
 
     def rewrite(self, rule: str, node: Node) -> contextlib.AbstractContextManager[bool]:
         """Count all edits in the block as one rewrite. Make them only if the block is given True: bisection says no."""

@@ -55,7 +55,7 @@ def allow_reads(graph: "Graph", node: int, reads: Sequence[Output], same_values:
     if counter.disallowed and _needs_disallowed(graph, [row for row, _ in reads]):
         return False
     # A call needs all of its arguments in any case. A plugin that changes values may mean to add an input.
-    if store.view.nodes[node, c.SCOPE] or not (same_values or counter.profile):
+    if store.view.nodes[node, c.SCOPE] or not counter.keeps_needs or not (same_values or counter.profile):
         return True
     known = counter.needed_inputs
     if known is None or known.store is not store or known.values_version != store.values_version:

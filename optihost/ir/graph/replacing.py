@@ -79,17 +79,15 @@ class Become(NamedTuple):
 
     def is_allowed(self, same_values: bool) -> bool:
         node = self.node
-        if node._cell(c.FLAGS) & (c.DEAD | c.OPAQUE):
+        if not node.graph._editor.can_become(node.row, self.form):
             return False
         return guards.allow_node(node.graph, node.row, self.form, self.inputs, self.after, same_values)
 
     def apply(self, rule: str, same_values: bool) -> bool:
         graph, row = self.node.graph, self.node.row
-        if not graph._editor.become(row, self.form, self.inputs, self.after):
-            return False
+        graph._editor.become(row, self.form, self.inputs, self.after)
         graph._store.view.nodes[row, c.TENSOR] = self.tensor
         graph._counter.has_built = True
-        graph._editor.end_edit()
         if not same_values:
             updates.void_hints(graph._store, row)
         graph._count(rule, [row])
