@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from optihost import DType, Family, Graph, Item, Node, Trait, Value, op_info
+from optihost import DType, Edit, Family, Graph, Item, Node, Trait, Value, op_info
 from optihost.kernels import FORM
 
 from ..schedule import scheduled
@@ -103,24 +103,26 @@ def _set_apart(graph: Graph, node: Node) -> Node:
     """A fetched node keeps its name and its type as an Identity. Returns the copy that does its work."""
     if not _is_fetched(node) or len(node.outputs) > 1 or node.output.dtype not in _HALVES or node.op == "Identity":
         return node
-    copy = graph.builder(node).copy(node, node.inputs, after=node.control_inputs)
-    attrs = {"T": node.output.dtype}
-    graph.update(node, op="Identity", inputs=[copy.output], control_inputs=[], attrs=attrs, keep_attrs=False)
-    return copy
+    with graph.edit("set_apart", node) as edit:
+        copy, attrs = edit.build.copy(node, node.inputs, after=node.control_inputs), {"T": node.output.dtype}
+        edit.change(node, op="Identity", inputs=[copy.output], control_inputs=[], attrs=attrs, keep_attrs=False)
+    return copy if edit.done else node
 
 
-def _reconnect(graph: Graph, node: Node, types: list[DType], casts: dict[tuple[Value, DType], Value]) -> None:
+def _reconnect(edit: Edit, node: Node, types: list[DType], casts: dict[tuple[Value, DType], Value]) -> None:
     """Give a node inputs of these types, with a cast where one has another."""
     inputs = node.inputs
     for index, (value, dtype) in enumerate(zip(node.inputs, types, strict=True)):
         if value.dtype is not dtype:
             if (value, dtype) not in casts:
-                casts[value, dtype] = graph.builder(value.node).Cast(value, DstT=dtype)
+                casts[value, dtype] = node.graph.builder(value.node).Cast(value, DstT=dtype)
             inputs[index] = casts[value, dtype]
-    graph.update(node, inputs=inputs)
+    if inputs != node.inputs:
+        edit.change(node, inputs=inputs)
 
 
-def _widen(graph: Graph, item: Item, candidates: list[Node]) -> None:
+def _widen(graph: Graph, item: Item, candidates: list[Node]) -> bool:
+    """False if the editor has refused a step. The types then disagree."""
     with_lists = _lists_stay_inside(graph, _families(graph, item))
     chosen = [_set_apart(graph, node) for node in candidates if _can_widen(node, with_lists)]
     chosen = [node for node in chosen if not (_is_fetched(node) and any(out.dtype in _HALVES for out in node.outputs))]
@@ -135,21 +137,26 @@ def _widen(graph: Graph, item: Item, candidates: list[Node]) -> None:
         ):
             widened.update(call.node for call in family.calls)
             widened.update(end for function in family.functions for end in function.result_nodes)
-    for node in chosen:
-        array = node.output.constant
-        if array is not None:
-            single = node.output.number
-            array = array.astype(np.float32) if single is None else np.broadcast_to(np.float32(single), array.shape)
-        graph.update(node, attrs=_changes(node), tensor=array)
+    with graph.edit("wider_types", candidates[0], same_values=False) as edit:
+        for node in chosen:
+            array = node.output.constant
+            if array is not None:
+                single = node.output.number
+                array = array.astype(np.float32) if single is None else np.broadcast_to(np.float32(single), array.shape)
+            edit.change(node, attrs=_changes(node), tensor=array)
     casts: dict[tuple[Value, DType], Value] = {}
-    for node, old in types.items():
-        if node.op == "Cast" and node in widened:
-            graph.update(node, attrs={"SrcT": node.inputs[0].dtype})
-        elif any(dtype in _HALVES for dtype in old):
-            _reconnect(graph, node, list(map(_wider, old)) if node in widened else old, casts)
+    with graph.edit("casts", candidates[0], same_values=False) as casting:
+        for node, old in types.items():
+            if node.op == "Cast" and node in widened:
+                casting.change(node, attrs={"SrcT": node.inputs[0].dtype})
+            elif any(dtype in _HALVES for dtype in old):
+                _reconnect(casting, node, list(map(_wider, old)) if node in widened else old, casts)
+    if edit.refused or casting.refused:
+        return False
     for node in types:
         if node.is_alive and node.op == "Cast" and node.attrs["SrcT"] is node.attrs["DstT"]:
             graph.replace(node, node.inputs[0], same_values=False)
+    return True
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
@@ -163,6 +170,6 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     # A fetched node with several outputs cannot be set apart, so it stays as it is.
     computing = [node for node in computing if not (_is_fetched(node) and len(node.outputs) > 1)]
     if computing:
-        with graph.rewrite("compute_in_float32", computing[0]) as allowed:
-            if allowed:
-                _widen(graph, item, candidates)
+        with graph.rewrite("compute_in_float32", computing[0]) as allowed, graph.trial() as trial:
+            if allowed and _widen(graph, item, candidates):
+                trial.keep()

@@ -26,6 +26,9 @@ class Builder(OpMethods):
         self.graph = graph
         self._like, self._scope = like, scope
         self._first_row = graph._store.view.counts[c.NODE_COUNT]
+        self._scopes = len(
+            graph._store.scope_names
+        )  # a later function may have nodes that run though nothing uses them
 
     def __enter__(self) -> "Builder":
         """Inside the block, Python's operators on values add their nodes with this builder."""
@@ -98,7 +101,7 @@ class Builder(OpMethods):
 
     def discard(self) -> None:
         """Remove what was built and has found no use."""
-        self.graph._editor.discard(self._first_row)
+        self.graph._editor.discard(self._first_row, self._scopes)
 
     def _add(self, form: int, inputs: Sequence[Value], name: str | None, after: Sequence[Node]) -> Node:
         store, like = self.graph._store, self._like

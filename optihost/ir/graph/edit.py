@@ -45,6 +45,8 @@ class Edit:
         self.build: Builder = graph.builder(at)
         self.done = False
         """Whether the commit has changed the graph."""
+        self.refused = False
+        """Whether a guard, or a bisection, has held it back."""
         self._is_open = True
         self._rewirings: list[_Change | tuple[Value, Value]] = []
         self._steps: list[Replace | Become] = []
@@ -140,6 +142,7 @@ class Edit:
             counter.keeps_needs = True
         if not self._keeps_needs:
             counter.needed_inputs = None
+        self.refused = not is_allowed
         if is_allowed:
             version = graph._store.version
             with graph.rewrite(self._rule, self._at):

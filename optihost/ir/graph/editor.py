@@ -52,11 +52,11 @@ class Editor:
             if store.bound(editing.collect, store.waits)() == editing.NEEDS_EDGES:
                 store.reserve(edges=len(store.view.edges))
 
-    def discard(self, first_row: int) -> None:
-        """Remove the nodes from `first_row` on that nothing has come to use."""
+    def discard(self, first_row: int, scopes: int) -> None:
+        """Remove the nodes from `first_row` on that nothing has come to use, in the first so many scopes."""
         store = self.store
         for node in range(store.view.counts[c.NODE_COUNT] - 1, first_row - 1, -1):
-            if self.is_fresh(node):
+            if self.is_fresh(node) and store.view.nodes[node, c.SCOPE] < scopes:
                 store.bound(single.remove_node)(node)
         if store.view.counts[c.WORK] != NONE:
             self.collect()
@@ -346,7 +346,7 @@ class Editor:
                 constant = wiring.add_node(store, name, int(forms[index]), scope, [], node)
                 store.view.nodes[constant, c.TENSOR] = int(tensors[index])
                 done[index] = self.replace(node, [(0, (constant, 0))], ())
-                self.discard(constant)
+                self.discard(constant, len(store.scope_names))
         self.collect()
         return done.view(bool)
 
