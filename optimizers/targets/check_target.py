@@ -1,5 +1,7 @@
 """Warn of the ops that the target's reader will reject, or that have no CPU kernel. It changes nothing.
 
+A model that the reader would take, and then give wrong results for, is refused.
+
 Before:
     x = Placeholder(dtype=float32)
     y = Lgamma(x)
@@ -10,7 +12,7 @@ After:
 
 import numpy as np
 
-from optihost import DType, Graph, Item, Node, Preference, Trait, composites, op_info, ops_with
+from optihost import DType, Graph, InputError, Item, Node, Preference, Trait, composites, op_info
 from optihost.kernels import FORM
 
 from ..schedule import scheduled
@@ -101,19 +103,23 @@ def _check_lists(graph: Graph, item: Item) -> None:
 
 
 def _check_inputs(graph: Graph, item: Item) -> None:
-    sources = {*graph.nodes("PlaceholderWithDefault", *ops_with(Trait.PLACEHOLDER))}
-    if constants := [graph[name] for name in item.feed if sources.isdisjoint(graph.upstream([graph[name]]))]:
-        item.warn(
+    def may_vary(node: Node) -> bool:
+        signature = graph.signature(node.op)
+        is_source = node.op == "PlaceholderWithDefault" or node.has(Trait.PLACEHOLDER)
+        return is_source or signature is None or signature.is_stateful
+
+    if constants := [graph[name] for name in item.feed if not any(map(may_vary, graph.upstream([graph[name]])))]:
+        raise InputError(
             f"tf2onnx may ignore what is fed to a constant ({_where(constants)}), and give wrong results. "
             "Make it a placeholder with --input-shape, or write the .onnx file with -o."
         )
 
 
 def _check_layers(graph: Graph, item: Item) -> None:
-    if dilated := [node for node in graph.nodes("Conv2D") if max(node.attrs["dilations"]) > 1]:
-        item.warn(
-            f"OpenCV ignores the dilations of a convolution ({_where(dilated)}), and will give wrong results. "
-            "Pin the input's height and width with --input-shape."
+    if dilated := [node for node in graph.nodes("Conv2D", "DepthwiseConv2dNative") if max(node.attrs["dilations"]) > 1]:
+        raise InputError(
+            f"OpenCV ignores the dilations of a convolution ({_where(dilated)}), and would give wrong results. "
+            "A Conv2D with a stride of 1 is rewritten if you pin its input's height and width with --input-shape."
         )
     if waiting := [node for node in graph.nodes() if node.control_inputs]:
         item.warn(

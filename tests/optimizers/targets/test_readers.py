@@ -133,12 +133,6 @@ def test_the_default_target_keeps_opencv_right():
         ("tflite", "d = Cast(x, DstT=float64); y = Tanh(d)", "no builtin for 'Tanh' in float64"),
         ("tfjs", "y = Lgamma(x)", "TensorFlow.js has no 'Lgamma'"),
         ("opencv", "y = Cumsum(x, 0)", "OpenCV has no layer for 'Cumsum'"),
-        (
-            "opencv",
-            "i: float32<1, ?, ?, 1>; w: float32<2, 2, 1, 1>; "
-            'y = Conv2D(i, w, strides=[1, 1, 1, 1], padding="SAME", dilations=[1, 2, 2, 1])',
-            "ignores the dilations",
-        ),
         ("tensorflow", "y = CudnnRNN(x, x, x, x)", "no CPU kernel for 'CudnnRNN'"),
         ("serving", "i = Cast(x, DstT=uint64); y = MatrixInverse(i)", "no CPU kernel for 'MatrixInverse' in uint64"),
     ],
@@ -157,3 +151,13 @@ def test_default_attributes_are_stripped_and_others_stay():
     graph = graph_of("x: float32<2, 2>; y = MatMul(x, x, transpose_a=true, transpose_b=false, grad_a=false)")
     result = check(graph, {"x": np.float32([[1, 2], [3, 4]])}, enable="strip_default_attributes")
     assert result["y"].stored_attrs.keys() == {"T", "transpose_a"}
+
+
+@pytest.mark.parametrize("op", ["Conv2D", "DepthwiseConv2dNative"])
+def test_dilations_that_opencv_would_ignore_are_refused(op):
+    graph = optihost.Graph.parse(f"""
+        x = Placeholder(dtype=float32, shape=<1, ?, ?, 1>)
+        y = {op}(x, float32[2, 2, 1, 1]{{1, 2, 3, 4}}, strides=[1, 1, 1, 1], padding="SAME", dilations=[1, 2, 2, 1])
+    """)
+    with pytest.raises(optihost.InputError, match="ignores the dilations"):
+        optihost.optimize(graph, target="opencv")

@@ -251,9 +251,9 @@ def test_a_list_that_cannot_be_put_in_order_draws_a_warning_and_is_not_converted
             optihost.optimize(graph, outputs="y", target="onnx", convert=True, verify=False)
 
 
-def test_a_constant_that_is_fed_is_an_input_in_onnx_and_draws_a_warning_in_a_graph():
+def test_a_constant_that_is_fed_is_an_input_in_onnx_and_is_refused_in_a_graph():
     graph = Graph.parse("x = Const(float32[1, 3]{1, 2, 3})\ny = Tanh(x)")
-    with pytest.warns(OptihostWarning, match="may ignore what is fed to a constant"):
+    with pytest.raises(InputError, match="may ignore what is fed to a constant"):
         optihost.optimize(graph, inputs="x", target="onnx")
     with warnings.catch_warnings(action="error", category=OptihostWarning):
         optihost.optimize(graph, inputs="x", input_shapes={"x": [1, 3]}, target="onnx")
