@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optihost.io import locations
-from optihost.io.formats import files, replacing
+from optihost.io.formats import files, provenance
 from optihost.io.formats.joining import join
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
@@ -35,11 +35,14 @@ if TYPE_CHECKING:
 
 
 class Result:
-    """An optimized model. It reads its weights from the original, so leave that file's content alone until it is saved."""
+    """An optimized model. It holds all that it needs, so the original may change or go."""
 
     def __init__(self, model: Model, report: Report, options: Options, origin: Model | None = None) -> None:
         self._model, self._options, self._origin = model, options, origin or model
         self._converted: bytes | None = None
+        self._provenance = provenance.current()
+        for part in model.parts:
+            part.graph._provenance = self._provenance
         self.report = report
         self.verification: Verification | None = None
         """What `verify=True` found."""
@@ -71,20 +74,13 @@ class Result:
         """
         destinations.check_name(path)
         suffix = f".{self._options.target}" if self._converted else ".pb" * self._model.is_folder
-        moves_weights = self._has_new_weights or destinations.converted_to(path)
-        with replacing.as_private_as(self._origin.weight_permissions if moves_weights else ()):
+        holds_assets = self._converted or destinations.converted_to(path)
+        with provenance.applied(self._provenance.with_data() if holds_assets else self._provenance):
             locations.publish(self._save, path, f"model{suffix}")
-
-    @property
-    def _has_new_weights(self) -> bool:
-        """Whether values from the checkpoint are written anew, to the graph or to another checkpoint."""
-        is_assigned = any(part.graph._store.assigned for part in self._model.parts)
-        return self._options.freeze or is_assigned or not self._model.is_folder
 
     def _write_binary(self, path: str) -> None:
         """Write what `to_bytes` gives, whatever the path's suffix says."""
-        with replacing.as_private_as(self._origin.weight_permissions):
-            files.write(Path(path), [self.to_bytes()])
+        files.write(Path(path), [self.to_bytes()])
 
     def _save(self, path: str | os.PathLike[str]) -> None:
         if destinations.is_saved_model(path) and not self._model.is_folder:
@@ -125,6 +121,7 @@ class Result:
         return model, options
 
 
+@provenance.tracked()
 def optimize(model: Any, **options: Any) -> Result:
     """Optimize a model. The keywords are the fields of `Options`.
 
@@ -139,13 +136,15 @@ def optimize(model: Any, **options: Any) -> Result:
         source, given = _fetch(model, given, copies, notes)
         result = _optimize(source, given, started)
         result.report.notes[:0] = notes
-        # A SavedModel's other files are copied only when it is saved.
+        # In a command, a SavedModel's other files are copied only when it is saved.
         weakref.finalize(result, copies.pop_all().close)
     return result
 
 
 def _fetch(model: Any, given: Options, copies: contextlib.ExitStack, notes: list[str]) -> tuple[Any, Options]:
     """The model as a local source, and the options with a local checkpoint, for as long as `copies` is open."""
+    locations.note_model(model)
+    locations.note_checkpoint(given.checkpoint)
     source = copies.enter_context(locations.fetch_model(model, given, notes))
     needs_values = given.freeze or given.as_saved_model
     checkpoint = given.checkpoint or (needs_values and locations.implied_checkpoint(model, source)) or None
@@ -163,9 +162,10 @@ def _optimize(source: Any, options: Options, started: float) -> Result:
         observers = [*([Dump(options.dump)] if options.dump else []), *([illustrator] if options.illustrate else [])]
         illustrations = illustrator.found
     plan = Plan(dataclasses.replace(options, plugins=[*options.plugins, *observers]))
-    original = models.read(source, plan.custom_ops(), plan.options)
-    before = _totals(original, original.original_bytes)
-    loaded = models.prepare(original, plan.options)
+    with provenance.reading(mapped=False):
+        original = models.read(source, plan.custom_ops(), plan.options)
+        before = _totals(original, original.original_bytes)
+        loaded = models.prepare(original, plan.options)
     costs = Costs()
     runners = _run(loaded, plan, started, lambda: costs.note("before", loaded.graph, loaded.main_outputs()))
     loaded.finish()

@@ -15,6 +15,7 @@ from typing import Any
 from optihost.api import Result, optimize
 from optihost.errors import InputError
 from optihost.io import locations
+from optihost.io.formats import provenance
 from optihost.models import destinations
 from optihost.pipeline.options import SERVING, Options
 from optihost.pipeline.plan import Plan
@@ -56,6 +57,7 @@ def export(
             original = _save(model, folder, input_signature, functions)
         if original:
             stack.enter_context(keras_inference.exported_from(original, folder))
+        stack.enter_context(provenance.reading(mapped=True))  # nobody else can change this source
         result: Result = make(folder, **options)
         result.save(path)
     return result.report

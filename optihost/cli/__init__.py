@@ -36,8 +36,10 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        from optihost.io.formats import provenance
+
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), provenance.reading(mapped=True):
                 warnings.simplefilter("always", OptihostWarning)
                 warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
                 return super().invoke(ctx)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from optihost import api
 from optihost.errors import Cancelled, InputError, OptihostWarning
 from optihost.io import locations
-from optihost.io.formats import replacing
+from optihost.io.formats import provenance, replacing
 from optihost.models.destinations import implied_options
 from optihost.pipeline.reporting.report import Report
 
@@ -48,6 +48,7 @@ class Job(NamedTuple):
                 raise InputError(f"the report {self.report} would be written over or into {label}")
         locations.check_destination(self.report, may_be_folder=False)
 
+    @provenance.reading(mapped=True)
     def run(
         self,
         observers: Sequence[Any] = (),

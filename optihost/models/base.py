@@ -45,8 +45,6 @@ class Model(abc.ABC):
     """Whether it is a SavedModel."""
     skipped: Sequence["Skipped"] = ()
     """What its graphs were read without."""
-    weight_permissions: Sequence[os.stat_result] = ()
-    """Who could read the checkpoint that it was prepared with."""
 
     @property
     def graph(self) -> Graph:

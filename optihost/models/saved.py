@@ -9,16 +9,16 @@ from pathlib import Path, PureWindowsPath
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.io.formats import files, protos, saved_folder, wire
+from optihost.io.formats import files, protos, provenance, saved_folder, warmup_requests, wire
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
 from optihost.io.formats.tensors import Tensor
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
-from optihost.models import collections, destinations, key_order, meta_graph, weights
+from optihost.models import collections, destinations, key_order, meta_graph, warmup, weights
 from optihost.models.base import GraphModel, Model, as_text, refuse, save_meta
 from optihost.models.extraction import choose_signature, extract
-from optihost.models.freezing import VARIABLE_OPS, Leftovers, freeze
+from optihost.models.freezing import VARIABLE_OPS, Leftovers, dropped_tables, freeze
 from optihost.models.meta_graph import MetaGraph, select_signatures
 from optihost.models.pinning import has_input, pin
 from optihost.models.restoring import with_saver
@@ -28,7 +28,7 @@ from optihost.models.surgery.cutting import cut, inner_names
 from optihost.models.surgery.renaming import keys_of, refuse_unknown, rename_keys
 from optihost.models.tables import table_initializers
 from optihost.models.variables import CheckpointValues, with_assigned
-from optihost.models.wording import counted
+from optihost.models.wording import counted, listed
 from optihost.ops.custom import CustomOp
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.options import Options
@@ -48,6 +48,7 @@ class MetaModel(Model):
     """What it was prepared with, less the pins and renames, which have had their turn."""
     restored_keys: frozenset[str] | None = None
     """Once it is frozen, what it still needs of the checkpoint."""
+    _renamed: Mapping[str, str] = {}
 
     def __init__(self, data: Piece, source: str, custom_ops: Sequence[CustomOp]) -> None:
         data = _binary(data, "MetaGraphDef", source)
@@ -59,9 +60,9 @@ class MetaModel(Model):
         return self.parts[0].signatures
 
     def prepare(self, options: Options) -> Model:
+        dropped = {meta: _dropped_uses(meta, options) for meta in self.parts} if options.freeze else {}
         self.select(options)
         self._open_checkpoint(options)
-        self.weight_permissions = self.checkpoint.permissions if self.checkpoint else ()
         if options.as_graph or not isinstance(self, SavedModel):
             options = dataclasses.replace(options, weights="graph")  # the result has no checkpoint of its own
         if options.as_graph:
@@ -69,7 +70,7 @@ class MetaModel(Model):
         names = options.rename
         self.options = options = dataclasses.replace(pin(self.parts, options), rename={})
         if options.freeze:
-            self._keep([freeze(meta, self.checkpoint, options) for meta in self.parts])
+            self._keep([freeze(meta, self.checkpoint, options, dropped[meta]) for meta in self.parts])
         self.rename(names)
         for meta in self.parts:
             meta.derive_interface(options, trainable=not options.freeze)
@@ -89,6 +90,7 @@ class MetaModel(Model):
     def rename(self, names: Mapping[str, str]) -> None:
         keys = keys_of(self.parts)
         refuse_unknown(sorted(names.keys() - keys), keys)
+        self._renamed = names
         for meta in self.parts if names else ():
             rename_keys(meta, names)
             meta.is_altered = True
@@ -172,6 +174,8 @@ class SavedModel(MetaModel):
     is_folder = True
     _refreezing: Options | None = None
     """If its weights were moved to the checkpoint, the options that bring them back for a format that has none."""
+    _accepted: Mapping[str, warmup.Accepted] = {}
+    """The signatures that its warm-up requests were written for."""
 
     def __init__(self, file: Path, custom_ops: Sequence[CustomOp], purpose: Options | None = None) -> None:
         self.folder, self.source = file.parent, str(file.parent)
@@ -179,7 +183,6 @@ class SavedModel(MetaModel):
         self._origin: saved_folder.Origin | None = saved_folder.Origin(
             self.folder, purpose is None or purpose.follow_links
         )
-        self._contents = dict(self._origin.contents)
         data = _binary(files.read(file), "SavedModel", str(file))
         try:
             self._header, metas = meta_graph.split(data, _META_GRAPHS_FIELD)
@@ -192,6 +195,8 @@ class SavedModel(MetaModel):
             )
         self.parts = [_read_meta(meta, str(file), custom_ops, purpose) for meta in metas]
         self.skipped = [meta.skipped for meta in self.parts]
+        self._origin.leave_hidden(self._named_assets(self.parts))
+        self._contents = dict(self._origin.contents)
         # A fingerprint describes the original, and no loader needs one.
         for name in (*destinations.SAVED_FILES, "fingerprint.pb"):
             self._contents.pop(name, None)
@@ -217,9 +222,43 @@ class SavedModel(MetaModel):
                     raise InputError(
                         f"{self.source}: the asset name {asset.filename!r} leads outside the model's folder"
                     )
-                if f"assets/{name.as_posix()}" not in self._contents:
+                if _asset_name(asset.filename) not in self._contents:
                     meta.notes.append(f"The model names the asset {asset.filename!r}, which is not in its folder.")
-        return super().prepare(options)
+        spare, self._accepted = self._named_assets(self.parts), warmup.accepted(self.parts)
+        for meta in self.parts if options.signatures else ():
+            if meta.signatures.keys().isdisjoint(options.signatures):  # the whole meta graph goes
+                used = dropped_tables.asset_files(meta, dropped_tables.uses(meta, meta.signatures))
+                spare -= self._named_assets([meta]) - {_asset_name(name) for name in used}
+        prepared = super().prepare(options)
+        if options.signatures and prepared is self:
+            self._leave_assets(spare - self._named_assets(self.parts))
+        return prepared
+
+    @staticmethod
+    def _named_assets(metas: Sequence[MetaGraph]) -> set[str]:
+        return {_asset_name(each.filename) for meta in metas for each in collections.assets(meta.proto)}
+
+    def _leave_assets(self, names: set[str]) -> None:
+        """An asset may be a folder, and may lie in one that another asset names."""
+
+        def is_among(name: str, assets: set[str]) -> bool:
+            return any(f"{name}/".startswith(f"{asset}/") for asset in assets)
+
+        kept = self._named_assets(self.parts)
+        for name in list(self._contents):
+            if is_among(name, names) and not is_among(name, kept):
+                del self._contents[name]
+        if names:
+            self.parts[0].notes.append(f"Left out, as only dropped signatures used them: {listed(sorted(names))}")
+
+    def asset_path(self, filename: str, scratch: Path) -> Path:
+        """Where an asset is as it was read. What has been copied to memory is written under `scratch`."""
+        asset = _asset_name(filename)
+        contents = {name: each for name, each in self._contents.items() if f"{name}/".startswith(f"{asset}/")}
+        held = {name: each for name, each in contents.items() if isinstance(each, Sequence)}
+        for name, pieces in held.items():
+            files.write(scratch / name, pieces)
+        return ((scratch if held else self.folder) / asset).absolute()
 
     def _checkpoint_files(self) -> list[str]:
         return [name for name in self._contents if name.startswith(_PREFIX) and self._contents[name] is not None]
@@ -233,7 +272,17 @@ class SavedModel(MetaModel):
         if restores or self._checkpoint_files():
             self.checkpoint = Checkpoint.open(self.folder / _PREFIX)
             self.checkpoint.verify()
-            self.checkpoint.permissions.append((self.folder / _PREFIX).parent.stat())
+        if provenance.must_copy():
+            self._copy_files()
+        if self._origin:  # a save between reading the graph and reading the weights would have mixed two models
+            self._origin.check_unchanged([*destinations.SAVED_FILES, *self._contents])
+
+    def _copy_files(self) -> None:
+        opened = self.checkpoint.opened if self.checkpoint else {}
+        for name, content in self._contents.items():
+            if isinstance(content, Path):
+                with _named(str(self.folder / name)):
+                    self._contents[name] = [opened.get(content) or content.read_bytes()]
 
     def _keep(self, leftovers: list[Leftovers]) -> None:
         """Leave in the checkpoint only what is still restored from it."""
@@ -253,6 +302,10 @@ class SavedModel(MetaModel):
     def finish(self) -> None:
         options = self.options
         self.parts[0].drop_idle_inputs()
+        self._follow_signatures()
+        if self._origin and self._origin.strangers:
+            strangers = listed(sorted(self._origin.strangers), 20)
+            self.parts[0].notes.append(f"Left behind, as no part of the new model: {strangers}")
         if self.checkpoint is not None and (revised := with_assigned(self.parts, self.checkpoint)):
             self._replace_checkpoint(revised)
             count = len({name for meta in self.parts for name in meta.graph._store.assigned})
@@ -274,6 +327,24 @@ class SavedModel(MetaModel):
                 f"The graph holds {size / 1e6:,.1f} MB of constants, which TensorFlow copies many times as it loads. "
                 f"{remedy}."
             )
+
+    def _follow_signatures(self) -> None:
+        """Rewrite the warm-up requests, if the signatures have changed."""
+        name, content = warmup_requests.FILE, self._contents.get(warmup_requests.FILE)
+        if content is None:
+            return
+        change = warmup.Change(self._accepted, warmup.accepted(self.parts), self._renamed)
+        if change.new == change.old and not change.renamed:
+            return
+        data = files.read(content) if isinstance(content, Path) else b"".join(content)
+        logs = warmup_requests.decode(data, str(self.folder / name))
+        if kept := list(filter(change.follow, logs)):
+            self._contents[name] = warmup_requests.encode(kept)
+        else:
+            del self._contents[name]
+        if lost := len(logs) - len(kept):
+            self.parts[0].notes.append(f"Left out {counted(lost, 'warm-up request')} that the result would not take.")
+        self._accepted, self._renamed = change.new, {}
 
     def pieces(self) -> list[Piece]:
         out: list[Piece] = [self._header]
@@ -299,6 +370,15 @@ class SavedModel(MetaModel):
             folder, name = folder.parent, folder.name
         pieces = as_text(self.pieces(), "SavedModel") if destinations.is_text(name) else self.pieces()
         saved_folder.write(folder, self._contents | {name: pieces}, self._origin)
+
+
+def _asset_name(filename: str) -> str:
+    return f"assets/{PureWindowsPath(filename).as_posix()}"
+
+
+def _dropped_uses(meta: MetaGraph, options: Options) -> dropped_tables.Uses | None:
+    keys = meta.signatures.keys() - set(options.signatures)
+    return dropped_tables.uses(meta, keys) if options.signatures and keys else None
 
 
 def _pin_and_cut(meta: MetaGraph, options: Options) -> Options:

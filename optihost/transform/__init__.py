@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from optihost.io import locations
+from optihost.io.formats import provenance
 from optihost.ir.graph.graph import Graph
 from optihost.transform import freezing, inference, sequence
 
@@ -79,7 +80,8 @@ def freeze_graph(
         saved_model_tags=saved_model_tags,
     )
     if output_graph:
-        locations.publish(result._write_binary, output_graph)
+        with provenance.applied(result._provenance):
+            locations.publish(result._write_binary, output_graph)
     return result.to_proto()
 
 

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from optihost import api
 from optihost.errors import InputError
 from optihost.io import locations
-from optihost.io.formats import files, protos
+from optihost.io.formats import files, protos, provenance
 from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.joining import join
 from optihost.models import model as models
@@ -16,6 +16,7 @@ from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.restoring import with_saver
 
 
+@provenance.tracked()
 def run(
     *,
     input_graph: str,
@@ -40,6 +41,7 @@ def run(
     kept = _names(f"{variable_names_denylist},{initializer_nodes}")
     model: Any = source
     if input_saver or allowed:
+        locations.note_model(source)
         with locations.fetch_model(source) as local:
             graph = models.read(local).graph
         if allowed:

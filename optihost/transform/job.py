@@ -8,7 +8,7 @@ from typing import Any
 
 from optihost.hooks import Phase
 from optihost.io import locations
-from optihost.io.formats import files
+from optihost.io.formats import files, provenance
 from optihost.ir.graph.graph import Graph
 from optihost.ir.store import writer
 from optihost.pipeline.interface import Interface, pin_inputs
@@ -20,8 +20,12 @@ from optihost.pipeline.runner import Runner
 
 def load(model: Any) -> Graph:
     """A GraphDef from a message, bytes, a path or a URL."""
-    with locations.localize(model) as local:
-        return Graph.load(local)
+    with provenance.tracked() as sources:
+        locations.note_model(model)
+        with locations.localize(model) as local:
+            graph = Graph.load(local)
+    graph._provenance = sources
+    return graph
 
 
 class Job:

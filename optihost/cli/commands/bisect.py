@@ -28,10 +28,16 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
     from optihost.cli.tools import bisect_reproducer as reproducers
     from optihost.cli.tools.bisect import Bisection
     from optihost.io import locations
+    from optihost.io.formats import provenance
     from optihost.pipeline.options import Options
 
     locations.check_destination(str(folder / "replay.sh"), may_be_folder=False)
     options = given(flags)
+    sources = context.with_resource(provenance.tracked())
+    for each in (source, options.get("verify_inputs")):  # a reproducer holds real inputs, and values from assets
+        locations.note_model(each)
+    locations.note_checkpoint(options.get("checkpoint"))
+    sources.include(sources.with_data())
     with (
         locations.fetch_model(source, Options._of(options)) as local,
         locations.fetch_checkpoint(

@@ -34,4 +34,4 @@ def command(output_graph: str, quiet: bool, **flags: Any) -> None:
     for unused in ("input_binary", "checkpoint_version", "restore_op_name", "filename_tensor_name"):
         del flags[unused]
     result = run(**flags)
-    publish(result._write_binary, lambda: result.report, output_graph, quiet)
+    publish(result._write_binary, lambda: result.report, result._provenance, output_graph, quiet)

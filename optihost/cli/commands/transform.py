@@ -10,6 +10,7 @@ import click
 from optihost.cli import may_go_unheard, stop_heeding_signals
 
 if TYPE_CHECKING:
+    from optihost.io.formats.provenance import Provenance
     from optihost.pipeline.reporting.report import Report
     from optihost.transform.job import Job
 
@@ -27,16 +28,18 @@ def old_switch(name: str, default: bool, text: str) -> Callable[[F], F]:
 
 
 def finish(job: "Job", destination: str, as_text: bool, quiet: bool) -> None:
-    publish(lambda path: job.save(path, as_text), job.report, destination, quiet)
+    publish(lambda path: job.save(path, as_text), job.report, job.graph._provenance, destination, quiet)
 
 
-def publish(save: Callable[[Any], None], report: Callable[[], "Report"], destination: str, quiet: bool) -> None:
+def publish(
+    save: Callable[[Any], None], report: Callable[[], "Report"], sources: "Provenance", destination: str, quiet: bool
+) -> None:
     from optihost.cli import display
     from optihost.io import locations
-    from optihost.io.formats import replacing
+    from optihost.io.formats import provenance, replacing
 
     with locations.reserve_stdout() if locations.is_stdout(destination) else contextlib.nullcontext():
-        with replacing.before_swap(stop_heeding_signals):
+        with replacing.before_swap(stop_heeding_signals), provenance.applied(sources):
             locations.publish(save, destination)
         if not quiet:
             with may_go_unheard(sys.stdout):

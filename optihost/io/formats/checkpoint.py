@@ -1,6 +1,6 @@
 """Reads TensorFlow's checkpoints without TensorFlow.
 
-A bundle is an index and data shards, whose tensors are handed out as views of the mapped files. The older format is one
+A bundle is an index and data shards, whose tensors are handed out as views of the files' bytes. The older format is one
 table for each shard, with the elements inside.
 """
 
@@ -19,7 +19,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError, suggest
-from optihost.io.formats import protos, table, wire
+from optihost.io.formats import files, protos, table, wire
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array, Tensor
@@ -47,8 +47,8 @@ class Checkpoint(abc.ABC):
         """Each tensor's type and shape."""
         self.size = 0
         """The bytes of data in its files."""
-        self.permissions: list[os.stat_result] = []
-        """Who may read each file of data."""
+        self.opened: dict[Path, memoryview] = {}
+        """The bytes of each file of data, by its real path."""
 
     @staticmethod
     def open(prefix: str | os.PathLike[str]) -> "Checkpoint":
@@ -89,7 +89,7 @@ class Checkpoint(abc.ABC):
 
     def _open_data(self, path: str) -> memoryview:
         data = _map(path)
-        self.permissions.append(os.stat(path))
+        self.opened[Path(path).resolve()] = data
         return data
 
     def _note_use(self, size: int) -> None:
@@ -259,11 +259,7 @@ def _map(path: str) -> memoryview:
         if not os.path.isfile(path):
             raise InputError(f"the checkpoint's shard {path} is missing")
         with Path(path).open("rb") as file:
-            # Windows cannot replace a mapped file, and the output may be this model.
-            if os.fstat(file.fileno()).st_size and os.name != "nt":
-                with contextlib.suppress(OSError):
-                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            return memoryview(file.read())
+            return memoryview(files.content_of(file))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

@@ -8,12 +8,12 @@ import re
 import stat
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError, EncodeError
 
 from optihost.errors import InputError, printable
-from optihost.io.formats import protos, replacing, wire
+from optihost.io.formats import protos, provenance, replacing, wire
 from optihost.io.formats.protos import Message
 from optihost.io.formats.wire import Piece
 
@@ -35,20 +35,25 @@ _FOREIGN_TEXT = (
 
 
 def read(path: Path) -> Piece:
-    """A file's bytes, memory-mapped where the file allows it."""
+    """A file's bytes, as `content_of` gives them."""
     try:
         with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            check_size(status.st_size, str(path))
-            # Windows cannot replace a mapped file, and the output may be this file.
-            if stat.S_ISREG(status.st_mode) and status.st_size and os.name != "nt":
-                with contextlib.suppress(OSError):
-                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            return file.read()
+            check_size(os.fstat(file.fileno()).st_size, str(path))
+            return content_of(file)
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def content_of(file: BinaryIO) -> Piece:
+    """An open file's bytes, memory-mapped where the file and `provenance.reading` allow it."""
+    status = os.fstat(file.fileno())
+    # Windows cannot replace a mapped file, and the output may be this file.
+    if stat.S_ISREG(status.st_mode) and status.st_size and os.name != "nt" and not provenance.must_copy():
+        with contextlib.suppress(OSError):
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return file.read()
 
 
 def check_size(size: int, what: str) -> None:
@@ -154,12 +159,17 @@ def write(path: Path, pieces: Iterable[Piece]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         replacing.clear_abandoned(target)
         with replacing.temporary(target, is_folder=False) as aside:
-            replacing.restrict(aside)
             with aside.open("wb") as file:
                 file.writelines(pieces)
             replacing.inherit(target, aside)
-            replacing.restrict(aside)
+            provenance.restrict(aside)
+            is_flushed = target.exists() or replacing.is_lasting()
+            if is_flushed:
+                replacing.flush(aside)
+            provenance.current().check_replaceable(target)
             replacing.announce_swap()
             aside.replace(target)
+            if is_flushed:
+                replacing.conclude(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

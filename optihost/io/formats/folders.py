@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from optihost.errors import InputError
-from optihost.io.formats import replacing
+from optihost.io.formats import provenance, replacing
+from optihost.io.formats.provenance import Readers
 from optihost.io.formats.wire import Piece
 
 Content: TypeAlias = Path | Sequence[Piece] | None
@@ -20,7 +21,7 @@ _CURRENT_FOLDER, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
 
 
 def listing(folder: Path, is_wanted: Callable[[str], bool], follow_links: bool = False) -> dict[str, Content]:
-    """All that is in and under a folder's wanted entries, by relative name. A link counts as what it points to."""
+    """The wanted files and folders under a folder, by relative name. A link counts as what it points to."""
     root = folder.resolve()
     trusted = [root, *_blob_folders(root)]
     found: dict[str, Content] = {}
@@ -29,7 +30,7 @@ def listing(folder: Path, is_wanted: Callable[[str], bool], follow_links: bool =
         while pending:
             prefix, parent, is_linked = pending.pop()
             for path in sorted(parent.iterdir()):
-                if replacing.TEMPORARY.fullmatch(path.name) or not (prefix or is_wanted(path.name)):
+                if replacing.TEMPORARY.fullmatch(path.name) or not is_wanted(prefix + path.name):
                     continue
                 name, is_link = prefix + path.name, path.is_symlink()
                 real = Path(os.path.realpath(path)) if is_link else path
@@ -62,8 +63,17 @@ def entries(folder: Path) -> Iterator[str]:
         yield from (Path(parent, name).relative_to(folder).as_posix() for name in sorted(names + links))
 
 
-def fill(folder: Path, contents: Mapping[str, Content], old: Path, removed: Collection[str] = ()) -> None:
-    """Make `folder`, to take the place of `old`. Each file gets the permissions of the one that it replaces."""
+def fill(
+    folder: Path,
+    contents: Mapping[str, Content],
+    readers: Mapping[str, Collection[Readers]],
+    old: Path,
+    removed: Collection[str] = (),
+) -> None:
+    """Make `folder`, to take the place of `old`.
+
+    Each file gets the permissions of the one that it replaces, less what its `readers` or its original did not have.
+    """
     folder.mkdir()
     for name, content in contents.items():
         path = folder / name
@@ -75,7 +85,6 @@ def fill(folder: Path, contents: Mapping[str, Content], old: Path, removed: Coll
                 with contextlib.suppress(OSError):
                     os.link(content, path)
                     continue
-            path.touch(content.stat().st_mode & 0o777 | 0o600)  # a private file's copy is private
             shutil.copyfile(content, path)
         else:
             with path.open("xb") as file:
@@ -84,8 +93,16 @@ def fill(folder: Path, contents: Mapping[str, Content], old: Path, removed: Coll
         siblings = (each for each in removed if each.partition(".")[0] == name.partition(".")[0])
         if earlier := name if (old / name).exists() else next(siblings, None):
             replacing.inherit(old / earlier, path)
-        if not isinstance(content, Path):
-            replacing.restrict(path)
+        provenance.restrict(path, readers.get(name, [Readers.of(content)] if isinstance(content, Path) else ()))
+
+
+def flush(folder: Path) -> None:
+    """Have all that is in a folder reach the disk."""
+    for parent, _, names in os.walk(folder, topdown=False):
+        for file in (Path(parent, name) for name in names):
+            if not file.is_symlink():
+                replacing.flush(file)
+        replacing.flush(Path(parent))
 
 
 def is_same_file(content: Content, path: Path) -> bool:
@@ -101,14 +118,13 @@ def inherit_folders(old: Path, new: Path) -> None:
 def move_in(workspace: Path, folder: Path, removed: Collection[str], markers: Collection[str]) -> None:
     """Move the files of `workspace`/new into `folder`, and the `removed` ones out. A failure undoes it.
 
-    A marker is the file that readers open first. It leaves first and comes last, so nobody opens a mix of two models.
+    This is for a file system without links. A marker is the file that readers open first. It leaves first and comes
+    last, so nobody opens a mix of two models.
     """
     new, old, arriving = workspace / "new", workspace / "old", workspace / "arriving"
     added = sorted(entries(new), key=markers.__contains__)
     replaced = [name for name in added if os.path.lexists(folder / name) and name.partition("/")[0] not in removed]
     leaving = {*removed, *replaced}
-    if len(added) == 1 and all("/" not in name for name in leaving):
-        leaving -= {*added}  # one rename replaces it, and the folder is never without a model
     moves = [(folder / name, old / name) for name in sorted(leaving, key=lambda name: (name not in markers, name))]
     moves += [(new, arriving), *((arriving / name, folder / name) for name in added)]
     try:
@@ -123,6 +139,9 @@ def move_in(workspace: Path, folder: Path, removed: Collection[str], markers: Co
                 kept = old.rename(folder / f"old-model-{os.urandom(4).hex()}")
                 raise InputError(f"writing {folder} failed halfway ({error}). Its old files are in {kept}.") from None
         raise
+    for parent in {(folder / name).parent for name in added}:
+        with contextlib.suppress(OSError):
+            replacing.flush(parent)
 
 
 def _undo(moves: Sequence[tuple[Path, Path]]) -> None:

@@ -4,11 +4,12 @@ import gzip
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from optihost.errors import InputError
 from optihost.io.formats.table import checksum
+from optihost.io.formats.wire import Piece
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
@@ -33,15 +34,32 @@ def is_records(path: str | os.PathLike[str]) -> bool:
 
 def read(path: str | os.PathLike[str], name: str) -> Iterator[bytes]:
     """The records of a plain or gzipped file, one at a time. `name` is what errors call the file."""
+    try:
+        file = _open(path)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
+    with file:
+        yield from read_stream(file, name)
+
+
+def read_stream(file: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[bytes]:
     count = 0
     try:
-        with _open(path) as file:
-            while header := file.read(_HEADER.size):
-                length = _length(header)
-                record = file.read(length or 0)
-                if length is None or file.read(_FOOTER.size) != _FOOTER.pack(checksum(record)):
-                    raise EOFError
-                yield record
-                count += 1
+        while header := file.read(_HEADER.size):
+            length = _length(header)
+            record = file.read(length or 0)
+            if length is None or file.read(_FOOTER.size) != _FOOTER.pack(checksum(record)):
+                raise EOFError
+            yield record
+            count += 1
     except (EOFError, OSError, zlib.error):
         raise InputError(f"{name} is damaged or cut short after {count:,} records") from None
+
+
+def encode(records: Iterable[bytes]) -> list[Piece]:
+    """The bytes of a plain file of these records."""
+    pieces: list[Piece] = []
+    for record in records:
+        length = len(record).to_bytes(8, "little")
+        pieces += [_HEADER.pack(len(record), checksum(length)), record, _FOOTER.pack(checksum(record))]
+    return pieces

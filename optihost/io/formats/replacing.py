@@ -1,10 +1,11 @@
-"""What replacing a file or a folder safely takes: a hidden temporary, the old permissions, and a point of no return.
+"""What replacing a file or a folder takes: a hidden temporary, the old permissions, a flush, and a point of no return.
 
 A process holds a lock on each of its temporaries. The system drops that lock however the process ends, so a temporary
 that can be locked was left by a run that was killed.
 """
 
 import contextlib
+import errno
 import logging
 import os
 import re
@@ -12,17 +13,21 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
+from optihost.io.formats import provenance
+from optihost.io.formats.provenance import ACCESS_LIST
+
 TEMPORARY = re.compile(r"\.(.*)\.[0-9a-f]{8}\.tmp", re.DOTALL)
+SWITCH = "switch"
+"""A temporary folder with a link of this name is still being read through, and must stay."""
 _NAME_BYTES = 200
 _DAY = 24 * 3600
-_ACCESS_LIST = "system.posix_acl_access"
 
 _before_swap: ContextVar[Callable[[], None] | None] = ContextVar("before_swap", default=None)
-_sources: ContextVar[Sequence[os.stat_result]] = ContextVar("sources", default=())
+_is_lasting: ContextVar[bool] = ContextVar("is_lasting", default=False)
 
 
 @contextlib.contextmanager
@@ -38,6 +43,42 @@ def before_swap(callback: Callable[[], None] | None) -> Iterator[None]:
 def announce_swap() -> None:
     if callback := _before_swap.get():
         callback()
+
+
+@contextlib.contextmanager
+def lasting() -> Iterator[None]:
+    """Within the block, even what replaces nothing is flushed to the disk. A scratch file is spared that."""
+    token = _is_lasting.set(True)
+    try:
+        yield
+    finally:
+        _is_lasting.reset(token)
+
+
+def is_lasting() -> bool:
+    return _is_lasting.get()
+
+
+def flush(path: Path) -> None:
+    """Have a file's content, or a folder's names, reach the disk, as far as the system can be told to."""
+    try:
+        handle = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(handle)
+
+
+def conclude(target: Path) -> None:
+    """Call this once `target` has taken its place. It is too late to fail."""
+    provenance.current().note_replaced(target)
+    with contextlib.suppress(OSError):
+        flush(target.parent)
 
 
 def _stem(path: Path) -> str:
@@ -58,7 +99,7 @@ def temporary(path: Path, *, is_folder: bool) -> Iterator[Path]:
             if is_folder:
                 aside.mkdir(0o700)
             else:
-                aside.touch(0o600 if path.exists() else 0o666, exist_ok=False)
+                aside.touch(0o600 if path.exists() else _new_mode(path.parent), exist_ok=False)
             with contextlib.ExitStack() as held:
                 try:
                     held.enter_context(locked(aside))
@@ -68,6 +109,13 @@ def temporary(path: Path, *, is_folder: bool) -> Iterator[Path]:
                 return
         finally:
             remove(aside)
+
+
+def _new_mode(folder: Path) -> int:
+    """Whoever opens a file while it is still empty can read on after its mode has changed."""
+    status = folder.stat()
+    inherits_group = status.st_mode & stat.S_ISGID or sys.platform != "linux"
+    return 0o666 & ~provenance.denied(status.st_gid if inherits_group else os.getegid())
 
 
 def clear_abandoned(path: Path, rescue: Callable[[Path], None] | None = None) -> None:
@@ -124,6 +172,8 @@ def remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         if not stat.S_ISDIR(path.lstat().st_mode):
             return path.unlink()
+        if (path / SWITCH).is_symlink():
+            return
         for folder, _, _ in os.walk(path):
             with contextlib.suppress(OSError):
                 os.chmod(folder, 0o700)
@@ -144,25 +194,4 @@ def inherit(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(status.st_mode))
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
-
-
-@contextlib.contextmanager
-def as_private_as(sources: Sequence[os.stat_result]) -> Iterator[None]:
-    """Within the block, what is written is closed to whoever could not read these files or enter these folders."""
-    token = _sources.set(sources)
-    try:
-        yield
-    finally:
-        _sources.reset(token)
-
-
-def restrict(new: Path) -> None:
-    """Take from a new file's group and from others what `as_private_as` denies them."""
-    for source in _sources.get():
-        status, is_folder = new.stat(), stat.S_ISDIR(source.st_mode)
-        group, others = (stat.S_IXGRP, stat.S_IXOTH) if is_folder else (stat.S_IRGRP, stat.S_IROTH)
-        denied = 0 if source.st_mode & others else stat.S_IRWXO
-        denied |= 0 if source.st_mode & (group if source.st_gid == status.st_gid else others) else stat.S_IRWXG
-        with contextlib.suppress(OSError):  # some file systems have no modes
-            new.chmod(stat.S_IMODE(status.st_mode) & ~denied)
+            os.setxattr(new, ACCESS_LIST, os.getxattr(old, ACCESS_LIST))

@@ -4,14 +4,15 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.io.formats import files, folders, protos, replacing, wire
+from optihost.io.formats import files, folders, protos, provenance, replacing, switching, warmup_requests, wire
 from optihost.io.formats.folders import Content
+from optihost.io.formats.provenance import Readers, Stamp
 from optihost.io.formats.wire import Piece
 
 SAVED_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -19,7 +20,14 @@ FOLDERS = ("variables", "assets", "assets.extra", "debug")
 HEAD = 2**16
 """How much of a saved_model.pb `is_saved_model` needs."""
 
-_TOP_FILES = (*SAVED_FILES, "fingerprint.pb", "keras_metadata.pb")
+_TOP_FILES = (*SAVED_FILES, "fingerprint.pb", "keras_metadata.pb", "tfhub_module.pb")
+# A server takes these as the model's own, so they must not outlive it.
+_EXTRAS = (
+    "model.tflite",
+    warmup_requests.FILE,
+    "assets.extra/batching_params.pbtxt",
+    "assets.extra/saved_model_config.pb",
+)
 _OWN = re.compile(r"variables/variables(\.index|(\.data)?-\d+-of-\d+)?|debug/saved_model_debug_info\.pb")
 _ASSET_COLLECTION = "saved_model_assets"
 _META_GRAPHS, _COLLECTIONS, _ASSETS = (number << 3 | wire.LENGTH for number in (2, 4, 6))
@@ -28,37 +36,63 @@ _IMMOVABLE = (errno.EXDEV, errno.EBUSY, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class Origin:
-    """The folder that a model was read from. Its files are copied only when the result is written."""
+    """The folder that a model was read from, and those of its files that are the model's own."""
 
     def __init__(self, folder: Path, follow_links: bool = False) -> None:
-        self.folder, self._follow_links = folder.resolve(), follow_links
-        self.contents = folders.listing(folder, _is_standard, follow_links)
-        """What stands under the names that TensorFlow gives a meaning."""
-        self._stamps = {each: _stamp(each) for each in self.contents.values() if isinstance(each, Path)}
+        self.folder = folder.resolve()
+        self.strangers: list[str] = []
+        """What else is in the folder."""
+        self.contents = folders.listing(folder, self._sort, follow_links)
+        self._stamps = {name: Stamp.of(self.folder / name) for name, each in self.contents.items() if each is not None}
+        try:
+            own = {name: Readers.of(self.folder / name) for name in self.contents}
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        self.readers = {name: [own[each] for each in _within(name)] for name in self._stamps}
+        """For each file, who may read it and enter the folders between it and the model's."""
 
-    def companions(self, target: Path) -> dict[str, Content]:
-        """The other things in the folder, such as a README, that `target` lacks."""
+    def _sort(self, name: str) -> bool:
+        if not (is_own := is_own_name(name)):
+            self.strangers.append(name)
+        return is_own
 
-        def is_wanted(name: str) -> bool:
-            return not (_is_standard(name) or os.path.lexists(target / name) or self.folder / name == target)
+    def leave_hidden(self, named: Collection[str]) -> None:
+        """A model may open an asset that it does not name, as decision forests do, but not one such as .env."""
+        hidden = [name for name in self.contents if "/." in name and not any(name in _within(each) for each in named)]
+        self.strangers += [name for name in hidden if name.rpartition("/")[0] not in hidden]
+        for name in hidden:
+            del self.contents[name]
 
-        return folders.listing(self.folder, is_wanted, self._follow_links)
-
-    def check_unchanged(self, contents: Mapping[str, Content]) -> None:
-        for name, content in contents.items():
-            if isinstance(content, Path) and content in self._stamps and self._stamps[content] != _stamp(content):
-                raise InputError(f"{self.folder / name} has changed since the model was read. Optimize it again.")
+    def check_unchanged(self, names: Collection[str]) -> None:
+        for name in names:
+            if name in self._stamps and self._stamps[name] != Stamp.of(self.folder / name):
+                raise provenance.changed(self.folder / name)
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
-    return None
+def _within(name: str) -> list[str]:
+    """A relative name, and those of the folders that it is in."""
+    return [name, *map(str, PurePosixPath(name).parents[:-1])]
+
+
+def is_own_name(name: str) -> bool:
+    """Whether a file or a folder of this relative name is a part of a SavedModel, which a result then has too."""
+    return _is_standard(name) or name.startswith(("assets/", "assets.extra/")) or bool(_OWN.fullmatch(name))
 
 
 def _is_standard(name: str) -> bool:
     return name in _TOP_FILES or name in FOLDERS
+
+
+def note(folder: Path) -> None:
+    """Note a SavedModel as a source of the current run."""
+
+    def parts(top: str) -> Iterator[Path]:
+        names = (f"{top}/{name}" for name in folders.entries(folder / top))
+        return (folder / each for name in names if is_own_name(name) and "/." not in name for each in _within(name))
+
+    sources = provenance.current()
+    sources.note([folder, *(folder / name for name in SAVED_FILES), *set(parts("variables"))])
+    sources.note(set(parts("assets")), is_data=True)
 
 
 def is_saved_model(head: bytes) -> bool:
@@ -89,10 +123,9 @@ def merge(
 
     Only the old model's own files are replaced or removed. Everything else in the folder is the user's.
     """
-    own = {name for name in old if name in _TOP_FILES or _OWN.fullmatch(name)}
+    own = {name for name in old if name in _TOP_FILES or name in _EXTRAS or _OWN.fullmatch(name)}
     if any(name.startswith("assets/") for name in old):
         own |= {name for main in SAVED_FILES if main in old for name in asset_names(read_old(main)) if name in old}
-    present = {name.partition("/")[0] for name in old}
     written = []
     for name in new:
         top = name.partition("/")[0]
@@ -100,7 +133,7 @@ def merge(
             own.add(top)  # a link in a folder's place goes, and what it points to is left alone
         elif top in FOLDERS and (blocked := [each for each in PurePosixPath(name).parents if str(each) in old]):
             raise InputError(f"the new model needs a folder at {blocked[0]}, where a file or a link is. Move it away.")
-        if name in own or top == "assets.extra" or (name not in old if _is_standard(top) else top not in present):
+        if name in own or top == "assets.extra" or name not in old:
             written.append(name)
         elif top == "assets" and read_old(name) != read_new(name):
             raise InputError(f"the new model would replace {name}, which is no part of the old one. Move it away.")
@@ -114,6 +147,7 @@ def check(folder: Path) -> None:
         raise InputError(f"cannot write the folder {folder}: it is a file")
 
     def rescue(workspace: Path) -> None:
+        switching.settle(workspace, target)
         if target.is_dir() and not any(os.path.lexists(target / name) for name in SAVED_FILES):
             folders.recover(workspace, target)
 
@@ -153,31 +187,40 @@ def write(folder: Path, contents: Mapping[str, Content], origin: Origin | None =
 def _gather(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> dict[str, Content]:
     if origin is None:
         return dict(contents)
-    origin.check_unchanged(contents)
-    gathered = origin.companions(target) | dict(contents)
+    _check_sources(target, contents, origin)
     if target != origin.folder and target.is_relative_to(origin.folder):  # an earlier result is no part of the model
         prefix = f"{target.relative_to(origin.folder).as_posix()}/"
-        return {name: content for name, content in gathered.items() if not f"{name}/".startswith(prefix)}
-    return gathered
+        return {name: content for name, content in contents.items() if not f"{name}/".startswith(prefix)}
+    return dict(contents)
 
 
 def _create(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> bool:
     """False if another run has made the folder meanwhile."""
+    contents = _gather(target, contents, origin)
     with replacing.temporary(target, is_folder=True) as workspace:
-        folders.fill(workspace / "new", _gather(target, contents, origin), target)
-        _commit(contents, origin)
+        folders.fill(workspace / "new", contents, origin.readers if origin else {}, target)
+        if replacing.is_lasting():
+            folders.flush(workspace / "new")
+        _commit(target, contents, origin)
         try:
             (workspace / "new").rename(target)
         except OSError:
             if target.is_dir():
                 return False
             raise
+    if replacing.is_lasting():
+        replacing.conclude(target)
     return True
 
 
-def _commit(contents: Mapping[str, Content], origin: Origin | None) -> None:
+def _check_sources(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> None:
+    provenance.current().check_replaceable(target)
     if origin:
-        origin.check_unchanged(contents)
+        origin.check_unchanged([name for name, content in contents.items() if isinstance(content, Path)])
+
+
+def _commit(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> None:
+    _check_sources(target, contents, origin)
     replacing.announce_swap()
 
 
@@ -186,7 +229,7 @@ def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | Non
     for name in _visible(target):
         is_folder = name in FOLDERS and (target / name).is_dir() and not (target / name).is_symlink()
         old |= {f"{name}/{inner}" for inner in folders.entries(target / name)} if is_folder else {name}
-    for name in old & {*_TOP_FILES}:
+    for name in old & {*_TOP_FILES, *_EXTRAS}:
         if (target / name).is_dir():
             raise InputError(f"cannot write {target / name}: it is a folder")
 
@@ -212,9 +255,20 @@ def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | Non
             for name, content in contents.items()
             if name.partition("/")[0] in removed or not folders.is_same_file(content, target / name)
         }
-        folders.fill(workspace / "new", changed, target, removed)
-        _commit(contents, origin)
+        folders.fill(workspace / "new", changed, origin.readers if origin else {}, target, removed)
+        folders.flush(workspace / "new")
+        _commit(target, contents, origin)
+        _switch(workspace, target, removed)
+
+
+def _switch(workspace: Path, target: Path, removed: list[str]) -> None:
+    added = list(folders.entries(workspace / "new"))
+    if len(added) == 1 and not removed:
+        (workspace / "new" / added[0]).replace(target / added[0])
+        replacing.conclude(target / added[0])
+    elif not switching.switch(workspace, target, removed):
         folders.move_in(workspace, target, removed, SAVED_FILES)
+    replacing.conclude(target)
 
 
 def _exchange(target: Path, contents: Mapping[str, Content], removed: list[str], origin: Origin | None) -> bool:
@@ -222,13 +276,18 @@ def _exchange(target: Path, contents: Mapping[str, Content], removed: list[str],
     before = set(folders.entries(target))
     with replacing.temporary(target, is_folder=True) as workspace:
         new = workspace / "new"
-        folders.fill(new, contents, target, removed)
+        folders.fill(new, contents, origin.readers if origin else {}, target, removed)
+        folders.inherit_folders(target, new)
+        folders.flush(new)
         if set(folders.entries(target)) != before:
             return False
-        folders.inherit_folders(target, new)
-        _commit(contents, origin)
-        if not folders.exchange(new, target):
-            folders.move_in(workspace, target, removed, SAVED_FILES)
+        _commit(target, contents, origin)
+        if folders.exchange(new, target):
+            replacing.conclude(target)
+        else:
+            with replacing.temporary(target / SAVED_FILES[0], is_folder=True) as inner:
+                new.rename(inner / "new")
+                _switch(inner, target, removed)
     return True
 
 

@@ -44,7 +44,8 @@ def publish(save: Callable[[Any], None], destination: Any, stream_name: str = "m
     Standard output has no name to pick a format by, so `stream_name` stands in.
     """
     if not is_stdout(destination) and not urls.is_url(destination):
-        save(os.path.expanduser(destination))
+        with replacing.lasting():
+            save(os.path.expanduser(destination))
         return
     name = stream_name if is_stdout(destination) else urls.name_of(destination) or "model"
     with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as temporary:
@@ -57,7 +58,7 @@ def publish(save: Callable[[Any], None], destination: Any, stream_name: str = "m
         else:
             from optihost.io.locations import uploads
 
-            with urls.failures("write", destination):
+            with urls.failures("write", destination), replacing.lasting():
                 uploads.upload(local, destination)
 
 

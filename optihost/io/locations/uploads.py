@@ -1,20 +1,25 @@
-"""Sending a result to a store, so that a failure leaves what was there."""
+"""Sending a result to a store, so that a failure leaves what was there, and a kill never leaves a mix that loads.
+
+No store replaces a folder in one step. So the new files are sent aside first, to ASIDE/new, and the old ones are copied
+to ASIDE/old. Then saved_model.pb is removed, the other files are copied into place, and the new saved_model.pb comes
+last. From what is aside, the next run completes an upload that was killed while the folder had no saved_model.pb.
+"""
 
 import contextlib
 import os
 import re
 import time
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from optihost.errors import InputError, OptihostWarning
+from optihost.errors import InputError
 from optihost.io.formats import files, folders, replacing, saved_folder
 from optihost.io.formats.saved_folder import SAVED_FILES
-from optihost.io.locations import urls
+from optihost.io.locations import noting, urls
 
 _ABANDONED_AFTER = 24 * 3600
+_ASIDE = r"\.[0-9a-f]{8}\.tmp"
 
 
 def upload(local: Path, url: str) -> None:
@@ -28,7 +33,7 @@ def upload(local: Path, url: str) -> None:
         replaceable(store, path, url, may_be_folder=False)
         if getattr(store, "local_file", False):
             return files.write(Path(path), [files.read(local)])
-        return _send(store, {path: local}, (), [], path)
+        return _send_file(store, local, path)
     if getattr(store, "local_file", False):
         return saved_folder.write(Path(path), {name: local / name for name in folders.entries(local)})
     old = replaceable(store, path, url, may_be_folder=True)
@@ -40,13 +45,14 @@ def upload(local: Path, url: str) -> None:
         lambda name: store.cat_file(f"{path}/{name}"),
         lambda name: files.read(local / name),
     )
-    new = {f"{path}/{name}": local / name for name in written}
-    _send(store, new, {f"{path}/{name}" for name in old}, [f"{path}/{name}" for name in removed], path)
+    _send_folder(store, {name: local / name for name in written}, (old & {*written}) | {*removed}, path)
 
 
 def replaceable(store: Any, path: str, url: str, may_be_folder: bool) -> set[str]:
     """The files in the SavedModel's folder that is there now, if any. Any other folder is refused."""
-    old = set(urls.contents(store, path))
+    old = _contents(store, path)
+    if old and may_be_folder and old.isdisjoint(SAVED_FILES) and _complete_killed(store, path):
+        old = _contents(store, path)
     if old and not may_be_folder:
         raise InputError(f"cannot write {url}: it is a folder")
     heads = (store.cat_file(f"{path}/{name}", start=0, end=saved_folder.HEAD) for name in SAVED_FILES if name in old)
@@ -55,63 +61,118 @@ def replaceable(store: Any, path: str, url: str, may_be_folder: bool) -> set[str
     return old
 
 
-def _send(store: Any, new: dict[str, Path], old: Collection[str], removed: list[str], path: str) -> None:
-    """No store replaces a folder in one step. So all is sent aside first, and only copies within the store follow."""
-    if path in new and _is_object_store(store):
-        store.put_file(str(new[path]), path)  # an object appears whole or not at all
+def _contents(store: Any, path: str) -> set[str]:
+    """A bucket has what is aside inside it."""
+    return {name for name in urls.contents(store, path) if not re.match(f"{_ASIDE}/", name)}
+
+
+def _stem(path: str) -> str:
+    return path if "/" in path else f"{path}/"  # beside a bucket is another bucket
+
+
+def _new_aside(path: str) -> str:
+    return f"{_stem(path)}.{os.urandom(4).hex()}.tmp"
+
+
+def _asides(store: Any, path: str) -> list[str]:
+    """None are known where the folder above may not be listed."""
+    with contextlib.suppress(Exception):
+        names = [name.rstrip("/") for name in store.ls(_stem(path).rpartition("/")[0], detail=False)]
+        return [name for name in names if re.fullmatch(re.escape(_stem(path)) + _ASIDE, name)]
+    return []
+
+
+def _send_file(store: Any, local: Path, path: str) -> None:
+    noting.check_unchanged(store, path)
+    if _is_object_store(store):
+        store.put_file(str(local), path)  # an object appears whole or not at all
         replacing.announce_swap()
-        return
-    aside = f"{path if '/' in path else f'{path}/'}.{os.urandom(4).hex()}.tmp"  # beside a bucket is another bucket
-    # saved_model.pb goes last: a server that watches the folder takes it as the sign of a complete model.
-    names = sorted(new, key=lambda name: name.rpartition("/")[2] in SAVED_FILES)
-    staged = {name: f"{aside}.new{number}" for number, name in enumerate(names)}
-    backups = {name: f"{aside}.old{number}" for number, name in enumerate(names) if name in old}
-    placed: list[str] = []
-    disposable = [*staged.values(), *backups.values()]
+    else:
+        aside = _new_aside(path)
+        try:
+            _make_parent(store, aside)
+            store.put_file(str(local), aside)
+            noting.check_unchanged(store, path)
+            replacing.announce_swap()
+            store.mv(aside, path)
+        finally:
+            _discard(store, aside)
+        _clear_abandoned(store, path)
+    noting.note_replaced(store, path)
+
+
+def _send_folder(store: Any, new: Mapping[str, Path], leaving: Collection[str], path: str) -> None:
+    aside = _new_aside(path)
     try:
-        for name in names:
-            _make_parent(store, staged[name])
-            store.put_file(str(new[name]), staged[name])
-        for name, backup in backups.items():
-            store.cp_file(name, backup)
+        for name in _marker_last(new):
+            _make_parent(store, f"{aside}/new/{name}")
+            store.put_file(str(new[name]), f"{aside}/new/{name}")
+        for name in leaving:
+            _copy(store, f"{path}/{name}", f"{aside}/old/{name}")
+        noting.check_unchanged(store, path)
         replacing.announce_swap()
-        for name in names:
-            _make_parent(store, name)
-            placed += [name] if len(names) > 1 else []
-            store.cp_file(staged[name], name)
+    except BaseException:
+        _discard(store, aside)
+        raise
+    try:
+        _install(store, f"{aside}/new", new, leaving, path)
     except BaseException as error:
         try:
-            for name in reversed(placed):
-                if name in backups:
-                    store.cp_file(backups[name], name)
-                elif store.exists(name):
-                    store.rm_file(name)
+            _install(store, f"{aside}/old", leaving, new, path)
         except Exception:
-            disposable = list(staged.values())
-            kept = ", ".join(f"{name} at {backup}" for name, backup in backups.items())
-            raise InputError(f"writing {path} failed halfway ({error}). The old files are kept: {kept}") from None
+            raise InputError(f"writing {path} failed halfway ({error}). Its old files are in {aside}/old.") from None
+        _discard(store, aside)
         raise
-    else:
-        for name in removed:
-            try:
-                store.rm_file(name)
-            except Exception as error:  # the new model is in place, so the run has succeeded
-                warnings.warn(f"could not remove the old model's {name}: {error}", OptihostWarning, stacklevel=1)
-    finally:
-        for name in disposable:
-            with contextlib.suppress(Exception):
-                store.rm_file(name)
-        store.invalidate_cache()
+    _discard(store, aside)
+    _clear_abandoned(store, path)
+    noting.note_replaced(store, path)
+
+
+def _marker_last(names: Collection[str]) -> list[str]:
+    """A loader takes saved_model.pb as the sign of a complete model."""
+    return sorted(names, key=lambda name: (name in SAVED_FILES, name))
+
+
+def _install(store: Any, source: str, arriving: Collection[str], leaving: Collection[str], path: str) -> None:
+    for name in (*SAVED_FILES, *(name for name in leaving if name not in arriving)):
+        if (name in leaving or name in arriving) and store.exists(f"{path}/{name}"):
+            store.rm_file(f"{path}/{name}")
+    for name in _marker_last(arriving):
+        _copy(store, f"{source}/{name}", f"{path}/{name}")
+
+
+def _copy(store: Any, source: str, target: str) -> None:
+    _make_parent(store, target)
+    store.cp_file(source, target)
+
+
+def _complete_killed(store: Any, path: str) -> bool:
+    """If that upload is still running, this only does what it is about to."""
+    markers = [f"{aside}/new/{name}" for aside in _asides(store, path) for name in SAVED_FILES]
+    if not (complete := list(filter(store.exists, markers))):
+        return False
+    aside = max(complete, key=store.modified).rsplit("/", 2)[0]
+    _install(store, f"{aside}/new", urls.contents(store, f"{aside}/new"), urls.contents(store, f"{aside}/old"), path)
+    return True
+
+
+def _discard(store: Any, aside: str) -> None:
+    """The new saved_model.pb goes first, so that what is left of the rest is never taken for a model."""
     with contextlib.suppress(Exception):
-        _clear_abandoned(store, aside.rsplit(".", 2)[0])
-
-
-def _clear_abandoned(store: Any, stem: str) -> None:
-    """A store has no locks, so what a killed run left is told from a running upload by its age."""
-    for name in store.ls(stem.rpartition("/")[0], detail=False):
-        is_ours = re.fullmatch(re.escape(stem) + r"\.[0-9a-f]{8}\.tmp\.(new|old)\d+", name)
-        if is_ours and time.time() - store.modified(name).timestamp() > _ABANDONED_AFTER:
+        store.invalidate_cache()
+        for name in sorted(store.find(aside), key=lambda name: name.removeprefix(f"{aside}/new/") not in SAVED_FILES):
             store.rm_file(name)
+        if not _is_object_store(store) and store.isdir(aside):
+            store.rm(aside, recursive=True)
+    store.invalidate_cache()
+
+
+def _clear_abandoned(store: Any, path: str) -> None:
+    """A store has no locks, so what a killed run left is told from a running upload by its age."""
+    with contextlib.suppress(Exception):
+        for aside in _asides(store, path):
+            if all(time.time() - store.modified(name).timestamp() > _ABANDONED_AFTER for name in store.find(aside)):
+                _discard(store, aside)
 
 
 def _is_object_store(store: Any) -> bool:

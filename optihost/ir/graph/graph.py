@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optihost.errors import EditError, InputError, suggest
-from optihost.io.formats import files, protos
+from optihost.io.formats import files, protos, provenance
 from optihost.io.formats.joining import join
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array, Tensor
@@ -61,6 +61,7 @@ class Graph:
         self._preserved_functions: frozenset[str] = frozenset()
         self._argument_shapes: Mapping[str, Sequence[tuple[int | None, ...] | None]] = {}
         self._counter = RewriteCounter()
+        self._provenance = provenance.current()
         declared = tuple(custom_ops)
         self._use(reader.read(data, [with_shape_rule(op, declared) for op in declared]))
 
@@ -70,12 +71,15 @@ class Graph:
         self.__dict__.pop("_inference", None)
 
     @classmethod
+    @provenance.tracked()
     def load(cls, model: Any, custom_ops: Iterable[CustomOp] = ()) -> "Graph":
         """Read a binary or text GraphDef from a path, from bytes, or from a message of TensorFlow's class or ours."""
         source = "the graph"
         if isinstance(model, str | os.PathLike):
             source = os.fspath(model)
-            data = files.binary_graph(files.read(Path(model)), source)
+            provenance.current().note([Path(model)])
+            with provenance.reading(mapped=False):
+                data = files.binary_graph(files.read(Path(model)), source)
         elif isinstance(model, bytes | bytearray | memoryview):
             data = files.binary_graph(bytes(model), source)
         elif getattr(getattr(model, "DESCRIPTOR", None), "name", "") == "GraphDef":
@@ -106,7 +110,7 @@ class Graph:
         settle(self._store)
         copied = Graph.__new__(Graph)
         copied._preserved_functions, copied._counter = self._preserved_functions, RewriteCounter()
-        copied._argument_shapes = self._argument_shapes
+        copied._argument_shapes, copied._provenance = self._argument_shapes, self._provenance
         copied._use(self._store.copy())
         return copied
 
@@ -119,7 +123,8 @@ class Graph:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a GraphDef: text for a suffix such as .pbtxt, else binary. A failure leaves the file as it was."""
         is_text = Path(path).suffix.lower() in files.TEXT_SUFFIXES
-        files.write(Path(path), [files.format_text(self.to_proto())] if is_text else writer.pieces(self._store))
+        with provenance.applied(self._provenance):
+            files.write(Path(path), [files.format_text(self.to_proto())] if is_text else writer.pieces(self._store))
 
     # Reading
 

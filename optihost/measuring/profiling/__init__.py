@@ -11,6 +11,7 @@ from typing import Any
 
 from optihost import api
 from optihost.errors import InputError
+from optihost.io.formats import provenance
 from optihost.measuring.profiling.flat_model import EntryPoint, FlatModel, entry_point
 from optihost.measuring.profiling.results import Profile
 from optihost.pipeline.options import Options
@@ -25,6 +26,7 @@ _TURNS, _TRACES, _SECONDS = 30, 10, 3
 """The most timed turns and traced requests, and roughly how long each may go on."""
 
 
+@provenance.tracked()
 def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
     """Run a model as serving does, and say where the time goes, beside the static cost. `other` is one to compare with.
 
@@ -37,6 +39,7 @@ def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
         source, given = api._fetch(model, given, stack, [])
         paths = [as_path(source, folder / "first")]
         if isinstance(other, api.Result):
+            provenance.current().include(other._provenance)
             other.save(path := folder / f"second{other._suffix}")
             paths.append(str(path))
         elif other is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optihost.io.formats import files
+from optihost.io.formats import files, provenance
 
 FORMAT_VERSION = 1
 _LARGEST_LAYER = 0.2  # the share of the nodes above which a name scope is no layer, but a group of them
@@ -56,6 +56,7 @@ class Profile:
     """The second model's profile, on the same inputs."""
     _groups: set[str] = field(default_factory=set, repr=False)
     """The name scopes that hold layers. Two models that are compared have the same ones."""
+    _provenance: provenance.Provenance = field(default_factory=provenance.current, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         counts = Counter(scope for node in self.nodes for scope in _scopes(node.name))
@@ -117,7 +118,8 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the profile as a page if the suffix is .html, and else as JSON."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
-        files.write(Path(path), [(self.to_html() if is_page else self.to_json() + "\n").encode()])
+        with provenance.applied(self._provenance):
+            files.write(Path(path), [(self.to_html() if is_page else self.to_json() + "\n").encode()])
 
 
 def _costliest_first(share: Share) -> tuple[float, float, float]:

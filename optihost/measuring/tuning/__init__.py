@@ -10,6 +10,7 @@ from typing import Any
 
 from optihost import api
 from optihost.errors import InputError, OptihostWarning
+from optihost.io.formats import provenance
 from optihost.measuring.tuning.record import Tuning, keywords
 from optihost.measuring.tuning.search import Candidate, Search
 from optihost.models import destinations
@@ -34,6 +35,7 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise InputError(f"tune measures in TensorFlow, so it cannot choose for {path}. Use optimize for that.")
 
 
+@provenance.tracked()
 def run(model: Any, given: dict[str, Any], announce: Callable[[str], None]) -> api.Result:
     """`announce` is told of each step as it starts."""
     options = Options._of({"target": SERVING} | given)

@@ -6,7 +6,9 @@ from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
 from optihost.io.formats.tensors import Tensor
 from optihost.models import collections
+from optihost.models.freezing import dropped_tables
 from optihost.models.freezing.account import Account
+from optihost.models.freezing.dropped_tables import Uses
 from optihost.models.freezing.freezer import Freezer, Leftovers
 from optihost.models.freezing.handles import WRITES
 from optihost.models.meta_graph import MetaGraph
@@ -23,22 +25,30 @@ _DECIDING = (
 _ON_UPDATES = "remove_training"
 
 
-def freeze(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options) -> Leftovers:
+def freeze(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options, dropped: Uses | None = None) -> Leftovers:
+    """`dropped` is what the signatures used that the model no longer has."""
     account = Account()
     if _ON_UPDATES in (*options.enable, *(options.passes or ())):
         _run(meta, options, [_ON_UPDATES])
     leftovers = Freezer(meta, checkpoint, options, account).run()
     while account.state and _has_branches(meta) and _fold(meta, options):
         state = len(account.state)
-        if leftovers.object_graph:
-            checkpoint = Revision(checkpoint, leftovers.keys, {OBJECT_GRAPH_KEY: Tensor(leftovers.object_graph)})
-        elif checkpoint is not None:
-            checkpoint = Revision(checkpoint, leftovers.keys, {})
+        checkpoint = _revised(checkpoint, leftovers)
         leftovers = Freezer(meta, checkpoint, options, account).run()
         if len(account.state) == state:
             break
+    dropped = dropped_tables.all_tables(meta) if options.as_graph else dropped
+    if dropped and dropped_tables.drop(meta, dropped, options):
+        leftovers = Freezer(meta, _revised(checkpoint, leftovers), options, account).run()
     meta.notes += account.lines()
     return leftovers
+
+
+def _revised(checkpoint: Checkpoint | None, leftovers: Leftovers) -> Checkpoint | None:
+    """The checkpoint as the next round must see it."""
+    if leftovers.object_graph:
+        return Revision(checkpoint, leftovers.keys, {OBJECT_GRAPH_KEY: Tensor(leftovers.object_graph)})
+    return None if checkpoint is None else Revision(checkpoint, leftovers.keys, {})
 
 
 def _has_branches(meta: MetaGraph) -> bool:

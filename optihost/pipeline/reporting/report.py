@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from optihost.errors import InputError
-from optihost.io.formats import files
+from optihost.io.formats import files, provenance
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.reporting.costs import Costs
 
@@ -67,6 +67,7 @@ class Report:
     _illustrations: "Sequence[Illustration]" = field(default=(), repr=False, compare=False)
     """What the HTML page draws, if the run had `illustrate=True`. JSON leaves it out."""
     _costs: Costs = field(default_factory=Costs, repr=False, compare=False)
+    _provenance: provenance.Provenance = field(default_factory=provenance.current, repr=False, compare=False)
 
     @property
     def cost(self) -> dict[str, Any] | None:
@@ -81,14 +82,15 @@ class Report:
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(dataclasses.replace(self, _illustrations=()))
-        del fields["_illustrations"], fields["_costs"]
+        del fields["_illustrations"], fields["_costs"], fields["_provenance"]
         fields["cost"] = self.cost
         return json.dumps({"format": "optihost-report", "version": FORMAT_VERSION, **fields}, indent=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as a page if the suffix is .html, and else as JSON."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
-        files.write(Path(path), [(self.to_html() if is_page else self.to_json() + "\n").encode()])
+        with provenance.applied(self._provenance.with_data()):
+            files.write(Path(path), [(self.to_html() if is_page else self.to_json() + "\n").encode()])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
@@ -102,6 +104,8 @@ class Report:
             data |= {side: Totals(**data[side]) for side in ("before", "after")}
             data["passes"] = [PassRecord(**record) for record in data["passes"]]
             costs = Costs.of(data.pop("cost", None))
-            return cls(**data, _costs=costs)
+            with provenance.tracked() as sources:
+                sources.note([Path(path)])
+                return cls(**data, _costs=costs)
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is not an optihost report") from None

@@ -186,7 +186,7 @@ def _request(
     for name, file in part.assets.items():
         if not isinstance(origin, SavedModel):
             raise InputError(f"the asset {file!r} is not at hand. Give the SavedModel")
-        attrs = {"dtype": DType.string, "value": Tensor(os.fsencode(origin.folder.absolute() / "assets" / file))}
+        attrs = {"dtype": DType.string, "value": Tensor(os.fsencode(origin.asset_path(file, folder)))}
         graph.update(graph[name], op="Const", inputs=[], attrs=attrs, keep_attrs=False)
     ends = _outputs(part, origin, options)
     values = checks.guard(graph, [find_value(graph, name, "output") for _, name in ends])

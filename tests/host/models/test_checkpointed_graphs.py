@@ -152,8 +152,8 @@ def test_a_frozen_graph_is_no_more_readable_than_its_checkpoint(trained, tmp_pat
 
 
 @pytest.mark.parametrize("private", ["variables", "variables/variables.data-00000-of-00001"])
-@pytest.mark.parametrize(("flags", "expected"), [("", 0o644), ("--freeze", 0o600), ("--target serving", 0o600)])
-def test_private_weights_stay_private_in_a_saved_model(tmp_path, private, flags, expected):
+@pytest.mark.parametrize("flags", ["", "--freeze", "--target serving"])
+def test_private_weights_stay_private_in_a_saved_model(tmp_path, private, flags):
     module, model = tf.Module(), tmp_path / "model"
     module.w = tf.Variable(W)
     tf.saved_model.save(module, model, tf.function(lambda x: x @ module.w, [tf.TensorSpec(X.shape)], autograph=False))
@@ -162,5 +162,5 @@ def test_private_weights_stay_private_in_a_saved_model(tmp_path, private, flags,
     optihost.optimize(model, freeze=True).save(tmp_path / "flat.pb")
     assert (tmp_path / "flat.pb").stat().st_mode & 0o077 == 0
     invoke("optimize", model, "-o", model, *flags.split())
-    assert (model / "saved_model.pb").stat().st_mode & 0o777 == expected
+    assert (model / "saved_model.pb").stat().st_mode & 0o777 == 0o600
     assert not flags or not any(file.stat().st_mode & 0o077 for file in model.glob("variables/*.data*"))

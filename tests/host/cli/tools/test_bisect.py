@@ -112,7 +112,9 @@ def test_a_fault_that_needs_the_whole_model_keeps_it():
         "def optihost_optimize(graph):\n    if 'x' in graph: graph.update(graph['y'], op='Cos')\n"
     )
     Graph.parse("x = Placeholder(dtype=float32, shape=<2>)\ny = Sin(x)").save("in.pb")
+    Path("in.pb").chmod(0o600)
     done = invoke("bisect", "in.pb", "--plugin", "far.py")
+    assert {file.stat().st_mode & 0o077 for file in Path("reproducer").iterdir()} == {0}
     assert "update at 'y'" in done.stdout and "the whole model" in done.stdout
     assert_replays(done)
 

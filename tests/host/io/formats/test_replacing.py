@@ -16,7 +16,7 @@ from saved_folders import held, model_files, put
 import optihost
 from optihost import Graph, InputError
 from optihost.cli import cli
-from optihost.io.formats import files, folders, replacing, saved_folder
+from optihost.io.formats import files, folders, replacing, saved_folder, switching
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -24,6 +24,7 @@ OLD = model_files("Sin", ["old.txt", "both.txt"]) | {"fingerprint.pb": b"1", "va
 OLD |= {f"variables/variables.data-0000{shard}-of-00002": b"old" for shard in range(2)}
 NEW = model_files("Cos", ["new.txt", "both.txt"]) | {"variables/variables.index": b"new"}
 NEW |= {"variables/variables.data-00000-of-00001": b"new"}
+OLD |= dict.fromkeys(("model.tflite", "assets.extra/tf_serving_warmup_requests"), b"old")
 MINE = dict.fromkeys(("train.py", ".git/HEAD", "assets/labels.txt", "variables/notes", "assets.extra/a"), b"mine")
 
 
@@ -45,9 +46,17 @@ def without_temporaries(contents):
     return {name: data for name, data in contents.items() if ".tmp" not in name}
 
 
-@pytest.fixture(params=["alone", "among other files", "with no exchange"])
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut would tell, and these tests write thousands of times."""
+    monkeypatch.setattr(os, "fsync", lambda handle: None)
+
+
+@pytest.fixture(params=["alone", "among other files", "with no exchange", "with no links"])
 def others(request, monkeypatch):
-    if request.param == "with no exchange":
+    if request.param == "with no links":
+        monkeypatch.setattr(switching, "switch", lambda *_: False)
+    if request.param in ("with no exchange", "with no links"):
         monkeypatch.setattr(folders, "exchange", lambda *_: False)
     return MINE if request.param == "among other files" else {}
 
@@ -65,11 +74,16 @@ def test_an_asset_never_replaces_a_file_of_the_users(tmp_path):
     assert held(tmp_path) == OLD | {"assets/new.txt": b"mine"}
 
 
-def test_what_lies_beside_the_input_is_copied_but_replaces_nothing(tmp_path):
-    put(tmp_path / "in", model_files() | {"README": b"theirs", "train.py": b"theirs", ".git/config": b"theirs"})
-    optihost.optimize(tmp_path / "in").save(put(tmp_path / "out", OLD | MINE))
-    assert held(tmp_path / "out").items() >= (MINE | {"README": b"theirs"}).items()
-    assert not (tmp_path / "out/.git/config").exists()
+def test_only_the_models_own_files_are_copied(tmp_path):
+    own = model_files(assets=["words.txt", ".named"]) | {"assets/forest_nodes": b"1", "assets.extra/card": b"2"}
+    strangers = (".env", ".git/config", "assets/.git/config", "customers.csv", "model.tflite", "variables/notes")
+    put(tmp_path / "in", own | dict.fromkeys(strangers, b"secret"))
+    (tmp_path / "in/.venv").symlink_to(tmp_path)
+    result = optihost.optimize(tmp_path / "in")
+    result.save(tmp_path / "out")
+    assert held(tmp_path / "out").keys() == own.keys()
+    named = ".env, .git, .venv, assets/.git, customers.csv, model.tflite, variables/notes"
+    assert any(note.endswith(named) for note in result.report.notes)
 
 
 def test_in_may_lie_inside_out(tmp_path):
@@ -118,18 +132,21 @@ def test_a_private_files_copy_is_private(tmp_path):
     assert (tmp_path / "out/assets/words.txt").stat().st_mode & 0o777 == 0o600
 
 
-def test_an_input_that_changes_before_the_result_is_saved_is_noticed(tmp_path):
-    result = optihost.optimize(put(tmp_path / "in", model_files()))
-    (tmp_path / "in/assets/words.txt").write_text("another model's words")
-    with pytest.raises(InputError, match="has changed since"):
-        result.save(tmp_path / "out")
-    assert os.listdir(tmp_path) == ["in"]
+def test_new_files_and_their_folder_are_flushed_before_anything_is_renamed(tmp_path, others, monkeypatch):
+    out, flushed, first = put(tmp_path / "out", OLD | others), set(), []
+    file = put(tmp_path, {"graph.pb": b"old"}) / "graph.pb"
+    monkeypatch.setattr(os, "fsync", lambda handle: flushed.add(os.fstat(handle).st_ino))
+    with replacing.before_swap(lambda: first.append(set(flushed))):
+        write(out)
+        files.write(file, [b"new"])
+    assert first[0] >= {(out / name).stat().st_ino for name in NEW}
+    assert file.stat().st_ino in first[1] and flushed >= {out.stat().st_ino, tmp_path.stat().st_ino}
 
 
 def at_step(patch, step, action):
     """Do something just before the step-th change to the file system."""
     steps = itertools.count()
-    for name in ("replace", "rename", "mkdir", "unlink", "rmdir", "chmod"):
+    for name in ("replace", "rename", "mkdir", "unlink", "rmdir", "chmod", "symlink", "link"):
         real = getattr(os, name)
 
         def counted(*arguments, real=real, **keywords):
@@ -159,7 +176,7 @@ def test_a_failure_at_any_step_leaves_the_old_model(tmp_path, others):
     assert step > 15
 
 
-def test_a_kill_at_any_step_never_shows_a_mix_and_the_next_run_clears_up(tmp_path, others):
+def test_a_kill_at_any_step_leaves_one_model_and_the_next_run_clears_up(tmp_path, others, request):
     for step in itertools.count():
         out = put(tmp_path / str(step) / "out", OLD | others)
 
@@ -170,7 +187,7 @@ def test_a_kill_at_any_step_never_shows_a_mix_and_the_next_run_clears_up(tmp_pat
         status = os.waitpid(fork(work), 0)[1]
         seen = without_temporaries(held(out))
         assert seen.items() >= others.items()
-        if "saved_model.pb" in seen:
+        if "saved_model.pb" in seen or "no links" not in request.node.name:
             assert seen in (OLD | others, NEW | others), step
         saved_folder.check(out)
         assert held(out) in (OLD | others, NEW | others), step

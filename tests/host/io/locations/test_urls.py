@@ -132,8 +132,8 @@ def test_other_files_at_the_url_stay(s3, bucket):
 
 
 def test_what_a_killed_upload_left_goes_once_it_is_old(s3, bucket, monkeypatch):
-    put(s3, bucket, {"model.0123abcd.tmp.new0": b"", "model.mine.tmp": b""})
-    for age, left in ((3600, {"model.0123abcd.tmp.new0"}), (-3600, set())):
+    put(s3, bucket, {"model.0123abcd.tmp/new/a": b"", "model.mine.tmp": b""})
+    for age, left in ((3600, {"model.0123abcd.tmp/new/a"}), (-3600, set())):
         monkeypatch.setattr(uploads, "_ABANDONED_AFTER", age)
         locations.publish(save_new, f"s3://{bucket}/model")
         assert {name for name in held(s3, bucket) if "tmp" in name} == left | {"model.mine.tmp"}
@@ -169,6 +169,17 @@ def test_a_failed_upload_leaves_the_old_model(s3, bucket, monkeypatch, method, c
     with pytest.raises(InputError, match="the line dropped"):
         locations.publish(save_new, f"s3://{bucket}/model")
     assert held(s3, bucket) == {f"model/{name}": data for name, data in OLD.items()}
+
+
+def test_a_model_that_was_saved_anew_at_its_url_is_not_replaced(s3, bucket):
+    put(s3, f"{bucket}/model", model_files("Sin"))
+    result = optihost.optimize(url := f"s3://{bucket}/model")
+    result.save(url)
+    result.save(url)
+    put(s3, f"{bucket}/model", newer := model_files("Cos"))
+    with pytest.raises(InputError, match="has changed since"):
+        result.save(url)
+    assert held(s3, bucket) == {f"model/{name}": data for name, data in newer.items()}
 
 
 @pytest.mark.parametrize("name", ["../escaped", "/etc/escaped", "a\\..\\..\\escaped"])

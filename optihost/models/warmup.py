@@ -1,0 +1,86 @@
+"""Rewrites a model's warm-up requests for its new signatures. One that fails would stop a server from loading it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from optihost.io.formats.protos import Message
+from optihost.models import objects
+from optihost.models.meta_graph import MetaGraph
+from optihost.models.signatures import DEFAULT_KEY, dims
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """What a request to one signature must keep to."""
+
+    inputs: dict[str, tuple[int | None, ...] | None]
+    optional: frozenset[str]
+    outputs: frozenset[str]
+
+
+def accepted(metas: Sequence[MetaGraph]) -> dict[str, Accepted]:
+    """The signatures of the meta graph that a server loads."""
+    meta = next((each for each in metas if each.tags == ("serve",)), metas[0])
+    return {
+        name: Accepted(
+            {key: dims(info.tensor_shape) for key, info in definition.inputs.items()},
+            frozenset(definition.defaults),
+            frozenset(definition.outputs),
+        )
+        for name, definition in meta.proto.signature_def.items()
+        if name in meta.signatures
+    }
+
+
+@dataclass(frozen=True)
+class Change:
+    """How a model's signatures have changed."""
+
+    old: Mapping[str, Accepted]
+    new: Mapping[str, Accepted]
+    renamed: Mapping[str, str]
+
+    def follow(self, log: Message) -> bool:
+        """Rewrite a PredictionLog. False if the new model would not take it."""
+        kind = log.WhichOneof("log_type")
+        if kind is None:
+            return False
+        entry = getattr(log, kind)
+        entry.ClearField("response")  # a server does not read it, and it has the old outputs
+        if kind == "predict_log":
+            return self._follow_predict(entry.request)
+        if kind == "predict_streamed_log":
+            return all(map(self._follow_predict, entry.request))
+        if kind == "multi_inference_log":
+            objects.filter_list(entry.request.tasks, self._is_unchanged)
+            return bool(entry.request.tasks)
+        return self._is_unchanged(entry.request)
+
+    def _is_unchanged(self, request: Message) -> bool:
+        """A request of examples has no keys to rewrite: the server has fixed ones for it."""
+        name = request.model_spec.signature_name or DEFAULT_KEY
+        return name in self.new and self.new[name] == self.old.get(name)
+
+    def _follow_predict(self, request: Message) -> bool:
+        name = request.model_spec.signature_name or DEFAULT_KEY
+        if name not in self.new or name not in self.old:
+            return False
+        old, new = self.old[name], self.new[name]
+        values = {key: value.SerializeToString(deterministic=True) for key, value in request.inputs.items()}
+        request.inputs.clear()
+        for old_key, value in values.items():
+            if (key := self.renamed.get(old_key, old_key)) not in new.inputs:
+                continue  # it was pinned to a value
+            request.inputs[key].ParseFromString(value)
+            shape = new.inputs[key]
+            if shape != old.inputs.get(old_key) and not _fits(dims(request.inputs[key].tensor_shape), shape):
+                return False
+        fetched = [self.renamed.get(key, key) for key in request.output_filter]
+        request.output_filter[:] = [key for key in fetched if key in new.outputs]
+        return new.inputs.keys() <= {*request.inputs, *new.optional}
+
+
+def _fits(shape: tuple[int | None, ...] | None, declared: tuple[int | None, ...] | None) -> bool:
+    if shape is None or declared is None:
+        return True
+    return len(shape) == len(declared) and all(b in (a, None) for a, b in zip(shape, declared, strict=True))
