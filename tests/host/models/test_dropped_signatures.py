@@ -149,6 +149,12 @@ def test_every_warm_up_request_that_is_kept_runs(warmed, tmp_path, options, pred
         assert answer.keys() >= {*request.output_filter}
 
 
+def test_warm_up_requests_that_cannot_be_rewritten_are_refused(warmed, tmp_path):
+    (shutil.copytree(warmed, tmp_path / "in") / warmup_requests.FILE).write_bytes(b"no records")
+    with pytest.raises(optihost.InputError, match="tf_serving_warmup_requests is damaged"):
+        optihost.optimize(tmp_path / "in", signatures="other")
+
+
 def test_warm_up_requests_are_copied_while_the_signatures_stay(warmed, tmp_path):
     optihost.optimize(warmed, target="serving").save(tmp_path)
     assert held(tmp_path / "assets.extra") == held(warmed / "assets.extra")

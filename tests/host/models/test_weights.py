@@ -42,13 +42,13 @@ def assert_out_of_the_graph(path):
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    """Two signatures that each scale one weight, and a warm-up file."""
+    """Two signatures that each scale one weight, and an extra file."""
     path, m = tmp_path_factory.mktemp("shared") / "in", tf.Module()
     m.w, m.scale = tf.Variable(weights(128, 128)), tf.Variable(weights(128))
     m.a, m.b = typed(lambda x: x @ (m.w * m.scale)), typed(lambda x: tf.tanh(x @ (m.w * m.scale)))
     tf.saved_model.save(m, path, {"serving_default": m.a, "b": m.b})
     (path / "assets.extra").mkdir()
-    (path / "assets.extra/tf_serving_warmup_requests").write_bytes(b"requests")
+    (path / "assets.extra/card").write_bytes(b"notes")
     return path
 
 
@@ -58,7 +58,7 @@ def test_a_shared_weight_is_folded_and_stored_once(shared):
     assert stored(out) == [[128, 128]]
     assert "Mul" not in ops(out)
     assert not models.read(out).parts[0].initializers()
-    assert (out / "assets.extra/tf_serving_warmup_requests").read_bytes() == b"requests"
+    assert (out / "assets.extra/card").read_bytes() == b"notes"
     assert_alike(shared, out, ("serving_default", X), ("b", X))
     loaded = tf.saved_model.load(out)
     np.testing.assert_allclose(loaded.b(X["x"]), served(shared, [("b", X)])[0]["output_0"], atol=1e-5)

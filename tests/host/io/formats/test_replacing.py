@@ -143,10 +143,10 @@ def test_new_files_and_their_folder_are_flushed_before_anything_is_renamed(tmp_p
     assert file.stat().st_ino in first[1] and flushed >= {out.stat().st_ino, tmp_path.stat().st_ino}
 
 
-def at_step(patch, step, action):
+def at_step(patch, step, action, names=("replace", "rename", "mkdir", "unlink", "rmdir", "chmod", "symlink", "link")):
     """Do something just before the step-th change to the file system."""
     steps = itertools.count()
-    for name in ("replace", "rename", "mkdir", "unlink", "rmdir", "chmod", "symlink", "link"):
+    for name in names:
         real = getattr(os, name)
 
         def counted(*arguments, real=real, **keywords):
@@ -181,7 +181,8 @@ def test_a_kill_at_any_step_leaves_one_model_and_the_next_run_clears_up(tmp_path
         out = put(tmp_path / str(step) / "out", OLD | others)
 
         def work(step=step, out=out):
-            at_step(pytest.MonkeyPatch(), step, lambda: os.kill(os.getpid(), signal.SIGKILL))
+            changes = ("replace", "rename", "unlink", "rmdir")  # a reader sees no other
+            at_step(pytest.MonkeyPatch(), step, lambda: os.kill(os.getpid(), signal.SIGKILL), changes)
             write(out)
 
         status = os.waitpid(fork(work), 0)[1]
@@ -195,7 +196,7 @@ def test_a_kill_at_any_step_leaves_one_model_and_the_next_run_clears_up(tmp_path
         if not status:
             break
         assert status == signal.SIGKILL
-    assert step > 15
+    assert step > 10
 
 
 def test_kills_at_random_moments(tmp_path):

@@ -118,7 +118,7 @@ def test_a_hugging_face_snapshot_but_no_other_link(tmp_path):
         (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
         (snapshot / name).symlink_to(os.path.relpath(blob, (snapshot / name).parent))
     assert_is_the_model(snapshot)
-    for name in ("assets/link", "link"):
+    for name in ("assets/link", "keras_metadata.pb"):
         (snapshot / name).symlink_to(put(tmp_path, {"secret": b"mine"}) / "secret")
         done = optimize(snapshot, "-o", "second")
         assert done.exit_code == 2 and "--follow-links" in done.stderr and not Path("second").exists()
