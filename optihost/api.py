@@ -266,10 +266,11 @@ def _comparable(
     if not any(part.is_altered for part in loaded.parts):
         yield source, options
         return
-    report.notes.append("The original was given the same cuts, shapes and names, so only the optimizing is verified.")
+    report.notes.append("The original was given the same cuts, shapes and names, to verify the optimizing.")
     is_graph = isinstance(loaded, GraphModel)
     stays_frozen = options.freeze and (is_graph or options.as_saved_model)
-    model = models.load(source, dataclasses.replace(options, freeze=stays_frozen, weights="graph"), plan.custom_ops())
+    surgery = dataclasses.replace(options, freeze=stays_frozen, weights="graph")
+    model = models.load(source, surgery, plan.custom_ops())
     model.finish()
     ends = model.interface if is_graph else Interface() if options.as_saved_model else options
     names: dict[str, Any] = {"inputs": ends.inputs, "outputs": ends.outputs, "preserve": ends.preserve}
@@ -278,7 +279,15 @@ def _comparable(
     with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
         name = "model.pb" if is_graph else "model" if model.is_folder else "model.meta"
         model.save(path := os.path.join(folder, name))
-        yield path, dataclasses.replace(options, **(names | cleared))
+        compared = dataclasses.replace(options, **(names | cleared))
+        if options.input_shapes:
+            from optihost.verification import check_new_batch
+
+            model = models.load(source, dataclasses.replace(surgery, input_shapes={}), plan.custom_ops())
+            model.finish()
+            model.save(unresized := os.path.join(folder, f"unresized_{name}"))
+            report.notes.extend(check_new_batch(unresized, path, compared))
+        yield path, compared
 
 
 def _idle_plugins(plan: Plan, report: Report) -> list[str]:

@@ -162,7 +162,16 @@ class Targets:
 SHARES = {
     Targets: {"scanner": 30, "checkpoint": 12, "readable_text": 10, "archive": 8, "transforms": 4, "protobuf_text": 3},
     ModelTargets: {"saved_model": 5, "meta_graph": 3, "object_graph": 1, "state_file": 2, "keras_config": 2},
-    SettingTargets: {"settings_file": 4, "flags": 3, "op_specs": 5, "records": 2, "npz": 4, "report": 2},
+    SettingTargets: {
+        "settings_file": 4,
+        "flags": 3,
+        "op_specs": 5,
+        "records": 2,
+        "npz": 2,
+        "npy": 1,
+        "requests": 2,
+        "report": 1,
+    },
 }
 """Of a hundred inputs, how many each parser gets."""
 

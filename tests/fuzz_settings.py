@@ -14,8 +14,10 @@ import optihost
 from optihost import CustomOp, Graph, InputError
 from optihost.cli import config, flags
 from optihost.io.formats import records
+from optihost.io.formats.dtypes import DType
 from optihost.pipeline.reporting.report import Report
 from optihost.verification.inputs import read_supplied
+from optihost.verification.inputs.drawing import Spec
 
 GRAPH = """
 x = Placeholder(dtype=float32, shape=<?, 2>)
@@ -65,12 +67,22 @@ OP = {
         "scale: float = 1e-3",
     ],
 }
+REQUESTS = [
+    {"signature_name": "predict", "instances": [{"x": [1.5, 2], "s": "a"}, {"x": [3, 4], "s": {"b64": "AAE="}}]},
+    {"inputs": {"x": [[1, 2]], "s": ["a"]}},
+    {"instances": [[1.0, 2.0]]},
+]
 
 
 @click.command()
 @flags.pipeline_flags
 def _keywords(**given):
     return flags.given(given)
+
+
+def _feed(supplied):
+    specs = {"x": Spec("x", DType.float32, (None, 2)), "s": Spec("s", DType.string, (None,))}
+    list(supplied.batches(specs, lambda name: name if name in specs else None))
 
 
 class SettingTargets:
@@ -127,6 +139,17 @@ class SettingTargets:
                 opened.writestr(zipfile.ZipInfo(key), mutate(rng, data) if is_inside and key == name else data, kind)
         self.file.write_bytes(archive.getvalue() if is_inside else mutate(rng, archive.getvalue()))
         read_supplied(self.file)
+
+    def npy(self, rng):
+        self.file.write_bytes(mutate(rng, rng.choice(list(self.arrays.values()))))
+        _feed(read_supplied(self.file))
+
+    def requests(self, rng):
+        if rng.random() < 0.6:
+            self.file.write_text("\n".join(json.dumps(mutate_tree(rng, each)) for each in rng.sample(REQUESTS, 2)))
+        else:
+            self.file.write_bytes(mutate(rng, json.dumps(rng.choice(REQUESTS)).encode()))
+        _feed(read_supplied(self.file))
 
     def report(self, rng):
         if rng.random() < 0.5:

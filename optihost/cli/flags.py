@@ -75,7 +75,7 @@ _FLAGS = (
     ),
     click.option("--verify", is_flag=True, help="Compare both models in TensorFlow before writing."),
     click.option("--no-verify", is_flag=True, help="Skip the check that an .onnx or .tflite file gets by default."),
-    click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz or TFRecord. Default: drawn."),
+    click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz, .npy, JSON or TFRecord. Default: drawn."),
     click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's largest value."),
     click.option(
         "--op-library", "op_libraries", multiple=True, metavar="LIB.so",

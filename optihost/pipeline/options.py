@@ -70,7 +70,7 @@ class Options:
     verify: bool | None = None
     """Run both models in TensorFlow, and raise if they differ. False also skips the check of a converted file."""
     verify_inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None
-    """The inputs to verify on: an .npz file or arrays by name. By default they are drawn from a fixed seed."""
+    """The inputs to verify on: a file, or arrays by name. By default they are drawn from a fixed seed."""
     tolerance: float | None = None
     """The error that verification allows, as a fraction of each output's largest value. The default suits its type."""
     op_libraries: Sequence[str | os.PathLike[str]] = ()

@@ -1,6 +1,7 @@
 """Runs two models in TensorFlow, with its own optimization off, and compares what they compute."""
 
 import contextlib
+import dataclasses
 import warnings
 from typing import Any
 
@@ -8,11 +9,12 @@ from optihost.errors import InputError, OptihostWarning
 from optihost.io.locations import fetch_checkpoint, fetch_model
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.options import Options
+from optihost.runtimes import Refusal
 from optihost.verification import keras_model
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError
 
-__all__ = ["Verification", "VerificationError", "check_result", "verify"]
+__all__ = ["Verification", "VerificationError", "check_new_batch", "check_result", "verify"]
 
 
 def verify(original: Any, other: Any, /, **options: Any) -> Verification:
@@ -60,6 +62,22 @@ def check_result(
     reasons = [*(f"{each.name}: {each.detail}" for each in verification.outputs), *verification.notes, "no outputs"]
     warnings.warn(f"nothing was verified ({reasons[0]})", OptihostWarning, stacklevel=2)
     return verification
+
+
+def check_new_batch(original: Any, resized: Any, options: Options) -> list[str]:
+    """Compare a resized model with what it was before, on one example at a time. Returns lines for the report.
+
+    Nothing is compared unless the batch is all that has changed. Raises VerificationError.
+    """
+    try:
+        verification = Reference(original, options, timed=False).compare_new_batch(resized)
+    except (Refusal, InputError) as error:
+        if options.verify_inputs:  # they may fit only the new shapes
+            return check_new_batch(original, resized, dataclasses.replace(options, verify_inputs=None))
+        return [f"The new sizes were not compared with the original, which does not run: {error}"]
+    if verification.failures:
+        raise VerificationError(verification)
+    return [each.line().strip() for each in verification.outputs]
 
 
 def _accept(verification: Verification) -> Verification:

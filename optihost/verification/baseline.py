@@ -19,12 +19,12 @@ from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart, endpoi
 from optihost.runtimes.tensorflow.loaders import OBJECTS, SESSION, Caller
 from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
-from optihost.verification import converted, tables
+from optihost.verification import converted, gradients, tables
 from optihost.verification.inputs.hard import HARDSHIPS, Rigor
 from optihost.verification.inputs.supplied import Supplied
-from optihost.verification.judging import Judge, Verdicts, lossiest
+from optihost.verification.judging import Judge, Verdicts, lossiest, rounding_of
 from optihost.verification.requests import Chooser, Request
-from optihost.verification.results import TOLERANCES, Latency, OutputCheck, Verification, difference
+from optihost.verification.results import Latency, OutputCheck, Verification, difference, is_inexact
 
 _REPEATS = 24  # a fair coin gives the same side in all of these once in 16 million times
 _REPEAT_SECONDS = 10
@@ -93,11 +93,8 @@ class Baseline:
         self._expected: dict[str, _Answers] = {}
         self._has_looked_for_random = False
         reaches = [(endpoint, endpoint.reach(original)) for endpoint in self._endpoints]
-        rounding = {
-            endpoint.signature: max((TOLERANCES.get(each, 0.0) for each in reach.types), default=0.0)
-            for endpoint, reach in reaches
-        }
-        self._judge = Judge(original, options, rounding)
+        self._rounding = {endpoint.signature: rounding_of(reach) for endpoint, reach in reaches}
+        self._judge = Judge(original, options, self._rounding)
         if any(reach.may_be_random for _, reach in reaches):
             self._find_random(_REPEATS)
 
@@ -123,6 +120,22 @@ class Baseline:
             tolerance, name = lossy
             verification.notes.append(f"{name} is lossy, so the default tolerance is {tolerance}. --tolerance sets it.")
         return verification
+
+    def compare_gradients(self, other: Subject, *, is_trainable: bool) -> Verification:
+        """For a model whose values agree. Only `tf.saved_model.load` gives a model that can be trained."""
+        if OBJECTS not in self._loaders(other, []):
+            return Verification()
+        calls: dict[str, tuple[Request, list[str]]] = {}
+        for each, answer in zip(self.requests, self._expected_of(OBJECTS).results, strict=True):
+            if each.endpoint.signature and not each.hardship and isinstance(answer, dict):
+                steady = [
+                    key for key in answer if is_inexact(answer[key]) and each.place(key) not in self._judge.random
+                ]
+                calls = {each.endpoint.signature: (each, steady)} | calls if steady else calls
+        if not calls:
+            return Verification()
+        rounding = max(self._rounding.values())
+        return gradients.compare(self.original, other, list(calls.values()), rounding, is_trainable=is_trainable)
 
     def compare_converted(self, program: Program) -> Verification:
         """All requests go to the one loaded program, so state that it keeps and the original does not will show."""

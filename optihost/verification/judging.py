@@ -11,6 +11,7 @@ from optihost.io.formats.tensors import Array
 from optihost.pipeline.options import Options
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.runtimes.tensorflow.survey import Reach
 from optihost.verification import noise, scales
 from optihost.verification.inputs.hard import Rigor
 from optihost.verification.requests import Request
@@ -46,6 +47,11 @@ def rigor_of(options: Options, *, is_converted: bool) -> Rigor:
         return Rigor.ORDINARY if options.verify_inputs else Rigor.LOSSY
     is_for_another_runtime = is_converted or options.target not in ("portable", "tensorflow")
     return Rigor.FINITE if is_for_another_runtime or options.fast_math else Rigor.EXACT
+
+
+def rounding_of(reach: Reach) -> float:
+    """The tolerance of the coarsest type that a run computes in."""
+    return max((TOLERANCES.get(each, 0.0) for each in reach.types), default=0.0)
 
 
 class Judge:

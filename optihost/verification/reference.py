@@ -14,14 +14,15 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Value
 from optihost.pipeline.options import Options
 from optihost.runtimes import Refusal
-from optihost.runtimes.tensorflow import runtime, subjects
+from optihost.runtimes.tensorflow import functions, runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
 from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.verification import batches
 from optihost.verification.baseline import Baseline, cannot_run
 from optihost.verification.inputs import read_supplied
 from optihost.verification.inputs.hard import Rigor
-from optihost.verification.judging import rigor_of
+from optihost.verification.judging import is_lossy, rigor_of
 from optihost.verification.requests import Request
 from optihost.verification.results import OutputCheck, Verification
 
@@ -30,13 +31,17 @@ class Reference:
     def __init__(
         self, source: Any, options: Options, *, may_be_pinned: bool = False, timed: bool = True, hard: bool = False
     ) -> None:
-        """With `hard`, the others are also held to the hard inputs that `options` promise to be right for."""
-        self._options, self._hard = options, hard
+        """With `hard`, the others are also held to the hard inputs and the gradients that `options` promise to keep.
+
+        With `may_be_pinned`, nothing is known of how they were made, so `options` need not tell all that has changed.
+        """
+        self._options, self._hard, self._may_be_pinned = options, hard, may_be_pinned
         self._flags: dict[str, Any] = {"may_be_pinned": may_be_pinned, "timed": timed}
         self._supplied = read_supplied(options.verify_inputs)
         self._custom_ops = CustomOps(options)
         with runtime.quiet():
             self._originals = self._load(source, None)
+        self._with_signatures: dict[Subject, Subject] = {}
         self.baselines: dict[Subject, Baseline] = {}
         self.checkpoint = self._originals[0].checkpoint
         self.suffix = "" if self._originals[0].folder else ".meta" if subjects.is_meta_graph(source) else ".pb"
@@ -67,28 +72,66 @@ class Reference:
                     total.outputs.append(OutputCheck(name=label, status="failed", detail=detail))
                     continue
                 try:
-                    if original not in self.baselines:
-                        self.baselines[original] = Baseline(
-                            original,
-                            other,
-                            self._own_options(original),
-                            self._supplied,
-                            rigor=self._rigor(),
-                            **self._flags,
-                        )
+                    part = self._compare_pair(original, other)
                 except Refusal as refusal:
                     refusals.append(Refusal(str(refusal), False))
                     detail = f"the original does not load: {refusal}"
                     total.outputs.append(OutputCheck(name=label, status="unchecked", detail=detail))
                     continue
-                refusals += [refusal for _, refusal in self.baselines[original].refusals]
-                part = self.baselines[original].compare(other)
-                total.outputs += part.outputs
-                total.latencies += part.latencies
-                total.notes += part.notes
+                total._extend(part)
+        refusals += [refusal for baseline in self.baselines.values() for _, refusal in baseline.refusals]
         total.notes += self._custom_ops.notes
-        if refusals and not total.failures and not any(baseline.requests for baseline in self.baselines.values()):
+        if refusals and not total.checked and not any(baseline.requests for baseline in self.baselines.values()):
             raise cannot_run(refusals[0])
+        return total
+
+    def _compare_pair(self, original: Subject, other: Subject) -> Verification:
+        """Raises Refusal if the original does not load."""
+        if paths := self._functions_to_call(original, other):
+            if original not in self._with_signatures:
+                self._with_signatures[original] = functions.as_signatures(original, paths)
+            try:
+                original, other = self._with_signatures[original], functions.as_signatures(other, paths)
+            except Refusal as refusal:
+                detail = f"TensorFlow loads the original's functions, but not these: {refusal}"
+                return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
+        options = self._own_options(original)
+        new_batches = self._new_batches(original, other) if self._may_be_pinned else []
+        verification = Verification()
+        if all(each.takes_the_old for each in new_batches):
+            if original not in self.baselines:
+                self.baselines[original] = Baseline(
+                    original, other, options, self._supplied, rigor=self._rigor(), **self._flags
+                )
+            verification = self.baselines[original].compare(other)
+            keeps_gradients = (self._hard or self._may_be_pinned) and not (options.freeze or is_lossy(options))
+            if keeps_gradients and verification.status == "passed":
+                verification._extend(
+                    self.baselines[original].compare_gradients(other, is_trainable=not self._may_be_pinned)
+                )
+        for each in new_batches:
+            verification._extend(batches.compare(original, other, each, options, self._supplied))
+        return verification
+
+    def _functions_to_call(self, original: Subject, other: Subject) -> list[tuple[str, ...]]:
+        if original.signatures or self._options.outputs or not (original.folder and other.folder):
+            return []
+        return functions.function_paths(original) if runtime.tensorflow().executing_eagerly() else []
+
+    def _new_batches(self, original: Subject, other: Subject) -> list[batches.NewBatch]:
+        try:
+            return list(batches.find(original, other, self._own_options(original)))
+        except Refusal:  # the comparison of the values says which model does not load
+            return []
+
+    def compare_new_batch(self, source: Any) -> Verification:
+        """Only the signatures of a model whose batch size is another than the original's. Raises Refusal."""
+        total = Verification()
+        with runtime.quiet():
+            for original, other in self._pairs(self._load(source, self.checkpoint)):
+                for each in self._new_batches(original, other) if other else ():
+                    assert other is not None
+                    total._extend(batches.compare(original, other, each, self._options, self._supplied))
         return total
 
     def _compare_converted(self, path: Any) -> Verification:

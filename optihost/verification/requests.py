@@ -28,7 +28,7 @@ from optihost.verification.inputs.demands import DEMANDING_OPS, PARSERS, Demand,
 from optihost.verification.inputs.drawing import Spec
 from optihost.verification.inputs.elements import Style, keys_needed
 from optihost.verification.inputs.hard import HARDSHIPS, Rigor
-from optihost.verification.inputs.supplied import Records, Supplied
+from optihost.verification.inputs.supplied import Supplied
 from optihost.verification.results import is_inexact
 
 _KEPT_BATCHES = 16
@@ -95,14 +95,14 @@ class Chooser:
         for name in self._supplied.names:
             if not any(endpoint.key_for(name) for endpoint in endpoints):
                 raise InputError(f"a value was supplied for {name!r}, which is not an input. The inputs are: {known}")
-        if isinstance(self._supplied, Records) and not any(map(self._takes_records, endpoints)):
-            raise InputError(
-                "the records fit no input: a model needs one string input, or inputs that are named like their "
-                f"features. The inputs are: {known}"
-            )
+        if (misfit := self._supplied.misfit()) and not any(
+            self._supplied_keys(each, self.specs(each)) for each in endpoints
+        ):
+            specs = (spec for endpoint in endpoints for spec in self.declared(endpoint).values())
+            raise InputError(f"{misfit}. The inputs are: {', '.join(dict.fromkeys(map(str, specs)))}")
 
-    def _takes_records(self, endpoint: Endpoint) -> bool:
-        return bool(self._supplied.keys(self.specs(endpoint), endpoint.key_for))
+    def _supplied_keys(self, endpoint: Endpoint, specs: dict[str, Spec]) -> list[str]:
+        return self._supplied.of_signature(endpoint.signature).keys(specs, endpoint.key_for)
 
     def choose(self, endpoint: Endpoint) -> list[Request]:
         """At least two requests, so that state is carried over, and one with any flags on. Raises Refusal if none runs."""
@@ -138,6 +138,14 @@ class Chooser:
                 first = first or batch
                 if turn >= _KEPT_BATCHES:
                     yield Request(endpoint, recipe.complete(batch, turn, first))
+
+    def examples(self, endpoint: Endpoint, count: int) -> list[Arrays]:
+        """This many different values for the inputs, or as many as were supplied. Raises Refusal if none runs."""
+        first = self.choose(endpoint)[0].values
+        specs, recipe = self._chosen[endpoint.signature]
+        given = list(itertools.islice(self.given(endpoint, specs), count))
+        given = given if len(given) > 1 or not recipe.specs else given * count
+        return [recipe.complete(each, 2 * turn, first) for turn, each in enumerate(given)] or [first]
 
     def hard(self, first: Request, rigor: Rigor) -> list[Request]:
         """Variations on an endpoint's first request: each hard one that the original accepts."""
@@ -186,15 +194,16 @@ class Chooser:
         """The supplied values, batch by batch, each with the pinned ones."""
         named = ((endpoint.key_for(name), value) for name, value in self._options.input_values.items())
         pinned = {key: drawing.pinned_value(specs[key], value) for key, value in named if key}
-        if not self._supplied.keys(specs, endpoint.key_for):
+        if not self._supplied_keys(endpoint, specs):
             return iter([pinned])
-        return (batch | pinned for batch in self._supplied.batches(specs, endpoint.key_for, rows))
+        supplied = self._supplied.of_signature(endpoint.signature)
+        return (batch | pinned for batch in supplied.batches(specs, endpoint.key_for, rows))
 
     def stream(self, endpoint: Endpoint, rows: int) -> Iterator[Arrays]:
         """All the supplied values that fit an endpoint, in batches, each completed with drawn ones."""
         specs = self.specs(endpoint)
         drawn: dict[tuple[tuple[int, ...], ...], Arrays] = {}
-        for batch in self.given(endpoint, specs, rows) if self._supplied.keys(specs, endpoint.key_for) else ():
+        for batch in self.given(endpoint, specs, rows) if self._supplied_keys(endpoint, specs) else ():
             shapes = tuple(array.shape for array in batch.values())
             if len(batch) < len(specs) and shapes not in drawn:
                 with loaders.start(loaders.SESSION, self._original, [endpoint]) as call:
@@ -277,9 +286,16 @@ class Chooser:
             specs[key] = dataclasses.replace(specs[key], demand=tracer.demand(Value(original.index[name], port or 0)))
         return specs
 
-    def _spec(self, endpoint: Endpoint, key: str) -> Spec:
+    def declared(self, endpoint: Endpoint) -> dict[str, Spec]:
+        """Each input's type and shape, as the graph declares them."""
+        return {key: self._declared(endpoint, key) for key in endpoint.inputs}
+
+    def _declared(self, endpoint: Endpoint, key: str) -> Spec:
         tensor = _tensor(self._original, endpoint.inputs[key])
-        spec = Spec(key, DType.of(tensor.dtype.as_datatype_enum), drawing.dims_of(tensor))
+        return Spec(key, DType.of(tensor.dtype.as_datatype_enum), drawing.dims_of(tensor))
+
+    def _spec(self, endpoint: Endpoint, key: str) -> Spec:
+        tensor, spec = _tensor(self._original, endpoint.inputs[key]), self._declared(endpoint, key)
         for name, dims in self._options.input_shapes.items():
             spec = spec.narrowed(dims) if endpoint.key_for(name) == key else spec
         if any(endpoint.key_for(name) == key for name in (*self._supplied.names, *self._options.input_values)):

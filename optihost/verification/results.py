@@ -74,6 +74,11 @@ class Verification:
     def status(self) -> Literal["passed", "failed", "unchecked"]:
         return "failed" if self.failures else "passed" if self.checked else "unchecked"
 
+    def _extend(self, other: "Verification") -> None:
+        self.outputs += other.outputs
+        self.latencies += other.latencies
+        self.notes += other.notes
+
     def to_dict(self) -> dict[str, Any]:
         """The result as plain data, as a report holds it."""
         return {"status": self.status, **plain(self), "notes": list(dict.fromkeys(self.notes))}

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from optihost.errors import InputError, OptihostError, OptimizerError
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array
@@ -111,7 +113,8 @@ class CustomOps:
 
         def evaluate(*arrays: Array) -> Any:
             assert op.evaluate is not None
-            return op.evaluate(attrs, *map(as_array, arrays))
+            with np.errstate(all="ignore"):  # hard inputs overflow, as they do in a kernel
+                return op.evaluate(attrs, *map(as_array, arrays))
 
         tf = runtime.tensorflow()
         with tf.Graph().as_default() as holder:  # the token is valid for as long as this graph lives

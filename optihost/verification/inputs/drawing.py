@@ -47,6 +47,10 @@ class Spec:
     must_stay_small: bool = field(default=False, compare=False)
     """Whether its values may become sizes or counts, or be cast from floats to integers."""
 
+    def __str__(self) -> str:
+        sizes = "..." if self.shape is None else ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.key} ({self.dtype}[{sizes}])"
+
     @property
     def is_flag(self) -> bool:
         return self.dtype is DType.bool and not self.shape

@@ -1,8 +1,9 @@
-"""The inputs that the user gives: arrays by name, or the records of a TFRecord file."""
+"""The inputs that the user gives: arrays, the requests that a server was sent, or the records of a TFRecord file."""
 
 import contextlib
 import itertools
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,7 @@ from optihost.io.formats.tensors import Array
 from optihost.io.locations import localize
 from optihost.runtimes import Arrays, as_array
 from optihost.runtimes.tensorflow import runtime
+from optihost.verification.inputs import serving_requests
 from optihost.verification.inputs.drawing import Spec
 
 LENGTHS = ".lengths"
@@ -26,28 +28,87 @@ LENGTHS = ".lengths"
 
 KeyFinder: TypeAlias = Callable[[str], str | None]
 _RECORDS_IN_A_BATCH = 32
+_UNNAMED = re.compile(r"arr_\d+")
 
 
 class Named:
-    """Arrays, by signature key, node or tensor."""
+    """Arrays, by signature key, node or tensor. One with no name (arr_0, for NumPy) goes to the input that it fits."""
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         self._arrays = dict(arrays)
-        self.names = list(arrays)
+        self.names = [name for name in arrays if not _UNNAMED.fullmatch(name)]
+
+    def of_signature(self, signature: str | None) -> "Named":
+        return self
 
     def keys(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> list[str]:
         """The inputs that it has values for."""
-        return [key for name in self.names if (key := key_for(name))]
+        return list(self._by_key(specs, key_for))
+
+    def misfit(self) -> str | None:
+        """What to say if it has values for no input, unless its names say that already."""
+        unnamed = [as_array(array) for name, array in self._arrays.items() if name not in self.names]
+        listed = ", ".join(
+            f"{'string' if each.dtype.kind in 'OSU' else each.dtype}{list(each.shape)}" for each in unnamed
+        )
+        return f"the supplied values have no name, and as {listed} they fit no input" if unnamed else None
+
+    def _by_key(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> dict[str, Any]:
+        found = {key: each for name, each in self._arrays.items() if (key := key_for(name))}
+        left = {name: each for name, each in self._arrays.items() if name not in self.names and not key_for(name)}
+        while left:
+            free = [spec for key, spec in specs.items() if key not in found]
+            fitting = {name: _best_fits(free, as_array(each)) for name, each in left.items()}
+            name = min(fitting, key=lambda name: len(fitting[name]))
+            if not fitting[name]:
+                return {}
+            if len(fitting[name]) > 1:
+                raise InputError(
+                    f"a supplied value has no name, and fits each of the inputs {', '.join(fitting[name])}. "
+                    'Name it, as in numpy.savez(path, NAME=array) or {"inputs": {"NAME": [...]}}.'
+                )
+            found[fitting[name][0]] = left.pop(name)
+        return found
 
     def batches(self, specs: Mapping[str, Spec], key_for: KeyFinder, rows: int | None = None) -> Iterator[Arrays]:
         """The arrays in parts that the model takes. If it takes any number of rows, a part has `rows`, or all."""
-        arrays = {key: _typed(specs[key], each) for name, each in self._arrays.items() if (key := key_for(name))}
+        arrays = {key: _typed(specs[key], each) for key, each in self._by_key(specs, key_for).items()}
         steps = {key: _rows_per_part(specs[key], array, rows) for key, array in arrays.items()}
         counts = {-(-len(arrays[key]) // max(step, 1)) for key, step in steps.items() if step is not None}
         if len(counts) != 1:  # they are not rows that belong together
             counts, steps = {1}, dict.fromkeys(steps)
         for index in range(counts.pop()):
-            yield {key: _checked(specs[key], _part(array, steps[key], index)) for key, array in arrays.items()}
+            yield {
+                key: _checked(specs[key], _part(specs[key], array, steps[key], index)) for key, array in arrays.items()
+            }
+
+
+class Requests:
+    """A server's requests. Each is a call of its own, of the signature that it names or else of any that it fits."""
+
+    def __init__(self, bodies: list[serving_requests.Body]) -> None:
+        self._bodies, self._each = bodies, [Named(body.arrays) for body in bodies]
+        self.names = list(dict.fromkeys(name for each in self._each for name in each.names))
+
+    def of_signature(self, signature: str | None) -> "Requests":
+        return Requests([body for body in self._bodies if signature is None or body.signature in (None, signature)])
+
+    def keys(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> list[str]:
+        return next(filter(None, (each.keys(specs, key_for) for each in self._each)), [])
+
+    def misfit(self) -> str:
+        if signature := self._bodies[0].signature:
+            return f"the requests are for the signature {signature!r}, which is not compared or does not take them"
+        return self._each[0].misfit() or "the requests fit no input"
+
+    def batches(self, specs: Mapping[str, Spec], key_for: KeyFinder, rows: int | None = None) -> Iterator[Arrays]:
+        wanted = sorted(self.keys(specs, key_for))
+        for each in self._each:
+            keys = sorted(each.keys(specs, key_for))
+            if keys != wanted and (keys or not each.names):
+                problem = f"they are for {', '.join(keys)}" if keys else each.misfit()
+                raise InputError(f"one request has values for {', '.join(wanted)}, but in another, {problem}")
+            yield from each.batches(specs, key_for, rows) if keys else ()
 
 
 class Records:
@@ -57,6 +118,12 @@ class Records:
 
     def __init__(self, location: str | os.PathLike[str], first: bytes) -> None:
         self._location, self._first = location, first
+
+    def of_signature(self, signature: str | None) -> "Records":
+        return self
+
+    def misfit(self) -> str:
+        return "the records fit no input: a model needs one string input, or inputs that are named like their features"
 
     def keys(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> list[str]:
         if named := [key for name in sorted(_features(self._first)) if (key := key_for(name))]:
@@ -74,7 +141,7 @@ class Records:
             stream, is_first = records.read(path, str(self._location)), True
             while wanted and (batch := list(itertools.islice(stream, size or rows or _RECORDS_IN_A_BATCH))):
                 if size and len(batch) < size and not is_first:
-                    return
+                    batch = list(itertools.islice(itertools.cycle(batch), size))
                 is_first = False
                 parsed = [{key_for(name): each for name, each in _features(record).items()} for record in batch]
                 columns = {
@@ -93,7 +160,7 @@ class Records:
         return _checked(spec, array)
 
 
-Supplied: TypeAlias = Named | Records
+Supplied: TypeAlias = Named | Requests | Records
 
 
 def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> Supplied:
@@ -103,11 +170,17 @@ def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> S
         try:
             if records.is_records(path):
                 return Records(given, next(records.read(path, str(given))))
-            if not zipfile.is_zipfile(path):
+            with path.open("rb") as file:
+                start = file.read(4096)
+            if serving_requests.is_json(start):
+                return Requests(serving_requests.read(path.read_bytes()))
+            if not (start.startswith(np.lib.format.MAGIC_PREFIX) or zipfile.is_zipfile(path)):
                 raise InputError(
-                    f"{given} is not an .npz file or a TFRecord file. Write one with numpy.savez(path, name=array)."
+                    f"{given} is not an .npz, .npy, JSON or TFRecord file. Write one with numpy.savez(path, name=array)."
                 )
-            return Named(_with_lengths(_load_arrays(path)))
+            if not (arrays := _load_arrays(path)):
+                raise InputError(f"{given} holds no array")
+            return Named(_with_lengths(arrays))
         except OSError as error:
             raise InputError(f"cannot read {given}: {error.strerror or error}") from None
         except (ValueError, EOFError, zlib.error) as error:
@@ -118,7 +191,10 @@ def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> S
 def _load_arrays(path: Path) -> dict[str, Array]:
     """Raises ValueError for any damage. NumPy reads a header as Python source, so it can fail in nearly any way."""
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {serving_requests.UNNAMED: loaded}
+        with loaded as archive:
             arrays = {name: archive[name] for name in archive.files}
     except (OSError, ValueError):
         raise
@@ -158,11 +234,28 @@ def _rows_per_part(spec: Spec, array: Array, rows: int | None) -> int | None:
     if array.ndim == len(spec.shape) + 1:
         return 0
     first = spec.shape[0] if spec.shape else None
-    return rows if first is None else first if 0 < first < len(array) and not len(array) % first else None
+    if first is None:
+        return rows
+    return first if 0 < first < len(array) and (array.ndim > 1 or not len(array) % first) else None
 
 
-def _part(array: Array, step: int | None, index: int) -> Array:
-    return array if step is None else array[index * step : (index + 1) * step] if step else array[index, ...]
+def _part(spec: Spec, array: Array, step: int | None, index: int) -> Array:
+    if not step:
+        return array if step is None else array[index, ...]
+    part = array[index * step : (index + 1) * step]
+    is_short = len(part) < step and spec.shape and spec.shape[0] is not None
+    return np.resize(part, (step, *part.shape[1:])) if is_short else part  # the last rows fill a fixed batch
+
+
+def _best_fits(specs: list[Spec], array: Array) -> list[str]:
+    """The inputs that take an array. Those of its own rank come first, and then those of its own kind of type."""
+    ranks: dict[str, tuple[bool, bool]] = {}
+    for spec in specs:
+        with contextlib.suppress(InputError):
+            sample = _typed(spec, array[:1] if array.ndim else array)
+            _checked(spec, _part(spec, array, _rows_per_part(spec, array, None), 0))
+            ranks[spec.key] = len(spec.shape or ()) == array.ndim, sample.dtype.kind == array.dtype.kind
+    return [key for key, rank in ranks.items() if rank == max(ranks.values())]
 
 
 def _checked(spec: Spec, array: Array) -> Array:
