@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from optihost.errors import InputError
 from optihost.io import locations
 from optihost.io.formats import files, provenance
 from optihost.io.formats.joining import join
@@ -283,10 +284,11 @@ def _comparable(
         if options.input_shapes:
             from optihost.verification import check_new_batch
 
-            model = models.load(source, dataclasses.replace(surgery, input_shapes={}), plan.custom_ops())
-            model.finish()
-            model.save(unresized := os.path.join(folder, f"unresized_{name}"))
-            report.notes.extend(check_new_batch(unresized, path, compared))
+            with contextlib.suppress(InputError):  # a cut or a pinned value may need the new shapes
+                model = models.load(source, dataclasses.replace(surgery, input_shapes={}), plan.custom_ops())
+                model.finish()
+                model.save(unresized := os.path.join(folder, f"unresized_{name}"))
+                report.notes.extend(check_new_batch(unresized, path, compared))
         yield path, compared
 
 

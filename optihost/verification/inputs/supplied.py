@@ -170,10 +170,10 @@ def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> S
         try:
             if records.is_records(path):
                 return Records(given, next(records.read(path, str(given))))
-            with path.open("rb") as file:
+            with open(path, "rb") as file:
                 start = file.read(4096)
             if serving_requests.is_json(start):
-                return Requests(serving_requests.read(path.read_bytes()))
+                return Requests(serving_requests.read(Path(path).read_bytes()))
             if not (start.startswith(np.lib.format.MAGIC_PREFIX) or zipfile.is_zipfile(path)):
                 raise InputError(
                     f"{given} is not an .npz, .npy, JSON or TFRecord file. Write one with numpy.savez(path, name=array)."
