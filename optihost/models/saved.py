@@ -22,6 +22,7 @@ from optihost.models.freezing import VARIABLE_OPS, Leftovers, dropped_tables, fr
 from optihost.models.meta_graph import MetaGraph, select_signatures
 from optihost.models.pinning import has_input, pin
 from optihost.models.restoring import with_saver
+from optihost.models.shape_guards import ShapeGuards, remove_guards
 from optihost.models.signatures import Signature
 from optihost.models.skimming import Skipped, skim
 from optihost.models.surgery.cutting import cut, inner_names
@@ -44,6 +45,7 @@ class MetaModel(Model):
 
     parts: list[MetaGraph]
     checkpoint: Checkpoint | None = None
+    _guards: Sequence[ShapeGuards] = ()
     options = Options()
     """What it was prepared with, less the pins and renames, which have had their turn."""
     restored_keys: frozenset[str] | None = None
@@ -67,6 +69,7 @@ class MetaModel(Model):
             options = dataclasses.replace(options, weights="graph")  # the result has no checkpoint of its own
         if options.as_graph:
             return self.to_graph(options)
+        self._guards = [ShapeGuards(meta) for meta in self.parts]
         names = options.rename
         self.options = options = dataclasses.replace(pin(self.parts, options), rename={})
         if options.freeze:
@@ -75,6 +78,8 @@ class MetaModel(Model):
         for meta in self.parts:
             meta.derive_interface(options, trainable=not options.freeze)
         self._show_variables()
+        for guards in self._guards:
+            guards.study()
         return self
 
     def _show_variables(self) -> None:
@@ -98,6 +103,7 @@ class MetaModel(Model):
     def to_graph(self, options: Options) -> GraphModel:
         """One signature as a GraphDef. This uses up the model."""
         meta = self.only()
+        remove_guards(meta.graph)
         orders = {name: key_order.of_inputs(meta, signature) for name, signature in meta.signatures.items()}
         choose_signature(meta, options)
         order = [options.rename.get(key, key) for name in meta.signatures for key in orders[name]]
@@ -306,6 +312,8 @@ class SavedModel(MetaModel):
         if self._origin and self._origin.strangers:
             strangers = listed(sorted(self._origin.strangers), 20)
             self.parts[0].notes.append(f"Left behind, as no part of the new model: {strangers}")
+        for guards in self._guards or map(ShapeGuards, self.parts):
+            guards.add()
         if self.checkpoint is not None and (revised := with_assigned(self.parts, self.checkpoint)):
             self._replace_checkpoint(revised)
             count = len({name for meta in self.parts for name in meta.graph._store.assigned})

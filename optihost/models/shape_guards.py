@@ -1,0 +1,216 @@
+"""Holds the requests of a SavedModel to the shapes that its inputs declare.
+
+The optimizers rely on those shapes, and a server checks none of them. So each input of a signature gets a guard when
+the optimizers have run, and loses it when the model is read again. A guard raises for any other shape. Where the
+original is seen to make the same of a request in any layout, such as `[batch]` for `[batch, 1]`, it reshapes instead.
+"""
+
+import enum
+import re
+from collections.abc import Container, Iterator
+
+import numpy as np
+
+from optihost.io.formats.attrs import ShapeAttr
+from optihost.io.formats.dtypes import HANDLES
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.functions import Function
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node, Value
+from optihost.models.meta_graph import MetaGraph
+from optihost.ops.info import op_info
+from optihost.ops.traits import Trait
+from optihost.pipeline.interface import find_value
+
+Dims = tuple[int | None, ...]
+
+_GUARD_NAME = re.compile(r".*/takes_(declared_shape|same_batch|any_layout)(_[0-9]+)?", re.DOTALL)
+
+
+class _Takes(enum.IntEnum):
+    """The requests that give what the original gave, once they are reshaped as declared."""
+
+    declared_shape = 0
+    same_batch = 1
+    any_layout = 2
+
+
+class ShapeGuards:
+    """The guards of one meta graph."""
+
+    def __init__(self, meta: MetaGraph) -> None:
+        """Takes the guards out that an earlier run has put in."""
+        self._meta, self._takes = meta, remove_guards(meta.graph)
+        self._needs: dict[str, list[str]] = {}
+        """For each input, the outputs that needed it before the optimizers ran."""
+        self._unchanged: tuple[Graph, int] | None = None
+
+    def study(self) -> None:
+        """Look at the graph as the optimizers are about to get it."""
+        graph, inputs, outputs = self._meta.graph, self._inputs(), self._outputs()
+        self._unchanged = None if self._takes else (graph, graph._store.version)
+        for value in inputs:
+            if value.node.name not in self._takes and (takes := _what_it_takes(value, outputs)) is not None:
+                self._takes[value.node.name] = takes
+        for output in outputs:
+            reached = graph.reachable(np.array([output.row]), past_feeds=False)
+            for name in (value.node.name for value in inputs if reached[value.node.row]):
+                if name in self._takes:
+                    self._needs.setdefault(name, []).append(output.name)
+
+    def add(self) -> None:
+        graph = self._meta.graph
+        if self._unchanged == (graph, graph._store.version):
+            return
+        inputs = {value: dims for value in self._inputs() if (dims := _relied_on(value)) is not None}
+        waits: dict[Node, list[Value]] = {}
+        for output in self._outputs():
+            # An output that has been worked out from an input's shape alone no longer reads that input.
+            reached = graph.reachable(np.array([output.row]))
+            lost = [each for each in inputs if not reached[each.node.row]]
+            waits[output] = [each for each in lost if output.name in self._needs.get(each.node.name, ())]
+        awaited = dict.fromkeys(value for values in waits.values() for value in values)
+        wanted = {
+            value: (dims, self._takes.get(value.node.name, _Takes.declared_shape)) for value, dims in inputs.items()
+        }
+        # A Pack fails unless its inputs have one shape, so one guard after it does for all of them.
+        packs = {user for value in inputs for user in value.users if _packs_alike(user, wanted)}
+        guarded = {value: (0, *each) for value, each in wanted.items() if value in awaited or set(value.users) - packs}
+        for pack in sorted(packs, key=lambda node: node.row):
+            dims, takes = wanted[pack.inputs[0]]
+            if not all(each in guarded for each in pack.inputs):
+                guarded[pack.output] = (1, (len(pack.inputs), *dims), takes)
+        users = dict.fromkeys(user for value in guarded for user in value.users)
+        guards = {value: _guard(value, *each) for value, each in guarded.items()}
+        for user in users:
+            keeps = user in packs and user.output in guards
+            graph.update(user, inputs=[v if keeps else guards.get(v, v) for v in user.inputs], same_values=True)
+        for value in awaited:
+            # Grappler would turn a node whose value nobody reads into a NoOp.
+            graph.update(guards[value].node, attrs={"_grappler_do_not_remove": True}, same_values=True)
+        for output, values in waits.items():
+            if values:
+                after = [*output.control_inputs, *(guards[value].node for value in values)]
+                graph.update(output, control_inputs=after, same_values=True)
+
+    def _inputs(self) -> list[Value]:
+        names = (spec.name for each in self._meta.signatures.values() for spec in each.inputs.values())
+        values = (find_value(self._meta.graph, name, "input") for name in self._meta.present(dict.fromkeys(names)))
+        return [each for each in values if each.node.op.startswith("Placeholder") and each.dtype not in HANDLES]
+
+    def _outputs(self) -> list[Node]:
+        names = (spec.name for each in self._meta.signatures.values() for spec in each.outputs.values())
+        return list(
+            dict.fromkeys(find_value(self._meta.graph, name, "output").node for name in self._meta.present(names))
+        )
+
+
+def remove_guards(graph: Graph) -> dict[str, _Takes]:
+    """Returns what each input that had a guard took."""
+    found: dict[str, _Takes] = {}
+    for node in graph.nodes("EnsureShape", "Reshape"):
+        if node.function is None and (named := _GUARD_NAME.fullmatch(node.name)):
+            source = node.inputs[0].node.inputs[0] if node.inputs[0].node.op == "Slice" else node.inputs[0]
+            for value in source.node.inputs if source.node.op == "Pack" else [source]:
+                found[value.node.name] = _Takes[named[1]]
+            for user in node.control_users:
+                after = [source.node if each == node else each for each in user.control_inputs]
+                graph.update(user, control_inputs=after, same_values=True)
+            graph.reroute(node.output, source, same_values=True)
+            if node.is_alive:
+                graph.delete([node])
+    return found
+
+
+def _relied_on(value: Value) -> Dims | None:
+    """What inference takes an input's shape to be. A default need not have the declared one."""
+    shape = value.shape if value.node.inputs else value.declared_shape
+    return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _packs_alike(node: Node, wanted: dict[Value, tuple[Dims, _Takes]]) -> bool:
+    if node.op != "Pack" or node.attrs["axis"] != 0 or node.is_preserved or not node.users:
+        return False
+    kinds = {wanted.get(each) for each in node.inputs}
+    return len(kinds) == 1 and None not in kinds
+
+
+def _guard(value: Value, batch_axis: int, dims: Dims, takes: _Takes) -> Value:
+    graph = value.node.graph
+    build, sizes = graph.builder(value.node), [-1 if size is None else size for size in dims]
+    row = sizes[batch_axis + 1 :]
+    if not row or min(row) <= 0 or (takes is _Takes.same_batch and dims[batch_axis] is not None):
+        takes = _Takes.declared_shape
+    name = f"{value.node.name}/takes_{takes.name}"
+    if takes is _Takes.any_layout:
+        return build.Reshape(value, sizes, name=name)
+    if takes is _Takes.same_batch:
+        return build.Reshape(
+            value, build.ConcatV2([build.Slice(build.Shape(value), [0], [batch_axis + 1]), row], 0), name=name
+        )
+    if graph._store.producer >= op_info("EnsureShape").since:
+        return build.EnsureShape(value, shape=ShapeAttr(dims), name=name)
+    # For a TensorFlow that lacks that op: the slice fails for another rank or less, and the reshape for more.
+    begin, size = (build.constant(each, "int32") for each in ([0] * len(sizes), sizes))
+    return build.Reshape(build.Slice(value, begin, size), build.Shape(value), name=name)
+
+
+def _what_it_takes(fed: Value, outputs: Container[Node]) -> _Takes | None:
+    """Follows an input through the ops that ignore its layout, up to those that end it. None if nothing uses it."""
+    shaped_alike: dict[Value, Value] = {fed: fed}
+    """For each value that is reached, the first one that has the same shape in every run."""
+    demands, mixing, callers = set[_Takes](), set[Node](), dict[Function, Node]()
+
+    def follow(value: Value) -> Iterator[Value]:
+        if value.node in outputs:
+            demands.add(_Takes.declared_shape)
+        elif value.node.control_users:
+            demands.add(_Takes.any_layout)
+        for user in value.users:
+            positions = [index for index, each in enumerate(user.inputs) if each == value]
+            first, onward = shaped_alike[value], []
+            if (call := user.call) and call.kind == "call" and callers.setdefault(call.callees[0], user) == user:
+                onward = [each for index, each in enumerate(call.callees[0].arguments) if index in positions]
+            elif user.op == "_Retval" and user.function in callers:
+                onward = callers[user.function].outputs[user.function.result_nodes.index(user) :][:1]
+            elif user.has(Trait.UNARY | Trait.IDENTITY) or (user.op == "LookupTableFindV2" and positions == [1]):
+                onward = user.outputs[:1]
+            elif user.has(Trait.BINARY) or user.op == "SelectV2":
+                onward = user.outputs
+                mixing.add(user)
+            elif _is_lookup(user) and positions == [1]:
+                onward, first = user.outputs, user.output
+            elif user.op == "Reshape" and positions == [0]:
+                demands.add(_Takes.any_layout if _has_no_zero(user.inputs[1]) else _Takes.same_batch)
+            elif user.op == "Shape" and all(map(_takes_first, user.users)):
+                demands.add(_Takes.same_batch)
+            else:
+                demands.add(_Takes.declared_shape)
+            for each in onward:
+                shaped_alike.setdefault(each, first)
+            if _Takes.declared_shape not in demands:
+                yield from onward
+
+    closure([fed], follow)
+    for node in mixing if _Takes.declared_shape not in demands else ():
+        if any(shaped_alike.get(each) != shaped_alike[node.output] and each.shape != () for each in node.inputs):
+            return _Takes.declared_shape
+    return min(demands, default=None)
+
+
+def _is_lookup(node: Node) -> bool:
+    """Whether a node gives a row of a table for each index."""
+    is_gather = node.op in ("Gather", "ResourceGather") or (node.op == "GatherV2" and node.inputs[2].number == 0)
+    return is_gather and not node.attrs.get("batch_dims")
+
+
+def _has_no_zero(shape: Value) -> bool:
+    return shape.constant is not None and bool(shape.constant.all())
+
+
+def _takes_first(node: Node) -> bool:
+    """Whether a node is `shape[0]`."""
+    if node.op != "StridedSlice" or (begin := node.inputs[1].constant) is None:
+        return False
+    masks = [node.attrs[f"{name}_mask"] for name in ("shrink_axis", "ellipsis", "new_axis")]
+    return begin.tolist() == [0] and masks == [1, 0, 0]

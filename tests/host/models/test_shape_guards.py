@@ -1,0 +1,110 @@
+"""A server checks no shapes. Given a request that breaks one, the result gives the original's answer or an error."""
+
+import numpy as np
+import pytest
+from saved_models import ops, tf, v1, weights
+from tensorflow.core.protobuf import config_pb2
+
+import optihost
+
+
+def unchecked(path, *requests):
+    """Each request's answers, or None for an error. As in a server, Grappler is on and nothing checks a feed."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        signature = v1.saved_model.load(session, ["serve"], str(path)).signature_def["serving_default"]
+        feed = [signature.inputs[key].name for key in requests[0]]
+        call = session._make_callable_from_options(
+            config_pb2.CallableOptions(feed=feed, fetch=[each.name for each in signature.outputs.values()])
+        )
+        found = []
+        for request in requests:
+            try:
+                found.append(dict(zip(signature.outputs, call(*request.values()), strict=True)))
+            except tf.errors.InvalidArgumentError:
+                found.append(None)
+        del call
+    return found
+
+
+def answered(folder, *requests, target="serving"):
+    """Which requests the result answers. Each answer must be the original's."""
+    optihost.optimize(folder / "in", target=target).save(folder / "out")
+    expected, actual = (unchecked(folder / name, *requests) for name in ("in", "out"))
+    for want, got in zip(expected, actual, strict=True):
+        for key in got or ():
+            assert got[key].shape == want[key].shape
+            np.testing.assert_allclose(got[key], want[key], atol=1e-5)
+    return [each is not None for each in actual]
+
+
+def save(folder, function, **specs):
+    module = tf.Module()
+    module.serve = tf.function(function, autograph=False)
+    signature = module.serve.get_concrete_function(**{key: tf.TensorSpec(*each, key) for key, each in specs.items()})
+    tf.saved_model.save(module, str(folder / "in"), signatures=signature)
+
+
+def save_graph(folder, function, shape, producer=None):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder("float32", shape, "x")
+        v1.saved_model.simple_save(session, str(folder / "in"), {"x": x}, {"y": function(x)})
+    if producer:
+        from tensorflow.core.protobuf import saved_model_pb2
+
+        model = saved_model_pb2.SavedModel.FromString((file := folder / "in/saved_model.pb").read_bytes())
+        model.meta_graphs[0].graph_def.versions.producer = producer
+        file.write_bytes(model.SerializeToString())
+
+
+def test_a_loop_of_a_fixed_length_refuses_another_length(tmp_path):
+    save(tmp_path, lambda x: tf.scan(lambda h, row: tf.tanh(h + row), x)[-1], x=([4, 3], "float32"))
+    assert answered(tmp_path, *({"x": weights(length, 3)} for length in (4, 6, 2))) == [True, False, False]
+
+
+@pytest.mark.parametrize("producer", [None, 24])
+def test_an_output_that_is_worked_out_from_a_shape_is_guarded_too(tmp_path, producer):
+    save_graph(tmp_path, lambda x: tf.raw_ops.Shape(input=x)[1] * 2, [None, 3], producer)
+    requests = [{"x": weights(*shape)} for shape in ((2, 3), (0, 3), (2, 4), (2, 2), (2, 3, 1))]
+    assert answered(tmp_path, *requests, target="portable") == [True, True, False, False, False]
+    assert ("EnsureShape" in ops(tmp_path / "out")) == (producer is None)
+    optihost.optimize(tmp_path / "out").save(tmp_path / "again")
+    assert ops(tmp_path / "again") == ops(tmp_path / "out")
+
+
+@pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.parametrize("measures", [False, True])
+def test_features_may_be_sent_without_their_last_axis(tmp_path, count, measures):
+    def function(**features):
+        rows = [tf.gather(weights(9 + i, 2), x % (9 + i)) for i, x in enumerate(features.values())]
+        return tf.concat([tf.reshape(each, [tf.shape(each)[0] if measures else -1, 2]) for each in rows], 1)
+
+    keys = [f"x{i}" for i in range(count)]
+    save(tmp_path, function, **dict.fromkeys(keys, ([None, 1], "int64")))
+    shapes = ((4, 1), (4,), (1,), (0, 1), (2, 2))
+    requests = [
+        {key: np.arange(i, i + np.prod(shape)).reshape(shape) for i, key in enumerate(keys)} for shape in shapes
+    ]
+    assert answered(tmp_path, *requests) == [True, True, True, True, not measures]
+    optihost.optimize(tmp_path / "out", target="serving").save(tmp_path / "again")
+    assert ops(tmp_path / "again") == ops(tmp_path / "out")
+    assert unchecked(tmp_path / "again", requests[1])[0] is not None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2,
+        lambda x: tf.reshape(x + weights(2, 1), [-1, 1]),
+        lambda x: tf.reshape(tf.nn.softmax(x), [-1, 1]),
+    ],
+)
+def test_a_flat_feature_is_refused_where_its_layout_matters(tmp_path, function):
+    save(tmp_path, lambda x: function(x), x=([None, 1], "float32"))
+    assert answered(tmp_path, {"x": weights(2, 1)}, {"x": weights(2)}) == [True, False]
+
+
+def test_a_graph_that_is_made_from_a_guarded_model_has_no_guards(tmp_path):
+    save(tmp_path, lambda x: tf.tanh(x), x=([None, 3], "float32"))
+    result = optihost.optimize(tmp_path / "in")
+    result.save(tmp_path / "out.pb")
+    assert "EnsureShape" in result.graph.op_counts() and "EnsureShape" not in ops(tmp_path / "out.pb")
