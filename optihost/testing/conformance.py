@@ -24,6 +24,7 @@ from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import tensor_name
 from optihost.testing import variants
 from optihost.testing.graphs import alone, as_graph
+from optihost.testing.meaning import Meaning
 from optihost.testing.numbers import run
 from optihost.testing.variants import GUARD, Variant
 from optihost.verification.reference import Reference
@@ -43,13 +44,21 @@ print("\\n" + hashlib.sha256(optihost.optimize(data, **options).to_bytes()).hexd
 
 
 def check_conformance(
-    optimizer: Any, /, *examples: Any, feeds: Mapping[str, Any] | None = None, numbers: bool = True, **options: Any
+    optimizer: Any,
+    /,
+    *examples: Any,
+    feeds: Mapping[str, Any] | None = None,
+    numbers: bool = True,
+    gradients: bool = True,
+    **options: Any,
 ) -> list[str]:
-    """Assert that an optimizer respects preserved nodes, control edges, shared values and function bodies.
+    """Assert that an optimizer keeps a graph's meaning, and print the smallest counterexample if it does not.
 
-    Each example is a graph that it changes. It runs on variants of them, and must give valid graphs, the same numbers,
-    and the same bytes every time. Pass `numbers=False` if TensorFlow cannot run its results, as with a custom op that has
-    neither a reference nor an evaluate function.
+    Each example is a graph that it changes. It runs on variants of them, with hard values, other types, shapes and
+    constants, preserved nodes, control edges, shared values and function bodies. It must give valid graphs, the same
+    numbers and gradients, and the same bytes every time. With `fast_math` or a `tolerance`, only ordinary values are tried.
+    Pass `gradients=False` for an optimizer that is only for inference, and `numbers=False` if TensorFlow cannot run its
+    results, as with a custom op that has neither a reference nor an evaluate function.
     The other keywords are those of `optihost.optimize`. Returns a line for each check that was made.
     """
     if not examples:
@@ -59,7 +68,7 @@ def check_conformance(
     faults: dict[str, str] = {}
     for number, example in enumerate(examples, 1):
         checker = _Checker(as_graph(example, options), feeds or {}, numbers, options)
-        for variant, fault in checker.outcomes():
+        for variant, fault in checker.outcomes(gradients):
             made.append(f"{variant.kind}: {variant.description} (example {number})")
             if fault:
                 text = textwrap.indent(as_graph(variant.data, options).to_text(), "    ")
@@ -87,7 +96,7 @@ class _Checker:
         self._outputs = list(given.outputs) or [n.name for n in terminal_nodes(example) if n.name not in kept]
         self._targets = given.preserve
 
-    def outcomes(self) -> Iterator[tuple[Variant, str | None]]:
+    def outcomes(self, gradients: bool) -> Iterator[tuple[Variant, str | None]]:
         example, inputs, outputs = self._example, self._inputs, self._outputs
         plain = Variant("the example itself", "as it was given", example.to_bytes(), inputs, outputs)
         if self._numbers:
@@ -102,6 +111,10 @@ class _Checker:
         yield plain, fault
         if fault:
             return
+        if self._numbers:
+            feeds = {name: as_array(value) for name, value in self._values.items()}
+            for other, found in Meaning(example, feeds, self._ends(plain)).outcomes(gradients=gradients):
+                yield Variant(other.kind, other.description, other.data, inputs, outputs), str(found or "")
         several = variants.repeated(example, inputs, outputs)
         for variant in (*variants.derive(example, variants.touched(example, optimized), inputs, outputs), several):
             with contextlib.suppress(_NotRunnable):

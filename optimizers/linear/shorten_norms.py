@@ -47,6 +47,8 @@ def _layer_norm(build: Builder, norm: "composites.LayerNorm") -> Value:
 
 
 def _is_wasteful(norm: "composites.LayerNorm") -> bool:
+    if not norm.epsilon > 0:  # with no variance either, one spelling gives NaN and the other infinity
+        return False
     fewest = _FEWEST_NODES + (norm.gamma is not None) + (norm.beta is not None)
     return len(norm.nodes) > fewest or any(node.has(Trait.BATCH_NORM) for node in norm.nodes)
 

@@ -30,7 +30,7 @@ def spread_into_batches(build: Builder, root: Node, x: Value, weights: Value) ->
     """Convolving with holes in the kernel is convolving each phase of the image by itself."""
     rates, kernel, padding = root.attrs["dilations"][1:3], weights.fact.static_shape, root.attrs["padding"]
     sizes = [size for size in (x.shape or ())[1:3] if isinstance(size, int) and size]
-    if len(sizes) != 2 or kernel is None or padding == "EXPLICIT":
+    if len(sizes) != 2 or kernel is None or 0 in kernel or padding == "EXPLICIT":
         return None
     totals = [(window - 1) * rate if padding == "SAME" else 0 for window, rate in zip(kernel, rates, strict=False)]
     # OpenCV reads only the padding before each axis, and pads as much after it.

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from optihost import Builder, Node, Trait, Value
+from optihost import Builder, DType, Node, Trait, Value
 from optihost.patterns import op, rule, rules, var
 
 from ..layout._axes import einsum_labels
@@ -79,15 +79,16 @@ def einsum_as_product(build: Builder, root: Node, a: Value, b: Value) -> Value |
 def batch_statistics(build: Builder, root: Node, x: Value, scale: Value, offset: Value) -> list[Value] | None:
     """TensorFlow.js ignores `is_training`, which tf-keras relies on for its layer norm."""
     layout = root.attrs["data_format"]
-    sizes = x.shape or (None,) * len(layout)
-    if x.dtype is not scale.dtype or len(sizes) != len(layout):
+    sizes = x.shape  # the kernel takes five axes as well as four, whatever the layout says
+    if x.dtype is not scale.dtype or sizes is None or len(sizes) != len(layout):
         return None
     axes, along_channels = (
         [axis for axis, name in enumerate(layout) if name != "C" and sizes[axis] != 1],
         [-1 if name == "C" else 1 for name in layout],
     )
-    centred = x - build.Mean(x, axes, keep_dims=True)
-    variance = build.Mean(build.Square(centred), axes, keep_dims=True)
+    reduced = build.constant(axes, DType.int32)
+    centred = x - build.Mean(x, reduced, keep_dims=True)
+    variance = build.Mean(build.Square(centred), reduced, keep_dims=True)
     factor = build.Rsqrt(variance + root.attrs["epsilon"]) * build.Reshape(scale, along_channels)
     return [centred * factor + build.Reshape(offset, along_channels)]
 

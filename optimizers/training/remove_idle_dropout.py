@@ -26,7 +26,8 @@ optihost_describe = scheduled(__name__, fast_math=True)
 @rule(dropout)
 def keeps_everything(root: Node, scaled: Value, rate: Value | None, keep: Value | None) -> Value | None:
     keeps_all = (rate and known_number(rate.node) == 0) or (keep and known_number(keep.node) == 1)
-    return scaled if keeps_all and scaled.shape == root.output.shape else None
+    is_broadcast = scaled.shape is None or scaled.shape != root.output.shape
+    return scaled if keeps_all and not is_broadcast else None
 
 
 _apply_rules = rules(keeps_everything)

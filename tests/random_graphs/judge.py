@@ -27,6 +27,10 @@ _TIES = {"Relu", "Relu6", "Maximum", "Minimum", "Max", "Min"}
 """Between 0 and -0 TensorFlow's vector and scalar code choose differently, so there an element's position decides."""
 _CHECKS = re.compile("assertion failed|checked : Tensor had|node (call/)?awaited")
 _TOLERANCE, _HALF_TOLERANCE = 2e-4, 4e-2
+_LAST_PLACES = 4
+"""How far the vector code and the scalar code of an op such as Sigmoid or Softmax are apart, in units of the last place."""
+_AFTER_SIMPLIFYING = {"stagger_weights.widen"}
+"""These add nodes in the last phase, so only a second run would merge their constants."""
 
 
 @dataclass
@@ -73,8 +77,11 @@ def optimize(graph, case, **more):
         )
 
 
-def _difference(want, got, is_loose, has_ties):
+def _difference(want, got, is_loose, has_ties, rounds_by_position):
     want, got = np.asarray(want), np.asarray(got)
+    if rounds_by_position and want.dtype.kind == "f" and (want.dtype, want.shape) == (got.dtype, got.shape):
+        with np.errstate(invalid="ignore"):
+            got = np.where((got != want) & (np.abs(got - want) <= _LAST_PLACES * np.abs(np.spacing(want))), want, got)
     try:
         if is_loose and want.itemsize == 2 and (want.dtype, want.shape) == (got.dtype, got.shape):
             # A half type may overflow in the original alone, but never in the result alone.
@@ -99,6 +106,10 @@ def _message(error):
 def _compare(case, before, after, rules, ops):
     may_round = any(map(_ROUNDING.match, rules))
     has_ties = any(map(_MOVING.match, rules)) and not _TIES.isdisjoint(ops)
+    # The contract allows both: fast math may move an element to another place, and a slice may leave an op fewer rows.
+    rounds_by_position = ("push_slices.select_earlier" in rules and "Softmax" in ops) or (
+        bool(case.options.get("fast_math")) and "simplify_transposes.move_transpose" in rules
+    )
     for index, (want, got) in enumerate(zip(before, after, strict=True)):
         if isinstance(want, Exception):
             if _CHECKS.search(str(want)) and not isinstance(got, Exception):
@@ -110,7 +121,7 @@ def _compare(case, before, after, rules, ops):
                 if "full_precision.compute_in_float32" in rules:
                     # The original's own rounding may have grown to any size, so only the type can be held to.
                     one, other = (np.zeros((), np.asarray(each).dtype) for each in (one, other))
-                if problem := _difference(one, other, may_round and name in case.loose, has_ties):
+                if problem := _difference(one, other, may_round and name in case.loose, has_ties, rounds_by_position):
                     return "another value", f"feed {index}, {name}: {problem}"
     return "", ""
 
@@ -126,7 +137,9 @@ def _unsteadiness(case, result, data, effort):
     if effort > 1 and optimize(case.graph, case, serialize_each=True).graph.to_bytes() != data:
         return "serialize_each gives other bytes", ""
     again = optimize(data, case)
-    if again.graph.to_bytes() != data:
+    # A result may have lost the ops that OpenCV lacks, and then the default target stores its constants in full.
+    is_respelled = _rules(again).keys() == {"expand_constants.every_element"}
+    if again.graph.to_bytes() != data and not is_respelled and _AFTER_SIMPLIFYING.isdisjoint(_rules(result)):
         return "optimizing again changes it", ", ".join(_rules(again))
     # Lowering and inlining a function that is called twice may add nodes.
     may_grow = case.options["target"] != "portable" or "inline_functions.inline_call" in _rules(result)

@@ -10,9 +10,9 @@ def case(optimizer, text, miss, **settings):
 
 
 CASES = {
-    "default_attribute": case("add_default_attributes", "y = MatMul(x, x)", ("MatMul", "AddV2")),
+    "default_attribute": case("add_default_attributes", "m: float32<2, 2>; y = MatMul(m, m)", ("MatMul", "AddV2")),
     "strip_default_attributes.default_attribute": case(
-        "strip_default_attributes", "y = MatMul(x, x, grad_a=false)", ("false", "true")
+        "strip_default_attributes", "m: float32<2, 2>; y = MatMul(m, m, grad_a=false)", ("false", "true")
     ),
     "concat": case("backport_concatv2", "y = ConcatV2(x, x, 1)", ("ConcatV2(x, x, 1)", "Concat(1, x, x)")),
     "pad_and_conv": case("fuse_pad_and_conv", "r = Neg(x); " + PAD + CONV, (CONV, CONV + "; z = Neg(p)")),

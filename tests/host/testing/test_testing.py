@@ -10,6 +10,7 @@ import pytest
 import optihost
 from optihost import GraphDef, testing
 from optihost.patterns import const, op, rule, var
+from optihost.testing.hard_inputs import steering
 
 EXAMPLE = """
     x = Placeholder(dtype=float32, shape=<?, 3>)
@@ -188,3 +189,71 @@ def test_the_fixtures_import_nothing_heavy_and_skip_without_tensorflow(tmp_path)
     command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", "-p", "optihost.testing.fixtures"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "2 passed, 1 skipped" in done.stdout, done.stdout
+
+
+X = "x = Placeholder(dtype=float32, shape=<2, 3>)\n"
+PAIR = "a = Placeholder(dtype=int32, shape=<2, 3>)\nb = Placeholder(dtype=int32, shape=<2, 3>)\n"
+WRONG_RULES = {
+    "capped": (op.Relu(var.x), lambda build, x: build.Relu6(x), X + "y = Relu(x)", "hard values", "6.0, not 7.0"),
+    "hidden NaN": (op.Exp(op.Log(var.x)), lambda x: x, X + "l = Log(x)\ny = Exp(l)", "hard values", "-1.0, not nan"),
+    "lost digits": (op.Expm1(var.x), lambda build, x: build.Exp(x) - 1, X + "y = Expm1(x)", "hard values", "is 0.0"),
+    "sign of zero": (var.x + 0.0, lambda x: x, X + "y = AddV2(x, 0.0)", "hard values", "-0.0, not 0.0"),
+    "overflow": (
+        op.Less(var.a, var.b),
+        lambda build, a, b: build.Greater(b - a, 0),
+        PAIR + "y = Less(a, b)",
+        "hard values",
+        r"int32\[\]{-?214748364",
+    ),
+    "broadcast": (
+        op.Sub(var.a + var.b, var.b, T=optihost.DType.int32),
+        lambda a: a,
+        PAIR + "s = AddV2(a, b)\ny = Sub(s, b)",
+        "other shapes",
+        r"is int32\[\], not int32\[",
+    ),
+    "negative scale": (
+        op.Abs(var.x * const.c, T=optihost.DType.float32),
+        lambda build, x, c: build.Abs(x) * c,
+        X + "p = Mul(x, 2.0)\ny = Abs(p)",
+        "other constants",
+        "is negated",
+    ),
+    "complex": (
+        op.Square(var.a - var.b, T=lambda dtype: dtype.name in ("float32", "complex64")),
+        lambda build, a, b: build.SquaredDifference(a, b),
+        PAIR.replace("int32", "float32") + "d = Sub(a, b)\ny = Square(d)",
+        "other types",
+        "float32 is complex64",
+    ),
+    "gradient": (
+        op.StopGradient(var.x),
+        lambda x: x,
+        X + "s = StopGradient(x)\ny = Exp(s)",
+        "gradients",
+        "did not exist",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_RULES)
+def test_a_rule_with_another_meaning_gets_a_small_counterexample(name):
+    pattern, function, example, kind, shown = WRONG_RULES[name]
+    testing.check(example, rule(pattern)(function))
+    with pytest.raises(AssertionError, match=f"(?s)does not conform in: {kind}\n.*{shown}"):
+        testing.check_conformance(rule(pattern)(function), example)
+
+
+@pytest.mark.parametrize(
+    ("name", "excuse"),
+    [("sign of zero", {"fast_math": True}), ("lost digits", {"tolerance": 1e-3}), ("gradient", {"gradients": False})],
+)
+def test_a_difference_that_is_meant_conforms(name, excuse):
+    pattern, function, example, *_ = WRONG_RULES[name]
+    assert testing.check_conformance(rule(pattern)(function), example, **excuse)
+
+
+def test_an_input_that_decides_a_size_keeps_its_value():
+    example = X + "n = Placeholder(dtype=int32, shape=<2>)\nt = Tile(x, n)\na = Neg(t)\nb = Neg(a)\ny = Exp(b)"
+    assert steering(testing.parse(example)) == {"n:0"}
+    assert testing.check_conformance(double_negation, example, feeds={"n": np.int32([1, 2])})
