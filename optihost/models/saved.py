@@ -308,12 +308,12 @@ class SavedModel(MetaModel):
     def finish(self) -> None:
         options = self.options
         self.parts[0].drop_idle_inputs()
+        for guards in self._guards or map(ShapeGuards, self.parts):
+            guards.add()
         self._follow_signatures()
         if self._origin and self._origin.strangers:
             strangers = listed(sorted(self._origin.strangers), 20)
             self.parts[0].notes.append(f"Left behind, as no part of the new model: {strangers}")
-        for guards in self._guards or map(ShapeGuards, self.parts):
-            guards.add()
         if self.checkpoint is not None and (revised := with_assigned(self.parts, self.checkpoint)):
             self._replace_checkpoint(revised)
             count = len({name for meta in self.parts for name in meta.graph._store.assigned})
@@ -337,16 +337,23 @@ class SavedModel(MetaModel):
             )
 
     def _follow_signatures(self) -> None:
-        """Rewrite the warm-up requests, if the signatures have changed."""
+        """Rewrite the warm-up requests if the signatures have changed, and leave out those that a guard would refuse."""
         name, content = warmup_requests.FILE, self._contents.get(warmup_requests.FILE)
         if content is None:
             return
         change = warmup.Change(self._accepted, warmup.accepted(self.parts), self._renamed)
-        if change.new == change.old and not change.renamed:
-            return
+        is_same = change.new == change.old and not change.renamed
         data = files.read(content) if isinstance(content, Path) else b"".join(content)
-        logs = warmup_requests.decode(data, str(self.folder / name))
-        if kept := list(filter(change.follow, logs)):
+        try:
+            logs = warmup_requests.decode(data, str(self.folder / name))
+        except InputError:
+            if is_same:
+                return  # a file that needs no change is passed on as it is
+            raise
+        kept = list(filter(change.follow, logs))
+        if is_same and len(kept) == len(logs):
+            return
+        if kept:
             self._contents[name] = warmup_requests.encode(kept)
         else:
             del self._contents[name]

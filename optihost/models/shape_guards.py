@@ -105,20 +105,33 @@ class ShapeGuards:
         )
 
 
-def remove_guards(graph: Graph) -> dict[str, _Takes]:
-    """Returns what each input that had a guard took."""
-    found: dict[str, _Takes] = {}
+def _guards(graph: Graph) -> Iterator[tuple[Node, Value, dict[str, _Takes]]]:
+    """Each guard, the value that it reads, and what the inputs behind that take."""
     for node in graph.nodes("EnsureShape", "Reshape"):
         if node.function is None and (named := _GUARD_NAME.fullmatch(node.name)):
             source = node.inputs[0].node.inputs[0] if node.inputs[0].node.op == "Slice" else node.inputs[0]
-            for value in source.node.inputs if source.node.op == "Pack" else [source]:
-                found[value.node.name] = _Takes[named[1]]
-            for user in node.control_users:
-                after = [source.node if each == node else each for each in user.control_inputs]
-                graph.update(user, control_inputs=after, same_values=True)
-            graph.reroute(node.output, source, same_values=True)
-            if node.is_alive:
-                graph.delete([node])
+            inputs = source.node.inputs if source.node.op == "Pack" else [source]
+            yield node, source, {value.node.name: _Takes[named[1]] for value in inputs}
+
+
+def reshaped_inputs(graph: Graph) -> set[str]:
+    """The placeholders whose guards take other shapes than the declared one."""
+    return {
+        name for _, _, inputs in _guards(graph) for name, takes in inputs.items() if takes is not _Takes.declared_shape
+    }
+
+
+def remove_guards(graph: Graph) -> dict[str, _Takes]:
+    """Returns what each input that had a guard took."""
+    found: dict[str, _Takes] = {}
+    for node, source, inputs in _guards(graph):
+        found |= inputs
+        for user in node.control_users:
+            after = [source.node if each == node else each for each in user.control_inputs]
+            graph.update(user, control_inputs=after, same_values=True)
+        graph.reroute(node.output, source, same_values=True)
+        if node.is_alive:
+            graph.delete([node])
     return found
 
 

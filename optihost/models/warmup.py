@@ -1,12 +1,14 @@
 """Rewrites a model's warm-up requests for its new signatures. One that fails would stop a server from loading it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from optihost.io.formats.protos import Message
 from optihost.models import objects
 from optihost.models.meta_graph import MetaGraph
+from optihost.models.shape_guards import reshaped_inputs
 from optihost.models.signatures import DEFAULT_KEY, dims
+from optihost.pipeline.interface import split_name
 
 
 @dataclass(frozen=True)
@@ -16,16 +18,20 @@ class Accepted:
     inputs: dict[str, tuple[int | None, ...] | None]
     optional: frozenset[str]
     outputs: frozenset[str]
+    reshaped: frozenset[str] = field(compare=False)
+    """The inputs whose guards take other shapes than the declared one."""
 
 
 def accepted(metas: Sequence[MetaGraph]) -> dict[str, Accepted]:
     """The signatures of the meta graph that a server loads."""
     meta = next((each for each in metas if each.tags == ("serve",)), metas[0])
+    reshaped = reshaped_inputs(meta.graph)
     return {
         name: Accepted(
             {key: dims(info.tensor_shape) for key, info in definition.inputs.items()},
             frozenset(definition.defaults),
             frozenset(definition.outputs),
+            frozenset(key for key, info in definition.inputs.items() if split_name(info.name)[0] in reshaped),
         )
         for name, definition in meta.proto.signature_def.items()
         if name in meta.signatures
@@ -72,8 +78,8 @@ class Change:
             if (key := self.renamed.get(old_key, old_key)) not in new.inputs:
                 continue  # it was pinned to a value
             request.inputs[key].ParseFromString(value)
-            shape = new.inputs[key]
-            if shape != old.inputs.get(old_key) and not _fits(dims(request.inputs[key].tensor_shape), shape):
+            is_reshaped = key in new.reshaped and new.inputs[key] == old.inputs.get(old_key)
+            if not is_reshaped and not _fits(dims(request.inputs[key].tensor_shape), new.inputs[key]):
                 return False
         fetched = [self.renamed.get(key, key) for key in request.output_filter]
         request.output_filter[:] = [key for key in fetched if key in new.outputs]

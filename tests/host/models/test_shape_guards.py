@@ -6,6 +6,7 @@ from saved_models import ops, tf, v1, weights
 from tensorflow.core.protobuf import config_pb2
 
 import optihost
+from optihost.io.formats import warmup_requests
 
 
 def unchecked(path, *requests):
@@ -108,3 +109,16 @@ def test_a_graph_that_is_made_from_a_guarded_model_has_no_guards(tmp_path):
     result = optihost.optimize(tmp_path / "in")
     result.save(tmp_path / "out.pb")
     assert "EnsureShape" in result.graph.op_counts() and "EnsureShape" not in ops(tmp_path / "out.pb")
+
+
+@pytest.mark.parametrize(("function", "ranks"), [(tf.tanh, [2]), (lambda x: tf.reshape(tf.tanh(x), [-1, 1]), [2, 1])])
+def test_a_warm_up_request_that_a_guard_would_refuse_is_left_out(tmp_path, function, ranks):
+    save(tmp_path, lambda x: function(x), x=([None, 1], "float32"))
+    logs = [warmup_requests.PredictionLog() for _ in range(2)]
+    for log, shape in zip(logs, [(2, 1), (2,)], strict=True):
+        log.predict_log.request.inputs["x"].ParseFromString(tf.make_tensor_proto(weights(*shape)).SerializeToString())
+    (file := tmp_path / "in" / warmup_requests.FILE).parent.mkdir()
+    file.write_bytes(b"".join(warmup_requests.encode(logs)))
+    optihost.optimize(tmp_path / "in").save(tmp_path / "out")
+    kept = warmup_requests.decode((tmp_path / "out" / warmup_requests.FILE).read_bytes(), "the file")
+    assert [len(log.predict_log.request.inputs["x"].tensor_shape.dim) for log in kept] == ranks
