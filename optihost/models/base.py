@@ -132,7 +132,7 @@ class GraphModel(Model):
         if options.input_shapes:
             from optihost.models.surgery.resizing import resize_inputs
 
-            resized = resize_inputs(graph, options.input_shapes)
+            resized = resize_inputs(graph, options.input_shapes, (*interface.outputs, *interface.preserve))
             part.warnings, part.is_altered = resized.warnings, bool(resized.inputs)
         part.interface = pin_inputs(graph, interface, options.input_shapes, options.input_values)
         return self.rename(options.rename)

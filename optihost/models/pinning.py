@@ -30,7 +30,8 @@ def pin(metas: Sequence[MetaGraph], options: Options) -> Options:
         shapes, values = _by_tensor(meta, options.input_shapes), _by_tensor(meta, options.input_values)
         if shapes and len(meta.graph.functions):
             _remove_idle_calls(meta, options)
-        resized = resize_inputs(meta.graph, shapes)
+        fetched = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
+        resized = resize_inputs(meta.graph, shapes, [*fetched, *options.outputs, *options.preserve])
         meta.warnings += resized.warnings
         meta.is_altered |= bool(resized.inputs)
         inputs = pin_inputs(meta.graph, Interface(inputs=inputs), shapes, values).inputs

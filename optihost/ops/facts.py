@@ -45,6 +45,11 @@ class Size:
         """The product of numbers and sizes, or None if it has no name."""
         return product(dims)
 
+    @property
+    def _degree(self) -> int:
+        """How many symbols it multiplies."""
+        return sum(power for _, power in self._powers)
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -15,7 +15,7 @@ from optihost.ir.graph.handles import Node, Value
 from optihost.models import signatures
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.simplifying import simplify
-from optihost.models.surgery.differences import dims_of
+from optihost.models.surgery.resizing.inputs import dims_of
 from optihost.models.wording import listed
 from optihost.pipeline.interface import find_value, split_name
 from optihost.pipeline.options import Options

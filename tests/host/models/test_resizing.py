@@ -5,10 +5,11 @@ import pytest
 import tensorflow as tf
 from saved_models import called, served, spec, v1, weights
 from support import tf_run
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import optihost
 
-IMAGE = (1, 4, 4, 2)
+IMAGE, TALLER, WIDER = (1, 4, 4, 2), (1, 8, 4, 2), (3, 4, 4, 2)
 FILTER = weights(3, 3, 2, 2)
 
 
@@ -22,6 +23,11 @@ def conv(x):
     return tf.nn.conv2d(x, FILTER, 1, "SAME")
 
 
+def checked(x):
+    with tf.control_dependencies([tf.debugging.assert_less(x, 99.0)]):
+        return x * 2
+
+
 # Each is a model of one example, so the right answer for several is that of each on its own.
 BATCHED = {
     "nothing baked": conv,
@@ -33,6 +39,14 @@ BATCHED = {
     "computed shape": lambda x: tf.reshape(x, [tf.raw_ops.Shape(input=x)[0], 32]),
     "transposed convolution": lambda x: tf.nn.conv2d_transpose(x, FILTER, [1, 8, 8, 2], 2),
     "slices": lambda x: tf.slice(x, [0, 1, 0, 0], [1, 2, 4, 2])[0:1, 0],
+    "joined to its mirror image": lambda x: tf.reduce_mean(tf.reshape(tf.concat([x, x[:, ::-1]], 0), [2, 1, 32]), 0),
+    "repeated and split": lambda x: tf.subtract(*tf.split(tf.tile(x, [2, 1, 1, 1]) ** 2, 2)) + x,
+    "dilated": lambda x: tf.nn.atrous_conv2d(x, FILTER, 2, "SAME"),
+    "broadcast": lambda x: tf.broadcast_to(x[:, :1], IMAGE),
+    "filled": lambda x: tf.concat([x, tf.fill(tf.raw_ops.Shape(input=x), 2.0)], 1),
+    "gathered": lambda x: tf.gather(x, tf.argmax(x[:, :, 0, 0], 1), batch_dims=1),
+    "in a loop": lambda x: tf.while_loop(lambda i, _: i < 2, lambda i, h: (i + 1, conv(h)), (0, x))[1],
+    "checked": checked,
     "in a function": lambda x: tf.function(lambda z: tf.reshape(z, [1, 32]), autograph=False)(x) @ weights(32, 3),
 }
 
@@ -57,7 +71,64 @@ def test_height_and_width_are_opened():
     np.testing.assert_allclose(tf_run(result.graph, {"x": x}, ["y"])[0], body(x, 5, 7), atol=1e-6)
 
 
-TALLER, WIDER = (1, 8, 4, 2), (3, 4, 4, 2)
+# Each is written for any image, and exported with the sizes of one.
+SIZED = {
+    "flat and back": lambda x: tf.reshape(tf.sin(tf.reshape(x, [1, -1, 2])), x.shape),
+    "heads": lambda x: tf.reshape(tf.transpose(x, [0, 2, 1, 3]), [x.shape[2], x.shape[1], 1, 2]),
+    "dilated": lambda x: tf.nn.atrous_conv2d(x, FILTER, 2, "SAME"),
+    "cropped": lambda x: x[..., 1 : x.shape[1], 1:-1, :] + x[:, -1:, :1],
+    "repeated": lambda x: tf.reshape(tf.stack([x, x], 2), [1, 2 * x.shape[1], x.shape[2], 2]),
+    "normalized": lambda x: x / tf.reduce_sum(x * x, [1, 2], keepdims=True) ** 0.5,
+    "counted": lambda x: tf.reduce_sum(x, 1) / tf.cast(tf.raw_ops.Shape(input=x)[1], tf.float32),
+}
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 4, 2), (1, -1, -1, 2)])
+@pytest.mark.parametrize("name", SIZED)
+def test_an_image_gets_other_sides(name, shape):
+    body = SIZED[name]
+    result = optihost.optimize(graph_of(body, (1, 4, 6, 2)), outputs=["y"], input_shapes={"x": shape})
+    assert not result.report.warnings
+    x = tf.constant(weights(1, 5, 7, 2) if -1 in shape else weights(*shape))
+    np.testing.assert_allclose(tf_run(result.graph, {"x": x.numpy()}, ["y"])[0], body(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(-1, 5, 4), (1, 7, 4), (-1, -1, 4)])
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_a_transformer_gets_another_batch_and_length(package, shape):
+    layers = pytest.importorskip(package).layers
+    attend, norm, dense = layers.MultiHeadAttention(2, 3), layers.LayerNormalization(), layers.Dense(4)
+    dilated = layers.Conv1D(4, 2, dilation_rate=2, padding="causal")
+    block = tf.function(lambda x: dense(norm(x + attend(x, dilated(x)))), autograph=False)
+    graph = convert_variables_to_constants_v2(block.get_concrete_function(tf.TensorSpec((1, 5, 4), name="x"))).graph
+    result = optihost.optimize(graph.as_graph_def(), outputs=["Identity"], input_shapes={"x": shape})
+    assert not result.report.warnings
+    x = weights(*(3 if size < 0 else size for size in shape))
+    expected = np.concatenate([block.python_function(tf.constant(row[None])) for row in x])
+    np.testing.assert_allclose(tf_run(result.graph, {"x": x}, ["Identity"])[0], expected, atol=1e-5)
+
+
+def test_a_loss_over_the_batch_matters_only_if_it_is_fetched():
+    graph = graph_of(lambda x: [tf.reduce_mean(x * 2, name="loss") + tf.reduce_max(x), x * 2][1], IMAGE)
+    assert optihost.optimize(graph, outputs=["y"], input_shapes={"x": WIDER}).graph["y"].output.shape == WIDER
+    with pytest.raises(optihost.InputError, match="'loss' would mix the examples"):
+        optihost.optimize(graph, outputs=["y", "loss"], input_shapes={"x": WIDER})
+
+
+def test_a_loop_that_counts_to_the_old_length_is_refused():
+    def total(x):
+        return tf.while_loop(lambda i, _: i < 4, lambda i, s: (i + 1, s + tf.gather(x, i, axis=1)), (0, x[:, 0]))[1]
+
+    with pytest.raises(optihost.InputError, match=r"GatherV2.*made for the old size"):
+        optihost.optimize(graph_of(total, IMAGE), outputs=["y"], input_shapes={"x": TALLER})
+
+
+def test_an_input_that_a_cut_has_made_is_held_to_the_same_rules():
+    graph = graph_of(lambda x: tf.reduce_sum(tf.abs(x, "cut"), 1) / 4, IMAGE)
+    with pytest.raises(optihost.InputError, match="the number 4"):
+        optihost.optimize(graph, inputs=["cut"], outputs=["y"], input_shapes={"cut": TALLER})
+
+
 UNPROVABLE = {
     "MatMul": (TALLER, lambda x: tf.reshape(x, [-1, 32]) @ weights(32, 3)),
     "AddV2": (TALLER, lambda x: x + weights(4, 4, 2)),
@@ -69,6 +140,24 @@ UNPROVABLE = {
     "StridedSlice": (WIDER, lambda x: x[0]),
     "Squeeze": (WIDER, tf.squeeze),
     "Unpack": (WIDER, lambda x: tf.unstack(x)[0]),
+    "Softmax": (WIDER, lambda x: tf.reshape(tf.nn.softmax(tf.reshape(x, [32])), [1, 32])),
+    "Mean": (WIDER, lambda x: x - tf.reduce_mean(x)),
+    "Cumsum": (WIDER, lambda x: tf.cumsum(tf.reshape(x, [32]))),
+    "ReverseV2": (WIDER, lambda x: tf.reverse(tf.reshape(x, [4, 8]), [0])),
+    "Pad": (WIDER, lambda x: tf.pad(tf.reshape(x, [4, 8]), [[1, 0], [0, 0]])),
+    "Einsum": (WIDER, lambda x: tf.einsum("ahwc,bhwc->ab", x, x)),
+    "Sub": (WIDER, lambda x: x[:, 0, 0, 0] - x[:, 0, 0, :1]),
+    "FusedBatchNormV3": (WIDER, lambda x: v1.nn.fused_batch_norm(x, [1.0, 1.0], [0.0, 0.0])[0]),
+    "Pow": (WIDER, lambda x: x ** tf.cast(tf.raw_ops.Size(input=x), tf.float32)),
+    "Maximum": (WIDER, lambda x: tf.maximum(x, tf.random.normal(IMAGE))),
+    "Svd": (WIDER, lambda x: tf.linalg.svd(x, compute_uv=False)),
+    "RealDiv": (TALLER, lambda x: tf.reduce_sum(x, 1) / 4),
+    "Mul": (TALLER, lambda x: tf.reduce_sum(x * (1 / 16), [1, 2])),
+    "Div": (TALLER, lambda x: tf.raw_ops.Div(x=tf.einsum("bhwc,bhwd->bcd", x, x), y=tf.cast(32, tf.float32))),
+    "FloorDiv": (TALLER, lambda x: tf.argmax(tf.reshape(x, [1, 16, 2]), 1) // 4),
+    "GatherV2": (TALLER, lambda x: tf.gather(x, 3, axis=1)),
+    "Slice": (TALLER, lambda x: tf.slice(x, [0, 3, 0, 0], [-1] * 4)),
+    "Roll": (TALLER, lambda x: tf.roll(x, 2, 1)),
     "EnsureShape": (WIDER, lambda x: tf.ensure_shape(x, IMAGE)),
 }
 

@@ -1,0 +1,82 @@
+"""Finds an old size that is stored as a plain number, as in a mean that was exported as a sum divided by 32.
+
+No shape shows such a number, and nothing tells it from any other 32. So it is looked for only in the arithmetic around
+an op that combines the places along a changed axis, and is refused and not rewritten.
+"""
+
+import math
+from collections.abc import Iterable
+
+from optihost.io.formats.tensors import Array
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.handles import Node, Value
+from optihost.models.surgery.resizing.change import Doubt, Layout, old_size, parts_of
+from optihost.models.surgery.resizing.step import Step
+from optihost.ops.traits import Trait
+
+_SCALINGS = ("Mul", "Div", "RealDiv", "DivNoNan")
+_MAX_NUMBERS, _MAX_DEPTH = 8, 6
+
+
+def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> None:
+    """The node adds, counts or numbers `count` places of x, which lie along these axes."""
+    parts = [part for factors in combined for part in parts_of(factors)]
+    if not parts:
+        return
+    if step.node.op == "Mean":
+        step.counts = frozenset({count, count / (count - 1)})
+        return
+    sizes = step.old(x)
+    whole = {
+        count,
+        count - 1,
+        math.sqrt(count),
+        old_size(parts),
+        math.prod(sizes),
+        *(count * size for size in sizes[-1:]),
+    }
+    whole |= {part.old for part in parts}
+    step.counts = frozenset(whole | {1 / each for each in whole if each})
+
+    def scaled_from(node: Node) -> list[Node]:
+        is_linear = node.op in (*_SCALINGS, "Cast") or node.has(Trait.MOVES_DATA)
+        return [value.node for value in node.inputs if is_linear and step.trace(value).axes]
+
+    for node in closure([x.node], scaled_from):
+        if node.op in _SCALINGS:
+            _refuse_counts(node, step.counts)
+
+
+def carried_counts(step: Step) -> frozenset[float]:
+    """The counts that a node's outputs take over from its inputs. Raises Doubt if it computes with one."""
+    node = step.node
+    if not node.has(Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION | Trait.FORWARDS):
+        return frozenset()
+    sources = step.inputs[:1] if "Gather" in node.op else step.inputs
+    counts = frozenset[float]().union(*(step.trace(value).counts for value in sources))
+    if counts and node.has(Trait.BINARY) and node.op != "Pow":
+        _refuse_counts(node, counts)
+    return counts
+
+
+def _refuse_counts(node: Node, counts: frozenset[float]) -> None:
+    for value in node.inputs:
+        array = constant_of(value) if value.dtype.is_float or value.dtype.is_integer else None
+        tolerance = 4e-3 if value.dtype.is_float and value.dtype.numpy.itemsize < 4 else 1e-6
+        for number in map(float, () if array is None or array.size > _MAX_NUMBERS else array.flat):
+            if abs(number) != 1 and any(math.isclose(abs(number), count, rel_tol=tolerance) for count in counts):
+                raise Doubt(node, f"computes with the number {number:g}, which may stand for the old size")
+
+
+def constant_of(value: Value, depth: int = _MAX_DEPTH) -> Array | None:
+    """What a value holds, if it is a constant or a little arithmetic on constants."""
+    node = value.node
+    if value.constant is not None or not depth or not node.is_pure or not node.inputs:
+        return value.constant
+    arrays = []
+    for each in node.inputs:
+        if (array := constant_of(each, depth - 1)) is None:
+            return None
+        arrays.append(array)
+    results = node.graph.evaluate(node, arrays)
+    return None if results is None else results[value.port]
