@@ -39,6 +39,7 @@ def _slide(attrs: Attrs, shape: Sequence[Dim], window: Sequence[Dim], strides: S
     rank, padding = len(shape), attrs["padding"]
     channels = _channel_axis(attrs, rank)
     dilations = attrs.get("dilations") or attrs.get("rates") or (1,) * rank
+    require(padding == "EXPLICIT" or not attrs.get("explicit_paddings"))  # oneDNN would use them all the same
     explicit = attrs["explicit_paddings"] if padding == "EXPLICIT" else (0,) * (2 * rank)
     result = list(shape)
     result[channels] = depth
@@ -109,19 +110,25 @@ def _like_input(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
     return x.shape
 
 
-def _pooled(attrs: Attrs, x: Fact, window: Sequence[Dim], strides: Sequence[Dim]) -> Shape:
+def _pooled(attrs: Attrs, x: Fact, window: Sequence[Dim], strides: Sequence[Dim], *, pools_channels: bool) -> Shape:
     shape = ranked(x, len(window))
     channels = _channel_axis(attrs, len(shape))
     if window[channels] == 1:
         return _slide(attrs, shape, sizes.replaced(window, channels)[1:], strides, shape[channels])
-    # A pool across channels keeps every position, whatever its strides say.
-    require(len(shape) == 4 and isinstance(window[channels], int))
+    # A MaxPool across channels keeps every position, whatever its strides say. Other pools raise, or keep the channels,
+    # or give an empty image with oneDNN.
+    require(pools_channels and isinstance(window[channels], int))
     return sizes.replaced(shape, channels, sizes.divide(shape[channels], window[channels]))
 
 
-@shape_rule("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", traits=Trait.POOL)
+@shape_rule("AvgPool", "AvgPool3D", "MaxPool3D", traits=Trait.POOL)
 def _pool_shape(attrs: Attrs, x: Fact) -> Shape:
-    return _pooled(attrs, x, attrs["ksize"], attrs["strides"])
+    return _pooled(attrs, x, attrs["ksize"], attrs["strides"], pools_channels=False)
+
+
+@shape_rule("MaxPool", traits=Trait.POOL)
+def _max_pool_shape(attrs: Attrs, x: Fact) -> Shape:
+    return _pooled(attrs, x, attrs["ksize"], attrs["strides"], pools_channels=True)
 
 
 @shape_rule("QuantizedAvgPool", "QuantizedMaxPool")
@@ -131,7 +138,7 @@ def _quantized_pool_shapes(attrs: Attrs, x: Fact, *limits: Fact) -> list[Shape]:
 
 @shape_rule("MaxPoolV2", traits=Trait.POOL)
 def _pool_v2_shape(attrs: Attrs, x: Fact, window: Fact, strides: Fact) -> Shape:
-    return _pooled(attrs, x, listed_exactly(window, 4), listed_exactly(strides, 4))
+    return _pooled(attrs, x, listed_exactly(window, 4), listed_exactly(strides, 4), pools_channels=True)
 
 
 @shape_rule("MaxPoolWithArgmax")

@@ -1,11 +1,17 @@
 """Every shape rule and evaluator, on generated inputs, against the kernel that TensorFlow runs."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from ops import (
     array_cases,  # noqa: F401
     math_cases,  # noqa: F401
     network_cases,  # noqa: F401
+    odd_windows,
 )
 from ops.graphs import GRAPHS
 from ops.inputs import GENERATORS
@@ -138,6 +144,15 @@ def test_channels_first_is_channels_last_transposed(op):
         Run().check(fact, np.moveaxis(expected[0], -1, 1), call)
         compared += fact.static_shape is not None
     assert compared > 5
+
+
+@pytest.mark.parametrize("onednn", ["0", "1"])
+def test_windows_over_all_their_attributes(onednn):
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": onednn, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, odd_windows.__file__, "200"], env=environment, capture_output=True, text=True
+    )
+    assert re.findall(r"(\w+): [1-9]\d* ran, 0 false", done.stdout) == odd_windows.OPS, done.stdout + done.stderr
 
 
 def test_fused_depthwise_convolution_has_the_shape_of_the_plain_one():
