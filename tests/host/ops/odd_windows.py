@@ -15,10 +15,11 @@ from optihost.io.formats.dtypes import DType
 from optihost.ops import signatures
 
 HAS_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
-OPS = """AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolV2 MaxPoolWithArgmax QuantizedAvgPool QuantizedMaxPool Conv2D Conv3D
+_NAMES = """AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolV2 MaxPoolWithArgmax QuantizedAvgPool QuantizedMaxPool Conv2D Conv3D
     _FusedConv2D QuantizedConv2D DepthwiseConv2dNative Dilation2D ExtractImagePatches AvgPoolGrad AvgPool3DGrad MaxPoolGrad
     MaxPoolGradV2 MaxPool3DGrad Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput
-    Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter""".split()
+    Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter"""
+OPS = _NAMES.split()
 
 
 def _attrs(draw, signature, rank):
