@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError
-from optihost.io.formats import files, replacing
+from optihost.io.formats import files, provenance, replacing
 from optihost.kernels.machine_code import Code, Kinds
 
 _KERNELS = Path(__file__).parent
@@ -86,7 +86,8 @@ def read(function: Any, kinds: Kinds) -> Code | None:
 def write(function: Any, kinds: Kinds, code: Code) -> None:
     header = json.dumps({"symbol": code.symbol, "results": code.results, "is_tuple": code.is_tuple})
     data = header.encode() + b"\n" + code.object_file
-    with contextlib.suppress(OSError), replacing.before_swap(None):
+    # The cache is no part of the run's result, and other users may share it.
+    with contextlib.suppress(OSError), replacing.before_swap(None), provenance.applied(provenance.Provenance()):
         for folder in _folders():
             with contextlib.suppress(InputError):
                 return files.write(folder / _name(function, kinds), [_hash(data), data])

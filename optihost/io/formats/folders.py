@@ -34,6 +34,8 @@ def listing(folder: Path, is_wanted: Callable[[str], bool], follow_links: bool =
                     continue
                 name, is_link = prefix + path.name, path.is_symlink()
                 real = Path(os.path.realpath(path)) if is_link else path
+                if is_link and not real.exists() and any(map(replacing.TEMPORARY.fullmatch, real.parts)):
+                    continue  # a run that was killed left it, in the place of a file that only the other model has
                 if not follow_links and not any(map(real.is_relative_to, trusted)):
                     raise InputError(
                         f"{folder / name} is a link that leads outside the model's folder. "

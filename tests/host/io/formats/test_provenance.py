@@ -124,6 +124,13 @@ def test_what_a_command_writes_is_as_readable_as_the_source(command, mode, expec
     assert modes("out") == {expected}
 
 
+def test_a_profile_is_as_private_as_either_model(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)  # the static costs are enough
+    os.chmod("in.pb", 0o600)
+    run("profile versions in.pb --report out/page.html")
+    assert modes("out") == {0o600}
+
+
 def test_what_python_writes_later_is_as_private_as_the_source():
     os.chmod("in.pb", 0o600)
     result, graph = optihost.optimize("in.pb"), Graph.load("in.pb")

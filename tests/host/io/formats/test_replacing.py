@@ -190,6 +190,8 @@ def test_a_kill_at_any_step_leaves_one_model_and_the_next_run_clears_up(tmp_path
         assert seen.items() >= others.items()
         if "saved_model.pb" in seen or "no links" not in request.node.name:
             assert seen in (OLD | others, NEW | others), step
+            listed = {name for name, content in saved_folder.Origin(out).contents.items() if content}
+            assert listed == set(filter(saved_folder.is_own_name, seen))
         saved_folder.check(out)
         assert held(out) in (OLD | others, NEW | others), step
         assert not list(out.parent.rglob("*.tmp"))

@@ -121,8 +121,10 @@ def test_the_command_saves_settings_from_which_optimize_makes_the_same_bytes(pla
     Path("conf").mkdir()
     flags = "--plugin planted.py --disable use_onednn --verify-inputs in.npz --input-shape x=-1,256"
     words = f"tune in.pb -o out.pb {flags} --isolate --save-settings conf/tuned.toml --report report.json"
+    Path("in.pb").chmod(0o600)
     done = CliRunner().invoke(cli, words.split())
     assert done.exit_code == 0, done.output
+    assert not any(Path(name).stat().st_mode & 0o077 for name in ("out.pb", "report.json"))
     assert "times as fast" in done.stdout and "The result needs luck" in done.stdout and not own_messages(done.stderr)
     assert json.loads(Path("report.json").read_text())["figures"]["Tuning"][2]["candidate"] == "right"
     script = "import sys; sys.modules['tensorflow'] = None; from optihost.cli import main; main()"
