@@ -44,4 +44,6 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
 
 
 def _may_share(family: Family, item: Item) -> bool:
-    return all(call.kind == "call" for call in family.calls) or not item.profile.wants(Preference.UNSHARED_BODIES)
+    # The gradient of a loop or a branch rewrites its functions under one fixed name, so two nodes cannot share them.
+    needs_own_bodies = item.trainable or item.profile.wants(Preference.UNSHARED_BODIES)
+    return all(call.kind == "call" for call in family.calls) or not needs_own_bodies

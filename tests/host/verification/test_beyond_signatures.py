@@ -95,3 +95,15 @@ def test_the_resizing_itself_is_verified(tmp_path, monkeypatch):
     monkeypatch.setattr(resizing, "resize_inputs", careless)
     with pytest.raises(VerificationError, match="one example at a time"):
         optihost.optimize(batched(1, "m = Mean(x, [0, 1])\ny = Sub(x, m)"), input_shapes={"x": [None, 4]}, verify=True)
+
+
+def test_two_loops_with_equal_conditions_can_still_be_trained(tmp_path):
+    model = tf.Module()
+    model.w = tf.Variable([0.5, 2.0])
+
+    def loop(x, activation):
+        return tf.while_loop(lambda i, _: i < tf.shape(x)[0], lambda i, h: (i + 1, activation(h * model.w)), (0, x))[1]
+
+    twice = traced(lambda x: loop(x, tf.cos), None, 2)
+    tf.saved_model.save(model, str(tmp_path), traced(lambda x: twice(twice(loop(loop(x, tf.tanh), tf.sin))), None, 2))
+    assert optihost.optimize(tmp_path, verify=True).verification.notes == ["The gradients agree too: 2 compared"]
