@@ -168,9 +168,9 @@ def test_supplied_bytes_may_end_in_nul(tmp_path):
     assert compare(built(total, 9.0), built(total, 8.0), verify_inputs=tmp_path / "examples.npz").status == "passed"
 
 
-@pytest.mark.parametrize(("shape", "compression"), [((None,), ""), ((), "GZIP"), ((2,), "")])
+@pytest.mark.parametrize(("shape", "compression"), [((None,), ""), ((), "GZIP"), ((7,), "")])
 def test_every_record_of_a_tfrecord_file_is_used(shape, compression, tmp_path):
-    path = records(tmp_path / "data", map(example, [0, 1, 2, 3, 4, 50]), compression)
+    path = records(tmp_path / "data", map(example, [*[0, 1, 2, 3, 4] * 120, 50]), compression)
     original = built(total, 99.0, shape=shape)
     assert compare(original, built(total, 60.0, shape=shape), verify_inputs=path).status == "passed"
     with pytest.raises(VerificationError, match=r"is 40\.0, not 50\.0"):
