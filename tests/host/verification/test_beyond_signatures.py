@@ -87,7 +87,7 @@ def test_the_resizing_itself_is_verified(tmp_path, monkeypatch):
 
     def careless(graph, shapes, outputs):
         """A resizing that lets everything through."""
-        resized = resize_inputs(batched(1, "y = Neg(x)"), shapes)
+        resized = resize_inputs(batched(1, "y = Neg(x)"), shapes, outputs)
         graph.update(graph["x"], attrs={"shape": (None, 4)})
         return resized
 
