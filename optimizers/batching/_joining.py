@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from optihost import Builder, DType, Node, Value, shapes
+from optihost import DType, Edit, Node, Value, shapes
 
-from ..cleanup._identities import make_identity
-from ._control_edges import move_control_users
 from ._plan import Bundle, Part, row_shape
 from ._wide import Wide
 
@@ -30,10 +28,9 @@ class Plan:
             self.sources += [each.node for i, each in enumerate(part.values[0].node.inputs) if i not in part.operands]
 
 
-def rewrite(join: Node, plan: Plan) -> list[Node]:
+def rewrite(edit: Edit, join: Node, plan: Plan) -> list[Node]:
     """Returns the new nodes that pack lanes, which are joins in their turn."""
-    graph = join.graph
-    build = graph.builder(join)
+    build = edit.build
     wide = Wide(build)
     places: dict[Value, tuple[Bundle | Part, int]] = {}
     holders: list[Bundle | Part] = [*plan.bundles, *plan.parts]
@@ -56,14 +53,14 @@ def rewrite(join: Node, plan: Plan) -> list[Node]:
     only_shapes = _shape_arithmetic(plan)
     for user in users:
         if user != join and user not in only_shapes:
-            graph.update(user, inputs=[alone(each) for each in user.inputs], same_values=True)
-    inputs = [alone(each) for each in _side_by_side(join, plan, wide, build)]
+            edit.change(user, inputs=[alone(each) for each in user.inputs])
+    inputs = [alone(each) for each in _side_by_side(join, plan, wide, edit)]
     if join.op == "ConcatV2" and len(inputs) == 2:
-        make_identity(join, inputs[0])
+        edit.forward(join, inputs[0])
     else:
-        graph.update(join, inputs=inputs, attrs={"N": len(inputs) - (join.op == "ConcatV2")}, same_values=True)
-    heirs = {
-        value.node: wide.heirs.get(part) or wide.part(part).node
+        edit.change(join, inputs=inputs, attrs={"N": len(inputs) - (join.op == "ConcatV2")})
+    replacements = {
+        value.node: wide.replacements.get(part) or wide.part(part).node
         for part in plan.parts
         for value in part.values
         if value.node.control_users or value.node.is_preserved
@@ -71,10 +68,9 @@ def rewrite(join: Node, plan: Plan) -> list[Node]:
     for bundle in plan.bundles:
         for node in bundle.reshapes:
             if node.control_users or node.is_preserved:
-                heirs[node] = build.Identity(wide.stacked(bundle)).node
-    move_control_users(graph, heirs)
-    graph.delete([*plan.nodes, *only_shapes])
-    build.discard()
+                replacements[node] = build.Identity(wide.stacked(bundle)).node
+    edit.move_control_users(replacements)
+    edit.remove([*plan.nodes, *only_shapes])
     return wide.packs
 
 
@@ -94,7 +90,7 @@ def _shape_arithmetic(plan: Plan) -> set[Node]:
     return found
 
 
-def _side_by_side(join: Node, plan: Plan, wide: Wide, build: Builder) -> list[Value]:
+def _side_by_side(join: Node, plan: Plan, wide: Wide, edit: Edit) -> list[Value]:
     """A join's inputs, with one value for all lanes of a bundle wherever they can stand next to each other."""
     inputs, shape = join.inputs, join.output.shape or ()
     axis = shapes.axis(inputs[-1], len(shape)) if join.op == "ConcatV2" else None
@@ -109,7 +105,7 @@ def _side_by_side(join: Node, plan: Plan, wide: Wide, build: Builder) -> list[Va
     pieces = list(dict.fromkeys(bundle_of.get(value, value) for value in inputs[:-1]))
     if products:
         order = [value for each in pieces for value in (each.values if isinstance(each, Bundle) else [each])]
-        _reorder_weights(join, products, order, build)
+        _reorder_weights(join, products, order, edit)
     joined = []
     for piece in pieces:
         if isinstance(piece, Bundle):
@@ -139,7 +135,7 @@ def _products(join: Node) -> list[Node]:
     return join.users
 
 
-def _reorder_weights(join: Node, products: list[Node], order: list[Value], build: Builder) -> None:
+def _reorder_weights(join: Node, products: list[Node], order: list[Value], edit: Edit) -> None:
     columns, start = {}, 0
     for value in join.inputs[:-1]:
         width = (value.shape or ())[1]
@@ -148,4 +144,4 @@ def _reorder_weights(join: Node, products: list[Node], order: list[Value], build
     permutation = np.concatenate([columns[value] for value in order])
     for product in products:
         weights = np.take(np.asarray(product.inputs[1].constant), permutation, int(product.attrs["transpose_b"]))
-        join.graph.update(product, inputs=[join.output, build.constant(weights)], same_values=True)
+        edit.change(product, inputs=[join.output, edit.build.constant(weights)])

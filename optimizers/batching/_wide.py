@@ -15,7 +15,7 @@ class Wide:
     def __init__(self, build: Builder) -> None:
         self._build = build
         self._built: dict[Bundle | Part, Value] = {}
-        self.heirs: dict[Part, Node] = {}
+        self.replacements: dict[Part, Node] = {}
         """The op that does the work of a part's nodes, and raises where they did."""
         self.packs: list[Node] = []
 
@@ -36,7 +36,7 @@ class Wide:
             # It is cheaper to transpose the indices than what they select.
             table, indices = self._joined_table(part)
             rows = self._build.GatherV2(table, self._transposed(indices), 0)
-            self.heirs[part] = rows.node
+            self.replacements[part] = rows.node
         else:
             rows = self._transposed(self.stacked(bundle))
         return self._build.Reshape(rows, [-1, *rest])
@@ -55,7 +55,7 @@ class Wide:
                 made = self._build.Pack(part.values)
                 self.packs.append(made.node)
             self._built[part] = made
-            self.heirs.setdefault(part, made.node)
+            self.replacements.setdefault(part, made.node)
         return self._built[part]
 
     def _compute(self, part: Part) -> Value:

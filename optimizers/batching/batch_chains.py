@@ -78,8 +78,9 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     while joins:
         join = joins.pop()
         if join.is_alive and (plan := _safe_plan(join, terms, item, options)):
-            with graph.rewrite("parallel_chains", join) as allowed:
-                joins += rewrite(join, plan) if allowed else []
+            with graph.edit("parallel_chains", join) as edit:
+                packs = rewrite(edit, join, plan)
+            joins += packs if edit.done else []
 
 
 def _lanes(join: Node) -> list[Value]:

@@ -23,13 +23,11 @@ After:
 
 from typing import NamedTuple
 
-from optihost import Builder, DType, Graph, Item, Node, Trait, Value, closure, shapes
+from optihost import Builder, DType, Edit, Graph, Item, Node, Trait, Value, closure, shapes
 from optihost.patterns import Pattern, const, op, var
 
-from ..cleanup._identities import make_identity
 from ..schedule import scheduled
 from ._bounds import bounds
-from ._control_edges import move_control_users
 from ._plan import only_computes
 
 optihost_describe = scheduled(__name__, targets=("tensorflow",))
@@ -60,14 +58,19 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
             ids = match["ids"]
             if ids.dtype.is_integer and bounds(ids)[0] >= 0 and shapes.same(ids, match.root.output):
                 graph.replace(match.root, ids, rule="never_negative")
-    heirs: dict[Node, Node] = {}
+    replacements: dict[Node, Node] = {}
     if len(graph.rows("SparseFillEmptyRows")):
         for match in _embedding().find(graph, shared=True):
             if match["combined"] == match["combiner"].output:
-                _shorten_embedding(match.root, match["combiner"], match["fill"], match["table"], heirs)
+                _shorten_embedding(match.root, match["combiner"], match["fill"], match["table"], replacements)
     for node in graph.nodes("SparseToDense"):
-        _keep_dense(node, heirs)
-    move_control_users(graph, heirs)
+        _keep_dense(node, replacements)
+    # All at once, because one node may have control edges from the lookups of every feature.
+    if replacements := {
+        old: new for old, new in replacements.items() if new.is_alive and (old.control_users or old.is_preserved)
+    }:
+        with graph.edit("feature_controls", next(iter(replacements))) as edit:
+            edit.move_control_users(replacements)
 
 
 class _Sparse(NamedTuple):
@@ -121,7 +124,7 @@ def _as_given(indices: Value, ids: Value, shape: Value) -> _Sparse | None:
     )
 
 
-def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, heirs: dict[Node, Node]) -> None:
+def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, replacements: dict[Node, Node]) -> None:
     graph, sizes = root.graph, table.fact.static_shape
     dropped = closure([root], lambda node: [] if node == fill else [e.node for e in node.inputs if e != table])
     if not sizes or len(sizes) != 2 or not sizes[0] or not fill.inputs[1].dtype.is_integer:
@@ -132,13 +135,11 @@ def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, hei
     sparse = _as_given(*fill.inputs[:3])
     if sparse is None:
         return
-    with graph.rewrite("short_embedding", root) as allowed:
-        if not allowed:
-            return
-        build, source = graph.builder(root), sparse.indices.node.inputs[0]
+    with graph.edit("short_embedding", root) as edit:
+        build, source = edit.build, sparse.indices.node.inputs[0]
         is_masked = sparse.indices.node.op == "Where"
         is_single = is_masked and (source.shape or ())[1] == 1
-        ids = _dense(build, sparse.ids, sparse.indices, heirs) if is_single else None
+        ids = _dense(build, sparse.ids, sparse.indices, replacements) if is_single else None
         if ids is not None:
             present = build.LogicalAnd(source, build.GreaterEqual(ids, 0)) if sparse.drops_negatives else source
             found = build.GatherV2(table, build.SelectV2(present, ids, 0), 0)
@@ -149,26 +150,22 @@ def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, hei
             # Counting the examples gives one node for all parsed features.
             count = build.GatherV2(sparse.shape, 0, 0) if is_masked else build.Size(source)
             found = result = build.node(f"{combiner.op}WithNumSegments", table, ids, rows, count).output
-        heirs |= {node: found.node for node in dropped if node != root and node.op != "Const"}
-        _replace(build, root, result)
+        replacements |= {node: found.node for node in dropped if node != root and node.op != "Const"}
+        _replace(edit, root, result)
 
 
-def _replace(build: Builder, root: Node, result: Value) -> None:
-    """Drop the old ops, and wait for what they waited for. The editor would keep all that follow a table lookup."""
+def _replace(edit: Edit, root: Node, result: Value) -> None:
+    """The new ops do the work of all the old ones that only compute, table lookups included."""
 
     def guarded_inputs(node: Node) -> list[Node]:
         return [each.node for each in node.inputs if each.node.is_guarded]
 
     kept = closure([result.node], guarded_inputs)
     dropped = closure([root], lambda node: [n for n in guarded_inputs(node) if n not in kept and only_computes(n)])
-    after = [other for node in dropped for other in node.control_inputs if other not in dropped]
-    for value in dict.fromkeys(value for node in dropped for value in node.inputs):
-        if value.node.is_guarded and value.node not in dropped and value.node not in kept:
-            after.append(build.Identity(value).node)
-    make_identity(root, result, after=list(dict.fromkeys(after)))
+    edit.forward(root, result, instead_of=dropped)
 
 
-def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
+def _keep_dense(node: Node, replacements: dict[Node, Node]) -> None:
     """Making a dense tensor of the entries that a mask picks from one is a choice for each element."""
     if not _inputs(node.output, "SparseToDense"):
         return
@@ -176,10 +173,8 @@ def _keep_dense(node: Node, heirs: dict[Node, Node]) -> None:
     mask = _mask(indices)
     if mask is None or not shapes.same(mask, shape.fact.elements) or default.shape != () or not _steps(values, indices):
         return
-    with node.graph.rewrite("dense_feature", node) as allowed:
-        if allowed:
-            build = node.graph.builder(node)
-            _replace(build, node, build.SelectV2(mask, _dense(build, values, indices, heirs), default))
+    with node.graph.edit("dense_feature", node) as edit:
+        _replace(edit, node, edit.build.SelectV2(mask, _dense(edit.build, values, indices, replacements), default))
 
 
 def _steps(values: Value, places: Value) -> list[Node]:
@@ -219,7 +214,7 @@ def _never_raises(node: Node) -> bool:
     return is_binary or (node.has(Trait.UNARY) and not node.has(Trait.CAN_RAISE))
 
 
-def _dense(build: Builder, values: Value, places: Value, heirs: dict[Node, Node]) -> Value | None:
+def _dense(build: Builder, values: Value, places: Value, replacements: dict[Node, Node]) -> Value | None:
     """The same computation on all elements, and not only on those at these places."""
     made: dict[Value, Value] = {}
     for node in _steps(values, places):
@@ -228,5 +223,5 @@ def _dense(build: Builder, values: Value, places: Value, heirs: dict[Node, Node]
         else:
             inputs = [made.get(each) or _as_scalar(each, values) for each in node.inputs]
             made[node.output] = build.copy(node, inputs, after=node.control_inputs).output
-            heirs[node] = made[node.output].node
+            replacements[node] = made[node.output].node
     return made.get(values)

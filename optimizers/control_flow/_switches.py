@@ -75,7 +75,7 @@ def _fold(graph: Graph, branches: Branches, effects: Effects, switches: list[Nod
         # A dead node stays if it is preserved, or if a node that cannot do without it is not dead itself.
         held = [n for n in remaining if n.is_preserved or n.op == "_Retval" or any(u not in dead for u in n.successors)]
         staying = graph.upstream(held, dead.__contains__)
-        with graph.edit("dead_branch", switches[0]) as edit:
+        with graph.edit("constant_switch", switches[0]) as edit:
             edit.remove(node for node in remaining if node not in staying)
         for switch in switches:
             lost = Value(switch, 1 - taken)

@@ -32,39 +32,44 @@ def can_be_list(array: Node) -> bool:
     return all(v.node.op in (array.op, "Enter", "Switch", "Identity") and not v.node.control_users for v in handles)
 
 
-def make_list(array: Node) -> None:
+def make_list(array: Node) -> bool:
+    """False if the editor has refused a step. The graph must then be rolled back."""
     handles, _, users, carriers = _uses(array)
     graph, shape = array.graph, _element_shape(array.attrs["element_shape"])
     typed = {"element_dtype": array.attrs["dtype"]}
     scatters = [node for node in users if node.op == "TensorArrayScatterV3"]
     # Where fewer rows are scattered than the array has places, the other places read as zeros.
     ranks = {node: len(node.inputs[2].shape or ()) for node in scatters if not _has_every_place(node.inputs[1], array)}
-    for node in sorted(carriers, key=lambda node: node.row):
-        graph.update(node, attrs={"T": DType.variant})
-    for node in sorted(users, key=lambda node: node.row):
-        _, *operands, flow = node.inputs
-        graph.update(node, inputs=[flow])  # a new constant is tied to the loop by the first input, and the handle goes
-        build = graph.builder(node)
-        if node.op == "TensorArrayWriteV3":
-            _set_op(node, "TensorListSetItem", [flow, *operands], typed)
-        elif node.op == "TensorArrayScatterV3":
-            graph.update(node, control_inputs=[*node.control_inputs, *array.control_inputs], same_values=True)
-            rows = operands[1]
-            if node in ranks:
-                rest = build.Pack([0, build.Sub(array.inputs[0], build.Size(operands[0]))])
-                rows = build.Pad(rows, build.Pack([rest, *[[0, 0]] * (ranks[node] - 1)]))
-            _set_op(node, "TensorListFromTensor", [rows, build.constant(shape)], typed | {"shape_type": DType.int32})
-        elif node.op == "TensorArrayReadV3":
-            _set_op(node, "TensorListGetItem", [flow, *operands, build.constant(shape)], typed)
-        elif node.op == "TensorArrayGatherV3":
-            _set_op(node, "TensorListStack", [flow, build.constant(_element_shape(node.attrs["element_shape"]))], typed)
-        else:
-            _set_op(node, "TensorListLength", [flow], {})
-    if (first := Value(array, 1)).users:
-        graph.reroute(
-            first, graph.builder(array).TensorListReserve(shape, *array.inputs, after=array.control_inputs, **typed)
-        )
-    graph.delete({value.node for value in handles})
+    [size], controls, ordered = array.inputs, array.control_inputs, sorted(users, key=lambda node: node.row)
+    # The handles go first, because a new constant is tied to its loop by the first input of the node beside it.
+    with graph.edit("tensor_arrays", array, same_values=False) as first:
+        for node in sorted(carriers, key=lambda node: node.row):
+            first.change(node, attrs={"T": DType.variant})
+        for node in ordered:
+            first.change(node, inputs=[node.inputs[-1], *node.inputs[1:-1]], after=controls if node in scatters else ())
+        first.reroute(Value(array, 1), first.build.TensorListReserve(shape, size, after=controls, **typed))
+        first.remove(value.node for value in handles)
+    if not first.done:
+        return False
+    with graph.edit("tensor_arrays", array, same_values=False) as edit:
+        for node in ordered:
+            (flow, *operands), build, attrs = node.inputs, graph.builder(node), typed
+            if node.op == "TensorArrayWriteV3":
+                op, inputs = "TensorListSetItem", [flow, *operands]
+            elif node.op == "TensorArrayScatterV3":
+                rows, attrs = operands[1], typed | {"shape_type": DType.int32}
+                if node in ranks:
+                    rest = build.Pack([0, build.Sub(size, build.Size(operands[0]))])
+                    rows = build.Pad(rows, build.Pack([rest, *[[0, 0]] * (ranks[node] - 1)]))
+                op, inputs = "TensorListFromTensor", [rows, build.constant(shape)]
+            elif node.op == "TensorArrayReadV3":
+                op, inputs = "TensorListGetItem", [flow, *operands, build.constant(shape)]
+            elif node.op == "TensorArrayGatherV3":
+                op, inputs = "TensorListStack", [flow, build.constant(_element_shape(node.attrs["element_shape"]))]
+            else:
+                op, inputs, attrs = "TensorListLength", [flow], {}
+            edit.change(node, op=op, inputs=inputs, attrs=attrs, keep_attrs=False)
+    return not edit.refused
 
 
 def _onward(value: Value) -> Iterator[Value]:
@@ -112,7 +117,3 @@ def _range_limit(indices: Value) -> tuple[object, Value | None]:
 
 def _element_shape(shape: ShapeAttr) -> object:
     return np.array(-1 if shape.dims is None else [-1 if size is None else size for size in shape.dims], np.int32)
-
-
-def _set_op(node: Node, op: str, inputs: list[Value], attrs: dict[str, DType]) -> None:
-    node.graph.update(node, op=op, inputs=inputs, attrs=attrs, keep_attrs=False)

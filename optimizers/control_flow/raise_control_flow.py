@@ -58,9 +58,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     if arrays := graph.nodes("TensorArrayV3"):
         # A converter may know a v1 loop with TensorArrays, but no mixture of the two generations.
         with graph.rewrite("tensor_arrays", arrays[0]) as allowed, graph.trial() as trial:
-            if allowed and all(map(can_be_list, arrays)):
-                for array in arrays:
-                    make_list(array)
+            if allowed and all(map(can_be_list, arrays)) and all(map(make_list, arrays)):
                 _raise_all(graph)
                 if not len(graph.rows("LoopCond")):
                     trial.keep()

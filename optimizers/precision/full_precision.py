@@ -103,7 +103,7 @@ def _set_apart(graph: Graph, node: Node) -> Node:
     """A fetched node keeps its name and its type as an Identity. Returns the copy that does its work."""
     if not _is_fetched(node) or len(node.outputs) > 1 or node.output.dtype not in _HALVES or node.op == "Identity":
         return node
-    with graph.edit("set_apart", node) as edit:
+    with graph.edit("compute_in_float32", node) as edit:
         copy, attrs = edit.build.copy(node, node.inputs, after=node.control_inputs), {"T": node.output.dtype}
         edit.change(node, op="Identity", inputs=[copy.output], control_inputs=[], attrs=attrs, keep_attrs=False)
     return copy if edit.done else node
@@ -137,7 +137,7 @@ def _widen(graph: Graph, item: Item, candidates: list[Node]) -> bool:
         ):
             widened.update(call.node for call in family.calls)
             widened.update(end for function in family.functions for end in function.result_nodes)
-    with graph.edit("wider_types", candidates[0], same_values=False) as edit:
+    with graph.edit("compute_in_float32", candidates[0], same_values=False) as edit:
         for node in chosen:
             array = node.output.constant
             if array is not None:
@@ -145,7 +145,7 @@ def _widen(graph: Graph, item: Item, candidates: list[Node]) -> bool:
                 array = array.astype(np.float32) if single is None else np.broadcast_to(np.float32(single), array.shape)
             edit.change(node, attrs=_changes(node), tensor=array)
     casts: dict[tuple[Value, DType], Value] = {}
-    with graph.edit("casts", candidates[0], same_values=False) as casting:
+    with graph.edit("compute_in_float32", candidates[0], same_values=False) as casting:
         for node, old in types.items():
             if node.op == "Cast" and node in widened:
                 casting.change(node, attrs={"SrcT": node.inputs[0].dtype})

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from optihost import Builder, Graph, Item, Node, Trait, Value, ops_with
+from optihost import Edit, Graph, Item, Node, Trait, Value, ops_with
 from optihost.composites import Loop
 
-from ..cleanup._identities import make_identity
 from ._needs import is_needed_whole, is_used
 
 
@@ -76,34 +75,13 @@ def _arrays(loop: Loop) -> list[Node]:
     return list(dict.fromkeys(arrays + others))
 
 
-def replace_loop(loop: Loop, build: Builder, results: Mapping[Value, Value]) -> None:
+def replace_loop(edit: Edit, loop: Loop, results: Mapping[Value, Value]) -> None:
     """Let new values stand for what a loop leaves, and for what is stacked after it. The loop is removed."""
-    graph = loop.node.graph
-    if loop.node.op == "LoopCond":
-        _replace_frame(loop, build, results)
+    if loop.node.op != "LoopCond":
+        edit.replace_loop([loop.node], results)
         return
-    finals = [results[value] if is_used(value) and value in results else None for value in loop.node.outputs]
-    effects = [build.Identity(new).node for old, new in results.items() if is_used(old)]
-    for each in loop.collections:
-        # The editor would have each result wait for the old loop, and so for all that only the old loop reads.
-        make_identity(each.stacked.node, results[each.stacked], same_values=False)
-    graph.replace(loop.node, finals, effects=effects)
-
-
-def _replace_frame(loop: Loop, build: Builder, results: Mapping[Value, Value]) -> None:
-    graph, arrays = loop.node.graph, _arrays(loop)
-    entries = [node for node in loop.nodes if node.op == "Enter"] + arrays
-    inside = {*loop.nodes, *arrays}
-    after = [other for node in entries for other in node.control_inputs]
-    after += [
-        build.Identity(value).node
-        for value in dict.fromkeys(value for node in entries for value in node.inputs)
-        if value.node not in inside and value.node.is_guarded and not value.node.has(Trait.SWITCH)
-    ]
-    for old, new in results.items():
-        own = [node for node in old.node.control_inputs if node not in inside]
-        make_identity(old.node, new, after=after + own, same_values=False)
-    measures = [node for node in arrays if node.op == "TensorArraySizeV3"]
-    for node in measures:
-        make_identity(node, node.inputs[0].node.inputs[0], after=[], same_values=False)
-    graph.delete(inside.difference(measures, (value.node for value in results)))
+    arrays = _arrays(loop)
+    for node in arrays:
+        if node.op == "TensorArraySizeV3":
+            edit.forward(node, node.inputs[0].node.inputs[0])
+    edit.replace_loop([*loop.nodes, *arrays], results)

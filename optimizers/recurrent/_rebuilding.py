@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from optihost import Builder, DType, Function, FunctionRef, GraphDef, Node, ShapeAttr, Value, closure
+from optihost import Builder, DType, Edit, Function, FunctionRef, GraphDef, Node, ShapeAttr, Value, closure
 from optihost.composites import Collection, State
 
 from ._gru import Shortcut
@@ -114,7 +114,7 @@ def unroll(step: Step) -> dict[Value, Value]:
     return results
 
 
-def rebuild(step: Step, *, is_small: bool) -> dict[Value, Value]:
+def rebuild(edit: Edit, step: Step, *, is_small: bool) -> dict[Value, Value]:
     """What the loop leaves, from a While with one counter and no more variables than it needs."""
     steps, build, graph = step.steps, step.steps.build, step.steps.loop.node.graph
     lasts = {each: state for each in step.collections if (state := _last_state(step, each)) is not None}
@@ -130,7 +130,7 @@ def rebuild(step: Step, *, is_small: bool) -> dict[Value, Value]:
 
     condition = _new_function(steps, "more_steps", types, [DType.bool])
     inner, arguments = graph.builder(condition), condition.arguments
-    _return(condition, [inner.Less(arguments[0], arguments[limit])])
+    _return(edit, condition, [inner.Less(arguments[0], arguments[limit])])
 
     body = _new_function(steps, "step", types, types)
     inner, (time, *arguments) = graph.builder(body), body.arguments
@@ -144,7 +144,7 @@ def rebuild(step: Step, *, is_small: bool) -> dict[Value, Value]:
         for each, old in zip(listed, held, strict=False)
     ]
     followings = [values[each.following] for each in step.states]
-    _return(body, [inner.AddV2(time, 1), *followings, *written, *arguments[limit - 1 :]])
+    _return(edit, body, [inner.AddV2(time, 1), *followings, *written, *arguments[limit - 1 :]])
 
     shapes = [(), *(each.current.shape for each in step.states), *(each.shape for each in lists + constant)]
     executor = SMALL_STEP_EXECUTOR if is_small else {}
@@ -158,7 +158,7 @@ def rebuild(step: Step, *, is_small: bool) -> dict[Value, Value]:
         _lower_using_switch_merge=not is_small,
     )
     if is_small:
-        graph.update(loop, device=loop.device or "/device:CPU:0")  # that executor cannot copy between devices
+        edit.change(loop, device=loop.device or "/device:CPU:0")  # that executor cannot copy between devices
     results = {final: loop.outputs[1 + step.states.index(state)] for final, state in step.finals.items()}
     for each, final in zip(listed, loop.outputs[1 + len(step.states) :], strict=False):
         shape = _item_shape(build, each.stacked.node)
@@ -201,6 +201,6 @@ def _new_function(steps: AllSteps, name: str, arguments: list[DType], results: l
     return steps.loop.node.graph.functions.add(definition)
 
 
-def _return(function: Function, values: list[Value]) -> None:
+def _return(edit: Edit, function: Function, values: list[Value]) -> None:
     for node, value in zip(function.result_nodes, values, strict=True):
-        function.graph.update(node, inputs=[value])
+        edit.change(node, inputs=[value])

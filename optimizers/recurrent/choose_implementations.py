@@ -50,12 +50,11 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         calls = [call for each in group for call in callers[each]]
         if not on_cpu or not calls or not all(chosen and "f" in call.attrs for call, chosen in moves.items()):
             continue
-        with graph.rewrite("cpu_implementation", calls[0]) as allowed:
-            if allowed:
-                for call, chosen in moves.items():
-                    graph.update(call, attrs={"f": chosen and FunctionRef(chosen.name)}, same_values=True)
-                for function in group:
-                    function.update(attrs={"api_implements": None, "api_preferred_device": None})
+        with graph.edit("cpu_implementation", calls[0]) as edit:
+            for call, chosen in moves.items():
+                edit.change(call, attrs={"f": chosen and FunctionRef(chosen.name)})
+            for function in group:
+                edit.mark(function, {"api_implements": None, "api_preferred_device": None})
 
 
 def _types(function: Function) -> tuple[tuple[DType, ...], ...]:

@@ -62,9 +62,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
             continue
         fusion = _Fusion(AllSteps(loop, assumes_fit=True))
         if all(map(fusion.add, cells)) and (results := fusion.results()) is not None:
-            with graph.rewrite("block_lstm", loop.node) as allowed:
-                if allowed:
-                    replace_loop(loop, fusion.build, results)
+            with graph.edit("block_lstm", loop.node, same_values=False) as edit:
+                replace_loop(edit, loop, results)
         fusion.build.discard()
 
 

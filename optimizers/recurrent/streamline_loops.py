@@ -77,20 +77,18 @@ def _streamline(loop: Loop, steps: AllSteps, options: Options) -> None:
     is_short = _is_short(step, options.unroll)
     if is_left and not is_short and not _gains(step, shortcuts, is_small):
         return
-    graph, node = loop.node.graph, loop.node
-    if not is_left:
-        rewrite = graph.rewrite("loop_without_state", node)
-    else:
-        rewrite = graph.rewrite("unrolled_loop" if is_short else "lean_loop", node)
-    with rewrite as allowed:
-        if allowed:
-            results = steps.plain_finals()
-            for each in loop.collections:
-                if step.is_precomputed(each.item):
-                    results[each.stacked] = steps.collected(each, steps.stacked[each.item])
-            if is_left:
-                results |= unroll(step) if is_short else rebuild(step, is_small=is_small)
-            replace_loop(loop, steps.build, results)
+    rule = "loop_without_state" if not is_left else "unrolled_loop" if is_short else "lean_loop"
+    # The trial takes back a new loop's functions if the editor refuses.
+    with loop.node.graph.trial() as trial, loop.node.graph.edit(rule, loop.node, same_values=False) as edit:
+        results = steps.plain_finals()
+        for each in loop.collections:
+            if step.is_precomputed(each.item):
+                results[each.stacked] = steps.collected(each, steps.stacked[each.item])
+        if is_left:
+            results |= unroll(step) if is_short else rebuild(edit, step, is_small=is_small)
+        replace_loop(edit, loop, results)
+        if edit.commit():
+            trial.keep()
 
 
 def _gains(step: Step, shortcuts: dict[Value, Shortcut], is_small: bool) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optihost import Builder, DType, Graph, Item, Node, ShapeAttr, Trait, Value, ops_with
+from optihost import Builder, DType, Edit, Graph, Item, Node, ShapeAttr, Trait, Value, ops_with
 from optihost.composites import Loop
 
 _GROWS = "resize_if_index_out_of_bounds"
@@ -23,8 +23,10 @@ def order_lists(graph: Graph, item: Item) -> None:
             if item.trainable or not _can_append(loop, port, write):
                 doubtful.append(write)
                 continue
-            with graph.rewrite("append_to_list", loop) as allowed:
-                if allowed and not _append(loop, port, write):
+            with graph.rewrite("append_to_list", loop) as allowed, graph.trial() as trial:
+                if allowed and _append(loop, port, write):
+                    trial.keep()
+                elif allowed:
                     doubtful.append(write)
     for write in doubtful:
         if not write.attrs.get(_DOUBTFUL):
@@ -117,12 +119,16 @@ def _can_append(loop: Node, port: int, write: Node) -> bool:
 def _append(loop: Node, port: int, write: Node) -> bool:
     graph, made = loop.graph, _origin(loop.inputs[port]).node
     (element_shape, size), sources = made.inputs, None
-    if not _counts_steps(loop, _origin(write.inputs[1])) and (sources := _note_sources(loop, write, size)) is None:
+    edit = graph.edit("append_to_list", loop, same_values=False)
+    if (
+        not _counts_steps(loop, _origin(write.inputs[1]))
+        and (sources := _note_sources(edit, loop, write, size)) is None
+    ):
         return False
-    graph.update(write, attrs={_GROWS: True})
+    edit.change(write, attrs={_GROWS: True})
     build = graph.builder(loop)
     empty = build.copy(made, [element_shape, 0], after=made.control_inputs, _grappler_do_not_dedup=True).output
-    graph.update(loop, inputs=[*loop.inputs[:port], empty, *loop.inputs[port + 1 :]])
+    edit.change(loop, inputs=[*loop.inputs[:port], empty, *loop.inputs[port + 1 :]])
     for stack in _readers(Value(loop, port)):
         build = graph.builder(stack)
         rows = build.copy(stack, stack.inputs, num_elements=-1).output
@@ -131,11 +137,11 @@ def _append(loop: Node, port: int, write: Node) -> bool:
             whole = build.ConcatV2([rows, _zeros_like_rows(build, rows, missing)], 0)
         else:
             whole = build.GatherV2(build.ConcatV2([_zeros_like_rows(build, rows, [1]), rows], 0), sources, 0)
-        graph.replace(stack, whole, same_values=False)
-    return True
+        edit.replace(stack, whole)
+    return edit.commit()
 
 
-def _note_sources(loop: Node, write: Node, size: Value) -> Value | None:
+def _note_sources(edit: Edit, loop: Node, write: Node, size: Value) -> Value | None:
     """Let a loop write its rows in order. Returns, for each place, the step that last wrote there, from 1, or else 0."""
     graph, body, build, last = loop.graph, write.function, loop.graph.builder(loop), len(loop.inputs)
     added = [
@@ -148,10 +154,10 @@ def _note_sources(loop: Node, write: Node, size: Value) -> Value | None:
     inside, (steps, sources), (held, index, element) = graph.builder(write), body.arguments[last:], write.inputs
     taken, is_written = inside.AddV2(steps, 1), inside.Equal(inside.Range(0, inside.Size(sources), 1), index)
     for node, value in zip(body.result_nodes[last:], (taken, inside.SelectV2(is_written, taken, sources)), strict=True):
-        graph.update(node, inputs=[value])
-    graph.update(write, inputs=[held, steps, element])
+        edit.change(node, inputs=[value])
+    edit.change(write, inputs=[held, steps, element])
     declared = loop.attrs["output_shapes"][:last] or [ShapeAttr(None)] * last
-    graph.update(loop, attrs={"output_shapes": [*declared, ShapeAttr(()), ShapeAttr((None,))]})
+    edit.change(loop, attrs={"output_shapes": [*declared, ShapeAttr(()), ShapeAttr((None,))]})
     return Value(loop, last + 1)
 
 

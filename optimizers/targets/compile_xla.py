@@ -69,10 +69,11 @@ def optihost_optimize(graph: Graph, options: Options) -> None:
         with graph.rewrite("compile_region", region.nodes[-1]) as allowed:
             if allowed and (call := region.outline("compiled", _XlaMustCompile=True)):
                 function = graph.functions[call.called_functions[0]]
-                function.update(attrs={"_XlaMustCompile": True, "_noinline": True})
-                # Grappler would turn a loop with this mark into Enter and Exit nodes, for which XLA has no kernels.
-                for loop in (node for node in function.nodes() if node.has(Trait.WHILE)):
-                    graph.update(loop, attrs={"_lower_using_switch_merge": None}, same_values=True)
+                with graph.edit("compile_region", call) as edit:
+                    edit.mark(function, {"_XlaMustCompile": True, "_noinline": True})
+                    # Grappler would turn a loop with this mark into Enter and Exit nodes, for which XLA has no kernels.
+                    for loop in (node for node in function.nodes() if node.has(Trait.WHILE)):
+                        edit.change(loop, attrs={"_lower_using_switch_merge": None})
 
 
 class _Chooser:

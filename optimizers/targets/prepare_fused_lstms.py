@@ -40,11 +40,10 @@ def _declare_sequence_shape(graph: Graph, call: Node) -> None:
     steps, state, sequence = call.inputs[0].fact.static_shape, call.inputs[1].fact.static_shape, call.outputs[1]
     users = [user for user in sequence.users if user.op != "Reshape"]
     if steps and state and users and sequence.fact.static_shape is None:
-        with graph.rewrite("sequence_shape", call) as allowed:
-            if allowed:
-                shaped = graph.builder(call).Reshape(sequence, [*steps[:2], state[1]])
-                for user in users:
-                    graph.update(user, inputs=[shaped if value == sequence else value for value in user.inputs])
+        with graph.edit("sequence_shape", call, same_values=False) as edit:
+            shaped = edit.build.Reshape(sequence, [*steps[:2], state[1]])
+            for user in users:
+                edit.change(user, inputs=[shaped if value == sequence else value for value in user.inputs])
 
 
 def _allow_state(graph: Graph, call: Node) -> None:
@@ -67,6 +66,5 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
             _declare_sequence_shape(graph, call)
             _allow_state(graph, call)
         elif interface:
-            with graph.rewrite("open_layer", call) as allowed:
-                if allowed:
-                    function.update(attrs=dict.fromkeys(_MARKS))
+            with graph.edit("open_layer", call) as edit:
+                edit.mark(function, dict.fromkeys(_MARKS))

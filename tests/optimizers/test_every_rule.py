@@ -30,7 +30,7 @@ def rules_in(path):
             yield node.name
         elif isinstance(node, ast.Call):
             names = [each.value for each in node.keywords if each.arg == "rule"]
-            names += node.args[:1] if getattr(node.func, "attr", "") == "rewrite" else []
+            names += node.args[:1] if getattr(node.func, "attr", "") in ("rewrite", "edit") else []
         for name in names:
             choices = [name.body, name.orelse] if isinstance(name, ast.IfExp) else [name]
             yield from (each.value for each in choices if isinstance(each, ast.Constant))

@@ -17,7 +17,7 @@ _MAX_STEPS = 4096
 _OLD, _NEW = 1, 2
 
 
-def _dependencies(store: Store, node: int) -> list[Output]:
+def dependencies(store: Store, node: int) -> list[Output]:
     """A node's inputs, and its control inputs with CONTROL for a port."""
     found = store.sources(node)
     if store.view.nodes[node, c.FIRST_CONTROL] != NONE:
@@ -69,15 +69,17 @@ class NeededInputs:
         for row, _ in pending:
             if row not in seen:
                 seen.add(row)
+                if len(seen) + nodes[row, c.INPUTS] > _NEAR:
+                    return False
                 if row >= first_new and not store.form_of(row).traits & c.ENTRY:
-                    pending += _dependencies(store, row)
+                    pending += dependencies(store, row)
                 elif nodes[row, c.TENSOR] == NONE or nodes[row, c.FLAGS] & (c.GUARDED | c.OPAQUE):
                     missing.add(row)
         near = [node]
         for index, row in enumerate(near):
             if not missing or index == _NEAR:
                 break
-            for source, _ in _dependencies(store, row):
+            for source, _ in dependencies(store, row):
                 missing.discard(source)
                 if not nodes[source, c.FED]:
                     near.append(source)
@@ -107,7 +109,7 @@ class NeededInputs:
             if sources is not None:
                 order.append((row, sources))
             elif row not in needs:
-                sources, traits = _dependencies(store, row), store.form_of(row).traits
+                sources, traits = dependencies(store, row), store.form_of(row).traits
                 needs[row] = self._bit(row, 0) if traits & c.ENTRY and not store.view.nodes[row, c.INPUTS] else 0
                 has_loop |= bool(traits & c.NEXT_ITERATION)
                 pending += [(row, sources), *((each[0], None) for each in sources if not _is_fed(store, *each))]
@@ -166,6 +168,6 @@ def lost_effects(
             lost += [] if goes_on else [value]
         unmatched.discard(value)
         if goes_on:
-            for source in _dependencies(store, row):
+            for source in dependencies(store, row):
                 reach(*source, _NEW if sides[value] & _NEW else _OLD)
     return [value for value in lost if sides[value] == _OLD]

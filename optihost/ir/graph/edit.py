@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from optihost.errors import EditError
-from optihost.ir.analysis.needs import lost_effects
+from optihost.ir.analysis.closure import closure
+from optihost.ir.analysis.needs import dependencies, lost_effects
 from optihost.ir.graph import batches, guards, wiring
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.functions import Function
@@ -53,6 +54,7 @@ class Edit:
         self._moves: dict[Node, Sequence[Node]] = {}
         self._headers: list[Callable[[], None]] = []
         self._removed: dict[Node, None] = {}
+        self._reads: dict[int, Collection[Output]] = {}
         self._replaced: set[int] = set()  # the nodes whose work, with their checks, the new ones take over
 
     def __enter__(self) -> "Edit":
@@ -104,6 +106,26 @@ class Edit:
         attrs = {"T": value.dtype or node.output.dtype}
         self.change(node, op="Identity", inputs=[value], attrs=attrs, keep_attrs=False, after=after)
         self._replaced.update(each.row for each in instead_of)
+
+    def replace_loop(self, nodes: Collection[Node], results: Mapping[Value, Value]) -> None:
+        """Remove a loop that only computes: a While, or all nodes of a v1 loop and those that serve it.
+
+        `results` has new values for what it leaves: outputs of the While, or the only outputs of Exits and later nodes.
+        """
+        graph, inside, first = self._graph, {node.row for node in nodes}, next(iter(nodes))
+        self._replaced |= inside
+        if len(nodes) == 1:
+            used = {old: new for old, new in results.items() if old.users or old.is_fetched}
+            effects = [self.build.Identity(new).node for new in used.values()]
+            self.replace(first, [used.get(value) for value in first.outputs], effects=effects)
+            for old in (value for value in results if value.node != first):
+                self.forward(old.node, results[old])
+            return
+        entering = [each for node in nodes for each in dependencies(graph._store, node.row) if each[0] not in inside]
+        for old, new in results.items():
+            self.forward(old.node, new, after=self._lost(entering, _outputs([new])))
+        changed = {each.node for each in self._rewirings if isinstance(each, _Change)}
+        self.remove(node for node in nodes if node not in changed)
 
     def reroute(self, old: Value, new: Value) -> None:
         """Give the users of one output another value, which may be built from it."""
@@ -233,8 +255,34 @@ class Edit:
 
     def _lost(self, old: Sequence[Output], new: Sequence[Output]) -> list[Node]:
         graph, kept = self._graph, set(new)
-        lost = lost_effects(graph._store, (o for o in old if o not in kept), new, self._replaced, graph._can_raise)
+        old = [each for each in old if each not in kept]
+        if not old or self._is_read_anyway(old, new):
+            return []
+        lost = lost_effects(graph._store, old, new, self._replaced, graph._can_raise)
         return [Node(graph, wiring.control_source(graph._store, *each)) for each in lost]
+
+    def _is_read_anyway(self, old: Sequence[Output], new: Sequence[Output]) -> bool:
+        """Whether the new nodes read all that the replaced ones did. One wide node may serve thousands of users."""
+        store, first_new = self._graph._store, self.build._first_row
+
+        def behind_new(value: Output) -> list[Output]:
+            is_plain = value[0] >= first_new and store.form_of(value[0]).traits & c.PURE
+            return dependencies(store, value[0]) if is_plain else []
+
+        def behind_replaced(value: Output) -> list[Output]:
+            is_passed = value[0] in self._replaced and not store.form_of(value[0]).traits & c.ROUTES
+            return dependencies(store, value[0]) if is_passed else []
+
+        for row, port in new:
+            if row not in self._reads:
+                self._reads[row] = closure(behind_new((row, port)), behind_new)
+        read = [set(new), *(self._reads[row] for row in {row for row, _ in new} if self._reads[row])]
+        return all(
+            row in self._replaced
+            or (port >= 0 and not store.view.nodes[row, c.FLAGS] & c.GUARDED)
+            or any((row, port) in each for each in read)
+            for row, port in closure(old, behind_replaced)
+        )
 
     def _move_control_users(self) -> None:
         moves = self._moves
