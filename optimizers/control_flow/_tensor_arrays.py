@@ -42,14 +42,14 @@ def make_list(array: Node) -> bool:
     ranks = {node: len(node.inputs[2].shape or ()) for node in scatters if not _has_every_place(node.inputs[1], array)}
     [size], controls, ordered = array.inputs, array.control_inputs, sorted(users, key=lambda node: node.row)
     # The handles go first, because a new constant is tied to its loop by the first input of the node beside it.
-    with graph.edit("tensor_arrays", array, same_values=False) as first:
+    with graph.edit("tensor_arrays", array, same_values=False) as edit:
         for node in sorted(carriers, key=lambda node: node.row):
-            first.change(node, attrs={"T": DType.variant})
+            edit.change(node, attrs={"T": DType.variant})
         for node in ordered:
-            first.change(node, inputs=[node.inputs[-1], *node.inputs[1:-1]], after=controls if node in scatters else ())
-        first.reroute(Value(array, 1), first.build.TensorListReserve(shape, size, after=controls, **typed))
-        first.remove(value.node for value in handles)
-    if not first.done:
+            edit.change(node, inputs=[node.inputs[-1], *node.inputs[1:-1]], after=controls if node in scatters else ())
+        edit.reroute(Value(array, 1), edit.build.TensorListReserve(shape, size, after=controls, **typed))
+        edit.remove(value.node for value in handles)
+    if not edit.done:
         return False
     with graph.edit("tensor_arrays", array, same_values=False) as edit:
         for node in ordered:

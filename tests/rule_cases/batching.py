@@ -35,6 +35,12 @@ CASES = {
         ("StringToHashBucketFast(values, num_buckets=2)", "StringToNumber(values, out_type=int64)"),
         _FOR_TENSORFLOW,
     ),
+    "feature_controls": Case(
+        "simplify_features",
+        _ENTRIES + "y = SparseToDense(places, shape, ids, int64[]{-1}); z = Identity(shape, ^ids)",
+        ("^ids", "^present"),
+        _FOR_TENSORFLOW,
+    ),
     "short_embedding": Case(
         "simplify_features",
         _ENTRIES + _EMBEDDING,

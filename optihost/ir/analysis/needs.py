@@ -3,6 +3,8 @@
 import heapq
 from collections.abc import Callable, Container, Iterable, Sequence
 
+import numpy as np
+
 from optihost.ir.analysis.closure import closure
 from optihost.ir.analysis.effects import acts
 from optihost.ir.store.store import Store
@@ -12,7 +14,7 @@ from optihost.kernels.tables import NONE
 
 Output = tuple[int, int]
 
-_NEAR = 64
+_NEAR = 32
 _MAX_STEPS = 4096
 _OLD, _NEW = 1, 2
 
@@ -42,8 +44,10 @@ class NeededInputs:
 
     def allow(self, node: int, reads: Sequence[Output], first_new: int) -> bool:
         """Whether a node's users may come to depend on `reads`, with no output needing a further input."""
-        if self._are_upstream(node, reads, first_new):
-            return True
+        if not self._needs:
+            if self._are_upstream(node, reads, first_new):
+                return True
+            self._sweep()
         gained = self._of(reads) & ~self._of([(node, c.CONTROL)])
         if not gained:
             return True
@@ -99,27 +103,42 @@ class NeededInputs:
     def _bit(self, row: int, port: int) -> int:
         return 1 << self._bits.setdefault((row, port), len(self._bits))
 
+    def _sweep(self) -> None:
+        """Work out the needs of all nodes so far. In topological order one round does, and a v1 loop takes more."""
+        store, nodes, edges = self.store, self.store.nodes, self.store.edges
+        edges = edges[(edges[:, c.SOURCE] != NONE) & (edges[:, c.PORT] != c.COLOCATION), : c.TARGET + 1]
+        edges = edges[nodes[edges[:, c.TARGET], c.SCOPE] == 0]
+        needs = [0] * len(nodes)
+        is_entry = store.tables.forms[nodes[:, c.FORM], c.TRAITS] & c.ENTRY != 0
+        for row in np.flatnonzero(is_entry & (nodes[:, c.INPUTS] == 0) & (nodes[:, c.SCOPE] == 0)).tolist():
+            needs[row] = self._bit(row, 0)
+        is_followed = np.ones(len(edges), bool)
+        for index in np.flatnonzero(nodes[edges[:, c.SOURCE], c.FED]).tolist():
+            source, port, user = edges[index].tolist()
+            if _is_fed(store, source, port):
+                needs[user] |= self._bit(source, port)
+                is_followed[index] = False
+        edges = edges[is_followed]
+        edges = edges[np.argsort(nodes[edges[:, c.TARGET], c.RANK], kind="stable")]
+        sources, users = edges[:, c.SOURCE].tolist(), edges[:, c.TARGET].tolist()
+        backward = np.flatnonzero(nodes[edges[:, c.SOURCE], c.RANK] >= nodes[edges[:, c.TARGET], c.RANK]).tolist()
+        while True:
+            before = [needs[sources[index]] for index in backward]
+            for source, user in zip(sources, users, strict=True):
+                needs[user] |= needs[source]
+            if before == [needs[sources[index]] for index in backward]:
+                break
+        self._needs = dict(enumerate(needs))
+
     def _work_out(self, node: int) -> None:
+        """Add a node that was built after the sweep, and the other such nodes that it reads."""
         store, needs = self.store, self._needs
-        order: list[tuple[int, list[Output]]] = []
-        pending: list[tuple[int, list[Output] | None]] = [(node, None)]
-        has_loop = False
-        while pending:
-            row, sources = pending.pop()
-            if sources is not None:
-                order.append((row, sources))
-            elif row not in needs:
-                sources, traits = dependencies(store, row), store.form_of(row).traits
-                needs[row] = self._bit(row, 0) if traits & c.ENTRY and not store.view.nodes[row, c.INPUTS] else 0
-                has_loop |= bool(traits & c.NEXT_ITERATION)
-                pending += [(row, sources), *((each[0], None) for each in sources if not _is_fed(store, *each))]
-        is_growing = True
-        while is_growing:
-            is_growing = False
-            for row, sources in order:
-                if gained := self._of(sources) & ~needs[row]:
-                    needs[row] |= gained
-                    is_growing = has_loop
+        new = closure([node], lambda row: (each for each, _ in dependencies(store, row) if each not in needs))
+        for row in new:
+            is_input = store.form_of(row).traits & c.ENTRY and not store.view.nodes[row, c.INPUTS]
+            needs[row] = self._bit(row, 0) if is_input else 0
+        for row in sorted(new):  # a node is built after its inputs
+            needs[row] |= self._of(dependencies(store, row))
 
 
 def lost_effects(

@@ -79,7 +79,7 @@ class Editor:
             return False
         if not is_pure:
             self._order_effects(node, [*(source for source, _ in given.values()), *effects])
-            # Whoever waits for the node must wait for all that replaces it.
+            # The node's control users must run after all that replaces it.
             effects = [
                 *effects,
                 *(wiring.control_source(store, *given[port]) for port in sorted(given.keys() - needed)),
@@ -132,7 +132,7 @@ class Editor:
         may_absorb = not (gains_outputs and store.view.nodes[node, c.FLAGS] & c.KEPT)
         # The inputs of an Enter or an Exit are in another frame, where only another such node can wait for them.
         crossing = links.traits_of(store.view, node) & (c.ENTER | c.EXIT)
-        is_tied = crossing and self._waits_of(node)
+        is_tied = crossing and self._dependencies_to_keep(node)
         may_absorb = may_absorb and not (is_tied and not links.traits_of(store.view, replacement) & crossing)
         if new_port == 0 and may_absorb and self.is_fresh(replacement) and replacement not in effects:
             self._absorb(node, replacement, effects)
@@ -157,21 +157,21 @@ class Editor:
         return True
 
     def _replace_several(self, node: int, values: dict[int, Output], effects: Sequence[int]) -> bool:
-        """Each output gets an Identity that carries its waits, and the node stays as a NoOp for its control users."""
+        """Each output gets an Identity with the control inputs, and the node stays as a NoOp for its control users."""
         store = self.store
         scope, name = store.view.nodes[node, c.SCOPE], store.name(node)
-        uses, old = wiring.data_uses(store, node), self._waits_of(node, values.values())
+        uses, old = wiring.data_uses(store, node), self._dependencies_to_keep(node, values.values())
         old += [(effect, c.CONTROL) for effect in effects]
         if len(old) * len(values) > editing.MAX_WAITS:
             ready = wiring.add_node(store, f"{name}/ready", store.form_row("NoOp", {}), scope, [], node)
-            self._keep_waiting(ready, old)
+            self._set_controls(ready, old)
             old = [(ready, c.CONTROL)]
         stand_ins = []
         for index, (port, value) in enumerate(values.items()):
             stand_in = wiring.add_node(
                 store, f"{name}/{index}", wiring.identity_form(store, *value), scope, [value], node
             )
-            self._keep_waiting(stand_in, old)
+            self._set_controls(stand_in, old)
             wiring.move_uses(store, uses[port], stand_in, 0)
             stand_ins.append(stand_in)
         self._become(node, store.form_row("NoOp", {}), [], [*effects, *stand_ins])
@@ -198,10 +198,10 @@ class Editor:
         store.bound(single.remove_node)(replacement)
 
     def _become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
-        old = self._waits_of(node, inputs)
+        old = self._dependencies_to_keep(node, inputs)
         self._set_form(node, form)
         wiring.set_inputs(self.store, node, inputs)
-        self._keep_waiting(node, [*((source, c.CONTROL) for source in after), *old])
+        self._set_controls(node, [*((source, c.CONTROL) for source in after), *old])
 
     def _set_form(self, node: int, form: int) -> None:
         store = self.store
@@ -232,21 +232,21 @@ class Editor:
         store, awaited = self.store, list(after)
         if store.view.nodes[node, c.FLAGS] & c.GUARDED:
             kept = set(inputs)
-            dropped = [output for output in self._waits_of(node, kept) if output not in kept]
+            dropped = [output for output in self._dependencies_to_keep(node, kept) if output not in kept]
             awaited[:0] = [
-                *self.waits_for(node, [output for output in dropped if output[1] >= 0]),
+                *self.controls_for(node, [output for output in dropped if output[1] >= 0]),
                 *(source for source, port in dropped if port < 0),
             ]
         self._set_form(node, form)
         wiring.set_inputs(store, node, inputs)
-        self._keep_waiting(node, [(source, c.CONTROL) for source in awaited])
+        self._set_controls(node, [(source, c.CONTROL) for source in awaited])
         self.end_edit()
 
-    def waits_for(self, node: int, inputs: Sequence[Output]) -> list[int]:
+    def controls_for(self, node: int, inputs: Sequence[Output]) -> list[int]:
         """The control inputs that stand for a node's own and for these of its inputs, as far as anyone could tell."""
-        return list(dict.fromkeys([*wiring.controls(self.store, node), *self.waits_for_outputs(inputs)]))
+        return list(dict.fromkeys([*wiring.controls(self.store, node), *self.controls_for_outputs(inputs)]))
 
-    def waits_for_outputs(self, inputs: Iterable[Output]) -> list[int]:
+    def controls_for_outputs(self, inputs: Iterable[Output]) -> list[int]:
         store, found = self.store, []
         for source, port in dict.fromkeys(inputs):
             view = store.view
@@ -256,7 +256,7 @@ class Editor:
                 found.append(wiring.control_source(store, source, port))
         return found
 
-    def _waits_of(self, node: int, kept: Collection[Output] = ()) -> list[Output]:
+    def _dependencies_to_keep(self, node: int, kept: Collection[Output] = ()) -> list[Output]:
         """What a node's replacement, which reads `kept`, has to wait for.
 
         Those are the node's inputs, but for the pure ones that go with it. A control edge would make checks of those.
@@ -290,7 +290,7 @@ class Editor:
         view = self.store.view
         return links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not self._is_awaited(node)
 
-    def _keep_waiting(self, node: int, awaited: list[Output]) -> None:
+    def _set_controls(self, node: int, awaited: list[Output]) -> None:
         """Set a node's control inputs to those of `awaited` that its data inputs do not imply."""
         store = self.store
         if awaited or store.view.nodes[node, c.FIRST_CONTROL] != NONE:

@@ -263,8 +263,12 @@ class Inliner:
     def _gate(self, call: Node) -> list[Node]:
         """One node that runs once the call could start, or none if nobody could tell an earlier start."""
         graph = self._graph
-        waits = [Node(graph, row) for row in graph._editor.waits_for(call.row, graph._store.sources(call.row))]
-        return waits if len(waits) < 2 else [graph.builder(call).node("NoOp", name=f"{call.name}/start", after=waits)]
+        controls = [Node(graph, row) for row in graph._editor.controls_for(call.row, graph._store.sources(call.row))]
+        return (
+            controls
+            if len(controls) < 2
+            else [graph.builder(call).node("NoOp", name=f"{call.name}/start", after=controls)]
+        )
 
     def _rename_frames(self, routers: list[Node]) -> None:
         """TensorFlow tells loops apart by the names of their frames."""

@@ -274,7 +274,9 @@ class Region:
         kept = set(inputs) if len(ends) <= _COMPARED_OUTPUTS else set()
         for end in ends if kept else ():
             kept &= {source for row in self._built([end], stops) for source in store.sources(row)}
-        return list(dict.fromkeys([*found, *self.graph._editor.waits_for_outputs(o for o in inputs if o not in kept)]))
+        return list(
+            dict.fromkeys([*found, *self.graph._editor.controls_for_outputs(o for o in inputs if o not in kept)])
+        )
 
     def _swap(self, given: dict[Output, Output], effects: list[int], built: list[int], awaited: list[int]) -> None:
         graph, store, build = self.graph, self.graph._store, self.builder()

@@ -100,7 +100,7 @@ class SignatureChange(NamedTuple):
         if self.drop_results or self.result_types:
             attrs["_output_shapes"] = None
             store.view.nodes[node.row, c.REST] = c.EMPTY  # its full type lists the old outputs
-        after = graph._editor.waits_for(node.row, [(value.node.row, value.port) for value in dropped])
+        after = graph._editor.controls_for(node.row, [(value.node.row, value.port) for value in dropped])
         inputs = [*(inputs[index] for index in kept), *added]
         graph.update(node, inputs=inputs, control_inputs=list(map(graph.node, after)), attrs=attrs, same_values=True)
         gone = sorted(self.drop_results)
