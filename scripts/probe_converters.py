@@ -29,13 +29,16 @@ from optihost.runtimes.conversion import worker
 SECONDS_FOR_AN_OP = 120
 
 
-def verdicts(target, calls, folder):
+def verdicts(target, calls, folder, is_whole=False):
     """For each call "right", "refused" or what is wrong. They share one model, which is halved if that is refused."""
     try:
         answers = converted_calls.answers(target, calls, folder)
     except (InputError, runtimes.Refusal):
         if len(calls) == 1:
             return ["refused"]
+        # If both ends are refused alone, the reader is taken to lack the op in this type.
+        if is_whole and all(verdicts(target, [call], folder) == ["refused"] for call in (calls[0], calls[-1])):
+            return ["refused"] * len(calls)
         half = len(calls) // 2
         return verdicts(target, calls[:half], folder) + verdicts(target, calls[half:], folder)
     return [converted_calls.mistake(call, answer) or "right" for call, answer in zip(calls, answers, strict=True)]
@@ -60,7 +63,7 @@ def work(target, ops, groups_done, sender):
         for op in ops:
             for number, calls in list(enumerate(groups(target, op)))[groups_done:]:
                 sender.send((op, number, f"{op} in {calls[0].dtype}", None))
-                found = verdicts(target, calls, Path(folder))
+                found = verdicts(target, calls, Path(folder), is_whole=calls[0].dtype != "float32")
                 sender.send((op, number, None, list(zip(map(str, calls), found, strict=True))))
             groups_done = 0
 

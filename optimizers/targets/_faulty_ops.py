@@ -2,8 +2,11 @@
 
 import numpy as np
 
-from optihost import Builder, DType, Node, Value
-from optihost.patterns import op, rest, rule, var
+from optihost import Array, Builder, DType, Node, Value
+from optihost.patterns import const, op, rest, rule, var
+
+_IS_SOUND = "_has_sound_segments"
+"""Marks a segment op whose ids are never negative, and whose empty segments are seen to."""
 
 
 def _may_be_negative(x: Value) -> bool:
@@ -52,6 +55,81 @@ def bias_of_first_channels(build: Builder, x: Value, bias: Value) -> Value | Non
 def diagonal_matrix(build: Builder, x: Value, others: list[Value]) -> Value | None:
     if others and [each.number for each in others[:3]] != [0, -1, -1]:
         return None
-    places = build.Range(0, build.GatherV2(build.Shape(x), build.Rank(x) - 1, 0), 1)
+    shape = build.Shape(x)
+    places = build.Range(0, build.GatherV2(shape, build.Size(shape) - 1, 0), 1)
     padding = others[3] if others else np.zeros((), x.dtype.numpy)
     return build.SelectV2(build.Equal(build.ExpandDims(places, 1), places), build.ExpandDims(x, -1), padding)
+
+
+@rule(op.ScatterNd(var.indices, var.updates, var.shape))
+def scatter_into_zeros(build: Builder, indices: Value, updates: Value, shape: Value) -> Value | None:
+    """Updates of the same place add up."""
+    if not (updates.dtype.is_float or updates.dtype.is_integer):
+        return None
+    return build.TensorScatterAdd(build.Fill(shape, np.zeros((), updates.dtype.numpy)), indices, updates)
+
+
+def _segment_count(build: Builder, ids: Value) -> Value:
+    return build.Max(build.ConcatV2([ids, [-1]], 0), 0) + 1
+
+
+@rule(op("SparseSegmentMean", "SparseSegmentSqrtN")(var.x, var.rows, var.ids))
+def counted_segments(build: Builder, root: Node, x: Value, rows: Value, ids: Value) -> Node:
+    """tf2onnx divides an empty segment by zero, unless it is told how many there are."""
+    return build.node(f"{root.op}WithNumSegments", x, rows, ids, _segment_count(build, ids))
+
+
+@rule(op("SegmentMax", "SegmentMin", "SegmentMean")(var.x, var.ids))
+def empty_segments(build: Builder, root: Node, x: Value, ids: Value) -> Value | None:
+    """A segment with no rows is zero."""
+    if x.shape is None or not (x.dtype.is_float or (x.dtype.is_integer and root.op != "SegmentMean")):
+        return None
+    count = _segment_count(build, ids)
+    if root.op == "SegmentMean":
+        return build.SparseSegmentMeanWithNumSegments(x, build.Range(0, build.Size(ids), 1), ids, count)
+    ones = build.Fill(build.Shape(ids), 1.0)
+    sizes = build.node("UnsortedSegmentSum", ones, ids, count, _has_sound_segments=True).output
+    has_rows = build.Reshape(build.Greater(sizes, 0.0), [-1] + [1] * (len(x.shape) - 1))
+    extremes = build.node(f"Unsorted{root.op}", x, ids, count, _has_sound_segments=True).output
+    return build.SelectV2(has_rows, extremes, np.zeros((), x.dtype.numpy))
+
+
+@rule(op(*(f"UnsortedSegment{kind}" for kind in ("Max", "Min", "Prod", "Sum")))(var.x, var.ids, var.count))
+def unsorted_segments(build: Builder, root: Node, x: Value, ids: Value, count: Value) -> Value | None:
+    """Rows with a negative id go to one more segment, which is dropped. An empty segment's extreme is a finite number."""
+    if root.attrs.get(_IS_SOUND) or count.shape != ():
+        return None
+    spare = count if count.dtype is ids.dtype else build.Cast(count, DstT=ids.dtype)
+    longer = build.copy(root, [x, build.SelectV2(build.Less(ids, 0), spare, ids), count + 1], _has_sound_segments=True)
+    result = build.GatherV2(longer.output, build.Range(0, count, 1), 0)
+    if x.dtype in (DType.float16, DType.float32, DType.float64) and root.op.endswith(("Max", "Min")):
+        limits = np.finfo(x.dtype.numpy)
+        return build.Maximum(result, limits.min) if root.op.endswith("Max") else build.Minimum(result, limits.max)
+    return result
+
+
+@rule(op.Softplus(var.x))
+def softplus(build: Builder, x: Value) -> Value:
+    """TFLite computes log(1 + exp(x)), which overflows. With -|x| in the exponent it cannot."""
+    is_positive = build.Greater(x, 0.0)
+    return build.SelectV2(is_positive, x, 0.0) + build.Log(build.Exp(build.SelectV2(is_positive, -x, x)) + 1.0)
+
+
+@rule(op.StridedSlice(var.x, const.begin, var.end, var.strides))
+def unused_begin(build: Builder, root: Node, x: Value, begin: Array, end: Value, strides: Value) -> Node | None:
+    """tf2onnx may read a start that a mask says to ignore."""
+    ignored = (
+        root.attrs["begin_mask"] & ~root.attrs["shrink_axis_mask"]
+        | root.attrs["new_axis_mask"]
+        | root.attrs["ellipsis_mask"]
+    )
+    plain = np.array([0 if ignored >> at & 1 else start for at, start in enumerate(begin.flat)], begin.dtype)
+    return build.copy(root, [x, plain, end, strides]) if begin.ndim == 1 and (plain != begin).any() else None
+
+
+@rule(op.TruncateDiv(var.x, var.y))
+def truncated_floats(build: Builder, x: Value, y: Value) -> Value | None:
+    if not x.dtype.is_float:
+        return None
+    quotient = build.RealDiv(x, y)
+    return build.SelectV2(build.Less(quotient, 0.0), build.Ceil(quotient), build.Floor(quotient))

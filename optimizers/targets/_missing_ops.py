@@ -66,6 +66,8 @@ def shapes_one_by_one(build: Builder, root: Node, tensors: list[Value]) -> list[
 
 @rule(op.ClipByValue(var.x, var.low, var.high))
 def clip(build: Builder, x: Value, low: Value, high: Value) -> Value | None:
+    if not (x.dtype.is_float or x.dtype.is_integer):
+        return None
     if low.constant is None or high.constant is None or low.shape or high.shape or not low.constant <= high.constant:
         return None
     return build.Maximum(build.Minimum(x, high), low)

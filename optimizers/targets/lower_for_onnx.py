@@ -1,7 +1,7 @@
 """Write the ops that tf2onnx lacks or gets wrong with others. Erfc, which a GELU uses, becomes 1 - Erf.
 
 Bucketize becomes a count of comparisons, and XlaDynamicUpdateSlice a choice between the tensor and the padded update.
-Integer floor division, OneHot, MatrixDiag, and resizing by area or with cubic weights get their formulas.
+Integer floor division, OneHot, MatrixDiag, ScatterNd, segment ops, and area and cubic resizing get exact formulas.
 Loops and branches stay functional when tf2onnx loads them, and no two loops share a body or a new tensor list,
 because tf2onnx rewrites those in place. A loop that may not fill its tensor list in order and to the end appends to
 it instead, and the rows are put in their places afterwards, because tf2onnx ignores the index of a write.
@@ -19,7 +19,18 @@ from optihost import Graph, Item, Trait, ops_with
 from optihost.patterns import rules
 
 from ..schedule import scheduled
-from ._faulty_ops import bias_of_first_channels, diagonal_matrix, floor_division, one_hot
+from ._faulty_ops import (
+    bias_of_first_channels,
+    counted_segments,
+    diagonal_matrix,
+    empty_segments,
+    floor_division,
+    one_hot,
+    scatter_into_zeros,
+    truncated_floats,
+    unsorted_segments,
+    unused_begin,
+)
 from ._list_order import order_lists
 from ._missing_ops import bucketize, erfc, expm1, inv, log1p, shapes_one_by_one, snapshot, update_slice
 from ._resizing import resize_by_taps
@@ -30,6 +41,7 @@ optihost_describe = scheduled(__name__, targets=("onnx",), disables=("merge_func
 _apply_rules = rules(
     *(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucketize, update_slice),
     *(floor_division, one_hot, bias_of_first_channels, diagonal_matrix, resize_by_taps),
+    *(scatter_into_zeros, counted_segments, empty_segments, unsorted_segments, unused_begin, truncated_floats),
 )
 
 

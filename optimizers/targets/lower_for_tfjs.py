@@ -83,7 +83,7 @@ def batch_statistics(build: Builder, root: Node, x: Value, scale: Value, offset:
     if x.dtype is not scale.dtype or sizes is None or len(sizes) != len(layout):
         return None
     axes, along_channels = (
-        [axis for axis, name in enumerate(layout) if name != "C" and sizes[axis] != 1],
+        np.array([axis for axis, name in enumerate(layout) if name != "C" and sizes[axis] != 1], np.int32),
         [-1 if name == "C" else 1 for name in layout],
     )
     reduced = build.constant(axes, DType.int32)

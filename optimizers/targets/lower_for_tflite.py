@@ -1,6 +1,7 @@
 """Write the forms that the TFLite converter turns into builtin ops.
 
 An exact GELU in any spelling gets the one that Keras exports. AddN becomes AddV2, which can be quantized and delegated.
+Softplus, Expm1 and Log1p get formulas that neither overflow nor lose their digits, as the converter's own do.
 Tensor lists and loops get the static shapes that follow from the inputs', so pin the batch with `--input-shape`.
 
 Before:
@@ -28,7 +29,8 @@ from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..algebra._operands import is_real
 from ..schedule import scheduled
-from ._missing_ops import clip, exact_gelu, has_sound_erf
+from ._faulty_ops import softplus
+from ._missing_ops import clip, exact_gelu, expm1, has_sound_erf, log1p
 from ._tensor_lists import written_shape
 
 # The converter fails to narrow the shapes in a body that two loops share.
@@ -73,7 +75,7 @@ def static_reads(build: Builder, root: Node, others: list[Value], declared: Arra
     return None if shape is None else build.copy(root, [*others, shape])
 
 
-_apply_rules = rules(gelu, pairwise_sum, clip, static_elements, static_reads)
+_apply_rules = rules(gelu, pairwise_sum, clip, softplus, expm1, log1p, static_elements, static_reads)
 
 
 def _declare_loop_shapes(graph: Graph) -> None:

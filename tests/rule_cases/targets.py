@@ -43,6 +43,23 @@ CASES = {
         "lower_for_onnx", "x: float32<1, 2>; y = MatrixDiagV3(x, 0, -1, -1, 0.0)", ("x, 0, -1", "x, 1, -1")
     ),
     "resize_by_taps": Case("lower_for_onnx", "x: float32<1, 5, 5, 1>; y = ResizeArea(x, [2, 3])", ("5, 5", "?, 5")),
+    "scatter_into_zeros": Case(
+        "lower_for_onnx", "x: float32<2>; y = ScatterNd(int32[2, 1]{1, 1}, x, [3])", ("float32", "complex64")
+    ),
+    "counted_segments": Case(
+        "lower_for_onnx", "x: float32<2>; y = SparseSegmentMean(x, [1, 0], [0, 2])", ("Mean", "Sum")
+    ),
+    "empty_segments": Case("lower_for_onnx", "x: float32<2>; y = SegmentMax(x, [0, 2])", ("Max", "Sum")),
+    "unsorted_segments": Case(
+        "lower_for_onnx", "x: float32<2>; y = UnsortedSegmentMax(x, [-1, 1], 3)", {"inputs": ["x", "y"]}
+    ),
+    "softplus": Case("lower_for_tflite", "x: float32<2>; y = Softplus(x)", {"inputs": ["x", "y"]}),
+    "unused_begin": Case(
+        "lower_for_onnx", "x: float32<4>; y = StridedSlice(x, [1], [4], [2], begin_mask=1)", ("[1]", "[0]")
+    ),
+    "truncated_floats": Case(
+        "lower_for_onnx", "x: float32<2>; w: float32<2>; y = TruncateDiv(x, w)", ("float32", "int32")
+    ),
     "clip": Case("lower_for_tflite", "x: float32<2>; y = ClipByValue(x, 0.0, 1.0)", ("0.0", "2.0")),
     "einsum_as_product": Case(
         "lower_for_tfjs", 'x: float32<2, 2>; y = Einsum(x, x, equation="ij,jk->ik")', ("ij,", "ii,")

@@ -123,3 +123,12 @@ _wrong(
     "unless a loop fills its list in order and to the end",
     lambda node: node.attrs.get("_may_be_out_of_order"),
 )
+_wrong("onnx", "ScatterNd", "if an index is repeated")
+_wrong("onnx", "SegmentMax SegmentMin SegmentMean SparseSegmentMean SparseSegmentSqrtN", "for an empty segment")
+_wrong(
+    "onnx",
+    "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum",
+    "for a negative id or an empty segment",
+    lambda node: not node.attrs.get("_has_sound_segments"),
+)
+_wrong("onnx", "TruncateDiv", "for floats", lambda node: node.attrs["T"].is_float)

@@ -19,6 +19,7 @@ from optihost.runtimes.conversion.worker import gist
 OPSET = 18
 
 _LARGE, _HUGE = 2**14, 2**22
+_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 _WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")
 
 # tf2onnx takes an input of unknown rank for a scalar, and would then fold its Shape and its Rank to wrong values.
@@ -43,6 +44,14 @@ def _floor_mod(graph: Any, node: Any, name: str, arguments: Any) -> Any:
     node.type = "Where"
     graph.replace_inputs(node, [has_other_sign, make("Add", remainder, y), remainder])
     return node
+
+
+def _choose_floats(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Else tf2onnx writes a choice as a weighted sum, which a NaN or an infinity spoils even where it is not chosen."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) in _FLOATS:
+            node.set_attr("handles_nan", True)
+    return nodes
 
 
 def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
@@ -105,6 +114,7 @@ def _translate(graph: Any, **settings: Any) -> Any:
                 imported,
                 continue_on_error=True,
                 opset=OPSET,
+                custom_rewriter=[_choose_floats],
                 custom_op_handlers={"FloorMod": (_floor_mod, [])},
                 const_node_values=weights,
                 **settings,

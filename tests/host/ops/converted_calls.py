@@ -12,6 +12,7 @@ import optihost
 from optihost import DType, Graph, ShapeAttr, runtimes
 from optihost.ops import signatures
 from optihost.ops.targets import readers
+from optihost.verification.results import is_inexact
 
 HARD = [0, 0, 0.5, 1, 1, 1.5, 2, 2.5, 3, 6, 1e-7, 1e-3, 0.1, 20, 90, 300, 2.0**24 + 2, 1e12]
 QUOTA = {"float32": 12, "int32": 6, "int64": 4, "bool": 3, "string": 3} | dict.fromkeys(
@@ -37,6 +38,11 @@ class Call:
     """For each input, the shape that its placeholder declares, or None if it is a constant."""
     expected: list
 
+    @classmethod
+    def of(cls, case):
+        shapes = [None if name in CONSTANTS else x.shape for name, x in zip(_names(case), case.arrays, strict=True)]
+        return cls(case, shapes, case.tensorflow())
+
     @property
     def dtype(self):
         attrs = self.case.form.attrs
@@ -52,6 +58,11 @@ class Call:
         return f"{self.case.op}({', '.join(inputs + attrs)})"
 
 
+def _names(case):
+    arguments = zip(signatures.standard(case.op).inputs, case.form.inputs, strict=True)
+    return [argument.name for argument, run in arguments for _ in range(run.length)]
+
+
 def ops(target):
     """The ops that the target's converter takes, and that compute tensors from tensors."""
     taken = {*readers.ops_of(target), *REPAIRED} & {*GENERATORS, *MORE}
@@ -61,10 +72,13 @@ def ops(target):
 def _hardened(draw, array, is_fed):
     if array.dtype.kind in "iu" and draw.op in OVERFLOWING:
         return np.clip(array, -9 * (array.dtype.kind == "i"), 9).astype(array.dtype)[...]
+    if array.dtype == np.int64 and draw.op in ("Sum", "Mean"):  # ONNX Runtime adds them as float64
+        return np.clip(array, -(2**48), 2**48)[...]
     if array.dtype.kind != "f":
         return array
     array = np.array(array)
-    limit = min(1e12, float(np.finfo(array.dtype).max) ** 0.5)
+    # LiteRT's sine and cosine are made for angles, and give nonsense for huge numbers.
+    limit = min(300 if draw.op in ("Sin", "Cos") else 1e12, float(np.finfo(array.dtype).max) ** 0.5)
     is_tame = np.isfinite(array) & (np.abs(array) <= limit) & ((np.abs(array) >= 1 / limit) | (array == 0))
     share, pool = draw.choice([0, 0.3, 1]) if is_fed else 0, [each for each in HARD if each <= limit]
     pool = draw.choice([pool, pool[:10]]) if draw.op != "LRN" else pool[:10]  # its kernels keep a running sum
@@ -85,15 +99,12 @@ def _cases(op):
 
 
 def calls(target, op):
-    signature, counts = signatures.standard(op), Counter()
+    counts = Counter()
     scale = {"StridedSlice": 10, "Cast": 8}.get(op, 2 if op in MORE or GENERATORS[op][1] > 120 else 1)
     cases = list(_cases(op))
     Draw(op).shuffle(cases)
     for draw, case in cases:
-        names = [
-            each.name for each, run in zip(signature.inputs, case.form.inputs, strict=True) for _ in range(run.length)
-        ]
-        are_fed = [name not in CONSTANTS and (name != "y" or draw.chance(0.6)) for name in names]
+        are_fed = [name not in CONSTANTS and (name != "y" or draw.chance(0.6)) for name in _names(case)]
         is_open = draw.chance(0.3)
         declared = [
             tuple(
@@ -155,7 +166,7 @@ def mistake(call, answer):
     for want, got in zip(call.expected, answer, strict=True):
         if (want.dtype, want.shape) != (got.dtype, got.shape):
             return f"it is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
-        if want.dtype.kind in "fc":
+        if is_inexact(want):
             want, got = (each.astype(np.complex128 if each.dtype.kind == "c" else np.float64) for each in (want, got))
             wrong = np.isfinite(want) & ~(np.abs(got - want) <= _allowed(call, want))
         else:
@@ -196,7 +207,7 @@ def _level(call):
 
 def _allowed(call, want):
     """An elementwise op must have each element right. A sum may lose what its largest term hides."""
-    precision = 1e-2 if "float16" in (call.dtype, call.expected[0].dtype.name) else 1e-4
+    precision = 1e-2 if "float16" in call.dtype + call.expected[0].dtype.name else 1e-4
     if "Quant" in call.case.op:  # it stands for integer arithmetic, which may end one level off
         return 1.01 * _level(call)
     if call.case.op in ("Expm1", "Log1p"):
