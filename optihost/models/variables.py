@@ -48,7 +48,7 @@ class CheckpointValues:
     def places(self) -> list[tuple[str, Origin]]:
         """Each variable's name, with each place in the checkpoint that holds its value."""
         copies = [(name, self._saved[copy]) for copy, (container, name) in self._copies.items() if not container]
-        return [*self.origins.items(), *copies]
+        return [(name, place) for name, origin in (*self.origins.items(), *copies) for place in origin.places]
 
     def names(self) -> list[str]:
         return list(self.origins)

@@ -224,8 +224,8 @@ class Freezer:
     def _leftovers(self, gone: set[Variable], keeps_saver: bool) -> Leftovers:
         origins, found = self.saver.origins, self.meta.objects
         keys = set(self.checkpoint.types if self.checkpoint and (keeps_saver or found.nodes) else ())
-        keys -= {origins[variable].key for variable in gone}
-        keys |= {origin.key for variable, origin in origins.items() if variable not in gone}
+        keys -= {place.key for variable in gone for place in origins[variable].places}
+        keys |= {place.key for variable in origins.keys() - gone for place in origins[variable].places}
         if not found.nodes:
             return Leftovers(frozenset(keys), b"")
         return Leftovers(frozenset(keys - {OBJECT_GRAPH_KEY}), objects.checkpoint_graph(found, self.functions.records))

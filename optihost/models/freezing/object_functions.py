@@ -19,7 +19,8 @@ class ObjectFunctions:
         """What the checkpoint holds of each object."""
         by_key: dict[str, list[Variable]] = {}
         for variable, origin in origins.items():
-            by_key.setdefault(origin.key, []).append(variable)
+            for place in origin.places:
+                by_key.setdefault(place.key, []).append(variable)
         self._variables: dict[int, Variable] = {}
         for index, record in self.records.items():
             sharing = [variable for each in record.attributes for variable in by_key.get(each.checkpoint_key, ())]

@@ -1,7 +1,7 @@
 """The saver: which tensor of the checkpoint it restores each variable from, and how to make it forget some."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,6 +26,12 @@ class Origin:
     key: str
     slice: str = ""
     """As the saver's ops spell it: the whole shape, then "start,length" or "-" for each axis, joined by colons."""
+    earlier: tuple["Origin", ...] = field(default=(), compare=False)
+    """What the variable is restored from before this. In mixed precision, tf-keras saves each weight under two keys."""
+
+    @property
+    def places(self) -> tuple["Origin", ...]:
+        return (self, *self.earlier)
 
     @property
     def region(self) -> Region | None:
@@ -42,7 +48,7 @@ class Saver:
     def __init__(self, meta: MetaGraph) -> None:
         self._meta, self._graph = meta, meta.graph
         self.origins: dict[Variable, Origin] = {}
-        """The variables that are restored by nothing but a plain assignment of one saved tensor."""
+        """The variables that are restored by nothing but plain assignments of a saved tensor, in a fixed order."""
         self._assignments: dict[Node, Variable] = {}
         self._others: list[Node] = []
         if self.names():
@@ -79,15 +85,19 @@ class Saver:
 
         listed = {node: listed_tensors(node) for node in reach.nodes(*RESTORES)}
         doubtful: set[Variable] = set()
+        latest: dict[Variable, Node] = {}
         for node in reach.effects():
             if node.op in VARIABLE_OPS + RESTORES:
                 continue
             sources = [trace(value) for value in node.inputs]
             variables = [variable_of(value.node) for value in sources if value.node.op in VARIABLE_OPS]
             is_plain = node.op in ("Assign", "AssignVariableOp") and len(sources) == 2 and len(variables) == 1
-            if is_plain and sources[1].port < len(listed.get(sources[1].node, ())) and variables[0] not in self.origins:
-                self.origins[variables[0]] = listed[sources[1].node][sources[1].port]
-                self._assignments[node] = variables[0]
+            is_last = is_plain and (variables[0] not in latest or latest[variables[0]] in node.control_inputs)
+            if is_last and sources[1].port < len(listed.get(sources[1].node, ())):
+                [variable] = variables
+                earlier = self.origins[variable].places if variable in latest else ()
+                self.origins[variable] = replace(listed[sources[1].node][sources[1].port], earlier=earlier)
+                self._assignments[node], latest[variable] = variable, node
             else:
                 doubtful.update(variables)
                 self._others.append(node)
@@ -99,8 +109,8 @@ class Saver:
 
     def forget(self, gone: Collection[Variable]) -> None:
         """Stop saving and restoring these variables."""
-        graph, forgotten = self._graph, {self.origins[variable] for variable in gone}
-        forgotten -= {origin for variable, origin in self.origins.items() if variable not in gone}
+        graph, forgotten = self._graph, {place for variable in gone for place in self.origins[variable].places}
+        forgotten -= {place for variable in self.origins.keys() - gone for place in self.origins[variable].places}
         reach = Reach(graph, self.names())
         restores, saves = reach.nodes("RestoreV2"), reach.nodes(*_SAVES)
         for node, variable in self._assignments.items():
@@ -151,7 +161,7 @@ def listed_tensors(node: Node) -> list[Origin]:
     lists = list(_strings(node.inputs[1 : 2 if node.op in ("Save", "Restore") else 3]))
     if not lists or any(texts is None or len(texts) != len(lists[0] or ()) for texts in lists):
         return []
-    return [Origin(*texts) for texts in zip(*(texts or () for texts in lists), strict=True)]
+    return [Origin(texts[0], "".join(texts[1:])) for texts in zip(*(texts or () for texts in lists), strict=True)]
 
 
 def _strings(values: list[Value]) -> Iterator[list[str] | None]:

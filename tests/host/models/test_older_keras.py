@@ -1,4 +1,7 @@
-"""What Keras 3.11 and earlier export: each weight is saved twice, and each layer's scope has a number added."""
+"""What Keras 3.11 and earlier export: each weight is saved twice, and each layer's scope has a number added.
+
+tf-keras also saves each weight twice, in mixed precision.
+"""
 
 import numpy as np
 import pytest
@@ -84,3 +87,38 @@ def test_a_layer_is_cut_by_its_own_name(model):
     np.testing.assert_allclose(
         tf_run(graph, {"x": X}, ["dense", "dense_1"]), [first, np.tanh(first @ SECOND)], atol=1e-6
     )
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Its saver restores each variable from two keys. The count of calls keeps that saver in a frozen model."""
+    keras = pytest.importorskip("tf_keras")
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, use_bias=False, dtype="mixed_float16")])
+    model.set_weights([FIRST])
+    calls, archive = tf.Variable(0.0), keras.export.ExportArchive()
+    archive.track(model)
+    archive.calls = calls
+    archive.add_endpoint("plain", lambda x: model(x), [spec(None, 3)])
+    archive.add_endpoint("count", lambda x: calls.assign_add(tf.reduce_sum(x)), [spec(None, 3)])
+    archive.write_out(path := str(tmp_path_factory.mktemp("mixed")))
+    return path
+
+
+@pytest.mark.parametrize("signatures", [["serving_default"], ["serving_default", "count"]])
+def test_a_weight_that_is_restored_twice_is_frozen(mixed, signatures, tmp_path):
+    optihost.optimize(mixed, freeze=True, signatures=signatures, verify=True).save(tmp_path / "frozen")
+    keys = [key for key, shape in tf.train.list_variables(str(tmp_path / "frozen/variables/variables")) if shape]
+    assert not keys
+    np.testing.assert_allclose(tf.saved_model.load(tmp_path / "frozen").plain(X), X @ FIRST, atol=0.02)
+
+
+def test_a_weight_that_is_restored_twice_is_assigned_in_both_places(mixed, tmp_path):
+    def replace_weights(graph):
+        for each in graph.variables.values():
+            if each.shape:
+                each.assign(SECOND)
+
+    optihost.optimize(mixed, plugins=[replace_weights]).save(tmp_path / "new")
+    checkpoint = tf.train.load_checkpoint(str(tmp_path / "new/variables/variables"))
+    saved = [checkpoint.get_tensor(key) for key, shape in checkpoint.get_variable_to_shape_map().items() if shape]
+    np.testing.assert_equal(saved, [SECOND, SECOND])
