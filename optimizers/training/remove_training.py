@@ -37,6 +37,7 @@ from ._layers import (
 
 optihost_describe = scheduled(__name__, default=False)
 
+_NOISE = ("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2")
 _DIVISIONS = ("RealDiv", "Div", "DivNoNan")
 
 
@@ -185,6 +186,12 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
             for write, moving, statistic in pair:
                 _remove_write(edit, write)
                 edit.reroute(statistic, moving)
+    # Nothing tells the noise of a regularizer from the sampling that a generative model needs.
+    if noise := [node for node in graph.nodes(*_NOISE) if node.output.users]:
+        item.warn(
+            f"remove_training leaves the Gaussian noise {noise[0].name!r}, so the model is still random. "
+            "If that noise is only for training, export the model again with training=False."
+        )
 
 
 _apply_rules = rules(no_alpha_dropout, no_dropout)

@@ -164,3 +164,9 @@ def test_what_the_freezer_broke_can_be_imported():
         tf.import_graph_def(broken)
     result = optihost.optimize(broken, outputs="y")
     assert [tf_run(result, {"x": 1.0, "flag": flag}, ["y"])[0] for flag in (False, True)] == [3, 2]
+
+
+def test_gaussian_noise_is_not_left_in_silence():
+    graph = traced(lambda x: tf.nn.dropout(x, 0.5) + tf.random.normal(tf.shape(x)))
+    with pytest.warns(optihost.OptihostWarning, match="Gaussian noise .* still random"):
+        assert not draws(optihost.optimize(graph, outputs="y", enable="remove_training"))
