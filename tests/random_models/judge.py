@@ -60,6 +60,8 @@ class Case:
         if isinstance(asked[0][1], Refused):
             raise CannotBuild(f"the original: {asked[0][1]}")
         self.answers = [(request, wanted) for request, wanted in asked if is_binding(wanted)]
+        if plan.has("half"):  # large numbers overflow, or leave too few digits to compare
+            self.answers = [(r, wanted) for r, wanted in self.answers if isinstance(wanted, Refused) or not r.is_large]
         self.ordinary = [(r, wanted) for r, wanted in self.answers if r.is_ordinary and isinstance(wanted, dict)]
 
     @contextlib.contextmanager

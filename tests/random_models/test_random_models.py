@@ -13,10 +13,10 @@ from random_models.trials import TRIALS
 
 
 def test_a_short_run_finds_nothing():
-    command = [sys.executable, ROOT / "tests/random_models/run.py", "6", "--first", "20"]
+    command = [sys.executable, ROOT / "tests/random_models/run.py", "8", "--first", "20"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(f"{name} 6" in done.stdout for name in ("portable", "tensorflow", "serving", "onnx", "tflite"))
+    assert all(f"{name} 8" in done.stdout for name in ("portable", "tensorflow", "serving", "onnx", "tflite"))
 
 
 def test_the_seeds_reach_every_motif_and_exporter():

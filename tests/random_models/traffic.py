@@ -18,6 +18,11 @@ class Request:
     """It breaks a declared shape, so an error is as good as the original's answer."""
     is_ordinary: bool = False
 
+    @property
+    def is_large(self):
+        floats = (x for x in self.feeds.values() if x.dtype.kind == "f")
+        return not self.is_ordinary and any(np.abs(x).max(initial=0) > 10 for x in floats)
+
 
 def draw_feeds(plan, rng, **sizes):
     """Values for every input. `sizes` take the place of the plan's, and any that is still open is drawn."""

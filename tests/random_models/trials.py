@@ -145,7 +145,14 @@ def with_a_new_batch(case, rng):
     request = Request(f"a batch of {new}", feeds, tuple(case.original.outputs))
     if isinstance(wanted := answer(in_parts, request), Refused):
         return NotImplemented
-    case.compare(server.run, [(request, wanted)], reference=in_parts)
+    try:
+        case.compare(server.run, [(request, wanted)], reference=in_parts)
+    except Finding:
+        if not case.plan.has("half"):
+            raise
+        # TensorFlow's own float16 sums lose more digits for some shapes than for others.
+        reference = case.serve(case.variant(sizes=case.plan.sizes | {"batch": new}).folder).run
+        case.compare(server.run, [(request, answer(reference, request))], reference=reference)
 
 
 @trial("new_size", 0.4)
