@@ -60,7 +60,9 @@ class Optimizer:
     requires: Sequence[str] = ()
     """Optimizers that run whenever it does, and before it unless `before` names them too."""
     within_profile: bool = False
-    """Whether `Graph.replace` refuses a replacement with a new op or attribute that the target's profile does not allow."""
+    """Whether its safe edits are held to the target's profile, and in a model that can be trained, to its gradients."""
+    checks_nodes: bool = False
+    """Whether it sees to its nodes' attributes and shapes itself, so that the host does not check them."""
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,8 @@ class Runner:
             if graph._store is store and store.version == version:
                 return False
             self._contract.check(graph)
-            check_nodes(graph, before, step.plugin.is_builtin, graph._counter.warn or self.item.warn)
+            if not step.plugin.description.checks_nodes:
+                check_nodes(graph, before, step.plugin.is_builtin, graph._counter.warn or self.item.warn)
         except InputError as error:
             raise OptimizerError(step.name, str(error)) from None
         # A plugin that only parses and serializes returns other bytes for the same graph, and that is no change.

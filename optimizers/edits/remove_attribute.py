@@ -28,7 +28,7 @@ class Options:
     """Refuse to leave a node invalid. Turn this off if a later step repairs it."""
 
 
-optihost_describe = scheduled(__name__, default=False, options=Options)
+optihost_describe = scheduled(__name__, default=False, options=Options, checks_nodes=True)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
