@@ -72,6 +72,36 @@ def test_built_in_optimizers_use_only_the_public_api():
                 assert ast.unparse(node.value) in ("self", "build", "op"), f"{path}:{node.lineno}"
 
 
+DIRECT_EDITS = {"update", "reroute", "delete", "drop_controls", "trim", "add_control_result"}
+SWEEPS = {
+    ("cleanup/prune.py", "delete"),
+    ("cleanup/remove_controls.py", "drop_controls"),
+    ("control_flow/_frames.py", "drop_controls"),
+    ("control_flow/_switches.py", "drop_controls"),
+}
+"""These take away, in one compiled step, what an analysis has shown that nothing needs. No guard could object."""
+
+
+def direct_edits(source):
+    """The names of the direct edits that some code calls. An `update` without keywords is that of a set or a dict."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call) and (name := getattr(node.func, "attr", "")) in DIRECT_EDITS:
+            receiver = ast.unparse(node.func.value)
+            if receiver not in ("edit", "np") and (node.keywords or receiver.endswith("graph") or name != "update"):
+                yield name
+
+
+def test_only_the_edits_folder_makes_direct_edits():
+    folder = ROOT / "optimizers"
+    found = {
+        (path.relative_to(folder).as_posix(), name)
+        for path in folder.glob("**/*.py")
+        for name in direct_edits(path.read_text())
+    }
+    assert {each for each in found if not each[0].startswith("edits/")} == SWEEPS
+    assert "update" in {name for _, name in found}
+
+
 def test_every_package_is_declared():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("optihost/**/__init__.py")}

@@ -49,19 +49,17 @@ def _keep_functional(graph: Graph) -> None:
     """tf2onnx runs Grappler first, which would turn these into Switch and Merge."""
     for node in graph.nodes(*ops_with(Trait.WHILE | Trait.CONDITIONAL)):
         if node.attrs.get("_lower_using_switch_merge"):
-            graph.update(node, attrs={"_lower_using_switch_merge": False}, rule="keep_functional", same_values=True)
+            with graph.edit("keep_functional", node) as edit:
+                edit.change(node, attrs={"_lower_using_switch_merge": False})
 
 
 def _separate_lists(graph: Graph) -> None:
     for made in graph.nodes("TensorListReserve"):
         uses = [(user, index) for user in made.users for index, value in enumerate(user.inputs) if value.node == made]
         for user, index in uses[1:] if made.is_pure else ():
-            with graph.rewrite("separate_lists", user) as allowed:
-                if allowed:
-                    build = graph.builder(made)
-                    copied = build.copy(made, made.inputs, after=made.control_inputs, _grappler_do_not_dedup=True)
-                    inputs = [*user.inputs[:index], copied.output, *user.inputs[index + 1 :]]
-                    graph.update(user, inputs=inputs, same_values=True)
+            with graph.edit("separate_lists", made) as edit:
+                copied = edit.build.copy(made, made.inputs, after=made.control_inputs, _grappler_do_not_dedup=True)
+                edit.change(user, inputs=[*user.inputs[:index], copied.output, *user.inputs[index + 1 :]])
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

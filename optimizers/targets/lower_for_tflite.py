@@ -85,7 +85,8 @@ def _declare_loop_shapes(graph: Graph) -> None:
             known = [value.fact.static_shape if is_real(value) else None for value in loop.outputs]
             shapes = tuple(old if new is None else ShapeAttr(new) for old, new in zip(declared, known, strict=True))
             if shapes != declared:
-                graph.update(loop, attrs={"output_shapes": shapes}, rule="loop_shapes", same_values=True)
+                with graph.edit("loop_shapes", loop) as edit:
+                    edit.change(loop, attrs={"output_shapes": shapes})
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
