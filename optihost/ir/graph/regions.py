@@ -294,7 +294,10 @@ class Region:
             if after := [*effects, *(() if row in is_new else awaited)]:
                 carrier = build.node("Identity", graph._value(row, port), after=[Node(graph, each) for each in after])
                 given[old] = (carrier.row, 0)
-        finished = list(dict.fromkeys([*(wiring.control_source(store, *value) for value in given.values()), *effects]))
+        # A call's results may be there before its side effects and checks have run.
+        calls = [row for row in ends if row in is_new and store.form_of(row).traits & c.CALLS]
+        results = [wiring.control_source(store, *value) for value in given.values()]
+        finished = list(dict.fromkeys([*results, *calls, *effects]))
         uses: dict[Output, list[int]] = {}
         leaving = self._leaving()
         for edge, (source, port) in zip(leaving.tolist(), store.edges[leaving, :2].tolist(), strict=True):

@@ -185,7 +185,7 @@ def garbage():
         (garbage(), "not a valid graph"),
         (edited(lambda proto, node: proto.node.pop()), "lost the preserved node"),
         (edited(lambda proto, node: setattr(node, "op", "Sine")), "TensorFlow has no op 'Sine'"),
-        (edited(lambda proto, node: node.attr.pop("T")), "lacks the attribute 'T'"),
+        (edited(lambda proto, node: node.attr.pop("T")), "needs the attribute 'T'"),
         (edited(lambda proto, node: setattr(proto.library.function.add().signature, "name", "f")), "added a function"),
     ],
 )

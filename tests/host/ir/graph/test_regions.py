@@ -100,7 +100,8 @@ def test_outlining_keeps_the_order_of_state():
 before = ReadVariableOp(v, ^start, dtype=float32); write = AssignAddVariableOp(v, before, dtype=float32)
 after = ReadVariableOp(v, ^write, dtype=float32); y = Mul(before, after)"""
     result = edited(text, edit)
-    assert result["after"].control_inputs == result.nodes("StatefulPartitionedCall")
+    [finished] = result["after"].control_inputs
+    assert sorted(node.op for node in finished.control_inputs) == ["Identity", "StatefulPartitionedCall"]
     assert [node.name for node in result.functions["step"].control_results] == ["before", "write"]
 
 
