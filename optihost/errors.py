@@ -1,5 +1,6 @@
 """The errors that optihost raises on purpose, and how their messages name things."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -7,6 +8,9 @@ class OptihostError(Exception):
     """The base of every deliberate error. Its message is complete without a traceback."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class InputError(OptihostError):
@@ -55,6 +59,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     near += [name for name in pool if lowered in name.lower().split("/")]
     shown = list(dict.fromkeys(near))[:3]
     return f" Did you mean {' or '.join(map(repr, shown))}?" if shown else ""
+
+
+def without_secrets(text: str) -> str:
+    """Text with no password in its URLs, and no query, which is often a token, in its web URLs."""
+    if "://" not in text:
+        return text
+    text = re.sub(r"(?<=://)[^\s/?@:]*:[^\s/?]*@|(?:(?<=http://)|(?<=https://))[^\s/?]*@", "", text)
+    return re.sub(r"(https?://[^\s?]*)\?\S*?(?=[:,.)'\"]*(\s|$))", r"\1", text)
 
 
 def printable(text: str) -> str:

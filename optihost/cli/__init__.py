@@ -16,7 +16,7 @@ from typing import Any, TextIO
 import click
 
 from optihost.cli import commands
-from optihost.errors import OptihostError, OptihostWarning, printable
+from optihost.errors import OptihostError, OptihostWarning, printable, without_secrets
 
 INTERRUPTED = 130
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -60,7 +60,7 @@ def say(message: str) -> None:
     """Write to standard error. A message may quote a model, so it cannot be trusted with the terminal."""
     if sys.stderr is not None:
         with may_go_unheard(sys.stderr):
-            print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+            print("\n".join(map(printable, without_secrets(message).split("\n"))), file=sys.stderr)
 
 
 @contextlib.contextmanager

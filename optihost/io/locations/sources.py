@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from optihost.errors import InputError
+from optihost.errors import InputError, without_secrets
 from optihost.io.formats import containers
 from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.io.locations import layouts, urls
@@ -46,8 +46,9 @@ def _scratch(source: str, name: str) -> Iterator[Path]:
         except InputError as error:
             if folder not in str(error):
                 raise
-            message = str(error).replace(str(local), source)
-            raise InputError(message.replace(folder, source.rpartition("/")[0])) from None
+            shown = without_secrets(source)
+            message = str(error).replace(str(local), shown)
+            raise InputError(message.replace(folder, shown.rpartition("/")[0])) from None
 
 
 @contextlib.contextmanager
@@ -78,7 +79,7 @@ def fetch_model(source: Any, options: Options | None = None, notes: list[str] | 
         else:
             path = layouts.model_at(root)
         if notes is not None and root in path.parents:
-            notes.append(f"The model is {path.relative_to(root).as_posix()} in {urls.without_secrets(source)}.")
+            notes.append(f"The model is {path.relative_to(root).as_posix()} in {without_secrets(os.fspath(source))}.")
         if (kind := containers.kind_of(path)) in containers.KERAS:
             from optihost.runtimes.conversion import from_keras
 

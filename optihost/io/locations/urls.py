@@ -57,11 +57,6 @@ def _web_settings(scheme: str) -> dict[str, Any]:
     return {"client_kwargs": {"trust_env": True, "timeout": timeout} | configured}
 
 
-def without_secrets(source: Any) -> str:
-    """A location as a report may hold it. A web URL's password and query, which is often a token, are left out."""
-    return re.sub(r"(https?://)(?:[^/?]*@)?([^?]*).*", r"\1\2", str(source))
-
-
 @contextlib.contextmanager
 def failures(verb: str, url: str) -> Iterator[None]:
     """Each store's client has exceptions of its own, with no common base."""

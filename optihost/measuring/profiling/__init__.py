@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from optihost import api
-from optihost.errors import InputError
+from optihost.errors import InputError, without_secrets
 from optihost.io.formats import provenance
 from optihost.measuring.profiling.flat_model import EntryPoint, FlatModel, entry_point
 from optihost.measuring.profiling.results import Profile
@@ -53,7 +53,7 @@ def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
 
 
 def _label(model: Any, default: str) -> str:
-    return os.fspath(model) if isinstance(model, str | os.PathLike) else default
+    return without_secrets(os.fspath(model)) if isinstance(model, str | os.PathLike) else default
 
 
 def _profiles(paths: list[str], labels: list[str], options: Options, stack: contextlib.ExitStack) -> list[Profile]:

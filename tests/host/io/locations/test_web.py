@@ -8,10 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import optihost
 from optihost import InputError
 from optihost.api import demo_model
+from optihost.cli import cli
 from optihost.io import locations
 from optihost.io.locations import urls, web
 
@@ -97,3 +99,23 @@ def test_a_listing_is_asked_for_with_the_token_which_stays_out_of_the_report(ser
     address = serve(lambda request: not request.path.endswith("?token=secret") and (request.send_error(403) or True))
     report = optihost.optimize(f"{address}/my%20models?token=secret", passes=[]).report
     assert f"The model is 7 in {address}/my%20models." in report.notes and "secret" not in report.to_json()
+
+
+@pytest.mark.parametrize("name", ["missing.pb", "file.pb", "busy.pb"])
+def test_no_error_shows_a_password_or_a_token(serve, tmp_path, name):
+    address = serve(lambda request: "busy" in request.path and (request.send_error(503) or True))
+    url = f"{address.replace('//', '//me:secret@')}/{name}?token=secret/secret&b=secret"
+    with pytest.raises(InputError, match=f"{address}/{name}") as raised:
+        optihost.optimize(url)
+    done = CliRunner().invoke(cli, ["optimize", url, f"{address}/other.pb", "-o", str(tmp_path / "out")])
+    assert name in done.output and "secret" not in done.output + str(raised.value)
+
+
+def test_a_profile_does_not_hold_the_token(serve, tmp_path, monkeypatch):
+    def missing():
+        raise InputError("there is no TensorFlow")
+
+    monkeypatch.setattr("optihost.runtimes.tensorflow.runtime.require", missing)
+    (tmp_path / "demo.pb").write_bytes(demo_model())
+    address = serve(lambda request: False)
+    assert optihost.profile(f"{address}/demo.pb?token=secret").model == f"{address}/demo.pb"
