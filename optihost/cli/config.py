@@ -82,7 +82,7 @@ def find(models: Sequence[str]) -> Path | None:
 def _doubt(path: Path, models: Sequence[str]) -> str | None:
     """Why the file may not be the user's own, if so."""
     for name in models:
-        model = Path(os.path.expanduser(name))
+        model = Path(os.path.expanduser(re.sub("^(file|local)://", "", name)))
         folder = model.parent if model.name in SAVED_FILES else model
         if os.path.isdir(folder) and any(map(folder.samefile, path.parents)):
             return f"lies inside the model {name}"

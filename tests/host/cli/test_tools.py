@@ -160,7 +160,7 @@ def test_a_new_package_installs_passes_its_test_and_is_listed(tmp_path):
         assert cause in cli("new", name, cwd=tmp_path).stderr
 
 
-@pytest.mark.parametrize("source", [".", "saved_model.pb", "../download", ".."])
+@pytest.mark.parametrize("source", [".", "saved_model.pb", "../download", "..", "file://."])
 def test_settings_that_came_with_the_model_are_refused(tmp_path, monkeypatch, source):
     download = tmp_path / "all/download"
     optihost.optimize(Graph.parse(SMALL)).save(download / "saved_model.pb")
