@@ -90,9 +90,9 @@ class Provenance:
     def check_replaceable(self, target: Path) -> None:
         """Raise InputError if writing here would lose a newer save, or would write weights that have changed."""
         for path, stamp in self.stamps.items():
-            if (now := Stamp.of(path)) is None or stamp is None or now == stamp:
+            if (now := Stamp.of(path)) is None or now == stamp:
                 continue
-            if path.is_relative_to(target) or (_is_mapped.get() and now.inode == stamp.inode):
+            if path.is_relative_to(target) or (_is_mapped.get() and stamp and now.inode == stamp.inode):
                 raise changed(path)
 
     def note_replaced(self, target: Path) -> None:

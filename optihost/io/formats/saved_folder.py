@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -93,6 +94,8 @@ def note(folder: Path) -> None:
     sources = provenance.current()
     sources.note([folder, *(folder / name for name in SAVED_FILES), *set(parts("variables"))])
     sources.note(set(parts("assets")), is_data=True)
+    # Saving in place replaces or removes these, and must not do so to one that has come since.
+    sources.stamps |= {folder.resolve() / name: Stamp.of(folder / name) for name in _EXTRAS}
 
 
 def is_saved_model(head: bytes) -> bool:
@@ -140,6 +143,12 @@ def merge(
     return written, sorted(own - {*written})
 
 
+def say_removed(removed: Collection[str], folder: object) -> None:
+    """Name the extras that went with the old model, since nothing takes their place."""
+    if extras := [name for name in _EXTRAS if name in removed]:
+        logging.getLogger("optihost").info("removed with the old model in %s: %s", folder, ", ".join(extras))
+
+
 def check(folder: Path) -> None:
     """Clear up after killed runs, and raise InputError unless a SavedModel may be written here."""
     target = folder.resolve()
@@ -179,7 +188,7 @@ def write(folder: Path, contents: Mapping[str, Content], origin: Origin | None =
                 return
         with replacing.locked(target):
             check(folder)
-            _replace(target, contents, origin)
+            say_removed(_replace(target, contents, origin), folder)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}") from None
 
@@ -224,7 +233,8 @@ def _commit(target: Path, contents: Mapping[str, Content], origin: Origin | None
     replacing.announce_swap()
 
 
-def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> None:
+def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> list[str]:
+    """Returns the old files that were removed."""
     contents, old = _gather(target, contents, origin), set[str]()
     for name in _visible(target):
         is_folder = name in FOLDERS and (target / name).is_dir() and not (target / name).is_symlink()
@@ -244,7 +254,7 @@ def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | Non
     if old <= {*written, *removed} and not _holds_current_folder(target):
         try:
             if _exchange(target, contents, removed, origin):
-                return
+                return removed
         except OSError as error:
             if error.errno not in _IMMOVABLE:
                 raise
@@ -259,6 +269,7 @@ def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | Non
         folders.flush(workspace / "new")
         _commit(target, contents, origin)
         _switch(workspace, target, removed)
+    return removed
 
 
 def _switch(workspace: Path, target: Path, removed: list[str]) -> None:

@@ -46,6 +46,7 @@ def upload(local: Path, url: str) -> None:
         lambda name: files.read(local / name),
     )
     _send_folder(store, {name: local / name for name in written}, (old & {*written}) | {*removed}, path)
+    saved_folder.say_removed(removed, path)
 
 
 def replaceable(store: Any, path: str, url: str, may_be_folder: bool) -> set[str]:

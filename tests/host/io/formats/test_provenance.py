@@ -163,3 +163,19 @@ def test_a_batch_keeps_each_models_own_readers():
     os.chmod("in.pb", 0o600)
     run("optimize in.pb versions -o out")
     assert (Path("out/in.pb").stat().st_mode & 0o777, modes("out/versions")) == (0o600, {0o644})
+
+
+def test_a_run_in_place_says_that_it_has_removed_the_old_tflite_file(caplog):
+    Path("versions/1/model.tflite").write_text("stale")
+    with caplog.at_level("INFO", "optihost"):
+        run("optimize versions/1 -o versions/1")
+    assert "removed with the old model in versions/1: model.tflite" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["model.tflite", "assets.extra/tf_serving_warmup_requests"])
+def test_an_extra_that_came_after_the_model_was_read_is_not_removed(name):
+    result = optihost.optimize("versions/1")
+    put(Path("versions/1"), {name: b"new"})
+    with pytest.raises(InputError, match="has changed since"):
+        result.save("versions/1")
+    assert Path("versions/1", name).read_bytes() == b"new"
