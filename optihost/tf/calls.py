@@ -1,7 +1,7 @@
 """Keeps the functions that TensorFlow optimizes within a block apart from those that it optimizes outside.
 
 TensorFlow caches a function's kernel by the configuration that it is called with, so calls within a block get one of
-their own. Clearing that cache would do too, but it restarts every seeded random op.
+their own. A new kernel restarts its seeded random ops, so a function that has any keeps the kernel of its first call.
 """
 
 import contextlib
@@ -27,7 +27,9 @@ def intercept(current: Callable[[], tuple[int, ...]]) -> contextlib.ExitStack:
         attrs = as_attrs(self)
         if tf.executing_eagerly():  # in a trace, the tag would be kept in the graph
             _last.blocks = blocks = current()
-            if blocks:
+            caller = sys._getframe(1)
+            is_call = caller.f_code is context.Context.call_function.__code__
+            if blocks and not (is_call and _is_seeded(tf.compat.as_str(caller.f_locals["name"]))):
                 attrs["config_proto"] = _tagged(attrs["config_proto"], blocks)
         return attrs
 
@@ -49,6 +51,20 @@ def tag_of_this_call() -> tuple[int, ...] | None:
     while frame is not None and frame.f_code is not context.Context.call_function.__code__:
         frame = frame.f_back
     return None if frame is None else getattr(_last, "blocks", ())
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_seeded(name: str) -> bool:
+    """Whether a function, or one that it calls, has a random op with a seed. No two functions get the same name."""
+    runtime = context.context()
+    if not runtime.has_function(name):
+        return False
+    callees = set()
+    for node in runtime.get_function_def(name).node_def:
+        if any(key in node.attr and node.attr[key].i for key in ("seed", "seed2")):
+            return True
+        callees |= {node.op, *(each.name for attr in node.attr.values() for each in (attr.func, *attr.list.func))}
+    return any(map(_is_seeded, callees - {name, ""}))
 
 
 def _any_size(serialized: bytes) -> Any:

@@ -1,5 +1,6 @@
 """`optihost.tf.activate`, in a live TensorFlow."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -92,6 +93,19 @@ def test_a_seeded_random_stream_goes_on_across_a_block():
 
     assert draws(True) == draws(False)
     tf.random.set_seed(None)
+
+
+def test_a_functions_seeded_random_stream_goes_on_in_every_block():
+    def draws(block):
+        inner = tf.function(lambda: tf.raw_ops.RandomUniform(shape=tf.shape(0), dtype=tf.float32, seed=1, seed2=2))
+        function, found = tf.function(lambda x: tf.sin(x) + inner() * 2), []
+        for _ in range(2):
+            with block():
+                found.append(float(function(ZERO)))
+            found.append(float(function(ZERO)))
+        return found
+
+    assert draws(activate) == draws(contextlib.nullcontext)
 
 
 @pytest.mark.parametrize("device", [None, "/cpu:0"])
