@@ -19,6 +19,7 @@ from optihost.verification.results import (
     difference,
     is_inexact,
 )
+from optihost.verification.scales import scales
 
 _WHERE = "the export, against Keras"
 _MAX_REQUESTS = 8  # Keras runs them eagerly, and twice
@@ -67,7 +68,10 @@ def _compare(baseline: Baseline, original: Original, options: Options) -> list[O
         if any(difference(one[key], other[key], usual / 10)[1] for one, other in zip(first, second, strict=True)):
             return verdict("unchecked", "it is random in Keras")
         tolerance = usual if options.tolerance is None else options.tolerance
-        found = [difference(want[key], got[key], tolerance) for want, got in zip(first, exported, strict=True)]
+        found = [
+            difference(want[key], got[key], tolerance, scales(want[key]) if is_inexact(want[key]) else None)
+            for want, got in zip(first, exported, strict=True)
+        ]
         error, problem = max(found, key=lambda each: (bool(each[1]), each[0] or 0.0))
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
 

@@ -35,6 +35,7 @@ class Inference:
             raise InputError("a Keras layer does not know its inputs. Pass input_signature=[tf.TensorSpec(...), ...].")
         self._keras, self._model, self._input_signature = keras, model, input_signature
         self._tf = importlib.import_module("tensorflow")
+        self._backend = keras.backend.backend()
 
     def save(self, folder: str) -> None:
         """Write a SavedModel as Keras's `export` does. That passes no `training`, which leaves augmentation on."""
@@ -55,6 +56,8 @@ class Inference:
         # tf-keras marks an RNN's state as trainable, though it is none of the model's weights.
         weights = {id(getattr(each, "_value", each)) for each in self._model.trainable_weights}
         state = [(each, each.read_value()) for each in traced.variables if id(each) not in weights]
+        if self._backend != "tensorflow":  # the trace has only copies of the variables
+            state = [(each, each.numpy()) for each in self._model.non_trainable_variables]
         runs = []
         for _ in range(2):
             try:
@@ -66,13 +69,17 @@ class Inference:
 
     def _answer(self, traced: Any, request: Arrays) -> Arrays:
         tf = self._tf
-        tensors = [tf.constant(request[key]) for key in traced._arg_keywords]
+        is_native = self._backend == "tensorflow"
+        convert = tf.constant if is_native else self._keras.ops.convert_to_tensor
+        tensors = [convert(request[key]) for key in traced._arg_keywords]
         arguments = tf.nest.pack_sequence_as(traced.structured_input_signature[0], tensors, expand_composites=True)
         outputs = self._model(*arguments, training=False)
         if hasattr(outputs, "_asdict"):
             outputs = outputs._asdict()
         elif not hasattr(outputs, "items"):
             outputs = {f"output_{index}": each for index, each in enumerate(tf.nest.flatten(outputs))}
+        if not is_native:
+            return {key: as_array(self._keras.ops.convert_to_numpy(each)) for key, each in outputs.items()}
         return {key: as_array(each.numpy()) for key, each in outputs.items() if isinstance(each, tf.Tensor)}
 
     def _archive(self) -> tuple[Any, Any]:
@@ -83,8 +90,13 @@ class Inference:
             return model(*args, **kwargs, training=False)
 
         archive = self._keras.export.ExportArchive()
-        archive.track(model)
-        archive.add_endpoint("serve", serve, input_signature=self._signature())
+        if self._backend == "torch":  # its archive takes only layers
+            layer = type("ForInference", (self._keras.layers.Layer,), {"call": lambda _, *args: serve(*args)})()
+            layer.model, layer.built = model, True
+            archive.track_and_add_endpoint("serve", layer, self._signature())
+        else:
+            archive.track(model)
+            archive.add_endpoint("serve", serve, input_signature=self._signature())
         return archive, getattr(archive, "_tf_trackable", archive).serve
 
     def _signature(self) -> Any:

@@ -13,6 +13,7 @@ import optihost
 from optihost import InputError
 from optihost.cli import cli
 from optihost.runtimes.conversion import keras_code
+from optihost.runtimes.conversion.keras_inference import Inference, exported_from
 
 keras = pytest.importorskip("keras")
 
@@ -114,3 +115,22 @@ def test_a_model_with_its_own_code_needs_the_flags(tmp_path):
 )
 def test_what_counts_as_code(entry, is_safe):
     assert (keras_code.hazard({"class_name": "Sequential", "config": {"layers": [entry]}}, set()) is None) == is_safe
+
+
+def test_a_backend_whose_archive_takes_only_layers_exports_for_inference():
+    """PyTorch's way through the export and the check, with TensorFlow doing the work."""
+    model, x = keras.Sequential([keras.Input((4, 4, 1), name="x"), keras.layers.RandomFlip()]), weights(32, 4, 4, 1)
+    inference = Inference(keras, model)
+    inference._backend = "torch"
+    inference.save("out")
+    np.testing.assert_array_equal(served("out", [("serving_default", {"x": x})])[0]["output_0"], x)
+    np.testing.assert_array_equal(inference.answers([{"x": x}])[0][0]["output_0"], x)
+
+
+def test_a_mask_hides_no_difference_from_keras():
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Rescaling(1.0, [0.0, 0.0, -1e9])])
+    inference = Inference(keras, model)
+    inference.save("out")
+    model.layers[0].scale = 2.0
+    with exported_from(inference.answers, "out"), pytest.raises(optihost.VerificationError, match="against Keras"):
+        optihost.optimize("out", verify=True)
