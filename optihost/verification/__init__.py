@@ -28,8 +28,7 @@ def verify(original: Any, other: Any, /, **options: Any) -> Verification:
     given = Options._of(options)
     with fetch_model(original, given) as first, fetch_model(other, given) as second, contextlib.ExitStack() as stack:
         options["checkpoint"] = stack.enter_context(fetch_checkpoint(options.get("checkpoint")))
-        # The second model may have come from a lossy step, which is judged on its samples alone.
-        reference = Reference(first, Options._of(options), may_be_pinned=True, hard=not given.verify_inputs)
+        reference = Reference(first, Options._of(options), may_be_pinned=True, hard=True)
         if hasattr(second, "graph") and not isinstance(second, Graph):
             converted = getattr(second, "_converted", None)
             suffix = f".{second._options.target}" if converted else None

@@ -109,6 +109,7 @@ class Baseline:
             label = loader if self.original.folder else ""
             rest = functools.partial(self._other_caller, other) if loader == SESSION else None
             self._add(loader, self._run(loader, other, self._timed), verification, label, rest)
+        verification.notes += self._lost_checks(other)
         for endpoint in self._endpoints:
             where, present = self._where(endpoint.signature), counterpart(endpoint, other).outputs
             for key, why in self._left_out(endpoint).items():
@@ -120,6 +121,16 @@ class Baseline:
             tolerance, name = lossy
             verification.notes.append(f"{name} is lossy, so the default tolerance is {tolerance}. --tolerance sets it.")
         return verification
+
+    def _lost_checks(self, other: Subject) -> list[str]:
+        """Only a note, because removing checks is the very job of some optimizers."""
+        stopped = [(counterpart(each.endpoint, other), each.values, why) for each, why in self._chooser.stopped]
+        if stopped:
+            with contextlib.suppress(Refusal), loaders.start(SESSION, other, [each[0] for each in stopped]) as call:
+                for endpoint, values, why in stopped:
+                    if endpoint.outputs and not isinstance(_answer(call, endpoint, values), Refusal):
+                        return [f"The second model has lost a check: it answers where the original raises {why}"]
+        return []
 
     def compare_gradients(self, other: Subject, *, is_trainable: bool) -> Verification:
         """For a model whose values agree. Only `tf.saved_model.load` gives a model that can be trained."""

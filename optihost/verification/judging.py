@@ -111,7 +111,25 @@ class Judge:
                 return verdict("unchecked", "rounding decides it in the original")
             if allowed.shape == expected.shape:
                 error, problem = difference(expected, actual, tolerance, scale, allowed)
+        if error and not (problem or request.hardship or is_lossy(self._options)) and scale is not None:
+            error, problem = self._by_itself(request, key, expected, actual, tolerance) or (error, problem)
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
+
+    def _by_itself(
+        self, request: Request, key: str, expected: Array, actual: Array, tolerance: float
+    ) -> tuple[float | None, str] | None:
+        """A difference that only the large answers of other calls have hidden, unless rounding explains it."""
+        own = scales.scales(expected, is_batch=_is_batch(request, expected), floor=1.0)
+        if not difference(expected, actual, tolerance, own)[1]:
+            return None
+        allowed = noise.measure(self._original, request, self._rounding_of(request)).get(key)
+        if allowed is None or allowed.shape != expected.shape:
+            return None
+        found = difference(expected, actual, tolerance, own, allowed)
+        return found if found[1] else None
+
+    def _rounding_of(self, request: Request) -> float:
+        return self._rounding[request.endpoint.signature] or TOLERANCES[DType.float32]
 
     def _scales(self, request: Request, key: str, expected: Array) -> Array:
         """An answer that is near zero, because a sum cancels or a sigmoid saturates, has no digits to compare."""
@@ -123,8 +141,9 @@ class Judge:
     def _noise_of(self, request: Request) -> Arrays:
         signature = request.endpoint.signature
         if (signature, request.hardship) not in self._noise:
-            rounding = self._rounding[signature] or TOLERANCES[DType.float32]
-            self._noise[signature, request.hardship] = noise.measure(self._original, request, rounding)
+            self._noise[signature, request.hardship] = noise.measure(
+                self._original, request, self._rounding_of(request)
+            )
         return self._noise[signature, request.hardship]
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ _KEPT_BATCHES = 16
 """Of the supplied batches, this many are held in memory with their answers. The others are read as they are needed."""
 _LARGE_BATCHES, _LARGE_BATCH_ELEMENTS, _LARGE_BATCH_SECONDS = (257, 67, 17), 2**20, 4
 _HARD_ROWS = 3
+_FAILED_CHECK = re.compile(r"assertion failed|Tensor had .*(NaN|Inf)")
 _INPUTS_TRIED_ALONE = 16
 _SWEEP_KEYS, _SWEEP_ELEMENTS, _SWEEP_CALLS, _SWEEP_SECONDS = 4096, 2**20, 64, 4
 """The limits on the extra calls that go through a model's vocabularies."""
@@ -89,6 +91,8 @@ class Chooser:
         self._chosen: dict[str | None, tuple[dict[str, Spec], _Recipe]] = {}
         self.unfinished: list[Endpoint] = []
         """The endpoints that were supplied with more batches than `choose` gave."""
+        self.stopped: list[tuple[Request, Refusal]] = []
+        """The hard requests that a check of the original has refused."""
 
     def check_names(self, endpoints: Sequence[Endpoint]) -> None:
         known = ", ".join(dict.fromkeys(key for endpoint in endpoints for key in endpoint.inputs))
@@ -163,7 +167,9 @@ class Chooser:
             def accepts(values: Arrays) -> bool:
                 try:
                     results = call(hurried, values).values()
-                except Refusal:
+                except Refusal as refusal:
+                    if _FAILED_CHECK.search(str(refusal)):
+                        self.stopped.append((Request(hurried, values), refusal))
                     return False
                 return rigor is Rigor.EXACT or all(np.isfinite(each).all() for each in results if is_inexact(each))
 

@@ -8,6 +8,8 @@ _GAP = 100
 """Outliers are this many times larger than every other element, and than `_SMALLEST_REST`."""
 _SMALLEST_REST = 10
 """Without it, the winner of a softmax would be an outlier."""
+_MASK_LEVELS = 3
+"""Masks add up, as one for padding and a causal one do. Together they may fall on this many powers of two."""
 _ROW_SPREAD = 30
 """The rows of a batch share a scale, up to this many times the lower quartile of their own."""
 
@@ -20,13 +22,13 @@ def magnitudes(array: Array) -> Array:
 
 
 def _without_outliers(sizes: Array) -> Array:
-    """`sizes` with zeros in place of outliers, which are either few or, like a mask, all alike."""
+    """`sizes` with zeros in place of outliers, which are either few or, like masks, of only a few magnitudes."""
     if sizes.max(initial=0) < _GAP * _SMALLEST_REST:
         return sizes
     ordered = np.sort(sizes, axis=None)
     for last in np.flatnonzero(ordered[1:] / _GAP >= np.maximum(ordered[:-1], _SMALLEST_REST)):
         outliers = ordered[last + 1 :]
-        if 2 * len(outliers) <= len(ordered) or outliers[-1] / 2 <= outliers[0]:
+        if 2 * len(outliers) <= len(ordered) or len(np.unique(np.frexp(outliers)[1])) <= _MASK_LEVELS:
             return np.where(sizes < outliers[0], sizes, 0.0)
     return sizes
 

@@ -103,9 +103,12 @@ class Search:
     def verify(self, result: api.Result) -> Verification:
         """What `optimize --verify` checks: every meta graph, through both loaders. The search has served only one."""
         self._announce("verifying the result")
-        with self._reference.written(result._model, result._suffix) as written:
-            verification = self._reference.compare(written)
-        if verification.failures:
+        chosen = {name: getattr(result._options, name) for name in ("enable", "passes", "freeze", "fast_math")}
+        options = dataclasses.replace(self._compared, **chosen)
+        reference = Reference(self._original, options, timed=False, hard=bool(options.verify))
+        with reference.written(result._model, result._suffix) as written:
+            verification = reference.compare(written)
+        if verification.failures or (options.verify and not verification.checked):
             raise VerificationError(verification)
         return verification
 
@@ -124,6 +127,7 @@ class Search:
             self._source, first.result._model, Plan(self._options), self._options, first.result.report
         )
         source, self._compared = self._stack.enter_context(comparable)
+        self._original = source
         self._reference = Reference(source, self._compared, timed=False)
         self._baseline = self._reference.baseline()
         self._announce("the original: loading")

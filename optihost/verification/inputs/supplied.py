@@ -180,6 +180,8 @@ def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> S
                 )
             if not (arrays := _load_arrays(path)):
                 raise InputError(f"{given} holds no array")
+            if not any(array.size for array in arrays.values()):
+                raise InputError(f"{given} holds only empty arrays, on which nothing can be compared")
             return Named(_with_lengths(arrays))
         except OSError as error:
             raise InputError(f"cannot read {given}: {error.strerror or error}") from None

@@ -23,7 +23,9 @@ def as_result(a, b, required=True, **options):
     return check_result(Graph.parse(a), made, Options(**options), required=required)
 
 
-@pytest.mark.parametrize("mask", ["0, 0, 0, -1e9", "0, -1e4, -1e4, -1e4", "0, 0, -1e9, -3e38"])
+@pytest.mark.parametrize(
+    "mask", ["0, 0, 0, -1e9", "0, -1e4, -1e4, -1e4", "0, 0, -1e9, -3e38", "0, -1e4, -2e4, -3e4", "0, -1e4, -1e4, -1e9"]
+)
 def test_a_mask_hides_no_difference(mask):
     text = X + "s = Mul(x, {})\ny = AddV2(s, float32[4]{{" + mask + "}})"
     assert compare(text.format(1.0), text.format(1.00001)).status == "passed"
@@ -64,6 +66,21 @@ def test_who_is_held_to_which_inputs():
     for hardship, options in (("a large batch", {"tolerance": 0.1}), ("large inputs", {"verify_inputs": samples})):
         with pytest.raises(VerificationError, match=hardship):
             as_result(*HARD[hardship], **options)
+        with pytest.raises(VerificationError, match=hardship):
+            compare(*HARD[hardship], **options)
+    assert compare(*HARD["a large batch"], tolerance=0.1, verify_inputs=samples).checked
+
+
+@pytest.mark.parametrize(
+    "checked",
+    [
+        'y = CheckNumerics(x, message="x")',
+        "m = Max(x, [0, 1])\nok = Less(m, 5.0)\na = Assert(ok, m)\ny = Identity(x, ^a)",
+    ],
+)
+def test_a_lost_check_is_named(checked):
+    assert any("lost a check" in note for note in compare(X + checked, X + "y = Identity(x)").notes)
+    assert not compare(X + checked, X + checked).notes
 
 
 def test_an_input_that_refuses_a_hard_value_does_not_spare_the_others():
@@ -99,8 +116,25 @@ def test_the_last_of_many_supplied_rows_counts():
     text = "x = Placeholder(dtype=float32, shape=<1>)\ny = Minimum(x, {})"
     rows, steps = {"x": np.arange(100.0)}, []
     listening = LISTENER.set(steps.append)
-    assert compare(text.format(200.0), text.format(99.0), verify_inputs=rows).status == "passed"
+    assert compare(text.format(200.0), text.format(99.0), verify_inputs=rows, tolerance=0.002).status == "passed"
     LISTENER.reset(listening)
     assert steps[-1] == "verifying: 99 calls"
     with pytest.raises(VerificationError, match=r"is 98\.0, not 99\.0"):
-        compare(text.format(200.0), text.format(98.0), verify_inputs=rows)
+        compare(text.format(200.0), text.format(98.0), verify_inputs=rows, tolerance=0.002)
+
+
+def test_large_answers_hide_no_difference_in_another_call():
+    x = "x = Placeholder(dtype=float32, shape=<2>)\n"
+    rows = {"x": np.float32([[1e6, 2e6]] * 6 + [[0.5, 0.5]])}
+    wrong = x + "odd = Equal(x, 0.5)\nmore = Cast(odd, DstT=float32)\ny = AddV2(x, more)"
+    with pytest.raises(VerificationError, match=r"is 1\.5, not 0\.5"):
+        compare(x + "y = Identity(x)", wrong, verify_inputs=rows)
+    rows = {"x": np.float32([[1e6, 2e6]] * 6 + [[1234567, -1234566]])}
+    cancelling = x + "a = Mul(x, 0.7)\ny = Sum(a, 0)", x + "a = Sum(x, 0)\ny = Mul(a, 0.7)"
+    assert compare(*cancelling, verify_inputs=rows).status == "passed"
+
+
+def test_a_file_with_no_rows_verifies_nothing(tmp_path):
+    np.save(tmp_path / "none.npy", np.zeros((0, 4), np.float32))
+    with pytest.raises(optihost.InputError, match="only empty arrays"):
+        compare(X + "y = Neg(x)", X + "y = Abs(x)", verify_inputs=tmp_path / "none.npy")

@@ -159,7 +159,7 @@ def test_supplied_bytes_may_end_in_nul(tmp_path):
     texts = [b"a\0\0", b"\0"]
     np.savez(tmp_path / "lengths.npz", **{"x": np.array(texts), "x.lengths": [3, 1]})
     for given in ({"x": texts}, {"x": np.array(texts, object)}, tmp_path / "lengths.npz"):
-        assert compare(original, other, verify_inputs=given).status == "passed"
+        assert compare(original, other, verify_inputs=given, tolerance=0.01).status == "passed"
     np.savez(tmp_path / "lengths.npz", **{"x": np.array(texts), "x.lengths": [3, 9]})
     with pytest.raises(InputError, match="does not have the length of each string"):
         compare(original, other, verify_inputs=tmp_path / "lengths.npz")

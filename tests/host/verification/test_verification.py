@@ -172,9 +172,9 @@ def test_grappler_is_off_inside_calls_too(monkeypatch):
             return r
     """
     zero, tiny = "x = Placeholder(dtype=float32, shape=<>)\ny = ZerosLike(x)", {"x": np.float32(1e-10)}
-    assert compare(called, zero, verify_inputs=tiny).outputs[0].error == 0
+    assert compare(called, zero, verify_inputs=tiny, tolerance=0.01).outputs[0].error == 0
     monkeypatch.setattr(runtime, "plain_calls", lambda graph_def: graph_def)
-    failure(called, zero, verify_inputs=tiny)
+    failure(called, zero, verify_inputs=tiny, tolerance=0.01)
 
 
 def test_what_writes_files_is_not_run(tmp_path):

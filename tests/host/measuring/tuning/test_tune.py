@@ -163,6 +163,19 @@ def test_an_interrupt_writes_nothing(plant):
         )
 
 
+def test_verify_means_what_it_does_for_optimize(monkeypatch):
+    def clip(graph):
+        graph.update(graph["y"], op="Relu6")
+
+    monkeypatch.setattr("optihost.measuring.tuning.search.race", lambda *_: race(lambda: 1.0, lambda: 1.0))
+    x = "x = Placeholder(dtype=float32, shape=<?, 4>)\n"
+    with pytest.raises(optihost.VerificationError, match="with large inputs"):
+        optihost.tune(Graph.parse(x + "y = Relu(x)").to_bytes(), plugins=[clip], budget=0, verify=True)
+    random = Graph.parse(x + "r = RandomUniform(int32[1]{4}, dtype=float32)\ny = Sub(r, x)")
+    with pytest.raises(optihost.VerificationError, match="nothing was verified"):
+        optihost.tune(random.to_bytes(), budget=0, verify=True)
+
+
 def test_what_the_user_asked_for_must_be_right_and_no_slower(plant):
     plant("")
     with pytest.raises(optihost.VerificationError):
