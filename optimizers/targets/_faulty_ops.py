@@ -133,3 +133,46 @@ def truncated_floats(build: Builder, x: Value, y: Value) -> Value | None:
         return None
     quotient = build.RealDiv(x, y)
     return build.SelectV2(build.Less(quotient, 0.0), build.Ceil(quotient), build.Floor(quotient))
+
+
+@rule(op("NonMaxSuppressionV4", "NonMaxSuppressionV5")(var.boxes, rest.others))
+def suppression(build: Builder, root: Node, boxes: Value, others: list[Value]) -> list[Value] | None:
+    """TFLite always pads its results, and selects a box with no area again and again.
+
+    Such a box overlaps nothing, so it is exchanged for one that has an area and a place of its own beyond all others.
+    """
+    if root.attrs.get("_has_sound_boxes") or boxes.dtype is not DType.float32:
+        return None
+    top, left, bottom, right = build.node("Split", 1, boxes, num_split=4).outputs
+    has_area = build.Greater(build.Abs((bottom - top) * (right - left)), 0.0)
+    beyond = build.Max(build.ConcatV2([build.Reshape(build.Abs(boxes), [-1]), [1.0]], 0), 0)
+    rows = build.Cast(build.Range(1, build.Size(others[0]) + 1, 1), DstT=DType.float32)
+    step, first = np.array([[2, 0, 2, 0], [0, 0, 1, 1]], np.float32)
+    apart = (build.ExpandDims(rows, 1) * step + first) * beyond
+    sound = build.SelectV2(has_area, boxes, apart)
+    *padded, count = build.copy(root, [sound, *others], pad_to_max_output_size=True, _has_sound_boxes=True).outputs
+    if root.attrs["pad_to_max_output_size"]:
+        return [*padded, count]
+    return [*(build.Slice(each, [0], build.Pack([count])) for each in padded), count]
+
+
+@rule(op.TensorScatterUpdate(var.x, var.indices, var.updates))
+def last_update_wins(build: Builder, x: Value, indices: Value, updates: Value) -> Value | None:
+    """TFLite adds up the updates of one place. Here each place takes its row from x, or from its last update."""
+    depth = (indices.shape or (None,))[-1]
+    if not isinstance(depth, int) or not depth or len(indices.shape or ()) < 2:
+        return None
+    shape = build.Shape(x)
+    indices = indices if indices.dtype is DType.int32 else build.Cast(indices, DstT=DType.int32)
+    places, *columns = build.node("Unpack", build.Reshape(indices, [-1, depth]), num=depth, axis=1).outputs
+    size = build.GatherV2(shape, 0, 0)
+    for axis, column in enumerate(columns, 1):
+        length = build.GatherV2(shape, axis, 0)
+        places, size = places * length + column, size * length
+    count, tail = build.Size(places), build.Slice(shape, [depth], [-1])
+    rows = [
+        build.Reshape(each, build.ConcatV2([build.Pack([n]), tail], 0)) for each, n in ((x, size), (updates, count))
+    ]
+    last = build.UnsortedSegmentMax(build.Range(size, size + count, 1), places, size)
+    chosen = build.Maximum(last, build.Range(0, size, 1))
+    return build.Reshape(build.GatherV2(build.ConcatV2(rows, 0), chosen, 0), shape)

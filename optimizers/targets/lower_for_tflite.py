@@ -29,7 +29,7 @@ from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..algebra._operands import is_real
 from ..schedule import scheduled
-from ._faulty_ops import softplus
+from ._faulty_ops import last_update_wins, softplus, suppression
 from ._missing_ops import clip, exact_gelu, expm1, has_sound_erf, log1p
 from ._tensor_lists import written_shape
 
@@ -75,7 +75,18 @@ def static_reads(build: Builder, root: Node, others: list[Value], declared: Arra
     return None if shape is None else build.copy(root, [*others, shape])
 
 
-_apply_rules = rules(gelu, pairwise_sum, clip, softplus, expm1, log1p, static_elements, static_reads)
+_apply_rules = rules(
+    gelu,
+    pairwise_sum,
+    clip,
+    softplus,
+    suppression,
+    last_update_wins,
+    expm1,
+    log1p,
+    static_elements,
+    static_reads,
+)
 
 
 def _declare_loop_shapes(graph: Graph) -> None:

@@ -60,6 +60,16 @@ CASES = {
     "truncated_floats": Case(
         "lower_for_onnx", "x: float32<2>; w: float32<2>; y = TruncateDiv(x, w)", ("float32", "int32")
     ),
+    "suppression": Case(
+        "lower_for_tflite",
+        "x: float32<3, 4>; s: float32<3>; n = NonMaxSuppressionV4(x, s, 2, 0.5, 0.0); y = Neg(n)",
+        {"preserve": ["n"]},
+    ),
+    "last_update_wins": Case(
+        "lower_for_tflite",
+        "x: float32<3>; u: float32<2>; y = TensorScatterUpdate(x, int32[2, 1]{1, 1}, u)",
+        ("Update", "Add"),
+    ),
     "clip": Case("lower_for_tflite", "x: float32<2>; y = ClipByValue(x, 0.0, 1.0)", ("0.0", "2.0")),
     "einsum_as_product": Case(
         "lower_for_tfjs", 'x: float32<2, 2>; y = Einsum(x, x, equation="ij,jk->ik")', ("ij,", "ii,")

@@ -84,6 +84,20 @@ def _has_bfloat16(node: Node) -> bool:
     return any(each.dtype is DType.bfloat16 for each in (*node.inputs, *node.outputs))
 
 
+def _has_lopsided_range(node: Node) -> bool:
+    low, high = (each.constant for each in node.inputs[1:])
+    if not node.attrs["range_given"] or low is None or high is None:
+        return True
+    return bool(np.any(low != -high * node.attrs["signed_input"]))
+
+
+def _has_ignored_mask(node: Node) -> bool:
+    begin, shrunk = node.inputs[1].fact, node.attrs["shrink_axis_mask"]
+    starts = begin.elements or [None] * (begin.static_shape or [32])[0]
+    masked = (start for at, start in enumerate(starts) if (shrunk & node.attrs["begin_mask"]) >> at & 1)
+    return bool(shrunk >> len(starts)) or any(start != 0 for start in masked)
+
+
 _POOLS = "AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolV2 MaxPoolWithArgmax"
 
 _wrong("onnx", "AdjustSaturation", "for negative colours")
@@ -132,3 +146,20 @@ _wrong(
     lambda node: not node.attrs.get("_has_sound_segments"),
 )
 _wrong("onnx", "TruncateDiv", "for floats", lambda node: node.attrs["T"].is_float)
+
+_wrong("tflite", "NonMaxSuppressionV5", "with soft suppression", lambda node: node.inputs[5].number != 0)
+_wrong(
+    "tflite",
+    "NonMaxSuppressionV4 NonMaxSuppressionV5",
+    "for a box with no area",
+    lambda node: not node.attrs.get("_has_sound_boxes"),
+)
+_wrong("tflite", "QuantizeAndDequantizeV4", "unless it is given a symmetric range", _has_lopsided_range)
+_wrong("tflite", "StridedSlice", "with a mask that TensorFlow ignores", _has_ignored_mask)
+_wrong("tflite", "TensorScatterUpdate", "if an index is repeated")
+_wrong(
+    "tflite",
+    "SelectV2 DivNoNan MulNoNan Xdivy Xlogy Xlog1py",
+    "for one element, unless its rank is known",
+    lambda node: node.output.shape is None and node.function is None,
+)

@@ -23,8 +23,9 @@ _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DO
 _WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")
 
 # tf2onnx takes an input of unknown rank for a scalar, and would then fold its Shape and its Rank to wrong values.
+# It also gives one branch of a SelectV2 the shape of the other, though they may broadcast.
 _infer_shape = shape_inference.infer_shape_for_op
-shape_inference.infer_shape_for_op = lambda op: op.type != "Placeholder" and _infer_shape(op)
+shape_inference.infer_shape_for_op = lambda op: op.type not in ("Placeholder", "SelectV2") and _infer_shape(op)
 
 
 def _floor_mod(graph: Any, node: Any, name: str, arguments: Any) -> Any:

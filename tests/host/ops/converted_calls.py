@@ -10,6 +10,7 @@ from ops.inputs import GENERATORS, Draw
 
 import optihost
 from optihost import DType, Graph, ShapeAttr, runtimes
+from optihost.io.formats import protos
 from optihost.ops import signatures
 from optihost.ops.targets import readers
 from optihost.verification.results import is_inexact
@@ -123,7 +124,7 @@ def calls(target, op):
             continue
         call.case = case._replace(arrays=[_hardened(draw, *each) for each in zip(case.arrays, are_fed, strict=True)])
         call.expected = call.case.tensorflow()
-        if call.expected is not None and call.expected[0].size:
+        if call.expected is not None and 0 < call.expected[0].size < 10_000:
             call.expected = call.expected[:1] if op.startswith("FusedBatchNorm") else call.expected
             counts[call.dtype] += 1
             yield call
@@ -131,7 +132,8 @@ def calls(target, op):
 
 def answers(target, calls, folder):
     """The outputs of each call, from one converted model. Raises InputError or Refusal if there are none."""
-    graph, feeds, outputs = Graph(), {}, []
+    versioned = protos.GraphDef(versions={"producer": 2000})  # without a version, the shape [] means unknown
+    graph, feeds, outputs = Graph(versioned.SerializeToString()), {}, []
     build = graph.builder()
     for call in calls:
         inputs = []

@@ -14,6 +14,7 @@ pytest.importorskip("tf2onnx")
 pytest.importorskip("onnxruntime")
 
 ROWS, IMAGE = f32([[1, -2], [3, -4], [5, -6]]), f32(np.random.default_rng(0).normal(size=(1, 5, 7, 2)))
+BOXES = f32([[1, 1, 1, 3], [0, 0, 2, 2], [0, 0, 2, 2.1]])
 SMALL = f32([1e-8, -1e-5, 0.1, -0.2, 3])
 FOR_BOTH = [
     *((op, [i32([-7, -1, 7, 6, -6]), i32([2, 3, -2, -3, 3])], {}) for op in ("FloorDiv", "FloorMod")),
@@ -25,6 +26,9 @@ FOR_BOTH = [
     ("Log1p", [SMALL], {}),
     ("Softplus", [f32([-100, 0, 1, 100])], {}),
     ("ScatterNd", [i32([[1], [0], [1]]), ROWS, i32([3, 2])], {}),
+    ("TensorScatterUpdate", [ROWS, i32([[2, 1], [0, 1], [2, 1]]), f32([7, 8, 9])], {}),
+    ("SelectV2", [np.array(True), f32([1]), f32(2)], {}),
+    ("DivNoNan", [f32(3), f32([2])], {}),
     ("MatrixDiag", [ROWS[:, None]], {}),
     ("UnsortedSegmentMax", [ROWS, i32([2, -1, 2]), i32(3)], {}),
     (
@@ -43,7 +47,13 @@ CASES = {
         *((op, [ROWS, i32([0, 2, 2])], {}) for op in ("SegmentMax", "SegmentMean")),
         ("SparseSegmentSqrtN", [ROWS, i32([2, 1, 0]), i32([0, 2, 2])], {}),
     ],
-    "tflite": [*FOR_BOTH],
+    "tflite": [
+        *FOR_BOTH,
+        *(
+            ("NonMaxSuppressionV4", [BOXES, f32([3, 2, 1]), i32(4), f32(0.5), f32(0)], {"pad_to_max_output_size": pads})
+            for pads in (False, True)
+        ),
+    ],
 }
 
 
@@ -63,6 +73,8 @@ def test_repaired_ops_have_the_values_of_tensorflow(target, tmp_path):
     [
         ("onnx", "x: float32<1, ?, ?, 1>; y = ResizeArea(x, [2, 2])"),
         ("onnx", "x: float32<2>; y = Cast(x, DstT=bfloat16)"),
+        ("tflite", "x: float32<2>; y = QuantizeAndDequantizeV4(x, -1.0, 2.0, range_given=true)"),
+        ("tflite", "x: float32<*>; c: bool<>; y = SelectV2(c, x, 0.0)"),
         ("onnx", "x: float32<2>; y = AsString(x)"),
         ("onnx", 'x: float32<2>; y = Einsum(x, equation="a->aa")'),
         ("onnx", "x: float32<2>; i: int32<2>; y = DynamicStitch(i, x)"),
