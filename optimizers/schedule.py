@@ -22,6 +22,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "edits.remove_control_dependencies": 22,
         # The updates that lead to the moving statistics are about to be pruned, and a dropout's scale to be folded.
         "training.remove_training": 25,
+        # No other optimizer looks into what XLA compiles.
+        "targets.remove_xla_marks": 28,
         # A function that has another implementation is neither inlined nor trimmed.
         "recurrent.choose_implementations": 30,
         # A weight that is cast to a half type keeps all of its digits if that cast goes before it can be folded.
@@ -55,6 +57,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "layout.simplify_transposes": 63,
         "layout.simplify_concats": 64,
         "layout.simplify_slices": 65,
+        # A grouped convolution is depthwise before it is dilated, since the depthwise kernel does not dilate.
+        "linear.use_depthwise": 66,
         # What is left of a feature column has its shapes simplified in the next round, before chains are compared.
         "batching.simplify_features": 67,
         # The exact identities have had the first choice.
@@ -74,6 +78,11 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "linear.shorten_norms": 4,
         # A slice can pass only plain ops, so it moves before any are fused.
         "layout.push_slices": 5,
+        # These read plain ops too. A product is split once the repeats have come as far as its concat.
+        "algebra.simplify_spectra": 6,
+        "layout.delay_repeats": 6,
+        "linear.resize_first": 6,
+        "linear.split_products": 7,
         # The converters' own lowerings look into functions and at tensor lists, so the old forms go first.
         "control_flow.raise_control_flow": 8,
         # A fused op may hold a GELU, which each converter then wants in its own spelling.
@@ -104,6 +113,8 @@ SCHEDULE: dict[Phase, dict[str, int]] = {
         "edits.fuse_resize_pad_and_conv": 800,
         "edits.fuse_resize_and_conv": 802,
         "edits.fuse_pad_and_conv": 804,
+        # Folding would write the BiasAdd again.
+        "linear.keep_groups_unfused": 840,
         # A slice is added once no pass would move it back into the weights.
         "linear.stagger_weights": 850,
         # Activations are measured while the weights are still exact.
@@ -143,10 +154,11 @@ _ON_REQUEST = """add_default_attributes backport_concatv2 calibrate_ranges clear
     remove_nodes remove_training rename_attribute rename_op round_weights set_device strip_debug
     strip_default_attributes strip_unused_nodes use_onednn prepare_fused_lstms"""
 _FOR_TARGET = {
-    "portable": "expand_constants",
+    "portable": "expand_constants keep_groups_unfused",
     "tensorflow": """batch_chains check_target choose_implementations convert_layout flatten_atrous fuse_activations
         fuse_lstms hoist_invariants hoist_strides push_slices shorten_norms simplify_features stagger_weights
-        streamline_loops tune_products""",
+        streamline_loops tune_products delay_repeats remove_xla_marks resize_first simplify_spectra split_products
+        keep_groups_unfused use_depthwise""",
     "onnx": "check_target choose_implementations flatten_atrous lower_for_onnx unfuse_ops",
     "tflite": "check_target choose_implementations flatten_atrous full_precision lower_for_tflite unfuse_ops",
     "tfjs": "check_target flatten_atrous lower_for_tfjs unfuse_ops",

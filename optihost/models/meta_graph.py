@@ -179,6 +179,7 @@ class MetaGraph:
     def pieces(self) -> list[Piece]:
         """The binary MetaGraphDef."""
         self._update_info()
+        objects.follow_xla_marks(self.proto.object_graph_def, self.graph)
         graph = writer.pieces(self.graph._store)
         rest = files.serialize(self.proto, "the result")
         # Other tools expect the fields in their usual order, in which only the info comes before the graph.

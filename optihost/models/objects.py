@@ -281,6 +281,14 @@ def narrow_input_signatures(objects: Message, name: str, index: int, shape: tupl
                 set_dims(specs[index].shape, shape)
 
 
+def follow_xla_marks(objects: Message, graph: Graph) -> None:
+    """Stop the loader from compiling a tf.function whose traces have lost their marks for XLA."""
+    for node in objects.nodes:
+        spec = getattr(node, node.WhichOneof("kind")).function_spec if (names := functions_of(node)) else None
+        if spec is not None and spec.jit_compile == spec.ON and graph.call_graph.compiled.isdisjoint(names):
+            spec.ClearField("jit_compile")
+
+
 def drop_keyword(objects: Message, bare: Message, key: str) -> bool:
     """Take a keyword argument out of what a signature's object accepts. False if it has no such argument."""
     parts = objects.concrete_functions[bare.concrete_function_name].canonicalized_input_signature.tuple_value.values

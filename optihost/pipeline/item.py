@@ -42,6 +42,8 @@ class Item:
     profile: TargetProfile
     """What the target's reader takes and wants."""
     fast_math: bool
+    freeze: bool
+    """Whether the result is asked for frozen, as it is for serving."""
     trainable: bool
     """Whether gradients may yet be taken through the graph, so that what only they would notice must stay too."""
     device_types: frozenset[str]
@@ -56,6 +58,7 @@ class Item:
         self.nodes_to_preserve = nodes(*interface.outputs, *interface.inputs, *interface.preserve)
         self.functions_to_preserve = interface.functions
         self.target, self.fast_math, self.trainable = options.target, options.fast_math, interface.trainable
+        self.freeze = options.freeze
         self.device_types = _device_types(graph, options.device_type)
         self._graph, self._interface, self._options = graph, interface, options
         self._started = time.monotonic() if started is None else started

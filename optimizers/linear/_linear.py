@@ -106,6 +106,18 @@ def einsum_terms(node: Node) -> tuple[str, str, str] | None:
     return terms if arrow and comma and is_plain else None
 
 
+def is_dense(node: Node) -> bool:
+    """Whether a node multiplies the last axis of its first input by a matrix as it is, and keeps the other axes."""
+    if len(node.inputs) != 2 or node.inputs[1].fact.rank != 2:
+        return False
+    if node.op != "Einsum":
+        return node.has(Trait.PRODUCT) and not any(map(node.attrs.get, transpose_flags(node)))
+    left, weights, result = einsum_terms(node) or ("", "", "")
+    return (
+        len(weights) == 2 and "." not in weights and (left, result) == (left[:-1] + weights[0], left[:-1] + weights[1])
+    )
+
+
 def _einsum(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
     terms = einsum_terms(node)
     if terms is None or "." in terms[1] or len(terms[1]) != len(shape):

@@ -57,7 +57,9 @@ class Options:
     """An op is small if none of its tensors has more elements, with 1 for an unknown size."""
 
 
-optihost_describe = scheduled(__name__, options=Options, default=False, disables=("fuse_lstms", "streamline_loops"))
+optihost_describe = scheduled(
+    __name__, options=Options, default=False, disables=("fuse_lstms", "streamline_loops", "remove_xla_marks")
+)
 
 
 def optihost_optimize(graph: Graph, options: Options) -> None:

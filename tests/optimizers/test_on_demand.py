@@ -15,8 +15,8 @@ from optihost.pipeline.options import TARGETS
 from optihost.pipeline.plan import Plan
 from optihost_optimizers.on_demand import TRIGGERS, trigger_ops
 
-GUARDED = {"layout.simplify_transposes"}
-"""Its hook applies its rules only to a graph that has a transpose."""
+GUARDED = {"layout.simplify_transposes", "algebra.simplify_spectra"}
+"""Their rules need one of the triggers, though not at the root."""
 
 
 @pytest.mark.parametrize("target", TARGETS)

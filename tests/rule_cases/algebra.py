@@ -89,3 +89,16 @@ CASES |= table(
     position_of_likeliest=("n = Softmax(x); y = ArgMax(n, 1)", ("n, 1", "n, 0")),
     extreme_first=("n = Tanh(x); y = Max(n, [0])", ("<3, 4>", "<?, 4>")),
 )
+
+BANK = "w = Const(float32[3, 4]{0, 0, 0, 0, 0.5, 0.25, 0, 0, 0, 0, 0.5, 0.25}); "
+POWER = BANK + "f = RFFT(x, [4]); m = ComplexAbs(f); s = Square(m); "
+
+CASES |= table(
+    "simplify_spectra",
+    square_of_root=("s = Square(x); n = Sqrt(s); y = Square(n)", ("Square(x)", "Neg(x)")),
+    square_of_magnitude=(POWER + "y = MatMul(s, w)", ("{0, 0, 0, 0,", "{1, 1, 1, 1,")),
+    transform_as_product=(
+        POWER + "n = MatMul(s, w); e = AddV2(n, 0.01); l = Log(e); t = RFFT(l, [4]); y = Real(t)",
+        ("0.01", "0.0"),
+    ),
+)

@@ -55,3 +55,12 @@ CASES |= table(
     select_earlier=("n = MatMul(x, float32[4, 99]{2}); y = GatherV2(n, 1, 0)", SHARED),
     matrix_in_place=("v: float32<5, 2, 3>; n = Pack(x); y = BatchMatMulV2(v, n)", ("<5, 2, 3>", "<2, 3>")),
 )
+
+CASES |= table(
+    "delay_repeats",
+    delay_repeat=("u: float32<1, 4>; n = Tile(u, [3, 1]); y = Softmax(n)", ("Softmax(n)", "Sum(n, [0])")),
+    broadcast_product=(
+        "u: float32<1, 4, 2>; v: float32<3, 2, 4>; n = Tile(u, [3, 1, 1]); y = BatchMatMulV2(v, n)",
+        ("<3, 2, 4>", "<1, 2, 4>"),
+    ),
+)

@@ -76,6 +76,30 @@ CASES = {
         ROWS + "p = MatMul(x, w); r = Reshape(p, [-1, 3, 2]); a = BiasAdd(r, b); y = Reshape(a, [-1, 6])",
         ("Reshape(a, [-1, 6])", "Softmax(a)"),
     ),
+    "depthwise": Case(
+        "use_depthwise",
+        f"x: float32<?, 5, 5, 2>; y = Conv2D(x, float32[2, 1, 1, 4]{{1, -2, 3, 4, 5, -6, 7, 8}}, {PLAIN})",
+        ("<?, 5, 5, 2>", "<?, 5, 5, 1>"),
+        CPU,
+    ),
+    "plain_bias": Case(
+        "keep_groups_unfused",
+        IMAGE.replace("8, 2>", "8, 4>") + f"c = Conv2D(x, w, {PLAIN}); y = BiasAdd(c, b)",
+        ("8, 4>", "8, 2>"),
+    ),
+    "resize_first": Case(
+        "resize_first",
+        "x: uint8<1, ?, ?, 3>; c = Cast(x, DstT=float32); s = Mul(c, 0.3); y = ResizeBilinear(s, [2, 2])",
+        ("<1, ?, ?, 3>", "<1, 1, 2, 3>"),
+        CPU,
+    ),
+    "split_product": Case(
+        "split_products",
+        "u: float32<1, 8>; x: float32<4, 1>; t = Tile(u, [4, 1]); c = ConcatV2(t, x, 1); "
+        "y = MatMul(c, float32[9, 1]{0.1, -0.2, 0.03, 0.04, -0.05, 0.06, 0.07, 0.08, 0.09})",
+        ("<1, 8>; x: float32<4, 1>; t = Tile(u, [4, 1])", "<2, 8>; x: float32<4, 1>; t = Tile(u, [2, 1])"),
+        CPU,
+    ),
     "layer_norm": Case(
         "shorten_norms",
         ROWS + "m = Mean(x, [1], keep_dims=true); s = SquaredDifference(x, m); v = Mean(s, [1], keep_dims=true); "

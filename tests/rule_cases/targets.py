@@ -5,6 +5,12 @@ DILATED = 'y = Conv2D(x, w, strides=[1, 1, 1, 1], padding="SAME", dilations=[1, 
 NORM = "x: float32<1, 2, 2, 2>; v: float32<2>; n = FusedBatchNormV3(x, v, v, v, v, is_training=true); y = Neg(n)"
 
 CASES = {
+    "remove_xla_mark": Case(
+        "remove_xla_marks",
+        "x: float32<2>; y = PartitionedCall(x, f=&f, _XlaMustCompile=true); def f(a: float32):; r = Neg(a); return r",
+        ("Neg(a)", "XlaSharding(a)"),
+        {"target": "serving"},
+    ),
     "compile_region": Case(
         "compile_xla",
         "x: float32<4>; a = Exp(x); y = Sin(a)",

@@ -46,6 +46,13 @@ def _spectrogram_shape(attrs: Attrs, samples: Fact) -> Shape:
     return (channels, slices, 1 + (1 << (window - 1).bit_length()) // 2)
 
 
+@shape_rule("RFFT")
+def _real_spectrum_shape(attrs: Attrs, signal: Fact, lengths: Fact) -> Shape:
+    [length] = listed_exactly(lengths, 1)
+    bins = length // 2 + 1 if isinstance(length, int) and length > 0 else None
+    return (*signal.shape[:-1], bins) if signal.shape else None
+
+
 @shape_rule("Mfcc")
 def _mfcc_shape(attrs: Attrs, spectrogram: Fact, rate: Fact) -> Shape:
     return (*ranked(spectrogram, 3)[:2], attrs["dct_coefficient_count"])

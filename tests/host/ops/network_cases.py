@@ -197,6 +197,11 @@ def _(draw):
     return draw.floats(draw.randint(1, 30), 2), {"window_size": draw.randint(2, 9), "stride": draw.randint(1, 4)}
 
 
+@generates("RFFT", 12)
+def _(draw):
+    return draw.floats(draw.randint(0, 2), draw.choice([8, 9])), i32([draw.choice([1, 4, 7, 8])]), {}
+
+
 @generates("Mfcc", 4)
 def _(draw):
     return np.abs(draw.floats(2, 3, 129)), i32(16000), {"dct_coefficient_count": 7}

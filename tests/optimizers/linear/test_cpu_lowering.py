@@ -88,7 +88,7 @@ def test_what_is_not_fused():
     assert_stays(parse(text, x, w=w, b=b), ["y", "p"])
     assert_stays(parse(text, x, w=w, b=b), device_type="GPU")
     assert_stays(parse(text.replace(CONV, CONV + ' @ "/device:GPU:0"'), x, w=w, b=b))
-    assert_stays(parse(text, x, w=random(2, 2, 1, 3), b=b))
+    assert_stays(parse(text, x, w=random(2, 2, 1, 3), b=b), disable=["use_depthwise", "keep_groups_unfused"])
     assert_stays(parse(text, x, w=w, b=random(1)))
     assert_stays(parse(text, x.astype(np.float16), w=w.astype(np.float16), b=b.astype(np.float16)))
     assert_stays(parse(text.replace("Relu(a)", "AddV2(a, x)"), x, w=w, b=b))

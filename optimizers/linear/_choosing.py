@@ -1,0 +1,29 @@
+"""Builds a choice at run time, between two ways to compute a value of which the faster depends on a size."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from optihost import Builder, FunctionRef, ShapeAttr, Value, closure
+
+Way = Callable[[], Value]
+
+
+def choose(
+    build: Builder, name: str, condition: Value | bool, arguments: Sequence[Value], then: Way, otherwise: Way
+) -> Value:
+    """What `then` builds if the condition holds, and else what `otherwise` does. They read only `arguments`."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    branches, declared = [], [_declared(value) for value in arguments]
+    for suffix, way in (("then", then), ("else", otherwise)):
+        result = way()
+        nodes = closure([result.node], lambda node: (each.node for each in node.inputs if each not in arguments))
+        function = build.graph.functions.define(f"{name}_{suffix}", list(nodes), arguments, [result], shapes=declared)
+        branches.append(FunctionRef(function.name))
+    attrs: dict[str, Any] = {"then_branch": branches[0], "else_branch": branches[1], "Tout": [result.dtype]}
+    return build.node("StatelessIf", condition, list(arguments), output_shapes=[_declared(result)], **attrs).output
+
+
+def _declared(value: Value) -> ShapeAttr:
+    shape = value.shape
+    return ShapeAttr(None if shape is None else tuple(size if isinstance(size, int) else None for size in shape))

@@ -1,0 +1,111 @@
+"""Resize an image while it is still integers, and scale the pixels that are left.
+
+A server decodes a large photo, turns all of it into floats, scales them, and then keeps a few in a bilinear resize.
+The scales and shifts move behind the resize, unless it is known to enlarge. The cast goes too where the image is
+several times as large as the result, since the kernel reads integers more slowly. If the size is open, that is chosen
+in each request. Integers of up to 16 bits cannot overflow in either order.
+
+Before:
+    x = Placeholder(dtype=uint8, shape=<1, 64, 64, 3>)
+    floats = Cast(x, DstT=float32)
+    scaled = Mul(floats, 0.004)
+    y = ResizeBilinear(scaled, [8, 8])
+After:
+    x = Placeholder(dtype=uint8, shape=<1, 64, 64, 3>)
+    small = ResizeBilinear(x, [8, 8])
+    y = Mul(small, 0.004)
+"""
+
+import math
+
+import numpy as np
+
+from optihost import Builder, DType, Graph, Item, Node, Size, Value, shapes
+
+from ..layout._repeats import only_reshapes
+from ..schedule import scheduled
+from ._choosing import choose
+from ._lowering import cpu_nodes
+from ._steps import BATCH_NORMS, Step, read_step
+
+_PIXEL_TYPES = (DType.uint8, DType.int8, DType.uint16, DType.int16)
+_LARGEST_PIXEL, _LARGEST_RESULT = 2.0**16, 2.0**100
+_SHRINKS_ENOUGH = 4
+"""With this many pixels for each one of the result, casting them all costs what reading integers does."""
+_MAX_NODES = 12
+
+optihost_describe = scheduled(__name__, targets=("tensorflow",))
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    for node in cpu_nodes(graph, item, "ResizeBilinear"):
+        path = _path_from_cast(node.inputs[0])
+        if not path or not _stays_finite(path):
+            continue
+        before, after = (Size.product((value.shape or (None,) * 4)[1:3]) for value in (node.inputs[0], node.output))
+        is_scaled = any(step.constants for step in path)
+        if isinstance(before, int) and isinstance(after, int):
+            is_large = before >= _SHRINKS_ENOUGH * after
+            if is_large or (is_scaled and before > after):
+                _resize_first(node, path, is_large)
+        elif is_scaled:
+            _resize_first(node, path, None)
+
+
+def _path_from_cast(value: Value) -> list[Step]:
+    """The cast of integer pixels, and the reshapes, scales and shifts by which only this value comes from it."""
+    path: list[Step] = []
+    channels = (value.shape or ())[-1:]
+    while len(path) < _MAX_NODES and value.node.is_private and value.node.is_pure and value.dtype is DType.float32:
+        node = value.node
+        if node.op == "Cast":
+            return [Step(node, node.inputs[0]), *path] if node.inputs[0].dtype in _PIXEL_TYPES else []
+        step = Step(node, node.inputs[0]) if only_reshapes(value) else read_step(node, value.fact.rank)
+        if step is None or node.op in BATCH_NORMS or step.axis not in (None, -1) or math.prod(step.shape[:-1]) != 1:
+            break
+        if step.constants and (len(step.shape) > 4 or (step.shape and not shapes.fits(step.shape, step.source))):
+            break
+        if math.prod(step.shape) > 1 and not shapes.same(step.shape[-1:], channels):
+            break
+        if step.scale is not None and step.scale.min() <= 0:
+            break  # a black pixel would be a zero of the other sign
+        path.insert(0, step)
+        value = step.source
+    return []
+
+
+def _stays_finite(path: list[Step]) -> bool:
+    largest = _LARGEST_PIXEL
+    for step in path:
+        largest *= 1.0 if step.scale is None else float(np.abs(step.scale).max())
+        largest += 0.0 if step.shift is None else float(np.abs(step.shift).max())
+        if largest > _LARGEST_RESULT:
+            return False
+    return True
+
+
+def _resize_first(resize: Node, path: list[Step], is_large: bool | None) -> None:
+    with resize.graph.edit("resize_first", resize) as edit:
+        build, pixels, size = edit.build, path[0].source, resize.inputs[1]
+        for step in path[1:]:
+            if not step.constants:
+                pixels = build.copy(step.node, [pixels, *step.node.inputs[1:]], T=pixels.dtype).output
+        result = choose(
+            build,
+            "resize",
+            _is_large(build, pixels, size) if is_large is None else is_large,
+            [pixels] if size.tensor is not None else [pixels, size],
+            lambda: build.copy(resize, [pixels, size], T=pixels.dtype).output,
+            lambda: build.copy(resize, [build.Cast(pixels, DstT=DType.float32), size]).output,
+        )
+        for step in path:
+            if step.constants:
+                result = build.copy(
+                    step.node, [result if each == step.source else each for each in step.node.inputs]
+                ).output
+        edit.replace(resize, result)
+
+
+def _is_large(build: Builder, pixels: Value, size: Value) -> Value:
+    area = build.Prod(build.Slice(build.Shape(pixels), [1], [2]), 0)
+    return build.GreaterEqual(area, build.Mul(build.Prod(size, 0), _SHRINKS_ENOUGH))

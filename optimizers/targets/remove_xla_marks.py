@@ -1,0 +1,90 @@
+"""Take the marks for XLA off a frozen model, wherever every op under a mark has a CPU kernel.
+
+A stock TensorFlow Serving refuses to compile with XLA, and Keras marks every grouped convolution for it. A mark also
+hides a function from the other optimizers. Where one has to stay, the summary names the op that needs it.
+`--enable compile_xla` keeps them all.
+
+Flags: --target serving
+Before:
+    x = Placeholder(dtype=float32)
+    y = PartitionedCall(x, f=&f, _XlaMustCompile=true)
+    def f(a: float32, _XlaMustCompile=true, _noinline=true):
+        r = Tanh(a)
+        return r
+After:
+    x = Placeholder(dtype=float32)
+    y = PartitionedCall(x, f=&f)
+    def f(a: float32):
+        r = Tanh(a)
+        return r
+"""
+
+import numpy as np
+
+from optihost import Graph, Item, Node, Trait, op_info, shapes
+from optihost.kernels import FORM
+
+from ..functions._marks import WITHOUT_XLA_MARKS, XLA_MARKS
+from ..schedule import scheduled
+
+optihost_describe = scheduled(__name__, targets=("tensorflow",))
+
+
+def optihost_optimize(graph: Graph, item: Item) -> None:
+    if item.freeze:
+        _unmark_functions(graph, item)
+        _unmark_scopes(graph)
+
+
+def _unmark_scopes(graph: Graph) -> None:
+    """A `jit_scope` marks each of its nodes. Those of one form have the same attributes, so one tells for all."""
+    rows = graph.rows()
+    forms = graph.tables.nodes[rows, FORM]
+    examples = rows[np.unique(forms, return_index=True)[1]]
+    marked = [row for row in examples if graph.node(row).attrs.get("_XlaCompile")]
+    for node in map(graph.node, rows[np.isin(forms, graph.tables.nodes[marked, FORM])]):
+        if not node.called_functions and _has_kernel(node):
+            with graph.edit("remove_xla_mark", node) as edit:
+                edit.change(node, attrs=dict.fromkeys(("_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients")))
+
+
+def _unmark_functions(graph: Graph, item: Item) -> None:
+    calls, library = graph.call_graph, graph.functions
+    obstacles = {name: _first_without_kernel(library[name].nodes()) for name in calls.compiled if name in library}
+    for name in obstacles:
+        callers = [node for node in calls.callers(name) if any(map(node.attrs.get, XLA_MARKS))]
+        if not callers and not any(map(library[name].attrs.get, XLA_MARKS)):
+            continue
+        # The branches of one If, or the body and the condition of one loop, are compiled together.
+        inside = calls.reachable([name, *(other for node in callers for other in node.called_functions)])
+        if obstacle := next(filter(None, map(obstacles.get, inside)), None):
+            item.note(f"A mark for XLA stays, because no CPU kernel runs {obstacle.op} {obstacle.name!r}")
+        elif nodes := callers or library[name].nodes():
+            with graph.edit("remove_xla_mark", nodes[0]) as edit:
+                edit.mark(library[name], WITHOUT_XLA_MARKS)
+                for node in callers:
+                    edit.change(node, attrs=WITHOUT_XLA_MARKS)
+
+
+def _first_without_kernel(nodes: list[Node]) -> Node | None:
+    return next((node for node in nodes if node.call is None and not _has_kernel(node)), None)
+
+
+def _has_kernel(node: Node) -> bool:
+    """The CPU kernels of the ops that are named after XLA only call the compiler."""
+    info = op_info(node.op)
+    rank = max((value.fact.rank or 0 for value in node.outputs), default=0) if info.max_rank else None
+    if node.op.startswith("Xla") or not info.runs_on_cpu(rank, **node.attrs):
+        return False
+    if not node.has(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION | Trait.POOL):
+        return True
+    if not node.attrs.get("data_format", "NHWC").endswith("C"):
+        return False
+    if node.has(Trait.POOL) or node.op == "Conv2D":
+        return True
+    # The other convolutions have no groups on a CPU, and only Conv2D's gradient dilates.
+    if max(node.attrs.get("dilations", ()), default=1) > 1 and node.op != "Conv2DBackpropInput":
+        return False
+    image = node.inputs[0] if node.has(Trait.CONVOLUTION) else node.output
+    channels, depth = (image.shape or ())[-1:], (node.inputs[1].shape or ())[-2:-1]
+    return bool(channels) and shapes.same(channels, depth)

@@ -1,0 +1,202 @@
+"""The rewrites for ranking, vision and audio models, on what Keras 3, tf-keras and plain TensorFlow export."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from rewrite_cases import graph_of
+from saved_models import assert_alike, ops, served, spec, weights
+from support import check, tf_run
+
+import optihost
+
+SIGNATURE = "serving_default"
+
+
+def saved(folder, function, *specs, **options):
+    module = tf.Module()
+    module.serve = tf.function(function, input_signature=specs, autograph=False, **options)
+    tf.saved_model.save(module, str(folder / "model"), signatures=module.serve)
+    return folder / "model"
+
+
+def optimized(source, *requests, **options):
+    """The result's path, and the rules that fired. Both loaders must give the original's answers."""
+    result, target = optihost.optimize(source, target="serving", **options), source.with_name("result")
+    result.save(target)
+    assert_alike(source, target, *((SIGNATURE, request) for request in requests))
+    return target, {rule for record in result.report.passes for rule in record.rewrites}
+
+
+def is_compiled(path):
+    return bool(optihost.optimize(path, passes=[]).graph.call_graph.compiled)
+
+
+@pytest.mark.parametrize("exporter", ["keras", "tf_keras"])
+def test_grouped_convolutions_lose_their_marks(exporter, tmp_path):
+    k = keras if exporter == "keras" else pytest.importorskip(exporter)
+    layers = [
+        k.layers.Conv2D(8, 3, 2, "same", groups=4),
+        k.layers.Conv2D(4, 2, groups=2, activation="relu", bias_initializer="random_normal"),
+        k.layers.Reshape((9, 4)),
+        k.layers.Conv1D(4, 3, 2, "same", groups=4),
+        k.layers.Conv1D(4, 2, padding="causal", dilation_rate=2, groups=4),
+    ]
+    model = k.Sequential([k.Input((8, 8, 4), name="x"), *layers])
+    model.export(str(tmp_path / "model"))
+    assert is_compiled(tmp_path / "model")
+    target, _ = optimized(tmp_path / "model", {"x": weights(2, 8, 8, 4)})
+    assert not is_compiled(target)
+    with_grappler = tf.saved_model.load(str(target)).serve(weights(2, 8, 8, 4))
+    np.testing.assert_allclose(with_grappler, model(weights(2, 8, 8, 4)), atol=1e-6)
+    assert (ops(target)["DepthwiseConv2dNative"], ops(target)["Conv2D"]) == (3, 1)
+
+
+def test_a_compiled_endpoint_is_not_compiled_again_by_the_loader(tmp_path):
+    layer = lambda x: tf.nn.relu(tf.nn.bias_add(x @ weights(4, 3), weights(3)))  # noqa: E731
+    source, x = saved(tmp_path, layer, spec(None, 4), jit_compile=True), weights(2, 4)
+    target, _ = optimized(source, {"x": x})
+    assert not is_compiled(target) and "_FusedMatMul" in ops(target)
+    np.testing.assert_allclose(tf.saved_model.load(str(target)).serve(x), layer(x), atol=1e-6)
+    for options in ({"target": "tensorflow"}, {"target": "serving", "enable": ["compile_xla"]}):
+        assert optihost.optimize(source, **options).graph.call_graph.compiled
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "XlaSharding(a)",
+        'Conv3D(a, float32[1, 1, 1, 1, 2]{1}, strides=[1, 1, 1, 1, 1], padding="SAME")',
+        'MaxPool3D(a, ksize=[1, 1, 1, 1, 1], strides=[1, 1, 1, 1, 1], padding="SAME", data_format="NCDHW")',
+    ],
+)
+def test_a_mark_stays_for_an_op_that_needs_it(body):
+    text = "x: float32<1, 2, 2, 2, 2>; y = PartitionedCall(x, f=&f, _XlaMustCompile=true); def f(a: float32):; "
+    result = optihost.optimize(graph_of(f"{text}r = {body}; return r"), outputs=["y"], target="serving")
+    assert result.graph.call_graph.compiled
+    assert any(body.partition("(")[0] in note for note in result.report.notes)
+
+
+def test_the_nodes_of_a_scope_lose_their_marks():
+    graph = graph_of('x: float32<2>; y = Tanh(x, _XlaCompile=true, _XlaScope="a")')
+    assert "_XlaCompile" not in check(graph, {"x": weights(2)}, tolerance=1e-6, target="serving")["y"].attrs
+
+
+REPEATS = {
+    "tile": lambda x, axis, count: tf.tile(x, [count if each == axis else 1 for each in range(x.shape.rank)]),
+    "repeat": lambda x, axis, count: tf.repeat(x, count, axis),
+    "broadcast": lambda x, axis, count: tf.broadcast_to(
+        x, [count if each == axis else tf.shape(x)[each] for each in range(x.shape.rank)]
+    ),
+}
+
+
+def ranking(repeat, table, first):
+    def rank(history, candidates, user):
+        count = tf.shape(candidates)[0]
+        with tf.control_dependencies([tf.debugging.assert_less(count, 1000)]):
+            candidates = tf.identity(candidates)
+        query, keys = table(candidates), table(repeat(history, 0, count))
+        queries = repeat(query[:, None], 1, 5)
+        pairs = tf.concat([queries, keys, queries - keys, queries * keys], -1)
+        scores = tf.nn.relu(pairs @ first + weights(6)) @ weights(6, 1)
+        pooled = tf.squeeze(tf.matmul(tf.nn.softmax(scores, 1), keys, transpose_a=True), 1)
+        tower = tf.tanh(repeat(user, 0, count) @ weights(3, 16))
+        return tf.nn.relu(tf.concat([tower, pooled, query], 1) @ weights(32, 4) + weights(4))
+
+    return rank, spec(1, 5, dtype=tf.int32), spec(None, dtype=tf.int32), spec(1, 3)
+
+
+def ranking_request(count, history=(1, 0, 7, 3, 3)):
+    return {"history": np.int32([history]), "candidates": np.arange(count, dtype=np.int32) % 9, "user": weights(1, 3)}
+
+
+@pytest.mark.parametrize("spelling", REPEATS)
+def test_one_user_is_not_copied_for_the_candidates(spelling, tmp_path):
+    source = saved(tmp_path, *ranking(REPEATS[spelling], lambda ids: tf.gather(weights(9, 8), ids), weights(32, 6)))
+    # With no candidates, nothing looks up the history.
+    requests = [*map(ranking_request, (1, 3, 40)), ranking_request(0, history=[99] * 5)]
+    target, _ = optimized(source, *requests)
+    assert not {"Tile", "BroadcastTo", "Sub"} & ops(target).keys()
+    for bad in (ranking_request(2, history=[99] * 5), ranking_request(1000)):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            served(target, [(SIGNATURE, bad)])
+
+
+@pytest.mark.parametrize("obstacle", ["infinite row", "only the difference counts"])
+def test_a_difference_stays_where_merging_it_could_show(obstacle, tmp_path):
+    table, first = weights(9, 8), weights(32, 6)
+    if obstacle == "infinite row":
+        table[2, 1] = np.inf
+    else:
+        first[:16] *= 1e-4
+    source = saved(tmp_path, *ranking(REPEATS["tile"], lambda ids: tf.gather(table, ids), first))
+    assert "Sub" in ops(optimized(source, ranking_request(40))[0])
+
+
+def test_a_query_for_each_history_is_multiplied_once(tmp_path):
+    ids, history = keras.Input((), dtype="int32", name="ids"), keras.Input((5,), dtype="int32", name="history")
+    embed = keras.layers.Embedding(9, 32)
+    queries, keys = keras.layers.RepeatVector(5)(embed(ids)), embed(history)
+    pairs = keras.layers.Concatenate()([queries, keys, queries - keys, queries * keys])
+    keras.Model([ids, history], keras.layers.Dense(4, "relu")(pairs)).export(str(tmp_path / "model"))
+    target, fired = optimized(tmp_path / "model", {"ids": np.int32([1, 2]), "history": np.int32([range(5)] * 2)})
+    assert "split_product" in fired and "Sub" not in ops(target)
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        "Sum(t, [2])",
+        "Max(t, [0], keep_dims=true)",
+        "Mean(t, [1])",
+        "Reshape(t, [2, 3, 2, 2])",
+        "Reshape(t, [3, 2, 4])",
+        "ConcatV2(t, t, 2)",
+        "ConcatV2(t, t, 1)",
+        "Mul(t, float32[2, 1, 1]{2, 3})",
+        "Mul(t, float32[3, 1]{2, 3, 4})",
+        "Mul(t, float32[2, 1, 1, 1]{2, 3})",
+        "BatchMatMulV2(t, float32[4, 1]{1, 2, 3, 4})",
+        "BatchMatMulV2(t, float32[3, 1]{1, 2, 3}, adj_x=true)",
+        "StridedSlice(t, [0], [0], [-1], begin_mask=1, end_mask=1)",
+    ],
+)
+def test_a_repeat_passes_only_what_treats_its_copies_alike(user):
+    graph = graph_of(f"x: float32<2, 1, 4>; t = Tile(x, [1, 3, 1]); y = {user}")
+    check(graph, {"x": weights(2, 1, 4)}, tolerance=1e-6, target="tensorflow", passes=["delay_repeats"])
+
+
+def test_a_photo_is_resized_before_it_is_scaled(tmp_path):
+    def read(text):
+        image = tf.image.convert_image_dtype(tf.io.decode_png(text, channels=3), tf.float32)
+        return tf.image.resize((image - [0.4, 0.5, 0.6]) / 0.25, [6, 6])
+
+    source = saved(tmp_path, lambda x: tf.map_fn(read, x, fn_output_signature=tf.float32), spec(None, dtype=tf.string))
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 30, 3), np.uint8)
+    target, _ = optimized(source, {"x": [tf.io.encode_png(each).numpy() for each in (pixels, pixels[:3, :4])]})
+    graph = optihost.optimize(target, target="serving").graph
+    assert sorted(node.inputs[0].dtype.name for node in graph.nodes("ResizeBilinear")) == ["float32", "uint8"]
+    assert {node.output.shape for node in graph.nodes("Mul", "Sub")} == {(1, 6, 6, 3)}
+
+
+def test_mfccs_keep_their_values_and_their_nans(tmp_path):
+    def mfccs(x):
+        bank = tf.signal.linear_to_mel_weight_matrix(16, 33, 16_000, 60, 7800)
+        power = tf.abs(tf.signal.stft(x, 50, 40, 64)) ** 2
+        return tf.signal.mfccs_from_log_mel_spectrograms(tf.math.log(tf.tensordot(power, bank, 1) + 1e-6))[..., :7]
+
+    x = weights(3, 400)
+    x[0, [3, 130, 250, 370]], x[1, :200] = [np.inf, np.nan, 3e38, -1e25], 0
+    source = saved(tmp_path, mfccs, spec(None, 400))
+    result = optihost.optimize(source, target="serving", as_graph=True)
+    assert result.graph.op_counts()["RFFT"] == 1 and "ComplexAbs" not in result.graph.op_counts()
+    [actual], expected = tf_run(result, {result.report.inputs[0]: x}, result.report.outputs), mfccs(x).numpy()
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    assert np.isnan(expected).any() and np.isfinite(expected[1:]).all()
+
+
+def test_the_mel_layer_of_keras_takes_no_root(tmp_path):
+    layer = keras.layers.MelSpectrogram(64, 40, num_mel_bins=8)
+    keras.Sequential([keras.Input((400,), name="x"), layer]).export(str(tmp_path / "model"))
+    assert "Sqrt" not in ops(optimized(tmp_path / "model", {"x": weights(2, 400)})[0])
