@@ -72,3 +72,11 @@ def without_secrets(text: str) -> str:
 def printable(text: str) -> str:
     """Text from a model with its control characters spelled out, so that it cannot drive a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def require_modules(work: str, extra: str, *modules: str) -> None:
+    """Raise InputError unless these are installed. `extra` is the one of optihost's that brings them."""
+    import importlib.util
+
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise InputError(f"{work} needs {' and '.join(missing)}. Run: pip install 'optihost[{extra}]'")

@@ -12,14 +12,14 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from optihost.api import Result, optimize
+from optihost import api
 from optihost.errors import InputError
 from optihost.io import locations
-from optihost.io.formats import provenance
-from optihost.models import destinations
-from optihost.pipeline.options import SERVING, Options
+from optihost.io.formats import outputs, provenance
+from optihost.pipeline.options import SERVING
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import Report
+from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import keras_inference
 
 _KERAS_PACKAGES = ("keras", "tf_keras")
@@ -38,18 +38,15 @@ def export(
     With `tune`, the model goes through `optihost.tune` in place of `optimize`.
     """
     functions = options.pop("signatures") if _holds_functions(options.get("signatures")) else None
-    options = {"freeze": True} | destinations.implied_options(path, options) | options
-    is_file = options.get("as_graph") or options.get("convert")
+    options = {"freeze": True} | options
+    output = _checked(path, options).output
     is_for_serving = options.get("target", SERVING if tune else None) == SERVING  # there `tune` may try both places
-    if options["freeze"] and not (is_file or is_for_serving or options.get("weights")):
+    if options["freeze"] and not (output.holds is outputs.Holds.GRAPH or is_for_serving or options.get("weights")):
         options["weights"] = "checkpoint"  # TensorFlow copies a graph's constants many times as it loads
-    _check(path, options)
-    make = optimize
     if tune:
         from optihost.measuring import tuning
 
-        tuning.check_destination(path)
-        make = tuning.tune
+        tuning.check_output(output)
     with contextlib.ExitStack() as stack:
         private = stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True))
         folder = os.path.join(private, "model")  # a result is as private as its source's own folder
@@ -58,7 +55,7 @@ def export(
         if original:
             stack.enter_context(keras_inference.exported_from(original, folder))
         stack.enter_context(provenance.reading(mapped=True))  # nobody else can change this source
-        result: Result = make(folder, **options)
+        result = tuning.run(folder, options, output) if tune else api.run(folder, Task.of(options, output))
         result.save(path)
     return result.report
 
@@ -67,11 +64,12 @@ def _holds_functions(signatures: Any) -> bool:
     return isinstance(signatures, Mapping) or callable(signatures)
 
 
-def _check(path: str | os.PathLike[str], options: dict[str, Any]) -> None:
+def _checked(path: str | os.PathLike[str], options: dict[str, Any]) -> Task:
     """Find what is wrong with the arguments before the slow work starts."""
-    Plan(Options._of(options))
-    destinations.implied_options(path, options)
+    task = Task.of(options, outputs.for_destination(path))
+    Plan(task.pipeline, task.clock)
     locations.check_destination(os.fspath(path))
+    return task
 
 
 def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> keras_inference.Original | None:
@@ -160,7 +158,7 @@ def ExportCallback(path: str | os.PathLike[str], **options: Any) -> Any:
         for name, value in options.items()
         if name not in ("input_signature", "tune") and not _holds_functions(value)
     }
-    _check(path, ours)
+    _checked(path, ours)
     # tf-keras accepts only callbacks with its own private methods, while Keras 3 needs a model property.
     packages = tuple(name for name in _KERAS_PACKAGES if name in sys.modules) or _KERAS_PACKAGES[:1]
     return _callback_class(packages)(path, options)

@@ -75,7 +75,7 @@ REQUESTS = [
 
 
 @click.command()
-@flags.pipeline_flags
+@flags.option_flags(flags.PIPELINE)
 def _keywords(**given):
     return flags.given(given)
 

@@ -1,25 +1,28 @@
 """Several models in one command: where each one goes, and running them side by side."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from optihost.cli import display, may_go_unheard, say, stop_heeding_signals
 from optihost.cli.job import Job, is_within
 from optihost.errors import InputError, OptihostError, OptihostWarning
 from optihost.io import locations
-from optihost.models.destinations import SAVED_FILES, converted_to, is_graph, is_meta
+from optihost.io.formats import outputs
+from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import Report
+from optihost.pipeline.task import Clock
+from optihost.pipeline.workers.process import Crashed, Worker
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def plan(sources: Sequence[str], folder: str, report: str | None, options: dict[
             if other is not job and is_within(other.source, job.destination):
                 raise InputError(f"writing {job.destination} would replace {other.source}")
         job.check()
-    if locations.is_stdout(folder) or is_graph(folder) or is_meta(folder) or converted_to(folder):
+    if locations.is_stdout(folder) or outputs.for_destination(folder).endings:
         raise InputError(
             f"with several models ({', '.join(sources)}) OUT is a folder for them, and {folder} names a file. "
             "If one of them belongs to a list, write that without spaces, as in --outputs a,b."
@@ -106,37 +109,25 @@ def _attempt(job: Job) -> _Outcome:
     return _Outcome(report, error, status, [str(each.message) for each in caught])
 
 
-def _work(job: Job, replies: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and passes it on exactly once
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
-        replies.send(_attempt(job))
+def _work(job: Job) -> _Outcome:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that files written aside are cleaned up
+    return _attempt(job)
 
 
 def _in_processes(jobs: list[Job], workers: int) -> Generator[tuple[Job, _Outcome], None, None]:
-    """A process for each model. In a shared pool, one that crashes would take all the others with it."""
-    context = multiprocessing.get_context("spawn")
-    waiting = jobs[::-1]
-    running: dict[Any, tuple[Job, Any]] = {}
+    """A new worker for each model, so that none is affected by another."""
+    stop = threading.Event()
+
+    def attempt(job: Job) -> tuple[Job, _Outcome]:
+        with contextlib.closing(Worker(grace_seconds=5)) as worker:
+            try:
+                return job, worker.call(Clock(cancel=stop).check, f"{__name__}:_work", job)
+            except Crashed as crash:
+                return job, _Outcome(error=str(crash), status=1)
+
+    pool = ThreadPoolExecutor(workers)
     try:
-        while waiting or running:
-            while waiting and len(running) < workers:
-                job, (reader, writer) = waiting.pop(), context.Pipe(duplex=False)
-                process = context.Process(target=_work, args=(job, writer))
-                process.start()
-                running[reader] = job, process
-                writer.close()
-            ready: Any = wait(list(running))[0]
-            job, process = running[ready]
-            outcome = None
-            with contextlib.suppress(EOFError), ready:
-                outcome = ready.recv()
-            process.join()
-            del running[ready]
-            yield job, outcome or _Outcome(error=f"its process died, with exit code {process.exitcode}", status=1)
+        yield from (each.result() for each in as_completed([pool.submit(attempt, job) for job in jobs]))
     finally:
-        for _, process in running.values():
-            process.terminate()
-        for _, process in running.values():
-            process.join(5)
-            process.kill()
+        stop.set()
+        pool.shutdown(cancel_futures=True)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from optihost.cli.flags import DECLARED
 from optihost.errors import InputError, suggest
 from optihost.io.formats import files
 from optihost.io.formats.saved_folder import SAVED_FILES
-from optihost.pipeline.options import SETTINGS_VERSION
+from optihost.pipeline.options import SETTINGS_VERSION, Type
 
 
 def _is_names(value: Any) -> bool:
@@ -22,36 +23,16 @@ def _is_shapes(value: Any) -> bool:
     )
 
 
-_KINDS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
-    (
-        "a list of names",
-        _is_names,
-        (
-            "inputs",
-            "outputs",
-            "preserve",
-            "passes",
-            "enable",
-            "disable",
-            "plugins",
-            "tags",
-            "signatures",
-            "op_libraries",
-            "custom_objects",
-        ),
-    ),
-    (
-        "true or false",
-        lambda v: isinstance(v, bool),
-        ("fast_math", "freeze", "verify", "isolate", "keep_going", "serialize_each", "follow_links", "allow_code"),
-    ),
-    ("text", lambda v: isinstance(v, str), ("target", "weights", "device_type", "checkpoint", "verify_inputs", "dump")),
-    ("a number", lambda v: type(v) in (int, float), ("tolerance", "deadline", "budget", "max_memory")),
-    ("a whole number", lambda v: type(v) is int, ("max_rounds", "threads", "version")),
-    ("a table", lambda v: isinstance(v, dict), ("settings", "input_values", "rename")),
-    ("a table of shapes, such as {x = [1, -1]}", _is_shapes, ("input_shapes",)),
-]
-_KEYS = {key: (wording, fits) for wording, fits, keys in _KINDS for key in keys}
+_FITS: dict[Type, Callable[[Any], bool]] = {
+    **dict.fromkeys((Type.NAMES, Type.FILES, Type.CODE), _is_names),
+    **dict.fromkeys((Type.TEXT, Type.PATH), lambda value: isinstance(value, str)),
+    Type.SWITCH: lambda value: isinstance(value, bool),
+    Type.NUMBER: lambda value: type(value) in (int, float),
+    Type.COUNT: lambda value: type(value) is int,
+    Type.PAIRS: lambda value: isinstance(value, dict),
+    Type.SHAPES: _is_shapes,
+}
+_KEYS = {name: declared.type for name, declared in DECLARED.items()} | {"version": Type.COUNT}
 
 
 def find(models: Sequence[str]) -> Path | None:
@@ -120,30 +101,31 @@ def load(path: Path) -> dict[str, Any]:
         if key not in _KEYS:
             hint = suggest(spelled, (known.replace("_", "-") for known in _KEYS))
             raise InputError(f"{path}: unknown key {spelled!r}.{hint}")
-        if not _KEYS[key][1](value):
-            raise InputError(f"{path}: {spelled} must be {_KEYS[key][0]}, not {value!r}")
-        options[key] = [value] if _KEYS[key][1] is _is_names and isinstance(value, str) else value
+        if not _FITS[_KEYS[key]](value):
+            raise InputError(f"{path}: {spelled} must be {_KEYS[key].value}, not {value!r}")
+        options[key] = _located(value, _KEYS[key], path.parent)
     options.pop("version", None)
-    for key in ("checkpoint", "verify_inputs", "dump"):
-        if key in options and "://" not in options[key]:
-            options[key] = str(path.parent / os.path.expanduser(options[key]))
-    if "op_libraries" in options:
-        options["op_libraries"] = [str(path.parent / os.path.expanduser(name)) for name in options["op_libraries"]]
-    for key in options.keys() & {"plugins", "custom_objects"}:
-        options[key] = [_located(name, path.parent) for name in options[key]]
     return options
 
 
-def _located(plugin: str, folder: Path) -> str:
-    is_path = "/" in plugin or plugin.endswith((".py", ".so", ".dylib"))
-    return str(folder.absolute() / os.path.expanduser(plugin)) if is_path else plugin
+def _located(value: Any, kind: Type, folder: Path) -> Any:
+    if kind is Type.PATH and "://" not in value:
+        return str(folder / os.path.expanduser(value))
+    if kind not in (Type.NAMES, Type.FILES, Type.CODE):
+        return value
+
+    def is_path(name: str) -> bool:
+        return kind is Type.FILES or (kind is Type.CODE and ("/" in name or name.endswith((".py", ".so", ".dylib"))))
+
+    names = [value] if isinstance(value, str) else value
+    return [str(folder.absolute() / os.path.expanduser(name)) if is_path(name) else name for name in names]
 
 
 def merge(stored: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Flags win. Tables, plugins and what is enabled or disabled add up; anything else is replaced."""
     merged = stored | flags
-    for key in ("settings", "input_values", "input_shapes", "rename"):
-        if key in stored and key in flags:
+    for key in stored.keys() & flags.keys():
+        if _KEYS[key] in (Type.PAIRS, Type.SHAPES):
             merged[key] = stored[key] | flags[key]
     if "plugins" in stored:
         again = {str(Path(name).absolute()) for name in flags.get("plugins", ())} | set(flags.get("plugins", ()))

@@ -87,9 +87,9 @@ def _gains(report: "Report") -> None:
     gain("nodes", report.before.nodes, report.after.nodes, "")
 
 
-def next_step(options: Mapping[str, Any], destination: str) -> str:
+def next_step(options: Mapping[str, Any], *, is_converted: bool) -> str:
     """The one thing that is most worth trying after a run with these options."""
-    if options.get("target", "portable") == "portable" and not destination.endswith((".onnx", ".tflite")):
+    if options.get("target", "portable") == "portable" and not is_converted:
         return "name what will run it, as in --target serving, for a faster model"
     if not options.get("verify"):
         return "add --verify to compare its answers with the original's"

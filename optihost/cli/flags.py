@@ -1,14 +1,14 @@
-"""The flags that stand for the fields of `Options`, for every command that runs the pipeline."""
+"""The flags that stand for the options, made from their declarations in `pipeline/options.py`."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from optihost.pipeline.options import SERVING, TARGETS, WEIGHTS
+from optihost.pipeline.options import Measuring, Options, Type, declarations, flag_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,72 +33,65 @@ def _shapes(ctx: click.Context, flag: click.Parameter, given: tuple[str, ...]) -
     return shapes
 
 
-def _names(flag: str, text: str) -> Any:
-    return click.option(flag, multiple=True, metavar="A,B", help=text)
+_PARSING: dict[Type, dict[str, Any]] = {
+    Type.NAMES: {"multiple": True},
+    Type.FILES: {"multiple": True},
+    Type.CODE: {"multiple": True},
+    Type.SWITCH: {"is_flag": True},
+    Type.NUMBER: {"type": click.FloatRange(0)},
+    Type.COUNT: {"type": click.IntRange(1)},
+    Type.PAIRS: {"multiple": True, "callback": _pairs},
+    Type.SHAPES: {"multiple": True, "callback": _shapes},
+}
+DECLARED = {name: each for name, each in declarations(Options).items() if each.type is not Type.PYTHON}
+"""The options that have a flag, and a key in a settings file."""
+PIPELINE = [name for name in DECLARED if name not in declarations(Measuring)]
+"""Those of every command that optimizes."""
 
 
-_FLAGS = (
-    _names("--inputs", "Tensors that will be fed. The graph is cut at them."),
-    _names("--outputs", "Tensors that will be fetched. Default: every terminal node."),
-    _names("--preserve", "Other nodes to keep as they are."),
-    click.option(
-        "--input-shape", "input_shapes", multiple=True, callback=_shapes, metavar="NAME=1,224,224,3",
-        help="Pin or change an input's shape. -1 opens a size.",
-    ),
-    click.option(
-        "--input-value", "input_values", multiple=True, callback=_pairs, metavar="NAME=VALUE",
-        help="Turn an input into a constant, such as is_training=false.",
-    ),
-    click.option("--rename", multiple=True, callback=_pairs, metavar="OLD=NEW", help="Rename an input or an output."),
-    _names("--passes", "Run only these optimizers, in this order."),
-    _names("--enable", "Run these optimizers too."),
-    _names("--disable", "Leave these optimizers out."),
-    click.option(
-        "--set", "settings", multiple=True, callback=_pairs, metavar="OPTIMIZER.OPTION=VALUE",
-        help="Set an optimizer's option.",
-    ),
-    click.option("--plugin", "plugins", multiple=True, metavar="FILE_OR_MODULE", help="Load and run a plugin."),
-    click.option(
-        "--target", type=click.Choice((*TARGETS, SERVING)), help="What will read the result. Default: portable."
-    ),
-    click.option("--fast-math", is_flag=True, help="Allow rewrites that differ in rounding, or for NaN and infinity."),
-    click.option("--device-type", metavar="TYPE", help="What nodes without a device will run on. Default: CPU."),
-    click.option("--freeze", is_flag=True, help="Turn the variables that no signature writes into constants."),
-    click.option("--weights", type=click.Choice(WEIGHTS), help="Where a frozen SavedModel keeps its large constants."),
-    _names("--tags", "Keep only the meta graph with these tags."),
-    click.option("--signature", "signatures", multiple=True, metavar="A,B", help="Keep only these signatures."),
-    click.option("--checkpoint", metavar="PREFIX", help="The checkpoint of a .meta file or a GraphDef."),
-    click.option("--follow-links", is_flag=True, help="Copy what a link in the model points to, even from outside it."),
-    click.option("--allow-code", is_flag=True, help="Let a Keras file run its own code, such as a Lambda layer's."),
-    click.option(
-        "--custom-objects", multiple=True, metavar="FILE_OR_MODULE", help="Where a Keras file's own layers are defined."
-    ),
-    click.option("--verify", is_flag=True, help="Compare both models in TensorFlow before writing."),
-    click.option("--no-verify", is_flag=True, help="Skip the check that an .onnx or .tflite file gets by default."),
-    click.option("--verify-inputs", metavar="FILE", help="Inputs to run on: .npz, .npy, JSON or TFRecord. Default: drawn."),
-    click.option("--tolerance", type=click.FloatRange(0), help="Allowed error, as a fraction of an output's largest value."),
-    click.option(
-        "--op-library", "op_libraries", multiple=True, metavar="LIB.so",
-        help="Load the kernels of custom ops, for whatever runs the model.",
-    ),
-    click.option("--dump", metavar="DIR", help="Save the graph after each pass that changed it."),
-    click.option("--isolate", is_flag=True, help="Run each --plugin in a worker process."),
-    click.option("--keep-going", is_flag=True, help="Roll back an optimizer that fails, with a warning."),
-    click.option("--serialize-each", is_flag=True, help="Write and reparse the graph between all optimizers."),
-    click.option("--max-rounds", type=click.IntRange(1), help="The most times to repeat an optimizer."),
-    click.option("--deadline", type=click.FloatRange(0), metavar="SECONDS", help="Stop with exit 1 after this long."),
-    click.option("--config", metavar="FILE", help="Read settings from this TOML file, not from pyproject.toml."),
-    click.option("--no-config", is_flag=True, help="Ignore [tool.optihost] in pyproject.toml."),
-)  # fmt: skip
+def describe(name: str) -> str:
+    """An option's meaning and its default, in Markdown."""
+    default = getattr(Options, name, None)
+    return declarations(Options)[name].meaning + (f" Default: {default}." if default else "")
 
 
-THREADS = click.option("--threads", type=click.IntRange(1), help="How many threads the model runs on. Default: 1.")
+def option_flags(names: Iterable[str], **meanings: str) -> Callable[[F], F]:
+    """Give a command the flags of these options, and of those in `meanings`, which mean something else there."""
+    flags = []
+    for name in dict.fromkeys([*meanings, *names]):
+        declared = DECLARED[name]
+        parsing = {"type": click.Choice(declared.choices)} if declared.choices else _PARSING.get(declared.type, {})
+        text = re.sub(r"\]\(.*?\)|\[(?=[^\]]*\]\()|`", "", meanings.get(name) or describe(name))
+        flags.append(click.option(flag_of(name), name, metavar=declared.metavar, help=text, **parsing))
+        if name == "verify":
+            flags.append(click.option("--no-verify", is_flag=True, help="Skip the check that a converted file gets."))
+    flags += [
+        click.option("--config", metavar="FILE", help="Read settings from this TOML file, not from pyproject.toml."),
+        click.option("--no-config", is_flag=True, help="Ignore [tool.optihost] in pyproject.toml."),
+    ]
+
+    def decorate(command: F) -> F:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
 
 
-def pipeline_flags(command: F) -> F:
-    for flag in reversed(_FLAGS):
-        command = flag(command)
-    return command
+def spelled(options: dict[str, Any]) -> list[str]:
+    """Keywords of `optimize` as the words of a command line."""
+    words: list[Any] = []
+    for name, value in options.items():
+        flag, kind = flag_of(name), DECLARED[name].type
+        if kind in (Type.FILES, Type.CODE):
+            words += [word for each in value for word in (flag, getattr(each, "__file__", each))]
+        elif kind is Type.PAIRS:
+            words += [word for key, each in value.items() for word in (flag, f"{key}={each}")]
+        elif kind is Type.SWITCH:
+            words += [flag] if value else []
+        elif value not in (None, (), []):
+            words += [flag, ",".join(value) if kind is Type.NAMES else value]
+    return list(map(str, words))
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
@@ -111,14 +104,15 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
         if value is not None and value is not False and value not in ((), {})
     }
     # The shell leaves a ~ alone after an equals sign.
-    for name in chosen.keys() & {"checkpoint", "verify_inputs", "dump", "config"}:
-        chosen[name] = os.path.expanduser(chosen[name])
-    for name in chosen.keys() & {"plugins", "op_libraries", "custom_objects"}:
-        chosen[name] = tuple(map(os.path.expanduser, chosen[name]))
+    for name in chosen.keys() & DECLARED.keys():
+        if DECLARED[name].type is Type.PATH:
+            chosen[name] = os.path.expanduser(chosen[name])
+        elif DECLARED[name].type in (Type.FILES, Type.CODE):
+            chosen[name] = tuple(map(os.path.expanduser, chosen[name]))
     if chosen.pop("no_verify", False) and chosen.setdefault("verify", False):
         raise click.UsageError("--verify and --no-verify exclude each other")
     named, ignored = chosen.pop("config", None), chosen.pop("no_config", False)
-    path = Path(named) if named else None if ignored else config.find(_models())
+    path = Path(os.path.expanduser(named)) if named else None if ignored else config.find(_models())
     stored = config.load(path) if path else {}
     if stored and not named:
         say(f"using the settings in {path}")

@@ -5,15 +5,23 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from optihost import api
-from optihost.errors import Cancelled, InputError, OptihostWarning
+from optihost.cli import display, may_go_unheard, stop_heeding_signals
+from optihost.errors import InputError, OptihostWarning
 from optihost.io import locations
-from optihost.io.formats import provenance, replacing
-from optihost.models.destinations import implied_options
+from optihost.io.formats import outputs, provenance, replacing
 from optihost.pipeline.reporting.report import Report
+from optihost.pipeline.task import Clock, Task
+
+Make = Callable[[str, dict[str, Any], outputs.Format], api.Result]
+"""Makes the result for a source, the keywords and the output format."""
+
+
+def optimize(source: str, options: dict[str, Any], output: outputs.Format) -> api.Result:
+    return api.run(source, Task.of(options, output))
 
 
 class Job(NamedTuple):
@@ -23,10 +31,16 @@ class Job(NamedTuple):
     options: dict[str, Any]
     runs_model: bool = False
     """Whether it needs TensorFlow even without --verify."""
+    fixed_output: outputs.Format | None = None
+    """The format to write whatever the destination's name says, as TensorFlow's old tools do."""
+
+    @property
+    def output(self) -> outputs.Format:
+        return self.fixed_output or outputs.for_destination(self.destination)
 
     def check(self) -> None:
         """Raise InputError for what can be seen to be wrong before the model is read."""
-        is_converted = implied_options(self.destination, self.options).get("convert")
+        is_converted = Task.of(self.options, self.output).output.converter is not None
         locations.check_destination(self.destination)
         if locations.is_stdout(self.destination):
             if sys.stdout is not None and sys.stdout.isatty():
@@ -49,25 +63,26 @@ class Job(NamedTuple):
         locations.check_destination(self.report, may_be_folder=False)
 
     @provenance.reading(mapped=True)
-    def run(
-        self,
-        observers: Sequence[Any] = (),
-        before_swap: Callable[[], None] | None = None,
-        make: Callable[..., api.Result] = api.optimize,
-    ) -> Report:
-        options = self.options | {
-            "plugins": [*self.options.get("plugins", ()), *observers],
-            "illustrate": bool(self.report and self.report.lower().endswith((".html", ".htm"))),
-            **implied_options(self.destination, self.options),
-        }
+    def run(self, make: Make = optimize, before_swap: Callable[[], None] | None = None) -> Report:
+        is_illustrated = bool(self.report and self.report.lower().endswith((".html", ".htm")))
         with _alarm(self.options.get("deadline")):
-            result = make(self.source, **options)
+            result = make(self.source, self.options | {"illustrate": is_illustrated}, self.output)
         # The report goes first, so that OUT changes only if all else has worked.
         if self.report:
             locations.publish(result.report.save, self.report)
         with replacing.before_swap(before_swap):
-            result.save(self.destination)
+            result._write(self.destination, self.output)
         return result.report
+
+    def perform(self, make: Make, show: Callable[[Report], None] | None, *other_files: str | None) -> None:
+        """Run it as a command's only job, and `show` the report. `make` may write `other_files` too."""
+        is_streamed = any(map(locations.is_stdout, (self.destination, self.report, *other_files)))
+        with locations.reserve_stdout() if is_streamed else contextlib.nullcontext():
+            report = self.run(make, stop_heeding_signals)
+            if show is not None:
+                with may_go_unheard(sys.stdout):
+                    show(report)
+                    display.line(f"wrote {self.destination}")
 
 
 def is_within(inner: str, outer: str) -> bool:
@@ -86,11 +101,8 @@ def _alarm(seconds: float | None) -> Iterator[None]:
     if not seconds or seconds > 1e8 or not hasattr(signal, "setitimer"):
         yield
         return
-
-    def expire(*_: Any) -> None:
-        raise Cancelled(f"the run passed its deadline of {seconds:g} s")
-
-    before = signal.signal(signal.SIGALRM, expire)
+    clock = Clock(seconds)
+    before = signal.signal(signal.SIGALRM, lambda *_: clock.check())
     signal.setitimer(signal.ITIMER_REAL, seconds + 0.5, 1.0)
     try:
         yield

@@ -1,6 +1,7 @@
 """A model is one or more graphs, the interface to keep of each, and whatever has to be written back around them."""
 
 import abc
+import copy
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -8,22 +9,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from optihost.errors import InputError
-from optihost.io.formats import files, protos
+from optihost.io.formats import files, outputs
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
 from optihost.ir.store import writer
 from optihost.ir.store.settle import settle
-from optihost.models import destinations
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, pin_inputs
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Selection, Source, flag_of
+from optihost.pipeline.task import Task
 
 # A plain GraphDef is spared the import of what only meta graphs and surgery need.
 if TYPE_CHECKING:
     from optihost.models.meta_graph import MetaGraph
+    from optihost.models.saved import SavedModel
     from optihost.models.signatures import Signature
-    from optihost.models.skimming import Skipped
 
 
 class Part(Protocol):
@@ -41,10 +42,10 @@ class Model(abc.ABC):
     parts: Sequence[Part]
     original_bytes: int
     """The size of all that holds its graphs and weights, as it was read."""
-    is_folder = False
-    """Whether it is a SavedModel."""
-    skipped: Sequence["Skipped"] = ()
-    """What its graphs were read without."""
+    format: outputs.Format
+    """What `save` writes."""
+    origin: "SavedModel | None" = None
+    """The SavedModel that it was taken from, which has its assets."""
 
     @property
     def graph(self) -> Graph:
@@ -75,12 +76,24 @@ class Model(abc.ABC):
         return [name for name in names if name.partition(":")[0] in self.graph] or None
 
     @abc.abstractmethod
-    def prepare(self, options: Options) -> "Model":
-        """Select, pin and freeze as the options say, and work out the interfaces. The model that it returns is ready."""
+    def prepare(self, task: Task) -> "Model":
+        """Select, pin and freeze, and work out the interfaces. The model that it returns is ready to be optimized."""
 
-    def finish(self) -> None:
+    def finish(self, task: Task) -> None:
         """Do what has to wait until the optimizers have run."""
         return
+
+    @abc.abstractmethod
+    def remaining(self, task: Task) -> Task:
+        """The task for a run that starts from this prepared model, which has been cut, pinned and renamed already."""
+
+    @abc.abstractmethod
+    def copy(self) -> "Model":
+        """One that can be prepared for another format, and leaves this one as it is."""
+
+    @abc.abstractmethod
+    def to_meta_graph(self) -> "MetaGraph":
+        """For writing, so it may share the graph."""
 
     @abc.abstractmethod
     def pieces(self) -> list[Piece]:
@@ -90,9 +103,9 @@ class Model(abc.ABC):
         """What `original_bytes` has become."""
         return sum(map(len, self.pieces()))
 
-    @abc.abstractmethod
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model in the format that the path names. A failure leaves it as it was."""
+        """Write the model in its own format. A failure leaves the path as it was."""
+        files.write(Path(path), self.pieces())
 
 
 class Plain:
@@ -102,6 +115,8 @@ class Plain:
         self.graph, self.interface, self.notes = graph, interface, list(notes)
         self.keys: dict[str, list[str]] = {}
         """If it was a signature, the keys of each input and output node, whose name may have had to differ."""
+        self.signature: str | None = None
+        """The key by which that signature was asked for."""
         self.assets: dict[str, str] = {}
         """The name of the asset whose path each of these inputs takes."""
         self.warnings: list[str] = []
@@ -111,17 +126,18 @@ class Plain:
 class GraphModel(Model):
     """A GraphDef on its own."""
 
-    def __init__(self, part: Plain, original_bytes: int) -> None:
-        self.parts, self.original_bytes = [part], original_bytes
+    format = outputs.GRAPH
+    parts: list[Plain]
 
-    def prepare(self, options: Options) -> Model:
-        part, graph = self.parts[0], self.graph
-        refuse(options, "a GraphDef", "tags", "signatures")
-        if options.freeze and len(graph.rows("Variable", "VariableV2", "VarHandleOp")):
+    def __init__(self, part: Plain, original_bytes: int, origin: "SavedModel | None" = None) -> None:
+        self.parts, self.original_bytes, self.origin = [part], original_bytes, origin
+
+    def prepare(self, task: Task) -> Model:
+        part, graph, selection = self.parts[0], self.graph, task.selection
+        refuse(selection, "a GraphDef", "tags", "signatures")
+        if task.pipeline.freeze and len(graph.rows("Variable", "VariableV2", "VarHandleOp")):
             part.notes.append("Nothing was frozen: a GraphDef has no values for its variables. Add --checkpoint.")
-        named = Interface(
-            inputs=tuple(options.inputs), outputs=tuple(options.outputs), preserve=tuple(options.preserve)
-        )
+        named = Interface.named_in(selection)
         interface = named.with_default_outputs(graph)
         if interface.outputs != named.outputs:
             part.notes.append(f"No outputs were named, so every terminal node is kept: {listed(interface.outputs, 20)}")
@@ -129,13 +145,13 @@ class GraphModel(Model):
             interface = dataclasses.replace(interface, preserve=(*interface.preserve, *fills))
             part.notes.append(f"Before first use, fill the lookup tables by running: {listed(fills)}")
         part.warnings, part.is_altered = [], False
-        if options.input_shapes:
+        if selection.input_shapes:
             from optihost.models.surgery.resizing import resize_inputs
 
-            resized = resize_inputs(graph, options.input_shapes, (*interface.outputs, *interface.preserve))
+            resized = resize_inputs(graph, selection.input_shapes, (*interface.outputs, *interface.preserve))
             part.warnings, part.is_altered = resized.warnings, bool(resized.inputs)
-        part.interface = pin_inputs(graph, interface, options.input_shapes, options.input_values)
-        return self.rename(options.rename)
+        part.interface = pin_inputs(graph, interface, selection.input_shapes, selection.input_values)
+        return self.rename(selection.rename)
 
     def rename(self, names: Mapping[str, str]) -> "GraphModel":
         if names:
@@ -145,32 +161,37 @@ class GraphModel(Model):
             part.interface, part.is_altered = rename_nodes(part.graph, part.interface, names), True
         return self
 
+    def remaining(self, task: Task) -> Task:
+        return task.variant(checkpoint=None)._replace(selection=self.interface.to_selection())
+
+    def copy(self) -> "GraphModel":
+        part = copy.copy(self.parts[0])
+        part.graph, part.notes = part.graph.copy(), []
+        return GraphModel(part, self.original_bytes, self.origin)
+
+    def to_meta_graph(self) -> "MetaGraph":
+        from optihost.models.meta_graph import MetaGraph, MetaGraphDef
+
+        return MetaGraph(MetaGraphDef(), self.graph)
+
     def pieces(self) -> list[Piece]:
         """They are asked for twice, for the report's size and to be written, so they are kept until the next edit."""
         settle(self.graph._store)
         return list(self.graph._store.derived(writer.pieces))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        if destinations.is_meta(path):
-            from optihost.models.meta_graph import MetaGraph, MetaGraphDef
 
-            save_meta(MetaGraph(MetaGraphDef(), self.graph), path)
-        elif Path(path).suffix.lower() in files.TEXT_SUFFIXES:
-            self.graph.save(path)
-        else:
-            files.write(Path(path), self.pieces())
+class ConvertedModel(GraphModel):
+    """A file for another runtime, with the graph that it was made of."""
 
+    def __init__(self, model: GraphModel, output: outputs.Format, content: bytes) -> None:
+        super().__init__(model.parts[0], model.original_bytes, model.origin)
+        self.format, self._content = output, content
 
-def save_meta(meta: "MetaGraph", path: str | os.PathLike[str]) -> None:
-    pieces = meta.pieces()
-    files.write(Path(path), as_text(pieces, "MetaGraphDef") if destinations.is_text(path) else pieces)
+    def pieces(self) -> list[Piece]:
+        return [self._content]
 
 
-def as_text(pieces: Sequence[Piece], message: str) -> list[Piece]:
-    return [files.format_text(protos.message_class(message).FromString(b"".join(pieces)))]
-
-
-def refuse(options: Options, kind: str, *names: str) -> None:
+def refuse(record: Selection | Source, kind: str, *names: str) -> None:
     for name in names:
-        if getattr(options, name):
-            raise InputError(f"--{name.replace('signatures', 'signature')} does not apply to {kind}")
+        if getattr(record, name):
+            raise InputError(f"{flag_of(name)} does not apply to {kind}")

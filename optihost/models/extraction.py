@@ -11,7 +11,7 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.models import collections, key_order
 from optihost.models.base import Plain
-from optihost.models.freezing import VARIABLE_OPS, freeze
+from optihost.models.freezing import VARIABLE_OPS, dropped_tables, freeze
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
 from optihost.models.meta_graph import MetaGraph
@@ -19,17 +19,17 @@ from optihost.models.signatures import DEFAULT_KEY, Signature
 from optihost.models.surgery.cutting import inner_names
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, find_node, find_value, split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 
 RESTORE, INITIALIZE = "init_all_variables", "init_all_tables"
 
 
-def choose_signature(meta: MetaGraph, options: Options) -> None:
-    """Leave one signature, or none if the options name tensors instead."""
+def choose_signature(meta: MetaGraph, asked: Sequence[str]) -> None:
+    """Leave one signature, or none if the user has named tensors instead."""
     keys = list(meta.signatures)
-    if options.outputs and not options.signatures and not inner_names(meta, options):
+    if meta.named.outputs and not asked and not inner_names(meta):
         keys = []
-    elif DEFAULT_KEY in keys and not options.signatures:
+    elif DEFAULT_KEY in keys and not asked:
         keys = [DEFAULT_KEY]
     elif not keys:
         raise InputError("this model has no signature, so name the GraphDef's outputs with --outputs")
@@ -39,27 +39,28 @@ def choose_signature(meta: MetaGraph, options: Options) -> None:
     meta.keep_signatures(keys)
 
 
-def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options, order: Sequence[str]) -> Plain:
+def refuse_variables(meta: MetaGraph) -> None:
+    ends = [*(spec.name for each in meta.signatures.values() for spec in each.outputs.values()), *meta.named.outputs]
+    if Reach(meta.graph, [find_node(meta.graph, name, "output").name for name in ends]).nodes(*VARIABLE_OPS):
+        raise InputError("a GraphDef has no checkpoint for this model's variables. Add --freeze.")
+
+
+def extract(meta: MetaGraph, checkpoint: Checkpoint | None, task: Task, order: Sequence[str]) -> Plain:
     """`order` is that of the inputs' keys, as far as it is known."""
-    graph = meta.graph
+    graph, named = meta.graph, meta.named
     signature = next(iter(meta.signatures.values()), Signature({}, {}))
-    if not options.freeze:
-        ends = [*(spec.name for spec in signature.outputs.values()), *options.outputs]
-        if Reach(graph, [find_node(graph, name, "output").name for name in ends]).nodes(*VARIABLE_OPS):
-            raise InputError("a GraphDef has no checkpoint for this model's variables. Add --freeze.")
-    leftovers = freeze(meta, checkpoint, options)
+    leftovers = freeze(meta, checkpoint, task, dropped_tables.all_tables)
     initializers = [find_node(graph, name, "initializer").name for name in meta.initializers()]
     steps = {RESTORE: _restore(meta, checkpoint) if leftovers.keys else [], INITIALIZE: initializers}
     steps = {name: nodes for name, nodes in steps.items() if _does_something(graph, nodes)}
-    named = [*options.inputs, *options.outputs, *options.preserve]
     assets = {
         find_value(graph, each.tensor_info.name, "asset"): each.filename for each in collections.assets(meta.proto)
     }
     feeds = {key: find_value(graph, spec.name, "input") for key, spec in signature.inputs.items()}
     fetches = {key: find_value(graph, spec.name, "output") for key, spec in signature.outputs.items()}
     waits = {name: [graph[split_name(node)[0]] for node in nodes] for name, nodes in steps.items()}
-    kept = {key: graph[split_name(key)[0]] for key in named}
-    namer = _Namer(graph, meta.notes, [node for key, node in kept.items() if key not in options.inputs or not feeds])
+    kept = {key: graph[split_name(key)[0]] for key in (*named.inputs, *named.outputs, *named.preserve)}
+    namer = _Namer(graph, meta.notes, [node for key, node in kept.items() if key not in named.inputs or not feeds])
     placed = {
         value: namer.input(key, value, signature.inputs[key].dtype)
         for value, key in {v: k for k, v in reversed(feeds.items())}.items()
@@ -68,22 +69,24 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options, or
         namer.output(key, placed.get(value, value), signature.outputs[key].dtype) for key, value in fetches.items()
     ]
     setup = [namer.claim(name, graph.builder().node("NoOp", after=nodes)).name for name, nodes in waits.items()]
-    if setup and not options.convert:
-        meta.notes.append(f"Before first use, run {' and then '.join(setup)}.")
-    needed = Reach(graph, [*(node.name for node in outputs), *options.outputs, *options.preserve, *setup]).mask
+    needed = Reach(graph, [*(node.name for node in outputs), *named.outputs, *named.preserve, *setup]).mask
     paths = {value.name: name for value, name in assets.items() if needed[value.node.row]}
-    if paths and not options.convert:
-        meta.notes.append(f"Feed the assets' paths: {listed([f'{t} with {name}' for t, name in paths.items()], 40)}")
+    if not task.output.converter:  # a converted file sets itself up
+        if setup:
+            meta.notes.append(f"Before first use, run {' and then '.join(setup)}.")
+        if paths:
+            meta.notes.append(f"Feed the assets' paths: {listed([f'{t} with {n}' for t, n in paths.items()], 40)}")
     inputs = [
-        name for name in options.inputs if kept[name].name == split_name(name)[0] and kept[name].output not in placed
+        name for name in named.inputs if kept[name].name == split_name(name)[0] and kept[name].output not in placed
     ]
     fed = [placed[feeds[key]].node.name for key in key_order.arranged(feeds, order)]
     interface = Interface(
         inputs=tuple(dict.fromkeys([*fed, *inputs, *paths])),
-        outputs=(*(node.name for node in outputs), *options.outputs),
-        preserve=(*options.preserve, *setup),
+        outputs=(*(node.name for node in outputs), *named.outputs),
+        preserve=(*named.preserve, *setup),
     )
     part = Plain(graph, interface, meta.notes)
+    part.signature = next(iter(task.selection.signatures), None)
     part.assets = {tensor.removesuffix(":0"): name for tensor, name in paths.items()}
     part.keys = {node.name: [key] for key, node in zip(fetches, outputs, strict=True)}
     for key, value in feeds.items():

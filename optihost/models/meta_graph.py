@@ -13,10 +13,8 @@ from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
 from optihost.ir.store import writer
 from optihost.models import collections, objects, signatures
-from optihost.models.skimming import Skipped
 from optihost.ops import signatures as op_table
 from optihost.pipeline.interface import Interface, release, split_name
-from optihost.pipeline.options import Options
 
 MetaGraphDef = protos.message_class("MetaGraphDef")
 
@@ -46,10 +44,11 @@ def parse(data: Piece) -> tuple[Message, Piece]:
 
 
 class MetaGraph:
-    def __init__(self, proto: Message, graph: Graph, skipped: Skipped | None = None) -> None:
-        self.skipped = skipped or Skipped()
+    def __init__(self, proto: Message, graph: Graph) -> None:
         self.proto, self.graph = proto, graph
         """`proto` has all but the graph."""
+        self.named = Interface()
+        """The nodes and tensors that the user has named, as far as pins and cuts have left them."""
         self.interface = Interface()
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -88,15 +87,15 @@ class MetaGraph:
                 if info.name in self.optional_inputs and self.graph[split_name(info.name)[0]] not in needed:
                     del definition.inputs[key]
 
-    def drop_idle_initializers(self, options: Options) -> None:
+    def drop_idle_initializers(self) -> None:
         """A loader has the whole graph optimized for each op that it runs, even for one that does nothing."""
         nodes = {self.graph[split_name(name)[0]] for name in self.present(self.initializers())}
-        named = {split_name(name)[0] for name in (*options.outputs, *options.preserve)}
+        named = {split_name(name)[0] for name in (*self.named.outputs, *self.named.preserve)}
         if nodes and all(n.op == "NoOp" and not (n.predecessors or n.successors or n.name in named) for n in nodes):
             self.proto.signature_def.pop(signatures.INIT_KEY, None)
             collections.keep(self.proto, lambda key, _: key not in collections.INITIALIZERS)
             release(self.graph)
-            self.derive_interface(options, trainable=False)
+            self.derive_interface(trainable=False)
             self.interface.bind(self.graph)
             self.graph.delete([node for node in nodes if not node.is_preserved])
 
@@ -113,8 +112,8 @@ class MetaGraph:
             [spec.name for spec in signatures.flatten(definitions[key].outputs).values()] if key in definitions else []
         )
 
-    def served(self, options: Options) -> Interface:
-        """What running the model takes: its signatures, initializers and assets, and whatever the options name."""
+    def served(self) -> Interface:
+        """What running the model takes: its signatures, initializers and assets, and whatever the user has named."""
         graph, called = self.graph, self.signatures.values()
         feeds = [spec.name for each in called for spec in each.inputs.values()]
         fetches = [spec.name for each in called for spec in each.outputs.values()]
@@ -123,26 +122,26 @@ class MetaGraph:
                 raise InputError(f"a signature names the tensor {name!r}, which is not in the graph")
         assets = [each.tensor_info.name for each in collections.assets(self.proto)]
         return Interface(
-            inputs=_unique([*options.inputs, *feeds, *self.present(assets)]),
-            outputs=_unique([*options.outputs, *fetches, *self.present(self.initializers())]),
-            preserve=_unique([*options.preserve, *collections.nodes(self.proto, graph, *collections.ASSETS)]),
+            inputs=_unique([*self.named.inputs, *feeds, *self.present(assets)]),
+            outputs=_unique([*self.named.outputs, *fetches, *self.present(self.initializers())]),
+            preserve=_unique([*self.named.preserve, *collections.nodes(self.proto, graph, *collections.ASSETS)]),
         )
 
-    def always_fed(self, options: Options) -> tuple[str, ...]:
+    def always_fed(self) -> tuple[str, ...]:
         """The tensors that are fed whichever signature is run."""
         feeds = [{spec.name for spec in each.inputs.values()} for each in self.signatures.values()]
-        return (*options.inputs, *sorted(set.intersection(*feeds) if feeds else ()))
+        return (*self.named.inputs, *sorted(set.intersection(*feeds) if feeds else ()))
 
-    def derive_interface(self, options: Options, trainable: bool) -> None:
+    def derive_interface(self, trainable: bool) -> None:
         """Set `interface` to all that anything outside the graph refers to."""
         graph, proto, saver = self.graph, self.proto, self.proto.saver_def
-        served = self.served(options)
+        served = self.served()
         constants = [node.constant.operation for node in self.objects.nodes if node.HasField("constant")]
         collected = collections.nodes(proto, graph, *sorted(proto.collection_def.keys() - collections.INITIALIZERS))
         feeds = _unique([*served.inputs, *self.present([saver.filename_tensor_name])])
         runs = self.present([saver.save_tensor_name, saver.restore_op_name, *self._op_signature(signatures.TRAIN_KEY)])
         # Training or another signature may compute a tensor that is fed here, and then the graph is not cut at it.
-        cuts = () if trainable else self.always_fed(options)
+        cuts = () if trainable else self.always_fed()
         inner = [name for name in self.present(feeds) if name not in cuts and _has_upstream(graph, name)]
         aliased = [
             name for name in sorted(proto.meta_info_def.function_aliases) if trainable and name in graph.functions
@@ -156,7 +155,7 @@ class MetaGraph:
             argument_shapes=objects.argument_shapes(self.objects, graph),
             trainable=trainable,
         )
-        if not (options.outputs or self.signatures or self.objects.nodes):
+        if not (self.named.outputs or self.signatures or self.objects.nodes):
             ends = Interface(inputs=feeds).with_default_outputs(graph).outputs
             self.interface = dataclasses.replace(self.interface, outputs=_unique([*self.interface.outputs, *ends]))
             self.notes.append("There is no signature and no outputs were named, so every terminal node is kept.")

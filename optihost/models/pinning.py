@@ -13,29 +13,30 @@ from optihost.models import objects, signatures
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.surgery.resizing import resize_inputs
-from optihost.pipeline.interface import Interface, find_value, hold, pin_inputs, split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.interface import find_value, hold, pin_inputs, split_name
 
 
-def pin(metas: Sequence[MetaGraph], options: Options) -> Options:
-    """Apply `input_shapes` and `input_values`, whose names are signature keys or tensors. Returns the options left."""
-    for name in (*options.input_shapes, *options.input_values):
+def pin(
+    metas: Sequence[MetaGraph], input_shapes: Mapping[str, Sequence[int | None]], input_values: Mapping[str, Any]
+) -> None:
+    """The names are signature keys or tensors."""
+    for name in (*input_shapes, *input_values):
         if not any(has_input(meta, name) for meta in metas):
             keys = sorted({key for meta in metas for each in meta.signatures.values() for key in each.inputs})
             known = f" The signatures take: {', '.join(keys)}." if keys else ""
             hint = suggest(name, [*keys, *metas[0].graph._store.names()])
             raise InputError(f"the input {name!r} is neither a signature's key nor in the graph.{known}{hint}")
-    inputs = tuple(options.inputs)
     for meta in metas:
-        shapes, values = _by_tensor(meta, options.input_shapes), _by_tensor(meta, options.input_values)
+        shapes, values = _by_tensor(meta, input_shapes), _by_tensor(meta, input_values)
         if shapes and len(meta.graph.functions):
-            _remove_idle_calls(meta, options)
+            _remove_idle_calls(meta)
         fetched = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-        resized = resize_inputs(meta.graph, shapes, [*fetched, *options.outputs, *options.preserve])
+        resized = resize_inputs(meta.graph, shapes, [*fetched, *meta.named.outputs, *meta.named.preserve])
         meta.warnings += resized.warnings
         meta.is_altered |= bool(resized.inputs)
-        inputs = pin_inputs(meta.graph, Interface(inputs=inputs), shapes, values).inputs
-        inputs = inputs if len(metas) == 1 else tuple(name for name in inputs if name in options.inputs)
+        inputs = pin_inputs(meta.graph, meta.named, shapes, values).inputs
+        inputs = inputs if len(metas) == 1 else tuple(name for name in inputs if name in meta.named.inputs)
+        meta.named = dataclasses.replace(meta.named, inputs=inputs)
         if shapes:
             _narrow(meta, {find_value(meta.graph, name, "input") for name in shapes})
         if resized.inputs:
@@ -43,15 +44,14 @@ def pin(metas: Sequence[MetaGraph], options: Options) -> Options:
                 _describe_outputs(meta, resized.inputs)
         if values:
             _bind(meta, {find_value(meta.graph, name, "input") for name in values})
-    return dataclasses.replace(options, inputs=inputs, input_shapes={}, input_values={})
 
 
-def _remove_idle_calls(meta: MetaGraph, options: Options) -> None:
+def _remove_idle_calls(meta: MetaGraph) -> None:
     """A function is inferred for all of its callers, so one that is left over from another signature would hide a change."""
     graph = meta.graph
     kept = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
     idle = {split_name(name)[0] for name in meta.dropped_outputs}
-    idle -= {split_name(name)[0] for name in (*kept, *options.inputs, *options.outputs, *options.preserve)}
+    idle -= {split_name(name)[0] for name in (*kept, *meta.named.inputs, *meta.named.outputs, *meta.named.preserve)}
     roots = [node.name for node in graph.nodes(top_level=True) if node.name not in idle or not node.call]
     Reach(graph, roots, meta.objects.concrete_functions).remove_the_rest()
     hold(graph, [])

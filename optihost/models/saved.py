@@ -1,6 +1,5 @@
 """The models that hold meta graphs: a .meta file, and a SavedModel's folder."""
 
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,22 +8,24 @@ from pathlib import Path, PureWindowsPath
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.io.formats import files, protos, provenance, saved_folder, warmup_requests, wire
+from optihost.io.formats import files, outputs, protos, provenance, saved_folder, warmup_requests, wire
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.outputs import Holds
+from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.io.formats.tensors import Tensor
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
-from optihost.models import collections, destinations, key_order, meta_graph, warmup, weights
-from optihost.models.base import GraphModel, Model, as_text, refuse, save_meta
-from optihost.models.extraction import choose_signature, extract
+from optihost.models import collections, key_order, meta_graph, warmup, weights
+from optihost.models.base import GraphModel, Model, refuse
+from optihost.models.encoding import as_text
+from optihost.models.extraction import choose_signature, extract, refuse_variables
 from optihost.models.freezing import VARIABLE_OPS, Leftovers, dropped_tables, freeze
 from optihost.models.meta_graph import MetaGraph, select_signatures
 from optihost.models.pinning import has_input, pin
 from optihost.models.restoring import with_saver
 from optihost.models.shape_guards import ShapeGuards, remove_guards
 from optihost.models.signatures import Signature
-from optihost.models.skimming import Skipped, skim
 from optihost.models.surgery.cutting import cut, inner_names
 from optihost.models.surgery.renaming import keys_of, refuse_unknown, rename_keys
 from optihost.models.tables import table_initializers
@@ -32,7 +33,8 @@ from optihost.models.variables import CheckpointValues, with_assigned
 from optihost.models.wording import counted, listed
 from optihost.ops.custom import CustomOp
 from optihost.pipeline.interface import Interface
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Selection, Source
+from optihost.pipeline.task import Clock, Task
 
 _SavedModel = protos.message_class("SavedModel")
 _META_GRAPHS_FIELD = 2
@@ -43,44 +45,51 @@ _COSTLY_BYTES = 1_000_000
 class MetaModel(Model):
     """A .meta file. Its checkpoint is a separate thing, which goes on working with the result."""
 
+    format = outputs.META
     parts: list[MetaGraph]
     checkpoint: Checkpoint | None = None
     _guards: Sequence[ShapeGuards] = ()
-    options = Options()
-    """What it was prepared with, less the pins and renames, which have had their turn."""
+    _must_freeze = False
     restored_keys: frozenset[str] | None = None
     """Once it is frozen, what it still needs of the checkpoint."""
     _renamed: Mapping[str, str] = {}
 
-    def __init__(self, data: Piece, source: str, custom_ops: Sequence[CustomOp]) -> None:
+    def __init__(
+        self, data: Piece, source: str, custom_ops: Sequence[CustomOp], checkpoint: str | os.PathLike[str] | None = None
+    ) -> None:
         data = _binary(data, "MetaGraphDef", source)
         self.source, self.original_bytes = source, len(data)
         self.parts = [_read_meta(data, source, custom_ops)]
+        self.checkpoint = Checkpoint.open(checkpoint) if checkpoint else None
 
     @property
     def signatures(self) -> dict[str, Signature]:
         return self.parts[0].signatures
 
-    def prepare(self, options: Options) -> Model:
-        dropped = {meta: _dropped_uses(meta, options) for meta in self.parts} if options.freeze else {}
-        self.select(options)
-        self._open_checkpoint(options)
-        if options.as_graph or not isinstance(self, SavedModel):
-            options = dataclasses.replace(options, weights="graph")  # the result has no checkpoint of its own
-        if options.as_graph:
-            return self.to_graph(options)
-        self._guards = [ShapeGuards(meta) for meta in self.parts]
-        names = options.rename
-        self.options = options = dataclasses.replace(pin(self.parts, options), rename={})
-        if options.freeze:
-            self._keep([freeze(meta, self.checkpoint, options, dropped[meta]) for meta in self.parts])
-        self.rename(names)
+    def prepare(self, task: Task) -> Model:
+        selection, freezes = task.selection, task.pipeline.freeze or self._must_freeze
+        dropped = {meta: _dropped_uses(meta, selection.signatures) for meta in self.parts} if freezes else {}
+        self.select(selection)
+        self._open_checkpoint(task)
         for meta in self.parts:
-            meta.derive_interface(options, trainable=not options.freeze)
+            meta.named = Interface.named_in(selection)
+        if self._becomes_graph(task.output):
+            return self._to_graph(task, freezes)
+        self._guards = [ShapeGuards(meta) for meta in self.parts]
+        pin(self.parts, selection.input_shapes, selection.input_values)
+        if freezes:
+            moves = task.pipeline.weights == "checkpoint" and isinstance(self, SavedModel)
+            self._keep([freeze(meta, self.checkpoint, task, dropped.get, to_checkpoint=moves) for meta in self.parts])
+        self.rename(selection.rename)
+        for meta in self.parts:
+            meta.derive_interface(trainable=not freezes)
         self._show_variables()
         for guards in self._guards:
             guards.study()
         return self
+
+    def _becomes_graph(self, output: outputs.Format) -> bool:
+        return output.holds is Holds.GRAPH
 
     def _show_variables(self) -> None:
         refusal = (
@@ -90,7 +99,7 @@ class MetaModel(Model):
             refusal = "the checkpoint is in a format that optihost only reads"
         for meta in self.parts:
             if self.checkpoint is not None:
-                meta.graph._variable_source = CheckpointValues(meta, self.checkpoint, self.options, refusal)
+                meta.graph._variable_source = CheckpointValues(meta, self.checkpoint, refusal)
 
     def rename(self, names: Mapping[str, str]) -> None:
         keys = keys_of(self.parts)
@@ -100,36 +109,47 @@ class MetaModel(Model):
             rename_keys(meta, names)
             meta.is_altered = True
 
-    def to_graph(self, options: Options) -> GraphModel:
-        """One signature as a GraphDef. This uses up the model."""
-        meta = self.only()
+    def _to_graph(self, task: Task, freezes: bool) -> GraphModel:
+        """One signature as a GraphDef."""
+        meta, selection = self.only(), task.selection
         remove_guards(meta.graph)
         orders = {name: key_order.of_inputs(meta, signature) for name, signature in meta.signatures.items()}
-        choose_signature(meta, options)
-        order = [options.rename.get(key, key) for name in meta.signatures for key in orders[name]]
-        if inner_names(meta, options):
-            options, meta.is_altered = _pin_and_cut(meta, options), True
-        options = pin([meta], options)
-        by_key = {old: new for old, new in options.rename.items() if old in keys_of([meta])}
+        choose_signature(meta, selection.signatures)
+        order = [selection.rename.get(key, key) for name in meta.signatures for key in orders[name]]
+        _pin_and_cut(meta, task)
+        by_key = {old: new for old, new in selection.rename.items() if old in keys_of([meta])}
         rename_keys(meta, by_key)
         meta.is_altered |= bool(by_key)
-        model = GraphModel(extract(meta, self.checkpoint, options, order), self.original_bytes)
-        return model.rename({old: new for old, new in options.rename.items() if old not in by_key})
+        if not freezes:
+            refuse_variables(meta)
+        model = GraphModel(extract(meta, self.checkpoint, task, order), self.original_bytes, self._with_assets)
+        return model.rename({old: new for old, new in selection.rename.items() if old not in by_key})
+
+    @property
+    def _with_assets(self) -> "SavedModel | None":
+        return self if isinstance(self, SavedModel) and self._read_from else self.origin
+
+    def remaining(self, task: Task) -> Task:
+        selection = self.parts[0].named.to_selection(task.selection.tags, task.selection.signatures)
+        return task._replace(selection=selection)
 
     def copy(self) -> "MetaModel":
         """Its only meta graph as it is now, with no interface bound."""
         other = MetaModel(b"".join(self.only().pieces()), self.source, tuple(self.graph._store.custom_ops.values()))
-        other.checkpoint = self.checkpoint
+        other.checkpoint, other.origin, other.parts[0].named = self.checkpoint, self._with_assets, self.only().named
         return other
 
-    def select(self, options: Options) -> None:
-        if options.tags is not None:
-            chosen = [meta for meta in self.parts if set(meta.tags) == set(options.tags)]
+    def to_meta_graph(self) -> MetaGraph:
+        return self.only()
+
+    def select(self, selection: Selection) -> None:
+        if selection.tags is not None:
+            chosen = [meta for meta in self.parts if set(meta.tags) == set(selection.tags)]
             if not chosen:
-                asked = ",".join(options.tags)
+                asked = ",".join(selection.tags)
                 raise InputError(f"{self.source} has no meta graph with the tags {asked!r}. It has: {self._tag_sets()}")
             self.parts = chosen
-        self.parts = select_signatures(self.parts, options.signatures)
+        self.parts = select_signatures(self.parts, selection.signatures)
 
     def _tag_sets(self) -> str:
         return "; ".join(",".join(meta.tags) or "(no tags)" for meta in self.parts)
@@ -139,10 +159,10 @@ class MetaModel(Model):
             raise InputError(f"that format holds one meta graph. Choose with --tags from: {self._tag_sets()}")
         return self.parts[0]
 
-    def _open_checkpoint(self, options: Options) -> None:
-        if options.checkpoint:
-            self.checkpoint = Checkpoint.open(options.checkpoint)
-            self.original_bytes += self.checkpoint.size if options.freeze or options.as_saved_model else 0
+    def _open_checkpoint(self, task: Task) -> None:
+        """It is open already, and counts as part of the original if the result takes values from it."""
+        if self.checkpoint is not None and (task.needs_values or self._must_freeze):
+            self.original_bytes += self.checkpoint.size
 
     def _keep(self, leftovers: list[Leftovers]) -> None:
         self.restored_keys = frozenset(key for each in leftovers for key in each.keys)
@@ -152,42 +172,43 @@ class MetaModel(Model):
     def pieces(self) -> list[Piece]:
         return self.parts[0].pieces()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        save_meta(self.only(), path)
-
 
 class CheckpointedGraph(MetaModel):
     """A GraphDef that comes with a checkpoint. Freezing is all that it can be for."""
 
+    _must_freeze = True
+
     def __init__(self, graph: Graph, checkpoint: str | os.PathLike[str]) -> None:
         self.source, self.checkpoint = "the graph", Checkpoint.open(checkpoint)
-        self.original_bytes = len(graph._store.source) + self.checkpoint.size
+        self.original_bytes = len(graph._store.source)
         self.parts = [MetaGraph(meta_graph.MetaGraphDef(), graph)]
 
-    def prepare(self, options: Options) -> Model:
-        refuse(options, "a GraphDef", "tags", "signatures")
+    def prepare(self, task: Task) -> Model:
+        refuse(task.selection, "a GraphDef", "tags", "signatures")
         assert self.checkpoint is not None
         self.parts = [meta := with_saver(self.graph, self.checkpoint)]
-        if fills := table_initializers(
-            meta.graph, Interface(inputs=tuple(options.inputs), outputs=tuple(options.outputs))
-        ):
+        ends = Interface(inputs=tuple(task.selection.inputs), outputs=tuple(task.selection.outputs))
+        if fills := table_initializers(meta.graph, ends):
             meta.proto.collection_def["table_initializer"].node_list.value[:] = fills
-        is_graph = not options.as_saved_model
-        return super().prepare(dataclasses.replace(options, freeze=True, as_graph=is_graph, checkpoint=None))
+        return super().prepare(task)
+
+    def _becomes_graph(self, output: outputs.Format) -> bool:
+        return output.holds is not Holds.SAVED_MODEL
 
 
 class SavedModel(MetaModel):
-    is_folder = True
-    _refreezing: Options | None = None
-    """If its weights were moved to the checkpoint, the options that bring them back for a format that has none."""
+    format = outputs.SAVED_MODEL
+    _refreezing: Task | None = None
+    """If its weights were moved to the checkpoint, the task that brings them back for a format that has none."""
     _accepted: Mapping[str, warmup.Accepted] = {}
     """The signatures that its warm-up requests were written for."""
 
-    def __init__(self, file: Path, custom_ops: Sequence[CustomOp], purpose: Options | None = None) -> None:
+    def __init__(self, file: Path, custom_ops: Sequence[CustomOp], reading: Source | None = None) -> None:
+        refuse(reading or Source(), "a SavedModel, which has its own", "checkpoint")
         self.folder, self.source = file.parent, str(file.parent)
-        # A model that is read for no purpose is only looked at, so its links lead nothing into a result.
-        self._origin: saved_folder.Origin | None = saved_folder.Origin(
-            self.folder, purpose is None or purpose.follow_links
+        # The links of a model that is only looked at lead nothing into a result.
+        self._read_from: saved_folder.Origin | None = saved_folder.Origin(
+            self.folder, reading is None or reading.follow_links
         )
         data = _binary(files.read(file), "SavedModel", str(file))
         try:
@@ -199,28 +220,27 @@ class SavedModel(MetaModel):
             raise InputError(
                 f"{file} does not parse as a SavedModel: it is truncated, corrupt, or another kind of file"
             )
-        self.parts = [_read_meta(meta, str(file), custom_ops, purpose) for meta in metas]
-        self.skipped = [meta.skipped for meta in self.parts]
-        self._origin.leave_hidden(self._named_assets(self.parts))
-        self._contents = dict(self._origin.contents)
+        self.parts = [_read_meta(meta, str(file), custom_ops) for meta in metas]
+        self._read_from.leave_hidden(self._named_assets(self.parts))
+        self._contents = dict(self._read_from.contents)
         # A fingerprint describes the original, and no loader needs one.
-        for name in (*destinations.SAVED_FILES, "fingerprint.pb"):
+        for name in (*SAVED_FILES, "fingerprint.pb"):
             self._contents.pop(name, None)
         self.original_bytes = len(data) + self._checkpoint_bytes()
 
     @classmethod
-    def around(cls, meta: MetaGraph, checkpoint: Revision | None, options: Options) -> "SavedModel":
+    def around(cls, meta: MetaGraph, checkpoint: Revision | None) -> "SavedModel":
         """A SavedModel that has no folder yet, of a meta graph that is already prepared."""
         self = cls.__new__(cls)
-        self.source, self.parts, self.options = "the model", [meta], options
-        self._origin, self._contents = None, {}
+        self.source, self.parts = "the model", [meta]
+        self._read_from, self._contents = None, {}
         self._header = _SavedModel(saved_model_schema_version=1).SerializeToString()
         self._replace_checkpoint(checkpoint)
         self._show_variables()
         return self
 
-    def prepare(self, options: Options) -> Model:
-        refuse(options, "a SavedModel, which has its own", "checkpoint")
+    def prepare(self, task: Task) -> Model:
+        kept = task.selection.signatures
         for meta in self.parts:
             for asset in collections.assets(meta.proto):
                 name = PureWindowsPath(asset.filename)  # which reads both kinds of separator
@@ -231,12 +251,12 @@ class SavedModel(MetaModel):
                 if _asset_name(asset.filename) not in self._contents:
                     meta.notes.append(f"The model names the asset {asset.filename!r}, which is not in its folder.")
         spare, self._accepted = self._named_assets(self.parts), warmup.accepted(self.parts)
-        for meta in self.parts if options.signatures else ():
-            if meta.signatures.keys().isdisjoint(options.signatures):  # the whole meta graph goes
+        for meta in self.parts if kept else ():
+            if meta.signatures.keys().isdisjoint(kept):  # the whole meta graph goes
                 used = dropped_tables.asset_files(meta, dropped_tables.uses(meta, meta.signatures))
                 spare -= self._named_assets([meta]) - {_asset_name(name) for name in used}
-        prepared = super().prepare(options)
-        if options.signatures and prepared is self:
+        prepared = super().prepare(task)
+        if kept and prepared is self:
             self._leave_assets(spare - self._named_assets(self.parts))
         return prepared
 
@@ -273,15 +293,15 @@ class SavedModel(MetaModel):
         contents = [self._contents[name] for name in self._checkpoint_files()]
         return sum(each.stat().st_size if isinstance(each, Path) else sum(map(len, each or ())) for each in contents)
 
-    def _open_checkpoint(self, options: Options) -> None:
+    def _open_checkpoint(self, task: Task) -> None:
         restores = any(meta.proto.HasField("saver_def") and len(meta.graph.rows(*VARIABLE_OPS)) for meta in self.parts)
         if restores or self._checkpoint_files():
             self.checkpoint = Checkpoint.open(self.folder / _PREFIX)
             self.checkpoint.verify()
         if provenance.must_copy():
             self._copy_files()
-        if self._origin:  # a save between reading the graph and reading the weights would have mixed two models
-            self._origin.check_unchanged([*destinations.SAVED_FILES, *self._contents])
+        if self._read_from:  # a save between reading the graph and reading the weights would have mixed two models
+            self._read_from.check_unchanged([*SAVED_FILES, *self._contents])
 
     def _copy_files(self) -> None:
         opened = self.checkpoint.opened if self.checkpoint else {}
@@ -305,31 +325,31 @@ class SavedModel(MetaModel):
         self.checkpoint = checkpoint
         self._contents |= {_PREFIX + end: data for end, data in checkpoint.files().items()} if checkpoint else {}
 
-    def finish(self) -> None:
-        options = self.options
+    def finish(self, task: Task) -> None:
+        to_checkpoint = task.pipeline.weights == "checkpoint"
         self.parts[0].drop_idle_inputs()
         for guards in self._guards or map(ShapeGuards, self.parts):
             guards.add()
         self._follow_signatures()
-        if self._origin and self._origin.strangers:
-            strangers = listed(sorted(self._origin.strangers), 20)
+        if self._read_from and self._read_from.strangers:
+            strangers = listed(sorted(self._read_from.strangers), 20)
             self.parts[0].notes.append(f"Left behind, as no part of the new model: {strangers}")
         if self.checkpoint is not None and (revised := with_assigned(self.parts, self.checkpoint)):
             self._replace_checkpoint(revised)
             count = len({name for meta in self.parts for name in meta.graph._store.assigned})
             self.parts[0].notes.append(f"The checkpoint has new values for {counted(count, 'variable')}.")
-        if not options.freeze:
+        if not task.pipeline.freeze:
             return
-        for meta in self.parts if options.weights == "checkpoint" else ():
-            meta.drop_idle_initializers(options)
-        may_move = options.weights == "checkpoint" and isinstance(self.checkpoint, Revision | None)
-        if may_move and (moved := weights.move_to_checkpoint(self.parts, self.checkpoint, options)):
+        for meta in self.parts if to_checkpoint else ():
+            meta.drop_idle_initializers()
+        may_move = to_checkpoint and isinstance(self.checkpoint, Revision | None)
+        if may_move and (moved := weights.move_to_checkpoint(self.parts, self.checkpoint)):
             self._replace_checkpoint(moved)
-            self._refreezing = dataclasses.replace(options, weights="graph")
+            self._refreezing = task._replace(clock=Clock())
         size = sum(each.stored_bytes for meta in self.parts for each in weights.large_constants(meta.graph).values())
         if size >= _COSTLY_BYTES:
             remedy = "--target serving keeps them in the checkpoint, so the model starts sooner in less memory"
-            if options.weights == "checkpoint":
+            if to_checkpoint:
                 remedy = "This model has no way to read them from the checkpoint"
             self.parts[0].notes.append(
                 f"The graph holds {size / 1e6:,.1f} MB of constants, which TensorFlow copies many times as it loads. "
@@ -372,40 +392,41 @@ class SavedModel(MetaModel):
     def size(self) -> int:
         return super().size() + self._checkpoint_bytes()
 
+    def to_meta_graph(self) -> MetaGraph:
+        if self.graph._store.assigned:
+            raise InputError("a .meta file would lose the variables' new values. Write a SavedModel.")
+        if not self._refreezing:
+            return self.only()
+        freeze(alone := self.copy().only(), self.checkpoint, self._refreezing)
+        return alone
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        if destinations.is_meta(path):
-            if self.graph._store.assigned:
-                raise InputError(f"cannot write {path}: a .meta file would lose the variables' new values")
-            alone = self.copy() if self._refreezing else self
-            if self._refreezing:
-                freeze(alone.parts[0], self.checkpoint, self._refreezing)
-            return save_meta(alone.only(), path)
-        folder, name = Path(path), destinations.SAVED_FILES[0]
-        if folder.name in destinations.SAVED_FILES and not folder.is_dir():
+        folder, name = Path(path), SAVED_FILES[0]
+        if folder.name in SAVED_FILES and not folder.is_dir():
             folder, name = folder.parent, folder.name
-        pieces = as_text(self.pieces(), "SavedModel") if destinations.is_text(name) else self.pieces()
-        saved_folder.write(folder, self._contents | {name: pieces}, self._origin)
+        pieces = as_text(self.pieces(), "SavedModel") if name != SAVED_FILES[0] else self.pieces()
+        saved_folder.write(folder, self._contents | {name: pieces}, self._read_from)
 
 
 def _asset_name(filename: str) -> str:
     return f"assets/{PureWindowsPath(filename).as_posix()}"
 
 
-def _dropped_uses(meta: MetaGraph, options: Options) -> dropped_tables.Uses | None:
-    keys = meta.signatures.keys() - set(options.signatures)
-    return dropped_tables.uses(meta, keys) if options.signatures and keys else None
+def _dropped_uses(meta: MetaGraph, kept: Sequence[str]) -> dropped_tables.Uses | None:
+    keys = meta.signatures.keys() - set(kept)
+    return dropped_tables.uses(meta, keys) if kept and keys else None
 
 
-def _pin_and_cut(meta: MetaGraph, options: Options) -> Options:
-    """The old inputs are pinned first, so that the new ones get their shapes. Returns the options that are left."""
-    shapes = {name: each for name, each in options.input_shapes.items() if has_input(meta, name)}
-    values = {name: each for name, each in options.input_values.items() if has_input(meta, name)}
-    pin([meta], dataclasses.replace(options, input_shapes=shapes, input_values=values))
-    return dataclasses.replace(
-        cut(meta, options),
-        input_shapes={name: each for name, each in options.input_shapes.items() if name not in shapes},
-        input_values={name: each for name, each in options.input_values.items() if name not in values},
-    )
+def _pin_and_cut(meta: MetaGraph, task: Task) -> None:
+    shapes, values = dict(task.selection.input_shapes), dict(task.selection.input_values)
+    if inner_names(meta):
+        # The old inputs are pinned first, so that the new ones get their shapes. The cut may then drop them.
+        old = ({name: pins.pop(name) for name in list(pins) if has_input(meta, name)} for pins in (shapes, values))
+        named = meta.named
+        pin([meta], *old)
+        meta.named, meta.is_altered = named, True
+        cut(meta, task)
+    pin([meta], shapes, values)
 
 
 @contextmanager
@@ -425,10 +446,9 @@ def _binary(data: Piece, message: str, source: str) -> Piece:
     )
 
 
-def _read_meta(data: Piece, source: str, custom_ops: Sequence[CustomOp], purpose: Options | None = None) -> MetaGraph:
+def _read_meta(data: Piece, source: str, custom_ops: Sequence[CustomOp]) -> MetaGraph:
     with _named(source):
         proto, graph = meta_graph.parse(data)
         if not len(graph):
             raise InputError("its meta graph has no graph")
-        graph, skipped = skim(proto, graph, purpose) if purpose else (graph, Skipped())
-        return MetaGraph(proto, Graph(graph, custom_ops), skipped)
+        return MetaGraph(proto, Graph(graph, custom_ops))

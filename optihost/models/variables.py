@@ -17,15 +17,14 @@ from optihost.models.freezing.object_functions import ObjectFunctions
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Origin, Saver
 from optihost.models.meta_graph import MetaGraph
-from optihost.pipeline.options import Options
 
 
 class CheckpointValues:
     """A graph's `VariableSource`. Nothing is analysed until an optimizer asks."""
 
-    def __init__(self, meta: MetaGraph, checkpoint: Checkpoint, options: Options, refusal: str) -> None:
+    def __init__(self, meta: MetaGraph, checkpoint: Checkpoint, refusal: str) -> None:
         self._meta_ref = weakref.ref(meta)  # the graph holds this object, and a cycle would keep the weights in memory
-        self._checkpoint, self._options, self.refusal = checkpoint, options, refusal
+        self._checkpoint, self.refusal = checkpoint, refusal
         self._tensors: dict[str, Tensor] = {}
         self._traced: _Trace | None = None
 
@@ -76,7 +75,7 @@ class CheckpointValues:
             return None
         graph, trace = meta.graph, self._traced
         if trace is None or not trace.covers(graph, asked):
-            self._traced = _Trace(meta, self._checkpoint, self._saved, self._copies, self._options)
+            self._traced = _Trace(meta, self._checkpoint, self._saved, self._copies)
         return self._traced
 
 
@@ -84,12 +83,7 @@ class _Trace:
     """Where the variables' handles go, as rows and ports."""
 
     def __init__(
-        self,
-        meta: MetaGraph,
-        checkpoint: Checkpoint,
-        saved: dict[Variable, Origin],
-        copies: dict[Variable, Variable],
-        options: Options,
+        self, meta: MetaGraph, checkpoint: Checkpoint, saved: dict[Variable, Origin], copies: dict[Variable, Variable]
     ) -> None:
         graph = meta.graph
         variables: dict[Variable, list[Node]] = {}
@@ -97,7 +91,7 @@ class _Trace:
             variables.setdefault(variable_of(node), []).append(node)
         saver = meta.proto.saver_def
         ends = [name for name in meta.interface.outputs if name not in (saver.save_tensor_name, saver.restore_op_name)]
-        roots = [*ends, *collections.nodes(meta.proto, graph, "train_op", "update_ops"), *options.preserve]
+        roots = [*ends, *collections.nodes(meta.proto, graph, "train_op", "update_ops"), *meta.named.preserve]
         roots += [node.name for node in graph.nodes(*VARIABLE_OPS, top_level=True)]
         reach = Reach(graph, roots, meta.objects.concrete_functions)
         # The calls that showed the copies may have been inlined since.

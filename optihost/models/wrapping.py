@@ -1,6 +1,5 @@
 """Makes a SavedModel of a GraphDef or a .meta file, with a signature of its inputs and outputs."""
 
-import copy
 from collections.abc import Sequence
 
 from optihost.errors import InputError
@@ -19,18 +18,17 @@ from optihost.models.saved import MetaModel, SavedModel
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
 from optihost.pipeline.interface import Interface, find_node, find_value, release, split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 
 _MAIN_OP = "saved_model_main_op"
 
 
-def as_saved_model(model: Model, options: Options) -> SavedModel:
-    """Takes a prepared model, and leaves it as it is."""
+def as_saved_model(model: Model, task: Task) -> SavedModel:
+    """Takes a prepared model, and uses it up."""
     graph = model.graph.copy()
     release(graph)
     if isinstance(model, MetaModel):
-        meta, checkpoint = MetaGraph(copy.deepcopy(model.only().proto), graph), _leftovers(model)
-        ends = Interface(inputs=tuple(model.options.inputs), outputs=tuple(options.outputs))
+        meta, checkpoint, ends = MetaGraph(model.only().proto, graph), _leftovers(model), model.only().named
     else:
         meta, checkpoint, ends = MetaGraph(MetaGraphDef(), graph), None, model.interface
     meta.warnings = [line for part in model.parts for line in part.warnings]
@@ -40,12 +38,12 @@ def as_saved_model(model: Model, options: Options) -> SavedModel:
     if ends.outputs or not meta.signatures:
         with graph._trusting_variables():
             _add_signature(meta, ends)
-    served = meta.served(Options())
+    served = meta.served()
     _check_values(meta, served, checkpoint)
     _add_main_op(meta, served)
-    kept = Options(preserve=options.preserve, freeze=options.freeze, weights=options.weights)
-    meta.derive_interface(kept, trainable=model.interface.trainable)
-    wrapped = SavedModel.around(meta, checkpoint, kept)
+    meta.named = Interface(preserve=tuple(task.selection.preserve))
+    meta.derive_interface(trainable=model.interface.trainable)
+    wrapped = SavedModel.around(meta, checkpoint)
     wrapped.original_bytes = model.original_bytes
     return wrapped
 

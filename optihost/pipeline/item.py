@@ -1,14 +1,13 @@
 """`Item`: what an optimizer is told about the model and the run. It mirrors Grappler's GrapplerItem."""
 
 import re
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from optihost.errors import Cancelled, InputError, OptihostWarning
+from optihost.errors import InputError, OptihostWarning
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
@@ -19,8 +18,9 @@ from optihost.ops.signatures import Signature
 from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.targets.profiles import PROFILES
 from optihost.pipeline.interface import Interface, find_value, split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Pipeline
 from optihost.pipeline.reporting.figures import plain
+from optihost.pipeline.task import Clock
 
 _DEVICE_TYPE = re.compile(r"(?:^|/)(?:device:(\w+)|(cpu|gpu|tpu)\b)", re.IGNORECASE)
 
@@ -49,7 +49,7 @@ class Item:
     device_types: frozenset[str]
     """The kinds of device that the graph's nodes run on, such as "CPU"."""
 
-    def __init__(self, graph: Graph, interface: Interface, options: Options, started: float | None = None) -> None:
+    def __init__(self, graph: Graph, interface: Interface, options: Pipeline, clock: Clock | None = None) -> None:
         def nodes(*names: str) -> tuple[str, ...]:
             return tuple(dict.fromkeys(split_name(name)[0] for name in names))
 
@@ -61,7 +61,7 @@ class Item:
         self.freeze = options.freeze
         self.device_types = _device_types(graph, options.device_type)
         self._graph, self._interface, self._options = graph, interface, options
-        self._started = time.monotonic() if started is None else started
+        self._clock = clock or Clock()
         self._warnings: list[str] = []
         self._notes: list[str] = []
         self._figures: dict[str, Any] = {}
@@ -108,16 +108,11 @@ class Item:
     @property
     def seconds_left(self) -> float | None:
         """The time until the deadline, if there is one."""
-        deadline = self._options.deadline
-        return None if deadline is None else deadline - (time.monotonic() - self._started)
+        return self._clock.seconds_left
 
     def check_cancelled(self) -> None:
         """Raise `Cancelled` if the run should stop. Every edit calls this; so should a long loop that makes none."""
-        cancel = self._options.cancel
-        if cancel is not None and cancel.is_set():
-            raise Cancelled("the run was cancelled")
-        if (left := self.seconds_left) is not None and left <= 0:
-            raise Cancelled(f"the run passed its deadline of {self._options.deadline:g} s")
+        self._clock.check()
 
     def warn(self, message: str) -> None:
         """Tell the user of a problem, once, and record it in the report."""

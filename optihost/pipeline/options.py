@@ -1,11 +1,18 @@
-"""Everything that a caller can ask of one run."""
+"""Everything that a caller can ask of one run. Each option is declared here, once, in the record of the step that reads it.
+
+Its keyword, its flag, its key in a settings file and its line in docs/cli.md all come from that declaration.
+"""
+
+# ruff: noqa: RUF009
+# `option` returns a dataclass field.
 
 import dataclasses
+import enum
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from optihost.errors import InputError, suggest
 
@@ -14,135 +21,253 @@ SERVING = "serving"
 """Not a target that plugins see: it is short for the target tensorflow, frozen, with its weights in the checkpoint."""
 SETTINGS_VERSION = 1
 """The version of the settings files that hold options."""
-WEIGHTS = ("graph", "checkpoint")
+
+
+class Type(enum.Enum):
+    """What an option takes, in the words of a settings file."""
+
+    NAMES = "a list of names"
+    FILES = "a list of files"
+    CODE = "a list of files or modules"
+    SWITCH = "true or false"
+    TEXT = "text"
+    PATH = "a path"
+    NUMBER = "a number"
+    COUNT = "a whole number"
+    PAIRS = "a table"
+    SHAPES = "a table of shapes, such as {x = [1, -1]}"
+    PYTHON = "a keyword that has no flag and no key"
+
+
+class Declaration(NamedTuple):
+    type: Type
+    meaning: str
+    """In Markdown. `--help` shows it without the links."""
+    metavar: str | None
+    flag: str | None
+    """None if the flag is the option's name, with dashes."""
+    choices: Sequence[str]
+
+
+def option(
+    type: Type,
+    default: Any,
+    meaning: str,
+    metavar: str | None = None,
+    *,
+    flag: str | None = None,
+    choices: Sequence[str] = (),
+) -> Any:
+    declared = {
+        Declaration: Declaration(type, meaning, metavar or ("A,B" if type is Type.NAMES else None), flag, choices)
+    }
+    if default == {}:
+        return dataclasses.field(default_factory=dict, metadata=declared)
+    return dataclasses.field(default=default, metadata=declared)
+
+
+def declarations(record: Any) -> dict[str, Declaration]:
+    """Those of a record's options, by name."""
+    return {each.name: each.metadata[Declaration] for each in dataclasses.fields(record)}
+
+
+def flag_of(name: str) -> str:
+    return declarations(Options)[name].flag or f"--{name.replace('_', '-')}"
+
+
+class _Record:
+    def __post_init__(self) -> None:
+        for name, declared in declarations(self).items():
+            object.__setattr__(
+                self, name, _normalized(name, declared, getattr(self, name), getattr(type(self), name, {}))
+            )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Source(_Record):
+    """Reading the model"""
+
+    checkpoint: str | os.PathLike[str] | None = option(
+        Type.PATH, None, "The checkpoint of a `.meta` file or a GraphDef.", "PREFIX"
+    )
+    follow_links: bool = option(
+        Type.SWITCH, False, "Copy what a [link in the model](storage.md#links) points to, even from outside it."
+    )
+    allow_code: bool = option(
+        Type.SWITCH, False, "Let a [Keras file](convert.md#keras-files) run its own code, such as a Lambda layer's."
+    )
+    custom_objects: Sequence[str] = option(
+        Type.CODE, (), "Where a Keras file's own layers and functions are defined.", "FILE_OR_MODULE"
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Selection(_Record):
+    """The model's interface"""
+
+    inputs: Sequence[str] = option(
+        Type.NAMES, (), "Tensors that will be fed, as `x` or `x:1`. The graph is cut at them."
+    )
+    outputs: Sequence[str] = option(
+        Type.NAMES, (), "Tensors that will be fetched. Default: every terminal node of a GraphDef."
+    )
+    preserve: Sequence[str] = option(Type.NAMES, (), "Other nodes to keep as they are, such as an initializer.")
+    input_shapes: Mapping[str, Sequence[int | None]] = option(
+        Type.SHAPES,
+        {},
+        "Fix (pin) or [change](surgery.md#changing-a-size) an input's shape. -1 leaves a size open, or opens it.",
+        "NAME=1,224,224,3",
+        flag="--input-shape",
+    )
+    input_values: Mapping[str, Any] = option(
+        Type.PAIRS,
+        {},
+        "Turn an input into a constant, such as `is_training=false`, `keep=0.5` or `sizes=[1,2]`.",
+        "NAME=VALUE",
+        flag="--input-value",
+    )
+    rename: Mapping[str, str] = option(
+        Type.PAIRS,
+        {},
+        "[Rename](surgery.md#renaming) an input or an output. Other options use the old name.",
+        "OLD=NEW",
+    )
+    tags: Sequence[str] | None = option(Type.NAMES, None, "Keep only the meta graph with these tags.")
+    signatures: Sequence[str] = option(Type.NAMES, (), "Keep only these signatures.", flag="--signature")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Pipeline(_Record):
+    """What runs"""
+
+    target: str = option(
+        Type.TEXT,
+        "portable",
+        "[What will read the result](targets.md). [`serving`](serving.md) is `tensorflow` with `--weights checkpoint`.",
+        choices=(*TARGETS, SERVING),
+    )
+    freeze: bool = option(
+        Type.SWITCH, False, "Turn the variables that no kept signature writes [into constants](export.md#freezing)."
+    )
+    weights: str | None = option(
+        Type.TEXT,
+        None,
+        "Where a frozen SavedModel [keeps large constants](serving.md#weights-in-the-checkpoint). `checkpoint` freezes.",
+        choices=("graph", "checkpoint"),
+    )
+    passes: Sequence[str] | None = option(
+        Type.NAMES, None, "Run only these optimizers, [in this order](hooks.md#phase)."
+    )
+    enable: Sequence[str] = option(Type.NAMES, (), "Run these optimizers too.")
+    disable: Sequence[str] = option(Type.NAMES, (), "Leave these optimizers out.")
+    settings: Mapping[str, Any] = option(
+        Type.PAIRS, {}, "Set an [optimizer's option](optimizers.md).", "OPTIMIZER.OPTION=VALUE", flag="--set"
+    )
+    plugins: Sequence[Any] = option(
+        Type.CODE,
+        (),
+        "[Load a plugin](hooks.md#finding-and-naming-plugins) and run it.",
+        "FILE_OR_MODULE",
+        flag="--plugin",
+    )
+    fast_math: bool = option(Type.SWITCH, False, "Allow rewrites that differ in rounding, or for NaN and infinity.")
+    device_type: str = option(Type.TEXT, "CPU", "What nodes without a device will run on.", "TYPE")
+    isolate: bool = option(Type.SWITCH, False, "Run plugins [in a worker process](native.md#isolating-python-plugins).")
+    keep_going: bool = option(Type.SWITCH, False, "Roll back an optimizer that fails, with a warning.")
+    serialize_each: bool = option(Type.SWITCH, False, "Write the graph and parse it again between all optimizers.")
+    max_rounds: int = option(Type.COUNT, 12, "The most times that one optimizer is called.", "N")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Checks(_Record):
+    """Checks and limits"""
+
+    verify: bool | None = option(
+        Type.SWITCH, None, "[Run both models](verification.md) and compare their outputs before writing."
+    )
+    verify_inputs: str | os.PathLike[str] | Mapping[str, Any] | None = option(
+        Type.PATH,
+        None,
+        "The [inputs](verification.md#inputs) to run on: `.npz`, `.npy`, JSON requests or TFRecord. Default: drawn.",
+        "FILE",
+    )
+    tolerance: float | None = option(
+        Type.NUMBER, None, "The [error](verification.md#tolerance) allowed, as a fraction of an output's scale.", "X"
+    )
+    op_libraries: Sequence[str | os.PathLike[str]] = option(
+        Type.FILES,
+        (),
+        "Load the kernels of [custom ops](verification.md#custom-ops), for whatever runs the model.",
+        "LIB.so",
+        flag="--op-library",
+    )
+    dump: str | os.PathLike[str] | None = option(
+        Type.PATH,
+        None,
+        "Save `000-input.pb`, and `001-NAME.pb` and so on after each pass that changed the graph. It overwrites nothing.",
+        "DIR",
+    )
+    illustrate: bool = option(Type.PYTHON, False, "Keep a before-and-after example of each rule, for an HTML report.")
+    deadline: float | None = option(Type.NUMBER, None, "Stop with exit status 1 after this long.", "SECONDS")
+    cancel: threading.Event | None = option(Type.PYTHON, None, "A `threading.Event` that any thread may set to stop.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Measuring(_Record):
+    """Only for [`tune`](tune.md)"""
+
+    budget: float = option(Type.NUMBER, 120, "How long to search.", "SECONDS")
+    threads: int = option(Type.COUNT, 1, "How many threads the model runs on, also in `profile`.", "N")
+    max_memory: float | None = option(
+        Type.NUMBER, None, "The most memory that the result may take. Default: 1.5 times the original's.", "MB"
+    )
+
+
+RECORDS = (Source, Selection, Pipeline, Checks, Measuring)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Measuring, Checks, Pipeline, Selection, Source):
     """The keyword arguments of `optihost.optimize`. A list of names may also be one comma-separated string."""
 
-    inputs: Sequence[str] = ()
-    """The tensors that will be fed, as "x" or "x:0"."""
-    outputs: Sequence[str] = ()
-    """The tensors that will be fetched. By default, every node that nothing uses."""
-    preserve: Sequence[str] = ()
-    """Other nodes to keep as they are, such as an initializer."""
-    input_shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
-    """Shapes to pin inputs to. None or -1 leaves a size open, or opens it."""
-    input_values: Mapping[str, Any] = field(default_factory=dict)
-    """Values to pin inputs to. They become constants, and are no longer inputs."""
-    rename: Mapping[str, str] = field(default_factory=dict)
-    """New names for inputs and outputs. The other options use the old ones."""
-    passes: Sequence[str] | None = None
-    """Run these optimizers, in this order, instead of the default ones."""
-    enable: Sequence[str] = ()
-    disable: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """The optimizers' own options: {"name.option": value}."""
-    plugins: Sequence[Any] = ()
-    """Files, module names, modules, objects, functions or rules."""
-    target: str = "portable"
-    fast_math: bool = False
-    device_type: str = "CPU"
-    """What nodes without a device will run on."""
-    freeze: bool = False
-    """Turn the variables that no kept signature writes into constants."""
-    weights: str | None = None
-    """Where a frozen SavedModel keeps its large constants: "graph", or "checkpoint", which implies `freeze`."""
-    tags: Sequence[str] | None = None
-    """Keep only the meta graph of a SavedModel that has these tags."""
-    signatures: Sequence[str] = ()
-    """Keep only these signatures."""
-    checkpoint: str | os.PathLike[str] | None = None
-    """The checkpoint of a .meta file or a GraphDef."""
-    follow_links: bool = False
-    """Copy what a link in a SavedModel's folder points to, even if that lies outside the folder."""
-    as_graph: bool = False
-    """Make a GraphDef of one signature. Saving to a .pb does that too, but cannot optimize for that signature alone."""
-    convert: bool = False
-    """Also run the converter of the target, "onnx" or "tflite", so that `verify` checks the file that it makes."""
-    allow_code: bool = False
-    """Let a Keras file run its own code, such as a Lambda layer's."""
-    custom_objects: Sequence[str] = ()
-    """Python files or modules that define a Keras file's own layers and functions."""
-    as_saved_model: bool = False
-    """Make a SavedModel of a GraphDef or a .meta file. Saving to DIR/saved_model.pb does too, but is not verified."""
-    verify: bool | None = None
-    """Run both models in TensorFlow, and raise if they differ. False also skips the check of a converted file."""
-    verify_inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None
-    """The inputs to verify on: a file, or arrays by name. By default they are drawn from a fixed seed."""
-    tolerance: float | None = None
-    """The error that verification allows, as a fraction of each output's largest value. The default suits its type."""
-    op_libraries: Sequence[str | os.PathLike[str]] = ()
-    """Shared libraries with the kernels of custom ops, for whatever runs the model."""
-    budget: float = 120
-    """For `tune`: the seconds after which it tries no further alternative."""
-    threads: int = 1
-    """For `tune` and `profile`: how many threads the model runs on."""
-    max_memory: float | None = None
-    """For `tune`: the megabytes that the result may take. By default, 1.5 times as many as the original."""
-    dump: str | os.PathLike[str] | None = None
-    """A folder to save the graph in after each pass that changed it."""
-    illustrate: bool = False
-    """Keep a before-and-after of each rule, for an HTML report."""
-    isolate: bool = False
-    """Run the `plugins` in a worker process, so that a crash or a hang is only that plugin's failure."""
-    keep_going: bool = False
-    """Roll a failed optimizer back with a warning, instead of raising."""
-    serialize_each: bool = False
-    """Write and read the graph back between optimizers, even in-place ones."""
-    max_rounds: int = 12
-    """The most times that one optimizer is repeated on the way to a fixed point."""
-    deadline: float | None = None
-    """Seconds after which the run stops with `Cancelled`."""
-    cancel: threading.Event | None = None
-    """Set this, from any thread, to stop the run with `Cancelled`."""
+    as_graph: bool = option(Type.PYTHON, False, "Make a GraphDef of one signature.")
+    as_saved_model: bool = option(Type.PYTHON, False, "Make a SavedModel, even of a GraphDef or a `.meta` file.")
+    convert: bool = option(Type.PYTHON, False, "Make the file that the target's converter writes.")
 
     def __post_init__(self) -> None:
-        for name in ("inputs", "outputs", "preserve", "passes", "enable", "disable", "tags", "signatures"):
-            given = getattr(self, name)
-            if given is not None or name not in ("passes", "tags"):
-                object.__setattr__(self, name, _names(given or (), name))
-        if isinstance(self.plugins, str | os.PathLike) or not isinstance(self.plugins, Sequence):
-            object.__setattr__(self, "plugins", () if self.plugins is None else (self.plugins,))
-        if self.weights not in (None, *WEIGHTS):
-            raise InputError(f"weights cannot be in {self.weights!r}. Choose one of: {', '.join(WEIGHTS)}.")
+        super().__post_init__()
         is_serving = self.target == SERVING
         object.__setattr__(self, "target", "tensorflow" if is_serving else self.target)
         object.__setattr__(self, "weights", self.weights or ("checkpoint" if is_serving else "graph"))
         object.__setattr__(self, "freeze", self.freeze or is_serving or self.weights == "checkpoint")
-        if self.target not in TARGETS:
-            raise InputError(f"there is no target {self.target!r}. Choose one of: {', '.join(TARGETS)}, {SERVING}.")
-        if isinstance(self.op_libraries, str | os.PathLike):
-            object.__setattr__(self, "op_libraries", (self.op_libraries,))
-        if isinstance(self.custom_objects, str | os.PathLike):
-            object.__setattr__(self, "custom_objects", (self.custom_objects,))
-        object.__setattr__(self, "custom_objects", tuple(map(os.fspath, self.custom_objects)))
-        if self.convert:
-            object.__setattr__(self, "freeze", True)
-            object.__setattr__(self, "as_graph", True)
-        if self.threads < 1:
-            raise InputError("threads must be at least 1")
         if not isinstance(self.rename, Mapping) or not all(
-            isinstance(n, str) and n for p in self.rename.items() for n in p
+            isinstance(name, str) and name for pair in self.rename.items() for name in pair
         ):
             raise InputError("rename takes a new name for each old one, as in --rename OLD=NEW")
-        if self.as_graph and self.as_saved_model:
+        if self.as_saved_model and (self.as_graph or self.convert):
             raise InputError("as_graph and as_saved_model exclude each other")
-        if self.max_rounds < 1:
-            raise InputError("max_rounds must be at least 1")
 
     @classmethod
     def _of(cls, keywords: Mapping[str, Any]) -> "Options":
-        names = [each.name for each in dataclasses.fields(cls)]
+        names = declarations(cls)
         for key in keywords:
             if key not in names:
                 raise InputError(f"there is no option {key!r}.{suggest(key, names)}")
         return cls(**keywords)
 
 
-def _names(given: Any, option: str) -> tuple[str, ...]:
-    items = [given] if isinstance(given, str) else list(given)
-    if not all(isinstance(item, str) for item in items):
-        raise InputError(f"{option} takes names, as strings")
-    return tuple(name.strip() for item in items for name in item.split(",") if name.strip())
+def _normalized(name: str, declared: Declaration, value: Any, default: Any) -> Any:
+    if value is None and default is None:
+        return None
+    if declared.choices and value not in declared.choices:
+        raise InputError(f"there is no {name} {value!r}. Choose one of: {', '.join(declared.choices)}.")
+    if declared.type is Type.COUNT and value < 1:
+        raise InputError(f"{name} must be at least 1")
+    if declared.type is Type.NAMES:
+        items = [value] if isinstance(value, str) else list(value or ())
+        if not all(isinstance(item, str) for item in items):
+            raise InputError(f"{name} takes names, as strings")
+        return tuple(each.strip() for item in items for each in item.split(",") if each.strip())
+    if declared.type in (Type.FILES, Type.CODE) and (isinstance(value, str) or not isinstance(value, Sequence)):
+        return () if value is None else (value,)
+    return value

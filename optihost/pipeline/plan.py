@@ -1,18 +1,18 @@
 """Decides which optimizers run, in what order and with what options."""
 
-import time
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from optihost.errors import Cancelled, InputError, OptimizerError, suggest
+from optihost.errors import InputError, OptimizerError, suggest
 from optihost.hooks import Phase
 from optihost.ops.custom import CustomOp
 from optihost.pipeline import plugins, settings
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Pipeline
 from optihost.pipeline.ordering import arrange
 from optihost.pipeline.plugins import Plugin
+from optihost.pipeline.task import Clock
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,27 +34,14 @@ class Step:
         return self.moved_to or self.plugin.description.phase
 
 
-def watch(options: Options) -> Callable[[], None]:
-    """`Item.check_cancelled`, for the waits on a worker that come before there is an item."""
-    started = time.monotonic()
-
-    def check() -> None:
-        if options.cancel is not None and options.cancel.is_set():
-            raise Cancelled("the run was cancelled")
-        if options.deadline is not None and time.monotonic() - started >= options.deadline:
-            raise Cancelled(f"the run passed its deadline of {options.deadline:g} s")
-
-    return check
-
-
 class Catalog:
     """The plugins that a run can name. Other packages' are imported only for a name that nothing else answers to."""
 
-    def __init__(self, given: Iterable[Any] = (), options: Options | None = None) -> None:
+    def __init__(self, given: Iterable[Any] = (), options: Pipeline | None = None, clock: Clock | None = None) -> None:
         self.given: list[Plugin] = []
         self._by_name: dict[str, Plugin] = {}
-        options = options or Options()
-        check = watch(options)
+        options = options or Pipeline()
+        check = (clock or Clock()).check
         isolation = None
         if options.isolate:
             from optihost.pipeline.isolation.host import Isolation
@@ -101,7 +88,7 @@ class Catalog:
         raise InputError(f"there is no optimizer {name!r}.{hint}" + "".join(f" Note: {why}" for why in problems))
 
 
-def _builtins_for(options: Options, given: list[Plugin]) -> list[Plugin]:
+def _builtins_for(options: Pipeline, given: list[Plugin]) -> list[Plugin]:
     """Importing them all takes longer than optimizing a small model, so an ordinary run gets only those that it needs."""
     # Beside another optimizer, all are needed to tell whether its name is taken.
     if options.fast_math or options.settings or any(p.is_optimizer or p.implements("optihost_ops") for p in given):
@@ -114,9 +101,10 @@ def _builtins_for(options: Options, given: list[Plugin]) -> list[Plugin]:
 class Plan:
     """The plugins that take part in a run. Making one checks every name and setting, before a model is read."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self._catalog = catalog = Catalog(options.plugins, options)  # its worker lasts as long as it does
+    def __init__(self, options: Pipeline, clock: Clock | None = None, done: Collection[str] = ()) -> None:
+        """The plugins in `done` have had their turn on this model. They do not run, and still disable others."""
+        self.options, self._done = options, done
+        self._catalog = catalog = Catalog(options.plugins, options, clock)  # its worker lasts as long as it does
         listed = None if options.passes is None else [catalog[name] for name in options.passes]
         enabled, disabled = ([catalog[name] for name in names] for names in (options.enable, options.disable))
         for plugin in enabled:
@@ -132,7 +120,8 @@ class Plan:
             early = [plugin for plugin in added if self._phases[plugin] is Phase.PREPARE]
             added = [*early, *listed, *added[len(early) :]]
         self._chosen = [plugin for plugin in added if plugin not in disabled]
-        self.plugins = list(dict.fromkeys([*self._chosen, *(p for p in catalog.given if p not in disabled)]))
+        taking_part = dict.fromkeys([*self._chosen, *(p for p in catalog.given if p not in disabled)])
+        self.plugins = [plugin for plugin in taking_part if plugin.name not in done]
         given = {catalog[name]: values for name, values in settings.by_optimizer(options.settings).items()}
         for plugin in given.keys() - self._chosen:
             plugin.configure(given[plugin])
@@ -189,5 +178,5 @@ class Plan:
         return [
             Step(plugin, self._settings[plugin], keep_going, self._phases.get(plugin), plugin in optional)
             for plugin in active
-            if plugin not in unwanted
+            if plugin not in unwanted and plugin.name not in self._done
         ], skipped

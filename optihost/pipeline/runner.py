@@ -21,10 +21,11 @@ from optihost.kernels import tables as c
 from optihost.pipeline.checks import Contract, check_nodes
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.item import Item
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Pipeline
 from optihost.pipeline.plan import Plan, Step
 from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.reporting.report import PassRecord
+from optihost.pipeline.task import Clock
 
 
 class Runner:
@@ -32,13 +33,13 @@ class Runner:
         self,
         graph: Graph,
         interface: Interface,
-        options: Options,
+        options: Pipeline,
         observers: Sequence[Plugin] = (),
-        started: float | None = None,
+        clock: Clock | None = None,
     ) -> None:
         interface.bind(graph)
         self.graph, self.interface, self.options = graph, interface, options
-        self.item = Item(graph, interface, options, started)
+        self.item = Item(graph, interface, options, clock)
         self.records: list[PassRecord] = []
         self._contract = Contract(graph, interface)
         hooks = ("optihost_before_pass", "optihost_after_pass")
@@ -58,6 +59,10 @@ class Runner:
             )
         for name in plan.idle_settings:
             self.item.warn(f"optimizer {name!r} has settings but does not run. Add --enable {name}.")
+        self.run_steps(steps)
+
+    def run_steps(self, steps: Sequence[Step]) -> None:
+        """In order. Those that simplify or lower are repeated together until they find nothing more."""
         for repeats, group in itertools.groupby(steps, lambda step: step.phase in (Phase.SIMPLIFY, Phase.LOWER)):
             if repeats:
                 self._to_fixed_point(list(group))
@@ -90,7 +95,7 @@ class Runner:
         item.check_cancelled()
         self._observe("optihost_before_pass", name=step.name)
         started, nodes_before = time.perf_counter(), len(graph)
-        graph._counter = counter = RewriteCounter(item.check_cancelled, limit)
+        graph._counter = counter = RewriteCounter(item._clock.check, limit)
         counter.figure = item.figure
         counter.history = self._histories.setdefault(step, {})
         if not step.plugin.is_builtin:

@@ -3,21 +3,19 @@
 Nothing here judges a result. Verification, profiling, tuning and calibration do that.
 """
 
-import importlib
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from optihost.io.formats import outputs
 from optihost.io.formats.tensors import Array
 
 Arrays: TypeAlias = dict[str, Array]
 Dims: TypeAlias = tuple[int | None, ...] | None
-
-_READERS = {".onnx": "onnx", ".tflite": "litert"}
-"""For a file's suffix, the module of this package whose `load(path)` gives a `Program`."""
 
 
 class Refusal(Exception):
@@ -44,13 +42,14 @@ class Program(Protocol):
 
 
 def is_converted(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _READERS
+    return isinstance(source, str | os.PathLike) and outputs.of_name(source).converter is not None
 
 
 def load_converted(path: str | os.PathLike[str]) -> Program:
     """Raises Refusal if the runtime rejects the file, and InputError if the runtime is not installed."""
-    module = importlib.import_module(f"{__name__}.{_READERS[Path(path).suffix.lower()]}")
-    program: Program = module.load(Path(path))
+    converter = outputs.of_name(path).converter
+    assert converter is not None
+    program: Program = pkgutil.resolve_name(converter.load)(Path(path))
     return program
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from optihost.ir.graph.graph import Graph
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.pipeline.workers.forks import Fork
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow import runtime, subjects
@@ -24,24 +24,24 @@ class Served(Fork):
     def start(
         self,
         path: str | os.PathLike[str],
-        options: Options,
+        task: Task,
         requests: Sequence[tuple[Endpoint, Arrays]],
         *,
         is_original: bool,
         seconds: float | None = None,
     ) -> Start:
         plugins = (
-            getattr(each, "__file__", None) if isinstance(each, types.ModuleType) else each for each in options.plugins
+            getattr(each, "__file__", None) if isinstance(each, types.ModuleType) else each
+            for each in task.pipeline.plugins
         )
-        portable = Options(
-            tags=options.tags,
-            threads=options.threads,
-            checkpoint=options.checkpoint and os.path.abspath(options.checkpoint),
-            op_libraries=list(map(os.path.abspath, options.op_libraries)),
-            plugins=[
-                os.path.abspath(p) if os.path.exists(p) else p for p in plugins if isinstance(p, str | os.PathLike)
-            ],
-        )
+        files = (each for each in plugins if isinstance(each, str | os.PathLike))
+        portable = {
+            "tags": task.selection.tags,
+            "threads": task.measuring.threads,
+            "checkpoint": task.source.checkpoint and os.path.abspath(task.source.checkpoint),
+            "op_libraries": list(map(os.path.abspath, task.checks.op_libraries)),
+            "plugins": [os.path.abspath(each) if os.path.exists(each) else each for each in files],
+        }
         started: Start = self.call("start", os.path.abspath(path), portable, requests, is_original, seconds=seconds)
         return started
 

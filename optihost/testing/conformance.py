@@ -19,6 +19,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.interface import split_name, terminal_nodes
 from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes import as_array
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import tensor_name
@@ -125,8 +126,8 @@ class _Checker:
     def _ends(self, variant: Variant) -> dict[str, Any]:
         return self._options | {"inputs": variant.inputs, "outputs": variant.outputs}
 
-    def _verifying(self, variant: Variant, values: Mapping[str, Any]) -> Options:
-        return Options._of(self._ends(variant) | {"verify_inputs": values})
+    def _verifying(self, variant: Variant, values: Mapping[str, Any]) -> Task:
+        return Task.of(self._ends(variant) | {"verify_inputs": values})
 
     def _optimize(self, variant: Variant, **more: Any) -> Graph:
         return api.optimize(variant.data, **self._ends(variant) | more).graph

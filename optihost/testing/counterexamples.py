@@ -15,7 +15,7 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ops.traits import Trait
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal, as_array
 from optihost.runtimes.tensorflow import runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
@@ -53,13 +53,13 @@ def _shown(array: Array) -> str:
 
 @contextlib.contextmanager
 def program(
-    graph: Graph, outputs: Sequence[str], options: Options, gradients_for: Sequence[str] = ()
+    graph: Graph, outputs: Sequence[str], task: Task, gradients_for: Sequence[str] = ()
 ) -> Iterator[Callable[[Feeds], Outputs]]:
     """A function that runs a graph, or its gradients. It raises Refusal for what TensorFlow does not take."""
-    custom_ops = CustomOps(options)
+    custom_ops = CustomOps(task)
     custom_ops.learn(graph)
     with runtime.quiet():
-        subject = custom_ops.runnable(subjects.load(graph, Options())[0])
+        subject = custom_ops.runnable(subjects.load(graph)[0])
         with runtime.refusals(), subject.graph.as_default() as imported:
             fetches = {repr(name): imported.get_tensor_by_name(tensor_name(name)) for name in outputs}
             if gradients_for:
@@ -68,7 +68,7 @@ def program(
 
         def run(feeds: Feeds) -> Outputs:
             with runtime.refusals():
-                for target in options.preserve:
+                for target in task.selection.preserve:
                     session.run(target.partition(":")[0], feeds)
                 values = session.run(existing, feeds)
             return {name: as_array(values[name]) if name in values else None for name in fetches}

@@ -13,8 +13,8 @@ from optihost.io.formats import protos
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
 from optihost.ops.traits import Trait
-from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
+from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.testing import hard_inputs, neighbours, variants
 from optihost.testing.counterexamples import Counterexample, Search, program
@@ -31,14 +31,14 @@ class Meaning:
     """`options` run the optimizer, and name the example's inputs and outputs. `feeds` are inputs that it accepts."""
 
     def __init__(self, example: Graph, feeds: Feeds, options: dict[str, Any]) -> None:
-        self._example, self._keywords, self._options = example, options, Options._of(options)
+        self._example, self._keywords, self._task = example, options, Task.of(options)
         self._plain = Neighbour("hard values", "the example itself", example.to_bytes(), (feeds,))
-        self._outputs = [name for name in self._options.outputs if example[name.partition(":")[0]].outputs]
+        self._outputs = [name for name in self._task.selection.outputs if example[name.partition(":")[0]].outputs]
         self._steering = hard_inputs.steering(example)
-        plan = Plan(self._options)
+        plan = Plan(self._task.pipeline)
         self._custom_ops = plan.custom_ops()
-        is_fast = self._options.fast_math or any(plugin.description.fast_math for plugin in plan.given)
-        self._tolerance = 0.0 if is_fast and self._options.tolerance is None else self._options.tolerance
+        is_fast = self._task.pipeline.fast_math or any(plugin.description.fast_math for plugin in plan.given)
+        self._tolerance = 0.0 if is_fast and self._task.checks.tolerance is None else self._task.checks.tolerance
 
     def outcomes(self, *, gradients: bool = True) -> Iterator[tuple[Neighbour, Counterexample | None]]:
         """Each graph that the optimizer changed and TensorFlow ran, with its smallest counterexample if it has one."""
@@ -55,7 +55,7 @@ class Meaning:
             *neighbours.with_other_shapes(plain, self._steering),
             *neighbours.with_other_constants(plain, touched, hard=self._tolerance is None),
             *(() if has_loop else neighbours.with_other_types(plain)),
-            *([slopes] if gradients and not self._options.freeze else []),
+            *([slopes] if gradients and not self._task.pipeline.freeze else []),
         ):
             if neighbour.kind not in failed and (plain.kind not in failed or neighbour is slopes):
                 with contextlib.suppress(_NotCompared):
@@ -84,10 +84,10 @@ class Meaning:
             try:
                 optimized = self._optimize(neighbour, trains)
             except OptimizerError as error:
-                with program(graph, self._outputs, self._options) as before:
+                with program(graph, self._outputs, self._task) as before:
                     before(feeds[0])
                 return Counterexample(feeds[0], str(error))
-            with program(graph, self._outputs, self._options, sources) as before:
+            with program(graph, self._outputs, self._task, sources) as before:
                 return self._compare(graph, before, optimized, neighbour, sources)
         except (InputError, Refusal):  # such as a type for which an op has no kernel
             raise _NotCompared from None
@@ -97,7 +97,7 @@ class Meaning:
         with warnings.catch_warnings(action="ignore", category=OptihostWarning):
             result = api.optimize(model, **self._keywords)
         last = {record.name for record in result.report.passes if record.status == "changed"}
-        if not last - {"prune"} and list(self._options.passes or ()) != ["prune"]:
+        if not last - {"prune"} and list(self._task.pipeline.passes or ()) != ["prune"]:
             raise _NotCompared
         # A back end's own op has no gradient, and no model that holds one is meant to be trained.
         if trains and {op.name for op in self._custom_ops} & result.graph.op_counts().keys():
@@ -111,10 +111,10 @@ class Meaning:
         if not feeds:
             raise _NotCompared
         try:
-            with program(optimized, self._outputs, self._options, sources) as after:
+            with program(optimized, self._outputs, self._task, sources) as after:
                 search = Search(graph, before, after, self._tolerance, _MOST_TRIALS.get(neighbour.kind))
                 # What another runtime makes of NaN and infinity is its own affair.
-                values = functools.partial(search.values, only_finite=self._options.target not in _FOR_TENSORFLOW)
+                values = functools.partial(search.values, only_finite=self._task.pipeline.target not in _FOR_TENSORFLOW)
                 return next(filter(None, map(search.gradients if sources else values, feeds)), None)
         except Refusal as refusal:
             return Counterexample(feeds[0], f"TensorFlow does not take the result: {refusal}")

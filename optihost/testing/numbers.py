@@ -9,7 +9,7 @@ import numpy as np
 from optihost import api
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.interface import terminal_nodes
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes import as_array
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import tensor_name
@@ -73,7 +73,7 @@ def assert_equivalent(
     original, other = as_graph(original), as_graph(other)
     if feeds is not None:
         options = {"inputs": list(feeds)} | options | {"verify_inputs": feeds}
-    verification = Reference(original, Options._of(options), timed=False).compare(other)
+    verification = Reference(original, Task.of(options), timed=False).compare(other)
     if verification.failures or not verification.checked:
         report = "\n".join(verification.lines())
         raise AssertionError(f"{report}\n\nbefore:\n{original.to_text()}\n\nafter:\n{other.to_text()}")

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from optihost.io import locations
-from optihost.io.formats import provenance
+from optihost.io.formats.outputs import GRAPH
 from optihost.ir.graph.graph import Graph
 from optihost.transform import freezing, inference, sequence
 
@@ -15,8 +14,8 @@ def TransformGraph(
     input_graph_def: Any, inputs: Sequence[str], outputs: Sequence[str], transforms: Sequence[str]
 ) -> Any:
     """Apply the Graph Transform Tool's transforms, in order. Returns a new GraphDef of the argument's class."""
-    job = sequence.transform(input_graph_def, inputs, outputs, transforms)
-    return _like(input_graph_def, job.graph)
+    result = sequence.transform(input_graph_def, inputs, outputs, transforms)
+    return _like(input_graph_def, result.graph)
 
 
 def optimize_for_inference(
@@ -33,7 +32,7 @@ def optimize_for_inference(
     `toco_compatible` optimizes for TensorFlow Lite, which has no fused resizing and padding.
     `placeholder_to_const_names` pins placeholders, each as "name=value".
     """
-    job = inference.prepare(
+    result = inference.prepare(
         input_graph_def,
         input_node_names,
         output_node_names,
@@ -41,7 +40,7 @@ def optimize_for_inference(
         toco_compatible,
         placeholder_to_const_names or (),
     )
-    return _like(input_graph_def, job.graph)
+    return _like(input_graph_def, result.graph)
 
 
 def freeze_graph(
@@ -80,8 +79,7 @@ def freeze_graph(
         saved_model_tags=saved_model_tags,
     )
     if output_graph:
-        with provenance.applied(result._provenance):
-            locations.publish(result._write_binary, output_graph)
+        result._write(output_graph, GRAPH)
     return result.to_proto()
 
 

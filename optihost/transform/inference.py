@@ -1,18 +1,21 @@
 """`optimize_for_inference`: cut at the inputs, drop numeric checks, run the default optimizers, fuse."""
 
 import numbers
-import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from optihost import api
 from optihost.errors import InputError, OptihostWarning, suggest
+from optihost.io.formats import outputs as formats
+from optihost.io.formats import provenance
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
+from optihost.models import model as models
 from optihost.pipeline.interface import split_name
-from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Catalog, Plan
-from optihost.transform.job import Job, load
+from optihost.pipeline.runner import Runner
+from optihost.pipeline.task import Task
 from optihost.transform.names import step
 
 _LEARNING_PHASE = "keras_learning_phase"
@@ -21,23 +24,28 @@ _FUSIONS = ("fuse_resize_pad_and_conv", "fuse_resize_and_conv", "fuse_pad_and_co
 
 def prepare(
     model: Any, inputs: Sequence[str], outputs: Sequence[str], types: Any, toco_compatible: bool, pins: Sequence[str]
-) -> Job:
-    started = time.monotonic()
-    options = Options(inputs=inputs, outputs=outputs, target="tflite" if toco_compatible else "portable")
-    catalog = Catalog()
-    type_names = _type_names(types, len(options.inputs))
-    strip = step(catalog, "strip_unused_nodes", name=options.inputs, type_for_name=type_names)
-    graph = load(model)
-    pinned = _pinned(graph, [pins] if isinstance(pins, str) else pins, options.inputs)
-    job = Job(graph, options, started, pinned)
-    for name, value in pinned.items():
-        job.runner.item.note(f"{name} is now the constant {value}")
-    job.run([strip])
-    job.run([step(catalog, "remove_nodes", op=["CheckNumerics", "CheckNumericsV2"])])
-    job.runner.run_plan(Plan(options))
-    if not toco_compatible:
-        job.run([step(catalog, name) for name in _FUSIONS])
-    return job
+) -> api.Result:
+    target = "tflite" if toco_compatible else "portable"
+    task, catalog = Task.of({"inputs": inputs, "outputs": outputs, "target": target}, formats.GRAPH), Catalog()
+    fed = task.selection.inputs
+    strip = step(catalog, "strip_unused_nodes", name=fed, type_for_name=_type_names(types, len(fed)))
+
+    def make(source: Any, task: Task) -> api.Result:
+        with provenance.reading(mapped=False):
+            loaded = models.read(source)
+        pinned = _pinned(loaded.graph, [pins] if isinstance(pins, str) else pins, fed)
+        result = api.build(loaded, task.variant(input_values=pinned), script)
+        result.report.notes.extend(f"{name} is now the constant {value}" for name, value in pinned.items())
+        return result
+
+    def script(runner: Runner) -> None:
+        runner.run_steps([strip])
+        runner.run_steps([step(catalog, "remove_nodes", op=["CheckNumerics", "CheckNumericsV2"])])
+        runner.run_plan(Plan(task.pipeline))
+        if not toco_compatible:
+            runner.run_steps([step(catalog, name) for name in _FUSIONS])
+
+    return api.run(model, task, make)
 
 
 def _type_names(types: Any, count: int) -> list[str]:

@@ -1,34 +1,38 @@
 """Applies a list of transforms to a graph."""
 
-import time
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from optihost import api
 from optihost.errors import InputError, OptihostWarning
+from optihost.io.formats import outputs as formats
 from optihost.ir.graph.graph import Graph
-from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Catalog
+from optihost.pipeline.runner import Runner
+from optihost.pipeline.task import Task
 from optihost.transform import grammar, names
-from optihost.transform.job import Job, load
 
 
-def transform(model: Any, inputs: Sequence[str], outputs: Sequence[str], transforms: Sequence[str]) -> Job:
-    started = time.monotonic()
+def transform(model: Any, inputs: Sequence[str], outputs: Sequence[str], transforms: Sequence[str]) -> api.Result:
     parts = [transforms] if isinstance(transforms, str) else list(transforms)
     if not all(isinstance(part, str) for part in parts):
         raise InputError("transforms are given as strings")
     parsed = grammar.parse("\n".join(parts))
     stages = names.stages(parsed, Catalog(), lambda message: warnings.warn(message, OptihostWarning, stacklevel=2))
-    job = Job(load(model), Options(inputs=inputs, outputs=outputs), started)
     unchecked = sum(each.name in names.CHECKED_AT_THE_END for each in parsed) > 1
-    missing_before = _missing_attrs(job.graph) if unchecked else {}
-    for steps in stages:
-        job.run(steps)
-    for (op, attr), node in (_missing_attrs(job.graph) if unchecked else {}).items():
-        if (op, attr) not in missing_before:
-            raise InputError(f"the transforms leave {node!r} invalid: {op} needs the attribute {attr!r}")
-    return job
+
+    def script(runner: Runner) -> None:
+        missing_before = _missing_attrs(runner.graph) if unchecked else {}
+        for steps in stages:
+            runner.run_steps(steps)
+        for (op, attr), node in (_missing_attrs(runner.graph) if unchecked else {}).items():
+            if (op, attr) not in missing_before:
+                raise InputError(f"the transforms leave {node!r} invalid: {op} needs the attribute {attr!r}")
+
+    task = Task.of({"inputs": inputs, "outputs": outputs, "passes": ()}, formats.GRAPH)
+    return api.run(model, task, functools.partial(api.build, script=script))
 
 
 def _missing_attrs(graph: Graph) -> dict[tuple[str, str], str]:

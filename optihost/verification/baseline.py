@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 from optihost.errors import InputError
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.handles import Value
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Selection
 from optihost.pipeline.reporting.progress import report_progress
+from optihost.pipeline.task import Task
 from optihost.runtimes import Arrays, Program, Refusal
 from optihost.runtimes.tensorflow import loaders, runtime
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart, endpoints
@@ -46,7 +47,8 @@ class Baseline:
         self,
         original: Subject,
         other: Subject | None,
-        options: Options,
+        selection: Selection,
+        task: Task,
         supplied: Supplied,
         *,
         may_be_pinned: bool = False,
@@ -54,7 +56,7 @@ class Baseline:
         rigor: Rigor = Rigor.ORDINARY,
     ) -> None:
         """Choose inputs. Raises Refusal if the original does not load. `other` shows which calls make sense for both."""
-        self.original, self._options, self._timed = original, options, timed
+        self.original, self._task, self._timed = original, task, timed
         self._has_stale_hints = False
         try:
             _ = original.graph
@@ -62,9 +64,9 @@ class Baseline:
             original.drop_shape_hints()
             self._has_stale_hints = True
             _ = original.graph
-        self._endpoints = endpoints(original, other, options, list(supplied.names))
+        self._endpoints = endpoints(original, other, selection, list(supplied.names))
         narrower = other if other and may_be_pinned and not self._refusal(other) else None
-        self._chooser = chooser = Chooser(original, options, supplied, narrower)
+        self._chooser = chooser = Chooser(original, selection, supplied, narrower)
         chooser.check_names(self._endpoints)
         self.refusals: list[tuple[Endpoint, Refusal]] = []
         chosen = []
@@ -94,7 +96,7 @@ class Baseline:
         self._has_looked_for_random = False
         reaches = [(endpoint, endpoint.reach(original)) for endpoint in self._endpoints]
         self._rounding = {endpoint.signature: rounding_of(reach) for endpoint, reach in reaches}
-        self._judge = Judge(original, options, self._rounding)
+        self._judge = Judge(original, task, self._rounding)
         if any(reach.may_be_random for _, reach in reaches):
             self._find_random(_REPEATS)
 
@@ -117,7 +119,7 @@ class Baseline:
                 detail = "the second model does not have it" if is_lost else why
                 status: Any = "failed" if is_lost else "unchecked"
                 verification.outputs.append(OutputCheck(name=key, status=status, detail=detail, where=where))
-        if (lossy := lossiest(self._options)) and self._options.tolerance is None:
+        if (lossy := lossiest(self._task)) and self._task.checks.tolerance is None:
             tolerance, name = lossy
             verification.notes.append(f"{name} is lossy, so the default tolerance is {tolerance}. --tolerance sets it.")
         return verification

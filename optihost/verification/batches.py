@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from optihost.io.formats.tensors import Array
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Selection
+from optihost.pipeline.task import Task
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow import loaders
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart, endpoints
@@ -35,9 +36,9 @@ class NewBatch:
     takes_the_old: bool
 
 
-def find(original: Subject, other: Subject, options: Options) -> Iterator[NewBatch]:
+def find(original: Subject, other: Subject, selection: Selection) -> Iterator[NewBatch]:
     """The endpoints whose first sizes have changed, and no others. Raises Refusal if a model does not load."""
-    plain = dataclasses.replace(options, input_shapes={})
+    plain = dataclasses.replace(selection, input_shapes={})
     for endpoint in endpoints(original, other, plain, []):
         own = counterpart(endpoint, other)
         old, new = (
@@ -65,7 +66,7 @@ def _agree(before: Spec, after: Spec, start: int) -> bool:
     return len(before.shape) == len(after.shape) and all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
-def compare(original: Subject, other: Subject, batch: NewBatch, options: Options, supplied: Supplied) -> Verification:
+def compare(original: Subject, other: Subject, batch: NewBatch, task: Task, supplied: Supplied) -> Verification:
     """Raises Refusal if the original does not run."""
     endpoint, verdicts = batch.original, Verdicts()
     first = next(iter(batch.old_sizes))
@@ -73,11 +74,11 @@ def compare(original: Subject, other: Subject, batch: NewBatch, options: Options
     new_rows = batch.shapes[first][0] or (3 if old_rows != 3 else 4)
     # The examples are the first rows of the original's own requests, so a failure cannot be blamed on the inputs.
     shapes = batch.shapes | {key: (size, *batch.shapes[key][1:]) for key, size in batch.old_sizes.items()}
-    chooser = Chooser(original, dataclasses.replace(options, input_shapes=shapes), supplied)
+    chooser = Chooser(original, dataclasses.replace(task.selection, input_shapes=shapes), supplied)
     examples = chooser.examples(endpoint, _EXAMPLES)
     rows = np.arange(new_rows) % len(examples)
     values = examples[0] | {key: np.stack([examples[row][key][0] for row in rows]) for key in batch.old_sizes}
-    judge = Judge(original, options, {endpoint.signature: rounding_of(endpoint.reach(original))})
+    judge = Judge(original, task, {endpoint.signature: rounding_of(endpoint.reach(original))})
     with loaders.start(SESSION, original, [endpoint]) as call:
         places = [*range(min(new_rows, _EXAMPLES) - 1), new_rows - 1]
         alone = [_alone(call, batch, values, place) for place in places]

@@ -1,7 +1,6 @@
 """What `Item.samples` does: runs a model that is being optimized on the user's inputs, and reads its inner tensors."""
 
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,8 +10,7 @@ from optihost.io.formats.dtypes import HANDLES
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.handles import Value
 from optihost.models.base import GraphModel, Model, Part
-from optihost.models.saved import SavedModel
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import loaders, runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
@@ -24,28 +22,23 @@ from optihost.verification.requests import Chooser
 
 
 def samples(
-    model: Model, part: Part, options: Options, values: Sequence[Value], batch_size: int
+    model: Model, part: Part, task: Task, values: Sequence[Value], batch_size: int
 ) -> Iterator[tuple[Value, Array]]:
-    if not options.verify_inputs:
+    if not task.checks.verify_inputs:
         raise InputError("it needs sample inputs. Give them with --verify-inputs FILE.")
     if handles := [value for value in values if value.dtype in HANDLES]:
         raise InputError(f"{handles[0].name} is a {handles[0].dtype} handle, which no array can hold")
-    supplied, probes = read_supplied(options.verify_inputs), Probes(part.graph, list(dict.fromkeys(values)))
-    options = dataclasses.replace(options, input_values={})  # they are constants by now
-    if isinstance(model, GraphModel):
-        ends = part.interface
-        options = dataclasses.replace(
-            options, inputs=ends.inputs, outputs=ends.outputs, preserve=ends.preserve, signatures=()
-        )
-    custom_ops = CustomOps(options)
+    supplied, probes = read_supplied(task.checks.verify_inputs), Probes(part.graph, list(dict.fromkeys(values)))
+    task = model.remaining(task)
+    custom_ops = CustomOps(task)
     custom_ops.learn(part.graph)
     with tempfile.TemporaryDirectory(prefix="optihost-") as folder, contextlib.ExitStack() as stack:
         try:
             with runtime.quiet():
-                written = _written(model, part, options, Path(folder))
+                written = _written(model, part, task, Path(folder))
                 plain, probed = map(custom_ops.runnable, (written, written.with_graph(probes.graph)))
-                chooser = Chooser(plain, options, supplied)
-                found = [each for each in endpoints(plain, None, options, list(supplied.names)) if each.outputs]
+                chooser = Chooser(plain, task.selection, supplied)
+                found = [each for each in endpoints(plain, None, task.selection, list(supplied.names)) if each.outputs]
                 chooser.check_names(found)
                 call = stack.enter_context(loaders.start(loaders.SESSION, probed, found))
             for endpoint in found:
@@ -55,8 +48,8 @@ def samples(
             raise InputError(f"TensorFlow does not run the model on the sample inputs. {refusal}") from None
 
 
-def _written(model: Model, part: Part, options: Options, folder: Path) -> Subject:
+def _written(model: Model, part: Part, task: Task, folder: Path) -> Subject:
     if isinstance(model, GraphModel):
-        return subjects.load(part.graph, options)[0]
-    model.save(path := folder / ("model" if isinstance(model, SavedModel) else "model.meta"))
-    return subjects.load(path, options)[list(model.parts).index(part)]
+        return subjects.load(part.graph, task)[0]
+    model.save(path := folder / f"model{model.format.suffix}")
+    return subjects.load(path, task)[list(model.parts).index(part)]

@@ -4,15 +4,21 @@ The file is compared with the model that the converter was given, so that no plu
 in the converter's worker, which has imported TensorFlow already, and whose runtime may crash.
 """
 
-import dataclasses
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from optihost.errors import InputError, OptihostWarning
-from optihost.models.base import Model
-from optihost.pipeline.options import Options
+from optihost.io.formats import outputs
+from optihost.models import model as models
+from optihost.models.base import ConvertedModel, GraphModel, Model
+from optihost.pipeline.options import Pipeline
+from optihost.pipeline.plan import Plan
+from optihost.pipeline.reporting.report import PassRecord
+from optihost.pipeline.runner import Runner
+from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import converting, worker
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.verification.reference import Reference
@@ -24,22 +30,23 @@ _QUANTIZED_TOLERANCE = 0.25
 
 
 def convert(
-    model: Model, origin: Model, options: Options, started: float | None, fallback: Callable[[], Model] | None = None
-) -> tuple[bytes, Verification | None]:
+    model: Model, task: Task, fallback: Callable[[], Model] | None
+) -> tuple[ConvertedModel, Verification | None]:
     """The converted file, and what its check found. Raises VerificationError if it gives other values."""
+    assert isinstance(model, GraphModel)
     found: list[Verification] = []
     is_quantized = any(op.startswith(_QUANTIZERS) for op in model.graph.op_counts())
-    given = options.verify_inputs
-    checking = Options(
-        verify_inputs=os.path.abspath(given) if isinstance(given, str | os.PathLike) else given and dict(given),
-        tolerance=max(options.tolerance or 0, _QUANTIZED_TOLERANCE) if is_quantized else options.tolerance,
-    )
+    given, tolerance = task.checks.verify_inputs, task.checks.tolerance
+    checking = {
+        "verify_inputs": os.path.abspath(given) if isinstance(given, str | os.PathLike) else given and dict(given),
+        "tolerance": max(tolerance or 0, _QUANTIZED_TOLERANCE) if is_quantized else tolerance,
+    }
 
     def check(request: GraphRequest | SavedRequest, path: Path) -> None:
-        if options.verify is False:
+        if task.checks.verify is False:
             return
         try:
-            verification = worker.call(f"{__name__}:compare", request, path, checking, options=options, started=started)
+            verification = worker.call(f"{__name__}:compare", request, path, checking, clock=task.clock)
         except InputError as error:
             raise InputError(f"while the file was verified, {error}. --no-verify skips that") from None
         if verification.failures:
@@ -50,22 +57,42 @@ def convert(
             raise VerificationError(verification)
         found.append(verification)
 
-    content = converting.convert(model, origin, options, started, fallback, check)
-    if found and not found[-1].checked and not options.verify:
+    content = converting.convert(model, task, fallback, check)
+    if found and not found[-1].checked and not task.checks.verify:
         reasons = [*(output.detail for output in found[-1].outputs), *found[-1].notes, "it has no outputs"]
         warnings.warn(f"the converted file was not verified: {reasons[0]}", OptihostWarning, stacklevel=2)
-    return content, found[-1] if found else None
+    return ConvertedModel(model, task.output, content), found[-1] if found else None
 
 
-def compare(request: GraphRequest | SavedRequest, path: Path, options: Options) -> Verification:
+def as_exported(source: Any, task: Task, plan: Plan, passes: Sequence[PassRecord]) -> Callable[[], Model] | None:
+    """How to get the model with its pins but with no optimizer's work, unless the user asked for such work."""
+    changers = {record.name for record in passes if record.status == "changed"}
+    has_plugins = any(not plugin.is_builtin and plugin.name in changers for plugin in plan.plugins)
+    # tf2onnx would convert such a loop as it was exported, and get it wrong.
+    is_repaired = any("append_to_list" in record.rewrites for record in passes)
+    if has_plugins or is_repaired or task.pipeline.enable or task.pipeline.passes is not None:
+        return None
+
+    def load() -> Model:
+        model = models.read(source, plan.custom_ops(), task.source)
+        if model.format is outputs.SAVED_MODEL and not (task.selection.inputs or task.selection.outputs):
+            return model.prepare(task.variant(output=outputs.AS_READ, freeze=False))
+        model, pruning = model.prepare(task), Plan(Pipeline(passes=["prune"]))
+        Runner(model.graph, model.interface, pruning.options).run_plan(pruning)
+        return model
+
+    return load
+
+
+def compare(request: GraphRequest | SavedRequest, path: Path, options: dict[str, Any]) -> Verification:
     """The worker's side of the check."""
     from optihost.runtimes.conversion.as_saved import as_saved_model
 
     saved = as_saved_model(request)
-    options = dataclasses.replace(options, tags=saved.tags, signatures=[saved.signature])
+    task = Task.of(options | {"tags": saved.tags, "signatures": [saved.signature]})
     try:
-        return Reference(saved.path, options, timed=False, hard=True).compare(path)
+        return Reference(saved.path, task, timed=False, hard=True).compare(path)
     except InputError as error:
-        if options.verify_inputs:  # they are for the original, whose inputs may have been cut, pinned or renamed
-            return compare(saved, path, dataclasses.replace(options, verify_inputs=None))
+        if task.checks.verify_inputs:  # they are for the original, whose inputs may have been cut, pinned or renamed
+            return compare(saved, path, options | {"verify_inputs": None})
         return Verification(notes=[" ".join(str(error).removeprefix("cannot verify, because ").split())])

@@ -8,7 +8,7 @@ import numpy as np
 
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.runtimes.tensorflow.survey import Reach
@@ -31,22 +31,22 @@ _LOSSY_TOLERANCE = 1e-3
 """Whoever allows more than this is checking a lossy step."""
 
 
-def lossiest(options: Options) -> tuple[float, str] | None:
+def lossiest(task: Task) -> tuple[float, str] | None:
     """The default tolerance and the name of the lossiest optimizer that was named."""
-    named = {name.replace("-", "_") for name in (*(options.passes or ()), *options.enable)}
+    named = {name.replace("-", "_") for name in (*(task.pipeline.passes or ()), *task.pipeline.enable)}
     return max(((LOSSY[name], name) for name in named & LOSSY.keys()), default=None)
 
 
-def is_lossy(options: Options) -> bool:
-    return lossiest(options) is not None or (options.tolerance or 0) > _LOSSY_TOLERANCE
+def is_lossy(task: Task) -> bool:
+    return lossiest(task) is not None or (task.checks.tolerance or 0) > _LOSSY_TOLERANCE
 
 
-def rigor_of(options: Options, *, is_converted: bool) -> Rigor:
-    """The hardest inputs on which a model that was made with these options must still be right."""
-    if is_lossy(options):
-        return Rigor.ORDINARY if options.verify_inputs else Rigor.LOSSY
-    is_for_another_runtime = is_converted or options.target not in ("portable", "tensorflow")
-    return Rigor.FINITE if is_for_another_runtime or options.fast_math else Rigor.EXACT
+def rigor_of(task: Task, *, is_converted: bool) -> Rigor:
+    """The hardest inputs on which a model that was made for this task must still be right."""
+    if is_lossy(task):
+        return Rigor.ORDINARY if task.checks.verify_inputs else Rigor.LOSSY
+    is_for_another_runtime = is_converted or task.pipeline.target not in ("portable", "tensorflow")
+    return Rigor.FINITE if is_for_another_runtime or task.pipeline.fast_math else Rigor.EXACT
 
 
 def rounding_of(reach: Reach) -> float:
@@ -55,10 +55,10 @@ def rounding_of(reach: Reach) -> float:
 
 
 class Judge:
-    def __init__(self, original: Subject, options: Options, rounding: Mapping[str | None, float]) -> None:
+    def __init__(self, original: Subject, task: Task, rounding: Mapping[str | None, float]) -> None:
         """`rounding` has the tolerance of the coarsest type that each signature computes in."""
-        self._original, self._options, self._rounding = original, options, rounding
-        self._lossy = lossiest(options)
+        self._original, self._task, self._rounding = original, task, rounding
+        self._lossy = lossiest(task)
         self.random: set[tuple[str | None, str, str, str]] = set()
         """The `Request.place` of each output that the original does not reproduce."""
         self._usual: dict[tuple[str | None, str], list[tuple[float, float]]] = {}
@@ -101,7 +101,7 @@ class Judge:
         places = {request.place(key), dataclasses.replace(request, hardship="").place(key)}
         if places & self.random and expected.dtype == actual.dtype:
             return verdict("unchecked", "it is random in the original")
-        tolerance = self._options.tolerance
+        tolerance = self._task.checks.tolerance
         if tolerance is None:
             tolerance = max(self.default_tolerance(request, expected), self._lossy[0] if self._lossy else 0.0)
         scale = self._scales(request, key, expected) if is_inexact(expected) else None
@@ -111,7 +111,7 @@ class Judge:
                 return verdict("unchecked", "rounding decides it in the original")
             if allowed.shape == expected.shape:
                 error, problem = difference(expected, actual, tolerance, scale, allowed)
-        if error and not (problem or request.hardship or is_lossy(self._options)) and scale is not None:
+        if error and not (problem or request.hardship or is_lossy(self._task)) and scale is not None:
             error, problem = self._by_itself(request, key, expected, actual, tolerance) or (error, problem)
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
 

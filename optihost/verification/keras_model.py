@@ -1,12 +1,11 @@
 """A Keras model is verified by way of its export. Here that export is compared with the model itself."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 from optihost.errors import Cancelled, InputError
 from optihost.io.formats.dtypes import DType
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes.conversion.keras_inference import ORIGINALS, Original
 from optihost.runtimes.tensorflow import loaders, runtime
 from optihost.verification.baseline import Baseline
@@ -25,13 +24,13 @@ _WHERE = "the export, against Keras"
 _MAX_REQUESTS = 8  # Keras runs them eagerly, and twice
 
 
-def check(verification: Verification, source: Any, options: Options) -> None:
+def check(verification: Verification, source: Any, task: Task) -> None:
     """If `source` was exported from Keras, add how the two compare. Raises VerificationError if they differ."""
     if not isinstance(source, str) or source not in ORIGINALS:
         return
     try:
         with runtime.quiet():
-            verification.outputs += _compare(_baseline(source, options), ORIGINALS[source], options)
+            verification.outputs += _compare(_baseline(source, task), ORIGINALS[source], task)
     except (Cancelled, MemoryError):
         raise
     except Exception as error:  # the model's own code may raise anything
@@ -41,16 +40,17 @@ def check(verification: Verification, source: Any, options: Options) -> None:
         raise VerificationError(verification)
 
 
-def _baseline(source: str, options: Options) -> Baseline:
+def _baseline(source: str, task: Task) -> Baseline:
     """Requests for the whole model. The user's inputs are used unless they fit only a cut or resized one."""
-    plain = Options(signatures=["serving_default"], op_libraries=options.op_libraries)
+    plain = {"signatures": "serving_default", "op_libraries": task.checks.op_libraries}
+    pins = {"input_shapes": task.selection.input_shapes, "input_values": task.selection.input_values}
     with contextlib.suppress(InputError):
-        given = {name: getattr(options, name) for name in ("verify_inputs", "input_shapes", "input_values")}
-        return Reference(source, dataclasses.replace(plain, **given), timed=False).baseline()
-    return Reference(source, plain, timed=False).baseline()
+        given = Task.of(plain | pins | {"verify_inputs": task.checks.verify_inputs})
+        return Reference(source, given, timed=False).baseline()
+    return Reference(source, Task.of(plain), timed=False).baseline()
 
 
-def _compare(baseline: Baseline, original: Original, options: Options) -> list[OutputCheck]:
+def _compare(baseline: Baseline, original: Original, task: Task) -> list[OutputCheck]:
     requests = [each.values for each in baseline.requests if not each.variant][:_MAX_REQUESTS]
     endpoint = baseline.requests[0].endpoint
     with loaders.start(loaders.SESSION, baseline.original, [endpoint]) as call:
@@ -67,7 +67,7 @@ def _compare(baseline: Baseline, original: Original, options: Options) -> list[O
         usual = max(TOLERANCES.get(DType.of(first[0][key].dtype), 0.0), rounding) * is_inexact(first[0][key])
         if any(difference(one[key], other[key], usual / 10)[1] for one, other in zip(first, second, strict=True)):
             return verdict("unchecked", "it is random in Keras")
-        tolerance = usual if options.tolerance is None else options.tolerance
+        tolerance = usual if task.checks.tolerance is None else task.checks.tolerance
         found = [
             difference(want[key], got[key], tolerance, scales(want[key]) if is_inexact(want[key]) else None)
             for want, got in zip(first, exported, strict=True)

@@ -9,10 +9,14 @@ from typing import Any
 
 from optihost import runtimes
 from optihost.errors import InputError
+from optihost.io.formats import outputs
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Value
-from optihost.pipeline.options import Options
+from optihost.models.base import Model
+from optihost.models.signatures import DEFAULT_KEY
+from optihost.pipeline.options import Selection
+from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import functions, runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
@@ -29,32 +33,29 @@ from optihost.verification.results import OutputCheck, Verification
 
 class Reference:
     def __init__(
-        self, source: Any, options: Options, *, may_be_pinned: bool = False, timed: bool = True, hard: bool = False
+        self, source: Any, task: Task, *, may_be_pinned: bool = False, timed: bool = True, hard: bool = False
     ) -> None:
-        """With `hard`, the others are also held to the hard inputs and the gradients that `options` promise to keep.
+        """With `hard`, the others are also held to the hard inputs and the gradients that the task promises to keep.
 
-        With `may_be_pinned`, nothing is known of how they were made, so `options` need not tell all that has changed.
+        With `may_be_pinned`, nothing is known of how they were made, so the task need not tell all that has changed.
         """
-        self._options, self._hard, self._may_be_pinned = options, hard, may_be_pinned
+        self._task, self._hard, self._may_be_pinned = task, hard, may_be_pinned
         self._flags: dict[str, Any] = {"may_be_pinned": may_be_pinned, "timed": timed}
-        self._supplied = read_supplied(options.verify_inputs)
-        self._custom_ops = CustomOps(options)
+        self._supplied = read_supplied(task.checks.verify_inputs)
+        self._custom_ops = CustomOps(task)
         with runtime.quiet():
             self._originals = self._load(source, None)
         self._with_signatures: dict[Subject, Subject] = {}
         self.baselines: dict[Subject, Baseline] = {}
         self.checkpoint = self._originals[0].checkpoint
-        self.suffix = "" if self._originals[0].folder else ".meta" if subjects.is_meta_graph(source) else ".pb"
-        self.suffix = ".pb" if options.as_graph else self.suffix
-        self.is_graph = self.suffix == ".pb"
 
     def _rigor(self, *, is_converted: bool = False) -> Rigor:
-        return rigor_of(self._options, is_converted=is_converted) if self._hard else Rigor.ORDINARY
+        return rigor_of(self._task, is_converted=is_converted) if self._hard else Rigor.ORDINARY
 
     def _load(self, source: Any, checkpoint: str | None) -> list[Subject]:
         if isinstance(source, Graph):
             self._custom_ops.learn(source)
-        return [self._custom_ops.runnable(each) for each in subjects.load(source, self._options, checkpoint)]
+        return [self._custom_ops.runnable(each) for each in subjects.load(source, self._task, checkpoint)]
 
     def compare(self, source: Any) -> Verification:
         """Raises InputError if nothing of the original runs. A mismatch is in the result."""
@@ -95,32 +96,38 @@ class Reference:
             except Refusal as refusal:
                 detail = f"TensorFlow loads the original's functions, but not these: {refusal}"
                 return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
-        options = self._own_options(original)
+        task = self._task
         new_batches = self._new_batches(original, other) if self._may_be_pinned else []
         verification = Verification()
         if all(each.takes_the_old for each in new_batches):
             if original not in self.baselines:
                 self.baselines[original] = Baseline(
-                    original, other, options, self._supplied, rigor=self._rigor(), **self._flags
+                    original,
+                    other,
+                    self._own_selection(original),
+                    task,
+                    self._supplied,
+                    rigor=self._rigor(),
+                    **self._flags,
                 )
             verification = self.baselines[original].compare(other)
-            keeps_gradients = (self._hard or self._may_be_pinned) and not (options.freeze or is_lossy(options))
+            keeps_gradients = (self._hard or self._may_be_pinned) and not (task.pipeline.freeze or is_lossy(task))
             if keeps_gradients and verification.status == "passed":
                 verification._extend(
                     self.baselines[original].compare_gradients(other, is_trainable=not self._may_be_pinned)
                 )
         for each in new_batches:
-            verification._extend(batches.compare(original, other, each, options, self._supplied))
+            verification._extend(batches.compare(original, other, each, task, self._supplied))
         return verification
 
     def _functions_to_call(self, original: Subject, other: Subject) -> list[tuple[str, ...]]:
-        if original.signatures or self._options.outputs or not (original.folder and other.folder):
+        if original.signatures or self._task.selection.outputs or not (original.folder and other.folder):
             return []
         return functions.function_paths(original) if runtime.tensorflow().executing_eagerly() else []
 
     def _new_batches(self, original: Subject, other: Subject) -> list[batches.NewBatch]:
         try:
-            return list(batches.find(original, other, self._own_options(original)))
+            return list(batches.find(original, other, self._own_selection(original)))
         except Refusal:  # the comparison of the values says which model does not load
             return []
 
@@ -131,7 +138,7 @@ class Reference:
             for original, other in self._pairs(self._load(source, self.checkpoint)):
                 for each in self._new_batches(original, other) if other else ():
                     assert other is not None
-                    total._extend(batches.compare(original, other, each, self._options, self._supplied))
+                    total._extend(batches.compare(original, other, each, self._task, self._supplied))
         return total
 
     def _compare_converted(self, path: Any) -> Verification:
@@ -142,7 +149,6 @@ class Reference:
             return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
         original = subjects.serving(self._originals)
         shared = [key for key in program.signatures if key in original.signatures]
-        default = ["serving_default"] if "serving_default" in original.signatures and not self._options.outputs else []
         # A converter may have fixed sizes that the original leaves open.
         signatures: Sequence[str | None] = program.signatures or (None,)
         shapes = {
@@ -151,26 +157,26 @@ class Reference:
             for name, dims in program.inputs(signature).items()
             if dims is not None
         }
-        options = dataclasses.replace(
-            self._options,
-            signatures=self._options.signatures or shared or default,
-            input_shapes=shapes | dict(self._options.input_shapes),
+        selection = dataclasses.replace(
+            self._task.selection,
+            signatures=self._task.selection.signatures or shared or self._default_signature(original),
+            input_shapes=shapes | dict(self._task.selection.input_shapes),
         )
-        return self._alone(original, options, self._rigor(is_converted=True)).compare_converted(program)
+        return self._alone(original, selection, self._rigor(is_converted=True)).compare_converted(program)
+
+    def _default_signature(self, original: Subject) -> list[str]:
+        """What a flat graph is made of, if the user has named no signature."""
+        return [DEFAULT_KEY] if DEFAULT_KEY in original.signatures and not self._task.selection.outputs else []
 
     def baseline(self) -> Baseline:
         """What the original computes as it is served, for comparing with models that run somewhere else."""
-        original, options = subjects.serving(self._originals), self._options
-        if (
-            options.as_graph
-            and "serving_default" in original.signatures
-            and not (options.signatures or options.outputs)
-        ):
-            options = dataclasses.replace(options, signatures=["serving_default"])
-        elif original.signatures and original.folder and not (options.signatures or options.as_graph):
-            options = dataclasses.replace(options, signatures=list(original.signatures))
+        original, selection = subjects.serving(self._originals), self._task.selection
+        if self._task.output.holds is not outputs.Holds.GRAPH:
+            served = list(original.signatures) if original.folder else []
+        else:
+            served = self._default_signature(original)
         with runtime.quiet():
-            baseline = self._alone(original, options)
+            baseline = self._alone(original, dataclasses.replace(selection, signatures=selection.signatures or served))
         if not baseline.requests:
             raise InputError("the model has no output that can be computed. Name some with --outputs.")
         return baseline
@@ -180,10 +186,10 @@ class Reference:
         baseline = self.baseline()
         return baseline.requests[0], [note for note in baseline.notes if "supplied" in note]
 
-    def _alone(self, original: Subject, options: Options, rigor: Rigor = Rigor.ORDINARY) -> Baseline:
+    def _alone(self, original: Subject, selection: Selection, rigor: Rigor = Rigor.ORDINARY) -> Baseline:
         """A baseline whose requests are chosen with no second model to look at."""
         try:
-            baseline = Baseline(original, None, options, self._supplied, rigor=rigor, **self._flags)
+            baseline = Baseline(original, None, selection, self._task, self._supplied, rigor=rigor, **self._flags)
         except Refusal as refusal:
             raise cannot_run(Refusal(str(refusal), False)) from None
         if baseline.refusals and not baseline.requests:
@@ -197,32 +203,26 @@ class Reference:
                 if other is not None and original in self.baselines:
                     yield from self.baselines[original].replay(other, probes)
 
-    def _own_options(self, original: Subject) -> Options:
+    def _own_selection(self, original: Subject) -> Selection:
         """A signature that was asked for need not be in every meta graph."""
-        present = [key for key in self._options.signatures if key in original.signatures]
+        present = [key for key in self._task.selection.signatures if key in original.signatures]
         is_partial = present and len(self._originals) > 1
-        return dataclasses.replace(self._options, signatures=present) if is_partial else self._options
+        return dataclasses.replace(self._task.selection, signatures=present) if is_partial else self._task.selection
 
     def _pairs(self, others: list[Subject]) -> list[tuple[Subject, Subject | None]]:
-        wanted = set(self._options.signatures)
+        wanted = set(self._task.selection.signatures)
         originals = [each for each in self._originals if wanted & each.signatures.keys()] or self._originals
         if originals[0].folder and others[0].folder:
             return [(each, next((other for other in others if other.tags == each.tags), None)) for each in originals]
         return [(subjects.serving(originals), subjects.serving(others))]
 
     @contextlib.contextmanager
-    def written(self, model: Any, suffix: str | None = None) -> Iterator[Any]:
-        """An optimized model in memory, or the bytes of a converted one, as something to `compare`."""
-        suffix = self.suffix if suffix is None else suffix
-        if not isinstance(model, bytes):
-            self._custom_ops.learn(model.graph)
-            if suffix == ".pb":
-                yield model.graph
-                return
+    def written(self, model: Model) -> Iterator[Any]:
+        """An optimized model in memory, as something to `compare`."""
+        self._custom_ops.learn(model.graph)
+        if model.format is outputs.GRAPH:
+            yield model.graph
+            return
         with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
-            path = Path(folder) / f"model{suffix}"
-            if isinstance(model, bytes):
-                path.write_bytes(model)
-            else:
-                model.save(path)
+            model.save(path := Path(folder, f"model{model.format.suffix}"))
             yield path

@@ -17,7 +17,7 @@ from optihost.errors import InputError
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.handles import Value
 from optihost.pipeline.interface import split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Selection
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow import loaders
 from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart
@@ -84,9 +84,9 @@ class _Recipe:
 
 
 class Chooser:
-    def __init__(self, original: Subject, options: Options, supplied: Supplied, narrower: Subject | None = None):
-        """`narrower` is a model whose inputs may have been pinned to shapes that `options` do not give."""
-        self._original, self._options, self._supplied, self._narrower = original, options, supplied, narrower
+    def __init__(self, original: Subject, selection: Selection, supplied: Supplied, narrower: Subject | None = None):
+        """`narrower` is a model whose inputs may have been pinned to shapes that `selection` does not give."""
+        self._original, self._selection, self._supplied, self._narrower = original, selection, supplied, narrower
         self.notes: list[str] = []
         self._chosen: dict[str | None, tuple[dict[str, Spec], _Recipe]] = {}
         self.unfinished: list[Endpoint] = []
@@ -114,7 +114,7 @@ class Chooser:
             specs = self.specs(endpoint, call)
             batches = list(itertools.islice(self.given(endpoint, specs), _KEPT_BATCHES + 1)) or [{}]
             drawn = [spec for key, spec in specs.items() if key not in batches[0]]
-            if drawn and self._options.verify_inputs:
+            if drawn and self._supplied:
                 self.notes.append(f"Not supplied, so drawn from a seed: {', '.join(spec.key for spec in drawn)}")
             recipe = self._first_accepted(call, endpoint, specs, batches[0])
             self._chosen[endpoint.signature] = specs, recipe
@@ -198,7 +198,7 @@ class Chooser:
 
     def given(self, endpoint: Endpoint, specs: dict[str, Spec], rows: int | None = None) -> Iterator[Arrays]:
         """The supplied values, batch by batch, each with the pinned ones."""
-        named = ((endpoint.key_for(name), value) for name, value in self._options.input_values.items())
+        named = ((endpoint.key_for(name), value) for name, value in self._selection.input_values.items())
         pinned = {key: drawing.pinned_value(specs[key], value) for key, value in named if key}
         if not self._supplied_keys(endpoint, specs):
             return iter([pinned])
@@ -302,9 +302,9 @@ class Chooser:
 
     def _spec(self, endpoint: Endpoint, key: str) -> Spec:
         tensor, spec = _tensor(self._original, endpoint.inputs[key]), self._declared(endpoint, key)
-        for name, dims in self._options.input_shapes.items():
+        for name, dims in self._selection.input_shapes.items():
             spec = spec.narrowed(dims) if endpoint.key_for(name) == key else spec
-        if any(endpoint.key_for(name) == key for name in (*self._supplied.names, *self._options.input_values)):
+        if any(endpoint.key_for(name) == key for name in (*self._supplied.names, *self._selection.input_values)):
             return spec
         if self._narrower and (same := counterpart(endpoint, self._narrower).inputs.get(key)):
             declared, spec = spec, spec.narrowed(drawing.dims_of(_tensor(self._narrower, same)))

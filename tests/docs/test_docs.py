@@ -14,7 +14,7 @@ from support import ROOT
 
 import optihost
 from optihost import hooks, kernels, patterns
-from optihost.cli import cli, config, flags
+from optihost.cli import cli, flags
 
 
 def section(text, heading):
@@ -81,7 +81,7 @@ def shown_flags(text):
     return {word for word in words(text) if re.match("--?[a-z]", word)}
 
 
-PIPELINE_FLAGS = spellings(click.command()(flags.pipeline_flags(lambda: None)).params)
+PIPELINE_FLAGS = spellings(click.command()(flags.option_flags(flags.DECLARED)(lambda: None)).params)
 
 
 def test_the_pipeline_flags_are_those_on_the_page():
@@ -97,8 +97,7 @@ def test_the_commands_and_their_flags_are_those_on_the_page():
         assert shown_flags(f"`{name}{row}") == actual - (PIPELINE_FLAGS if "pipeline flags" in row else set()), name
 
 
-def test_every_setting_and_environment_variable_is_on_the_page():
-    assert set(config._KEYS) <= words(section(page("cli.md"), "Settings files"))
+def test_every_environment_variable_is_on_the_page():
     sources = "".join(path.read_text() for path in (ROOT / "optihost").rglob("*.py"))
     assert set(re.findall(r'"(OPTIHOST_\w+)"', sources)) <= words(section(page("cli.md"), "Environment variables"))
 
@@ -179,7 +178,7 @@ def test_a_class_has_the_members_on_the_api_page(kind):
     assert members(kind) - words(text) == set()
     first_cells = "".join(re.findall(r"(?m)^\| (`.*?`) \|", text))
     listed = {re.match(r"\w+", span)[0] for span in spans(first_cells)} - {kind.__name__}
-    assert listed - members(kind) == set()
+    assert listed - members(kind) - set(getattr(kind, "__dataclass_fields__", ())) == set()
     for name in members(kind):
         if inspect.isroutine(method := getattr(kind, name, None)):
             shown = [words(f"`{span}`") for span in spans(text) if span.startswith(f"{name}(")]

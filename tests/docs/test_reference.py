@@ -16,8 +16,10 @@ from optihost.pipeline import plugins
 reference = runpy.run_path(str(ROOT / "scripts/make_reference.py"))
 
 
-def test_the_page_is_current():
-    assert reference["PAGE"].read_text(encoding="utf-8") == reference["page"](), "run scripts/make_reference.py"
+@pytest.mark.parametrize("script", ["scripts/make_reference.py", "scripts/make_options_reference.py"])
+def test_the_page_is_current(script):
+    made = runpy.run_path(str(ROOT / script))
+    assert made["PAGE"].read_text(encoding="utf-8") == made["page"](), f"run {script}"
 
 
 def test_the_page_has_what_the_command_lists():

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from optihost.cli.flags import given, pipeline_flags
+from optihost.cli.flags import PIPELINE, given, option_flags
 
 _SHOWN_NODES = 24
 
@@ -16,7 +16,7 @@ _SHOWN_NODES = 24
     "-o", "--output", "folder", default="reproducer", metavar="DIR", type=click.Path(file_okay=False, path_type=Path),
     help="Where to save the reproducer. Default: reproducer.",
 )  # fmt: skip
-@pipeline_flags
+@option_flags(name for name in PIPELINE if name not in ("dump", "deadline"))
 @click.option("--as-graph", is_flag=True, help="Make a GraphDef of a SavedModel, as `optimize -o model.pb` does.")
 @click.pass_context
 def command(context: click.Context, /, source: str, folder: Path, **flags: Any) -> None:
@@ -29,22 +29,15 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
     from optihost.cli.tools.bisect import Bisection
     from optihost.io import locations
     from optihost.io.formats import provenance
-    from optihost.pipeline.options import Options
+    from optihost.pipeline.task import Task
 
     locations.check_destination(str(folder / "replay.sh"), may_be_folder=False)
-    options = given(flags)
+    task = Task.of(given(flags))
     sources = context.with_resource(provenance.tracked())
-    for each in (source, options.get("verify_inputs")):  # a reproducer holds real inputs, and values from assets
-        locations.note_model(each)
-    locations.note_checkpoint(options.get("checkpoint"))
-    sources.include(sources.with_data())
-    with (
-        locations.fetch_model(source, Options._of(options)) as local,
-        locations.fetch_checkpoint(
-            options.get("checkpoint") or locations.implied_checkpoint(source, local)
-        ) as checkpoint,
-    ):
-        bisection = Bisection(local, Options._of(options | {"checkpoint": checkpoint}))
+    with locations.fetch(source, task) as (local, task):
+        locations.note_model(task.checks.verify_inputs)  # a reproducer holds real inputs, and values from assets
+        sources.include(sources.with_data())
+        bisection = Bisection(local, task)
         culprit = bisection.culprit() if bisection.final.failures else None
         for text in (culprit.verification if culprit else bisection.final).lines():
             line(text)
@@ -73,6 +66,3 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
                     line(text)
     line(f"replay: {replay}")
     context.exit(1)
-
-
-command.params = [flag for flag in command.params if flag.name not in ("dump", "deadline")]

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from optihost.cli.commands.transform import old_flag, old_switch, publish
+from optihost.cli.commands.transform import old_flag, old_switch, perform
 
 
 @click.command("freeze_graph")
@@ -33,5 +33,4 @@ def command(output_graph: str, quiet: bool, **flags: Any) -> None:
     flags["variable_names_denylist"] += f",{flags.pop('variable_names_blacklist')}"
     for unused in ("input_binary", "checkpoint_version", "restore_op_name", "filename_tensor_name"):
         del flags[unused]
-    result = run(**flags)
-    publish(result._write_binary, lambda: result.report, result._provenance, output_graph, quiet)
+    perform(lambda: run(**flags), output_graph, False, quiet)

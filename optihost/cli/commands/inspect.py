@@ -24,7 +24,7 @@ def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None
     from optihost.ir.graph import text
     from optihost.models import model as models
     from optihost.models.saved import MetaModel
-    from optihost.pipeline.options import Options
+    from optihost.pipeline.options import Selection
 
     if as_json and as_text:
         raise click.UsageError("--json and --text cannot be combined")
@@ -34,7 +34,7 @@ def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None
     if tags is not None:
         if not isinstance(model, MetaModel):
             raise click.UsageError("--tags does not apply to a GraphDef")
-        model.select(Options(tags=tags))
+        model.select(Selection(tags=tags))
         metas = model.parts
     graph = model.graph
     if as_text:

@@ -1,15 +1,12 @@
 """`optihost optimize`."""
 
-import contextlib
 import os
 import re
-import sys
 from typing import Any
 
 import click
 
-from optihost.cli import may_go_unheard, stop_heeding_signals
-from optihost.cli.flags import given, pipeline_flags
+from optihost.cli.flags import PIPELINE, given, option_flags
 from optihost.errors import InputError
 
 
@@ -19,7 +16,7 @@ from optihost.errors import InputError
     "-o", "--output", "destination", required=True, metavar="OUT",
     help="Its suffix picks the format, and - is standard output. With several models, a folder for them.",
 )  # fmt: skip
-@pipeline_flags
+@option_flags(PIPELINE)
 @click.option("--report", metavar="FILE", help="Write what each pass did, as JSON or as an .html page.")
 @click.option("-j", "--jobs", type=click.IntRange(1), default=1, help="How many models to optimize at once.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
@@ -32,8 +29,7 @@ def command(
     not stop the others.
     """
     from optihost.cli import display
-    from optihost.cli.job import Job
-    from optihost.io import locations
+    from optihost.cli.job import Job, optimize
 
     destination, report = os.path.expanduser(destination), report and os.path.expanduser(report)
     if len(sources) > 1:
@@ -44,14 +40,13 @@ def command(
         click.get_current_context().exit(status)
     job = Job(os.path.expanduser(sources[0]), destination, report, given(flags))
     job.check()
-    is_streamed = locations.is_stdout(destination) or locations.is_stdout(report)
-    with locations.reserve_stdout() if is_streamed else contextlib.nullcontext():
+
+    def make(source: str, options: dict[str, Any], output: Any) -> Any:
         with display.progress() as observers:
-            record = job.run(observers, stop_heeding_signals)
-        if not quiet:
-            with may_go_unheard(sys.stdout):
-                display.summary(record, display.next_step(job.options, job.destination))
-                display.line(f"wrote {destination}")
+            return optimize(source, options | {"plugins": [*options.get("plugins", ()), *observers]}, output)
+
+    advice = display.next_step(job.options, is_converted=job.output.converter is not None)
+    job.perform(make, None if quiet else lambda report: display.summary(report, advice))
 
 
 def _check_commas(sources: tuple[str, ...], flags: dict[str, Any]) -> None:

@@ -1,8 +1,10 @@
 """`optihost optimize_for_inference`."""
 
+import functools
+
 import click
 
-from optihost.cli.commands.transform import finish, old_flag, old_switch
+from optihost.cli.commands.transform import old_flag, old_switch, perform
 
 
 def _enums(ctx: click.Context, flag: click.Parameter, given: str | None) -> int | list[int] | None:
@@ -43,5 +45,5 @@ def command(
     from optihost.transform.inference import prepare
 
     pins = placeholder_to_const_names.split(",")
-    job = prepare(input, input_names, output_names, placeholder_type_enum, toco_compatible, pins)
-    finish(job, output, not frozen_graph, quiet)
+    make = functools.partial(prepare, input, input_names, output_names, placeholder_type_enum, toco_compatible, pins)
+    perform(make, output, not frozen_graph, quiet)

@@ -6,17 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from optihost.cli.flags import THREADS, given, pipeline_flags
+from optihost.cli.flags import given, option_flags
 from optihost.errors import InputError
 
 if TYPE_CHECKING:
     from optihost.measuring.profiling.results import Profile, Share
 
-_RELEVANT = {
-    *("model", "other", "inputs", "outputs", "preserve", "input_shapes", "input_values", "tags", "signatures"),
-    *("checkpoint", "verify_inputs", "plugins", "op_libraries", "config", "no_config"),
-    *("threads", "as_json", "report", "limit"),
-}
 _HELP = {
     "inputs": "Tensors to feed, besides the placeholders.",
     "outputs": "Tensors to fetch. Default: those of the signature, or every terminal node.",
@@ -43,11 +38,10 @@ _TOTALS = (
 @click.command("profile")
 @click.argument("model", metavar="MODEL")
 @click.argument("other", metavar="[OTHER]", required=False)
-@THREADS
 @click.option("--json", "as_json", is_flag=True, help="Print the whole profile as JSON.")
 @click.option("--report", metavar="FILE", help="Write the profile as an .html page, or as JSON.")
 @click.option("--limit", type=click.IntRange(0), default=10, help="Rows to show in each table. 0 shows all.")
-@pipeline_flags
+@option_flags(["verify_inputs", "op_libraries", "threads"], **_HELP)
 def command(model: str, other: str | None, as_json: bool, report: str | None, limit: int, **flags: Any) -> None:
     """Run MODEL as serving does, and show where the time, the arithmetic and the memory go. OTHER is one to compare."""
     from optihost.cli.job import is_within
@@ -143,9 +137,3 @@ def _amount(number: float | None, unit: str) -> str:
     )
     size, prefix = next((scale for scale in scales if number >= 0.9995 * scale[0]), scales[-1])
     return f"{number / size:.3g} {prefix}{unit}"
-
-
-command.params = [flag for flag in command.params if flag.name in _RELEVANT]
-for _flag in command.params:
-    if isinstance(_flag, click.Option):
-        _flag.help = _HELP.get(_flag.name or "", _flag.help)

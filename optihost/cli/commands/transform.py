@@ -1,18 +1,9 @@
 """`optihost transform`."""
 
-import contextlib
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
-
-from optihost.cli import may_go_unheard, stop_heeding_signals
-
-if TYPE_CHECKING:
-    from optihost.io.formats.provenance import Provenance
-    from optihost.pipeline.reporting.report import Report
-    from optihost.transform.job import Job
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,24 +18,14 @@ def old_switch(name: str, default: bool, text: str) -> Callable[[F], F]:
     return old_flag(name, type=bool, is_flag=False, flag_value=True, default=default, metavar="[BOOL]", help=text)
 
 
-def finish(job: "Job", destination: str, as_text: bool, quiet: bool) -> None:
-    publish(lambda path: job.save(path, as_text), job.report, job.graph._provenance, destination, quiet)
-
-
-def publish(
-    save: Callable[[Any], None], report: Callable[[], "Report"], sources: "Provenance", destination: str, quiet: bool
-) -> None:
+def perform(make: Callable[[], Any], destination: str, as_text: bool, quiet: bool) -> None:
+    """Write the `Result` that `make` gives as a GraphDef, whatever the destination's suffix says."""
     from optihost.cli import display
-    from optihost.io import locations
-    from optihost.io.formats import provenance, replacing
+    from optihost.cli.job import Job
+    from optihost.io.formats import outputs
 
-    with locations.reserve_stdout() if locations.is_stdout(destination) else contextlib.nullcontext():
-        with replacing.before_swap(stop_heeding_signals), provenance.applied(sources):
-            locations.publish(save, destination)
-        if not quiet:
-            with may_go_unheard(sys.stdout):
-                display.summary(report())
-                display.line(f"wrote {destination}")
+    job = Job("", destination, None, {}, fixed_output=outputs.GRAPH_TEXT if as_text else outputs.GRAPH)
+    job.perform(lambda *_: make(), None if quiet else display.summary)
 
 
 @click.command("transform")
@@ -63,4 +44,4 @@ def command(
 
     if not transforms.strip():
         raise click.UsageError("--transforms must name at least one transform")
-    finish(transform(in_graph, inputs, outputs, transforms), out_graph, output_as_text, quiet)
+    perform(lambda: transform(in_graph, inputs, outputs, transforms), out_graph, output_as_text, quiet)

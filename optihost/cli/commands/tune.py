@@ -1,28 +1,19 @@
 """`optihost tune`."""
 
-import contextlib
 import os
-import sys
 from typing import Any
 
 import click
 
-from optihost.cli import may_go_unheard, stop_heeding_signals
-from optihost.cli.flags import THREADS, given, pipeline_flags
+from optihost.cli.flags import DECLARED, given, option_flags
 from optihost.errors import InputError
 
 
 @click.command("tune")
 @click.argument("source", metavar="IN")
 @click.option("-o", "--output", "destination", required=True, metavar="OUT", help="Its suffix picks the format.")
-@click.option("--budget", type=click.FloatRange(0), metavar="SECONDS", help="How long to search. Default: 120.")
-@THREADS
-@click.option(
-    "--max-memory", type=click.FloatRange(0, min_open=True), metavar="MB",
-    help="The most memory that the result may take. Default: 1.5 times the original's.",
-)  # fmt: skip
 @click.option("--save-settings", metavar="FILE", help="Write the choices, for optihost optimize --config.")
-@pipeline_flags
+@option_flags(DECLARED)
 @click.option("--report", metavar="FILE", help="Write what was tried and done, as JSON or as an .html page.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
 def command(
@@ -40,23 +31,17 @@ def command(
     report, save_settings = (path and os.path.expanduser(path) for path in (report, save_settings))
     job = Job(source, destination, report, given(flags), runs_model=True)
     job.check()
-    tuning.check_destination(destination)
+    tuning.check_output(job.output)
     if save_settings:
         if any(is_within(save_settings, other) for other in (source, destination, report) if other):
             raise InputError(f"the settings {save_settings} would be written over or into IN, OUT or the report")
         locations.check_destination(save_settings, may_be_folder=False)
 
-    def make(model: str, **options: Any) -> Result:
+    def make(model: str, options: dict[str, Any], output: Any) -> Result:
         with display.countdown(options.get("budget", Options.budget)) as announce:
-            result = tuning.run(model, options, announce)
+            result = tuning.run(model, options, output, announce)
         if save_settings and result.tuning:
             locations.publish(result.tuning.save_settings, save_settings)
         return result
 
-    is_streamed = any(map(locations.is_stdout, (destination, report, save_settings)))
-    with locations.reserve_stdout() if is_streamed else contextlib.nullcontext():
-        record = job.run((), stop_heeding_signals, make)
-        if not quiet:
-            with may_go_unheard(sys.stdout):
-                display.tuning(record)
-                display.line(f"wrote {destination}")
+    job.perform(make, None if quiet else display.tuning, save_settings)

@@ -4,23 +4,8 @@ from typing import Any
 
 import click
 
-from optihost.cli.flags import given, pipeline_flags
+from optihost.cli.flags import given, option_flags
 
-_RELEVANT = {
-    *("original", "other", "inputs", "outputs", "preserve", "input_shapes", "input_values"),
-    *(
-        "tags",
-        "signatures",
-        "checkpoint",
-        "verify_inputs",
-        "tolerance",
-        "config",
-        "no_config",
-        "allow_code",
-        "custom_objects",
-    ),
-    *("as_json", "plugins", "op_libraries", "fast_math"),
-}
 _HELP = {
     "inputs": "Tensors to feed, besides the placeholders.",
     "outputs": "Tensors to compare. Default: every signature, or every terminal node of A.",
@@ -39,7 +24,7 @@ _HELP = {
 @click.argument("original", metavar="A")
 @click.argument("other", metavar="B")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, whether or not the models differ.")
-@pipeline_flags
+@option_flags(["verify_inputs", "tolerance", "op_libraries", "allow_code", "custom_objects"], **_HELP)
 def command(original: str, other: str, as_json: bool, **flags: Any) -> None:
     """Run the models A and B in TensorFlow, and compare what they compute.
 
@@ -59,9 +44,3 @@ def command(original: str, other: str, as_json: bool, **flags: Any) -> None:
         print(verification.to_json())
     for line in () if as_json else verification.lines():
         display.line(line)
-
-
-command.params = [flag for flag in command.params if flag.name in _RELEVANT]
-for _flag in command.params:
-    if isinstance(_flag, click.Option):
-        _flag.help = _HELP.get(_flag.name or "", _flag.help)

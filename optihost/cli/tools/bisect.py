@@ -9,10 +9,10 @@ from typing import Any
 from optihost.errors import OptimizerError
 from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
-from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan, Step
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner
+from optihost.pipeline.task import Clock, Task
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification
 
@@ -56,14 +56,14 @@ class _Recorder(Runner):
 
 
 class Bisection:
-    def __init__(self, source: Any, options: Options) -> None:
+    def __init__(self, source: Any, task: Task) -> None:
         """Optimize the model, keeping each stage. `source` must stay readable while this is in use."""
-        self.options = options = dataclasses.replace(options, verify=False, dump=None, illustrate=False)
-        plan = Plan(options)
-        self.model = models.load(source, options, plan.custom_ops())
-        self.reference = Reference(source, options, timed=False, hard=True)
+        self.task = task = task._replace(clock=Clock())
+        plan = Plan(task.pipeline)
+        self.model = models.load(source, task, plan.custom_ops())
+        self.reference = Reference(source, task, timed=False, hard=True)
         for part in self.model.parts:  # a SavedModel may hold several graphs
-            self._runner = _Recorder(part.graph, part.interface, options)
+            self._runner = _Recorder(part.graph, part.interface, task.pipeline)
             self._runner.changes = []
             self._start = part.graph.copy()
             self._runner.run_plan(plan)

@@ -14,16 +14,18 @@ from typing import Any
 import numpy as np
 
 from optihost import api
+from optihost.cli.flags import spelled
 from optihost.cli.tools.bisect import Bisection, Culprit
 from optihost.cli.tools.bisect_cutting import Cut, changed_nodes, find, namesake, record
 from optihost.errors import OptihostError
-from optihost.io.formats import files
+from optihost.io.formats import files, outputs
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.pipeline import plugins
 from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.verification.inputs.supplied import LENGTHS
 from optihost.verification.reference import Reference
 from optihost.verification.results import TOLERANCES, difference
@@ -68,7 +70,7 @@ def locate(bisection: Bisection, culprit: Culprit) -> Culprit:
 
 def reproduce(bisection: Bisection, culprit: Culprit) -> Reproducer:
     """The smallest of some cuts around the rewrite on which the pass, run alone, fails verification."""
-    options = _replay_options(bisection.options, culprit)
+    options = _replay_options(bisection.task, culprit)
     cuts = [cut for cut in _cuts(culprit) if cut.is_closed]
     calls = (
         record(bisection, culprit.before, list(dict.fromkeys(v for cut in cuts for v in cut.inputs))) if cuts else []
@@ -81,12 +83,13 @@ def reproduce(bisection: Bisection, culprit: Culprit) -> Reproducer:
                 values = {name: recorded[value] for value, name in cut.input_names.items()}
                 if (after := _wrong_result(data, ends, values)) is not None:
                     return Reproducer(before=Graph(data), after=after, values=values, options=ends, is_cut=True)
-    given, interface = bisection.options, bisection.model.interface
-    if bisection.reference.is_graph:
+    given, interface = bisection.task.selection, bisection.model.interface
+    if bisection.model.format is outputs.GRAPH:
         options |= {"inputs": interface.inputs, "outputs": interface.outputs, "preserve": given.preserve}
     else:
         options |= {"inputs": given.inputs, "outputs": given.outputs, "checkpoint": bisection.reference.checkpoint}
-    supplied = {"verify_inputs": given.verify_inputs} if isinstance(given.verify_inputs, str | os.PathLike) else {}
+    samples = bisection.task.checks.verify_inputs
+    supplied = {"verify_inputs": samples} if isinstance(samples, str | os.PathLike) else {}
     return Reproducer(before=culprit.before, after=culprit.after, values={}, options=options | supplied, is_cut=False)
 
 
@@ -102,18 +105,19 @@ def _cuts(culprit: Culprit) -> Iterator[Cut]:
     yield from sorted(distinct.values(), key=lambda cut: len(cut.nodes))
 
 
-def _replay_options(given: Options, culprit: Culprit) -> dict[str, Any]:
-    name = culprit.step.name
+def _replay_options(task: Task, culprit: Culprit) -> dict[str, Any]:
+    name, given = culprit.step.name, task.pipeline
 
     def is_needed(source: Any) -> bool:
         return any(
             plugin.name == name or not plugin.is_optimizer or plugin.custom_ops() for plugin in plugins.load(source)
         )
 
-    options = {key: getattr(given, key) for key in ("target", "fast_math", "device_type", "tolerance", "isolate")}
+    options = {key: getattr(given, key) for key in ("target", "fast_math", "device_type", "isolate")}
     return {key: value for key, value in options.items() if value != getattr(Options, key)} | {
         "passes": [name],
-        "op_libraries": given.op_libraries,
+        "tolerance": task.checks.tolerance,
+        "op_libraries": task.checks.op_libraries,
         "plugins": [source for source in given.plugins if is_needed(source)],
         "settings": {key: value for key, value in given.settings.items() if key.partition(".")[0] == name},
     }
@@ -123,7 +127,7 @@ def _wrong_result(data: bytes, options: dict[str, Any], values: Mapping[str, Arr
     try:
         with warnings.catch_warnings(action="ignore"):
             after = api.optimize(data, **options).graph
-        verification = Reference(data, Options._of(options | {"verify_inputs": values}), timed=False).compare(after)
+        verification = Reference(data, Task.of(options | {"verify_inputs": values}), timed=False).compare(after)
     except OptihostError:
         return None
     return after if verification.failures else None
@@ -131,7 +135,7 @@ def _wrong_result(data: bytes, options: dict[str, Any], values: Mapping[str, Arr
 
 def save(bisection: Bisection, reproducer: Reproducer, folder: Path) -> str:
     """Write the graph before and after, the inputs, and replay.sh. Returns the command in that."""
-    suffix = ".pb" if reproducer.is_cut or bisection.reference.is_graph else bisection.reference.suffix
+    suffix = ".pb" if reproducer.is_cut else bisection.model.format.suffix
     options = dict(reproducer.options)
     for name, graph in (("before", reproducer.before), ("after", reproducer.after)):
         if reproducer.is_cut:
@@ -143,26 +147,9 @@ def save(bisection: Bisection, reproducer: Reproducer, folder: Path) -> str:
         files.write(folder / "inputs.npz", [_npz(reproducer.values)])
         options["verify_inputs"] = folder / "inputs.npz"
     words = ["optihost", "optimize", folder / f"before{suffix}", "-o", folder / f"replayed{suffix}", "--verify"]
-    command = shlex.join(map(str, [*words, *_flags(options)]))
+    command = shlex.join(map(str, [*words, *spelled(options)]))
     files.write(folder / "replay.sh", [os.fsencode(f"#!/bin/sh\ncd {shlex.quote(os.getcwd())} &&\n{command}\n")])
     return command
-
-
-def _flags(options: dict[str, Any]) -> Iterator[Any]:
-    for key, value in options.items():
-        flag = "--" + key.replace("_", "-")
-        if key == "plugins":
-            yield from (word for source in value for word in ("--plugin", getattr(source, "__file__", source)))
-        elif key == "op_libraries":
-            yield from (word for path in value for word in ("--op-library", path))
-        elif key == "settings":
-            yield from (word for name, each in value.items() for word in ("--set", f"{name}={each}"))
-        elif value is True:
-            yield flag
-        elif isinstance(value, list | tuple):
-            yield from (flag, ",".join(value)) if value else ()
-        elif value is not None:
-            yield from (flag, value)
 
 
 def _npz(values: Mapping[str, Array]) -> bytes:

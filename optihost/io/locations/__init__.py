@@ -1,21 +1,20 @@
 """Finding a model where it lies, and putting a result where it should go. The readers and writers see only local paths."""
 
 from optihost.io.locations.destinations import check_destination, is_stdout, publish, reserve_stdout
-from optihost.io.locations.noting import note_checkpoint, note_model
-from optihost.io.locations.sources import fetch_checkpoint, fetch_model, implied_checkpoint, localize, model_name
+from optihost.io.locations.noting import note_model
+from optihost.io.locations.sources import fetch, fetch_checkpoint, fetch_model, localize, model_name
 from optihost.io.locations.urls import is_url, name_of
 
 __all__ = [
     "check_destination",
+    "fetch",
     "fetch_checkpoint",
     "fetch_model",
-    "implied_checkpoint",
     "is_stdout",
     "is_url",
     "localize",
     "model_name",
     "name_of",
-    "note_checkpoint",
     "note_model",
     "publish",
     "reserve_stdout",

@@ -38,16 +38,13 @@ def reserve_stdout() -> Iterator[None]:
         yield
 
 
-def publish(save: Callable[[Any], None], destination: Any, stream_name: str = "model") -> None:
-    """Call `save` with the destination, or with a local path whose content is then sent there.
-
-    Standard output has no name to pick a format by, so `stream_name` stands in.
-    """
+def publish(save: Callable[[Any], None], destination: Any) -> None:
+    """Call `save` with the destination, or with a local path whose content is then sent there."""
     if not is_stdout(destination) and not urls.is_url(destination):
         with replacing.lasting():
             save(os.path.expanduser(destination))
         return
-    name = stream_name if is_stdout(destination) else urls.name_of(destination) or "model"
+    name = "model" if is_stdout(destination) else urls.name_of(destination) or "model"
     with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as temporary:
         local = Path(temporary) / "out" / urls.inside(name, destination)
         local.parent.mkdir()

@@ -11,8 +11,8 @@ from typing import Any
 from optihost.errors import InputError, without_secrets
 from optihost.io.formats import containers
 from optihost.io.formats.saved_folder import SAVED_FILES
-from optihost.io.locations import layouts, urls
-from optihost.pipeline.options import Options
+from optihost.io.locations import layouts, noting, urls
+from optihost.pipeline.task import Task
 
 _WRAPPING = re.compile(r"(?i)\.(zip|tgz|tar(\.(gz|bz2|xz))?|keras|h5|hdf5)$")
 
@@ -61,7 +61,18 @@ def _unpacked(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def fetch_model(source: Any, options: Options | None = None, notes: list[str] | None = None) -> Iterator[Any]:
+def fetch(model: Any, task: Task, notes: list[str] | None = None) -> Iterator[tuple[Any, Task]]:
+    """A local model, and the task with a local checkpoint. Both are noted as the sources of the current run."""
+    noting.note_model(model)
+    noting.note_checkpoint(task.source.checkpoint)
+    with fetch_model(model, task, notes) as source:
+        implied = _implied_checkpoint(model, source) if task.needs_values else None
+        with fetch_checkpoint(task.source.checkpoint or implied) as checkpoint:
+            yield source, task.variant(checkpoint=checkpoint) if checkpoint else task
+
+
+@contextlib.contextmanager
+def fetch_model(source: Any, task: Task | None = None, notes: list[str] | None = None) -> Iterator[Any]:
     """A model as the local path of a SavedModel, a .meta file or a graph, for the length of the block.
 
     It is downloaded, unpacked, picked from its folder or exported by Keras. `notes` is told which model was picked.
@@ -84,12 +95,12 @@ def fetch_model(source: Any, options: Options | None = None, notes: list[str] | 
             from optihost.runtimes.conversion import from_keras
 
             exported = stack.enter_context(_scratch(str(path), "exported"))
-            stack.enter_context(from_keras.exported(path, kind, exported, options or Options()))
+            stack.enter_context(from_keras.exported(path, kind, exported, task or Task.of({})))
             path = exported
         yield given if path == Path(given) else str(path)
 
 
-def implied_checkpoint(source: Any, fetched: Any) -> str | None:
+def _implied_checkpoint(source: Any, fetched: Any) -> str | None:
     """Where `fetch_model` found a .meta file by way of its checkpoint, or in an archive: that checkpoint."""
     if isinstance(fetched, str) and fetched.endswith(".meta") and not urls.name_of(os.fspath(source)).endswith(".meta"):
         return fetched.removesuffix(".meta")

@@ -11,11 +11,11 @@ from typing import Any
 
 from optihost import api
 from optihost.errors import InputError, without_secrets
+from optihost.io import locations
 from optihost.io.formats import provenance
 from optihost.measuring.profiling.flat_model import EntryPoint, FlatModel, entry_point
 from optihost.measuring.profiling.results import Profile
-from optihost.pipeline.options import Options
-from optihost.pipeline.plan import watch
+from optihost.pipeline.task import Task
 from optihost.pipeline.workers.process import Crashed
 from optihost.runtimes import Refusal
 from optihost.runtimes.served import Served, as_path
@@ -33,19 +33,18 @@ def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
     The models are what `optimize` takes, and the second may be its `Result`. Of the keywords of `optimize`, those of
     `verify` and `threads` matter. Without TensorFlow the result has only the static costs, and a note that says so.
     """
-    given = Options._of(options)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-")))
-        source, given = api._fetch(model, given, stack, [])
+        source, task = stack.enter_context(locations.fetch(model, Task.of(options)))
         paths = [as_path(source, folder / "first")]
         if isinstance(other, api.Result):
             provenance.current().include(other._provenance)
-            other.save(path := folder / f"second{other._suffix}")
+            other.save(path := folder / f"second{other._model.format.suffix}")
             paths.append(str(path))
         elif other is not None:
-            paths.append(as_path(api._fetch(other, given, stack, [])[0], folder / "second"))
+            paths.append(as_path(stack.enter_context(locations.fetch(other, task))[0], folder / "second"))
         labels = [_label(model, "the model"), _label(other, "the other model")]
-        first, *others = _profiles(paths, labels, given, stack)
+        first, *others = _profiles(paths, labels, task, stack)
     for second in others:
         first.other, first._groups = second, first._groups | second._groups
         second._groups = first._groups
@@ -56,29 +55,31 @@ def _label(model: Any, default: str) -> str:
     return without_secrets(os.fspath(model)) if isinstance(model, str | os.PathLike) else default
 
 
-def _profiles(paths: list[str], labels: list[str], options: Options, stack: contextlib.ExitStack) -> list[Profile]:
-    entries = [entry_point(path, options) for path in paths]
+def _profiles(paths: list[str], labels: list[str], task: Task, stack: contextlib.ExitStack) -> list[Profile]:
+    entries = [entry_point(path, task) for path in paths]
     try:
         runtime.require()
     except InputError as missing:
         note = f"These are only the static costs, because {missing}"
-        flattened = (_flatten(entry, options, dict(options.input_shapes)) for entry in entries)
+        flattened = (_flatten(entry, task, dict(task.selection.input_shapes)) for entry in entries)
         return [each.profile(label, notes=[note]) for each, label in zip(flattened, labels, strict=False)]
     if entries[0].signature is not None:
-        options = dataclasses.replace(options, signatures=[entries[0].signature])
-    reference = Reference(paths[0], options, timed=False)
+        task = task.variant(signatures=[entries[0].signature])
+    reference = Reference(paths[0], task, timed=False)
     request, notes = reference.first_request()
-    options = dataclasses.replace(options, checkpoint=reference.checkpoint)
-    servers = [stack.enter_context(Served(watch(options))) for _ in paths]
+    task = task.variant(checkpoint=reference.checkpoint)
+    servers = [stack.enter_context(Served(task.clock.check)) for _ in paths]
     measured: list[dict[str, Any]] = []
     try:
         for path, served in zip(paths, servers, strict=True):
-            start = served.start(path, options, [(request.endpoint, request.values)], is_original=not measured)
+            start = served.start(path, task, [(request.endpoint, request.values)], is_original=not measured)
             if isinstance(answer := served.answers()[0], Refusal):
                 raise answer
             if not answer:
                 raise Refusal("it has none of the first model's outputs")
-            measured.append(dataclasses.asdict(start) | {"notes": [*notes, *start.notes], "threads": options.threads})
+            measured.append(
+                dataclasses.asdict(start) | {"notes": [*notes, *start.notes], "threads": task.measuring.threads}
+            )
         for numbers, served, seconds in zip(measured, servers, _latencies(servers), strict=True):
             numbers |= {"seconds": seconds, "peak_bytes": served.peak_bytes()}
         traces = [
@@ -91,20 +92,20 @@ def _profiles(paths: list[str], labels: list[str], options: Options, stack: cont
     shapes = {key: array.shape for key, array in request.values.items()}
     profiles = []
     for entry, label, numbers, trace in zip(entries, labels, measured, traces, strict=False):
-        flat = _flatten(entry, options, shapes)
+        flat = _flatten(entry, task, shapes)
         flat.add_times(trace)
         profiles.append(flat.profile(label, **numbers))
     return profiles
 
 
-def _flatten(entry: EntryPoint, options: Options, shapes: dict[str, Any]) -> FlatModel:
+def _flatten(entry: EntryPoint, task: Task, shapes: dict[str, Any]) -> FlatModel:
     """A second model may lack an input, having been optimized for its value."""
 
     def present(given: Any) -> dict[str, Any]:
         known = {name.removesuffix(":0") for name in (*entry.inputs, *entry.inputs.values())}
         return {name.removesuffix(":0"): each for name, each in given.items() if name.removesuffix(":0") in known}
 
-    values = present(options.input_values)
+    values = present(task.selection.input_values)
     return FlatModel(entry, {name: dims for name, dims in present(shapes).items() if name not in values}, values)
 
 

@@ -14,8 +14,8 @@ from optihost.measuring.profiling.results import Profile, Share
 from optihost.models import model as models
 from optihost.models.saved import MetaModel
 from optihost.pipeline.interface import Interface, find_value, pin_inputs, split_name
-from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
+from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow.server import NodeTime
 
 # What TensorFlow, or an optimizer, puts into a name when it inlines a call or lowers a loop or a branch.
@@ -35,19 +35,20 @@ class EntryPoint:
     outputs: list[str]
 
 
-def entry_point(source: Any, options: Options) -> EntryPoint:
-    model = models.read(source, Plan(options).custom_ops())
+def entry_point(source: Any, task: Task) -> EntryPoint:
+    selection = task.selection
+    model = models.read(source, Plan(task.pipeline, task.clock).custom_ops())
     if isinstance(model, MetaModel):
-        model.select(options)
+        model.select(selection)
         part = next((each for each in model.parts if list(each.tags) == ["serve"]), model.parts[0])
-        graph, signatures = part.graph, {} if options.outputs else part.signatures
+        graph, signatures = part.graph, {} if selection.outputs else part.signatures
     else:
         graph, signatures = model.graph, {}
     if not signatures:
-        named = Interface(inputs=tuple(options.inputs), outputs=tuple(options.outputs)).with_default_outputs(graph)
+        named = Interface(inputs=tuple(selection.inputs), outputs=tuple(selection.outputs)).with_default_outputs(graph)
         feeds = [*named.inputs, *(node.name for node in graph.nodes("Placeholder", top_level=True))]
         return EntryPoint(graph, None, {name.removesuffix(":0"): name for name in feeds}, list(named.outputs))
-    keys = [key for key in options.signatures or ["serving_default"] if key in signatures] or list(signatures)
+    keys = [key for key in selection.signatures or ["serving_default"] if key in signatures] or list(signatures)
     if len(keys) > 1:
         raise InputError(f"a profile is of one signature. Name one with --signature: {', '.join(keys)}")
     ends = signatures[keys[0]]

@@ -12,15 +12,15 @@ from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 
 
-def offered(start: Result, options: Options) -> list[Alternative]:
+def offered(start: Result) -> list[Alternative]:
     """What the built-ins and the run's plugins suggest for a model as `start` has it, most promising first."""
-    plan, part = Plan(options), start._model.parts[0]
-    item = Item(part.graph, part.interface, options)
+    task, part = start._task, start._model.parts[0]
+    plan, item = Plan(task.pipeline), Item(part.graph, part.interface, task.pipeline)
     found: dict[str, Alternative] = {}
     for plugin in dict.fromkeys([*plugins.builtins(optimizers_only=False), *plan.plugins, *plan.given]):
         for each in plugin.alternatives(part.graph, item, start.report):
             found.setdefault(each.name, each)
-    usable = (each for each in found.values() if options.tolerance is not None or not each.lossy)
+    usable = (each for each in found.values() if task.checks.tolerance is not None or not each.lossy)
     return sorted(usable, key=lambda each: each.order)
 
 

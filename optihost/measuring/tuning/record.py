@@ -1,6 +1,5 @@
 """What tuning tried and chose, and the settings file that repeats the choice."""
 
-import dataclasses
 import os
 import types
 from dataclasses import dataclass
@@ -12,13 +11,7 @@ import tomli_w
 
 from optihost.errors import InputError
 from optihost.io.formats import files
-from optihost.pipeline.options import SETTINGS_VERSION, Options
-
-_NOT_SAVED = (
-    *("verify", "verify_inputs", "tolerance", "op_libraries", "budget", "threads", "max_memory"),
-    *("dump", "illustrate", "deadline", "cancel", "as_graph", "as_saved_model", "convert"),
-)
-"""The options on which the result's bytes do not depend, or that follow from where it is written."""
+from optihost.pipeline.options import SETTINGS_VERSION, Options, Pipeline, Selection, Source, declarations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,10 +67,12 @@ class Tuning:
 
 def keywords(options: Options) -> dict[str, Any]:
     """Those of the options that shape the result, and are not at their defaults."""
-    defaults = dataclasses.asdict(Options())
-    chosen = {name: getattr(options, name) for name in defaults if name not in _NOT_SAVED}
+    names = [name for record in (Source, Selection, Pipeline) for name in declarations(record)]
+    chosen, defaults = vars(options), vars(Options())
     return {
-        name: value for name, value in chosen.items() if (value or defaults[name] is None) and value != defaults[name]
+        name: chosen[name]
+        for name in names
+        if chosen[name] != defaults[name] and (chosen[name] or defaults[name] is None)
     }
 
 

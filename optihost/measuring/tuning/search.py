@@ -14,17 +14,18 @@ from typing import Any
 from optihost import api
 from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarning
 from optihost.hooks import Alternative
+from optihost.io.formats.outputs import Holds
 from optihost.measuring.tuning import choices
 from optihost.measuring.tuning.race import race
 from optihost.measuring.tuning.record import Attempt
 from optihost.pipeline.options import Options
-from optihost.pipeline.plan import Plan, watch
+from optihost.pipeline.task import Task
 from optihost.pipeline.workers.process import Crashed
 from optihost.pipeline.workers.process_state import no_warnings
 from optihost.runtimes import Refusal
 from optihost.runtimes.served import Served, as_path
 from optihost.runtimes.tensorflow.server import Start
-from optihost.verification import Verification, VerificationError
+from optihost.verification import Verification, VerificationError, optimized
 from optihost.verification.baseline import Baseline
 from optihost.verification.reference import Reference
 
@@ -55,14 +56,15 @@ class Candidate:
 class Search:
     """Use it as a context manager, which ends its processes and removes its files."""
 
-    def __init__(self, source: Any, options: Options, announce: Callable[[str], None]) -> None:
-        self._source, self._options, self._announce = source, options, announce
-        self._check, self._ends = watch(options), time.monotonic() + options.budget
+    def __init__(self, source: Any, options: Options, task: Task, announce: Callable[[str], None]) -> None:
+        """Each candidate is `options` with some changes. `task` is what they are as they stand."""
+        self._source, self._options, self._task, self._announce = source, options, task, announce
+        self._check, self._ends = task.clock.check, time.monotonic() + options.budget
         self._stack = contextlib.ExitStack()
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-")))
         self._max_bytes: float | None = None
         self._baseline: Baseline
-        self._compared: Options
+        self._compared: Task
         self.attempts: list[Attempt] = []
         self.best = Candidate("the original", options)
         self.compile_seconds: float | None = None
@@ -79,9 +81,7 @@ class Search:
             "--target serving" if self._options.weights == "checkpoint" else "as optimize", self._options
         )
         assert first.result is not None
-        offered = [
-            each for each in choices.offered(first.result, self._options) if not choices.contradicts(each, given)
-        ]
+        offered = [each for each in choices.offered(first.result) if not choices.contradicts(each, given)]
         # An optimizer that wins only on some models is measured even if the user has enabled it.
         plain = choices.without(self._options, (name for each in offered for name in each.enable if not each.lossy))
         if plain.enable != self._options.enable:
@@ -103,12 +103,12 @@ class Search:
     def verify(self, result: api.Result) -> Verification:
         """What `optimize --verify` checks: every meta graph, through both loaders. The search has served only one."""
         self._announce("verifying the result")
-        chosen = {name: getattr(result._options, name) for name in ("enable", "passes", "freeze", "fast_math")}
-        options = dataclasses.replace(self._compared, **chosen)
-        reference = Reference(self._original, options, timed=False, hard=bool(options.verify))
-        with reference.written(result._model, result._suffix) as written:
+        is_asked = bool(self._task.checks.verify)
+        task = self._compared._replace(pipeline=result._task.pipeline)
+        reference = Reference(self._original, task, timed=False, hard=is_asked)
+        with reference.written(result._model) as written:
             verification = reference.compare(written)
-        if verification.failures or (options.verify and not verification.checked):
+        if verification.failures or (is_asked and not verification.checked):
             raise VerificationError(verification)
         return verification
 
@@ -116,16 +116,15 @@ class Search:
         self._announce(f"{name}: optimizing")
         self._check()
         with no_warnings(OptihostWarning):  # only the winner's are shown
-            quiet = dataclasses.replace(options, verify=False, dump=None, deadline=seconds or options.deadline)
-            result = api._optimize(self._source, quiet, time.monotonic())
+            quiet = {"verify": False, "dump": None, "deadline": seconds or options.deadline}
+            local = {"checkpoint": self._task.source.checkpoint}
+            result = api.build(self._source, Task.of(vars(options) | quiet | local, self._task.output))
         return Candidate(name, options, result, list(result.report.warnings))
 
     def _serve_original(self, first: Candidate) -> None:
         self._announce("the original: choosing inputs")
         assert first.result is not None
-        comparable = api._comparable(
-            self._source, first.result._model, Plan(self._options), self._options, first.result.report
-        )
+        comparable = optimized.comparable(self._source, first.result._model, self._task, first.result.report.notes)
         source, self._compared = self._stack.enter_context(comparable)
         self._original = source
         self._reference = Reference(source, self._compared, timed=False)
@@ -150,10 +149,10 @@ class Search:
         candidate.resources.enter_context(candidate.served)
         original = self._baseline.original
         tags = original.tags if Path(path).is_dir() and original.folder else None
-        options = dataclasses.replace(self._compared, tags=tags, checkpoint=self._reference.checkpoint)
+        task = self._compared.variant(tags=tags, checkpoint=self._reference.checkpoint)
         requests = [(each.endpoint, each.values) for each in self._baseline.requests]
         is_original = candidate.result is None
-        candidate.start = candidate.served.start(path, options, requests, is_original=is_original, seconds=seconds)
+        candidate.start = candidate.served.start(path, task, requests, is_original=is_original, seconds=seconds)
         return candidate.served
 
     def _try(self, alternative: Alternative, base: Candidate) -> None:
@@ -197,7 +196,7 @@ class Search:
         folder = self._folder / str(len(self.attempts))
         folder.mkdir()
         candidate.resources.callback(shutil.rmtree, folder, ignore_errors=True)
-        candidate.result.save(path := folder / f"model{candidate.result._suffix}")
+        candidate.result.save(path := folder / f"model{candidate.result._model.format.suffix}")
         served = self._start(candidate, path, seconds)
         self._announce(f"{candidate.name}: verifying")
         candidate.verification = self._baseline.compare_answers(served.answers(seconds), "as served")
@@ -230,7 +229,7 @@ class Search:
 
     def _unoptimized(self, options: Options, given: dict[str, Any], failed: Attempt) -> Candidate:
         """Nothing beat the original, so the result has only what the user's own flags do to it."""
-        is_frozen = options.as_graph or bool(given.get("freeze"))
+        is_frozen = self._task.output.holds is Holds.GRAPH or bool(given.get("freeze"))
         plain = dataclasses.replace(options, passes=[], freeze=is_frozen, weights=given.get("weights", "graph"))
         self._max_bytes = None if options.max_memory is None else self._max_bytes
         attempt = self._attempt(self._build("no built-in optimizer", plain), seconds=None, must_gain=False)

@@ -13,7 +13,6 @@ from optihost.models import collections, objects, signatures
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
 from optihost.pipeline.interface import split_name
-from optihost.pipeline.options import Options
 
 Holder = tuple[str, str]
 """A table, a variable or an asset's path: what kind of thing it is, and its name."""
@@ -46,10 +45,10 @@ def asset_files(meta: MetaGraph, used: Uses) -> set[str]:
     return {each.filename for each in collections.assets(meta.proto) if _asset(each.tensor_info.name) in holders}
 
 
-def drop(meta: MetaGraph, dropped: Uses, options: Options) -> bool:
+def drop(meta: MetaGraph, dropped: Uses) -> bool:
     """Forget what only the dropped signatures used. Returns whether there was any, and the graph needs pruning."""
     roots = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-    roots += [*options.outputs, *options.preserve, meta.proto.saver_def.restore_op_name]
+    roots += [*meta.named.outputs, *meta.named.preserve, meta.proto.saver_def.restore_op_name]
     used = _holders(meta, roots) if dropped.holders or dropped.objects else set()
     if dropped.holders <= used and not dropped.objects:
         return False

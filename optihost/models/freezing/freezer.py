@@ -28,7 +28,6 @@ from optihost.models.freezing.saver import Saver
 from optihost.models.freezing.traces import share_traces
 from optihost.models.meta_graph import MetaGraph
 from optihost.pipeline.interface import find_node, hold, split_name
-from optihost.pipeline.options import Options
 
 _NO_CHECKPOINT = "freezing needs the variables' values. Name the checkpoint with --checkpoint PREFIX."
 _HALVES = ("forward_function_name", "backward_function_name")
@@ -45,17 +44,17 @@ class Leftovers:
 class Freezer:
     """One round of freezing."""
 
-    def __init__(self, meta: MetaGraph, checkpoint: Checkpoint | None, options: Options, account: Account) -> None:
+    def __init__(self, meta: MetaGraph, checkpoint: Checkpoint | None, to_checkpoint: bool, account: Account) -> None:
         self.account = account
-        self.meta, self.graph, self.checkpoint, self.options = meta, meta.graph, checkpoint, options
-        if not (options.outputs or meta.signatures or meta.objects.nodes):
+        self.meta, self.graph, self.checkpoint, self.to_checkpoint = meta, meta.graph, checkpoint, to_checkpoint
+        if not (meta.named.outputs or meta.signatures or meta.objects.nodes):
             raise InputError("this model has no signature, so name the tensors to freeze it for with --outputs")
-        served = meta.served(options)
+        served = meta.served()
         for role, listed in (("input", served.inputs), ("output", served.outputs), ("preserved node", served.preserve)):
             for name in listed:
                 find_node(self.graph, name, role)
         self.roots = [*served.outputs, *served.inputs, *served.preserve]
-        self.untouchable = [split_name(name)[0] for name in (*served.inputs, *options.preserve)]
+        self.untouchable = [split_name(name)[0] for name in (*served.inputs, *meta.named.preserve)]
         _forget_gradients(self.graph, meta.objects.concrete_functions)
         share_traces(meta)
         self.variables: dict[Variable, list[Node]] = {}
@@ -90,11 +89,9 @@ class Freezer:
         else:
             meta.proto.ClearField("saver_def")
         self._prune([node.name for web in webs for nodes in web.variables.values() for node in nodes])
-        Rewriter(reach, tensors, meta.objects, may_copy=self.options.weights == "checkpoint").rewrite(
-            webs, self._bound()
-        )
+        Rewriter(reach, tensors, meta.objects, may_copy=self.to_checkpoint).rewrite(webs, self._bound())
         self.account.lost_methods += self.functions.restrict(self.entries, gone)
-        if self.options.weights == "checkpoint" and meta.objects.nodes:
+        if self.to_checkpoint and meta.objects.nodes:
             embed_captures(meta, Reach(self.graph, self.roots, self.entries))
         self._prune([])
         hold(self.graph, [])
@@ -120,9 +117,9 @@ class Freezer:
             reached = Reach(graph, self.roots, self.entries).callees
             self.entries = sorted({*self.entries, *(name for name in methods if name in reached)})
         # Whoever names an op that gives nothing wants what it does.
-        targets = [name for name in self.options.outputs if not graph[split_name(name)[0]].outputs]
+        targets = [name for name in self.meta.named.outputs if not graph[split_name(name)[0]].outputs]
         demanded = (
-            Reach(graph, [*targets, *self.options.preserve]).effects() if targets or self.options.preserve else []
+            Reach(graph, [*targets, *self.meta.named.preserve]).effects() if targets or self.meta.named.preserve else []
         )
         while True:
             reach, handles = self._analyse()
@@ -173,7 +170,7 @@ class Freezer:
                 whole if part < 0 else part for (_, part), whole in zip(origin.region or (), shape, strict=False)
             ]
             size += math.prod(lengths or shape) * (dtype.numpy.itemsize if dtype.is_float or dtype.is_integer else 1)
-        if size > wire.MAX_MESSAGE and self.options.weights == "graph":
+        if size > wire.MAX_MESSAGE and not self.to_checkpoint:
             raise InputError(
                 f"the frozen weights would take {size:,} bytes, which is past protobuf's limit of 2 GiB. "
                 "Write a SavedModel with --weights checkpoint, or optimize the model without --freeze."
@@ -204,7 +201,7 @@ class Freezer:
     def _filter_collections(self, reach: Reach, gone: set[Variable]) -> None:
         """Keep the entries that name only nodes which are needed in any case, and which freezing leaves alone."""
         graph = self.graph
-        cuts = [graph[split_name(name)[0]] for name in self.meta.always_fed(self.options)]
+        cuts = [graph[split_name(name)[0]] for name in self.meta.always_fed()]
         needed = _before_feeds(reach, cuts) if any(node.inputs for node in cuts) else reach.mask
 
         def is_wanted(key: str, entry: Any) -> bool:

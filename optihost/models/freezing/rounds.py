@@ -1,5 +1,6 @@
 """Freezes and folds in turn. A frozen flag decides a branch, and what only the dead branch wrote can then be frozen."""
 
+from collections.abc import Callable
 from typing import Any
 
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
@@ -14,7 +15,7 @@ from optihost.models.freezing.handles import WRITES
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.simplifying import simplify
 from optihost.ops.traits import Trait
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 
 # The optimizers that find a predicate's value and remove what it rules out. None of them loses digits.
 _DECIDING = (
@@ -25,21 +26,30 @@ _DECIDING = (
 _ON_UPDATES = "remove_training"
 
 
-def freeze(meta: MetaGraph, checkpoint: Checkpoint | None, options: Options, dropped: Uses | None = None) -> Leftovers:
-    """`dropped` is what the signatures used that the model no longer has."""
+def freeze(
+    meta: MetaGraph,
+    checkpoint: Checkpoint | None,
+    task: Task,
+    dropped: Callable[[MetaGraph], Uses | None] = lambda meta: None,
+    *,
+    to_checkpoint: bool = False,
+) -> Leftovers:
+    """`dropped` gives what the signatures used that the model no longer has.
+
+    With `to_checkpoint`, the large constants will go back into a checkpoint once they are optimized.
+    """
     account = Account()
-    if _ON_UPDATES in (*options.enable, *(options.passes or ())):
-        _run(meta, options, [_ON_UPDATES])
-    leftovers = Freezer(meta, checkpoint, options, account).run()
-    while account.state and _has_branches(meta) and _fold(meta, options):
+    if _ON_UPDATES in (*task.pipeline.enable, *(task.pipeline.passes or ())):
+        _run(meta, task, [_ON_UPDATES])
+    leftovers = Freezer(meta, checkpoint, to_checkpoint, account).run()
+    while account.state and _has_branches(meta) and _fold(meta, task):
         state = len(account.state)
         checkpoint = _revised(checkpoint, leftovers)
-        leftovers = Freezer(meta, checkpoint, options, account).run()
+        leftovers = Freezer(meta, checkpoint, to_checkpoint, account).run()
         if len(account.state) == state:
             break
-    dropped = dropped_tables.all_tables(meta) if options.as_graph else dropped
-    if dropped and dropped_tables.drop(meta, dropped, options):
-        leftovers = Freezer(meta, _revised(checkpoint, leftovers), options, account).run()
+    if (uses := dropped(meta)) and dropped_tables.drop(meta, uses):
+        leftovers = Freezer(meta, _revised(checkpoint, leftovers), to_checkpoint, account).run()
     meta.notes += account.lines()
     return leftovers
 
@@ -67,12 +77,13 @@ def _forget_updates(meta: MetaGraph) -> None:
     collections.keep(meta.proto, is_wanted)
 
 
-def _fold(meta: MetaGraph, options: Options) -> bool:
+def _fold(meta: MetaGraph, task: Task) -> bool:
     """Run those of the deciding optimizers that the user has not turned off. Returns whether the graph has changed."""
-    allowed = _DECIDING if options.passes is None else (*options.passes, *options.enable)
-    return _run(meta, options, [name for name in _DECIDING if name in allowed and name not in options.disable])
+    pipeline = task.pipeline
+    allowed = _DECIDING if pipeline.passes is None else (*pipeline.passes, *pipeline.enable)
+    return _run(meta, task, [name for name in _DECIDING if name in allowed and name not in pipeline.disable])
 
 
-def _run(meta: MetaGraph, options: Options, passes: list[str]) -> bool:
+def _run(meta: MetaGraph, task: Task, passes: list[str]) -> bool:
     _forget_updates(meta)
-    return simplify(meta, options, passes)
+    return simplify(meta, task, passes, task.pipeline.settings)

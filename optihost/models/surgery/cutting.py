@@ -18,38 +18,38 @@ from optihost.models.simplifying import simplify
 from optihost.models.surgery.resizing.inputs import dims_of
 from optihost.models.wording import listed
 from optihost.pipeline.interface import find_value, split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 
 _MARK = "optihost_cut"
 _READS = ("Const", "ReadVariableOp")
 
 
-def inner_names(meta: MetaGraph, options: Options) -> list[str]:
+def inner_names(meta: MetaGraph) -> list[str]:
     """The inputs and outputs that only a cut can give. A node of the top level keeps its own meaning."""
-    names = (*options.inputs, *options.outputs) if meta.signatures else ()
+    names = (*meta.named.inputs, *meta.named.outputs) if meta.signatures else ()
     return [name for name in names if split_name(name)[0] not in meta.graph]
 
 
-def cut(meta: MetaGraph, options: Options) -> Options:
-    """Cut the one signature that is left. Returns the options without the names that have become its keys."""
-    graph, inner = meta.graph, inner_names(meta, options)
+def cut(meta: MetaGraph, task: Task) -> None:
+    """Cut the one signature that is left. The names that become its keys leave `meta.named`."""
+    graph, named, inner = meta.graph, meta.named, inner_names(meta)
     [(name, signature)] = meta.signatures.items()
     old = {key: spec.name for key, spec in (signature.inputs | signature.outputs).items()}
-    cuts = [each.removesuffix(":0") for each in options.inputs if each in inner]
-    ends = [each.removesuffix(":0") for each in options.outputs if each in inner]
-    rest = dataclasses.replace(
-        options,
-        inputs=[each for each in options.inputs if each not in inner],
-        outputs=[each for each in options.outputs if each not in inner],
+    cuts = [each.removesuffix(":0") for each in named.inputs if each in inner]
+    ends = [each.removesuffix(":0") for each in named.outputs if each in inner]
+    meta.named = rest = dataclasses.replace(
+        named,
+        inputs=tuple(each for each in named.inputs if each not in inner),
+        outputs=tuple(each for each in named.outputs if each not in inner),
     )
     fetched = [spec.name for spec in signature.outputs.values()]
     written = {each.removesuffix(":0"): each for each in inner}
-    values = _expose(meta, fetched, {key: each for key, each in written.items() if key not in old}, list(old), rest)
+    values = _expose(meta, fetched, {key: each for key, each in written.items() if key not in old}, list(old), task)
     values |= {key: find_value(graph, tensor, "tensor") for key, tensor in old.items()}
     feeds = {key: find_value(graph, spec.name, "input") for key, spec in signature.inputs.items()}
     for key in (key for key in cuts if key not in feeds):
         feeds[key] = values[key] = _feed(values[key])
-    fetches = {key: values[key] for key in (ends if options.outputs else signature.outputs)}
+    fetches = {key: values[key] for key in (ends if named.outputs else signature.outputs)}
     roots = [*(value.node for value in fetches.values()), *(graph[split_name(each)[0]] for each in rest.outputs)]
     needed = graph.upstream(roots)
     if idle := [key for key in cuts if feeds[key].node not in needed and key not in signature.inputs]:
@@ -61,11 +61,10 @@ def cut(meta: MetaGraph, options: Options) -> Options:
             if value.node in needed or key in cuts:
                 infos[key].name, infos[key].dtype = value.name, int(value.dtype)
                 signatures.set_shape(infos[key].tensor_shape, value.shape)
-    return rest
 
 
 def _expose(
-    meta: MetaGraph, fetched: list[str], names: dict[str, str], keys: list[str], options: Options
+    meta: MetaGraph, fetched: list[str], names: dict[str, str], keys: list[str], task: Task
 ) -> dict[str, Value]:
     """Bring inner tensors to the top level, by marking each with a node and inlining the calls around it.
 
@@ -84,8 +83,7 @@ def _expose(
     marks = {name: f"{_MARK}_{index}_" for index, name in enumerate(names)}
     for name, value in found.items():
         graph.reroute(value, graph.builder(value.node).Identity(value, name=marks[name]), same_values=True)
-    settings = {"inline_functions.all": True}
-    simplify(meta, dataclasses.replace(options, settings=settings), ["prune", "inline_functions"])
+    simplify(meta, task, ["prune", "inline_functions"], {"inline_functions.all": True})
     exposed = {}
     for name, mark in marks.items():
         copies = [node for node in graph.nodes("Identity") if node.name.startswith(mark)]

@@ -22,7 +22,6 @@ from optihost.models.weights.loading import Weight
 from optihost.models.weights.passing import Routes
 from optihost.models.wording import counted
 from optihost.ops.traits import Trait
-from optihost.pipeline.options import Options
 
 LARGE = 4096
 """A constant of more bytes than this costs a loader more than the few nodes that a variable takes."""
@@ -41,10 +40,10 @@ def large_constants(graph: Graph) -> dict[Node, Tensor]:
     }
 
 
-def move_to_checkpoint(metas: Sequence[MetaGraph], old: Checkpoint | None, options: Options) -> Revision | None:
+def move_to_checkpoint(metas: Sequence[MetaGraph], old: Checkpoint | None) -> Revision | None:
     """Returns the new checkpoint, which has all of `old` too. None if there is nothing to move."""
     routes = [_routes(meta) for meta in metas]
-    constants = [_movable(meta, each, options) for meta, each in zip(metas, routes, strict=True)]
+    constants = [_movable(meta, each) for meta, each in zip(metas, routes, strict=True)]
     weights = _name_weights(metas, constants, old)
     if not weights:
         return None
@@ -57,7 +56,7 @@ def move_to_checkpoint(metas: Sequence[MetaGraph], old: Checkpoint | None, optio
             _read_variables(meta, each, {node: weights[tensor] for node, tensor in found.items()}, used, ids)
         if meta.objects.nodes and OBJECT_GRAPH_KEY not in added:
             added[OBJECT_GRAPH_KEY] = Tensor(loading.compact_objects(meta, old, ids))
-        meta.derive_interface(options, trainable=False)
+        meta.derive_interface(trainable=False)
         meta.interface.bind(meta.graph)
     size = sum(tensor.stored_bytes for tensor in weights)
     metas[0].notes.append(f"Stored {counted(len(weights), 'weight')} of {size / 1e6:,.1f} MB in the checkpoint.")
@@ -72,11 +71,11 @@ def _routes(meta: MetaGraph) -> Routes:
     return Routes(reach, objects.resource_functions(meta.objects))
 
 
-def _movable(meta: MetaGraph, routes: Routes, options: Options) -> dict[Node, Tensor]:
+def _movable(meta: MetaGraph, routes: Routes) -> dict[Node, Tensor]:
     """The large constants that a request needs. What restoring needs cannot wait for the checkpoint."""
     graph, saver = meta.graph, meta.proto.saver_def
     fetched = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-    served = Reach(graph, [*fetched, *options.outputs], meta.objects.concrete_functions).mask
+    served = Reach(graph, [*fetched, *meta.named.outputs], meta.objects.concrete_functions).mask
     restored = Reach(graph, meta.present([saver.restore_op_name])).mask
     return {
         node: tensor

@@ -19,11 +19,12 @@ from optihost.ops.facts import Symbol
 from optihost.pipeline import plugins
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.isolation import pickling
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Pipeline
 from optihost.pipeline.plan import Step
 from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.reporting.report import Report
 from optihost.pipeline.runner import Runner
+from optihost.pipeline.task import Clock
 
 PARTS = ("shape", "evaluate", "reference", "cost")
 """The fields of a CustomOp that are functions."""
@@ -54,7 +55,7 @@ class Situation(NamedTuple):
     graph_buf: bytes
     ops: list[CustomOp | tuple[Address, str]]
     interface: Interface
-    options: dict[str, Any]
+    options: Pipeline
     device_types: frozenset[str]
     seconds_left: float | None
 
@@ -134,8 +135,8 @@ def example(address: Address, op: str, arguments: bytes) -> tuple[bytes, str]:
 @contextlib.contextmanager
 def _running(situation: Situation, outcome: Outcome, observers: list[Plugin]) -> Iterator[Runner]:
     ops = [op if isinstance(op, CustomOp) else _ops(op[0])[op[1]] for op in situation.ops]
-    options = Options(**situation.options, deadline=situation.seconds_left)
-    runner = Runner(Graph(situation.graph_buf, ops), situation.interface, options, observers)
+    clock = Clock(situation.seconds_left)
+    runner = Runner(Graph(situation.graph_buf, ops), situation.interface, situation.options, observers, clock)
     runner.item.device_types = situation.device_types
     with warnings.catch_warnings(record=True) as caught:
         try:

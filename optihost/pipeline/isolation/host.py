@@ -105,8 +105,8 @@ class _Remote(Plugin):
 
     def _run(self, function: str, graph_buf: bytes, graph: Graph, item: Item, *arguments: Any) -> Outcome:
         ops = [_portable(op) for op in graph._store.custom_ops.values()]
-        chosen = item._options
-        options = {"target": chosen.target, "fast_math": chosen.fast_math, "device_type": chosen.device_type}
+        # The worker gets what an item shows. A failure is for this side to roll back.
+        options = dataclasses.replace(item._options, plugins=(), settings={}, keep_going=False, serialize_each=False)
         situation = Situation(graph_buf, ops, item._interface, options, item.device_types, item.seconds_left)
         outcome: Outcome = self._call(item.check_cancelled, function, situation, *arguments)
         for message in outcome.warnings:

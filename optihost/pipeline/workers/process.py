@@ -121,7 +121,7 @@ class _Process:
         fatal = next(filter(None, map(_FATAL.search, self._recent_output.splitlines())), None)
         return f"its worker process {how}" + (f": {fatal[fatal.lastindex or 0][:300].strip()}" if fatal else "")
 
-    def end(self) -> None:
+    def end(self, grace_seconds: float = 0) -> None:
         """Kill the worker and whatever it has started."""
         if self.owner != os.getpid():
             return
@@ -132,6 +132,10 @@ class _Process:
             _running.discard(self)
             self.requests.put(None)
             if self.child is not None:
+                if grace_seconds and self.is_claimed:
+                    self.child.terminate()
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        self.child.wait(grace_seconds)
                 if hasattr(os, "killpg"):
                     with contextlib.suppress(OSError):
                         os.killpg(self.child.pid, signal.SIGKILL)
@@ -152,9 +156,14 @@ def _end_all() -> None:
 class Worker:
     """The process starts at the first call, and again at the next one after it has ended. Threads take turns."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None, idle_seconds: float | None = None) -> None:
-        """`environment` has defaults for the worker's own. After `idle_seconds` without a call, the process ends."""
-        self._environment, self._idle_seconds = environment or {}, idle_seconds
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, idle_seconds: float | None = None, grace_seconds: float = 0
+    ) -> None:
+        """`environment` has defaults for the worker's own. After `idle_seconds` without a call, the process ends.
+
+        A call that is broken off gets SIGTERM and `grace_seconds` to clean up, before it is killed.
+        """
+        self._environment, self._idle_seconds, self._grace_seconds = environment or {}, idle_seconds, grace_seconds
         self._process: _Process | None = None
         self._turn = threading.Lock()
 
@@ -184,4 +193,4 @@ class Worker:
 
     def close(self) -> None:
         if self._process is not None:
-            self._process.end()
+            self._process.end(self._grace_seconds)

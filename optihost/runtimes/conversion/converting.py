@@ -10,11 +10,12 @@ from pathlib import Path
 from optihost.errors import InputError, OptihostWarning
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import DType
+from optihost.io.formats.outputs import Converter
 from optihost.io.formats.tensors import Tensor
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Value
 from optihost.models import key_order
-from optihost.models.base import Model, Plain
+from optihost.models.base import GraphModel, Model, Plain
 from optihost.models.extraction import INITIALIZE, RESTORE
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.freezing.reach import Reach
@@ -26,53 +27,38 @@ from optihost.ops.targets import faults
 from optihost.ops.targets.profiles import PROFILES
 from optihost.ops.traits import Trait
 from optihost.pipeline.interface import find_value, split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import checks, worker
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 
-_FORMATS = {"onnx": "ONNX", "tflite": "TFLite"}
-_MODULES = {"onnx": ("tensorflow", "tf2onnx", "onnxruntime"), "tflite": ("tensorflow",)}
 _CUT = "Cut the graph before or after that with --inputs or --outputs, or replace the op with a --plugin."
 _FLEX = "To keep TensorFlow's ops, write a .pb with --target tflite and convert it with tf.lite.OpsSet.SELECT_TF_OPS."
 _MUTABLE_TABLES = ("LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableInsert")
 
 
-def require(target: str) -> None:
-    """Raise InputError unless the target has a converter, and that is installed."""
-    if target not in _FORMATS:
-        raise InputError(f"convert needs the target {' or '.join(_FORMATS)}, not {target}")
-    worker.require(f"writing {_FORMATS[target]}", target, *_MODULES[target])
-
-
 def convert(
-    model: Model,
-    origin: Model,
-    options: Options,
-    started: float | None,
+    model: GraphModel,
+    task: Task,
     fallback: Callable[[], Model] | None,
     check: Callable[[GraphRequest | SavedRequest, Path], None],
 ) -> bytes:
-    """The file that the target's converter makes of a GraphDef, once its runtime has loaded that.
+    """The file that the output format's converter makes of a GraphDef, once its runtime has loaded that.
 
-    `origin` is the model that it was made of, which has the assets. `fallback` gives the model as its exporter wrote it,
-    which is tried if the converter fails on the optimized one. `check` is given what went into the converter and the
-    file that came out, and raises if they differ.
+    `fallback` gives the model as its exporter wrote it, which is tried if the converter fails on the optimized one.
+    `check` is given what went into the converter and the file that came out, and raises if they differ.
     """
-    require(options.target)
-    part = model.parts[0]
-    assert isinstance(part, Plain)
-    state, cannot = _state(part, options.target), f"cannot convert to {_FORMATS[options.target]}"
+    part, converter = model.parts[0], task.output.converter
+    assert converter is not None
+    state, cannot = _state(part, task.output.name, converter), f"cannot convert to {task.output.name}"
     reach = _reach(model)
-    if mistake := _mistake(reach, options.target):
+    if mistake := _mistake(reach, converter.target):
         raise InputError(f"{cannot}: {mistake}. {_CUT}")
 
     def attempt(candidate: Model) -> bytes:
         with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
-            request = _request(candidate, part, origin, Path(folder), options)
-            result = Path(folder, f"model.{options.target}")
-            has_state = worker.call(
-                f"to_{options.target}:convert", request, str(result), options=options, started=started
-            )
+            request = _request(candidate, model, Path(folder), task)
+            result = Path(folder, f"model{task.output.suffix}")
+            has_state = worker.call(converter.convert, request, str(result), clock=task.clock)
             if state and not has_state:
                 raise InputError(f"the converter drops the state in {listed(state, 5)}")
             check(request, result)
@@ -87,7 +73,7 @@ def convert(
             exported = fallback()
             # A SavedModel goes to the converter as it is, which would drop its checks.
             loses_checks = isinstance(exported, SavedModel) and checks.find(reach)
-            if not loses_checks and not _mistake(_reach(exported), options.target):
+            if not loses_checks and not _mistake(_reach(exported), converter.target):
                 content = attempt(exported)
                 note = f"the model was converted as it was exported, because in its optimized form {failure}"
                 warnings.warn(note, OptihostWarning, stacklevel=2)
@@ -120,17 +106,17 @@ def _advice(part: Plain, failure: str) -> str:
     return _CUT
 
 
-def _state(part: Plain, target: str) -> list[str]:
+def _state(part: Plain, name: str, converter: Converter) -> list[str]:
     """The variables that the model writes. What the format has no place for is refused here."""
     reach = Reach(part.graph, [split_name(name)[0] for name in part.interface.outputs])
     variables = reach.nodes(*VARIABLE_OPS)
     if variables and RESTORE not in part.graph:
         names = listed([node.name for node in variables], 5)
         raise InputError(f"the variables {names} have no values. Give the SavedModel, or a --checkpoint.")
-    held = [node for node in variables if target == "tflite" and node.op == "VarHandleOp"]
+    held = [node for node in variables if converter.holds_variables and node.op == "VarHandleOp"]
     if lost := [node.name for node in (*variables, *reach.nodes(*_MUTABLE_TABLES)) if node not in held]:
         raise InputError(
-            f"this model keeps state from call to call, in {listed(lost, 5)}, and {_FORMATS[target]} cannot hold that. "
+            f"this model keeps state from call to call, in {listed(lost, 5)}, and {name} cannot hold that. "
             "Export it with the state as an input and an output, or serve it as a SavedModel."
         )
     return [node.name for node in held]
@@ -144,25 +130,24 @@ def _inputs(part: Plain) -> list[str]:
     return [name for name in names if name not in part.assets]
 
 
-def _outputs(part: Plain, origin: Model, options: Options) -> list[tuple[str, str]]:
+def _outputs(part: Plain, origin: SavedModel | None, task: Task) -> list[tuple[str, str]]:
     """The key and the tensor of each output, in order."""
     names = [name.removesuffix(":0") for name in part.interface.outputs if part.graph[split_name(name)[0]].outputs]
     by_key = {part.keys[name][0]: name for name in names if name in part.keys}
-    layers = key_order.of_outputs(origin.folder) if isinstance(origin, SavedModel) else []
-    old_keys = {new: old for old, new in options.rename.items()}
+    layers = key_order.of_outputs(origin.folder) if origin else []
+    old_keys = {new: old for old, new in task.selection.rename.items()}
     current = {old_keys.get(key, key): key for key in by_key}
     keys = [current[key] for key in key_order.arranged(current, layers)]
     return [*((key, by_key[key]) for key in keys), *((name, name) for name in names if name not in part.keys)]
 
 
-def _request(
-    model: Model, optimized: Plain, origin: Model, folder: Path, options: Options
-) -> GraphRequest | SavedRequest:
+def _request(model: Model, result: GraphModel, folder: Path, task: Task) -> GraphRequest | SavedRequest:
+    optimized, origin = result.parts[0], result.origin
     if isinstance(model, SavedModel):
         model.save(folder / "original")
         key = DEFAULT_KEY if DEFAULT_KEY in model.signatures else next(iter(model.signatures))
         taken = [key for name in _inputs(optimized) for key in optimized.keys.get(name, ())]
-        fetched = [key for key, _ in _outputs(optimized, origin, options)]
+        fetched = [key for key, _ in _outputs(optimized, origin, task)]
         return SavedRequest(str(folder / "original"), list(model.parts[0].tags), key, taken, fetched)
     part = model.parts[0]
     assert isinstance(part, Plain)
@@ -184,15 +169,15 @@ def _request(
         if f"{node.name}:0" not in fed:
             graph.update(node, op="Identity", attrs={"T": node.output.dtype}, keep_attrs=False)
     for name, file in part.assets.items():
-        if not isinstance(origin, SavedModel):
+        if origin is None:
             raise InputError(f"the asset {file!r} is not at hand. Give the SavedModel")
         attrs = {"dtype": DType.string, "value": Tensor(os.fsencode(origin.asset_path(file, folder)))}
         graph.update(graph[name], op="Const", inputs=[], attrs=attrs, keep_attrs=False)
-    ends = _outputs(part, origin, options)
+    ends = _outputs(part, origin, task)
     values = checks.guard(graph, [find_value(graph, name, "output") for _, name in ends])
-    # In ONNX, an input and an output of one name are one tensor.
+    has_own_names = task.output.converter and task.output.converter.has_own_names
     outputs = {
-        name if key in inputs and options.target == "onnx" else key: f"{value.node.name}:{value.port}"
+        name if key in inputs and not has_own_names else key: f"{value.node.name}:{value.port}"
         for (key, name), value in zip(ends, values, strict=True)
     }
     if not outputs:
@@ -200,11 +185,11 @@ def _request(
     graph.save(folder / "graph.pb")
     initializers = [
         name
-        for name in dict.fromkeys([RESTORE, INITIALIZE, *options.preserve])
+        for name in dict.fromkeys([RESTORE, INITIALIZE, *task.selection.preserve])
         if name in graph and not graph[name].outputs
     ]
-    signature = options.signatures[0] if options.signatures else DEFAULT_KEY
-    is_calibrated = "calibrate_ranges" in (*options.enable, *(options.passes or ()))
+    signature = part.signature or DEFAULT_KEY
+    is_calibrated = "calibrate_ranges" in (*task.pipeline.enable, *(task.pipeline.passes or ()))
     may_keep_state = any(node.attrs.get("_may_keep_state") for node in graph.call_graph.nodes)
     path = str(folder / "graph.pb")
     return GraphRequest(path, inputs, outputs, initializers, signature, is_calibrated, may_keep_state)

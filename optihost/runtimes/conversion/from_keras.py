@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from optihost.errors import InputError
-from optihost.pipeline.options import Options
+from optihost.errors import InputError, require_modules
+from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import keras_code, worker
 from optihost.runtimes.conversion.keras_inference import Inference, exported_from
 
@@ -23,27 +23,28 @@ _UNKNOWN_OBJECT = re.compile(r"(?:Could not locate \w+|Unknown [\w ]+:|activatio
 
 
 @contextlib.contextmanager
-def exported(path: Path, kind: str | None, folder: Path, options: Options) -> Iterator[None]:
+def exported(path: Path, kind: str | None, folder: Path, task: Task) -> Iterator[None]:
     """Load a file of this kind, "keras" or "hdf5", in the worker, and write it into `folder`.
 
     For the length of the block, verification can ask the file's own model too.
     """
     what = "a .keras file" if kind == "keras" else "an HDF5 (.h5) file"
-    worker.require(f"{path} is {what}, and reading it", "keras", "tensorflow", "keras", "h5py")
+    require_modules(f"{path} is {what}, and reading it", "keras", "tensorflow", "keras", "h5py")
     # Keras picks its reader by the suffix, and a download or a cache's blob may have none.
     link = folder.with_name("model.keras" if kind == "keras" else "model.h5")
     try:
         link.symlink_to(path.resolve())
     except OSError:
         link.write_bytes(path.read_bytes())
-    modules = [os.path.abspath(name) if name.endswith(".py") else name for name in options.custom_objects]
-    loading = (link, options.allow_code, modules, os.getcwd())
+    names = map(os.fspath, task.source.custom_objects)
+    modules = [os.path.abspath(name) if name.endswith(".py") else name for name in names]
+    loading = (link, task.source.allow_code, modules, os.getcwd())
 
     def call(method: str, argument: Any) -> Any:
         try:
-            return worker.call("from_keras:load_and_call", method, argument, *loading, options=options)
+            return worker.call(f"{__name__}:load_and_call", method, argument, *loading, clock=task.clock)
         finally:
-            if options.allow_code or modules:
+            if task.source.allow_code or modules:
                 worker.close()  # so that the model's code leaves nothing behind for the next one
 
     try:

@@ -1,15 +1,13 @@
 """The process in which Keras and the converters run. They are noisy and may crash, and they keep global state."""
 
 import contextlib
-import importlib.util
 import os
 import pkgutil
-import time
 import traceback
 from typing import Any
 
-from optihost.errors import Cancelled, InputError, OptihostError, printable
-from optihost.pipeline.options import Options
+from optihost.errors import InputError, OptihostError, printable
+from optihost.pipeline.task import Clock
 from optihost.pipeline.workers.importing import no_stderr
 from optihost.pipeline.workers.process import Crashed, Worker
 
@@ -20,27 +18,10 @@ _WORKER = Worker(
 )
 
 
-def require(job: str, extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise InputError(f"{job} needs {' and '.join(missing)}. Run: pip install 'optihost[{extra}]'")
-
-
-def call(function: str, *arguments: Any, options: Options, started: float | None = None) -> Any:
-    """Call "module:function" in the worker. A plain module name is one of this package.
-
-    Whatever goes wrong there is an InputError.
-    """
-    function = function if "." in function else f"{__package__}.{function}"
-    began = time.monotonic() if started is None else started
-
-    def check() -> None:
-        if options.cancel is not None and options.cancel.is_set():
-            raise Cancelled("the run was cancelled")
-        if options.deadline is not None and time.monotonic() - began > options.deadline:
-            raise Cancelled(f"the run passed its deadline of {options.deadline:g} s")
-
+def call(function: str, *arguments: Any, clock: Clock) -> Any:
+    """Call "module:function" in the worker. Whatever goes wrong there is an InputError."""
     try:
-        return _WORKER.call(check, f"{__name__}:serve", function, arguments)
+        return _WORKER.call(clock.check, f"{__name__}:serve", function, arguments)
     except Crashed as error:
         raise InputError(f"{error}{', perhaps for lack of memory' * ('SIGKILL' in str(error))}") from None
 

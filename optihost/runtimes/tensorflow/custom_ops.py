@@ -19,8 +19,8 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.ops.custom import CustomOp
 from optihost.pipeline import plugins
-from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
+from optihost.pipeline.task import Task
 from optihost.pipeline.workers import abi
 from optihost.runtimes import as_array
 from optihost.runtimes.tensorflow import runtime
@@ -48,8 +48,8 @@ def load_library(path: str) -> None:
 class CustomOps:
     """What one run knows of custom ops. Models that it has made runnable need it to stay alive."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self._of_graphs: dict[str, CustomOp] = {}
         self._evaluators: list[Any] = []
         self.notes: list[str] = []
@@ -59,16 +59,16 @@ class CustomOps:
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        return Plan(self._options)
+        return Plan(self._task.pipeline, self._task.clock)
 
     def runnable(self, subject: Subject) -> Subject:
         """The model, with standard ops in place of each custom op that has no kernel here but a way to do without."""
-        for path in self._options.op_libraries:
+        for path in self._task.checks.op_libraries:
             load_library(os.path.abspath(path))
         if not _lacking(subject.meta.graph_def, self._of_graphs):
             return subject
         declared = self._of_graphs or {op.name: op for op in self._plan.custom_ops()}
-        for path in filter(plugins.is_native, self._options.plugins):
+        for path in filter(plugins.is_native, self._task.pipeline.plugins):
             load_library(os.path.abspath(path))
         lacking = _lacking(subject.meta.graph_def, declared)
         if not lacking & declared.keys():

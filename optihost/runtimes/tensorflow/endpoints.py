@@ -9,7 +9,7 @@ from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
 from optihost.models.extraction import INITIALIZE, RESTORE
 from optihost.pipeline.interface import split_name
-from optihost.pipeline.options import Options
+from optihost.pipeline.options import Selection
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.runtimes.tensorflow.survey import Reach, tensor_name
 
@@ -49,29 +49,29 @@ class Endpoint:
         return next((key for key, tensor in self.inputs.items() if tensor == tensor_name(name)), None)
 
 
-def endpoints(original: Subject, other: Subject | None, options: Options, supplied: list[str]) -> list[Endpoint]:
+def endpoints(original: Subject, other: Subject | None, selection: Selection, supplied: list[str]) -> list[Endpoint]:
     """What to call in the original. `supplied` are the names that the user has values for."""
-    for key in options.signatures:
+    for key in selection.signatures:
         if key not in original.signatures:
             raise InputError(
                 f"there is no signature {key!r}. The model has: {', '.join(original.signatures) or 'none'}"
             )
-    keys = list(options.signatures or original.signatures)
-    if options.outputs and not options.signatures and (original.folder is None or not (other and other.signatures)):
+    keys = list(selection.signatures or original.signatures)
+    if selection.outputs and not selection.signatures and (original.folder is None or not (other and other.signatures)):
         keys = []
     elif other is not None and not other.signatures and len(keys) > 1:
         if "serving_default" not in keys:
             raise InputError(f"a GraphDef stands for one signature. Name one with --signature: {', '.join(keys)}")
         keys = ["serving_default"]
     found = [_of_signature(original, key) for key in keys]
-    if options.outputs or not found:
-        found.append(_of_names(original, other, options, supplied))
+    if selection.outputs or not found:
+        found.append(_of_names(original, other, selection, supplied))
     return [
         dataclasses.replace(
             each,
             is_restored=not original.is_bare,
             assets=original.assets,
-            pinned=frozenset(filter(None, map(each.key_for, options.input_values))),
+            pinned=frozenset(filter(None, map(each.key_for, selection.input_values))),
         )
         for each in found
     ]
@@ -146,24 +146,24 @@ def _obstacle(subject: Subject, tensor: str, fed: set[str]) -> str | None:
     return None if subject.survey.is_harmless else subject.survey.reach([tensor], fed).obstacle
 
 
-def _of_names(subject: Subject, other: Subject | None, options: Options, supplied: list[str]) -> Endpoint:
+def _of_names(subject: Subject, other: Subject | None, selection: Selection, supplied: list[str]) -> Endpoint:
     survey = subject.survey
-    for name in (*options.inputs, *options.outputs, *options.preserve):
+    for name in (*selection.inputs, *selection.outputs, *selection.preserve):
         if split_name(name)[0] not in survey.nodes:
             raise InputError(f"{name!r} is not in the graph.{suggest(split_name(name)[0], survey.nodes)}")
     # Only a placeholder is fed for being in the .npz: an optimizer was free to fold any other node.
     optional = [n for n in supplied if getattr(survey.nodes.get(split_name(n)[0]), "op", "").startswith("Placeholder")]
-    pinned = [n for n in (*options.input_shapes, *options.input_values) if split_name(n)[0] in survey.nodes]
-    fed = dict.fromkeys(map(tensor_name, (*options.inputs, *pinned, *optional)))
+    pinned = [n for n in (*selection.input_shapes, *selection.input_values) if split_name(n)[0] in survey.nodes]
+    fed = dict.fromkeys(map(tensor_name, (*selection.inputs, *pinned, *optional)))
     for name in fed:
         if _obstacle(subject, name, {name}):
             raise InputError(f"the input {name!r} cannot be fed: {_obstacle(subject, name, {name})}")
-    kept = {split_name(name)[0] for name in (*fed, *options.preserve)}
-    names = options.outputs or [name for name in survey.terminals() if name not in kept]
-    if not options.outputs and other is not None:
+    kept = {split_name(name)[0] for name in (*fed, *selection.preserve)}
+    names = selection.outputs or [name for name in survey.terminals() if name not in kept]
+    if not selection.outputs and other is not None:
         names = [n for n in names if n in other.survey.nodes or survey.nodes[n].op not in _IDLE_TERMINALS] or names
     outputs, left_out = {}, {}
-    targets = [n for n, _ in map(split_name, options.preserve) if _is_target(subject, n)]
+    targets = [n for n, _ in map(split_name, selection.preserve) if _is_target(subject, n)]
     for name in names:
         node, port = split_name(name)
         count = len(subject.graph.get_operation_by_name(node).outputs)
@@ -176,8 +176,8 @@ def _of_names(subject: Subject, other: Subject | None, options: Options, supplie
                 outputs[key] = f"{node}:{each}"
     reaches = {name: survey.reach([f"^{name}"], fed) for name in targets}
     reaches = {name: reach for name, reach in reaches.items() if not reach.obstacle}
-    if subject.checkpoint and not options.outputs:  # an initializer would overwrite what was restored
-        reaches = {name: reach for name, reach in reaches.items() if name in options.preserve}
+    if subject.checkpoint and not selection.outputs:  # an initializer would overwrite what was restored
+        reaches = {name: reach for name, reach in reaches.items() if name in selection.preserve}
     fed |= dict.fromkeys(survey.reach([*outputs.values(), *(f"^{name}" for name in reaches)], fed).placeholders)
     return Endpoint(
         signature=None,

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from optihost.io.formats.protos import Message
-from optihost.pipeline.options import Options
 from optihost.runtimes.tensorflow import runtime, subjects
 from optihost.runtimes.tensorflow.subjects import Subject
 
@@ -44,7 +43,7 @@ def as_signatures(subject: Subject, paths: list[tuple[str, ...]]) -> Subject:
             root.model = tf.saved_model.load(str(subject.folder), tags=subject.tags)
             signatures = {key: _flat(tf, trace) for path in paths for key, trace in _traces(tf, root.model, path)}
             tf.saved_model.save(root, str(folder), signatures)
-        [saved] = subjects.load(folder, Options())
+        [saved] = subjects.load(folder)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.pipeline.workers import forks
 from optihost.runtimes import Arrays, Refusal, as_array
 from optihost.runtimes.tensorflow import loaders, runtime, subjects
@@ -49,15 +49,16 @@ class Server:
         self._repeats = 1
 
     def start(
-        self, path: str, options: Options, requests: Sequence[tuple[Endpoint, Arrays]], is_original: bool
+        self, path: str, options: dict[str, Any], requests: Sequence[tuple[Endpoint, Arrays]], is_original: bool
     ) -> Start:
         """Load a model and answer its first request. The endpoints are those of the original."""
+        task = Task.of(options)
         # With one thread, the processor's time is the latency less whatever else the machine does.
-        self._clock = time.process_time if options.threads == 1 else time.perf_counter
+        self._clock = time.process_time if task.measuring.threads == 1 else time.perf_counter
         started = self._clock()
-        self._custom_ops = CustomOps(options)
-        self._subject = subject = self._custom_ops.runnable(subjects.serving(subjects.load(path, options)))
-        subject.threads = options.threads
+        self._custom_ops = CustomOps(task)
+        self._subject = subject = self._custom_ops.runnable(subjects.serving(subjects.load(path, task)))
+        subject.threads = task.measuring.threads
         try:
             _ = subject.graph
         except Refusal:

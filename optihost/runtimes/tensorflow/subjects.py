@@ -15,7 +15,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
-from optihost.io.formats import files
+from optihost.io.formats import files, outputs
 from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.protos import Message
 from optihost.io.formats.saved_folder import SAVED_FILES
@@ -23,7 +23,7 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.restoring import with_saver
-from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import Reach, Survey, tensor_name
 
@@ -145,28 +145,29 @@ def saved_model_file(source: Any) -> Path | None:
 
 def is_meta_graph(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
-        return ".meta" in Path(source).suffixes[-2:]
+        return outputs.of_name(source) in (outputs.META, outputs.META_TEXT)
     return getattr(getattr(source, "DESCRIPTOR", None), "name", "") == "MetaGraphDef"
 
 
-def load(source: Any, options: Options, checkpoint: str | None = None) -> list[Subject]:
-    """One subject for each meta graph that `options.tags` selects. `checkpoint` is for a .meta that has none."""
+def load(source: Any, task: Task | None = None, checkpoint: str | None = None) -> list[Subject]:
+    """One subject for each meta graph that the task's tags select. `checkpoint` is for a .meta that has none."""
+    tags, named = (task.selection.tags, task.source.checkpoint) if task else (None, None)
     v1 = runtime.tensorflow().compat.v1
     if file := saved_model_file(source):
         messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
         found = [Subject(meta, file.parent) for meta in _read(file, messages.SavedModel()).meta_graphs]
-        chosen = [each for each in found if options.tags is None or set(each.tags) == set(options.tags)]
+        chosen = [each for each in found if tags is None or set(each.tags) == set(tags)]
         if not chosen:
             known = "; ".join(",".join(each.tags) or "(none)" for each in found)
-            raise InputError(f"{file} has no meta graph with the tags {list(options.tags or ())}. It has: {known}")
+            raise InputError(f"{file} has no meta graph with the tags {list(tags or ())}. It has: {known}")
         return chosen
     meta = v1.MetaGraphDef()
     if not is_meta_graph(source):
         meta.graph_def.ParseFromString(_graph_bytes(source))
         has_variables = any(node.op in VARIABLE_OPS for node in meta.graph_def.node)
-        if not (options.checkpoint and has_variables) or checkpoint:
+        if not (named and has_variables) or checkpoint:
             return [Subject(meta)]
-        restorable = with_saver(Graph(meta.graph_def.SerializeToString()), Checkpoint.open(options.checkpoint))
+        restorable = with_saver(Graph(meta.graph_def.SerializeToString()), Checkpoint.open(named))
         source = v1.MetaGraphDef.FromString(b"".join(restorable.pieces()))
     if isinstance(source, str | os.PathLike):
         _read(Path(source), meta)
@@ -174,8 +175,8 @@ def load(source: Any, options: Options, checkpoint: str | None = None) -> list[S
         checkpoint = beside if Path(f"{beside}.index").is_file() or Path(beside).is_file() else checkpoint
     else:
         meta.ParseFromString(source.SerializeToString())
-    if options.checkpoint:
-        checkpoint = os.fspath(options.checkpoint).removesuffix(".index")
+    if named:
+        checkpoint = os.fspath(named).removesuffix(".index")
         if Path(checkpoint).is_dir():
             checkpoint = v1.train.latest_checkpoint(checkpoint) or checkpoint
     return [Subject(meta, checkpoint=checkpoint)]

@@ -38,6 +38,9 @@ class Named:
         self._arrays = dict(arrays)
         self.names = [name for name in arrays if not _UNNAMED.fullmatch(name)]
 
+    def __bool__(self) -> bool:
+        return bool(self._arrays)
+
     def of_signature(self, signature: str | None) -> "Named":
         return self
 

@@ -41,7 +41,7 @@ def test_one_bad_model_does_not_stop_the_others():
 def test_with_jobs_a_crash_is_one_models_failure():
     Path("crash.py").write_text("import os\ndef optihost_optimize(graph):\n    if 'a' in graph: os._exit(9)\n")
     done = support.cli("optimize", "a.pb", "b.pbtxt", "-o", "out", "--jobs", 2, "--plugin", "crash.py")
-    assert done.returncode == 1 and "a.pb: its process died, with exit code 9" in done.stderr, done.stderr
+    assert done.returncode == 1 and "a.pb: its worker process exited with status 9" in done.stderr, done.stderr
     assert os.listdir("out") == ["b.pbtxt"] and "wrote out/b.pbtxt: 3 -> 2 nodes" in done.stdout
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import optihost
-from optihost import Graph, OptihostWarning, VerificationError, verify
-from optihost.pipeline.options import Options
+from optihost import Graph, VerificationError, verify
 from optihost.pipeline.reporting.progress import LISTENER
-from optihost.verification import check_result
+from optihost.pipeline.task import Task
+from optihost.verification import optimized
 
 X = "x = Placeholder(dtype=float32, shape=<?, 4>)\n"
 IDS = "x = Placeholder(dtype=int32, shape=<?, 4>)\n"
@@ -17,10 +17,10 @@ def compare(a, b, **options):
     return verify(Graph.parse(a), Graph.parse(b), **options)
 
 
-def as_result(a, b, required=True, **options):
+def as_result(a, b, **options):
     """Verify `b` as if optimizing `a` with these options had given it."""
     made = optihost.optimize(Graph.parse(b), passes=[])
-    return check_result(Graph.parse(a), made, Options(**options), required=required)
+    return optimized.check(Graph.parse(a), made._model, Task.of(options), [])
 
 
 @pytest.mark.parametrize(
@@ -101,15 +101,10 @@ def test_an_input_that_becomes_a_size_stays_small():
     assert compare(text, text.replace("Abs(n)", "Abs(m)") + "\nm = Minimum(n, 2.0)").status == "passed"
 
 
-def test_a_check_that_nobody_asked_for_only_warns_if_it_compares_nothing():
+def test_a_check_that_compares_nothing_fails():
     random = X + "r = RandomUniform(int32[1]{4}, dtype=float32)\ny = Sub(r, x)"
     with pytest.raises(VerificationError, match="nothing was verified"):
         as_result(random, random)
-    for text, why in ((random, "random"), (X + "y = Reshape(x, int32[2]{7, 11})", "does not run the original")):
-        with pytest.warns(OptihostWarning, match=f"nothing was verified.*{why}"):
-            assert not as_result(text, text, required=False).checked
-    with pytest.raises(VerificationError):
-        as_result(*HARD["large inputs"], required=False)
 
 
 def test_the_last_of_many_supplied_rows_counts():

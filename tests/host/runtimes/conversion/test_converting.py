@@ -159,7 +159,7 @@ def test_the_exported_form_is_tried_if_the_optimized_one_fails(monkeypatch):
 
 def test_a_wrong_target_or_a_missing_converter_is_refused_before_any_work(monkeypatch):
     assert "needs the target onnx" in command("optimize missing.pb -o out.onnx --target tflite").stderr
-    monkeypatch.setattr(worker.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "pip install 'optihost[onnx]'" in command("optimize missing.pb -o out.onnx").stderr
 
 

@@ -124,7 +124,7 @@ def faulty_converter(monkeypatch):
 
     def call(function, request, path, *arguments, real=worker.call, **keywords):
         result = real(function, request, path, *arguments, **keywords)
-        if function == "to_onnx:convert":
+        if function.endswith("to_onnx:convert"):
             model = onnx.load(path)
             next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Sin"
             onnx.save(model, path)

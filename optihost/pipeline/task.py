@@ -1,0 +1,89 @@
+"""`Task`: a caller's options, resolved once into what each step of the road reads."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from optihost.errors import Cancelled, InputError, require_modules
+from optihost.io.formats import outputs
+from optihost.io.formats.outputs import Format
+from optihost.pipeline.options import RECORDS, Checks, Measuring, Options, Pipeline, Selection, Source, declarations
+
+
+class Clock:
+    """Tells when a run has to stop. It starts when it is made."""
+
+    def __init__(self, deadline: float | None = None, cancel: threading.Event | None = None) -> None:
+        self._deadline, self._cancel, self._started = deadline, cancel, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - self.seconds
+
+    def check(self) -> None:
+        if self._cancel is not None and self._cancel.is_set():
+            raise Cancelled("the run was cancelled")
+        if self._deadline is not None and self.seconds >= self._deadline:
+            raise Cancelled(f"the run passed its deadline of {self._deadline:g} s")
+
+
+class Task(NamedTuple):
+    source: Source
+    selection: Selection
+    pipeline: Pipeline
+    checks: Checks
+    measuring: Measuring
+    output: Format
+    clock: Clock
+    done: frozenset[str] = frozenset()
+    """If the model is itself a result, the plugins that have had their turn on it."""
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], output: Format = outputs.AS_READ) -> "Task":
+        """`output` is the format that the destination's name asks for. Raises InputError for a bad option."""
+        options = Options._of(keywords)
+        if output is outputs.AS_READ and options.convert:
+            output = outputs.converted_for(options.target)
+        elif output is outputs.AS_READ and (options.as_graph or options.as_saved_model):
+            output = outputs.GRAPH if options.as_graph else outputs.SAVED_MODEL
+        if output.converter and keywords.get("target", output.converter.target) != output.converter.target:
+            raise InputError(
+                f"{output.name} needs the target {output.converter.target}, not {keywords['target']}. Leave it out."
+            )
+        source, selection, pipeline, checks, measuring = (_record(kind, options) for kind in RECORDS)
+        clock = Clock(options.deadline, options.cancel)
+        return cls(source, selection, pipeline, checks, measuring, output, clock).writing(output)
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether the result takes in the values of a separate checkpoint."""
+        return self.pipeline.freeze or self.output.holds is outputs.Holds.SAVED_MODEL
+
+    def writing(self, output: Format) -> "Task":
+        """With all that follows from the format. Raises InputError if its converter is not installed."""
+        pipeline, converter = self.pipeline, output.converter
+        if converter:
+            require_modules(f"writing {output.name}", converter.extra, *converter.modules)
+            # The converter will say for itself what it rejects, so nothing has to guess.
+            is_named = pipeline.passes is not None or "check_target" in pipeline.enable
+            disable = pipeline.disable if is_named else [*pipeline.disable, "check_target"]
+            pipeline = dataclasses.replace(pipeline, target=converter.target, freeze=True, disable=disable)
+        return self._replace(pipeline=pipeline, output=output)
+
+    def variant(self, **options: Any) -> "Task":
+        """A task for another run within this one, such as that which makes the model to verify against."""
+        records: dict[str, Any] = {}
+        for field, record in self._asdict().items():
+            if isinstance(record, RECORDS) and (own := options.keys() & declarations(record)):
+                records[field] = dataclasses.replace(record, **{key: options.pop(key) for key in own})
+        return self._replace(**records, **options)
+
+
+def _record(kind: type, options: Options) -> Any:
+    return kind(**{name: getattr(options, name) for name in declarations(kind)})

@@ -1,0 +1,78 @@
+"""Verifying a model that has just been optimized, and is still in memory, against its source."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from optihost.errors import InputError
+from optihost.io.formats import outputs
+from optihost.models import model as models
+from optihost.models.base import Model
+from optihost.pipeline.task import Task
+from optihost.runtimes import Refusal
+from optihost.verification import keras_model
+from optihost.verification.reference import Reference
+from optihost.verification.results import Verification, VerificationError
+
+
+def check(source: Any, model: Model, task: Task, notes: list[str]) -> Verification:
+    """Raises VerificationError unless the two agree. `notes` gets the lines for the report."""
+    with comparable(source, model, task, notes) as (original, compared):
+        reference = Reference(original, compared, hard=True)
+        with reference.written(model) as written:
+            verification = reference.compare(written)
+    if verification.status != "passed":
+        raise VerificationError(verification)
+    keras_model.check(verification, source, task)
+    notes.extend(verification.lines())
+    return verification
+
+
+@contextlib.contextmanager
+def comparable(source: Any, model: Model, task: Task, notes: list[str]) -> Iterator[tuple[Any, Task]]:
+    """What to verify against, and the task to call it by. After surgery, the source has another interface."""
+    if not isinstance(source, Model) and not any(part.is_altered for part in model.parts):
+        yield source, task
+        return
+    with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
+
+        def written(name: str, model: Model) -> Path:
+            model.save(path := Path(folder, name + model.format.suffix))
+            return path
+
+        def unoptimized(task: Task) -> Model:
+            loaded = models.load(source, task, tuple(model.graph._store.custom_ops.values()))
+            loaded.finish(task)
+            return loaded
+
+        if isinstance(source, Model):  # a result that is being saved in another format
+            yield written("result", source.copy() if source.format.converter else source), task
+            return
+        notes.append("The original was given the same cuts, shapes and names, to verify the optimizing.")
+        stays_frozen = task.pipeline.freeze and task.output.holds is not outputs.Holds.ANY_MODEL
+        surgery = task.variant(freeze=stays_frozen, weights="graph")
+        altered = unoptimized(surgery)
+        path, compared = written("altered", altered), altered.remaining(task)
+        if task.selection.input_shapes:
+            with contextlib.suppress(InputError):  # a cut or a pinned value may need the new shapes
+                unresized = written("unresized", unoptimized(surgery.variant(input_shapes={})))
+                notes.extend(_check_new_batch(unresized, path, compared))
+        yield path, compared
+
+
+def _check_new_batch(original: Path, resized: Path, task: Task) -> list[str]:
+    """Compare a resized model with what it was before, on one example at a time. Returns lines for the report.
+
+    Nothing is compared unless the batch is all that has changed. Raises VerificationError.
+    """
+    try:
+        verification = Reference(original, task, timed=False).compare_new_batch(resized)
+    except (Refusal, InputError) as error:
+        if task.checks.verify_inputs:  # they may fit only the new shapes
+            return _check_new_batch(original, resized, task.variant(verify_inputs=None))
+        return [f"The new sizes were not compared with the original, which does not run: {error}"]
+    if verification.failures:
+        raise VerificationError(verification)
+    return [each.line().strip() for each in verification.outputs]
