@@ -296,7 +296,8 @@ def checked(draw, x):
     def in_a_loop():
         body = lambda i, kept, seen: (i + 1, kept, _after(a_check(draw, x), seen))  # noqa: E731
         _, kept, seen = tf.while_loop(lambda i, *_: i < 2, body, (0, x, 0.0))
-        return _after(seen, kept)
+        # TensorFlow drops a control edge from a node that is an input too.
+        return _after(tf.identity(seen), kept)
 
     is_taken = draw.choice([tf.constant(True), tf.size(x) > 0])
     forms = [

@@ -148,9 +148,10 @@ def with_a_new_batch(case, rng):
     try:
         case.compare(server.run, [(request, wanted)], reference=in_parts)
     except Finding:
-        if not case.plan.has("half"):
+        if old == 1 and not case.plan.has("half"):
             raise
-        # TensorFlow's own float16 sums lose more digits for some shapes than for others.
+        # A model may have mixed its several examples all along, and TensorFlow's own float16 sums lose more digits for
+        # some shapes than for others. Then the right answer is that of the same code, exported for the new batch.
         reference = case.serve(case.variant(sizes=case.plan.sizes | {"batch": new}).folder).run
         case.compare(server.run, [(request, answer(reference, request))], reference=reference)
 
