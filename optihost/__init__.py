@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from optihost.hooks import Alternative as Alternative
     from optihost.hooks import Optimizer as Optimizer
     from optihost.hooks import Phase as Phase
+    from optihost.hooks import Role as Role
     from optihost.hooks import hookimpl as hookimpl
     from optihost.io.formats.attrs import FunctionRef as FunctionRef
     from optihost.io.formats.attrs import ShapeAttr as ShapeAttr
@@ -96,7 +97,7 @@ _EXPORTS = {
     "ir.graph.partition": ("Partition",),
     "ir.graph.regions": ("Region",),
     "ir.graph.variables": ("Variable",),
-    "hooks": ("Alternative", "Optimizer", "Phase", "hookimpl"),
+    "hooks": ("Alternative", "Optimizer", "Phase", "Role", "hookimpl"),
     "ops.custom": ("CustomOp",),
     "ops.facts": ("Fact", "Size"),
     "ops.info": ("OpInfo", "op_info", "ops_with"),

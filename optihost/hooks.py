@@ -10,6 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
     from optihost.ops.custom import CustomOp
+    from optihost.ops.traits import Trait
     from optihost.pipeline.item import Item
     from optihost.pipeline.reporting.report import PassRecord, Report
 
@@ -28,6 +29,25 @@ class Phase(enum.StrEnum):
     """On the simplified graph, to fuse ops or suit a target. If that changes it, both phases repeat."""
     FINISH = "finish"
     """Once, after all others."""
+
+
+class Role(enum.StrEnum):
+    """A job for which the host looks for optimizers."""
+
+    PRUNES = enum.auto()
+    """It removes what no output needs, and changes nothing else. It also runs on the model that is verified against."""
+    INLINES = enum.auto()
+    """It inlines calls, and all of them with the option `all`. It runs before a cut inside a function."""
+    DECIDES_BRANCHES = enum.auto()
+    """It finds a predicate's value or removes what that rules out, and loses no digits. It runs in turn with freezing."""
+    READS_UPDATES = enum.auto()
+    """It needs the updates of variables, so it also runs before freezing drops them."""
+    REMOVES_CHECKS = enum.auto()
+    """It is suggested when a converter would lose a model's checks."""
+    CHECKS_TARGET = enum.auto()
+    """It guesses what the reader will refuse, so it is left out when the converter itself will say."""
+    CALIBRATES = enum.auto()
+    """It marks the ranges of activations, from which a converter makes integer arithmetic."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +83,14 @@ class Optimizer:
     """Whether its safe edits are held to the target's profile, and in a model that can be trained, to its gradients."""
     checks_nodes: bool = False
     """Whether it sees to its nodes' attributes and shapes itself, so that the host does not check them."""
+    wakes_on: "Sequence[str | Trait]" = ()
+    """If not empty, it is called only for a graph that has one of these ops or traits, or "functions"."""
+    tolerance: float | None = None
+    """If it is lossy, the error that verification allows by default when it runs."""
+    roles: Sequence[str] = ()
+    """Each `Role` that it has, and the fields of TP_OptimizerConfigs with which a native plugin turns it off."""
+    module: str | None = None
+    """In a bundle: the module that has its `optihost_optimize` and any class `Options`. It is imported when needed."""
 
 
 @dataclass(frozen=True)
@@ -111,11 +139,7 @@ def optihost_ops() -> "Iterable[CustomOp] | None":
 
 @hookspec(firstresult=True)
 def optihost_plugins(only_default: bool, target: str) -> Iterable[Any] | None:
-    """Bundle further plugins: modules, objects or functions.
-
-    With `only_default`, the run has the default options but for its `target`. Those that do not run then may be left
-    out, and so need no import.
-    """
+    """Bundle further plugins: modules, objects, functions, or descriptions that name their `module`."""
 
 
 @hookspec(firstresult=True)

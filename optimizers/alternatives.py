@@ -10,15 +10,15 @@ from .targets import use_onednn
 _NEEDS_ONEDNN = "an x86 build of TensorFlow with oneDNN"
 _NEEDS_XLA = "XLA, which TensorFlow Serving has only with --xla_cpu_compilation_enabled"
 _FOR_SPEED_ALONE = {
-    module.rpartition(".")[2]
-    for phase in (Phase.LOWER, Phase.FINISH)
-    for module in SCHEDULE[phase]
-    if module.startswith(("batching.", "layout.", "linear.", "recurrent."))
+    name
+    for each in SCHEDULE
+    for *_, folder, name in [str(each.module).split(".")]
+    if each.phase in (Phase.LOWER, Phase.FINISH) and folder in ("batching", "layout", "linear", "recurrent")
 }
 """The optimizers that pick among equally simple forms, by what is usually fastest."""
 
 
-def optihost_alternatives(graph: Graph, item: Item, report: Report) -> Iterator[Alternative]:
+def offer(graph: Graph, item: Item, report: Report) -> Iterator[Alternative]:
     if item.profile.wants(Preference.CPU_KERNELS) and not item.trainable:
         yield from _onednn(graph, report)
         yield from _xla(report)

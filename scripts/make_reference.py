@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
 
 def entry(plugin: Plugin) -> Entry:
-    parts = _DOCSTRING.fullmatch(inspect.getdoc(plugin.source) or "")
+    parts = _DOCSTRING.fullmatch(inspect.getdoc(plugin.loaded.source) or "")
     if parts is None:
         raise ValueError(f"the docstring of {plugin.name} needs a summary line, a Before: block and an After: block")
     described = plugin.description
@@ -94,7 +94,7 @@ def _section(plugin: Plugin) -> str:
         f"Runs {_runs(listed)}, in the phase `{listed['phase']}` at order {plugin.description.order}.",
     ]
     if listed["options"]:
-        docs = field_docs(plugin.description.options)
+        docs = field_docs(plugin.loaded.description.options)
         rows = [
             (f"`{name}`", option["type"], _default(option["default"]), _prose(docs[name]))
             for name, option in listed["options"].items()

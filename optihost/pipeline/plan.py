@@ -59,7 +59,7 @@ class Catalog:
                     raise
                 loaded = [plugins.Broken(crash)]
             self.given += [plugin for plugin in loaded if plugin not in self.given]
-        self.builtins = _builtins_for(options, self.given)
+        self.builtins = plugins.builtins()
         self._add([*self.builtins, *self.given])
 
     def _add(self, found: Iterable[Plugin]) -> None:
@@ -71,13 +71,8 @@ class Catalog:
                     f"Rename one, or have its optihost_describe return Optimizer(name='my_{plugin.name}')."
                 )
 
-    def _has_builtin(self, name: str) -> bool:
-        return name in self._by_name and self._by_name[name].is_builtin
-
     def __getitem__(self, name: str) -> Plugin:
         spellings = (name, name.replace("-", "_"))
-        if self._by_name.keys().isdisjoint(spellings):
-            self._add(each for each in plugins.builtins() if not self._has_builtin(each.name))
         if found := [self._by_name[each] for each in spellings if each in self._by_name]:
             return found[0]
         others, problems = plugins.third_party()
@@ -86,16 +81,6 @@ class Catalog:
             return found[0]
         hint = suggest(name, [*self._by_name, *(plugin.name for plugin in others)]) or " `optihost list` shows all."
         raise InputError(f"there is no optimizer {name!r}.{hint}" + "".join(f" Note: {why}" for why in problems))
-
-
-def _builtins_for(options: Pipeline, given: list[Plugin]) -> list[Plugin]:
-    """Importing them all takes longer than optimizing a small model, so an ordinary run gets only those that it needs."""
-    # Beside another optimizer, all are needed to tell whether its name is taken.
-    if options.fast_math or options.settings or any(p.is_optimizer or p.implements("optihost_ops") for p in given):
-        return plugins.builtins()
-    usual = plugins.builtins(default_for=options.target)
-    named = {*(options.passes or ()), *options.enable, *options.disable}
-    return usual if named <= {plugin.name for plugin in usual} else plugins.builtins()
 
 
 class Plan:

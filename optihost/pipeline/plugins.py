@@ -21,6 +21,7 @@ from optihost import hooks
 from optihost.errors import Cancelled, InputError, OptimizerError, suggest
 from optihost.hooks import Alternative, Optimizer, Phase
 from optihost.ops.custom import CustomOp
+from optihost.ops.traits import Trait
 from optihost.patterns import Rule, rules
 from optihost.pipeline import settings
 from optihost.pipeline.options import TARGETS
@@ -33,11 +34,12 @@ BUILTIN_MODULE = "optihost_optimizers"
 """What optihost's own entry point names. Finding that out would mean reading the metadata of every installed package."""
 _HOOKS = [name for name in vars(hooks) if name.startswith("optihost_")]
 _LIBRARY = re.compile(r"\.(so(\.[0-9]+)*|dylib)$")
-_NAME_LISTS = ("targets", "disables", "before", "after", "requires")
+_NAME_LISTS = ("targets", "disables", "before", "after", "requires", "roles", "wakes_on")
 _FIELD_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("name", "summary", "device_type"), str | None),
+    **dict.fromkeys(("name", "summary", "device_type", "module"), str | None),
     **dict.fromkeys(_NAME_LISTS, Iterable),
     "order": int | float,
+    "tolerance": int | float | None,
 }
 _loading = threading.RLock()
 
@@ -66,7 +68,9 @@ def _is_no_hook(name: str, module: Mapping[str, Any]) -> bool:
 class Plugin:
     """One loaded plugin. It has a manager of its own, because one pluggy call cannot chain several results."""
 
-    def __init__(self, source: Any, name: str, origin: str, is_builtin: bool = False) -> None:
+    def __init__(
+        self, source: Any, name: str, origin: str, is_builtin: bool = False, described: Optimizer | None = None
+    ) -> None:
         self.source, self.origin, self.is_builtin = source, origin, is_builtin
         manager = _Manager("optihost")
         manager.add_hookspecs(hooks)
@@ -80,12 +84,17 @@ class Plugin:
                 raise InputError(f"plugin {origin}: there is no hook {hook!r}.{suggest(hook, _HOOKS)}")
         if not any(map(self.implements, _HOOKS)):
             raise InputError(f"plugin {origin} implements no hook. Give it a function named optihost_optimize.")
-        described = _checked(self.ask("optihost_describe") or Optimizer(), origin)
+        described = described or _checked(self.ask("optihost_describe") or Optimizer(), origin)
         self.name = described.name or name
         summary = described.summary or (inspect.getdoc(source) or "").partition("\n")[0]
         self.description = dataclasses.replace(described, name=self.name, summary=summary)
         optimizers = self.hook.optihost_optimize.get_hookimpls()
         self.arguments = frozenset(name for each in optimizers for name in (*each.argnames, *each.kwargnames))
+
+    @property
+    def loaded(self) -> "Plugin":
+        """The plugin with its code: its hooks, its summary and its options."""
+        return self
 
     def implements(self, hook: str) -> bool:
         return bool(getattr(self.hook, hook).get_hookimpls())
@@ -96,6 +105,8 @@ class Plugin:
 
     def ask(self, hook: str, **arguments: Any) -> Any:
         """Call one of the hooks that need no graph."""
+        if not self.implements(hook):
+            return None
         try:
             answer = getattr(self.hook, hook)(**arguments)
             return list(answer) if isinstance(answer, Iterator) else answer
@@ -108,7 +119,12 @@ class Plugin:
         """What its hook takes as `options`, for these settings."""
         return settings.build(self.name, self.description.options, values)
 
+    def optimize(self, options: Any, **arguments: Any) -> Any:
+        return self.hook.optihost_optimize(options=options, **arguments)
+
     def alternatives(self, graph: Any, item: Any, report: Any) -> list[Alternative]:
+        if not self.implements("optihost_alternatives"):
+            return []
         try:
             answer = self.hook.optihost_alternatives(graph=graph, item=item, report=report) or []
             offered = list(answer) if isinstance(answer, Iterable) else [answer]
@@ -135,6 +151,36 @@ class Plugin:
         return ops
 
 
+class Deferred(Plugin):
+    """An optimizer that a bundle has described. Importing all takes longer than optimizing a small model."""
+
+    def __init__(self, described: Optimizer, origin: str, is_builtin: bool) -> None:
+        if not described.module:
+            raise InputError(f"plugin {origin}: an Optimizer that optihost_plugins returns must name its module")
+        self.name, self.origin, self.is_builtin = described.name or name_of(described.module), origin, is_builtin
+        self.description = _checked(dataclasses.replace(described, name=self.name), origin)
+
+    @functools.cached_property
+    def loaded(self) -> Plugin:
+        described = self.description
+        module = (importlib.import_module if self.is_builtin else _import_module)(str(described.module))
+        described = dataclasses.replace(described, options=described.options or getattr(module, "Options", None))
+        return Plugin(module, self.name, self.origin, self.is_builtin, described)
+
+    def implements(self, hook: str) -> bool:
+        return hook == "optihost_optimize"
+
+    def configure(self, values: Mapping[str, Any]) -> Any:
+        return self.loaded.configure(values) if values else None
+
+    @functools.cached_property
+    def _default_options(self) -> Any:
+        return self.loaded.configure({})
+
+    def optimize(self, options: Any, **arguments: Any) -> Any:
+        return self.loaded.optimize(self._default_options if options is None else options, **arguments)
+
+
 class Broken(Plugin):
     """Stands for a plugin that crashed as it was loaded, so that `keep_going` treats that like any other failure."""
 
@@ -157,7 +203,8 @@ def _checked(described: Any, origin: str) -> Optimizer:
     lists: dict[str, Any] = {}
     for field in _NAME_LISTS:
         names = getattr(described, field)
-        lists[field] = (names,) if isinstance(names, str) else tuple(map(str, names))
+        names = (names,) if isinstance(names, str | Trait) else names
+        lists[field] = tuple(name if isinstance(name, Trait) else str(name) for name in names)
     for target in lists["targets"]:
         if target not in TARGETS:
             raise InputError(f"plugin {origin}: there is no target {target!r}.{suggest(target, TARGETS)}")
@@ -173,28 +220,21 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ") + place
 
 
-def _expand(source: Any, name: str, origin: str, is_builtin: bool = False, default_for: str = "") -> list[Plugin]:
-    """A plugin and those that it bundles. It may leave out those that do not run by default for the target `default_for`."""
+def _expand(source: Any, name: str, origin: str, is_builtin: bool = False) -> list[Plugin]:
+    """A plugin and those that it bundles."""
+    if isinstance(source, Optimizer):
+        return [Deferred(source, origin, is_builtin)]
     if isinstance(source, Rule):
         source = _holder(rules(source), source.__doc__)
     elif inspect.isroutine(source):
         source = _holder(source, source.__doc__)
     elif isinstance(source, type):
         raise InputError(f"plugin {origin} is a class. Give an instance of it.")
-    plugin = (_builtin if is_builtin else Plugin)(source, name, origin)
-    members = [
-        each
-        for member in plugin.ask("optihost_plugins", only_default=bool(default_for), target=default_for) or ()
-        for each in _expand(member, name_of(member), origin, is_builtin, default_for)
-    ]
+    plugin = Plugin(source, name, origin, is_builtin)
+    bundled = plugin.ask("optihost_plugins", only_default=False, target="") or ()
+    members = [each for member in bundled for each in _expand(member, name_of(member), origin, is_builtin)]
     only_bundles = not any(plugin.implements(hook) for hook in _HOOKS if hook != "optihost_plugins")
     return members if only_bundles else [plugin, *members]
-
-
-@functools.cache
-def _builtin(source: Any, name: str, origin: str) -> Plugin:
-    """It is the same object among the default optimizers and among all."""
-    return Plugin(source, name, origin, is_builtin=True)
 
 
 def _holder(function: Any, doc: str | None) -> Any:
@@ -244,17 +284,16 @@ def installed() -> tuple[Installed, ...]:
     return tuple(sorted(others, key=lambda each: (each.package, each.entry.name)))
 
 
-def builtins(optimizers_only: bool = True, default_for: str = "") -> list[Plugin]:
-    """With a target as `default_for`, those that run for it by default. They then take no settings and no custom ops."""
+def builtins(optimizers_only: bool = True) -> list[Plugin]:
     with _loading:
-        return [plugin for plugin in _load_builtins(default_for) if plugin.is_optimizer or not optimizers_only]
+        return [plugin for plugin in _load_builtins() if plugin.is_optimizer or not optimizers_only]
 
 
 @functools.cache
-def _load_builtins(default_for: str) -> list[Plugin]:
+def _load_builtins() -> list[Plugin]:
     if importlib.util.find_spec(BUILTIN_MODULE) is None:
         raise InputError("the built-in optimizers are not registered. Install optihost with pip.")
-    return _expand(importlib.import_module(BUILTIN_MODULE), "builtin", "built-in", True, default_for)
+    return _expand(importlib.import_module(BUILTIN_MODULE), "builtin", "built-in", is_builtin=True)
 
 
 def third_party() -> tuple[list[Plugin], list[str]]:
@@ -289,7 +328,7 @@ def load(given: Any, check: Callable[[], None] = lambda: None, name: str | None 
     if is_native(text):
         from optihost.pipeline.workers.native import Library
 
-        return _expand(Library(Path(text), name, [plugin.name for plugin in builtins()], check), name, text)
+        return _expand(Library(Path(text), name, [plugin.description for plugin in builtins()], check), name, text)
     with _loading:
         if _is_path(given):
             return _expand(_import_file(Path(text)), name, text)

@@ -18,6 +18,8 @@ from optihost.ir.store.snapshot import Snapshot
 from optihost.ir.store.store import Store
 from optihost.kernels import links
 from optihost.kernels import tables as c
+from optihost.ops.info import ops_with
+from optihost.ops.traits import Trait
 from optihost.pipeline.checks import Contract, check_nodes
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.item import Item
@@ -106,7 +108,7 @@ class Runner:
             counter.keeps_gradients = item.trainable
         changed, error, before = False, None, self._take_snapshot()
         try:
-            changed = self._attempt(step)
+            changed = _wakes(graph, described.wakes_on) and self._attempt(step)
         except OptimizerError as failure:
             if not step.keep_going and not (step.is_optional and os.environ.get("OPTIHOST_STRICT", "0") in ("", "0")):
                 raise
@@ -151,7 +153,7 @@ class Runner:
         store, before = graph._store, self._take_snapshot()
         version, assigned = store.version, dict(store.assigned)
         graph._inference.expire()
-        given = graph.to_bytes() if "graph_buf" in step.plugin.arguments else None
+        given = graph.to_bytes() if "graph_buf" in step.plugin.loaded.arguments else None
         answer = self._call(step, given)
         try:
             if isinstance(answer, Graph):
@@ -176,9 +178,7 @@ class Runner:
 
     def _call(self, step: Step, given: bytes | None) -> Any:
         try:
-            return step.plugin.hook.optihost_optimize(
-                graph_buf=given, graph=self.graph, item=self.item, options=step.options
-            )
+            return step.plugin.optimize(step.options, graph_buf=given, graph=self.graph, item=self.item)
         except (Cancelled, OptimizerError):
             raise
         except (Exception, SystemExit) as error:
@@ -213,6 +213,17 @@ class Runner:
             settle(self.graph._store)
             if self.graph._store.version != version:
                 raise OptimizerError(plugin.name, f"{hook} changed the graph, which only an optimizer may do")
+
+
+def _wakes(graph: Graph, wakes_on: Sequence[str | Trait]) -> bool:
+    """Whether the graph has something for an optimizer to work on."""
+    if not wakes_on or ("functions" in wakes_on and len(graph.functions)):
+        return True
+    ops = [each for each in wakes_on if isinstance(each, str)]
+    for trait in (each for each in wakes_on if isinstance(each, Trait)):
+        ops += ops_with(trait)
+        ops += [name for name in graph._store.custom_ops if (found := graph.signature(name)) and found.traits & trait]
+    return len(graph.rows(*ops)) > 0
 
 
 def _drop_lost_colocations(store: Store, old: Store) -> None:

@@ -99,7 +99,7 @@ def stages(transforms: Sequence[Transform], catalog: Catalog, warn: Warn) -> lis
 
 def step(catalog: Catalog, name: str, /, **options: Any) -> Step:
     plugin = catalog[name]
-    return Step(plugin, settings.build(name, plugin.description.options, options))
+    return Step(plugin, settings.build(name, plugin.loaded.description.options, options))
 
 
 def _steps(name: str, arguments: dict[str, list[str]], catalog: Catalog, warn: Warn) -> list[Step]:
@@ -108,7 +108,7 @@ def _steps(name: str, arguments: dict[str, list[str]], catalog: Catalog, warn: W
     if name == "fold_constants":
         return _folding(_options(name, _Folding, arguments, warn), catalog)
     plugins = [catalog[each] for each in OPTIMIZERS[name]]
-    options = _options(name, plugins[0].description.options if plugins else None, arguments, warn)
+    options = _options(name, plugins[0].loaded.description.options if plugins else None, arguments, warn)
     return [Step(plugin, options) if plugin is plugins[0] else step(catalog, plugin.name) for plugin in plugins]
 
 

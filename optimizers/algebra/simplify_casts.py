@@ -14,14 +14,10 @@ import numpy as np
 from optihost import Builder, DType, Item, Node, Value, shapes
 from optihost.patterns import attr, op, rule, rules, var
 
-from ..schedule import scheduled
 from ._operands import is_real
 
 # The bits of the significand and of the exponent.
 _FLOATS = {DType.float16: (11, 5), DType.bfloat16: (8, 8), DType.float32: (24, 8), DType.float64: (53, 11)}
-
-
-optihost_describe = scheduled(__name__)
 
 
 def _holds(wide: DType, narrow: DType) -> bool:

@@ -19,10 +19,7 @@ After:
 from optihost import Builder, DType, Node, Trait, Value, shapes
 from optihost.patterns import const, op, rule, rules, scalar, var
 
-from ..schedule import scheduled
 from ._operands import OPPOSITES, is_real
-
-optihost_describe = scheduled(__name__)
 
 x, a, b = var.x, var.a, var.b
 both, select = op("LogicalAnd", "LogicalOr"), op(Trait.SELECT)

@@ -29,15 +29,12 @@ from optihost.patterns import Pattern, op, rule, rules, var
 from ..layout._repeats import only_reshapes
 from ..linear._linear import read_linear
 from ..linear._steps import read_step, sole_user
-from ..schedule import scheduled
 
 _MAX_NODES = 12
 _MOST_WEIGHTS = 128 * 128
 """With more, a Fourier transform is faster than a product, and smaller."""
 _LONGEST_TRANSFORM = 1024
 _LARGEST_CONSTANT = 1 << 20
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def _squared(inner: Pattern) -> Pattern:

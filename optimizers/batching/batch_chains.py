@@ -43,7 +43,6 @@ from dataclasses import dataclass
 
 from optihost import Function, Graph, Item, Node, Trait, Value, ops_with, shapes
 
-from ..schedule import scheduled
 from ._joining import Plan, rewrite
 from ._plan import Bundle, Planner, copying_cost, only_computes, row_shape, shares_batch
 
@@ -58,9 +57,6 @@ _MAX_ATTEMPTS = 4
 class Options:
     min_saving: float = 2.0
     """Batch only where that saves at least the time of this many small ops, net of its copying."""
-
-
-optihost_describe = scheduled(__name__, options=Options, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

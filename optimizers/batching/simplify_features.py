@@ -26,11 +26,8 @@ from typing import NamedTuple
 from optihost import Builder, DType, Edit, Graph, Item, Node, Trait, Value, closure, shapes
 from optihost.patterns import Pattern, const, op, var
 
-from ..schedule import scheduled
 from ._bounds import bounds
 from ._plan import only_computes
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 _MAX_STEPS = 12
 

@@ -11,10 +11,6 @@ After:
 from optihost import Graph, Item
 from optihost.kernels import DEVICE, EMPTY
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, default=False)
-
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     rows = graph.rows()

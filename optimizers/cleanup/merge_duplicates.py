@@ -45,10 +45,6 @@ from optihost.kernels import (
     traits_of,
 )
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__)
-
 
 @helper
 def _same_input(t: Tables, first: Ints, one: int, other: int) -> bool:

@@ -16,10 +16,6 @@ import numpy as np
 from optihost import Array, Edit, Effect, Graph, Item, Node, ShapeAttr, Value
 from optihost.kernels import ARGUMENT, CALLS, FED, FLAGS, FORM, KEPT, RESULT, SCOPE, TRAITS
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__)
-
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _cut_at_feeds(graph, item)

@@ -55,10 +55,6 @@ from optihost.kernels import (
     traits_of,
 )
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__)
-
 
 @kernel
 def find_redundant(t: Tables, rows: Ints, redundant: Ints) -> int:

@@ -28,10 +28,6 @@ from optihost.kernels import (
     USES,
 )
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__)
-
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     if not item.trainable:

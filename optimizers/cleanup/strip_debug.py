@@ -11,10 +11,6 @@ After:
 
 from optihost import Graph, Trait, ops_with
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, default=False)
-
 
 def optihost_optimize(graph: Graph) -> None:
     for node in graph.nodes(*ops_with(Trait.DEBUG), "Assert", "PrintV2"):

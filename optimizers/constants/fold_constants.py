@@ -37,7 +37,6 @@ from optihost.kernels import (
     output_type,
 )
 
-from ..schedule import scheduled
 from ._evaluation import Cone
 
 _INT32, _INT64, _BOOL = int(DType.int32), int(DType.int64), int(DType.bool)
@@ -54,9 +53,6 @@ class Options:
     this or a hundredth of the graph. Raising it also lets float16 and 8-bit weights be widened."""
     exclude: tuple[str, ...] = ()
     """Ops and names of nodes to leave as they are."""
-
-
-optihost_describe = scheduled(__name__, options=Options)
 
 
 @kernel

@@ -20,15 +20,12 @@ import numpy as np
 from optihost import Array, Builder, DType, Graph, Item, Node, Preference, Size, Trait, Value, op_info, shapes
 from optihost.patterns import op, rule, rules, var
 
-from ..schedule import scheduled
 from ._sizes import ARITHMETIC, merge_equal_sizes
 
 _SHAPE_ARITHMETIC = op(*(name for name in ARITHMETIC if name != "GatherV2"), "Squeeze", "Reshape")
 _LEADING_AXES = "abcdefgh"
 _SEARCHED_NODES = 24
 _MAX_UNIFORM = 1 << 22
-
-optihost_describe = scheduled(__name__)
 
 
 @rule(op("Reshape", "Squeeze")(var.x, ...), local="shapes")

@@ -20,11 +20,8 @@ After:
 
 from optihost import Call, Effects, Function, FunctionRef, Graph, Item, Preference, Trait, ops_with
 
-from ..schedule import scheduled
 from ._predicates import Predicates
 from ._switches import fold_switches
-
-optihost_describe = scheduled(__name__)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

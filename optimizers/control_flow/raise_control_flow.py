@@ -46,10 +46,7 @@ from optihost import (
     ops_with,
 )
 
-from ..schedule import scheduled
 from ._tensor_arrays import can_be_list, make_list
-
-optihost_describe = scheduled(__name__)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

@@ -17,16 +17,12 @@ After:
 
 from optihost import Graph, Item, Node
 
-from ..schedule import scheduled
-
 _ON_VALUES = {
     **{f"Ref{op}": op for op in ("Switch", "Merge", "Enter", "Exit", "NextIteration", "Identity")},
     "Assign": "Identity",
     "AssignAdd": "Add",
     "AssignSub": "Sub",
 }
-
-optihost_describe = scheduled(__name__)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

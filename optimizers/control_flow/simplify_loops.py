@@ -34,10 +34,7 @@ from optihost import DType, Family, Graph, Item, Node, Preference, Trait, Value,
 
 from ..functions._trimming import unused_ends, used_results
 from ..functions.inline_functions import SMALL_CONSTANT
-from ..schedule import scheduled
 from ._frames import simplify_frames
-
-optihost_describe = scheduled(__name__)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

@@ -12,10 +12,7 @@ import numpy as np
 
 from optihost import DType, Graph
 
-from ..schedule import scheduled
 from ._attributes import editable
-
-optihost_describe = scheduled(__name__, default=False)
 
 
 def optihost_optimize(graph: Graph) -> None:

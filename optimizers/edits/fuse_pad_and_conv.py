@@ -15,16 +15,12 @@ After:
 from optihost import Builder, Item, Node, Value
 from optihost.patterns import const, op, rule, rules, var
 
-from ..schedule import scheduled
 from ._image_fusion import fuse
 
 
 @rule(op.Conv2D(op.MirrorPad(var.x, const._).named("pad"), var._))
 def pad_and_conv(build: Builder, item: Item, root: Node, x: Value, pad: Node) -> Value | None:
     return fuse(build, item, root, x, None, pad)
-
-
-optihost_describe = scheduled(__name__, default=False)
 
 
 optihost_optimize = rules(pad_and_conv)

@@ -15,16 +15,12 @@ After:
 from optihost import Builder, Item, Node, Value
 from optihost.patterns import op, rule, rules, var
 
-from ..schedule import scheduled
 from ._image_fusion import RESIZED, fuse
 
 
 @rule(op.Conv2D(RESIZED, var._))
 def resize_and_conv(build: Builder, item: Item, root: Node, x: Value, resize: Node) -> Value | None:
     return fuse(build, item, root, x, resize, None)
-
-
-optihost_describe = scheduled(__name__, default=False)
 
 
 optihost_optimize = rules(resize_and_conv)

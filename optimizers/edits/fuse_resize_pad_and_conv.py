@@ -16,16 +16,12 @@ After:
 from optihost import Builder, Item, Node, Value
 from optihost.patterns import const, op, rule, rules, var
 
-from ..schedule import scheduled
 from ._image_fusion import RESIZED, fuse
 
 
 @rule(op.Conv2D(op.MirrorPad(RESIZED, const._).named("pad"), var._))
 def resize_pad_and_conv(build: Builder, item: Item, root: Node, x: Value, resize: Node, pad: Node) -> Value | None:
     return fuse(build, item, root, x, resize, pad)
-
-
-optihost_describe = scheduled(__name__, default=False)
 
 
 optihost_optimize = rules(resize_pad_and_conv)

@@ -16,8 +16,6 @@ from dataclasses import dataclass
 
 from optihost import DType, Graph, Trait
 
-from ..schedule import scheduled
-
 _UNPRINTABLE = (DType.unknown, DType.resource, DType.variant)
 
 
@@ -41,9 +39,6 @@ class Options:
     def __post_init__(self) -> None:
         if max(abs(self.first_n), abs(self.summarize)) >= 2**31:
             raise ValueError("first_n and summarize must fit an int32")
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, options: Options) -> None:

@@ -16,10 +16,6 @@ from collections.abc import Iterator
 
 from optihost import Graph, Node, Trait
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, default=False)
-
 
 def optihost_optimize(graph: Graph) -> None:
     scopes: list[tuple[list[Node], list[str]]] = [(graph.nodes(top_level=True), [])]

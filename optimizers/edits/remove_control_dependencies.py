@@ -18,10 +18,6 @@ import numpy as np
 from optihost import DType, Graph, Item, Node, Trait, Value, ops_with
 from optihost.kernels import CONTROL, NONE, PORT, SCOPE, SOURCE, TARGET
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, default=False)
-
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     structural = _structural_controls(graph) if len(graph.rows(*ops_with(Trait.SWITCH))) else set()

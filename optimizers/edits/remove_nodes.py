@@ -19,8 +19,6 @@ import numpy as np
 from optihost import DType, Graph, InputError, Item, Node, Trait
 from optihost.kernels import FIRST_INPUT, INPUTS, PORT, SOURCE
 
-from ..schedule import scheduled
-
 
 @dataclass(frozen=True)
 class Options:
@@ -28,9 +26,6 @@ class Options:
     """The ops to remove."""
     max_inputs: int = 1
     """Leave nodes that have more data inputs than this."""
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

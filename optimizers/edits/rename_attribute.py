@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from optihost import Graph, InputError, Item
 
-from ..schedule import scheduled
 from ._attributes import NOT_STORED, check_attrs, editable, has_attr, require, warn_of_default
 
 
@@ -27,9 +26,6 @@ class Options:
     """Rename it only in nodes with this op."""
     check: bool = True
     """Refuse to leave a node invalid. Turn this off if a later step repairs it."""
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options, checks_nodes=True)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

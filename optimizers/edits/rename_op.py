@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from optihost import Graph, InputError, Item
 
-from ..schedule import scheduled
 from ._attributes import check_attrs, editable, require
 
 
@@ -25,9 +24,6 @@ class Options:
     """The op to put in its place, with the same inputs and attributes."""
     check: bool = True
     """Refuse to leave a node invalid. Turn this off if a later step repairs it."""
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options, checks_nodes=True)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

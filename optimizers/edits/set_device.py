@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 from optihost import Graph, InputError, Item
 
-from ..schedule import scheduled
 from ._attributes import editable
 
 _DEVICE = r"(/?(job:\w+|(replica|task):\d+|device:\w+(:(\d+|\*))?|(?i:cpu|gpu):(\d+|\*))(/|$))*"
@@ -30,9 +29,6 @@ class Options:
     def __post_init__(self) -> None:
         if self.device and not re.fullmatch(_DEVICE, self.device):
             raise ValueError(f"{self.device!r} is not a device's name. Write it like /device:CPU:0")
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

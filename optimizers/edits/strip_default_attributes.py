@@ -10,10 +10,7 @@ After:
 
 from optihost import Graph
 
-from ..schedule import scheduled
 from ._attributes import editable
-
-optihost_describe = scheduled(__name__, default=False)
 
 
 def optihost_optimize(graph: Graph) -> None:

@@ -20,8 +20,6 @@ import numpy as np
 from optihost import Array, DType, Graph, InputError, Item, Node, ShapeAttr, Value
 from optihost.kernels import SCOPE
 
-from ..schedule import scheduled
-
 _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}
 
 
@@ -61,9 +59,6 @@ class Options:
                 raise ValueError(f"give one {what} for each name")
             for text in listed if default is None else (default, *listed):
                 parse(text)
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

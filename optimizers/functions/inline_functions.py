@@ -27,7 +27,6 @@ import numpy as np
 from optihost import Array, Effect, Function, Graph, Inliner, InputError, Item, Node, Preference
 from optihost.kernels import FORM, NONE, SCOPE
 
-from ..schedule import scheduled
 from ._marks import WITHOUT_XLA_MARKS
 
 SMALL_CONSTANT = 128
@@ -42,9 +41,6 @@ class Options:
     """Always inline a function of at most this many nodes, unless it holds weights or calls another."""
     max_nodes: int = 1_000_000
     """Refuse the model if `all` or `tiny` would add more nodes than this."""
-
-
-optihost_describe = scheduled(__name__, options=Options)
 
 
 class _Bodies:

@@ -24,10 +24,6 @@ After:
 
 from optihost import Effect, Family, Graph, Item, Preference
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__)
-
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     library = graph.functions

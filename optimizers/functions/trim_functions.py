@@ -28,10 +28,7 @@ import numpy as np
 from optihost import Effect, Effects, Family, Function, Graph, Node, Trait
 from optihost.kernels import FLAGS, FORM, KEPT, RESULT, ROUTES, SCOPE, TRAITS
 
-from ..schedule import scheduled
 from ._trimming import unused_ends, used_results
-
-optihost_describe = scheduled(__name__)
 
 
 def optihost_optimize(graph: Graph) -> None:

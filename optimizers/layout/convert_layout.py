@@ -29,7 +29,6 @@ from typing import Literal
 from optihost import CallGraph, Graph, Item, Node, Trait, ops_with
 
 from ..functions._marks import WITHOUT_XLA_MARKS
-from ..schedule import scheduled
 from ._channels import FORMATS, converted, followed, way_back
 from ._permutations import Permutation, permutation
 
@@ -38,9 +37,6 @@ from ._permutations import Permutation, permutation
 class Options:
     to: Literal["channels_last", "channels_first"] | None = None
     """The layout for all such ops. By default those on a CPU get their channels last, and the others stay."""
-
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",), options=Options)
 
 
 def _awaited_transpose(node: Node, to_last: bool) -> Permutation | None:

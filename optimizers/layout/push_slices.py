@@ -24,11 +24,8 @@ from optihost import Builder, DType, Item, Node, Size, Trait, Value, closure
 from optihost.composites import LayerNorm
 from optihost.patterns import op, rule, rules, var
 
-from ..schedule import scheduled
 from ._axes import input_axes
 from ._selections import Selection, selections
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 _MAX_ATTEMPTS = 8
 

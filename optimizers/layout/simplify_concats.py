@@ -20,12 +20,9 @@ from optihost import Builder, Item, Node, Preference, Trait, Value, ops_with, sh
 from optihost.patterns import op, rest, rule, rules, var
 
 from ..algebra._operands import SMALL, is_replaceable
-from ..schedule import scheduled
 from ._joins import carries_gradient, joined, lines_up, split_up
 
 _JOINS_OR_SPLITS = Trait.CONCAT | Trait.SPLIT
-
-optihost_describe = scheduled(__name__)
 
 
 def _inner_parts(part: Value, axis: int) -> list[Value] | None:

@@ -22,14 +22,10 @@ from optihost import Array, Builder, Graph, Item, Node, Trait, Value, op_info, o
 from optihost.kernels import FIRST_INPUT, SOURCE
 from optihost.patterns import const, op, rule, rules, var
 
-from ..schedule import scheduled
 from ._cuts import Cut, cuts_of, merge_into_splits
 from ._joins import carries_gradient, joined, lines_up, split_up
 
 slicing = op(Trait.SLICE)
-
-
-optihost_describe = scheduled(__name__)
 
 
 @rule(slicing(var.x, ...), local="shapes")

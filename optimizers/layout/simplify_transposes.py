@@ -22,16 +22,12 @@ from optihost import Builder, Graph, Item, Node, Preference, Trait, Value, op_in
 from optihost.patterns import op, rule, rules, var
 
 from ..algebra._operands import SMALL, is_complex, transpose_flags
-from ..schedule import scheduled
 from ._permutations import compose, invert, is_identity, permutation
 from ._transposed_regions import move_transposes
 
 _EQUATION = re.compile(r"[a-zA-Z]*(,[a-zA-Z]*)?->[a-zA-Z]*")
 transpose = op(Trait.TRANSPOSE)
 _inner = transpose(var.x, var._).shared().named("inner")
-
-
-optihost_describe = scheduled(__name__)
 
 
 def _conjugates(node: Node) -> bool:

@@ -17,14 +17,10 @@ from typing import Any
 from optihost import Builder, Item, Node, Preference, Trait, Value
 from optihost.patterns import const, op, rule, rules, var
 
-from ..schedule import scheduled
 from ._padding import Pairs, has_finite_weights, own_padding, read_pairs, spans
 
 _FEW_CHANNELS = 8
 _ZERO_PAD = op.Pad(var.x, var.amounts) | op.PadV2(var.x, var.amounts, const._.where(lambda c: c.shape == () and c == 0))
-
-
-optihost_describe = scheduled(__name__)
 
 
 @rule(op(Trait.CONVOLUTION)(_ZERO_PAD, var.weights))

@@ -21,14 +21,10 @@ from typing import Any
 from optihost import Builder, Item, Node, Trait, Value
 from optihost.patterns import const, op, rule, rules, var
 
-from ..schedule import scheduled
 from ._padding import has_finite_weights, own_padding, read_pairs, same_padding, spans
 from ._steps import read_step, sole_user
 
 _MAX_NODES = 12
-
-
-optihost_describe = scheduled(__name__, targets=("tensorflow", "onnx", "tflite", "tfjs"))
 
 
 @rule(op.BatchToSpaceND(var.last, const._, var.crops))

@@ -20,7 +20,6 @@ from dataclasses import dataclass
 
 from optihost import Graph
 
-from ..schedule import scheduled
 from ._folding import fold_chains
 
 
@@ -28,9 +27,6 @@ from ._folding import fold_chains
 class Options:
     max_growth: int = 1024
     """How many bytes a fold may add, net of the constants that it frees."""
-
-
-optihost_describe = scheduled(__name__, options=Options)
 
 
 def optihost_optimize(graph: Graph, options: Options) -> None:

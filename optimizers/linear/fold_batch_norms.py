@@ -30,7 +30,6 @@ import numpy as np
 from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value, shapes
 from optihost.patterns import const, op, rule, rules, var
 
-from ..schedule import scheduled
 from ._folding import fold_chains
 from ._steps import SCALES, Step, narrowed, read_step
 
@@ -51,9 +50,6 @@ _SMALLEST_BETA = 2.0**-14
 class Options:
     max_growth: int = 1024
     """How many bytes a fold may add, net of the constants that it frees."""
-
-
-optihost_describe = scheduled(__name__, options=Options)
 
 
 def _has_batch_norm(steps: list[Step]) -> bool:

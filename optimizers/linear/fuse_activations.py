@@ -23,7 +23,6 @@ from typing import Any
 
 from optihost import Array, Graph, Item, Node, composites
 
-from ..schedule import scheduled
 from ._linear import einsum_terms
 from ._lowering import cpu_nodes, is_placed_on_cpu, is_ungrouped, own_weights
 from ._steps import sole_user
@@ -40,9 +39,6 @@ A Slice is what `stagger_weights` has put before one of those, and optimizing ag
 class Options:
     flatten_bytes: int = 1 << 18
     """The size of an Einsum's weights from which the fused kernel saves more than the reshapes around it cost."""
-
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",), options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

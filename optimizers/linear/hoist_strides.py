@@ -21,16 +21,12 @@ import numpy as np
 
 from optihost import Builder, Graph, Item, Node, Trait, Value
 
-from ..schedule import scheduled
 from ._lowering import cpu_nodes, is_ungrouped
 from ._padding import has_finite_weights, own_padding, spans
 
 _ONES = (1, 1, 1, 1)
 _MAX_DEPTH = 12
 _MAX_SIZE = 4096
-
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

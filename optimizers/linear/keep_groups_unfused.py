@@ -15,10 +15,6 @@ After:
 
 from optihost import Graph, Item, Node, shapes
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, targets=("portable", "tensorflow"))
-
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     for conv in filter(_is_grouped, graph.nodes("Conv2D")):

@@ -23,7 +23,6 @@ import numpy as np
 from optihost import Builder, DType, Graph, Item, Node, Size, Value, shapes
 
 from ..layout._repeats import only_reshapes
-from ..schedule import scheduled
 from ._choosing import choose
 from ._lowering import cpu_nodes
 from ._steps import BATCH_NORMS, Step, read_step
@@ -33,8 +32,6 @@ _LARGEST_PIXEL, _LARGEST_RESULT = 2.0**16, 2.0**100
 _SHRINKS_ENOUGH = 4
 """With this many pixels for each one of the result, casting them all costs what reading integers does."""
 _MAX_NODES = 12
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

@@ -29,13 +29,10 @@ After:
 
 from optihost import Builder, Graph, Item, Region, Trait, Value, composites, ops_with
 
-from ..schedule import scheduled
 from ._lowering import cpu_nodes
 
 _FEWEST_NODES = 7
 """Without gamma and beta."""
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def _layer_norm(build: Builder, norm: "composites.LayerNorm") -> Value:

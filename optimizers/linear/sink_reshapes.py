@@ -20,14 +20,11 @@ After:
 from optihost import Graph, Item, Node, Preference, Trait, shapes
 from optihost.patterns import op, var
 
-from ..schedule import scheduled
 from ._steps import sole_user
 
 _MAX_NODES = 12
 _PRODUCT = op.Reshape(op.MatMul(...), var._)
 _CONVOLUTION = op.Squeeze(op.Conv2D(..., data_format="NHWC"))
-
-optihost_describe = scheduled(__name__)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

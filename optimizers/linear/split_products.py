@@ -34,7 +34,6 @@ import numpy as np
 from optihost import Array, Builder, DType, Graph, Item, Node, Size, Trait, Value, shapes
 
 from ..layout._repeats import read_repeat
-from ..schedule import scheduled
 from ._bounds import largest
 from ._choosing import choose
 from ._linear import is_dense
@@ -61,9 +60,6 @@ class _Term:
     axes: frozenset[int]
     """The axes along which the core is repeated."""
     weights: Array
-
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

@@ -20,7 +20,6 @@ import numpy as np
 
 from optihost import Array, Graph, Item, Node, Size
 
-from ..schedule import scheduled
 from ._linear import einsum_terms
 from ._lowering import cpu_nodes, is_ungrouped, own_weights
 from ._steps import sole_user
@@ -37,9 +36,6 @@ class Options:
     """The size from which weights are widened. Smaller ones stay in the cache anyway."""
     multiple: int = 512
     """Weights are widened if their number of columns is a multiple of this. 0 widens none."""
-
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",), options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

@@ -20,11 +20,8 @@ import numpy as np
 from optihost import Graph, Item, Node, Size, Trait, ops_with
 
 from ..algebra._operands import transpose_flags
-from ..schedule import scheduled
 from ._linear import einsum_terms
 from ._lowering import cpu_nodes, own_weights
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

@@ -13,11 +13,8 @@ After:
 
 from optihost import Graph, Item, Node
 
-from ..schedule import scheduled
 from ._lowering import cpu_nodes, own_weights
 from ._padding import has_finite_weights
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

@@ -23,11 +23,7 @@ import numpy as np
 from optihost import DType, Edit, Family, Graph, Item, Node, Trait, Value, op_info
 from optihost.kernels import FORM
 
-from ..schedule import scheduled
-
 _HALVES = (DType.float16, DType.bfloat16)
-
-optihost_describe = scheduled(__name__, targets=("tflite",))
 
 
 def _wider(value: Any) -> Any:

@@ -30,7 +30,6 @@ import numpy as np
 
 from optihost import Builder, DType, Graph, InputError, Item, Node, Trait, Value, closure, op_info, ops_with
 
-from ..schedule import scheduled
 from ._fewest_casts import half_side
 
 _MODERATE = (*ops_with(Trait.ADD), "AddN", "BiasAdd", "Sub", "Mul", "Neg", "Abs", "Maximum", "Minimum", "Erf", "Erfc")
@@ -54,9 +53,6 @@ class Options:
     def __post_init__(self) -> None:
         if twice := {op for op in self.allow + self.follow if (self.allow + self.follow + self.deny).count(op) > 1}:
             raise ValueError(f"{min(twice)} is in two lists")
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def _type_attr(node: Node) -> str:

@@ -23,10 +23,6 @@ After:
 
 from optihost import DType, Function, FunctionRef, Graph, Item
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, targets=("tensorflow", "onnx", "tflite"))
-
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     if item.trainable or item.device_types != {"CPU"}:

@@ -47,13 +47,10 @@ import numpy as np
 from optihost import Array, Builder, DType, Graph, Item, Value
 from optihost.composites import Lstm, State
 
-from ..schedule import scheduled
 from ._loops import replace_loop, rewritable_loops
 from ._needs import is_used
 from ._steps import AllSteps
 from ._weights import Weights, gate_weights
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

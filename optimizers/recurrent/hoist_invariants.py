@@ -33,10 +33,7 @@ from collections.abc import Callable
 
 from optihost import Call, Family, Graph, Item, Trait, Value, ops_with
 
-from ..schedule import scheduled
 from ._steps import cannot_raise
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

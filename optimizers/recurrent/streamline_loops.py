@@ -37,7 +37,6 @@ from dataclasses import dataclass
 from optihost import Graph, Item, Trait, Value
 from optihost.composites import Gru, Loop
 
-from ..schedule import scheduled
 from ._gru import Shortcut, gru_shortcut
 from ._loops import replace_loop, rewritable_loops
 from ._rebuilding import SMALL_STEP_EXECUTOR, Step, rebuild, unroll
@@ -53,9 +52,6 @@ class Options:
     """Unroll a loop of a fixed length if all its steps together have at most this many ops."""
     one_thread: bool = True
     """Run the ops of a small step in order on one thread."""
-
-
-optihost_describe = scheduled(__name__, options=Options, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

@@ -15,10 +15,6 @@ import numpy as np
 from optihost import DType, Graph, InputError, Item, Node, Preference, Trait, composites, op_info
 from optihost.kernels import FORM
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, targets=("onnx", "tflite", "tfjs", "opencv", "tensorflow"))
-
 _ONLY_IN_V1_LOOPS = ("Enter", "Exit", "LoopCond", "NextIteration", "TensorArray")
 _LACKS = {
     "onnx": "tf2onnx cannot convert {op} ({where}), though it may exit as if it had.",

@@ -29,8 +29,6 @@ from dataclasses import dataclass
 
 from optihost import DType, Effect, Fact, Graph, InputError, Node, Region, Size, Trait, Value, closure, ops_with
 
-from ..schedule import scheduled
-
 _KINDS = ("loops", "small_ops")
 _TYPES = (DType.float32, DType.float64, DType.int32, DType.int64, DType.bool)
 _DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "Pow", "RealDiv", "TruncateDiv", "TruncateMod")
@@ -55,11 +53,6 @@ class Options:
     """The fewest nodes in a region without a loop."""
     max_elements: int = 65536
     """An op is small if none of its tensors has more elements, with 1 for an unknown size."""
-
-
-optihost_describe = scheduled(
-    __name__, options=Options, default=False, disables=("fuse_lstms", "streamline_loops", "remove_xla_marks")
-)
 
 
 def optihost_optimize(graph: Graph, options: Options) -> None:

@@ -17,8 +17,6 @@ from dataclasses import dataclass
 
 from optihost import DType, Graph, Item, Preference, Tensor
 
-from ..schedule import scheduled
-
 _LARGEST = 2**26
 
 
@@ -26,9 +24,6 @@ _LARGEST = 2**26
 class Options:
     max_size: int = 4096
     """For `portable`, a constant with more elements than this stays as it is."""
-
-
-optihost_describe = scheduled(__name__, targets=("portable", "opencv"), options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

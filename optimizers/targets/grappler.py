@@ -21,8 +21,6 @@ from typing import Any, Literal
 import optihost
 from optihost import Item, Preference
 
-from ..schedule import scheduled
-
 PASSES = (
     *("pruning", "function", "constfold", "shape", "arithmetic", "common_subgraph_elimination", "dependency", "loop"),
     *("remap", "layout", "memory", "debug_stripper", "pin_to_host", "scoped_allocator"),
@@ -50,9 +48,6 @@ class Options:
                 near = difflib.get_close_matches(name, PASSES) or near
                 hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else f"It has: {', '.join(PASSES)}."
                 raise ValueError(f"Grappler has no pass {name!r}. {hint}")
-
-
-optihost_describe = scheduled(__name__, options=Options, default=False)
 
 
 def optihost_optimize(graph_buf: bytes, item: Item, options: Options) -> bytes | None:

@@ -18,7 +18,6 @@ After:
 from optihost import Graph, Item, Trait, ops_with
 from optihost.patterns import rules
 
-from ..schedule import scheduled
 from ._faulty_ops import (
     bias_of_first_channels,
     counted_segments,
@@ -34,9 +33,6 @@ from ._faulty_ops import (
 from ._list_order import order_lists
 from ._missing_ops import bucketize, erfc, expm1, inv, log1p, shapes_one_by_one, snapshot, update_slice
 from ._resizing import resize_by_taps
-
-optihost_describe = scheduled(__name__, targets=("onnx",), disables=("merge_functions",))
-
 
 _apply_rules = rules(
     *(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucketize, update_slice),

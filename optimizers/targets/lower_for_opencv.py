@@ -18,10 +18,6 @@ After:
 from optihost import Builder, Node, Value
 from optihost.patterns import op, rule, rules, var
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, targets=("opencv",))
-
 _ONES = (1, 1, 1, 1)
 
 

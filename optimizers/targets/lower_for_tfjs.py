@@ -21,10 +21,7 @@ from optihost import Builder, DType, Node, Trait, Value
 from optihost.patterns import op, rule, rules, var
 
 from ..layout._axes import einsum_labels
-from ..schedule import scheduled
 from ._missing_ops import bucketize, erfc, inv, update_slice
-
-optihost_describe = scheduled(__name__, targets=("tfjs",))
 
 
 def _in_order(build: Builder, x: Value, labels: list[Any], wanted: list[Any]) -> Value:

@@ -28,13 +28,11 @@ from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Trait, Value,
 from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..algebra._operands import is_real
-from ..schedule import scheduled
 from ._faulty_ops import last_update_wins, softplus, suppression
 from ._missing_ops import clip, exact_gelu, expm1, has_sound_erf, log1p
 from ._tensor_lists import written_shape
 
 # The converter fails to narrow the shapes in a body that two loops share.
-optihost_describe = scheduled(__name__, targets=("tflite",), disables=("merge_functions",))
 
 
 @rule(composites.Gelu.pattern(x=var.x.where(has_sound_erf), approximate=False).shared())

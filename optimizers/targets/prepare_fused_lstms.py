@@ -21,10 +21,6 @@ After:
 
 from optihost import Graph, Item, Node
 
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, targets=("tflite",), default=False, disables=("choose_implementations",))
-
 _MARKS = ("api_implements", "api_preferred_device", "forward_function_name", "backward_function_name")
 _UNMASKED_ARGUMENTS = 6  # the sequence, two states, two kernels and a bias
 

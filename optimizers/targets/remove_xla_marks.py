@@ -25,9 +25,6 @@ from optihost import Graph, Item, Node, Trait, op_info, shapes
 from optihost.kernels import FORM
 
 from ..functions._marks import WITHOUT_XLA_MARKS, XLA_MARKS
-from ..schedule import scheduled
-
-optihost_describe = scheduled(__name__, targets=("tensorflow",))
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

@@ -17,7 +17,6 @@ import numpy as np
 from optihost import Builder, DType, Node, Value
 from optihost.patterns import op, rest, rule, rules, var
 
-from ..schedule import scheduled
 from ._missing_ops import exact_gelu
 
 _PUBLIC = {"_FusedConv2D": "Conv2D", "_FusedMatMul": "MatMul", "_FusedDepthwiseConv2dNative": "DepthwiseConv2dNative"}
@@ -27,9 +26,6 @@ _ARGUMENTS = {
     "FusedBatchNorm": 4,
     **dict.fromkeys(("Relu", "Relu6", "Elu", "Tanh", "Sigmoid", "LeakyRelu", "GeluExact", "GeluApproximate"), 0),
 }
-
-
-optihost_describe = scheduled(__name__, targets=("onnx", "tflite", "tfjs", "opencv"))
 
 
 def _approximate_gelu(build: Builder, x: Value) -> Value:

@@ -28,7 +28,6 @@ import numpy as np
 
 from optihost import DType, Graph, Item, Preference, Value, composites
 
-from ..schedule import scheduled
 from ._onednn_layers import KERNEL, Layer
 
 KINDS = {
@@ -50,9 +49,6 @@ class Options:
     def __post_init__(self) -> None:
         if strange := [kind for kind in self.kinds if kind not in KINDS]:
             raise ValueError(f"there is no kind {strange[0]!r}. Choose from: {', '.join(KINDS)}")
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

@@ -14,10 +14,7 @@ After:
 
 from optihost import Graph, Item, Node
 
-from ..schedule import scheduled
 from ._layers import DRAWS, alpha_dropout, dropout, known_number, only_drops, spelled_out_norm, training_norms
-
-optihost_describe = scheduled(__name__)
 
 _REMOVE = "add --enable remove_training."
 _EXPORT = "export it again with training=False."

@@ -17,10 +17,7 @@ After:
 from optihost import Graph, Item, Node, Value
 from optihost.patterns import rule, rules
 
-from ..schedule import scheduled
 from ._layers import DRAWS, dropout, known_number, remove_unread_draws
-
-optihost_describe = scheduled(__name__, fast_math=True)
 
 
 @rule(dropout)

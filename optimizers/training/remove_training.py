@@ -23,7 +23,6 @@ from typing import NamedTuple
 from optihost import Builder, Edit, Graph, Item, Node, Trait, Value, closure
 from optihost.patterns import rule, rules, var
 
-from ..schedule import scheduled
 from ._layers import (
     alpha_dropout,
     dropout,
@@ -34,8 +33,6 @@ from ._layers import (
     remove_unread_draws,
     training_norms,
 )
-
-optihost_describe = scheduled(__name__, default=False)
 
 _NOISE = ("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2")
 _DIVISIONS = ("RealDiv", "Div", "DivNoNan")

@@ -29,8 +29,6 @@ import numpy as np
 
 from optihost import Array, DType, Graph, Item, Node, Trait, Value, ops_with, shapes
 
-from ..schedule import scheduled
-
 _MARK = "FakeQuantWithMinMaxVars"
 _DROPPED_BITS = 17  # a histogram's bucket is a float32 without these, so it is narrower than 2% of its value
 
@@ -49,9 +47,6 @@ class Options:
     def __post_init__(self) -> None:
         if not (50 < self.percentile <= 100 and 2 <= self.bits <= 16 and self.batch_size > 0):
             raise ValueError("percentile must be above 50 and at most 100, bits from 2 to 16, and batch_size positive")
-
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 class _Range:

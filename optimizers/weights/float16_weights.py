@@ -14,10 +14,7 @@ import numpy as np
 
 from optihost import DType, Graph, Item
 
-from ..schedule import scheduled
 from ._candidates import Candidates, Options
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

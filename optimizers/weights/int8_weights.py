@@ -18,11 +18,8 @@ import numpy as np
 
 from optihost import DType, Graph, Item
 
-from ..schedule import scheduled
 from ._candidates import FLOAT32, Candidates, Options
 from ._channels import channel_axes
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

@@ -17,10 +17,7 @@ import numpy as np
 
 from optihost import Array, DType, Graph, Item
 
-from ..schedule import scheduled
 from ._candidates import FLOAT32, Candidates, Options
-
-optihost_describe = scheduled(__name__, default=False, options=Options)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:

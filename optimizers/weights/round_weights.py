@@ -15,12 +15,12 @@ import numpy as np
 
 from optihost import Array, Graph, Item
 
-from ..schedule import scheduled
-from ._candidates import FLOAT32, Candidates, Options
+from . import _candidates
+from ._candidates import FLOAT32, Candidates
 
 
 @dataclass(frozen=True)
-class RoundingOptions(Options):
+class Options(_candidates.Options):
     minimum_size: int = 16
     """Tensors with fewer elements stay as they are."""
     num_steps: int = 256
@@ -32,10 +32,7 @@ class RoundingOptions(Options):
             raise ValueError("num_steps must be at least 1, and fit an int32")
 
 
-optihost_describe = scheduled(__name__, default=False, options=RoundingOptions)
-
-
-def optihost_optimize(graph: Graph, item: Item, options: RoundingOptions) -> None:
+def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     weights, count = Candidates("round_weights", graph, item, options), options.num_steps
     for node, array, low, high in weights:
         width = np.float32(high - low) / np.float32(count)

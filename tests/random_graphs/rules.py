@@ -1,20 +1,17 @@
 """Lists the rules of the built-in optimizers that run without being named, from their sources."""
 
-import importlib
 import re
 from pathlib import Path
 
 import optihost_optimizers
+from optihost_optimizers.schedule import SCHEDULE
 
 _NAMED = re.compile(r'(?:\brule=|\.rewrite\()"(\w+)"')
 _DECORATED = re.compile(r"^@rule\(.*?^def (\w+)", re.MULTILINE | re.DOTALL)
 
 
 def _runs_by_default(path):
-    describe = getattr(
-        importlib.import_module(f"optihost_optimizers.{path.parent.name}.{path.stem}"), "optihost_describe", None
-    )
-    return describe is not None and describe().default
+    return any(each.default and each.module.endswith(f".{path.parent.name}.{path.stem}") for each in SCHEDULE)
 
 
 def never_fired(fired):

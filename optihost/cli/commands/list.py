@@ -47,7 +47,7 @@ def command(sources: tuple[str, ...], as_json: bool) -> None:
 
 def _subject(plugin: "Plugin") -> str:
     """A built-in's folder, or where another plugin comes from."""
-    return plugin.source.__name__.split(".")[-2].replace("_", " ") if plugin.is_builtin else plugin.origin
+    return str(plugin.description.module).split(".")[-2].replace("_", " ") if plugin.is_builtin else plugin.origin
 
 
 def _lines(entry: dict[str, Any]) -> list[str]:
@@ -70,7 +70,7 @@ def in_order(found: "Iterable[Plugin]") -> "list[Plugin]":
 def describe(plugin: "Plugin", is_loaded: bool = True) -> dict[str, Any]:
     from optihost.pipeline import settings
 
-    described = plugin.description
+    described = plugin.loaded.description
     conditions = [f"--target {' or '.join(described.targets)}"] * bool(described.targets)
     conditions += ["--fast-math"] * described.fast_math
     runs = "when named" if not (described.default and is_loaded) else " and ".join(conditions) or "by default"

@@ -75,7 +75,7 @@ class Outcome:
 @functools.cache
 def _load(source: Source) -> list[Plugin]:
     if source.kind == "text":
-        return plugins.load(source.content, name=source.name)
+        return [plugin.loaded for plugin in plugins.load(source.content, name=source.name)]
     try:
         given = (pickle.loads if source.kind == "pickle" else pkgutil.resolve_name)(source.content)
     except Exception as error:
@@ -83,7 +83,7 @@ def _load(source: Source) -> list[Plugin]:
             f"plugin {source.name!r} cannot be sent to a worker process: {explain(error)}. "
             "To isolate it, put it in a file or a module."
         ) from None
-    return plugins.load(given)
+    return [plugin.loaded for plugin in plugins.load(given)]
 
 
 def _plugin(address: Address) -> Plugin:

@@ -17,25 +17,6 @@ from optihost.pipeline.workers.process import Crashed, Worker
 if TYPE_CHECKING:
     from optihost.pipeline.item import Item
 
-COUNTERPARTS = {
-    "disable_model_pruning": ("prune", "remove_identities"),
-    "function_optimization": ("inline_functions", "trim_functions", "merge_functions"),
-    "common_subgraph_elimination": ("merge_duplicates",),
-    "arithmetic_optimization": (
-        *("simplify_arithmetic", "simplify_logic", "simplify_casts", "simplify_transposes"),
-        *("simplify_concats", "simplify_slices", "fast_math"),
-    ),
-    "debug_stripper": ("strip_debug",),
-    "constant_folding": ("fold_constants", "fold_affine"),
-    "shape_optimization": ("simplify_shapes",),
-    "remapping": ("fold_batch_norms", "fuse_activations", "tune_products", "absorb_padding", "flatten_atrous"),
-    "loop_optimization": ("fold_branches", "simplify_loops"),
-    "dependency_optimization": ("remove_controls", "remove_identities"),
-    "implementation_selector": ("choose_implementations",),
-    "layout_optimizer": ("convert_layout",),
-}
-"""For each field of TP_OptimizerConfigs, the built-ins that do the work of the Grappler pass that it turns off."""
-
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2"}
 _IDLE_SECONDS = 60
 
@@ -88,7 +69,7 @@ class _RegisteredOp(CustomOp):
 class Library:
     """A native Grappler plugin."""
 
-    def __init__(self, path: Path, name: str, builtins: Sequence[str], check: Callable[[], None]) -> None:
+    def __init__(self, path: Path, name: str, builtins: Sequence[Optimizer], check: Callable[[], None]) -> None:
         if not path.is_file():
             near = suggest(path.name, (other.name for other in path.parent.glob("*")))
             raise InputError(f"plugin {path}: no such file.{near}")
@@ -105,8 +86,8 @@ class Library:
             raise InputError(f"plugin {path} {error}") from None
         except Crashed as crash:
             raise OptimizerError(name, f"while it was being loaded, {crash}") from None
-        disables = dict.fromkeys(each for field in unwanted for each in COUNTERPARTS.get(field, ()) if each in builtins)
-        self._description = Optimizer(device_type=device_type, disables=tuple(disables))
+        disables = [str(each.name) for each in builtins if not set(unwanted).isdisjoint(each.roles)]
+        self._description = Optimizer(device_type=device_type, disables=disables)
         self._ops: list[CustomOp] = [_RegisteredOp(protos.OpDef.FromString(op).name, op_def=op) for op in ops]
 
     def optihost_ops(self) -> list[CustomOp]:

@@ -16,7 +16,7 @@ from support import CORPUS, ROOT, cli, lines, own_messages, tf_run
 import optihost
 from optihost import Graph
 from optihost.pipeline import plugins
-from optihost.pipeline.workers import abi, native
+from optihost.pipeline.workers import abi
 
 pytestmark = pytest.mark.skipif(
     not (importlib.util.find_spec("tensorflow") and shutil.which("g++") and sys.platform == "linux"),
@@ -215,10 +215,14 @@ def test_the_tables_agree_with_the_header_the_built_ins_and_the_manual():
     assert tuple(re.findall(r"^  TF_TriState (\w+);", header, re.MULTILINE)) == abi.TOGGLES
     declared = re.findall(r"\b(TF_\w+)\((?!TP_Optimizer\w*,)", re.sub("//.*", "", header))
     assert [name for name in (*declared, *abi.TOGGLES) if f"`{name}`" not in manual] == []
-    for field, names in native.COUNTERPARTS.items():
-        assert f"| `{field}` | {', '.join(f'`{name}`' for name in names)} |" in manual
-    mapped = {name for names in native.COUNTERPARTS.values() for name in names}
-    assert mapped - {plugin.name for plugin in plugins.builtins()} == set()
+    rows = dict(re.findall(r"(?m)^\| `([a-z_]+)` \| ((?:`[a-z_]+`(?:, )?)+) \|$", manual))
+    for field in abi.TOGGLES:
+        turned_off = {plugin.name for plugin in plugins.builtins() if field in plugin.description.roles}
+        assert turned_off == set(re.findall(r"\w+", rows.get(field, ""))), field
+    assert {role for plugin in plugins.builtins() for role in plugin.description.roles} <= {
+        *abi.TOGGLES,
+        *optihost.Role,
+    }
 
 
 # The `grappler` optimizer
