@@ -1,4 +1,4 @@
-"""Reads a Tile or a BroadcastTo as a small tensor, its core, that is repeated along axes on which it has size one."""
+"""Reads a Tile or a BroadcastTo as a small tensor, its core, that is repeated along some axes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +13,12 @@ REPEATING_OPS = ("Tile", "BroadcastTo")
 class Repeat(NamedTuple):
     value: Value
     axes: tuple[int, ...]
+    sizes: tuple[int | Size | None, ...]
+    """The core's own sizes along those axes. Only a Tile has others than one."""
+
+    @property
+    def is_broadcast(self) -> bool:
+        return set(self.sizes) == {1}
 
     @property
     def source(self) -> Value:
@@ -56,7 +62,8 @@ def read_repeat(value: Value) -> Repeat | None:
         return None
     inner = (1,) * (rank - len(x.shape)) + x.shape
     axes = tuple(axis for axis in range(rank) if not shapes.same(inner[axis : axis + 1], outer[axis : axis + 1]))
-    return Repeat(value, axes) if axes and all(inner[axis] == 1 for axis in axes) else None
+    repeat = Repeat(value, axes, tuple(inner[axis] for axis in axes))
+    return repeat if axes and None not in repeat.sizes and (node.op == "Tile" or repeat.is_broadcast) else None
 
 
 def only_reshapes(value: Value) -> bool:

@@ -41,22 +41,30 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
 
 def _delay(node: Node, repeat: Repeat) -> list[Node]:
     """Returns the nodes of which one is the new repeat, since the editor may put it in the old node's place."""
-    if node.op == "BatchMatMulV2" and _broadcast_instead(node, repeat):
+    if node.op == "BatchMatMulV2" and repeat.is_broadcast and _broadcast_instead(node, repeat):
         return []
     with node.graph.edit("delay_repeat", node) as edit:
         moved = _on_cores(edit.build, node, repeat)
         if moved is None or moved[0].shape is None:
             return []
         result = repeat.around(edit.build, *moved)
-        # What waits for the node's check must not keep the copies alive.
-        edit.move_control_users({node: moved[0].node})
+        if node.control_users:
+            edit.move_control_users({node: _stand_in(edit.build, node, moved[0])})
         edit.replace(node, result)
     return [node, result.node] if edit.done else []
 
 
+def _stand_in(build: Builder, node: Node, core: Value) -> Node:
+    """A node that comes after all that this one came after, so that a control edge does not keep the copies alive."""
+    repeats = [value.node for value in node.inputs if value.node.op in REPEATING_OPS]
+    awaited = [other for each in (node, *repeats) for other in each.control_inputs]
+    awaited += [build.Identity(each.inputs[1]).node for each in repeats if each.inputs[1].node.is_guarded]
+    return build.node("Identity", core, after=awaited) if awaited else core.node
+
+
 def _on_cores(build: Builder, node: Node, repeat: Repeat) -> _Moved | None:
     inputs, axes, rank = node.inputs, repeat.axes, len(repeat.value.shape or ())
-    if node.has(Trait.ELEMENTWISE) and node.op != "Select":
+    if node.has(Trait.ELEMENTWISE):
         # With no copies at all, the original would not meet the element that makes it raise.
         is_safe = not node.can_raise or all(value.dtype.is_float for value in inputs if value.dtype.name != "bool")
         return _side_by_side(build, node, repeat, inputs, may_broadcast=True) if is_safe else None
@@ -102,7 +110,7 @@ def _side_by_side(
             return None
         own = (1,) * (len(shape) - len(value.shape)) + value.shape
         sizes, wanted = (tuple(each[axis] for axis in repeat.axes) for each in (own, shape))
-        is_alike = other and other.axes == repeat.axes and len(value.shape) == len(shape) and shapes.same(sizes, wanted)
+        is_alike = other and other[1:] == repeat[1:] and len(value.shape) == len(shape) and shapes.same(sizes, wanted)
         if not (is_alike or (other is None and may_broadcast and set(sizes) == {1})):
             return None
     cores = [other.core(build) if other else value for value, other in zip(operands, others, strict=True)]
@@ -137,7 +145,8 @@ def _reshaped(build: Builder, node: Node, repeat: Repeat) -> _Moved | None:
             if all(same_count(before[side], new) for side, new in zip(sides, new_sides, strict=True)):
                 places.append(place)
                 break
-    sizes = [1 if axis in places else size if isinstance(size, int) else -1 for axis, size in enumerate(after)]
+    own = dict(zip(places, repeat.sizes, strict=False))
+    sizes = [size if isinstance(size, int) else -1 for size in (own.get(*each) for each in enumerate(after))]
     if len(places) < len(repeat.axes) or sizes.count(-1) > 1 or 0 in sizes:
         return None
     return build.Reshape(repeat.source, sizes), places

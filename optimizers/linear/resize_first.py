@@ -53,7 +53,7 @@ def _path_from_cast(value: Value) -> list[Step]:
     """The cast of integer pixels, and the reshapes, scales and shifts by which only this value comes from it."""
     path: list[Step] = []
     channels = (value.shape or ())[-1:]
-    while len(path) < _MAX_NODES and value.node.is_private and value.node.is_pure and value.dtype is DType.float32:
+    while len(path) < _MAX_NODES and _has_one_reader(value.node) and value.dtype is DType.float32:
         node = value.node
         if node.op == "Cast":
             return [Step(node, node.inputs[0]), *path] if node.inputs[0].dtype in _PIXEL_TYPES else []
@@ -71,6 +71,12 @@ def _path_from_cast(value: Value) -> list[Step]:
     return []
 
 
+def _has_one_reader(node: Node) -> bool:
+    """A Shape does not count, since the integers have that shape too."""
+    shape_readers = sum(user.op == "Shape" and user.is_pure for user in node.users)
+    return node.is_pure and not node.is_preserved and node.use_count - shape_readers == 1
+
+
 def _stays_finite(path: list[Step]) -> bool:
     largest = _LARGEST_PIXEL
     for step in path:
@@ -84,9 +90,12 @@ def _stays_finite(path: list[Step]) -> bool:
 def _resize_first(resize: Node, path: list[Step], is_large: bool | None) -> None:
     with resize.graph.edit("resize_first", resize) as edit:
         build, pixels, size = edit.build, path[0].source, resize.inputs[1]
-        for step in path[1:]:
-            if not step.constants:
+        for step in path:
+            if not step.constants and step.node.op != "Cast":
                 pixels = build.copy(step.node, [pixels, *step.node.inputs[1:]], T=pixels.dtype).output
+            for user in step.node.users:
+                if user.op == "Shape":
+                    edit.change(user, inputs=[pixels], attrs={"T": pixels.dtype})
         result = choose(
             build,
             "resize",

@@ -49,6 +49,9 @@ _MOST_MADE_WEIGHTS = 1 << 21
 _SMALL = 2.0**20
 """No sum of products of three such numbers overflows."""
 
+_Axes = frozenset[tuple[int, int | Size | None]]
+"""The axes along which a core is repeated, each with the core's own size there."""
+
 
 @dataclass(eq=False)
 class _Term:
@@ -57,8 +60,7 @@ class _Term:
     value: Value
     core: Value
     """The same without its copies."""
-    axes: frozenset[int]
-    """The axes along which the core is repeated."""
+    axes: _Axes
     weights: Array
 
 
@@ -98,11 +100,13 @@ def _terms(concat: Node, product: Node) -> list[_Term]:
         return []
     terms = []
     for part, repeat, rows in zip(parts, repeats, np.split(weights, ends[:-1]), strict=True):
-        copies = Size.product([(part.shape or ())[axis] for axis in repeat.axes]) if repeat else 0
-        if repeat is None or rank - 1 in repeat.axes or (isinstance(copies, int) and copies < _FEWEST_COPIES):
+        total = Size.product([(part.shape or ())[axis] for axis in repeat.axes]) if repeat else 0
+        own = Size.product(repeat.sizes) if repeat else 0
+        are_few = isinstance(total, int) and isinstance(own, int) and total < _FEWEST_COPIES * own
+        if repeat is None or rank - 1 in repeat.axes or are_few:
             terms.append(_Term(part, part, frozenset(), rows))
         else:
-            terms.append(_Term(part, repeat.source, frozenset(repeat.axes), rows))
+            terms.append(_Term(part, repeat.source, frozenset(zip(repeat.axes, repeat.sizes, strict=True)), rows))
     return terms
 
 
@@ -178,11 +182,13 @@ def _tail(product: Node) -> tuple[list[Node], Array | None]:
     return [*tail, user] if user and user.is_pure and user.has(Trait.ACTIVATION) else tail, bias
 
 
-def _groups(terms: list[_Term], shape: Sequence[object], *, keeps_all: bool) -> dict[frozenset[int], list[_Term]]:
+def _groups(terms: list[_Term], shape: Sequence[object], *, keeps_all: bool) -> dict[_Axes, list[_Term]]:
     """The terms by the axes along which they are repeated, the least repeated first. Too few columns keep their copies."""
-    groups: dict[frozenset[int], list[_Term]] = {}
-    fewest = 0 if keeps_all else _WIDTH_FOR_A_BIAS if len(shape) == 2 else _WIDTH_FOR_A_SUM
+    groups: dict[_Axes, list[_Term]] = {}
     for term in terms:
+        fewest = (
+            0 if keeps_all else _WIDTH_FOR_A_BIAS if len(shape) == 2 and term.axes == {(0, 1)} else _WIDTH_FOR_A_SUM
+        )
         if sum(len(each.weights) for each in terms if each.axes == term.axes) >= fewest:
             groups.setdefault(term.axes, []).append(term)
         else:
@@ -196,21 +202,20 @@ def _dense(build: Builder, x: Value, weights: Array, bias: Array | Value | None)
     return product if bias is None else build.BiasAdd(product, bias)
 
 
-def _summed(build: Builder, groups: dict[frozenset[int], list[_Term]], rank: int, bias: Array | None) -> Value:
+def _summed(build: Builder, groups: dict[_Axes, list[_Term]], rank: int, bias: Array | Value | None) -> Value:
     """The sum of one product for each group. The smallest takes the bias, and one of a single row is the next one's."""
     total: Value | None = None
     for terms in reversed(groups.values()):
-        cores = [
-            repeat.core(build) if term.axes and (repeat := read_repeat(term.value)) else term.core for term in terms
-        ]
+        repeats = [repeat for term in terms if term.axes and (repeat := read_repeat(term.value))]
+        cores = [repeat.core(build) for repeat in repeats] or [term.core for term in terms]
         x = build.ConcatV2(cores, rank - 1) if len(cores) > 1 else cores[0]
         weights = np.concatenate([term.weights for term in terms])
-        if total is None:
-            total = _dense(build, x, weights, bias)
-        elif set((total.shape or (None, None))[:-1]) == {1}:
-            total = _dense(build, x, weights, build.Reshape(total, [weights.shape[1]]))
-        else:
-            total = build.AddV2(_dense(build, x, weights, None), total)
+        if total is not None and set((total.shape or (None, None))[:-1]) == {1}:
+            bias, total = build.Reshape(total, [weights.shape[1]]), None
+        product = _dense(build, x, weights, bias)
+        if repeats and not repeats[0].is_broadcast:
+            product = repeats[0].around(build, product, repeats[0].axes)
+        bias, total = None, product if total is None else build.AddV2(product, total)
     assert total is not None
     return total
 
@@ -223,10 +228,10 @@ def _attention(
         pair = _operands(term, terms) if term.value.node.op == "Mul" else None
         if pair is None:
             continue
-        queries, keys = sorted(pair, key=lambda each: 0 in each.axes)
+        queries, keys = sorted(pair, key=lambda each: (0, 1) in each.axes)
         steps = shape[1] if isinstance(shape[1], int) else math.inf
         is_few = 0 < steps * term.weights.size <= _MOST_MADE_WEIGHTS
-        if queries.axes == {1} and keys.axes == {0} and is_few and are_small(terms):
+        if queries.axes == {(1, 1)} and keys.axes == {(0, 1)} and is_few and are_small(terms):
             return queries, keys, term
     return None
 

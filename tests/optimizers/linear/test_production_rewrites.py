@@ -123,6 +123,20 @@ def test_one_user_is_not_copied_for_the_candidates(spelling, tmp_path):
             served(target, [(SIGNATURE, bad)])
 
 
+def test_users_of_an_open_batch_are_multiplied_before_they_are_tiled(tmp_path):
+    def rank(history, items):
+        count = tf.shape(items)[0] // tf.shape(history)[0]
+        rows = tf.gather(weights(9, 16), tf.tile(history, [count, 1]))
+        users = tf.tanh(tf.reshape(rows, [-1, 48]) * 2.0)
+        return tf.nn.relu(tf.concat([users, items], 1) @ weights(50, 4) + weights(4))
+
+    source = saved(tmp_path, rank, spec(None, 3, dtype=tf.int32), spec(None, 2))
+    history = np.int32([[1, 2, 3], [8, 0, 4]])
+    target, _ = optimized(source, *({"history": history[:count], "items": weights(6, 2)} for count in (1, 2)))
+    [tile] = optihost.optimize(target, target="serving").graph.nodes("Tile")
+    assert tile.output.shape[1:] == (4,)
+
+
 @pytest.mark.parametrize("obstacle", ["infinite row", "only the difference counts"])
 def test_a_difference_stays_where_merging_it_could_show(obstacle, tmp_path):
     table, first = weights(9, 8), weights(32, 6)
@@ -162,9 +176,10 @@ def test_a_query_for_each_history_is_multiplied_once(tmp_path):
         "StridedSlice(t, [0], [0], [-1], begin_mask=1, end_mask=1)",
     ],
 )
-def test_a_repeat_passes_only_what_treats_its_copies_alike(user):
-    graph = graph_of(f"x: float32<2, 1, 4>; t = Tile(x, [1, 3, 1]); y = {user}")
-    check(graph, {"x": weights(2, 1, 4)}, tolerance=1e-6, target="tensorflow", passes=["delay_repeats"])
+@pytest.mark.parametrize(("shape", "counts"), [((2, 1, 4), [1, 3, 1]), ((1, 3, 2), [2, 1, 2])])
+def test_a_repeat_passes_only_what_treats_its_copies_alike(user, shape, counts):
+    graph = graph_of(f"x: float32<{str(shape)[1:-1]}>; t = Tile(x, {counts}); y = {user}")
+    check(graph, {"x": weights(*shape)}, tolerance=1e-6, target="tensorflow", passes=["delay_repeats"])
 
 
 def test_a_photo_is_resized_before_it_is_scaled(tmp_path):
@@ -178,6 +193,20 @@ def test_a_photo_is_resized_before_it_is_scaled(tmp_path):
     graph = optihost.optimize(target, target="serving").graph
     assert sorted(node.inputs[0].dtype.name for node in graph.nodes("ResizeBilinear")) == ["float32", "uint8"]
     assert {node.output.shape for node in graph.nodes("Mul", "Sub")} == {(1, 6, 6, 3)}
+
+
+def test_a_size_that_follows_the_photo_does_not_keep_it_in_floats(tmp_path):
+    def read(x):
+        with tf.control_dependencies([tf.debugging.assert_positive(tf.strings.length(x))]):
+            image = tf.cast(tf.io.decode_image(x, 3, expand_animations=False), tf.float32) / 255
+        return tf.image.resize(image, [6, 6], preserve_aspect_ratio=True)
+
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 30, 3), np.uint8)
+    target, _ = optimized(saved(tmp_path, read, spec(dtype=tf.string)), {"x": tf.io.encode_png(pixels).numpy()})
+    graph = optihost.optimize(target, target="serving").graph
+    assert [node.function.name for node in graph.nodes("Cast") if node.inputs[0].dtype.name == "uint8"] == [
+        "resize_else"
+    ]
 
 
 def test_mfccs_keep_their_values_and_their_nans(tmp_path):
