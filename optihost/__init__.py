@@ -38,10 +38,14 @@ if TYPE_CHECKING:
     from optihost.ir.graph.calls import CallGraph as CallGraph
     from optihost.ir.graph.calls import Family as Family
     from optihost.ir.graph.edit import Edit as Edit
+    from optihost.ir.graph.frames import Frame as Frame
+    from optihost.ir.graph.frames import LoopVariable as LoopVariable
     from optihost.ir.graph.functions import Function as Function
     from optihost.ir.graph.graph import Graph as Graph
     from optihost.ir.graph.handles import Node as Node
     from optihost.ir.graph.handles import Value as Value
+    from optihost.ir.graph.identities import origin as origin
+    from optihost.ir.graph.identities import readers as readers
     from optihost.ir.graph.inlining import Inliner as Inliner
     from optihost.ir.graph.library import Library as Library
     from optihost.ir.graph.partition import Partition as Partition
@@ -54,6 +58,7 @@ if TYPE_CHECKING:
     from optihost.measuring.tuning.record import Attempt as Attempt
     from optihost.measuring.tuning.record import Tuning as Tuning
     from optihost.ops.custom import CustomOp as CustomOp
+    from optihost.ops.equations import Equation as Equation
     from optihost.ops.facts import Fact as Fact
     from optihost.ops.facts import Size as Size
     from optihost.ops.info import OpInfo as OpInfo
@@ -89,6 +94,8 @@ _EXPORTS = {
     "ir.graph.builder": ("Builder",),
     "ir.graph.calls": ("Call", "CallGraph", "Family"),
     "ir.graph.edit": ("Edit",),
+    "ir.graph.frames": ("Frame", "LoopVariable"),
+    "ir.graph.identities": ("origin", "readers"),
     "ir.graph.functions": ("Function",),
     "ir.graph.library": ("Library",),
     "ir.graph.graph": ("Graph",),
@@ -99,6 +106,7 @@ _EXPORTS = {
     "ir.graph.variables": ("Variable",),
     "hooks": ("Alternative", "Optimizer", "Phase", "Role", "hookimpl"),
     "ops.custom": ("CustomOp",),
+    "ops.equations": ("Equation",),
     "ops.facts": ("Fact", "Size"),
     "ops.info": ("OpInfo", "op_info", "ops_with"),
     "ops.signatures": ("Signature",),

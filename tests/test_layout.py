@@ -72,6 +72,17 @@ def test_built_in_optimizers_use_only_the_public_api():
                 assert ast.unparse(node.value) in ("self", "build", "op"), f"{path}:{node.lineno}"
 
 
+def test_optimizers_of_different_subjects_share_only_the_reading_folder():
+    reached = {
+        (path.relative_to(ROOT).as_posix(), node.module or node.names[0].name)
+        for path in ROOT.glob("optimizers/*/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and (node.level > 1 or "optihost_optimizers" in ast.unparse(node))
+    }
+    assert reached
+    assert not {each for each in reached if each[1].split(".")[0] not in ("reading", "schedule")}
+
+
 DIRECT_EDITS = {"update", "reroute", "delete", "drop_controls", "trim", "add_control_result"}
 SWEEPS = {
     ("cleanup/prune.py", "delete"),

@@ -6,7 +6,7 @@ from optihost.composites.base import Composite, find
 from optihost.composites.gates import Gate, Part
 from optihost.composites.loops import Collection, Loop, State
 from optihost.composites.norms import LayerNorm, RMSNorm
-from optihost.composites.products import Dense
+from optihost.composites.products import Dense, Tail
 from optihost.composites.recurrent import Gru, Lstm
 
 __all__ = [
@@ -25,5 +25,6 @@ __all__ = [
     "RMSNorm",
     "State",
     "Swish",
+    "Tail",
     "find",
 ]

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, Self
 from optihost import shapes
 from optihost.composites.base import Composite, nodes_between
 from optihost.composites.products import PRODUCTS, labels
-from optihost.composites.spelling import factor, reader, source
+from optihost.composites.spelling import factor, reader
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.identities import origin, readers
 
 _MAX_STEPS = 10
 _NEGLIGIBLE = 1e-6
@@ -68,7 +69,7 @@ class Attention(Composite):
         terms = None if product is None else labels(product)
         if product is None or terms is None:
             return None
-        side = [source(each) for each in product.inputs].index(source(probabilities))
+        side = [origin(each) for each in product.inputs].index(origin(probabilities))
         own, value_term, result = terms[side], terms[1 - side], terms[2]
         width = "".join(set(value_term) - set(own))
         if len(own) != len(order) or len(width) != 1 or own[-1] in result or own[-2] in value_term:
@@ -101,7 +102,7 @@ class Attention(Composite):
 
 def _softmax_ends(softmax: Node) -> tuple[Value, Value]:
     """Its input and its output. Old versions of TensorFlow flatten the leading axes around it."""
-    flat, back = source(softmax.inputs[0]), reader(softmax.output)
+    flat, back = origin(softmax.inputs[0]), reader(softmax.output)
     if flat.node.op == "Reshape" and flat.node.is_pure and back is not None and back.op == "Reshape":
         whole = flat.node.inputs[0]
         if whole.shape and flat.shape and shapes.same(whole, back.output) and whole.shape[-1] == flat.shape[-1]:
@@ -111,7 +112,7 @@ def _softmax_ends(softmax: Node) -> tuple[Value, Value]:
 
 def _scores(value: Value, steps: int) -> _Scores | None:
     """The product that a value comes from, with what has been done to it since."""
-    node = source(value).node
+    node = origin(value).node
     if not steps or not node.is_pure:
         return None
     if node.op in PRODUCTS:
@@ -133,7 +134,7 @@ def _scores(value: Value, steps: int) -> _Scores | None:
 
 def _masks(node: Node) -> list[tuple[Value, Mask]]:
     """Each way to read a node as a mask, with the input that it is applied to."""
-    inputs = [source(each) for each in node.inputs]
+    inputs = [origin(each) for each in node.inputs]
     match node.op, inputs:
         case ("Add" | "AddV2" | "Mul", [left, right]):
             kind: Literal["add", "multiply"] = "multiply" if node.op == "Mul" else "add"
@@ -150,7 +151,7 @@ def _weighted(probabilities: Value) -> tuple[tuple[Mask, ...], Value, Node | Non
     """The masks after the softmax, what they give, and the product that weights the values by that."""
     masks: list[Mask] = []
     for _ in range(_MAX_STEPS):
-        users = [user for user in _readers(probabilities) if user.op in PRODUCTS or _masks(user)]
+        users = [user for user in readers(probabilities) if user.op in PRODUCTS or _masks(user)]
         if products := [user for user in users if user.op in PRODUCTS]:
             return tuple(masks), probabilities, products[0]
         found = [mask for inner, mask in _masks(users[0]) if inner == probabilities] if len(users) == 1 else []
@@ -161,23 +162,14 @@ def _weighted(probabilities: Value) -> tuple[tuple[Mask, ...], Value, Node | Non
     return (), probabilities, None
 
 
-def _readers(value: Value, steps: int = _MAX_STEPS) -> list[Node]:
-    """All who read a value, behind any Identities. A model may also return its probabilities."""
-    found = []
-    for user in value.users:
-        is_alias = steps and user.outputs and source(user.output) == source(value)
-        found += _readers(user.output, steps - 1) if is_alias else [user]
-    return found
-
-
 def _scaled(node: Node) -> tuple[Value, float] | None:
     """The input of a node that multiplies or divides by a number, and the factor."""
     if node.op not in ("Mul", "RealDiv", "Div") or not node.is_pure:
         return None
     left, right = node.inputs
-    if number := factor(source(right), left):
+    if number := factor(origin(right), left):
         return left, number if node.op == "Mul" else 1 / number
-    return (right, number) if node.op == "Mul" and (number := factor(source(left), right)) else None
+    return (right, number) if node.op == "Mul" and (number := factor(origin(left), right)) else None
 
 
 def _transposed(node: Node, term: str) -> str | None:
@@ -194,13 +186,13 @@ def _axes(term: str, wanted: str) -> tuple[int, ...]:
 
 def _operand(value: Value, term: str, wanted: str, scaled: bool) -> tuple[Value, tuple[int, ...], float]:
     """An operand before the Transposes and the scales that only it uses, with its permutation and their factor."""
-    value, axes, scale = source(value), _axes(term, wanted), 1.0
+    value, axes, scale = origin(value), _axes(term, wanted), 1.0
     while axes and reader(value):
         node = value.node
         if order := _transposed(node, "".join(map(chr, range(len(axes))))):
-            value, axes = source(node.inputs[0]), tuple(ord(order[axis]) for axis in axes)
+            value, axes = origin(node.inputs[0]), tuple(ord(order[axis]) for axis in axes)
         elif scaled and (found := _scaled(node)):
-            value, scale = source(found[0]), scale * found[1]
+            value, scale = origin(found[0]), scale * found[1]
         else:
             break
     return value, axes, scale

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from optihost.composites.loops import Loop, is_op, operands, origin
+from optihost.composites.loops import Loop, is_op, operands
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.handles import Value
+from optihost.ir.graph.identities import origin
 
 Cut = slice | tuple[int, int]
 """Some columns: a slice, or the number of a piece and the number of equal pieces."""

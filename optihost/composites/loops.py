@@ -5,16 +5,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.frames import Frame
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.identities import origin, readers
 from optihost.ops.traits import Trait
-
-
-def origin(value: Value) -> Value:
-    """The value that a run of Identities hands on."""
-    while value.node.op == "Identity" and not value.node.is_opaque:
-        value = value.node.inputs[0]
-    return value
 
 
 def is_op(value: Value, *ops: str) -> bool:
@@ -191,13 +185,13 @@ class Loop:
 
     def _collection(self, variable: State) -> Collection | None:
         creation, write, final = origin(variable.initial), variable.following, variable.final
-        if final is None or final.is_fetched or _readers(variable.current) != [write.node]:
+        if final is None or final.is_fetched or readers(variable.current) != [write.node]:
             return None
-        if write.is_fetched or any(user.op not in ("_Retval", "NextIteration") for user in _readers(write)):
+        if write.is_fetched or any(user.op not in ("_Retval", "NextIteration") for user in readers(write)):
             return None
         if is_op(creation, "TensorListReserve") and is_op(write, "TensorListSetItem"):
             held, index, item = operands(write, "TensorListSetItem")
-            size, stacks = origin(creation.node.inputs[1]), _readers(final)
+            size, stacks = origin(creation.node.inputs[1]), readers(final)
             if [each.op for each in stacks] != ["TensorListStack"] or write.node.attrs["resize_if_index_out_of_bounds"]:
                 return None
         elif is_op(creation, "TensorArrayV3") and is_op(write, "TensorArrayWriteV3"):
@@ -211,14 +205,6 @@ class Loop:
         if held != variable.current or not (keeps_last or index in self._times) or stacks[0].is_opaque:
             return None
         return Collection(item, stacks[0].output, size, keeps_last, creation.node, write.node)
-
-
-def _readers(value: Value) -> list[Node]:
-    """The users of a value, past any Identities."""
-    found = []
-    for user in value.users:
-        found += _readers(user.output) if user.op == "Identity" and not user.is_preserved else [user]
-    return found
 
 
 def _range_end(indices: Value) -> Value | int | None:
@@ -238,7 +224,7 @@ def _is_equal(count: Value | int | None, size: Value) -> bool:
 
 def _whole_gathers(array: Node, flow: Value) -> list[Node]:
     """The nodes that stack all of a TensorArray, if nothing else reads it."""
-    gathers = [each for each in _readers(flow) if each.op != "TensorArraySizeV3"]
+    gathers = [each for each in readers(flow) if each.op != "TensorArraySizeV3"]
     size = origin(array.inputs[0])
     for gather in gathers:
         if gather.op != "TensorArrayGatherV3" or origin(gather.inputs[0]) != array.output:
@@ -271,30 +257,16 @@ def _while_parts(node: Node) -> _Parts | None:
     return _Parts(variables, condition.results[0], {}, condition.nodes() + body.nodes())
 
 
-def _neighbors_in_frame(node: Node) -> list[Node]:
-    before = [] if node.op == "Enter" else node.predecessors
-    return before if node.op == "Exit" else before + node.users + node.control_users
-
-
 def _frame_parts(loop_cond: Node) -> _Parts | None:
-    variables, routing = {}, {loop_cond}
-    for switch in loop_cond.users:
-        merge = switch.inputs[0].node
-        ends = {each.node.op: each.node for each in merge.inputs}
-        if switch.op != "Switch" or merge.op != "Merge" or sorted(ends) != ["Enter", "NextIteration"]:
-            return None
-        exits = switch.outputs[0].users
-        if len(merge.inputs) != 2 or merge.outputs[1].users or [each.op for each in exits] not in ([], ["Exit"]):
-            return None
-        initial, following = ends["Enter"].inputs[0], origin(ends["NextIteration"].inputs[0])
-        variables[merge.output] = State(initial, switch.outputs[1], following, exits[0].output if exits else None)
-        routing |= {switch, merge, *ends.values(), *exits}
-    members = closure(routing, _neighbors_in_frame)
-    if any(
-        node.has(Trait.ROUTES) and not (node.op == "Enter" and node.attrs["is_constant"]) for node in members - routing
-    ):
+    if (frame := Frame.of(loop_cond)) is None or any(len(each.exits) > 1 for each in frame.variables):
         return None
-    if any(node.is_opaque or node.loop_depth > loop_cond.loop_depth for node in members):
+    entering = {node.output: node.inputs[0] for node in frame.enters if node.attrs["is_constant"]}
+    variables, routing = {}, {loop_cond, *(value.node for value in entering)}
+    for each in frame.variables:
+        final = each.exits[0].output if each.exits else None
+        variables[each.merge.output] = State(each.enter.inputs[0], each.current, origin(each.advance.inputs[0]), final)
+        routing.update(each, each.exits)
+    nodes = {other for node in frame.nodes for other in (node, *node.successors)}  # with the Exits
+    if any(node.is_opaque or (node.has(Trait.ROUTES) and node not in routing) for node in nodes):
         return None
-    entering = {node.output: node.inputs[0] for node in members - routing if node.op == "Enter"}
-    return _Parts(variables, loop_cond.inputs[0], entering, sorted(members, key=lambda node: node.position))
+    return _Parts(variables, loop_cond.inputs[0], entering, sorted(nodes, key=lambda node: node.position))

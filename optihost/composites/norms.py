@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Self
 
 from optihost import shapes
 from optihost.composites.base import Composite, nodes_between
-from optihost.composites.spelling import is_stored, matches, matches_after, number, rank_of, reader, source, times
+from optihost.composites.spelling import is_stored, matches, matches_after, number, rank_of, reader, times
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.identities import origin
 from optihost.ops.facts import Size
 from optihost.ops.traits import Trait
 from optihost.patterns import Match, Pattern, attr, op, scalar, var
@@ -88,7 +89,7 @@ class _Norm(NamedTuple):
             or user.attrs.get("data_format") == "NCHW"
         ):
             return self
-        others = [each for each in map(source, user.inputs) if each != self.output]
+        others = [each for each in map(origin, user.inputs) if each != self.output]
         changes: dict[str, Any] = {field: others[0]} if len(others) == 1 and self.is_parameter(others[0]) else {}
         return self._replace(output=user.output, **changes) if changes else self
 

@@ -7,8 +7,9 @@ from typing import Self
 
 from optihost.composites.base import Composite, nodes_between
 from optihost.composites.gates import Gate, Part, Sum
-from optihost.composites.loops import Loop, State, is_number, is_op, operands, origin
+from optihost.composites.loops import Loop, State, is_number, is_op, operands
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.identities import origin
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
 

@@ -10,6 +10,7 @@ from optihost import shapes
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.identities import origin, readers
 from optihost.ops.traits import Trait
 from optihost.patterns import Match, Pattern
 from optihost.patterns.matching import Captures, Search
@@ -22,26 +23,11 @@ _TOLERANCE = 1e-4
 """People write 0.7071 and 0.79788."""
 
 
-def source(value: Value) -> Value:
-    """The value behind any Identities."""
-    for _ in range(_MAX_DEPTH):
-        if not (value.node.has(Trait.IDENTITY) and value.node.is_pure):
-            break
-        value = value.node.inputs[0]
-    return value
-
-
 def reader(value: Value) -> Node | None:
     """The one node that reads a value's elements, behind any Identities, provided that nobody else can see them."""
-    for _ in range(_MAX_DEPTH):
-        few = value.users if value.node.use_count <= _MAX_DEPTH and not value.node.is_preserved else []
-        users = [user for user in few if not user.has(Trait.MEASURES)]
-        if len(users) != 1 or not users[0].is_pure:
-            return None
-        if not users[0].has(Trait.IDENTITY):
-            return users[0]
-        value = users[0].output
-    return None
+    few = readers(value) if value.node.use_count <= _MAX_DEPTH and not value.node.is_preserved else []
+    users = [user for user in few if not user.has(Trait.MEASURES)]
+    return users[0] if len(users) == 1 and users[0].is_pure and not users[0].has(Trait.IDENTITY) else None
 
 
 def small_constant(value: Value, depth: int = _MAX_DEPTH) -> Array | None:
@@ -97,7 +83,7 @@ def rank_of(value: Value) -> int | None:
         node = each.node
         if each.fact.rank is not None:
             ranks.append(each.fact.rank)
-        elif node.op == "Reshape" and (sizes := source(node.inputs[1]).node).op == "Shape":
+        elif node.op == "Reshape" and (sizes := origin(node.inputs[1]).node).op == "Shape":
             values += [other for other in sizes.inputs if other not in values]
         elif node.op == "ResourceGather" and (indices := node.inputs[1].fact.rank) is not None:
             ranks.append(indices + 1)  # an embedding
@@ -108,7 +94,7 @@ def rank_of(value: Value) -> int | None:
 
 class _AsExported(Search):
     def inputs(self, node: Node) -> list[Value]:
-        return [source(value) for value in node.inputs]
+        return [origin(value) for value in node.inputs]
 
     def number(self, value: Value) -> Any:
         return number(value)
@@ -181,7 +167,7 @@ def _factorings(value: Value, most: int, depth: int) -> Iterator[tuple[float, _F
     yield 1.0, ((value, 1),)
     if not depth or node.op not in _FACTORED or not node.is_pure:
         return
-    left, right = source(node.inputs[0]), source(node.inputs[-1])
+    left, right = origin(node.inputs[0]), origin(node.inputs[-1])
     power = -1 if node.op in ("RealDiv", "Div", "Reciprocal") else 1
 
     def scaled(scale: float, other: Value) -> Iterator[tuple[float, _Factors]]:

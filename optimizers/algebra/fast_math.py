@@ -22,7 +22,7 @@ import numpy as np
 from optihost import Array, Builder, Item, Node, Trait, Value, op_info, shapes
 from optihost.patterns import const, op, rule, rules, scalar, var
 
-from ._operands import OPPOSITES, floats, is_replaceable
+from ..reading.operands import OPPOSITES, floats, is_replaceable
 
 x, a, b, k = var.x, var.a, var.b, var.k
 reciprocal, shift = op("Reciprocal", "Inv"), op(Trait.ADD, "Sub")

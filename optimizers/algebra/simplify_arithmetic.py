@@ -25,7 +25,7 @@ import numpy as np
 from optihost import Array, Builder, DType, Item, Node, Preference, Trait, Value, op_info, ops_with, shapes
 from optihost.patterns import Pattern, const, op, rule, rules, scalar, var
 
-from ._operands import SMALL, floats, integers, is_real, is_replaceable, rounds_by_position
+from ..reading.operands import SMALL, floats, integers, is_real, is_replaceable, rounds_by_position
 
 x, a, b = var.x, var.a, var.b
 

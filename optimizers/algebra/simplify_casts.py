@@ -14,7 +14,7 @@ import numpy as np
 from optihost import Builder, DType, Item, Node, Value, shapes
 from optihost.patterns import attr, op, rule, rules, var
 
-from ._operands import is_real
+from ..reading.operands import is_real
 
 # The bits of the significand and of the exponent.
 _FLOATS = {DType.float16: (11, 5), DType.bfloat16: (8, 8), DType.float32: (24, 8), DType.float64: (53, 11)}

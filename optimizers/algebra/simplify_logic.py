@@ -19,7 +19,7 @@ After:
 from optihost import Builder, DType, Node, Trait, Value, shapes
 from optihost.patterns import const, op, rule, rules, scalar, var
 
-from ._operands import OPPOSITES, is_real
+from ..reading.operands import OPPOSITES, is_real
 
 x, a, b = var.x, var.a, var.b
 both, select = op("LogicalAnd", "LogicalOr"), op(Trait.SELECT)

@@ -26,9 +26,10 @@ import numpy as np
 from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value, shapes
 from optihost.patterns import Pattern, op, rule, rules, var
 
-from ..layout._repeats import only_reshapes
-from ..linear._linear import read_linear
-from ..linear._steps import read_step, sole_user
+from ..reading.operands import sole_user
+from ..reading.products import read_linear
+from ..reading.repeats import only_reshapes
+from ..reading.steps import read_step
 
 _MAX_NODES = 12
 _MOST_WEIGHTS = 128 * 128

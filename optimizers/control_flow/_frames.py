@@ -1,41 +1,23 @@
 """Simplifies loops that are made of Enter, Merge, Switch, NextIteration and Exit."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
-from optihost import Branches, Effect, Effects, Function, Graph, Node, Value, closure
+from optihost import Branches, Effect, Effects, Frame, Function, Graph, LoopVariable, Node, Value, closure, origin
 
-from ..functions.inline_functions import SMALL_CONSTANT
+from ..reading.operands import SMALL_CONSTANT
 
 
-class Variable(NamedTuple):
-    enter: Node
-    merge: Node
-    switch: Node
-    advance: Node
-    """Its NextIteration."""
+def _is_free(variable: LoopVariable) -> bool:
+    """Whether it carries its value and nothing else: no name that must stay, and no order of effects."""
+    enter, *inner = variable
+    if enter.is_preserved or any(node.is_preserved or node.control_inputs for node in inner):
+        return False
+    return not (enter.control_users or variable.advance.control_users)
 
-    @property
-    def current(self) -> Value:
-        """What the body sees."""
-        return Value(self.switch, 1)
 
-    @property
-    def exits(self) -> list[Node]:
-        return Value(self.switch, 0).users
-
-    @property
-    def is_free(self) -> bool:
-        """Whether it carries its value and nothing else: no name that must stay, and no order of effects."""
-        inner = (self.merge, self.switch, self.advance)
-        if self.enter.is_preserved or any(node.is_preserved or node.control_inputs for node in inner):
-            return False
-        return not (self.enter.control_users or self.advance.control_users)
-
-    @property
-    def pivot(self) -> Node | None:
-        """A node that runs in just those iterations in which the body does."""
-        return next((n for n in self.current.users if n.op == "Identity" and n.control_users and _is_copy(n)), None)
+def _pivot(variable: LoopVariable) -> Node | None:
+    """A node that runs in just those iterations in which the body does."""
+    return next((node for node in variable.current.users if node.control_users and _is_copy(node)), None)
 
 
 def simplify_frames(graph: Graph) -> None:
@@ -47,89 +29,71 @@ def simplify_frames(graph: Graph) -> None:
             constants.setdefault((enter.function, enter.attrs["frame_name"]), []).append(enter)
     graph.drop_controls(branches.idle_controls(), rule="idle_control")
     for condition in conditions:
-        variables = _variables(condition)
-        if not variables:
+        if (frame := Frame.of(condition)) is None:
             continue
+        variables = frame.variables
         entering = constants.get((condition.function, variables[0].enter.attrs["frame_name"]), [])
         if not (_may_simplify(variables, entering) and all(_is_usual(each, condition, branches) for each in variables)):
             continue
         variables = _merge_equal(graph, variables)
-        invariant = [v for v in variables if _origin(v.advance.inputs[0]) == v.current]
+        invariant = [v for v in variables if _step(v) == v.current]
         # Waiting for a variable that the condition reads makes nothing run that did not have to.
         tested = closure([condition], lambda n: () if n.op in ("Merge", "Enter") else (v.node for v in n.inputs))
-        leaders = [v for v in variables if v.merge in tested and _origin(v.advance.inputs[0]) != v.current]
+        leaders = [v for v in variables if v.merge in tested and _step(v) != v.current]
         if not leaders:
             continue
-        leader = next((v for v in leaders if v.pivot), leaders[0])
+        leader = next((v for v in leaders if _pivot(v)), leaders[0])
         for variable in invariant:
-            if variable.is_free and _make_constant(graph, variable, leader):
+            if _is_free(variable) and _make_constant(graph, variable, leader):
                 entering.append(variable.enter)
         for enter in entering:
             if enter.is_alive and (enter.use_count or enter.control_users):
                 _pull_in(graph, enter, leader, branches, effects)
 
 
-def _variables(condition: Node) -> list[Variable]:
-    """The variables of a loop, or none unless each has its four nodes to itself."""
-    variables = []
-    for switch in condition.users:
-        merge = switch.inputs[0].node
-        inputs = merge.inputs
-        sources = {value.node.op: value.node for value in inputs}
-        if (switch.op, merge.op, len(inputs)) != ("Switch", "Merge", 2) or sources.keys() != {"Enter", "NextIteration"}:
-            return []
-        variable = Variable(sources["Enter"], merge, switch, sources["NextIteration"])
-        if not all(node.is_movable for node in variable):
-            return []
-        variables.append(variable)
-    return variables if len({variable.merge.row for variable in variables}) == len(variables) else []
-
-
-def _may_simplify(variables: list[Variable], entering: list[Node]) -> bool:
+def _may_simplify(variables: list[LoopVariable], entering: list[Node]) -> bool:
     """Whether a constant enters, a variable never changes, or two start alike and take steps of one op."""
     kinds = set()
     for variable in variables:
-        step = _origin(variable.advance.inputs[0])
+        step = _step(variable)
         if step.node.row == variable.switch.row:
             return True
         kinds.add((variable.enter.inputs[0].node.row, step.node.op))
     return len(kinds) < len(variables) or any(enter.inputs[0].tensor is not None for enter in entering)
 
 
-def _is_usual(variable: Variable, condition: Node, branches: Branches) -> bool:
-    enter, merge, _, advance = variable
-    if Value(merge, 1).users or enter.users != [merge] or advance.users != [merge] or enter.attrs["is_constant"]:
+def _is_usual(variable: LoopVariable, condition: Node, branches: Branches) -> bool:
+    if not all(node.is_movable for node in (*variable, *variable.exits)):
         return False
-    if any(node.op != "Exit" or not node.is_movable or node.control_inputs for node in variable.exits):
+    if any(node.control_inputs for node in variable.exits):
         return False
-    return branches.context(merge) == branches.context(condition)
+    return branches.context(variable.merge) == branches.context(condition)
 
 
 def _is_copy(node: Node) -> bool:
+    """An Identity with a control input is more than a copy: it orders an effect."""
     return node.op == "Identity" and node.is_pure and not node.control_inputs
 
 
-def _origin(value: Value) -> Value:
-    while _is_copy(value.node):
-        value = value.node.inputs[0]
-    return value
+def _step(variable: LoopVariable) -> Value:
+    return origin(variable.advance.inputs[0], _is_copy)
 
 
-def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
+def _merge_equal(graph: Graph, variables: list[LoopVariable]) -> list[LoopVariable]:
     """Keep one of the variables that start equal and take the same step, such as a loop's counter and its time."""
-    firsts: dict[Hashable, Variable] = {}
+    firsts: dict[Hashable, LoopVariable] = {}
     kept = []
     for variable in sorted(variables, key=lambda variable: not variable.merge.control_users):
-        step = _origin(variable.advance.inputs[0])
-        if not (step.node.is_pure and variable.is_free):
+        step = _step(variable)
+        if not (step.node.is_pure and _is_free(variable)):
             kept.append(variable)
             continue
         current = variable.current
-        operands = tuple([None if (v := _origin(value)) == current else v for value in step.node.inputs])
+        operands = tuple([None if (v := origin(value, _is_copy)) == current else v for value in step.node.inputs])
         start = (*variable.enter.inputs, *variable.enter.control_inputs)
         key = (start, step.node.op, step.port, step.node.tensor, operands, *step.node.control_inputs)
         first = firsts.setdefault(key, variable)
-        is_equal = first != variable and _origin(first.advance.inputs[0]).node.attrs == step.node.attrs
+        is_equal = first != variable and _step(first).node.attrs == step.node.attrs
         if not is_equal or variable.merge.control_users or variable.switch.control_users:
             kept.append(variable)
             continue
@@ -147,7 +111,7 @@ def _merge_equal(graph: Graph, variables: list[Variable]) -> list[Variable]:
     return kept
 
 
-def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
+def _make_constant(graph: Graph, variable: LoopVariable, leader: LoopVariable) -> bool:
     """A variable that never changes needs only its Enter. Its other nodes go, or turn into copies to be bypassed."""
     enter, merge, switch, advance = variable
     with graph.edit("invariant_variable", merge) as edit:
@@ -156,7 +120,7 @@ def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
             end = leader.exits[0] if leader.exits else build.Exit(Value(leader.switch, 0)).node
             for node in variable.exits:
                 edit.forward(node, enter.inputs[0], after=[end, *enter.control_inputs])
-        pivot = leader.pivot or build.Identity(leader.current).node
+        pivot = _pivot(leader) or build.Identity(leader.current).node
         edit.reroute(variable.current, graph.builder(switch).Identity(enter.output, after=[pivot]))
         # Without this attribute, which lowering a While leaves, it can merge with an equal Enter.
         edit.change(enter, attrs={"is_constant": True, "_has_manual_control_dependencies": None})
@@ -169,7 +133,7 @@ def _make_constant(graph: Graph, variable: Variable, leader: Variable) -> bool:
     return edit.done
 
 
-def _pull_in(graph: Graph, enter: Node, leader: Variable, branches: Branches, effects: Effects) -> None:
+def _pull_in(graph: Graph, enter: Node, leader: LoopVariable, branches: Branches, effects: Effects) -> None:
     """Put a constant in the place of its Enter, where folding can reach it."""
     source = enter.inputs[0]
     tensor = source.tensor
@@ -185,6 +149,6 @@ def _pull_in(graph: Graph, enter: Node, leader: Variable, branches: Branches, ef
     body = branches.context(leader.current)
     users = (*enter.users, *enter.control_users)
     in_body = all(branches.knows(user) and branches.implies(branches.context(user), body) for user in users)
-    pivot, attrs = (leader.pivot if in_body else None) or leader.merge, {"dtype": tensor.dtype}
+    pivot, attrs = (_pivot(leader) if in_body else None) or leader.merge, {"dtype": tensor.dtype}
     with graph.edit("entering_constant", enter) as edit:
         edit.change(enter, op="Const", inputs=[], control_inputs=[pivot], attrs=attrs, keep_attrs=False, tensor=tensor)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from optihost import Branches, Effect, Effects, Graph, Node, Trait, Value, closure
+from optihost import Branches, Effect, Effects, Graph, Node, Trait, Value, closure, origin
 
 from ._predicates import Predicates
 
@@ -38,20 +38,16 @@ def _is_conditional(switch: Node) -> bool:
     return not (data.has(Trait.MERGE) and any(value.node.has(Trait.NEXT_ITERATION) for value in data.inputs))
 
 
-def _origin(value: Value) -> Value:
-    """The first of the tensors that have this one's value whenever it is live."""
-    node = value.node
-    while not node.is_opaque and (node.has(Trait.IDENTITY | Trait.SWITCH) or node.attrs.get("is_constant") is True):
-        value = node.inputs[0]
-        node = value.node
-    return value
+def _keeps_value(node: Node) -> bool:
+    """Whether its outputs, whenever they are live, are its first input."""
+    return node.has(Trait.IDENTITY | Trait.SWITCH) or node.attrs.get("is_constant") is True
 
 
 def _decided(switch: Node, branches: Branches) -> int | None:
     """The branch that a Switch takes because it is inside a branch of the same predicate."""
     decisions = branches.decisions(switch)
-    origin = _origin(switch.inputs[1]) if decisions else None
-    return next((taken for predicate, taken in decisions if _origin(predicate) == origin), None)
+    own = origin(switch.inputs[1], _keeps_value) if decisions else None
+    return next((taken for predicate, taken in decisions if origin(predicate, _keeps_value) == own), None)
 
 
 def _fold(graph: Graph, branches: Branches, effects: Effects, switches: list[Node], taken: int) -> bool:

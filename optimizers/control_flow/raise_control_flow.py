@@ -34,6 +34,7 @@ from optihost import (
     Branches,
     DType,
     Edit,
+    Frame,
     Function,
     FunctionRef,
     Graph,
@@ -41,9 +42,7 @@ from optihost import (
     Node,
     Preference,
     ShapeAttr,
-    Trait,
     Value,
-    ops_with,
 )
 
 from ._tensor_arrays import can_be_list, make_list
@@ -148,34 +147,20 @@ class _Loop:
 
 
 def _loops(graph: Graph, branches: Branches) -> Iterator[_Loop]:
-    frames: dict[object, list[Node]] = {}
-    for node in graph.nodes(*ops_with(Trait.ENTER)):
-        if node.loop_depth == 1:
-            frames.setdefault((node.function, node.attrs.get("frame_name")), []).append(node)
-    for enters in frames.values():
-        if not any(map(branches.context, enters)) and all(map(_can_move, enters)) and (loop := _loop(graph, enters)):
+    for frame in (Frame.of(node) for node in graph.nodes("LoopCond") if node.loop_depth == 1):
+        if frame and not any(map(branches.context, frame.enters)) and (loop := _loop(graph, frame)):
             yield loop
 
 
-def _loop(graph: Graph, enters: list[Node]) -> _Loop | None:
-    nodes = graph.downstream(enters, lambda node: node.loop_depth)
-    starts, constants = ([node for node in enters if node.attrs["is_constant"] == kind] for kind in (False, True))
-    conditions = [node for node in nodes if node.op == "LoopCond" and node.loop_depth == 1]
-    merges = [user for node in starts for user in node.users]
-    advances = [value.node for node in merges for value in node.inputs if value.node.op == "NextIteration"]
-    if (
-        len(conditions) != 1
-        or not len(starts) == len(set(merges)) == len(advances) > 0
-        or not all(map(_can_move, nodes))
-    ):
+def _loop(graph: Graph, frame: Frame) -> _Loop | None:
+    condition, enters, nodes = frame.condition, frame.enters, dict.fromkeys(frame.nodes).keys()
+    merges, switches = list(frame.cycles), condition.users
+    starts, advances = ([ends[side] for ends in frame.cycles.values()] for side in (0, 1))
+    constants = [node for node in enters if node.attrs["is_constant"]]
+    ends = [end for each in frame.variables for end in each.exits]
+    if len(starts) + len(constants) != len(enters) or not all(map(_can_move, nodes)):
         return None
-    [condition], heads = conditions, set(merges)
-    switches = condition.users
-    is_usual = all(node.op == "Merge" and len(node.inputs) == 2 and not Value(node, 1).users for node in merges)
-    is_usual &= all(node.op == "Switch" and node.inputs[0].node in heads for node in switches)
-    ends = [end for node in switches for end in Value(node, 0).users]
-    is_usual &= all(node.op == "Exit" and node.is_movable for node in ends)
-    if not is_usual or any(node.control_inputs for node in (condition, *merges, *switches, *ends)):
+    if any(node.control_inputs or not node.is_movable for node in (condition, *merges, *switches, *ends)):
         return None
     inner = nodes - {*enters, *merges, *advances, *switches, condition}
     test = graph.upstream(filter(inner.__contains__, condition.predecessors), inner.__contains__)

@@ -30,10 +30,10 @@ After:
 
 from collections import Counter
 
-from optihost import DType, Family, Graph, Item, Node, Preference, Trait, Value, ops_with
+from optihost import DType, Family, Graph, Item, Node, Preference, Trait, Value, closure, ops_with, origin
 
-from ..functions._trimming import unused_ends, used_results
-from ..functions.inline_functions import SMALL_CONSTANT
+from ..reading.operands import SMALL_CONSTANT
+from ..reading.trimming import unused_ends, used_results
 from ._frames import simplify_frames
 
 
@@ -65,12 +65,9 @@ def _conventional(loop: Node, item: Item) -> set[int]:
 
 def _carriers(argument: Value, result: Node) -> list[Node] | None:
     """The nodes that hand an argument on to the next iteration, or None if the body returns something else."""
-    carriers = [result]
-    while (value := carriers[-1].inputs[0]) != argument:
-        if value.node.op != "Identity" or not value.node.is_pure:
-            return None
-        carriers.append(value.node)
-    return carriers
+    if origin(result.inputs[0]) != argument:
+        return None
+    return list(closure([result], lambda node: (value.node for value in node.inputs if value != argument)))
 
 
 def _move_constants(graph: Graph, family: Family, fixed: set[int]) -> None:

@@ -27,10 +27,8 @@ import numpy as np
 from optihost import Array, Effect, Function, Graph, Inliner, InputError, Item, Node, Preference
 from optihost.kernels import FORM, NONE, SCOPE
 
-from ._marks import WITHOUT_XLA_MARKS
-
-SMALL_CONSTANT = 128
-"""A constant of at most this many bytes may be stored a second time, where it is used."""
+from ..reading.cpu import WITHOUT_XLA_MARKS
+from ..reading.operands import SMALL_CONSTANT
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ import numpy as np
 from optihost import Effect, Effects, Family, Function, Graph, Node, Trait
 from optihost.kernels import FLAGS, FORM, KEPT, RESULT, ROUTES, SCOPE, TRAITS
 
-from ._trimming import unused_ends, used_results
+from ..reading.trimming import unused_ends, used_results
 
 
 def optihost_optimize(graph: Graph) -> None:

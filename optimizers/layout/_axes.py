@@ -1,15 +1,9 @@
 """Follows an axis of an op's output back to its inputs, for the ops that treat each place along it alone."""
 
-import re
-
-from optihost import Node, Trait
-
-from ..algebra._operands import transpose_flags
+from optihost import Equation, Node, Trait
 
 Axes = list[int | None]
 """For each input, the axis that stands for the output's. None if the input is the same all along it."""
-
-_EQUATION = re.compile(r"[a-zA-Z.,]*->[a-zA-Z.]*")
 
 
 def input_axes(node: Node, axis: int) -> Axes | None:
@@ -21,8 +15,11 @@ def input_axes(node: Node, axis: int) -> Axes | None:
     aligned = [axis - rank + each if axis - rank + each >= 0 else None for each in ranks]
     if node.has(Trait.ELEMENTWISE | Trait.IDENTITY):
         return aligned
-    if node.has(Trait.PRODUCT):
-        return aligned if axis < rank - 2 else _through_product(node, axis == rank - 2, ranks)
+    if node.has(Trait.PRODUCT) or node.op == "Einsum":
+        *operands, result = terms = Equation.of(node.attrs).expanded(ranks) or [""]
+        if list(map(len, terms)) != [*ranks, rank] or any(term.count(result[axis]) > 1 for term in terms):
+            return None
+        return [term.index(result[axis]) if result[axis] in term else None for term in operands]
     if node.has(Trait.REDUCTION):
         reduced = node.inputs[1].fact.ints
         if reduced is None or not ranks[0]:
@@ -45,35 +42,4 @@ def input_axes(node: Node, axis: int) -> Axes | None:
             return [axis - (node.attrs["axis"] % rank < axis)] * len(ranks)
         case "Squeeze" if dropped := {each % ranks[0] for each in node.attrs["squeeze_dims"]}:
             return [[each for each in range(ranks[0]) if each not in dropped][axis]]
-        case "Einsum":
-            return _through_einsum(node, axis)
     return None
-
-
-def _through_product(node: Node, is_rows: bool, ranks: list[int]) -> Axes:
-    left, right = (node.attrs[flag] for flag in transpose_flags(node))
-    return [ranks[0] - 2 + left, None] if is_rows else [None, ranks[1] - 1 - right]
-
-
-def einsum_labels(node: Node) -> list[list[str | int]] | None:
-    """A label for each axis of each operand of an Einsum, and then of its result."""
-    equation, ranks = node.attrs["equation"], [value.fact.rank for value in (*node.inputs, node.output)]
-    terms = re.split(",|->", equation) if _EQUATION.fullmatch(equation) else []
-    if len(terms) != len(ranks) or None in ranks:
-        return None
-    labelled: list[list[str | int]] = []
-    for term, rank in zip(terms, ranks, strict=True):
-        # The axes of an ellipsis are numbered from the right, as they are when they broadcast.
-        head, _, tail = term.partition("...")
-        labelled.append([*head, *range(len(head) + len(tail) - (rank or 0), 0), *tail])
-    return labelled
-
-
-def _through_einsum(node: Node, axis: int) -> Axes | None:
-    labelled = einsum_labels(node)
-    if labelled is None:
-        return None
-    label = labelled[-1][axis]
-    if any(labels.count(label) > 1 for labels in labelled):
-        return None
-    return [labels.index(label) if label in labels else None for labels in labelled[:-1]]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from optihost import Item, Node, Value, shapes
 
-from ..algebra._operands import is_complex
+from ..reading.operands import is_complex
 
 
 def joined(concat: Node) -> tuple[list[Value], int] | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from optihost import Graph, Node, Trait, closure
 
-from ..algebra._operands import SMALL, rounds_by_position
+from ..reading.operands import SMALL, rounds_by_position
 from ._permutations import (
     Permutation,
     compose,

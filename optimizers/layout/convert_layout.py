@@ -28,7 +28,7 @@ from typing import Literal
 
 from optihost import CallGraph, Graph, Item, Node, Trait, ops_with
 
-from ..functions._marks import WITHOUT_XLA_MARKS
+from ..reading.cpu import WITHOUT_XLA_MARKS, CpuKernels
 from ._channels import FORMATS, converted, followed, way_back
 from ._permutations import Permutation, permutation
 
@@ -100,9 +100,8 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     layers = {node for node in found if node.attrs.get("data_format") in old}
     if layers and options.to is None:
         layers = {node for node in layers if _needs_channels_last(node, item)}
-        calls = graph.call_graph
-        compiled = calls.compiled
-        for node in [node for node in found if node in layers and node.function and node.function.name in compiled]:
+        calls, kernels = graph.call_graph, CpuKernels(graph, item)
+        for node in [node for node in found if node in layers and kernels.is_compiled(node)]:
             layers.remove(node)  # XLA chooses its own layout
             if node.op == "Conv2D" and not item.trainable:
                 _uncompile(graph, calls, node)

@@ -20,8 +20,8 @@ from collections.abc import Sequence
 
 from optihost import Builder, Graph, Item, Node, Trait, Value, shapes
 
-from ..linear._linear import is_dense
-from ._repeats import REPEATING_OPS, Repeat, only_reshapes, read_repeat, same_count
+from ..reading.products import is_dense
+from ..reading.repeats import REPEATING_OPS, Repeat, only_reshapes, read_repeat, same_count
 
 _Moved = tuple[Value, Sequence[int]]
 """What a node makes of the cores, and the axes along which that is to be repeated."""

@@ -24,6 +24,7 @@ from optihost import Builder, DType, Item, Node, Size, Trait, Value, closure
 from optihost.composites import LayerNorm
 from optihost.patterns import op, rule, rules, var
 
+from ..reading.norms import normalized
 from ._axes import input_axes
 from ._selections import Selection, selections
 
@@ -182,7 +183,8 @@ class _Plan:
 
         for node, (place, places) in reversed(self.moved.items()):
             if norm := self._norms.get(node):
-                narrow[node.output, place.axis] = _normalized(build, norm, of(norm.x, place))
+                x = of(norm.x, place)
+                narrow[node.output, place.axis] = normalized(build, x, norm.axes, norm.epsilon, norm.gamma, norm.beta)
                 continue
             inputs: list[Any] = [of(value, each) for value, each in zip(node.inputs, places, strict=True)]
             if node.op == "Reshape":
@@ -212,13 +214,6 @@ def _fused_norm(node: Node, place: _Place) -> LayerNorm | None:
     is_plain = norm.x.dtype is DType.float32 and _shape(norm.x) == _shape(node.output) and has_vectors
     is_free = all(not (each.control_inputs or each.control_users) for each in norm.nodes)
     return norm if is_plain and is_free and any(each.has(Trait.BATCH_NORM) for each in norm.nodes) else None
-
-
-def _normalized(build: Builder, norm: LayerNorm, x: Value) -> Value:
-    centred = x - build.Mean(x, -1, keep_dims=True)
-    result = centred * build.Rsqrt(build.Mean(build.Square(centred), -1, keep_dims=True) + norm.epsilon)
-    result = result if norm.gamma is None else result * norm.gamma
-    return result if norm.beta is None else result + norm.beta
 
 
 def _sizes_vector(build: Builder, old: Value, sizes: list[int | None]) -> Value:

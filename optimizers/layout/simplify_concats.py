@@ -19,7 +19,7 @@ import numpy as np
 from optihost import Builder, Item, Node, Preference, Trait, Value, ops_with, shapes
 from optihost.patterns import op, rest, rule, rules, var
 
-from ..algebra._operands import SMALL, is_replaceable
+from ..reading.operands import SMALL, is_replaceable
 from ._joins import carries_gradient, joined, lines_up, split_up
 
 _JOINS_OR_SPLITS = Trait.CONCAT | Trait.SPLIT

@@ -15,17 +15,15 @@ After:
     y = Softmax(active)
 """
 
-import re
 from typing import Any
 
-from optihost import Builder, Graph, Item, Node, Preference, Trait, Value, op_info, ops_with
+from optihost import Builder, Equation, Graph, Item, Node, Preference, Trait, Value, op_info, ops_with
 from optihost.patterns import op, rule, rules, var
 
-from ..algebra._operands import SMALL, is_complex, transpose_flags
+from ..reading.operands import SMALL, is_complex, transpose_flags
 from ._permutations import compose, invert, is_identity, permutation
 from ._transposed_regions import move_transposes
 
-_EQUATION = re.compile(r"[a-zA-Z]*(,[a-zA-Z]*)?->[a-zA-Z]*")
 transpose = op(Trait.TRANSPOSE)
 _inner = transpose(var.x, var._).shared().named("inner")
 
@@ -138,19 +136,18 @@ def _takes_transposes(node: Node, item: Item) -> bool:
     """Whether it is an Einsum whose labels may change places. In a half type, the order of its sums matters too much."""
     if node.op != "Einsum" or not node.is_pure or item.profile.wants(Preference.PLAIN_PRODUCTS):
         return False
-    return (
-        bool(_EQUATION.fullmatch(node.attrs["equation"])) and node.output.dtype not in op_info("Einsum").imprecise_types
-    )
+    terms = Equation.of(node.attrs)
+    return bool(terms) and "." not in "".join(terms) and node.output.dtype not in op_info("Einsum").imprecise_types
 
 
 def _relabelled(einsum: Node, position: int, transpose: Node, item: Item) -> str | None:
     """An Einsum's equation if it does a transpose itself: that of an operand, or at position -1 that of its result."""
     perm = None if _conjugates(transpose) or not _takes_transposes(einsum, item) else permutation(transpose)
-    terms = re.split(",|->", einsum.attrs["equation"])
+    terms = list(Equation.of(einsum.attrs))
     if perm is None or len(terms) != len(einsum.inputs) + 1 or len(terms[position]) != len(perm):
         return None
     terms[position] = "".join(terms[position][axis] for axis in (perm if position < 0 else invert(perm)))
-    return f"{','.join(terms[:-1])}->{terms[-1]}"
+    return str(Equation(terms))
 
 
 @rule(op.Einsum(_inner, ...) | op.Einsum(var._, _inner))

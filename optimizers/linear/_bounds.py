@@ -4,7 +4,7 @@ import math
 
 from optihost import DType, Trait, Value
 
-from ._steps import compact
+from ..reading.steps import compact
 
 _RANGES = {"Tanh": 1.0, "Sigmoid": 1.0, "Softmax": 1.0, "Relu6": 6.0}
 _MAX_DEPTH = 12

@@ -9,8 +9,9 @@ import optihost
 from optihost import Array, Graph, Node, Trait, Value, ops_with, shapes
 from optihost.kernels import FIRST_INPUT, INPUTS, NONE, SOURCE, TENSOR, USES
 
-from ._linear import LINEAR_OPS, Linear, Side
-from ._steps import BIAS_ADDS, SCALES, STEP_OPS, Step, read_step, sole_user
+from ..reading.operands import sole_user
+from ..reading.products import LINEAR_OPS, Linear, Side
+from ..reading.steps import BIAS_ADDS, SCALES, STEP_OPS, Step, read_step
 
 _CARRIERS = ops_with(Trait.RESHAPE) | {"BatchToSpaceND"}
 """Ops that only move elements, and that a run may pass through if they leave the last axis alone."""

@@ -11,10 +11,10 @@ import numpy as np
 
 from optihost import Array, Builder, DType, Graph, Node, Tensor, Value
 
+from ..reading.products import Linear, Side, read_linear
+from ..reading.steps import BIAS_ADDS, Step, freed_bytes, narrowed
 from ._chains import candidates, following, preceding
-from ._linear import Linear, Side, read_linear
 from ._scaling import Memory, scaled
-from ._steps import BIAS_ADDS, Step, freed_bytes, narrowed
 
 _LARGEST_SHIFT = 2.0**100
 """Less than the last digit of the largest float32. A sum that such a shift brings into range was in range already."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from optihost import Node, Value
 
-from ._steps import compact
+from ..reading.steps import compact
 
 Pairs: TypeAlias = list[tuple[int, int]]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from optihost import Array, DType, Tensor, Value
 
-from ._steps import compact, narrowed
+from ..reading.steps import compact, narrowed
 
 _CHUNK = 1 << 16
 """How many weights stay in the processor's cache between copying, scaling and checking them."""

@@ -21,8 +21,9 @@ from typing import Any
 from optihost import Builder, Item, Node, Trait, Value
 from optihost.patterns import const, op, rule, rules, var
 
+from ..reading.operands import sole_user
+from ..reading.steps import read_step
 from ._padding import has_finite_weights, own_padding, read_pairs, same_padding, spans
-from ._steps import read_step, sole_user
 
 _MAX_NODES = 12
 

@@ -30,8 +30,8 @@ import numpy as np
 from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value, shapes
 from optihost.patterns import const, op, rule, rules, var
 
+from ..reading.steps import SCALES, Step, narrowed, read_step
 from ._folding import fold_chains
-from ._steps import SCALES, Step, narrowed, read_step
 
 _scaled = op(*SCALES)
 BATCH_NORM = op(Trait.BATCH_NORM)(var.x, ...) | op(Trait.ADD, "BiasAdd", "Sub")(

@@ -23,9 +23,9 @@ from typing import Any
 
 from optihost import Array, Graph, Item, Node, composites
 
-from ._linear import einsum_terms
-from ._lowering import cpu_nodes, is_placed_on_cpu, is_ungrouped, own_weights
-from ._steps import sole_user
+from ..reading.cpu import cpu_nodes, is_placed_on_cpu, is_ungrouped
+from ..reading.operands import own_weights
+from ..reading.products import read_contraction
 
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
 _ON_ANY_DEVICE = (("Conv2D", "BiasAdd", "Relu"), ("MatMul", "BiasAdd", "Relu"), ("MatMul", "BiasAdd"))
@@ -46,12 +46,8 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
         return
     for node in cpu_nodes(graph, item, "Einsum"):
         weights = own_weights(node.inputs[-1])
-        if (
-            weights is not None
-            and weights.nbytes >= max(options.flatten_bytes, 1)
-            and (dense := composites.Dense.around(node))
-        ):
-            _flatten(node, dense, weights)
+        if weights is not None and weights.nbytes >= max(options.flatten_bytes, 1):
+            _flatten(node, weights)
     for node in cpu_nodes(graph, item, "Conv2D", "MatMul"):
         tail = _fusable_tail(node)
         if not tail or (len(tail) == 1 and any(user.op in _FUSED_AT_LOAD for user in tail[0].users)):
@@ -60,50 +56,37 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             _fuse(node, tail)
 
 
-def _flatten(einsum: Node, dense: "composites.Dense", weights: Array) -> None:
+def _flatten(einsum: Node, weights: Array) -> None:
     """A dense layer with leading axes, or with several axes of features, is one product of two matrices."""
-    (left, right, result), x = einsum_terms(einsum) or ("", "", ""), einsum.inputs[0]
-    summed = "".join(label for label in right if label in left)
-    rows, features = result[: len(left) - len(summed)], weights.shape[len(summed) :]
-    if "." in left or not summed or sorted(left) != sorted(rows + summed) or right != summed + result[len(rows) :]:
+    if (contraction := read_contraction(einsum)) is None or contraction.last_order:
         return
-    order = [left.index(label) for label in rows + summed]
-    sizes = x.shape and len(x.shape) == len(order) and [x.shape[axis] for axis in order[len(rows) :]]
-    bias = None if dense.bias is None else dense.bias.constant
+    (order, rows, _), x = contraction, einsum.inputs[0]
+    features = weights.shape[len(order) - rows :]
+    addition, added, _ = composites.Tail.after(einsum.output, len(features))
+    bias = added.constant if added else None
     # TensorFlow drops a bias of zeros by itself.
-    if bias is None or not bias.any() or sizes != list(weights.shape[: len(summed)]) or not dense.is_private:
+    if addition is None or bias is None or not bias.any() or bias.shape[-len(features) :] != features:
         return
-    if dense.output.node not in einsum.users or bias.shape[-len(features) :] != features:
-        return
-    build, depth = einsum.graph.builder(dense.output.node), weights.size // bias.size
-    x = x if order == sorted(order) else build.Transpose(x, order)
-    operands = build.Reshape(x, [-1, depth]), weights.reshape(depth, -1), [bias.reshape(-1)]
-    product = build.node("_FusedMatMul", *operands, fused_ops=["BiasAdd"]).output
-    shape = build.ConcatV2([build.Slice(build.Shape(x), [0], [len(rows)]), list(features)], 0)
-    einsum.graph.replace(dense.output.node, build.Reshape(product, shape), rule="einsum")
-    build.discard()
+    with einsum.graph.edit("einsum", addition) as edit:
+        build, depth = edit.build, weights.size // bias.size
+        x = x if order == sorted(order) else build.Transpose(x, order)
+        operands = build.Reshape(x, [-1, depth]), weights.reshape(depth, -1), [bias.reshape(-1)]
+        product = build.node("_FusedMatMul", *operands, fused_ops=["BiasAdd"]).output
+        shape = build.ConcatV2([build.Slice(build.Shape(x), [0], [rows]), list(features)], 0)
+        edit.replace(addition, build.Reshape(product, shape))
 
 
 def _fusable_tail(node: Node) -> list[Node]:
     """The BiasAdd after a Conv2D or a MatMul, and the activation after that, as far as one kernel can do them all."""
-    bias = _next(node)
-    if bias is None or bias.op != "BiasAdd" or bias.attrs["data_format"] != "NHWC":
-        return []
-    if len(bias.inputs) != 2 or (not is_ungrouped(node) if node.op == "Conv2D" else node.attrs["transpose_a"]):
+    addition, bias, activation = composites.Tail.after(node.output)
+    is_plain = is_ungrouped(node) if node.op == "Conv2D" else not node.attrs["transpose_a"]
+    if not (addition and bias and addition.op == "BiasAdd" and is_plain):
         return []
     # The fused kernels neither check the bias as BiasAdd does, nor add it to a sum of no terms.
     weights = node.inputs[1].fact.static_shape
-    if not weights or 0 in weights or bias.inputs[1].shape != (weights[0 if node.attrs.get("transpose_b") else -1],):
+    if not weights or 0 in weights or bias.shape != (weights[0 if node.attrs.get("transpose_b") else -1],):
         return []
-    activation = _next(bias)
-    return [bias, activation] if activation is not None and activation.op in _ACTIVATIONS else [bias]
-
-
-def _next(node: Node) -> Node | None:
-    user = sole_user(node)
-    if user is None or not user.is_pure or user.inputs[0] != node.output or user.placement != node.placement:
-        return None
-    return user
+    return [addition, activation] if activation and activation.op in _ACTIVATIONS else [addition]
 
 
 def _fuse(node: Node, tail: list[Node]) -> None:
@@ -112,7 +95,6 @@ def _fuse(node: Node, tail: list[Node]) -> None:
     attrs |= {"fused_ops": [each.op for each in tail], "num_args": 1}
     if root.op == "LeakyRelu":
         attrs["leakyrelu_alpha"] = root.attrs["alpha"]
-    build = node.graph.builder(root)
     extra = [[bias], []] if node.op == "Conv2D" else [[bias]]
-    node.graph.replace(root, build.node(f"_Fused{node.op}", *node.inputs, *extra, **attrs), rule=node.op.lower())
-    build.discard()
+    with node.graph.edit(node.op.lower(), root) as edit:
+        edit.replace(root, edit.build.node(f"_Fused{node.op}", *node.inputs, *extra, **attrs))

@@ -21,7 +21,7 @@ import numpy as np
 
 from optihost import Builder, Graph, Item, Node, Trait, Value
 
-from ._lowering import cpu_nodes, is_ungrouped
+from ..reading.cpu import cpu_nodes, is_ungrouped
 from ._padding import has_finite_weights, own_padding, spans
 
 _ONES = (1, 1, 1, 1)

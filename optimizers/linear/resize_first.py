@@ -22,10 +22,10 @@ import numpy as np
 
 from optihost import Builder, DType, Graph, Item, Node, Size, Value, shapes
 
-from ..layout._repeats import only_reshapes
+from ..reading.cpu import cpu_nodes
+from ..reading.repeats import only_reshapes
+from ..reading.steps import BATCH_NORMS, Step, read_step
 from ._choosing import choose
-from ._lowering import cpu_nodes
-from ._steps import BATCH_NORMS, Step, read_step
 
 _PIXEL_TYPES = (DType.uint8, DType.int8, DType.uint16, DType.int16)
 _LARGEST_PIXEL, _LARGEST_RESULT = 2.0**16, 2.0**100

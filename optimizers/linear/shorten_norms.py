@@ -27,20 +27,13 @@ After:
     y = Identity(norm)
 """
 
-from optihost import Builder, Graph, Item, Region, Trait, Value, composites, ops_with
+from optihost import Graph, Item, Region, Trait, composites, ops_with
 
-from ._lowering import cpu_nodes
+from ..reading.cpu import cpu_nodes
+from ..reading.norms import normalized
 
 _FEWEST_NODES = 7
 """Without gamma and beta."""
-
-
-def _layer_norm(build: Builder, norm: "composites.LayerNorm") -> Value:
-    axes = build.constant(list(norm.axes))
-    centred = norm.x - build.Mean(norm.x, axes, keep_dims=True)
-    result = centred * build.Rsqrt(build.Mean(build.Square(centred), axes, keep_dims=True) + norm.epsilon)
-    result = result if norm.gamma is None else result * norm.gamma
-    return result if norm.beta is None else result + norm.beta
 
 
 def _is_wasteful(norm: "composites.LayerNorm") -> bool:
@@ -59,5 +52,6 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     for norm, region in [(norm, Region(norm.nodes)) for norm in reversed(norms)]:
         if all(node.is_alive for node in norm.nodes):
             with region.builder() as build:
-                region.replace(_layer_norm(build, norm), rule="layer_norm")
+                result = normalized(build, norm.x, norm.axes, norm.epsilon, norm.gamma, norm.beta)
+                region.replace(result, rule="layer_norm")
             build.discard()

@@ -20,7 +20,7 @@ After:
 from optihost import Graph, Item, Node, Preference, Trait, shapes
 from optihost.patterns import op, var
 
-from ._steps import sole_user
+from ..reading.operands import sole_user
 
 _MAX_NODES = 12
 _PRODUCT = op.Reshape(op.MatMul(...), var._)

@@ -31,14 +31,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Item, Node, Size, Trait, Value, shapes
+from optihost import Array, Builder, DType, Graph, Item, Node, Size, Trait, Value, composites, shapes
 
-from ..layout._repeats import read_repeat
+from ..reading.cpu import cpu_nodes
+from ..reading.operands import own_weights
+from ..reading.products import is_dense
+from ..reading.repeats import read_repeat
 from ._bounds import largest
 from ._choosing import choose
-from ._linear import is_dense
-from ._lowering import cpu_nodes, own_weights
-from ._steps import sole_user
 
 _WIDTH_FOR_A_BIAS, _WIDTH_FOR_A_SUM = 8, 32
 """How many repeated columns pay for a product of their own: if that becomes the bias, and if it takes another pass."""
@@ -172,14 +172,12 @@ def _split(product: Node, concat: Node, terms: list[_Term], are_small: Callable[
 
 
 def _tail(product: Node) -> tuple[list[Node], Array | None]:
-    """The BiasAdd and the activation that follow a product, and that constant bias."""
-    tail, bias, user = [], None, sole_user(product)
-    if user and user.op == "BiasAdd" and user.is_pure and user.attrs["data_format"] == "NHWC":
-        bias = user.inputs[1].constant
-        if bias is None or bias.shape != (product.inputs[1].shape or ())[-1:]:
-            return [], None
-        tail, user = [user], sole_user(user)
-    return [*tail, user] if user and user.is_pure and user.has(Trait.ACTIVATION) else tail, bias
+    """The bias's node and the activation that follow a product, and that constant bias."""
+    addition, added, activation = composites.Tail.after(product.output)
+    bias = added.constant if added else None
+    if addition and (bias is None or bias.shape != (product.inputs[1].shape or ())[-1:]):
+        return [], None
+    return [node for node in (addition, activation) if node], bias
 
 
 def _groups(terms: list[_Term], shape: Sequence[object], *, keeps_all: bool) -> dict[_Axes, list[_Term]]:

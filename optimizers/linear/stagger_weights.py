@@ -18,11 +18,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost import Array, Graph, Item, Node, Size
+from optihost import Array, Equation, Graph, Item, Node, Size, composites
 
-from ._linear import einsum_terms
-from ._lowering import cpu_nodes, is_ungrouped, own_weights
-from ._steps import sole_user
+from ..reading.cpu import cpu_nodes, is_ungrouped
+from ..reading.operands import own_weights
 
 _CACHE_LINE = 16
 """In columns of float32."""
@@ -59,10 +58,10 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
 
 def _has_columns_last(node: Node) -> bool:
     """Whether the last axis of the weights gives the last axis of the result, and is nothing else."""
-    if node.op == "Einsum":
-        left, right, result = einsum_terms(node) or ("", "", "")
-        return len(right) == 2 and right[-1] == result[-1] and right[-1] not in left
-    return is_ungrouped(node) if "strides" in node.attrs else not node.attrs["transpose_b"]
+    if "strides" in node.attrs:
+        return is_ungrouped(node)
+    left, right, result = terms if (terms := Equation.of(node.attrs)).is_product else ("", "", "")
+    return len(right) == 2 and right[-1] == result[-1:] and right[-1] not in left
 
 
 def _widened(array: Array) -> Array:
@@ -71,12 +70,10 @@ def _widened(array: Array) -> Array:
 
 def _widen(node: Node, constants: list[Array], rank: int) -> None:
     # A bias stays next to its product, where TensorFlow fuses the two when it loads the model.
-    user, columns = sole_user(node), constants[0].shape[-1]
-    is_biased = user is not None and user.op == "BiasAdd" and user.is_pure and user.attrs["data_format"] == "NHWC"
-    bias = user.inputs[1].constant if user and is_biased else None
-    root = user if user and bias is not None and bias.shape == (columns,) else node
-    build = node.graph.builder(root)
-    wide = build.copy(node, [node.inputs[0], *map(_widened, constants)]).output
-    wide = wide if root == node or bias is None else build.BiasAdd(wide, _widened(bias))
-    node.graph.replace(root, build.Slice(wide, [0] * rank, [-1] * (rank - 1) + [columns]), rule="widen")
-    build.discard()
+    (addition, added, _), columns = composites.Tail.after(node.output), constants[0].shape[-1]
+    bias = added.constant if added else None
+    root = addition if addition and addition.op == "BiasAdd" and bias is not None and bias.shape == (columns,) else node
+    with node.graph.edit("widen", root) as edit:
+        wide = edit.build.copy(node, [node.inputs[0], *map(_widened, constants)]).output
+        wide = wide if root == node or bias is None else edit.build.BiasAdd(wide, _widened(bias))
+        edit.replace(root, edit.build.Slice(wide, [0] * rank, [-1] * (rank - 1) + [columns]))

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from optihost import Graph, Item, Node, Size, Trait, ops_with
+from optihost import Equation, Graph, Item, Node, Size, Trait, ops_with
 
-from ..algebra._operands import transpose_flags
-from ._linear import einsum_terms
-from ._lowering import cpu_nodes, own_weights
+from ..reading.cpu import cpu_nodes
+from ..reading.operands import own_weights, transpose_flags
+from ..reading.products import is_dense
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
@@ -61,8 +61,7 @@ def _transpose_once(node: Node, side: int) -> None:
 def _multiply_once(node: Node) -> None:
     x, weights = node.inputs
     # MatMul and the first BatchMatMul refuse operands of different ranks.
-    is_plain = node.op not in ("MatMul", "BatchMatMul") and not any(map(node.attrs.get, transpose_flags(node)))
-    shape = x.shape if is_plain and weights.fact.rank == 2 else None
+    shape = x.shape if node.op not in ("MatMul", "BatchMatMul") and is_dense(node) else None
     if shape is not None and 3 <= len(shape) <= 6 and Size.product(shape[:-2]) != 1:
         rows = "abcde"[: len(shape) - 1]
         node.graph.become(node, "Einsum", [[x, weights]], equation=f"{rows}k,kn->{rows}n", rule="multiply_once")
@@ -70,9 +69,10 @@ def _multiply_once(node: Node) -> None:
 
 def _order_operands(node: Node) -> None:
     """The kernel gives the batch axes, then the left operand's own axes, and then the right one's."""
-    left, right, result = einsum_terms(node) or ("", "", "")
+    terms = Equation.of(node.attrs)
+    left, right, result = terms if terms.is_product else ("", "", "")
     own = ["".join(label for label in result if label not in other) for other in (left, right)]
     if all(own) and "." not in left + right and result.endswith("".join(own)):
-        equation = f"{right},{left}->{result}"
+        equation = str(Equation((right, left, result)))
         if node.inputs[1].tensor is None:  # weights stay second, where the other rules look for them
             node.graph.become(node, "Einsum", [node.inputs[::-1]], equation=equation, rule="order_operands")

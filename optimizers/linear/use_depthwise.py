@@ -13,7 +13,8 @@ After:
 
 from optihost import Graph, Item, Node
 
-from ._lowering import cpu_nodes, own_weights
+from ..reading.cpu import cpu_nodes
+from ..reading.operands import own_weights
 from ._padding import has_finite_weights
 
 

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 
-from optihost import Edit, Graph, Item, Node, Trait, Value, ops_with
+from optihost import Edit, Graph, Item, Node, Trait, Value, ops_with, origin
 from optihost.composites import Loop
 
+from ..reading.cpu import CpuKernels
 from ._needs import is_needed_whole, is_used
 
 
 def rewritable_loops(graph: Graph, item: Item) -> Iterator[Loop]:
     """The counted loops that run on a CPU and do nothing but compute."""
     anchors = graph.nodes(*ops_with(Trait.WHILE), "LoopCond")
-    if not anchors or item.trainable or item.device_types != {"CPU"}:
+    if not anchors or item.trainable:
         return
-    compiled = graph.call_graph.compiled
     branches = graph.branches if len(graph.rows(*ops_with(Trait.SWITCH))) else None
-    for node in anchors:
-        if not node.is_alive or any(name in compiled for name in node.called_functions):
-            continue
-        loop = None if node.function and node.function.name in compiled else Loop.of(node)
-        if loop is None or not _only_computes(loop) or _has_awaited_work(loop) or not is_needed_whole(loop, item):
+    for node in filter(CpuKernels(graph, item).run, anchors):
+        loop = Loop.of(node)
+        if loop is None or not _only_computes(loop) or _has_check(loop) or not is_needed_whole(loop, item):
             continue
         # Inside a v1 branch or loop, what replaces a loop might run where the loop did not.
         entries = [each for each in loop.nodes if each.op == "Enter"] if node.op == "LoopCond" else [node]
@@ -52,14 +50,12 @@ def _only_computes(loop: Loop) -> bool:
     )
 
 
-def _has_awaited_work(loop: Loop) -> bool:
+def _has_check(loop: Loop) -> bool:
     """Whether a control edge in the body waits for a value that may be a check, and that a new loop might not compute."""
     idle = {each.current for each in loop.states if not is_used(each.final)}
     for node in loop.nodes:
-        if node.op == "Identity" and (node.control_users or node.is_preserved):
-            value = node.inputs[0]
-            while value.node.op == "Identity":
-                value = value.node.inputs[0]
+        if node.has(Trait.IDENTITY) and (node.control_users or node.is_preserved):
+            value = origin(node.inputs[0])
             if value in idle or (value.node.inputs and not value.node.has(Trait.FORWARDS) and value.node.can_raise):
                 return True
     return False

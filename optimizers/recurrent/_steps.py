@@ -7,7 +7,7 @@ import numpy as np
 from optihost import Array, DType, Node, Size, Trait, Value, closure, shapes
 from optihost.composites import Collection, Loop, Part
 
-from ..algebra._operands import transpose_flags
+from ..reading.operands import transpose_flags
 
 _MAX_BROADCAST_RANK = 5
 _MAX_STEPS = 2**31 - 1

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optihost import Builder, DType, Edit, Graph, Item, Node, ShapeAttr, Trait, Value, ops_with
+from optihost import Builder, DType, Edit, Graph, Item, Node, ShapeAttr, Trait, Value, ops_with, origin, readers
 from optihost.composites import Loop
 
 _GROWS = "resize_if_index_out_of_bounds"
@@ -39,16 +39,6 @@ def order_lists(graph: Graph, item: Item) -> None:
         )
 
 
-def _origin(value: Value) -> Value:
-    while value.node.op == "Identity" and value.node.is_pure:
-        value = value.node.inputs[0]
-    return value
-
-
-def _readers(value: Value) -> list[Node]:
-    return [each for user in value.users for each in (_readers(user.output) if user.op == "Identity" else [user])]
-
-
 def _doubtful_v1_writes(condition: Node) -> list[Node]:
     loop = Loop.of(condition)
     right = [each.write for each in loop.collections if not each.keeps_last and _fills(loop, each.size)] if loop else []
@@ -60,14 +50,14 @@ def _doubtful_v1_writes(condition: Node) -> list[Node]:
 def _doubtful_writes(loop: Node) -> Iterator[tuple[int, Node]]:
     """The writes to new lists that tf2onnx is not sure to get right, each with its list's place among the variables."""
     for port, result in enumerate(loop.call.callees[0].results if loop.call else ()):
-        made, write, readers = _origin(loop.inputs[port]).node, _origin(result).node, _readers(Value(loop, port))
-        if (made.op, write.op) != ("TensorListReserve", "TensorListSetItem") or not readers:
+        made, write, users = origin(loop.inputs[port]).node, origin(result).node, readers(Value(loop, port))
+        if (made.op, write.op) != ("TensorListReserve", "TensorListSetItem") or not users:
             continue
-        size, index = _origin(made.inputs[1]), _origin(write.inputs[1])
+        size, index = origin(made.inputs[1]), origin(write.inputs[1])
         if _counts_steps(loop, index):
             is_right = size.fact.ints == (0,) or _fills(Loop.of(loop), size)
         else:  # Keras keeps the last output in a list of one place
-            is_right = (size.fact.ints, index.fact.ints) == ((1,), (0,)) and all(map(_takes_last_row, readers))
+            is_right = (size.fact.ints, index.fact.ints) == ((1,), (0,)) and all(map(_takes_last_row, users))
         if not is_right:
             yield port, write
 
@@ -77,8 +67,8 @@ def _counts_steps(loop: Node, index: Value) -> bool:
     if body is None or index not in body.arguments:
         return False
     port = body.arguments.index(index)
-    step = _origin(body.results[port]).node
-    terms = {_origin(each) if _origin(each) == index else each.fact.ints for each in step.inputs}
+    step = origin(body.results[port]).node
+    terms = {origin(each) if origin(each) == index else each.fact.ints for each in step.inputs}
     return loop.inputs[port].fact.ints == (0,) and step.has(Trait.ADD) and terms == {index, (1,)}
 
 
@@ -102,7 +92,7 @@ def _takes_last_row(stack: Node) -> bool:
         user.op == "StridedSlice"
         and user.inputs[1].fact.ints == (-1,)
         and (user.attrs["shrink_axis_mask"], user.attrs["ellipsis_mask"], user.attrs["new_axis_mask"]) == (1, 0, 0)
-        for user in _readers(stack.output)
+        for user in readers(stack.output)
     )
 
 
@@ -110,26 +100,23 @@ def _can_append(loop: Node, port: int, write: Node) -> bool:
     """Whether nothing sees the list but the write, and the nodes that stack it after the loop."""
     body, final, dtype = write.function, Value(loop, port), write.inputs[2].dtype
     assert body is not None
-    is_private = _readers(body.arguments[port]) == [write] and _readers(write.output) == [body.result_nodes[port]]
-    is_stacked = not final.is_fetched and all(each.op == "TensorListStack" and each.is_pure for each in _readers(final))
+    is_private = readers(body.arguments[port]) == [write] and readers(write.output) == [body.result_nodes[port]]
+    is_stacked = not final.is_fetched and all(each.op == "TensorListStack" and each.is_pure for each in readers(final))
     is_number = dtype.is_float or dtype.is_integer or dtype is DType.bool
     return is_private and is_stacked and is_number and len(loop.graph.call_graph.family(body).calls) == 1
 
 
 def _append(loop: Node, port: int, write: Node) -> bool:
-    graph, made = loop.graph, _origin(loop.inputs[port]).node
+    graph, made = loop.graph, origin(loop.inputs[port]).node
     (element_shape, size), sources = made.inputs, None
     edit = graph.edit("append_to_list", loop, same_values=False)
-    if (
-        not _counts_steps(loop, _origin(write.inputs[1]))
-        and (sources := _note_sources(edit, loop, write, size)) is None
-    ):
+    if not _counts_steps(loop, origin(write.inputs[1])) and (sources := _note_sources(edit, loop, write, size)) is None:
         return False
     edit.change(write, attrs={_GROWS: True})
     build = graph.builder(loop)
     empty = build.copy(made, [element_shape, 0], after=made.control_inputs, _grappler_do_not_dedup=True).output
     edit.change(loop, inputs=[*loop.inputs[:port], empty, *loop.inputs[port + 1 :]])
-    for stack in _readers(Value(loop, port)):
+    for stack in readers(Value(loop, port)):
         build = graph.builder(stack)
         rows = build.copy(stack, stack.inputs, num_elements=-1).output
         if sources is None:

@@ -8,6 +8,9 @@ import numpy as np
 
 from optihost import Array, Builder, Node, Trait, Value, composites, shapes
 
+from ..reading.cpu import is_ungrouped
+from ..reading.products import read_contraction
+
 KERNEL = {"_kernel": "MklNameChangeOp"}
 """The label under which TensorFlow registers the kernels that it would otherwise pick by itself."""
 
@@ -85,16 +88,13 @@ class Layer:
             self.attrs["leakyrelu_alpha"] = node.attrs["leakyrelu_alpha"]
             is_usable = self.bias is not None and self.bias.shape == self.units and len(node.inputs) == 3
             return is_usable and fused[0] == "BiasAdd" and self.steps in _STEPS[self.kernel]
-        user = self._next()
-        if user and (user.op == "BiasAdd" or user.has(Trait.ADD)) and user.attrs.get("data_format", "NHWC") == "NHWC":
-            bias = _other(user, node.output).constant
-            if bias is not None and bias.ndim <= len(self.last_order):
-                bias = bias.reshape((1,) * (len(self.last_order) - bias.ndim) + bias.shape).transpose(
-                    np.argsort(self.last_order)
-                )
-                bias = bias.reshape(self.units) if bias.shape == (1,) * (self.rows or 0) + self.units else None
-            if bias is not None and bias.shape == self.units and (user.op != "BiasAdd" or user.inputs[0].node == node):
-                self.root, self.bias = user, bias
+        addition, added, _ = composites.Tail.after(node.output, len(self.last_order or self.units))
+        bias = added.constant if added else None
+        if bias is not None and bias.ndim <= (rank := len(self.last_order)):
+            bias = bias.reshape((1,) * (rank - bias.ndim) + bias.shape).transpose(np.argsort(self.last_order))
+            bias = bias.reshape(self.units) if bias.shape == (1,) * (self.rows or 0) + self.units else None
+        if addition and bias is not None and bias.shape == self.units:
+            self.root, self.bias = addition, bias
         return True
 
     def take_step(self) -> bool:
@@ -193,9 +193,9 @@ def _other(node: Node, value: Value) -> Value:
 
 def _convolution(node: Node, filters: tuple[int, ...]) -> Layer | None:
     x, attrs, is_depthwise = node.inputs[0], node.attrs, node.op.startswith("Depthwise")
-    if attrs["data_format"] != "NHWC" or len(filters) != 4 or x.fact.rank != 4 or (x.shape or ())[3] != filters[2]:
+    if not is_ungrouped(node) or set(attrs["dilations"]) != {1}:
         return None
-    if set(attrs["dilations"]) != {1} or (is_depthwise and (attrs["padding"] == "EXPLICIT" or filters[3] != 1)):
+    if is_depthwise and (attrs["padding"] == "EXPLICIT" or filters[3] != 1):
         return None
     carried = {name: attrs[name] for name in ("strides", "padding", *(() if is_depthwise else ("explicit_paddings",)))}
     kernel, units = (_DEPTHWISE, filters[2:3]) if is_depthwise else (_CONVOLUTION, filters[3:])
@@ -204,52 +204,16 @@ def _convolution(node: Node, filters: tuple[int, ...]) -> Layer | None:
 
 def _product(node: Node, sizes: tuple[int, ...]) -> Layer | None:
     """A product in which some axes of `x` meet the first axes of the weights."""
-    x, weights = node.inputs[:2]
-    attrs, rank = node.attrs, x.fact.rank
+    (x, weights), attrs = node.inputs[:2], node.attrs
     if node.op.endswith("MatMul"):
         is_transposed = attrs["transpose_b"]
         if attrs["transpose_a"] or len(sizes) != 2:
             return None
         return Layer(_PRODUCT, node, x, weights, (sizes[not is_transposed],), {"transpose_b": is_transposed})
-    if rank is None or len(node.inputs) != 2:
-        return None
-    if node.op == "Einsum":
-        order, summed, last_order = _contraction(attrs["equation"], rank)
-    else:
-        order, last_order = list(range(rank)), []
-        summed = int(len(sizes) == 2 and not attrs["adj_x"] and not attrs["adj_y"])
-    if not 0 < summed < rank or tuple((x.shape or ())[axis] for axis in order[-summed:]) != sizes[:summed]:
+    if (contraction := read_contraction(node)) is None:
         return None
     assert weights.constant is not None
+    order, rows, last_order = contraction
+    summed = len(order) - rows
     matrix = weights if len(sizes) == 2 else weights.constant.reshape(math.prod(sizes[:summed]), -1)
-    last_order = [] if last_order == sorted(last_order) else last_order
-    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rank - summed, order=order, last_order=last_order)
-
-
-def _contraction(equation: str, rank: int) -> tuple[list[int], int, list[int]]:
-    """An equation such as "acbd,cde->aeb" as a transpose, a sum over so many last axes, and another transpose.
-
-    The count is 0 unless the summed axes come first on the right, and every other axis is in the result.
-    """
-    spread = "0123456789"[: rank - len(equation.partition(",")[0].replace("...", ""))]
-    operands, _, result = equation.replace("...", spread).partition("->")
-    left, right = operands.split(",")
-    count = len(set(left) & set(right))
-    kept = "".join(axis for axis in left if axis not in right)
-    is_plain = (
-        len(set(left)) == len(left) == rank
-        and len(set(right)) == len(right)
-        and "..." not in equation.split(",")[1].partition("->")[0]
-    )
-    if not (
-        is_plain
-        and set(right[:count]) <= set(left)
-        and right[count:]
-        and sorted(result) == sorted(kept + right[count:])
-    ):
-        return [], 0, []
-    return (
-        [left.index(axis) for axis in kept + right[:count]],
-        count,
-        [(kept + right[count:]).index(axis) for axis in result],
-    )
+    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rows, order=order, last_order=last_order)

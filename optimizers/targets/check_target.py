@@ -15,6 +15,8 @@ import numpy as np
 from optihost import DType, Graph, InputError, Item, Node, Preference, Trait, composites, op_info
 from optihost.kernels import FORM
 
+from ..reading.cpu import CpuKernels
+
 _ONLY_IN_V1_LOOPS = ("Enter", "Exit", "LoopCond", "NextIteration", "TensorArray")
 _LACKS = {
     "onnx": "tf2onnx cannot convert {op} ({where}), though it may exit as if it had.",
@@ -44,13 +46,13 @@ def _named(kind: Node, with_type: bool) -> str:
 
 
 def _check_cpu_kernels(graph: Graph, item: Item) -> None:
-    for kind in _one_of_each_form(graph) if item.device_types == {"CPU"} else ():
+    kernels = CpuKernels(graph, item)
+    for kind in _one_of_each_form(graph):
         known = op_info(kind.op)
         # XLA's and oneDNN's kernels are registered by the builds that have them.
         if kind.op.startswith(("Xla", "_")) or graph.signature(kind.op) is None or known.runs_on_cpu(**kind.attrs):
             continue
-        compiled = graph.call_graph.compiled
-        if nodes := [node for node in _alike(kind) if node.function is None or node.function.name not in compiled]:
+        if nodes := list(filter(kernels.run, _alike(kind))):
             op = _named(kind, bool(known.cpu_kernels))
             item.warn(f"TensorFlow has no CPU kernel for {op} ({_where(nodes)}), so the model cannot run on a CPU.")
 

@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from optihost import Builder, DType, Node, Trait, Value
+from optihost import Builder, Equation, Node, Trait, Value
 from optihost.patterns import op, rule, rules, var
 
-from ..layout._axes import einsum_labels
+from ..reading.norms import normalized
 from ._missing_ops import bucketize, erfc, inv, update_slice
 
 
@@ -42,14 +42,15 @@ def _reshaped(build: Builder, x: Value, groups: list[list[int | Value]]) -> Valu
 @rule(op.Einsum(var.a, var.b))
 def einsum_as_product(build: Builder, root: Node, a: Value, b: Value) -> Value | None:
     """Each operand is transposed and flattened to (batch, rows, sum) or (batch, sum, columns), and so is the result."""
-    labelled = einsum_labels(root)
-    if labelled is None or not a.dtype.is_float or any(len(set(each)) < len(each) for each in labelled):
+    equation = Equation.of(root.attrs)
+    labelled = equation.expanded([a.fact.rank, b.fact.rank])
+    if not labelled.is_product or not a.dtype.is_float or [a.fact.rank, b.fact.rank] != list(map(len, labelled[:2])):
         return None
-    left, right, result = labelled
+    left, right, result = map(list, labelled)
     batch = [label for label in result if label in left and label in right]
     rows, columns = ([label for label in result if label not in other] for other in (right, left))
     summed = [label for label in left if label not in result]
-    may_broadcast = any(isinstance(label, int) for label in batch)
+    may_broadcast = any(label not in equation[-1] for label in batch)
     if may_broadcast or {*summed} != {*right} - {*result}:
         return None
 
@@ -79,15 +80,9 @@ def batch_statistics(build: Builder, root: Node, x: Value, scale: Value, offset:
     sizes = x.shape  # the kernel takes five axes as well as four, whatever the layout says
     if x.dtype is not scale.dtype or sizes is None or len(sizes) != len(layout):
         return None
-    axes, along_channels = (
-        np.array([axis for axis, name in enumerate(layout) if name != "C" and sizes[axis] != 1], np.int32),
-        [-1 if name == "C" else 1 for name in layout],
-    )
-    reduced = build.constant(axes, DType.int32)
-    centred = x - build.Mean(x, reduced, keep_dims=True)
-    variance = build.Mean(build.Square(centred), reduced, keep_dims=True)
-    factor = build.Rsqrt(variance + root.attrs["epsilon"]) * build.Reshape(scale, along_channels)
-    return [centred * factor + build.Reshape(offset, along_channels)]
+    axes = [axis for axis, name in enumerate(layout) if name != "C" and sizes[axis] != 1]
+    gamma, beta = (build.Reshape(each, [-1 if name == "C" else 1 for name in layout]) for each in (scale, offset))
+    return [normalized(build, x, np.array(axes, np.int32), root.attrs["epsilon"], gamma, beta)]
 
 
 optihost_optimize = rules(batch_statistics, erfc, inv, bucketize, update_slice, einsum_as_product)

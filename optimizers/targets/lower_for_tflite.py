@@ -27,7 +27,7 @@ import numpy as np
 from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Trait, Value, composites, ops_with
 from optihost.patterns import const, op, rest, rule, rules, var
 
-from ..algebra._operands import is_real
+from ..reading.operands import is_real
 from ._faulty_ops import last_update_wins, softplus, suppression
 from ._missing_ops import clip, exact_gelu, expm1, has_sound_erf, log1p
 from ._tensor_lists import written_shape

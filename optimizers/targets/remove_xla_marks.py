@@ -24,7 +24,7 @@ import numpy as np
 from optihost import Graph, Item, Node, Trait, op_info, shapes
 from optihost.kernels import FORM
 
-from ..functions._marks import WITHOUT_XLA_MARKS, XLA_MARKS
+from ..reading.cpu import WITHOUT_XLA_MARKS, XLA_MARKS
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:

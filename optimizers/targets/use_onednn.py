@@ -20,14 +20,15 @@ After:
     y = _MklNativeFusedMatMul(x, w, b, _kernel="MklNameChangeOp", fused_ops=["BiasAdd", "Relu"], is_filter_const=true)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from optihost import DType, Graph, Item, Preference, Value, composites
+from optihost import Graph, Item, Node, Preference, Value, composites
 
+from ..reading.cpu import cpu_nodes
 from ._onednn_layers import KERNEL, Layer
 
 KINDS = {
@@ -55,44 +56,34 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     if not item.profile.wants(Preference.CPU_KERNELS) or item.trainable or item.device_types != {"CPU"}:
         item.warn("use_onednn did nothing: it needs --target serving or tensorflow, a frozen model, and only CPUs")
         return
-    compiled = set(graph.call_graph.compiled)
 
-    def applies(kind: str, value: Value) -> bool:
-        node = value.node
-        is_plain = node.is_alive and node.is_pure and not (node.function and node.function.name in compiled)
-        return kind in options.kinds and is_plain and value.dtype is DType.float32
+    def nodes(kind: str, *ops: str) -> Iterable[Node]:
+        return cpu_nodes(graph, item, *ops or KINDS[kind]) if kind in options.kinds else ()
 
     for kind in ("convolutions", "depthwise_convolutions", "products"):
-        for node in graph.nodes(*KINDS[kind]):
-            if node.is_alive and applies(kind, node.output) and (layer := Layer.at(node, item.fast_math)):
-                build = graph.builder(layer.root)
-                graph.replace(layer.root, layer.build(build), rule="onednn_layer")
-                build.discard()
-    for node in graph.nodes(*KINDS["batched_products"]):
-        if applies("batched_products", node.output) and len(node.inputs) == 2:
+        for node in nodes(kind):
+            if layer := Layer.at(node, item.fast_math):
+                with graph.edit("onednn_layer", layer.root) as edit:
+                    edit.replace(layer.root, layer.build(edit.build))
+    for node in nodes("batched_products"):
+        if len(node.inputs) == 2:
             inputs = [node.inputs] if node.op == "Einsum" else node.inputs
             attrs = {name: node.attrs[name] for name in ("adj_x", "adj_y", "equation") if name in node.attrs}
             _name_kernel(node.output, f"_Mkl{node.op}", inputs, attrs | KERNEL)
-    for node in graph.nodes("Softmax"):
-        if item.fast_math and applies("normalizations", node.output) and 1 <= (node.output.fact.rank or 0) <= 5:
+    for node in nodes("normalizations", "Softmax"):
+        if item.fast_math and 1 <= (node.output.fact.rank or 0) <= 5:
             _name_kernel(node.output, "_MklSoftmax", node.inputs, KERNEL)
-    for norm in composites.find(graph, composites.LayerNorm) if "normalizations" in options.kinds else ():
-        if applies("normalizations", norm.output) and (inputs := _norm_inputs(norm)):
+    for norm in map(composites.LayerNorm.around, nodes("normalizations", *composites.LayerNorm.anchors)):
+        if norm and (inputs := _norm_inputs(norm)):
             _name_kernel(norm.output, "_MklLayerNorm", inputs, {"epsilon": norm.epsilon})
-    for swish in composites.find(graph, composites.Swish) if "swishes" in options.kinds else ():
-        if (
-            applies("swishes", swish.output)
-            and swish.is_private
-            and swish.beta == 1
-            and 1 <= (swish.x.fact.rank or 0) <= 5
-        ):
+    for swish in map(composites.Swish.around, nodes("swishes")):
+        if swish and swish.is_private and swish.beta == 1 and 1 <= (swish.x.fact.rank or 0) <= 5:
             _name_kernel(swish.output, "_MklSwish", [swish.x], {})
 
 
 def _name_kernel(output: Value, op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
-    build = output.node.graph.builder(output.node)
-    build.graph.replace(output.node, build.node(op, *inputs, **attrs), rule="onednn_kernel")
-    build.discard()
+    with output.node.graph.edit("onednn_kernel", output.node) as edit:
+        edit.replace(output.node, edit.build.node(op, *inputs, **attrs))
 
 
 def _norm_inputs(norm: composites.LayerNorm) -> list[Any]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from optihost import Node, Trait, Value, closure, ops_with
+from optihost import Equation, Node, Trait, Value, closure
 
-_TRANSPOSED = ops_with(Trait.TRANSPOSED_CONVOLUTION) - {"DepthwiseConv2dNativeBackpropInput"}
+from ..reading.products import TRANSPOSED
+
 _DEPTHWISE = {"DepthwiseConv2dNative", "_FusedDepthwiseConv2dNative"}
 
 
@@ -34,21 +35,17 @@ def channel_axes(weight: Value, rank: int) -> tuple[int, ...]:
 
 
 def _kept_apart(user: Node, index: int, rank: int) -> list[int]:
-    op, attrs = user.op, user.attrs
-    if (user.has(Trait.PRODUCT) or op == "_FusedMatMul") and index < 2:
-        flags = ("transpose_b", "adj_y") if index else ("transpose_a", "adj_x")
-        return [-1 if any(map(attrs.get, flags)) != bool(index) else -2]
+    op = user.op
+    if index < len(terms := Equation.of(user.attrs)) - 1:
+        labels = enumerate(terms[index].rpartition(".")[2][::-1], 1)
+        return sorted(-place for place, label in labels if label in terms[-1] and place <= rank)
     if op in _DEPTHWISE and index == 1:
         return [-2, -1]
-    if op in _TRANSPOSED and index == 1:
+    if op in TRANSPOSED and index == 1:
         return [-2]
     if op in ("Gather", "GatherNd") and index == 0:
         return [0]
     if op == "GatherV2" and index == 0:
         axis = user.inputs[2].constant
         return [axis.item()] if axis is not None and axis.size == 1 and -rank <= axis.item() < rank else []
-    if op == "Einsum":
-        operands, _, result = attrs["equation"].partition("->")
-        labels = "".join(operands.split(",")[index : index + 1])
-        return [axis for axis, label in enumerate(labels) if label in result] if len(labels) == rank else []
     return []

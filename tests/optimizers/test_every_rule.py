@@ -11,6 +11,7 @@ from support import ROOT
 import optihost
 
 FOLDERS = sorted(path.parent.name for path in ROOT.glob("optimizers/*/__init__.py"))
+FOLDERS.remove("reading")  # it holds no optimizer
 WITHOUT_RULES = ("check_target", "check_training", "grappler")
 """The first two change nothing, and the last hands the whole graph to TensorFlow."""
 

@@ -12,6 +12,7 @@ from optihost.ir.analysis.assumed import AssumedRun
 from optihost.ir.analysis.calls import Callees, decode
 from optihost.ir.analysis.effects import acts
 from optihost.ir.analysis.inference import MAX_CALL_DEPTH
+from optihost.ir.graph.frames import Frame
 from optihost.ir.store.settle import scope_rows
 from optihost.ir.store.store import Store
 from optihost.kernels import tables as c
@@ -22,7 +23,7 @@ from optihost.ops.traits import Trait
 
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
-    from optihost.ir.graph.handles import Node
+    from optihost.ir.graph.handles import Node, Value
 
 _FLOPS, _MOVED, _ALLOCATED, _WEIGHTS, _IS_VIEW, _IS_GUESS = range(6)
 _MAX_BODIES = 10_000  # functions that each call the next with two shapes would take exponential time
@@ -50,8 +51,9 @@ class _Body(NamedTuple):
 class Cost:
     """An estimate for one run. An If counts as its costliest branch, and a size that stays unknown as 1."""
 
-    def __init__(self, store: Store, needed: Array, shapes: Mapping[int, Sequence[int]], batch: int) -> None:
-        walk = _Walk(store, AssumedRun(store, shapes, batch), needed)
+    def __init__(self, graph: "Graph", needed: Array, shapes: Mapping[int, Sequence[int]], batch: int) -> None:
+        store = graph._store
+        walk = _Walk(graph, AssumedRun(store, shapes, batch), needed)
         top = walk.body("", None)
         own, with_calls = np.zeros((2, len(store.nodes), 2))
         runs = {id(top): 1.0}
@@ -117,13 +119,13 @@ def _whole(figure: float) -> int:
 
 
 class _Walk:
-    def __init__(self, store: Store, run: AssumedRun, needed: Array) -> None:
-        self._store, self.run, self._needed = store, run, needed
+    def __init__(self, graph: "Graph", run: AssumedRun, needed: Array) -> None:
+        self._graph, self._store, self.run, self._needed = graph, graph._store, run, needed
         self._by_kind: dict[int, Sequence[float]] = {}
         self._bodies: dict[tuple[str, tuple[Fact, ...]], _Body] = {}
         self._active: list[str] = []
         self.finished: list[_Body] = []  # callees before their callers
-        self.weights = np.zeros(len(store.nodes))
+        self.weights = np.zeros(len(self._store.nodes))
         self.has_guessed = False
 
     def body(self, name: str, arguments: Sequence[Fact] | None) -> _Body:
@@ -184,10 +186,14 @@ class _Walk:
         self.has_guessed |= any(op == "Switch" and not store.view.nodes[row, c.DEPTH] for row, op in routes)
         if not len(times):
             return np.ones(len(rows))
-        for row, op in routes:
-            if op == "LoopCond":
-                count, inside = trips.of_v1_loop(store, self.run.output, row)
-                times[inside] *= self._or_once(count)
+        for frame in filter(None, (Frame.of(self._graph.node(row)) for row, op in routes if op == "LoopCond")):
+            counts = []
+            for merge, limit in trips.limits(frame.condition.inputs[0], self._number):
+                if ends := frame.cycles.get(merge):
+                    first, following = self._number(ends[0].output), ends[1].inputs[0]
+                    counts.append(trips.count(merge, first, following, limit, self._number))
+            inside = self._graph.downstream([frame.condition], set(frame.nodes).__contains__)
+            times[[node.row for node in inside]] *= self._or_once(_least(counts))
         repeats: Array = times[rows]
         return repeats
 
@@ -221,18 +227,29 @@ class _Walk:
         return self._bodies[key]
 
     def _trips(self, loop: Callees, name: str, initial: list[Fact], variables: list[Fact]) -> int | None:
-        store, run = self._store, self.run
-        condition, body = store.functions[name], store.functions[loop.names[0]]
-        run.enter(name, variables)
-        bounds = trips.bounds(store, run.output, store.sources(condition.results[0])[0])
-        run.enter(loop.names[0], variables)
-        counts = []
-        for counter, limit in bounds:
-            if counter in condition.arguments:
-                index = condition.arguments.index(counter)
-                amount = trips.step(store, run.output, body.arguments[index], store.sources(body.results[index])[0])
-                counts.append(trips.count(initial[index], limit, amount))
-        return min((count for count in counts if count is not None), default=None)
+        condition, body = self._graph.functions[name], self._graph.functions[loop.names[0]]
+        self.run.enter(name, variables)
+        limits = trips.limits(condition.results[0], self._number)
+        self.run.enter(body.name, variables)
+        return _least(
+            trips.count(current.node, _integer(first), following, limit, self._number)
+            for tested, first, current, following in zip(
+                condition.arguments, initial, body.arguments, body.results, strict=False
+            )
+            for counter, limit in limits
+            if counter == tested.node
+        )
+
+    def _number(self, value: "Value") -> int | None:
+        return _integer(self.run.output(value.node.row, value.port))
+
+
+def _integer(fact: Fact) -> int | None:
+    return number if isinstance(number := single(fact), int) else None
+
+
+def _least(counts: Iterable[int | None]) -> int | None:
+    return min((count for count in counts if count is not None), default=None)
 
 
 def _peak(store: Store, rows: Array, figures: Array, inside: Array) -> float:

@@ -239,7 +239,7 @@ class Graph:
         from optihost.ir.analysis.cost import Cost, running_nodes
 
         given = {self[name.removesuffix(":0")].row: shape for name, shape in (shapes or {}).items()}
-        return Cost(self._store, running_nodes(self, outputs), given, batch)
+        return Cost(self, running_nodes(self, outputs), given, batch)
 
     @property
     def branches(self) -> Branches:

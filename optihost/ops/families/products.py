@@ -7,6 +7,7 @@ import numpy as np
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
+from optihost.ops.equations import Equation
 from optihost.ops.facts import Dim, Fact, Shape
 from optihost.ops.guards import INDICES, WIDE_FLOATS, afford, compact, normal, require, scalar
 from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
@@ -67,10 +68,10 @@ def _batch_matmul(attrs: Attrs, a: Array, b: Array) -> Array:
 
 @shape_rule("Einsum", traits=Trait.LINEAR)
 def _einsum_shape(attrs: Attrs, *inputs: Fact) -> Shape:
-    operands, result = attrs["equation"].replace("...", ".").split("->")
+    *operands, result = Equation.of(attrs)
     labelled: dict[str, Dim] = {}
     batch: Shape = ()
-    for labels, x in zip(operands.split(","), inputs, strict=True):
+    for labels, x in zip(operands, inputs, strict=True):
         before, dots, after = labels.partition(".")
         if dots and x.shape is None:
             batch = None
@@ -136,9 +137,9 @@ def _product_flops(attrs: Attrs, result: Dims, a: Dims, *others: Dims) -> int:
 
 @flops_rule("Einsum")
 def _einsum_flops(attrs: Attrs, result: Dims, *inputs: Dims) -> int:
-    operands, kept = attrs["equation"].replace("...", ".").split("->")
+    *operands, kept = Equation.of(attrs)
     summed: dict[str, int] = {}
-    for labels, shape in zip(operands.split(","), inputs, strict=True):
+    for labels, shape in zip(operands, inputs, strict=True):
         before, _, after = labels.partition(".")
         summed |= dict(zip(before + after, shape[: len(before)] + shape[len(shape) - len(after) :], strict=True))
     terms = math.prod([size for label, size in summed.items() if label not in kept])

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optihost.io.formats.dtypes import DType
+from optihost.ops.equations import Equation
 
 Node: TypeAlias = Any
 """A node of a graph, whose package lies above this one."""
@@ -54,8 +55,7 @@ def _may_repeat_or_skip(stitch: Node) -> bool:
 
 
 def _repeats_a_label(einsum: Node) -> bool:
-    result = einsum.attrs["equation"].replace(".", "").partition("->")[2]
-    return len(set(result)) < len(result)
+    return any(len(set(result)) < len(result) for result in Equation.of(einsum.attrs)[-1:])
 
 
 def _window(pool: Node) -> list[tuple[int, int]]:

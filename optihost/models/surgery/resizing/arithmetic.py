@@ -1,13 +1,13 @@
 """How elementwise ops, reductions, products and the ops that make or measure tensors treat a changed axis."""
 
 import math
-import re
 from collections.abc import Hashable, Sequence
 
 from optihost.ir.graph.handles import Value
 from optihost.models.surgery.resizing.change import Axes, Doubt, Misfit, is_open, new_size, old_size
 from optihost.models.surgery.resizing.counts import note_total
 from optihost.models.surgery.resizing.step import Step, rule
+from optihost.ops.equations import Equation
 from optihost.ops.traits import Trait
 
 _LAST_AXES = {
@@ -175,12 +175,7 @@ def _product(step: Step) -> Axes:
 
 @rule("Einsum")
 def _einsum(step: Step) -> Axes:
-    labelled: list[Sequence[Hashable]] = []
-    for term, value in zip(re.split(",|->", step.attrs["equation"]), (*step.inputs, step.node.output), strict=True):
-        # The axes of an ellipsis are numbered from the right, as they are when they broadcast.
-        head, _, tail = term.partition("...")
-        rank = len(step.old(value))
-        labelled.append([*head, *range(len(head) + len(tail) - rank, 0), *tail])
+    labelled = Equation.of(step.attrs).expanded([len(step.old(value)) for value in step.inputs])
     return _contracted(step, list(zip(step.inputs, labelled, strict=False)), labelled[-1])
 
 

@@ -110,8 +110,3 @@ def freed_bytes(steps: list[Step]) -> int:
     """The size of the constants that only these steps use."""
     tensors = (value.tensor for step in steps for value in step.constants if value.node.use_count == 1)
     return sum(tensor.stored_bytes for tensor in tensors if tensor is not None)
-
-
-def sole_user(node: Node) -> Node | None:
-    """The one node that reads this one, provided that nobody else can see its value."""
-    return node.users[0] if node.use_count == 1 and not node.is_preserved else None

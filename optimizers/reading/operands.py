@@ -1,9 +1,12 @@
 """What rules of several subjects ask about an operand: its type, its flags, and what it costs to change."""
 
-from optihost import DType, Node, Trait, Value
+from optihost import Array, DType, Node, Trait, Value
 
 SMALL = 16
 """The most elements of a constant that a rule may copy while the original stays. Removing one node pays for that."""
+
+SMALL_CONSTANT = 128
+"""A constant of at most this many bytes may be stored a second time, where it is used."""
 
 OPPOSITES = {"Less": "GreaterEqual", "LessEqual": "Greater", "Greater": "LessEqual", "GreaterEqual": "Less"}
 """The comparison that holds when another does not, unless an operand is NaN."""
@@ -42,3 +45,15 @@ def rounds_by_position(node: Node) -> bool:
     if is_complex(node.output):
         return node.has(Trait.UNARY | Trait.BINARY) and node.op not in ("Add", "AddV2", "Sub", "Neg", "Cast")
     return node.has(Trait.APPROXIMATE)
+
+
+def sole_user(node: Node) -> Node | None:
+    """The one node that reads this one, provided that nobody else can see its value."""
+    return node.users[0] if node.use_count == 1 and not node.is_preserved else None
+
+
+def own_weights(value: Value) -> Array | None:
+    """Constant float32 weights that can be written another way without growing the file."""
+    if value.tensor is None or value.node.use_count != 1 or value.tensor.stored_bytes < 4 * value.tensor.size:
+        return None
+    return value.constant

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optihost import Array, Node, Trait, Value, ops_with
+from optihost import Array, Equation, Node, Trait, Value, ops_with
 
-from ..algebra._operands import transpose_flags
-
-_TRANSPOSED = ops_with(Trait.TRANSPOSED_CONVOLUTION) - {"DepthwiseConv2dNativeBackpropInput"}
-LINEAR_OPS = ops_with(Trait.PRODUCT | Trait.CONVOLUTION) | {"Einsum", *_TRANSPOSED}
+TRANSPOSED = ops_with(Trait.TRANSPOSED_CONVOLUTION) - {"DepthwiseConv2dNativeBackpropInput"}
+LINEAR_OPS = ops_with(Trait.PRODUCT | Trait.CONVOLUTION) | {"Einsum", *TRANSPOSED}
 
 
 class Side(NamedTuple):
@@ -56,19 +54,19 @@ class Linear(NamedTuple):
 
     def inputs(self, data: Value, weights: Any) -> list[Any]:
         """The node's inputs, with other data and weights."""
-        return [self.node.inputs[0], weights, data] if self.node.op in _TRANSPOSED else [data, weights]
+        return [self.node.inputs[0], weights, data] if self.node.op in TRANSPOSED else [data, weights]
 
 
 def read_linear(node: Node) -> Linear | None:
     """The description of a floating-point linear op whose weights have a known shape."""
     inputs, op = node.inputs, node.op
-    if op not in LINEAR_OPS or not (node.is_alive and node.is_pure) or len(inputs) != 2 + (op in _TRANSPOSED):
+    if op not in LINEAR_OPS or not (node.is_alive and node.is_pure) or len(inputs) != 2 + (op in TRANSPOSED):
         return None
-    data, weights, dtype = inputs[2 if op in _TRANSPOSED else 0], inputs[1], node.output.dtype
+    data, weights, dtype = inputs[2 if op in TRANSPOSED else 0], inputs[1], node.output.dtype
     shape = weights.fact.static_shape if (tensor := weights.tensor) is None else tensor.shape
     if not shape or min(shape) <= 0 or not (dtype.is_float and data.dtype is weights.dtype is dtype):
         return None
-    sides = (_einsum if op == "Einsum" else _product if node.has(Trait.PRODUCT) else _convolution)(node, shape)
+    sides = (_convolution if "strides" in node.attrs else _product)(node, shape)
     return sides and Linear(node, data, weights, *sides)
 
 
@@ -80,7 +78,7 @@ def _convolution(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None
     inner, outer = Side(rank, {channel: rank - 2}, shape), Side(rank, {channel: rank - 1}, shape)
     if node.op == "DepthwiseConv2dNative":
         return inner, Side(rank, {channel: 2}, (*shape[:2], math.prod(shape[2:])))
-    if node.op not in _TRANSPOSED:
+    if node.op not in TRANSPOSED:
         return inner, outer
     # With groups, the result has a multiple of the channels that the weights show.
     result = node.output.shape
@@ -89,44 +87,51 @@ def _convolution(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None
 
 
 def _product(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
-    if len(shape) < 2:
+    terms = Equation.of(node.attrs)
+    if not terms.is_product or len(terms[1].replace(".", "")) > len(shape):
         return None
-    flip_a, flip_b = (node.attrs[name] for name in transpose_flags(node))
-    rank_in, rank_out = (node.inputs[0].fact.rank, node.output.fact.rank) if "adj_x" in node.attrs else (2, 2)
-    rows, columns = len(shape) - 2 + flip_b, len(shape) - 1 - flip_b
-    return Side(rank_in, {-2 if flip_a else -1: rows}, shape), Side(rank_out, {-1: columns}, shape)
-
-
-def einsum_terms(node: Node) -> tuple[str, str, str] | None:
-    """The labels of both operands and of the result. A "." stands for an ellipsis."""
-    operands, arrow, result = node.attrs.get("equation", "").replace("...", ".").partition("->")
-    left, comma, right = operands.partition(",")
-    terms = (left, right, result)
-    is_plain = all(len(set(term)) == len(term) and term.replace(".", "a").isalpha() for term in terms)
-    return terms if arrow and comma and is_plain else None
-
-
-def is_dense(node: Node) -> bool:
-    """Whether a node multiplies the last axis of its first input by a matrix as it is, and keeps the other axes."""
-    if len(node.inputs) != 2 or node.inputs[1].fact.rank != 2:
-        return False
-    if node.op != "Einsum":
-        return node.has(Trait.PRODUCT) and not any(map(node.attrs.get, transpose_flags(node)))
-    left, weights, result = einsum_terms(node) or ("", "", "")
-    return (
-        len(weights) == 2 and "." not in weights and (left, result) == (left[:-1] + weights[0], left[:-1] + weights[1])
-    )
-
-
-def _einsum(node: Node, shape: tuple[int, ...]) -> tuple[Side, Side] | None:
-    terms = einsum_terms(node)
-    if terms is None or "." in terms[1] or len(terms[1]) != len(shape):
-        return None
-    left, weights, result = terms
+    weights = terms[1].replace(".", "." * (len(shape) - len(terms[1]) + 1))
 
     def side(labels: str, value: Value) -> Side:
         last = labels.rpartition(".")[2]
         axes = {axis: weights.index(label) for axis, label in enumerate(last, -len(last)) if label in weights}
         return Side(value.fact.rank if "." in labels else len(labels), axes, shape)
 
-    return side(left, node.inputs[0]), side(result, node.output)
+    return (side(terms[0], node.inputs[0]), side(terms[2], node.output)) if len(weights) == len(shape) else None
+
+
+class Contraction(NamedTuple):
+    """A product as a transpose of its first operand, a product of two matrices, and a transpose of the result."""
+
+    order: list[int]
+    """The axes of the first operand: those that become the rows, and then those that are summed over."""
+    rows: int
+    """How many become the rows."""
+    last_order: list[int]
+    """Empty if the result needs no transpose."""
+
+
+def read_contraction(node: Node) -> Contraction | None:
+    """None unless the summed axes come first in the weights, have known sizes, and every other axis is in the result."""
+    shape, sizes = node.inputs[0].shape or (), node.inputs[-1].fact.static_shape or ()
+    terms = Equation.of(node.attrs).expanded([len(shape), len(sizes)])
+    if not terms.is_product or (len(terms[0]), len(terms[1])) != (len(shape), len(sizes)):
+        return None
+    left, right, result = terms
+    rows = "".join(label for label in left if label not in right)
+    summed, columns = right[: len(left) - len(rows)], right[len(left) - len(rows) :]
+    if not (rows and summed and columns) or sorted(result) != sorted(rows + columns) or not set(summed) <= set(left):
+        return None
+    if tuple(shape[left.index(label)] for label in summed) != sizes[: len(summed)]:
+        return None
+    last_order = [] if result == rows + columns else [(rows + columns).index(label) for label in result]
+    return Contraction([left.index(label) for label in rows + summed], len(rows), last_order)
+
+
+def is_dense(node: Node) -> bool:
+    """Whether a node multiplies the last axis of its first input by a matrix as it is, and keeps the other axes."""
+    terms = Equation.of(node.attrs)
+    if not terms.is_product or len(node.inputs) != 2 or node.inputs[1].fact.rank != 2:
+        return False
+    left, weights, result = terms[0], terms[1].removeprefix("."), terms[2]
+    return len(weights) == 2 and (left, result) == (left[:-1] + weights[0], left[:-1] + weights[1])
