@@ -9,7 +9,6 @@ import functools
 import os
 import pkgutil
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,7 +64,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
     # Load, select and freeze.
     with provenance.reading(mapped=False):
         model = models.read(source, plan.custom_ops(), task.source)
-        before = _totals(model, 0)
+        before = Totals.of([part.graph for part in model.parts], 0)
         model = models.prepare(model, task)
 
     # Optimize.
@@ -159,9 +158,8 @@ class Result:
         task = self._model.remaining(self._task).writing(output)
         # Putting a SavedModel around a graph shows the optimizers nothing new.
         ran = {each.name for each in self.report.passes} if output.holds is Holds.SAVED_MODEL else set()
-        return build(
-            self._model, task._replace(clock=Clock(task.checks.deadline, task.checks.cancel), done=task.done | ran)
-        )
+        clock = Clock(task.checks.deadline, task.checks.cancel)
+        return build(self._model, task._replace(clock=clock, done=task.done | ran))
 
 
 def _write_file(model: Model, output: Format, path: str) -> None:
@@ -203,7 +201,7 @@ def _report(
 ) -> Report:
     return Report(
         before=dataclasses.replace(before, bytes=model.original_bytes),
-        after=_totals(model, model.size()),
+        after=Totals.of([part.graph for part in model.parts], model.size()),
         seconds=seconds,
         inputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.inputs)),
         outputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.outputs)),
@@ -221,13 +219,6 @@ def _idle_plugins(plan: Plan, report: Report) -> list[str]:
     ran, acted = ({each.name for each in report.passes if each.status != other} for other in (None, "unchanged"))
     idle = (plugin.name for plugin in plan.plugins if not plugin.is_builtin and plugin.name in ran - acted)
     return [f"The plugin {name} ran and changed nothing" for name in idle]
-
-
-def _totals(model: Model, size: int) -> Totals:
-    parts = [Totals.of(part.graph, 0) for part in model.parts]
-    ops = sum((Counter(part.ops) for part in parts), Counter[str]())
-    nodes, functions = sum(part.nodes for part in parts), sum(part.functions for part in parts)
-    return Totals(nodes=nodes, functions=functions, bytes=size, ops=dict(ops.most_common()))
 
 
 def demo_model() -> bytes:

@@ -5,19 +5,18 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import printable
 from optihost.pipeline.reporting.progress import LISTENER
 
 if TYPE_CHECKING:
-    from rich.progress import Progress, TaskID
-
     from optihost.pipeline.reporting.report import Report
 
 _SHOWN_OPS, _SHOWN_ROWS = 20, 12
 _PATIENCE = 0.5  # seconds of work before a progress bar is worth its flicker
+_REFRESH = 0.1
 
 
 def line(text: str) -> None:
@@ -67,17 +66,15 @@ def _unwrapped(headings: list[str], groups: list[list[list[str]]], numeric: Sequ
     return head + "\n".join("".join(map(spaced, group)) for group in groups)
 
 
-def _amount(number: float, unit: str) -> str:
-    for prefix in ("", "k", "M", "G"):
-        if number < 999.5:
-            return f"{number:.3g} {prefix}{unit}"
-        number /= 1000
-    return f"{number:,.1f} T{unit}"
+def amount(number: float, unit: str) -> str:
+    scales = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1} if unit != "s" else {"": 1, "m": 1e-3, "µ": 1e-6}
+    prefix = next((each for each, size in scales.items() if number >= 0.9995 * size), list(scales)[-1])
+    return f"{number / scales[prefix]:.3g} {prefix}{unit}"
 
 
 def _gains(report: "Report") -> None:
     def gain(label: str, old: int, new: int, unit: str) -> None:
-        sides = [_amount(each, unit) if unit else f"{each:,}" for each in (old, new)]
+        sides = [amount(each, unit) if unit else f"{each:,}" for each in (old, new)]
         share = round(100 * (new - old) / old) if old else 0
         line(f"{label:11}{sides[0]:>11} -> {sides[1]:<11}{f' {share:+}%' if share else ''}".rstrip())
 
@@ -161,76 +158,42 @@ def brief(destination: str, report: "Report") -> None:
         line(f"  {note}")
 
 
-def _bar() -> "tuple[Progress, TaskID]":
-    from rich import progress
-    from rich.console import Console
-
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        console=Console(stderr=True),
-        transient=True,
-    )
-    return bar, bar.add_task("reading", total=None)
-
-
-class _Progress:
-    """A plugin that moves a progress bar. That appears, and rich is imported, only once the work has turned out long."""
-
-    def __init__(self) -> None:
-        self.shown: tuple[Progress, TaskID] | None = None
-        self._step = "reading"
-
-    def show(self) -> None:
-        self.shown = bar, task = _bar()
-        bar.update(task, description=self._step)
-        bar.start()
-
-    def optihost_before_pass(self, name: str, graph: Any) -> None:
-        self.move(f"{printable(name)}: {len(graph):,} nodes")
-
-    def move(self, step: str) -> None:
-        self._step = step
-        if self.shown:
-            bar, task = self.shown
-            bar.update(task, description=self._step)
-
-
 @contextlib.contextmanager
-def progress() -> Iterator[list[Any]]:
-    """The plugins to add to a run for it to show its progress: none, unless at a terminal."""
+def progress(seconds: float | None = None) -> Iterator[None]:
+    """At a terminal, show what `report_progress` is told. With `seconds`, the bar fills as they pass.
+
+    It appears, and rich is imported, only once the work has turned out long.
+    """
     if sys.stderr is None or not sys.stderr.isatty():
-        yield []
+        yield
         return
-    plugin = _Progress()
-    timer = threading.Timer(_PATIENCE, plugin.show)
-    timer.start()
-    listening = LISTENER.set(plugin.move)
+    started, step, ended = time.monotonic(), "reading", threading.Event()
+
+    def listen(new: str) -> None:
+        nonlocal step
+        step = new
+
+    def show() -> None:
+        if ended.wait(_PATIENCE):
+            return
+        from rich import console, progress
+
+        text = progress.TextColumn("{task.description}", markup=False)
+        columns = progress.BarColumn(), progress.TimeElapsedColumn(), text
+        with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(printable(step), total=seconds or None)
+            while not ended.wait(_REFRESH):
+                spent = min(time.monotonic() - started, 0.99 * (seconds or 0))  # a full bar would stop its clock
+                bar.update(task, description=printable(step), completed=spent)
+
+    listening, thread = LISTENER.set(listen), threading.Thread(target=show)
+    thread.start()
     try:
-        yield [plugin]
+        yield
     finally:
         LISTENER.reset(listening)
-        timer.cancel()
-        timer.join()
-        if plugin.shown:
-            plugin.shown[0].stop()
-
-
-@contextlib.contextmanager
-def countdown(seconds: float) -> Iterator[Callable[[str], None]]:
-    """A bar that fills as the seconds pass, at a terminal. It gives a function that says what is being done."""
-    if not sys.stderr.isatty():
-        yield lambda step: None
-        return
-    (bar, task), started = _bar(), time.monotonic()
-
-    def announce(step: str) -> None:
-        spent = min(time.monotonic() - started, 0.99 * seconds)  # a full bar would stop the clock beside it
-        bar.update(task, description=printable(step), total=seconds or None, completed=spent)
-
-    with bar:
-        yield announce
+        ended.set()
+        thread.join()
 
 
 def shape(dims: Sequence[int | None] | None) -> str:

@@ -55,12 +55,7 @@ class Job(NamedTuple):
             inputs.read_supplied(self.options.get("verify_inputs"))
         elif "verify_inputs" in self.options and not self.options.keys() & {"enable", "passes", "plugins"}:
             warnings.warn("--verify-inputs does nothing without --verify", OptihostWarning, stacklevel=1)
-        if self.report is None or locations.is_stdout(self.report):
-            return
-        for label, model in (("IN", self.source), ("OUT", self.destination)):
-            if is_within(self.report, model):
-                raise InputError(f"the report {self.report} would be written over or into {label}")
-        locations.check_destination(self.report, may_be_folder=False)
+        check_side_file("the report", self.report, {"IN": self.source, "OUT": self.destination})
 
     @provenance.reading(mapped=True)
     def run(self, make: Make = optimize, before_swap: Callable[[], None] | None = None) -> Report:
@@ -83,6 +78,16 @@ class Job(NamedTuple):
                 with may_go_unheard(sys.stdout):
                     show(report)
                     display.line(f"wrote {self.destination}")
+
+
+def check_side_file(what: str, path: str | None, others: dict[str, str | None]) -> None:
+    """Raise InputError unless a file can be written there, and beside these others, which are given by their labels."""
+    if not path or locations.is_stdout(path):
+        return
+    for label, other in others.items():
+        if other and is_within(path, other):
+            raise InputError(f"{what} {path} would be written over or into {label}")
+    locations.check_destination(path, may_be_folder=False)
 
 
 def is_within(inner: str, outer: str) -> bool:

@@ -106,6 +106,11 @@ def _does_something(graph: Graph, names: list[str]) -> bool:
     return bool(names and Reach(graph, names).effects())
 
 
+def as_node_name(key: str) -> str:
+    """A signature's key may have characters that a node's name may not."""
+    return re.sub(r"^(?![A-Za-z0-9.])", "x", re.sub(r"[^A-Za-z0-9_.\-/]", "_", key))
+
+
 class _Namer:
     """Gives nodes the names that a signature's keys ask for, and moves whatever had those names out of the way."""
 
@@ -114,7 +119,7 @@ class _Namer:
 
     def claim(self, key: str, node: Node) -> Node:
         graph = self._graph
-        name = base = re.sub(r"^(?![A-Za-z0-9.])", "x", re.sub(r"[^A-Za-z0-9_.\-/]", "_", key))
+        name = base = as_node_name(key)
         count = 0
         while name in graph and graph[name] in self._fixed and graph[name] != node:
             count += 1

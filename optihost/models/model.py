@@ -48,40 +48,40 @@ def read(source: Any, custom_ops: Sequence[CustomOp] = (), reading: Source | Non
     """A model just as it is stored, with no interface yet. Without `reading`, it is only there to be looked at."""
     if isinstance(source, Model):
         return source.copy()
-    if model := _read_meta_graphs(source, custom_ops, reading):
-        return model
-    graph = Graph.load(source.to_bytes() if isinstance(source, Graph) else source, custom_ops)
-    if reading is not None and reading.checkpoint:
-        from optihost.models.saved import CheckpointedGraph
+    kind, checkpoint = format_of(source), reading.checkpoint if reading else None
+    if kind is outputs.GRAPH:
+        graph = Graph.load(source.to_bytes() if isinstance(source, Graph) else source, custom_ops)
+        if not checkpoint:
+            return GraphModel(Plain(graph, Interface()), len(graph._store.source))
+    # A plain GraphDef is spared the import of all that freezing takes.
+    from optihost.models.saved import CheckpointedGraph, MetaModel, SavedModel
 
-        return CheckpointedGraph(graph, reading.checkpoint)
-    return GraphModel(Plain(graph, Interface()), len(graph._store.source))
-
-
-def _read_meta_graphs(source: Any, custom_ops: Sequence[CustomOp], reading: Source | None) -> Model | None:
-    """None for a GraphDef, which is spared the import of all that freezing takes."""
-    is_message = getattr(getattr(source, "DESCRIPTOR", None), "name", "") == "MetaGraphDef"
-    if not is_message and not isinstance(source, str | os.PathLike):
-        return None
-    if not is_message:
-        path = Path(source)
-        head, is_folder = _head(path), os.path.isdir(path)
-        is_saved = is_folder or (path.name in SAVED_FILES and not _GRAPH.match(head))
-        if not (is_saved or outputs.of_name(path) in (outputs.META, outputs.META_TEXT) or _META.match(head)):
-            if _SAVED.match(head):
-                raise InputError(f"{path} holds a SavedModel. Name it saved_model.pb, in a folder with its variables.")
-            return None
-    from optihost.models.saved import MetaModel, SavedModel
-
-    checkpoint = reading.checkpoint if reading else None
-    if is_message:
-        return MetaModel(files.serialize(source, "the meta graph"), "the meta graph", custom_ops, checkpoint)
-    if is_saved:
-        return SavedModel(_saved_file(path) if is_folder else path, custom_ops, reading)
-    return MetaModel(files.read(path), str(path), custom_ops, checkpoint)
+    if kind is outputs.SAVED_MODEL:
+        return SavedModel(saved_file(Path(source)), custom_ops, reading)
+    if kind is outputs.GRAPH and checkpoint:
+        return CheckpointedGraph(graph, checkpoint)
+    return MetaModel(*files.binary_message(source, "MetaGraphDef"), custom_ops, checkpoint)
 
 
-def _saved_file(folder: Path) -> Path:
+def format_of(source: Any) -> outputs.Format:
+    """Whether it is a GraphDef, a meta graph or a SavedModel, by its content and else by its name."""
+    if not isinstance(source, str | os.PathLike):
+        return outputs.META if files.message_name(source) == "MetaGraphDef" else outputs.GRAPH
+    path = Path(source)
+    head, named = _head(path), outputs.of_name(path)
+    if os.path.isdir(path) or (named is outputs.SAVED_MODEL and not _GRAPH.match(head)):
+        return outputs.SAVED_MODEL
+    if named in (outputs.META, outputs.META_TEXT) or _META.match(head):
+        return outputs.META
+    if _SAVED.match(head):
+        raise InputError(f"{path} holds a SavedModel. Name it saved_model.pb, in a folder with its variables.")
+    return outputs.GRAPH
+
+
+def saved_file(folder: Path) -> Path:
+    """The saved_model.pb that a path is or holds."""
+    if not folder.is_dir():
+        return folder
     for name in SAVED_FILES:
         if os.path.lexists(folder / name):
             return folder / name

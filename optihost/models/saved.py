@@ -57,7 +57,6 @@ class MetaModel(Model):
     def __init__(
         self, data: Piece, source: str, custom_ops: Sequence[CustomOp], checkpoint: str | os.PathLike[str] | None = None
     ) -> None:
-        data = _binary(data, "MetaGraphDef", source)
         self.source, self.original_bytes = source, len(data)
         self.parts = [_read_meta(data, source, custom_ops)]
         self.checkpoint = Checkpoint.open(checkpoint) if checkpoint else None
@@ -210,7 +209,7 @@ class SavedModel(MetaModel):
         self._read_from: saved_folder.Origin | None = saved_folder.Origin(
             self.folder, reading is None or reading.follow_links
         )
-        data = _binary(files.read(file), "SavedModel", str(file))
+        data, _ = files.binary_message(file, "SavedModel")
         try:
             self._header, metas = meta_graph.split(data, _META_GRAPHS_FIELD)
             _SavedModel.FromString(self._header)
@@ -437,13 +436,6 @@ def _named(source: str) -> Iterator[None]:
         raise InputError(f"{source}: {error}") from None
     except OSError as error:
         raise InputError(f"{source}: {error.strerror}") from None
-
-
-def _binary(data: Piece, message: str, source: str) -> Piece:
-    text = files.as_text(data, source)
-    return (
-        data if text is None else files.serialize(files.parse_text(text, protos.message_class(message), source), source)
-    )
 
 
 def _read_meta(data: Piece, source: str, custom_ops: Sequence[CustomOp]) -> MetaGraph:

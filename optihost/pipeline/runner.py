@@ -26,6 +26,7 @@ from optihost.pipeline.item import Item
 from optihost.pipeline.options import Pipeline
 from optihost.pipeline.plan import Plan, Step
 from optihost.pipeline.plugins import Plugin, explain
+from optihost.pipeline.reporting.progress import report_progress
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.task import Clock
 
@@ -97,6 +98,7 @@ class Runner:
         item.check_cancelled()
         self._observe("optihost_before_pass", name=step.name)
         started, nodes_before = time.perf_counter(), len(graph)
+        report_progress(f"{step.name}: {nodes_before:,} nodes")
         graph._counter = counter = RewriteCounter(item._clock.check, limit)
         counter.figure = item.figure
         counter.history = self._histories.setdefault(step, {})

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from optihost.io.formats import files
 from optihost.ir.graph.graph import Graph
+from optihost.models.model import format_of
 from optihost.pipeline.task import Task
 from optihost.pipeline.workers.forks import Fork
 from optihost.runtimes import Arrays, Refusal
-from optihost.runtimes.tensorflow import runtime, subjects
+from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.endpoints import Endpoint
 from optihost.runtimes.tensorflow.server import NodeTime, Server, Start
 
@@ -34,13 +36,13 @@ class Served(Fork):
             getattr(each, "__file__", None) if isinstance(each, types.ModuleType) else each
             for each in task.pipeline.plugins
         )
-        files = (each for each in plugins if isinstance(each, str | os.PathLike))
+        named = (each for each in plugins if isinstance(each, str | os.PathLike))
         portable = {
             "tags": task.selection.tags,
             "threads": task.measuring.threads,
             "checkpoint": task.source.checkpoint and os.path.abspath(task.source.checkpoint),
             "op_libraries": list(map(os.path.abspath, task.checks.op_libraries)),
-            "plugins": [os.path.abspath(each) if os.path.exists(each) else each for each in files],
+            "plugins": [os.path.abspath(each) if os.path.exists(each) else each for each in named],
         }
         started: Start = self.call("start", os.path.abspath(path), portable, requests, is_original, seconds=seconds)
         return started
@@ -63,8 +65,6 @@ def as_path(source: Any, path: Path) -> str:
     """A server reads a file, so a model that is in memory is written to `path`, with the suffix that fits it."""
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
-    if subjects.is_meta_graph(source):
-        path.with_suffix(".meta").write_bytes(source.SerializeToString())
-        return str(path.with_suffix(".meta"))
-    (source if isinstance(source, Graph) else Graph.load(source)).save(path.with_suffix(".pb"))
-    return str(path.with_suffix(".pb"))
+    path, given = path.with_suffix(format_of(source).suffix), source.to_bytes() if isinstance(source, Graph) else source
+    files.write(path, [files.binary_message(given, files.message_name(given) or "GraphDef")[0]])
+    return str(path)

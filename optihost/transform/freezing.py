@@ -1,6 +1,5 @@
 """TensorFlow's freeze_graph, with its arguments."""
 
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -61,9 +60,7 @@ def _names(text: str) -> list[str]:
 
 
 def _read_saver(path: str) -> Any:
-    data, message_class = files.read(Path(path)), protos.message_class("SaverDef")
     try:
-        text = files.as_text(data, path)
-        return message_class.FromString(bytes(data)) if text is None else files.parse_text(text, message_class, path)
+        return protos.message_class("SaverDef").FromString(bytes(files.binary_message(path, "SaverDef")[0]))
     except DecodeError:
         raise InputError(f"{path} is not a SaverDef") from None

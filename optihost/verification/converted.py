@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from optihost.io.formats.tensors import Array
+from optihost.models.extraction import as_node_name
 from optihost.runtimes import Arrays, Program, Refusal
-from optihost.runtimes.tensorflow.endpoints import Endpoint, as_node_name
+from optihost.runtimes.tensorflow.endpoints import Endpoint
 from optihost.runtimes.tensorflow.loaders import Caller
 
 

@@ -40,13 +40,8 @@ def command(
         click.get_current_context().exit(status)
     job = Job(os.path.expanduser(sources[0]), destination, report, given(flags))
     job.check()
-
-    def make(source: str, options: dict[str, Any], output: Any) -> Any:
-        with display.progress() as observers:
-            return optimize(source, options | {"plugins": [*options.get("plugins", ()), *observers]}, output)
-
     advice = display.next_step(job.options, is_converted=job.output.converter is not None)
-    job.perform(make, None if quiet else lambda report: display.summary(report, advice))
+    job.perform(display.progress()(optimize), None if quiet else lambda report: display.summary(report, advice))
 
 
 def _check_commas(sources: tuple[str, ...], flags: dict[str, Any]) -> None:

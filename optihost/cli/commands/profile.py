@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from optihost.cli import display
 from optihost.cli.flags import given, option_flags
-from optihost.errors import InputError
 
 if TYPE_CHECKING:
     from optihost.measuring.profiling.results import Profile, Share
@@ -44,16 +44,13 @@ _TOTALS = (
 @option_flags(["verify_inputs", "op_libraries", "threads"], **_HELP)
 def command(model: str, other: str | None, as_json: bool, report: str | None, limit: int, **flags: Any) -> None:
     """Run MODEL as serving does, and show where the time, the arithmetic and the memory go. OTHER is one to compare."""
-    from optihost.cli.job import is_within
+    from optihost.cli.job import check_side_file
     from optihost.io import locations
     from optihost.measuring.profiling import profile
 
     model, report = os.path.expanduser(model), report and os.path.expanduser(report)
     other = other and os.path.expanduser(other)
-    if report:
-        if any(is_within(report, each) for each in (model, other) if each):
-            raise InputError(f"the report {report} would be written over or into a model")
-        locations.check_destination(report, may_be_folder=False)
+    check_side_file("the report", report, {"MODEL": model, "OTHER": other})
     found = profile(model, other, **given(flags))
     if report:
         locations.publish(found.save, report)
@@ -64,8 +61,6 @@ def command(model: str, other: str | None, as_json: bool, report: str | None, li
 
 
 def _show(profiles: "list[Profile]", limit: int | None) -> None:
-    from optihost.cli import display
-
     for heading, shares in (
         ("op", [each.by_op() for each in profiles]),
         ("layer", [each.by_layer() for each in profiles]),
@@ -97,8 +92,6 @@ def _show(profiles: "list[Profile]", limit: int | None) -> None:
 
 
 def _shares(heading: str, shares: "list[Share]", limit: int | None) -> None:
-    from optihost.cli import display
-
     total = sum(share.seconds or 0 for share in shares)
     rows = [
         [
@@ -115,8 +108,6 @@ def _shares(heading: str, shares: "list[Share]", limit: int | None) -> None:
 
 
 def _compared(heading: str, *sides: "list[Share]", limit: int | None, is_timed: bool) -> None:
-    from optihost.cli import display
-
     named = [{share.name: share for share in side} for side in sides]
     names = dict.fromkeys(share.name for pair in itertools.zip_longest(*sides) for share in pair if share)
     columns = [("time", "seconds", "s")] * is_timed + [("arithmetic", "flops", "FLOP")]
@@ -128,12 +119,4 @@ def _compared(heading: str, *sides: "list[Share]", limit: int | None, is_timed: 
 
 
 def _amount(number: float | None, unit: str) -> str:
-    if not number:
-        return ""
-    scales = (
-        ((1, ""), (1e-3, "m"), (1e-6, "µ"))
-        if unit == "s"
-        else ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
-    )
-    size, prefix = next((scale for scale in scales if number >= 0.9995 * scale[0]), scales[-1])
-    return f"{number / size:.3g} {prefix}{unit}"
+    return display.amount(number, unit) if number else ""

@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from optihost.cli.flags import DECLARED, given, option_flags
-from optihost.errors import InputError
 
 
 @click.command("tune")
@@ -22,7 +21,7 @@ def command(
     """Optimize the model IN for serving, try alternatives on this machine, and write the fastest that verifies to OUT."""
     from optihost.api import Result
     from optihost.cli import display
-    from optihost.cli.job import Job, is_within
+    from optihost.cli.job import Job, check_side_file
     from optihost.io import locations
     from optihost.measuring import tuning
     from optihost.pipeline.options import Options
@@ -32,14 +31,13 @@ def command(
     job = Job(source, destination, report, given(flags), runs_model=True)
     job.check()
     tuning.check_output(job.output)
-    if save_settings:
-        if any(is_within(save_settings, other) for other in (source, destination, report) if other):
-            raise InputError(f"the settings {save_settings} would be written over or into IN, OUT or the report")
-        locations.check_destination(save_settings, may_be_folder=False)
+    if locations.is_stdout(save_settings) and save_settings in (destination, report):
+        raise click.UsageError("only one file can go to standard output")
+    check_side_file("the settings", save_settings, {"IN": source, "OUT": destination, "the report": report})
 
     def make(model: str, options: dict[str, Any], output: Any) -> Result:
-        with display.countdown(options.get("budget", Options.budget)) as announce:
-            result = tuning.run(model, options, output, announce)
+        with display.progress(options.get("budget", Options.budget)):
+            result = tuning.run(model, options, output)
         if save_settings and result.tuning:
             locations.publish(result.tuning.save_settings, save_settings)
         return result

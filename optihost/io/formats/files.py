@@ -137,15 +137,25 @@ def format_text(message: Message) -> bytes:
     return text_format.MessageToString(message, descriptor_pool=protos.POOL).encode()
 
 
-def binary_graph(data: Piece, source: str) -> Piece:
-    """A binary GraphDef, from a binary or a text one."""
-    text = as_text(data, source)
-    if text is None:
-        return data
-    binary: bytes = parse_text(text, protos.GraphDef, source).SerializeToString(deterministic=True)
-    if not binary:
-        raise InputError(f"{source} is empty: it holds nothing but blank lines and comments")
-    return binary
+def message_name(source: Any) -> str:
+    """The type of a protobuf message, of TensorFlow's class or of ours. Empty for anything else."""
+    return str(getattr(getattr(source, "DESCRIPTOR", None), "name", ""))
+
+
+def binary_message(source: Any, kind: str) -> tuple[Piece, str]:
+    """The binary form of a message of this type, from a path, bytes or a message, and what errors should call it."""
+    is_path = isinstance(source, str | os.PathLike)
+    name = os.fspath(source) if is_path else "the meta graph" if kind == "MetaGraphDef" else "the graph"
+    if message_name(source) == kind:
+        return serialize(source, name), name
+    if not is_path and not isinstance(source, bytes | bytearray | memoryview):
+        raise InputError(f"a model is a path, bytes or a GraphDef message, not {type(source).__name__}")
+    data = read(Path(source)) if is_path else bytes(source)
+    if (text := as_text(data, name)) is not None:
+        data = serialize(parse_text(text, protos.message_class(kind), name), name)
+        if not data:
+            raise InputError(f"{name} is empty: it holds nothing but blank lines and comments")
+    return data, name
 
 
 def write(path: Path, pieces: Iterable[Piece]) -> None:

@@ -74,18 +74,10 @@ class Graph:
     @provenance.tracked()
     def load(cls, model: Any, custom_ops: Iterable[CustomOp] = ()) -> "Graph":
         """Read a binary or text GraphDef from a path, from bytes, or from a message of TensorFlow's class or ours."""
-        source = "the graph"
         if isinstance(model, str | os.PathLike):
-            source = os.fspath(model)
             provenance.current().note([Path(model)])
-            with provenance.reading(mapped=False):
-                data = files.binary_graph(files.read(Path(model)), source)
-        elif isinstance(model, bytes | bytearray | memoryview):
-            data = files.binary_graph(bytes(model), source)
-        elif getattr(getattr(model, "DESCRIPTOR", None), "name", "") == "GraphDef":
-            data = files.serialize(model, source)
-        else:
-            raise InputError(f"a model is a path, bytes or a GraphDef message, not {type(model).__name__}")
+        with provenance.reading(mapped=False):
+            data, source = files.binary_message(model, "GraphDef")
         try:
             return cls(data, custom_ops)
         except InputError as error:

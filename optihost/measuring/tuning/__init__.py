@@ -1,7 +1,6 @@
 """`optihost.tune`: choosing rewrites by measuring them on this machine."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from optihost import api
@@ -31,13 +30,7 @@ def check_output(output: outputs.Format) -> None:
         raise InputError(f"tune measures in TensorFlow, so it cannot choose for {output.name}. Use optimize for that.")
 
 
-def run(
-    model: Any,
-    given: dict[str, Any],
-    output: outputs.Format = outputs.AS_READ,
-    announce: Callable[[str], None] = lambda step: None,
-) -> api.Result:
-    """`announce` is told of each step as it starts."""
+def run(model: Any, given: dict[str, Any], output: outputs.Format = outputs.AS_READ) -> api.Result:
     check_output(output)
     options = Options._of({"target": SERVING} | given)
     if options.target not in _TENSORFLOW_TARGETS:
@@ -45,7 +38,7 @@ def run(
     runtime.require()
 
     def choose(source: Any, task: Task) -> api.Result:
-        with Search(source, options, task, announce) as search:
+        with Search(source, options, task) as search:
             best = search.run(given)
             if best.result and (options.verify or len(best.result._model.parts) > 1):
                 best.verification = search.verify(best.result)

@@ -11,7 +11,7 @@ import tomli_w
 
 from optihost.errors import InputError
 from optihost.io.formats import files
-from optihost.pipeline.options import SETTINGS_VERSION, Options, Pipeline, Selection, Source, declarations
+from optihost.pipeline.options import SETTINGS_VERSION, Options, Pipeline, Selection, Source, Type, declarations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,15 +53,16 @@ class Tuning:
         """Write `options` as a settings file for `optihost optimize --config`."""
         table = {"version": SETTINGS_VERSION} | _plain(self.options)
         folder = Path(path).absolute().parent
-        for key in table.keys() & {"plugins", "custom_objects"}:
-            table[key] = [_relative(name, folder) for name in plugin_names(self.options[key])]
-        if "checkpoint" in table and "://" not in table["checkpoint"]:
-            table["checkpoint"] = os.path.relpath(table["checkpoint"], folder)
-        if "input_shapes" in table:
-            shapes = self.options["input_shapes"].items()
-            table["input_shapes"] = {
-                name: [-1 if size is None else int(size) for size in dims] for name, dims in shapes
-            }
+        for key, value in self.options.items():
+            kind = declarations(Options)[key].type
+            if kind is Type.CODE:
+                table[key] = [_relative(name, folder) for name in plugin_names(value)]
+            elif kind is Type.PATH and "://" not in table[key]:
+                table[key] = os.path.relpath(value, folder)
+            elif kind is Type.SHAPES:
+                table[key] = {
+                    name: [-1 if size is None else int(size) for size in dims] for name, dims in value.items()
+                }
         files.write(Path(path), [tomli_w.dumps(table).encode()])
 
 

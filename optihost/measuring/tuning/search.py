@@ -6,7 +6,6 @@ import hashlib
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from optihost.measuring.tuning import choices
 from optihost.measuring.tuning.race import race
 from optihost.measuring.tuning.record import Attempt
 from optihost.pipeline.options import Options
+from optihost.pipeline.reporting.progress import report_progress
 from optihost.pipeline.task import Task
 from optihost.pipeline.workers.process import Crashed
 from optihost.pipeline.workers.process_state import no_warnings
@@ -56,9 +56,9 @@ class Candidate:
 class Search:
     """Use it as a context manager, which ends its processes and removes its files."""
 
-    def __init__(self, source: Any, options: Options, task: Task, announce: Callable[[str], None]) -> None:
+    def __init__(self, source: Any, options: Options, task: Task) -> None:
         """Each candidate is `options` with some changes. `task` is what they are as they stand."""
-        self._source, self._options, self._task, self._announce = source, options, task, announce
+        self._source, self._options, self._task = source, options, task
         self._check, self._ends = task.clock.check, time.monotonic() + options.budget
         self._stack = contextlib.ExitStack()
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-")))
@@ -102,7 +102,7 @@ class Search:
 
     def verify(self, result: api.Result) -> Verification:
         """What `optimize --verify` checks: every meta graph, through both loaders. The search has served only one."""
-        self._announce("verifying the result")
+        report_progress("verifying the result")
         is_asked = bool(self._task.checks.verify)
         task = self._compared._replace(pipeline=result._task.pipeline)
         reference = Reference(self._original, task, timed=False, hard=is_asked)
@@ -113,7 +113,7 @@ class Search:
         return verification
 
     def _build(self, name: str, options: Options, seconds: float | None = None) -> Candidate:
-        self._announce(f"{name}: optimizing")
+        report_progress(f"{name}: optimizing")
         self._check()
         with no_warnings(OptihostWarning):  # only the winner's are shown
             quiet = {"verify": False, "dump": None, "deadline": seconds or options.deadline}
@@ -122,14 +122,14 @@ class Search:
         return Candidate(name, options, result, list(result.report.warnings))
 
     def _serve_original(self, first: Candidate) -> None:
-        self._announce("the original: choosing inputs")
+        report_progress("the original: choosing inputs")
         assert first.result is not None
         comparable = optimized.comparable(self._source, first.result._model, self._task, first.result.report.notes)
         source, self._compared = self._stack.enter_context(comparable)
         self._original = source
         self._reference = Reference(source, self._compared, timed=False)
         self._baseline = self._reference.baseline()
-        self._announce("the original: loading")
+        report_progress("the original: loading")
         self._stack.enter_context(self.best.resources)
         try:
             served = self._start(self.best, as_path(source, self._folder / "original"), None)
@@ -192,19 +192,19 @@ class Search:
 
     def _compete(self, candidate: Candidate, seconds: float | None, must_gain: bool) -> Attempt:
         assert candidate.result is not None and self.best.served is not None
-        self._announce(f"{candidate.name}: loading")
+        report_progress(f"{candidate.name}: loading")
         folder = self._folder / str(len(self.attempts))
         folder.mkdir()
         candidate.resources.callback(shutil.rmtree, folder, ignore_errors=True)
         candidate.result.save(path := folder / f"model{candidate.result._model.format.suffix}")
         served = self._start(candidate, path, seconds)
-        self._announce(f"{candidate.name}: verifying")
+        report_progress(f"{candidate.name}: verifying")
         candidate.verification = self._baseline.compare_answers(served.answers(seconds), "as served")
         if failures := candidate.verification.failures:
             return Attempt(name=candidate.name, status="differs", detail=f"{failures[0].name}: {failures[0].detail}")
         if must_gain and not candidate.verification.checked:
             return Attempt(name=candidate.name, status="failed", detail="none of its outputs can be verified")
-        self._announce(f"{candidate.name}: timing")
+        report_progress(f"{candidate.name}: timing")
         outcome, peak = race(self.best.served.latency, served.latency), served.peak_bytes()
         numbers: dict[str, Any] = {"gain": outcome.gain, "seconds": outcome.seconds, "peak_bytes": peak}
         if peak is not None and self._max_bytes is not None and peak > self._max_bytes:

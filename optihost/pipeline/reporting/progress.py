@@ -1,4 +1,4 @@
-"""How long work outside the passes tells a progress bar what it is at."""
+"""How long work tells a progress bar what it is at."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

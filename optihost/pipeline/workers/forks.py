@@ -8,9 +8,8 @@ import os
 import pkgutil
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -22,35 +21,9 @@ from optihost.pipeline.workers.process import Crashed, Worker
 _IDLE_SECONDS = 30
 _POLL_SECONDS = 0.05
 _serials = itertools.count()
-
-
-class _Parent:
-    """The worker that is forked. It outlasts its last fork for a while, since another run may follow."""
-
-    def __init__(self) -> None:
-        self.worker = Worker({"TF_CPP_MIN_LOG_LEVEL": "3"})
-        self._users, self._lock = 0, threading.Lock()
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[Worker]:
-        with self._lock:
-            self._users += 1
-        try:
-            yield self.worker
-        finally:
-            with self._lock:
-                self._users -= 1
-            timer = threading.Timer(_IDLE_SECONDS, self._end_if_idle)
-            timer.daemon = True
-            timer.start()
-
-    def _end_if_idle(self) -> None:
-        with self._lock:
-            if not self._users:
-                self.worker.close()
-
-
-_parent = _Parent()
+_open: set[int] = set()
+_PARENT = Worker({"TF_CPP_MIN_LOG_LEVEL": "3"}, _IDLE_SECONDS, is_needed=lambda: bool(_open))
+"""The worker that is forked. It outlasts its last fork for a while, since another run may follow."""
 
 
 class Fork:
@@ -59,8 +32,7 @@ class Fork:
     def __init__(self, kind: str, check: Callable[[], None], max_bytes: float | None = None) -> None:
         """`kind` is "module:Class". `check` may raise to end every fork, and `max_bytes` limits this one's memory."""
         self._serial, self._kind, self._check, self._max_bytes = next(_serials), kind, check, max_bytes
-        self._held = contextlib.ExitStack()
-        self._worker = self._held.enter_context(_parent.held())
+        _open.add(self._serial)
         self._is_started = False
 
     def __enter__(self) -> Self:
@@ -73,10 +45,10 @@ class Fork:
         """Raises Crashed if the process ends, takes longer than `seconds` or outgrows its memory. It is then gone."""
         try:
             if not self._is_started:
-                self._worker.call(self._check, f"{__name__}:_start", self._serial, self._kind)
+                _PARENT.call(self._check, f"{__name__}:_start", self._serial, self._kind)
                 self._is_started = True
             request = (self._serial, method, arguments, seconds, self._max_bytes)
-            answer, error = self._worker.call(self._check, f"{__name__}:_relay", *request)
+            answer, error = _PARENT.call(self._check, f"{__name__}:_relay", *request)
         except BaseException:
             self._is_started = False
             raise
@@ -85,11 +57,11 @@ class Fork:
         return answer
 
     def close(self) -> None:
-        if self._is_started and self._worker.is_running:
+        if self._is_started and _PARENT.is_running:
             with contextlib.suppress(Crashed):
-                self._worker.call(lambda: None, f"{__name__}:_end", self._serial)
+                _PARENT.call(lambda: None, f"{__name__}:_end", self._serial)
         self._is_started = False
-        self._held.close()
+        _open.discard(self._serial)
 
 
 def memory(pid: int | str = "self") -> tuple[int, int] | None:

@@ -30,7 +30,10 @@ class Crashed(Exception):
 class _Process:
     """One life of a worker. A thread of its own does the reads and writes, since either can block for ever."""
 
-    def __init__(self, environment: Mapping[str, str], idle_seconds: float | None) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], idle_seconds: float | None, is_needed: Callable[[], bool]
+    ) -> None:
+        self._is_needed = is_needed
         self.requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.owner = os.getpid()
@@ -72,7 +75,7 @@ class _Process:
             with contextlib.suppress(queue.Empty):
                 return self.requests.get(timeout=idle_seconds)
             with self._state:
-                if not self.is_claimed:
+                if not self.is_claimed and not self._is_needed():
                     self.end()
 
     def claim(self) -> bool:
@@ -157,13 +160,17 @@ class Worker:
     """The process starts at the first call, and again at the next one after it has ended. Threads take turns."""
 
     def __init__(
-        self, environment: Mapping[str, str] | None = None, idle_seconds: float | None = None, grace_seconds: float = 0
+        self,
+        environment: Mapping[str, str] | None = None,
+        idle_seconds: float | None = None,
+        grace_seconds: float = 0,
+        is_needed: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`environment` has defaults for the worker's own. After `idle_seconds` without a call, the process ends.
-
-        A call that is broken off gets SIGTERM and `grace_seconds` to clean up, before it is killed.
+        """`environment` has defaults for the worker's own. After `idle_seconds` without a call, the process ends,
+        unless it `is_needed`. A call that is broken off gets SIGTERM and `grace_seconds` to clean up, before it is killed.
         """
         self._environment, self._idle_seconds, self._grace_seconds = environment or {}, idle_seconds, grace_seconds
+        self._is_needed = is_needed
         self._process: _Process | None = None
         self._turn = threading.Lock()
 
@@ -174,7 +181,7 @@ class Worker:
         try:
             if self._process is None or not self._process.claim():
                 self.close()
-                self._process = _Process(self._environment, self._idle_seconds)
+                self._process = _Process(self._environment, self._idle_seconds, self._is_needed)
                 self._process.claim()
             answer, error = self._process.exchange((function, arguments), check)
             self._process.is_claimed = False

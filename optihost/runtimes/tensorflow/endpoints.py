@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from optihost.errors import InputError, suggest
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
-from optihost.models.extraction import INITIALIZE, RESTORE
+from optihost.models.extraction import INITIALIZE, RESTORE, as_node_name
 from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Selection
 from optihost.runtimes.tensorflow.subjects import Subject
@@ -104,11 +104,6 @@ def counterpart(endpoint: Endpoint, other: Subject) -> Endpoint:
     setup = tuple(name for name in (*(gained if other.is_bare else ()), *endpoint.setup) if name in nodes)
     assets = {tensor: path for tensor, path in endpoint.assets.items() if split_name(tensor)[0] in nodes}
     return dataclasses.replace(endpoint, inputs=inputs, outputs=present(endpoint.outputs), setup=setup, assets=assets)
-
-
-def as_node_name(key: str) -> str:
-    """A signature's key may have characters that a node's name may not."""
-    return re.sub(r"^(?![A-Za-z0-9.])", "x", re.sub(r"[^A-Za-z0-9_.\-/]", "_", key))
 
 
 def _of_signature(subject: Subject, key: str) -> Endpoint:

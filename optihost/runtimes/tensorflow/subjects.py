@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from optihost.errors import InputError
@@ -22,6 +21,7 @@ from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.models.freezing import VARIABLE_OPS
+from optihost.models.model import format_of, saved_file
 from optihost.models.restoring import with_saver
 from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow import runtime
@@ -130,30 +130,12 @@ def serving(found: list[Subject]) -> Subject:
     return next((each for each in found if each.tags == ["serve"]), found[0])
 
 
-def saved_model_file(source: Any) -> Path | None:
-    """The saved_model.pb that a path is or holds."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    path = Path(source)
-    if not path.is_dir():
-        return path if path.name in SAVED_FILES else None
-    for name in SAVED_FILES:
-        if (path / name).is_file():
-            return path / name
-    raise InputError(f"{path} is a folder, but not a SavedModel: it has no saved_model.pb")
-
-
-def is_meta_graph(source: Any) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return outputs.of_name(source) in (outputs.META, outputs.META_TEXT)
-    return getattr(getattr(source, "DESCRIPTOR", None), "name", "") == "MetaGraphDef"
-
-
 def load(source: Any, task: Task | None = None, checkpoint: str | None = None) -> list[Subject]:
     """One subject for each meta graph that the task's tags select. `checkpoint` is for a .meta that has none."""
     tags, named = (task.selection.tags, task.source.checkpoint) if task else (None, None)
     v1 = runtime.tensorflow().compat.v1
-    if file := saved_model_file(source):
+    if (kind := format_of(source)) is outputs.SAVED_MODEL:
+        file = saved_file(Path(source))
         messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
         found = [Subject(meta, file.parent) for meta in _read(file, messages.SavedModel()).meta_graphs]
         chosen = [each for each in found if tags is None or set(each.tags) == set(tags)]
@@ -162,19 +144,17 @@ def load(source: Any, task: Task | None = None, checkpoint: str | None = None) -
             raise InputError(f"{file} has no meta graph with the tags {list(tags or ())}. It has: {known}")
         return chosen
     meta = v1.MetaGraphDef()
-    if not is_meta_graph(source):
-        meta.graph_def.ParseFromString(_graph_bytes(source))
+    if kind is outputs.GRAPH:
+        _read(source.to_bytes() if isinstance(source, Graph) else source, meta.graph_def)
         has_variables = any(node.op in VARIABLE_OPS for node in meta.graph_def.node)
         if not (named and has_variables) or checkpoint:
             return [Subject(meta)]
         restorable = with_saver(Graph(meta.graph_def.SerializeToString()), Checkpoint.open(named))
         source = v1.MetaGraphDef.FromString(b"".join(restorable.pieces()))
+    _read(source, meta)
     if isinstance(source, str | os.PathLike):
-        _read(Path(source), meta)
         beside = os.fspath(source).rpartition(".meta")[0]
         checkpoint = beside if Path(f"{beside}.index").is_file() or Path(beside).is_file() else checkpoint
-    else:
-        meta.ParseFromString(source.SerializeToString())
     if named:
         checkpoint = os.fspath(named).removesuffix(".index")
         if Path(checkpoint).is_dir():
@@ -182,34 +162,10 @@ def load(source: Any, task: Task | None = None, checkpoint: str | None = None) -
     return [Subject(meta, checkpoint=checkpoint)]
 
 
-def _graph_bytes(source: Any) -> bytes:
-    if isinstance(source, Graph):
-        return source.to_bytes()
-    if isinstance(source, str | os.PathLike):
-        name, data = os.fspath(source), files.read(Path(source))
-    elif isinstance(source, bytes | bytearray | memoryview):
-        name, data = "the graph", bytes(source)
-    elif getattr(getattr(source, "DESCRIPTOR", None), "name", "") == "GraphDef":
-        return files.serialize(source, "the graph")
-    else:
-        raise InputError(f"a model is a path, bytes, a Graph or a GraphDef message, not {type(source).__name__}")
-    binary = bytes(files.binary_graph(data, name))
-    try:
-        if runtime.tensorflow().compat.v1.GraphDef.FromString(binary).node:
-            return binary
-    except DecodeError:
-        pass
-    raise InputError(f"{name} is not a GraphDef, or is cut short")
-
-
-def _read(path: Path, message: Message) -> Message:
-    data = files.read(path)
-    text = files.as_text(data, str(path))
-    try:
-        if text is None:
-            message.ParseFromString(bytes(data))
-        else:
-            text_format.Parse(text, message)
-    except (DecodeError, text_format.ParseError, ValueError, SystemError):  # the last two for stray bytes
-        raise InputError(f"{path} is not a valid {message.DESCRIPTOR.name}") from None
-    return message
+def _read(source: Any, message: Message) -> Message:
+    data, name = files.binary_message(source, message.DESCRIPTOR.name)
+    with contextlib.suppress(DecodeError):
+        message.ParseFromString(bytes(data))
+        if message.DESCRIPTOR.name != "GraphDef" or message.node:
+            return message
+    raise InputError(f"{name} is not a {message.DESCRIPTOR.name}, or is cut short")

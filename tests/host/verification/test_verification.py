@@ -306,3 +306,9 @@ def test_without_tensorflow_it_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(InputError, match=r"pip install 'optihost\[tensorflow\]'"):
         compare(X, X)
+
+
+def test_a_model_is_told_by_its_content_as_optimize_tells_it(tmp_path):
+    result = optihost.optimize(optihost.Graph.parse("x = Placeholder(dtype=float32, shape=<2>)\ny = Neg(x)"))
+    result.graph.save(tmp_path / "saved_model.pb")
+    assert optihost.optimize(tmp_path / "saved_model.pb", verify=True).verification.status == "passed"
