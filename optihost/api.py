@@ -58,8 +58,8 @@ def run(model: Any, task: Task, make: "Callable[[Any, Task], Result] | None" = N
 def build(source: Any, task: Task, script: Callable[[Runner], None] | None = None) -> "Result":
     """From a local model to a result that is ready to be written. A `script` runs its own steps, in place of the plan."""
     observers = _observers(task)
-    pipeline = dataclasses.replace(task.pipeline, plugins=[*task.pipeline.plugins, *observers])
-    plan = Plan(pipeline, task.clock, task.done)
+    plan = task.variant(plugins=[*task.pipeline.plugins, *observers], kept_plan=None).plan
+    task = task._replace(kept_plan=plan)
 
     # Load, select and freeze.
     with provenance.reading(mapped=False):
@@ -68,7 +68,9 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         model = models.prepare(model, task)
 
     # Optimize.
-    runners = [Runner(part.graph, part.interface, pipeline, plan.plugins, task.clock) for part in model.parts]
+    runners = [
+        Runner(part.graph, part.interface, plan.options, plan.profile, plan.plugins, task.clock) for part in model.parts
+    ]
     costs = Costs()
     costs.note("before", model.graph, model.main_outputs())
     for runner, part in zip(runners, model.parts, strict=True):
@@ -87,7 +89,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
     if task.output.converter:
         from optihost.verification import conversion
 
-        fallback = conversion.as_exported(source, task, plan, runners[0].records)
+        fallback = conversion.as_exported(source, task, model.graph, runners[0].records)
         model, verification = conversion.convert(model, task, fallback)
     report = _report(model, runners, before, seconds, costs, observers)
     report.notes.extend(_idle_plugins(plan, report))
@@ -97,7 +99,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         from optihost.verification import optimized
 
         verification = optimized.check(source, model, task, report.notes)
-    result = Result(model, report, task._replace(done=_done(plan, report)))
+    result = Result(model, report, task._replace(done=_done(plan, report), kept_plan=None))
     result._note(verification)
     return result
 

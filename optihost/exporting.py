@@ -17,7 +17,6 @@ from optihost.errors import InputError
 from optihost.io import locations
 from optihost.io.formats import outputs, provenance
 from optihost.pipeline.options import SERVING
-from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import Report
 from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import keras_inference
@@ -67,7 +66,7 @@ def _holds_functions(signatures: Any) -> bool:
 def _checked(path: str | os.PathLike[str], options: dict[str, Any]) -> Task:
     """Find what is wrong with the arguments before the slow work starts."""
     task = Task.of(options, outputs.for_destination(path))
-    Plan(task.pipeline, task.clock)
+    task.planned()
     locations.check_destination(os.fspath(path))
     return task
 

@@ -10,6 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
     from optihost.ops.custom import CustomOp
+    from optihost.ops.targets.profile import TargetProfile
     from optihost.ops.traits import Trait
     from optihost.pipeline.item import Item
     from optihost.pipeline.reporting.report import PassRecord, Report
@@ -35,7 +36,7 @@ class Role(enum.StrEnum):
     """A job for which the host looks for optimizers."""
 
     PRUNES = enum.auto()
-    """It removes what no output needs, and changes nothing else. It also runs on the model that is verified against."""
+    """It removes what no output needs, and changes nothing else. It runs even where no other optimizer may."""
     INLINES = enum.auto()
     """It inlines calls, and all of them with the option `all`. It runs before a cut inside a function."""
     DECIDES_BRANCHES = enum.auto()
@@ -48,6 +49,8 @@ class Role(enum.StrEnum):
     """It guesses what the reader will refuse, so it is left out when the converter itself will say."""
     CALIBRATES = enum.auto()
     """It marks the ranges of activations, from which a converter makes integer arithmetic."""
+    KEEPS_STATE = enum.auto()
+    """It is suggested when a converter writes a layer that keeps state from call to call, which it permits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +138,11 @@ def optihost_describe() -> Optimizer | None:
 @hookspec(firstresult=True)
 def optihost_ops() -> "Iterable[CustomOp] | None":
     """Declare custom ops."""
+
+
+@hookspec(firstresult=True)
+def optihost_targets() -> "Iterable[TargetProfile] | None":
+    """Add targets, for `--target` to name."""
 
 
 @hookspec(firstresult=True)

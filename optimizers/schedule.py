@@ -80,7 +80,14 @@ SCHEDULE = [
         roles=[Role.INLINES, Role.DECIDES_BRANCHES, "function_optimization"],
     ),
     # A layer's shapes show once the calls around it are inlined.
-    simplify(43, "targets.prepare_fused_lstms", targets=["tflite"], default=False, disables=["choose_implementations"]),
+    simplify(
+        43,
+        "targets.prepare_fused_lstms",
+        targets=["tflite"],
+        default=False,
+        disables=["choose_implementations"],
+        roles=[Role.KEEPS_STATE],
+    ),
     # Only the functions and loops that inlining leaves are worth trimming.
     simplify(
         44, "functions.trim_functions", wakes_on=["functions"], roles=[Role.DECIDES_BRANCHES, "function_optimization"]

@@ -1,9 +1,12 @@
 """The shape of the tree: imports point one way, the built-ins use only what anyone may, and a wheel has every package."""
 
 import ast
+import re
 import tomllib
 
 from support import ROOT
+
+from optihost.pipeline import plugins
 
 LAYERS = [
     {"errors"},
@@ -81,6 +84,20 @@ def test_optimizers_of_different_subjects_share_only_the_reading_folder():
     }
     assert reached
     assert not {each for each in reached if each[1].split(".")[0] not in ("reading", "schedule")}
+
+
+def test_the_host_names_no_built_in():
+    """Only transform/ does, for the names of TensorFlow's old tools. The words left out are also an option or a tool."""
+    names = {plugin.name for plugin in plugins.builtins()} - {"fast_math", "grappler"}
+    old_tools = ("transform", "freeze_graph")
+    named = {
+        f"{path.relative_to(ROOT)}: {name}"
+        for path in ROOT.glob("optihost/**/*.py")
+        if path.stem not in old_tools and path.parent.name not in old_tools
+        for name in re.findall(r"""(?:["']|--enable )(\w+)["'., ]""", path.read_text())
+        if name in names
+    }
+    assert not named
 
 
 DIRECT_EDITS = {"update", "reroute", "delete", "drop_controls", "trim", "add_control_result"}

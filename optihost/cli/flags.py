@@ -55,12 +55,22 @@ def describe(name: str) -> str:
     return declarations(Options)[name].meaning + (f" Default: {default}." if default else "")
 
 
+class _Target(click.Choice):  # type: ignore[type-arg]
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """A plugin may add a target, so the name is checked once the plugins are loaded."""
+        return value
+
+
 def option_flags(names: Iterable[str], **meanings: str) -> Callable[[F], F]:
     """Give a command the flags of these options, and of those in `meanings`, which mean something else there."""
     flags = []
     for name in dict.fromkeys([*meanings, *names]):
         declared = DECLARED[name]
-        parsing = {"type": click.Choice(declared.choices)} if declared.choices else _PARSING.get(declared.type, {})
+        parsing = (
+            {"type": (_Target if name == "target" else click.Choice)(declared.choices)}
+            if declared.choices
+            else _PARSING.get(declared.type, {})
+        )
         text = re.sub(r"\]\(.*?\)|\[(?=[^\]]*\]\()|`", "", meanings.get(name) or describe(name))
         flags.append(click.option(flag_of(name), name, metavar=declared.metavar, help=text, **parsing))
         if name == "verify":

@@ -16,7 +16,6 @@ from optihost.kernels import tables as c
 from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
 from optihost.ops.targets.profile import TargetProfile
-from optihost.ops.targets.profiles import PROFILES
 from optihost.pipeline.interface import Interface, find_value, split_name
 from optihost.pipeline.options import Pipeline
 from optihost.pipeline.reporting.figures import plain
@@ -49,7 +48,9 @@ class Item:
     device_types: frozenset[str]
     """The kinds of device that the graph's nodes run on, such as "CPU"."""
 
-    def __init__(self, graph: Graph, interface: Interface, options: Pipeline, clock: Clock | None = None) -> None:
+    def __init__(
+        self, graph: Graph, interface: Interface, options: Pipeline, profile: TargetProfile, clock: Clock | None = None
+    ) -> None:
         def nodes(*names: str) -> tuple[str, ...]:
             return tuple(dict.fromkeys(split_name(name)[0] for name in names))
 
@@ -65,7 +66,7 @@ class Item:
         self._warnings: list[str] = []
         self._notes: list[str] = []
         self._figures: dict[str, Any] = {}
-        self.profile = PROFILES[options.target]._for_model(graph.op_counts(), graph.producer)
+        self.profile = profile._for_model(graph.op_counts(), graph.producer)
         self._sampler: Callable[[Sequence[Value], int], Iterator[tuple[Value, Array]]] | None = None
         self._allow_present_ops()
 

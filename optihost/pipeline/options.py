@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from optihost.errors import InputError, suggest
 
 TARGETS = ("portable", "tensorflow", "onnx", "tflite", "tfjs", "opencv")
+"""The built-in ones, for `--help`, which imports no profile. A plugin may add others."""
 SERVING = "serving"
 """Not a target that plugins see: it is short for the target tensorflow, frozen, with its weights in the checkpoint."""
 SETTINGS_VERSION = 1
@@ -259,7 +260,7 @@ class Options(Measuring, Checks, Pipeline, Selection, Source):
 def _normalized(name: str, declared: Declaration, value: Any, default: Any) -> Any:
     if value is None and default is None:
         return None
-    if declared.choices and value not in declared.choices:
+    if declared.choices and name != "target" and value not in declared.choices:
         raise InputError(f"there is no {name} {value!r}. Choose one of: {', '.join(declared.choices)}.")
     if declared.type is Type.COUNT and value < 1:
         raise InputError(f"{name} must be at least 1")

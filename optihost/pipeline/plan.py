@@ -1,18 +1,19 @@
 """Decides which optimizers run, in what order and with what options."""
 
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from optihost.errors import InputError, OptimizerError, suggest
-from optihost.hooks import Phase
+from optihost.hooks import Phase, Role
 from optihost.ops.custom import CustomOp
+from optihost.ops.targets.profile import TargetProfile
+from optihost.ops.targets.profiles import PROFILES
 from optihost.pipeline import plugins, settings
-from optihost.pipeline.options import Pipeline
+from optihost.pipeline.options import SERVING, Pipeline
 from optihost.pipeline.ordering import arrange
 from optihost.pipeline.plugins import Plugin
-from optihost.pipeline.task import Clock
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +38,12 @@ class Step:
 class Catalog:
     """The plugins that a run can name. Other packages' are imported only for a name that nothing else answers to."""
 
-    def __init__(self, given: Iterable[Any] = (), options: Pipeline | None = None, clock: Clock | None = None) -> None:
+    def __init__(
+        self, given: Iterable[Any] = (), options: Pipeline | None = None, check: Callable[[], None] = lambda: None
+    ) -> None:
         self.given: list[Plugin] = []
         self._by_name: dict[str, Plugin] = {}
         options = options or Pipeline()
-        check = (clock or Clock()).check
         isolation = None
         if options.isolate:
             from optihost.pipeline.isolation.host import Isolation
@@ -60,7 +62,24 @@ class Catalog:
                 loaded = [plugins.Broken(crash)]
             self.given += [plugin for plugin in loaded if plugin not in self.given]
         self.builtins = plugins.builtins()
+        self.profile = self._find_target(options.target)
         self._add([*self.builtins, *self.given])
+
+    def _find_target(self, name: str) -> TargetProfile:
+        """An installed package takes part in a run that names its target."""
+        known = _profiles(self.given)
+        if name not in known:
+            others = [plugin for plugin in plugins.third_party()[0] if plugin not in self.given]
+            origins = {plugin.origin for plugin in others if any(each.name == name for each in plugin.targets())}
+            self.given += [plugin for plugin in others if plugin.origin in origins]
+            known = _profiles(self.given)
+        if name not in known:
+            raise InputError(f"there is no target {name!r}. Choose one of: {', '.join(known)}, {SERVING}.")
+        for plugin in self.given:
+            for target in plugin.description.targets:
+                if target not in known:
+                    raise InputError(f"plugin {plugin.origin}: there is no target {target!r}.{suggest(target, known)}")
+        return known[name]
 
     def _add(self, found: Iterable[Plugin]) -> None:
         for plugin in found:
@@ -83,13 +102,33 @@ class Catalog:
         raise InputError(f"there is no optimizer {name!r}.{hint}" + "".join(f" Note: {why}" for why in problems))
 
 
+def _profiles(given: Iterable[Plugin]) -> dict[str, TargetProfile]:
+    found = dict(PROFILES)
+    for plugin in given:
+        for profile in plugin.targets():
+            if profile.name == SERVING or found.setdefault(profile.name, profile) != profile:
+                raise InputError(f"plugin {plugin.origin}: there is a target {profile.name!r} already")
+    return found
+
+
 class Plan:
     """The plugins that take part in a run. Making one checks every name and setting, before a model is read."""
 
-    def __init__(self, options: Pipeline, clock: Clock | None = None, done: Collection[str] = ()) -> None:
-        """The plugins in `done` have had their turn on this model. They do not run, and still disable others."""
-        self.options, self._done = options, done
-        self._catalog = catalog = Catalog(options.plugins, options, clock)  # its worker lasts as long as it does
+    def __init__(
+        self,
+        options: Pipeline,
+        check: Callable[[], None] = lambda: None,
+        done: Collection[str] = (),
+        *,
+        converts: bool = False,
+    ) -> None:
+        """The plugins in `done` have had their turn on this model. They do not run, and still disable others.
+
+        `check` may raise, to stop waiting for a worker. `converts` says that the result will be given to a converter.
+        """
+        self.options, self._done, self._converts = options, done, converts
+        self._catalog = catalog = Catalog(options.plugins, options, check)  # its worker lasts as long as it does
+        self.profile = catalog.profile
         listed = None if options.passes is None else [catalog[name] for name in options.passes]
         enabled, disabled = ([catalog[name] for name in names] for names in (options.enable, options.disable))
         for plugin in enabled:
@@ -138,6 +177,8 @@ class Plan:
 
     def _runs_unnamed(self, plugin: Plugin) -> bool:
         described = plugin.description
+        if self._converts and Role.CHECKS_TARGET in described.roles:
+            return False
         suits_target = not described.targets or self.options.target in described.targets
         return described.default and suits_target and (self.options.fast_math or not described.fast_math)
 
@@ -145,6 +186,25 @@ class Plan:
     def given(self) -> list[Plugin]:
         """The user's plugins, whether or not they run."""
         return self._catalog.given
+
+    @property
+    def lossiest(self) -> tuple[float, str] | None:
+        """The tolerance and the name of the lossiest optimizer that runs."""
+        described = (plugin.description for plugin in self._chosen)
+        return max(((each.tolerance, str(each.name)) for each in described if each.tolerance), default=None)
+
+    def chosen_for(self, role: Role) -> list[Step]:
+        """Those of the run's optimizers that have a role, for a job outside the pipeline."""
+        return [
+            Step(plugin, self._settings[plugin], self.options.keep_going)
+            for plugin in self._chosen
+            if role in plugin.description.roles and (plugin.is_builtin or plugin.name not in self._done)
+        ]
+
+    def all_for(self, role: Role, **values: Any) -> list[Step]:
+        """The optimizers that have a role, with these settings, for a job that is done whatever the user has chosen."""
+        found = (plugin for plugin in (*self._catalog.builtins, *self.given) if role in plugin.description.roles)
+        return [Step(plugin, plugin.configure(values)) for plugin in found]
 
     def custom_ops(self) -> list[CustomOp]:
         return [op for plugin in self.plugins for op in plugin.custom_ops()]

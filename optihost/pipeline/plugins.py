@@ -13,18 +13,18 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pluggy
 
 from optihost import hooks
 from optihost.errors import Cancelled, InputError, OptimizerError, suggest
-from optihost.hooks import Alternative, Optimizer, Phase
+from optihost.hooks import Alternative, Optimizer, Phase, Role
 from optihost.ops.custom import CustomOp
+from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.traits import Trait
 from optihost.patterns import Rule, rules
 from optihost.pipeline import settings
-from optihost.pipeline.options import TARGETS
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -41,6 +41,7 @@ _FIELD_TYPES: dict[str, Any] = {
     "order": int | float,
     "tolerance": int | float | None,
 }
+T = TypeVar("T")
 _loading = threading.RLock()
 
 
@@ -144,11 +145,17 @@ class Plugin:
         return offered
 
     def custom_ops(self) -> list[CustomOp]:
-        answer = self.ask("optihost_ops") or []
-        ops = list(answer) if isinstance(answer, Iterable) else [answer]
-        if not all(isinstance(op, CustomOp) for op in ops):
-            raise InputError(f"plugin {self.origin}: optihost_ops must return optihost.CustomOp objects")
-        return ops
+        return self._declared("optihost_ops", CustomOp)
+
+    def targets(self) -> list[TargetProfile]:
+        return self._declared("optihost_targets", TargetProfile)
+
+    def _declared(self, hook: str, kind: type[T]) -> list[T]:
+        answer = self.ask(hook) or []
+        found = list(answer) if isinstance(answer, Iterable) else [answer]
+        if not all(isinstance(each, kind) for each in found):
+            raise InputError(f"plugin {self.origin}: {hook} must return optihost.{kind.__name__} objects")
+        return found
 
 
 class Deferred(Plugin):
@@ -205,9 +212,6 @@ def _checked(described: Any, origin: str) -> Optimizer:
         names = getattr(described, field)
         names = (names,) if isinstance(names, str | Trait) else names
         lists[field] = tuple(name if isinstance(name, Trait) else str(name) for name in names)
-    for target in lists["targets"]:
-        if target not in TARGETS:
-            raise InputError(f"plugin {origin}: there is no target {target!r}.{suggest(target, TARGETS)}")
     return dataclasses.replace(described, phase=Phase(described.phase), **lists)
 
 
@@ -294,6 +298,11 @@ def _load_builtins() -> list[Plugin]:
     if importlib.util.find_spec(BUILTIN_MODULE) is None:
         raise InputError("the built-in optimizers are not registered. Install optihost with pip.")
     return _expand(importlib.import_module(BUILTIN_MODULE), "builtin", "built-in", is_builtin=True)
+
+
+def flag_for(role: Role) -> str:
+    """For a message: how to turn on the built-ins with this role."""
+    return "--enable " + ",".join(plugin.name for plugin in builtins() if role in plugin.description.roles)
 
 
 def third_party() -> tuple[list[Plugin], list[str]]:

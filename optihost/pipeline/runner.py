@@ -19,6 +19,7 @@ from optihost.ir.store.store import Store
 from optihost.kernels import links
 from optihost.kernels import tables as c
 from optihost.ops.info import ops_with
+from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.traits import Trait
 from optihost.pipeline.checks import Contract, check_nodes
 from optihost.pipeline.interface import Interface
@@ -37,12 +38,13 @@ class Runner:
         graph: Graph,
         interface: Interface,
         options: Pipeline,
+        profile: TargetProfile,
         observers: Sequence[Plugin] = (),
         clock: Clock | None = None,
     ) -> None:
         interface.bind(graph)
         self.graph, self.interface, self.options = graph, interface, options
-        self.item = Item(graph, interface, options, clock)
+        self.item = Item(graph, interface, options, profile, clock)
         self.records: list[PassRecord] = []
         self._contract = Contract(graph, interface)
         hooks = ("optihost_before_pass", "optihost_after_pass")

@@ -10,6 +10,7 @@ from optihost.errors import Cancelled, InputError, require_modules
 from optihost.io.formats import outputs
 from optihost.io.formats.outputs import Format
 from optihost.pipeline.options import RECORDS, Checks, Measuring, Options, Pipeline, Selection, Source, declarations
+from optihost.pipeline.plan import Plan
 
 
 class Clock:
@@ -43,6 +44,7 @@ class Task(NamedTuple):
     clock: Clock
     done: frozenset[str] = frozenset()
     """If the model is itself a result, the plugins that have had their turn on it."""
+    kept_plan: Plan | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], output: Format = outputs.AS_READ) -> "Task":
@@ -61,6 +63,16 @@ class Task(NamedTuple):
         return cls(source, selection, pipeline, checks, measuring, output, clock).writing(output)
 
     @property
+    def plan(self) -> Plan:
+        """What runs. Unless a plan is kept, this loads the plugins and checks every name and setting."""
+        converts = self.output.converter is not None
+        return self.kept_plan or Plan(self.pipeline, self.clock.check, self.done, converts=converts)
+
+    def planned(self) -> "Task":
+        """With its plan kept, so that the plugins are loaded once for all later steps and variants."""
+        return self._replace(kept_plan=self.plan)
+
+    @property
     def needs_values(self) -> bool:
         """Whether the result takes in the values of a separate checkpoint."""
         return self.pipeline.freeze or self.output.holds is outputs.Holds.SAVED_MODEL
@@ -70,10 +82,7 @@ class Task(NamedTuple):
         pipeline, converter = self.pipeline, output.converter
         if converter:
             require_modules(f"writing {output.name}", converter.extra, *converter.modules)
-            # The converter will say for itself what it rejects, so nothing has to guess.
-            is_named = pipeline.passes is not None or "check_target" in pipeline.enable
-            disable = pipeline.disable if is_named else [*pipeline.disable, "check_target"]
-            pipeline = dataclasses.replace(pipeline, target=converter.target, freeze=True, disable=disable)
+            pipeline = dataclasses.replace(pipeline, target=converter.target, freeze=True)
         return self._replace(pipeline=pipeline, output=output)
 
     def variant(self, **options: Any) -> "Task":

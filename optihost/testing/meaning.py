@@ -9,11 +9,11 @@ from typing import Any
 
 from optihost import api
 from optihost.errors import InputError, OptihostWarning, OptimizerError
+from optihost.hooks import Role
 from optihost.io.formats import protos
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
 from optihost.ops.traits import Trait
-from optihost.pipeline.plan import Plan
 from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.testing import hard_inputs, neighbours, variants
@@ -31,11 +31,11 @@ class Meaning:
     """`options` run the optimizer, and name the example's inputs and outputs. `feeds` are inputs that it accepts."""
 
     def __init__(self, example: Graph, feeds: Feeds, options: dict[str, Any]) -> None:
-        self._example, self._keywords, self._task = example, options, Task.of(options)
+        self._example, self._keywords, self._task = example, options, Task.of(options).planned()
         self._plain = Neighbour("hard values", "the example itself", example.to_bytes(), (feeds,))
         self._outputs = [name for name in self._task.selection.outputs if example[name.partition(":")[0]].outputs]
         self._steering = hard_inputs.steering(example)
-        plan = Plan(self._task.pipeline)
+        plan = self._task.plan
         self._custom_ops = plan.custom_ops()
         is_fast = self._task.pipeline.fast_math or any(plugin.description.fast_math for plugin in plan.given)
         self._tolerance = 0.0 if is_fast and self._task.checks.tolerance is None else self._task.checks.tolerance
@@ -97,7 +97,8 @@ class Meaning:
         with warnings.catch_warnings(action="ignore", category=OptihostWarning):
             result = api.optimize(model, **self._keywords)
         last = {record.name for record in result.report.passes if record.status == "changed"}
-        if not last - {"prune"} and list(self._task.pipeline.passes or ()) != ["prune"]:
+        pruning = {step.name for step in self._task.plan.all_for(Role.PRUNES)}
+        if last <= pruning and set(self._task.pipeline.passes or ()) != pruning:
             raise _NotCompared
         # A back end's own op has no gradient, and no model that holds one is meant to be trained.
         if trains and {op.name for op in self._custom_ops} & result.graph.op_counts().keys():

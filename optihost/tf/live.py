@@ -81,7 +81,9 @@ def optimize(
     interface = _interface(given, preserve, fetch)
     data, changed = given.SerializeToString(deterministic=True), False
     for plan, records in plans:
-        runner = _LiveRunner(Graph(data, [*plan.custom_ops(), *functions]), interface, plan.options, plan.plugins)
+        runner = _LiveRunner(
+            Graph(data, [*plan.custom_ops(), *functions]), interface, plan.options, plan.profile, plan.plugins
+        )
         runner.run_plan(plan)
         records += runner.records
         if any(record.status == "changed" for record in runner.records):

@@ -23,7 +23,7 @@ from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification import converted, gradients, tables
 from optihost.verification.inputs.hard import HARDSHIPS, Rigor
 from optihost.verification.inputs.supplied import Supplied
-from optihost.verification.judging import Judge, Verdicts, lossiest, rounding_of
+from optihost.verification.judging import Judge, Verdicts, rounding_of
 from optihost.verification.requests import Chooser, Request
 from optihost.verification.results import Latency, OutputCheck, Verification, difference, is_inexact
 
@@ -119,7 +119,7 @@ class Baseline:
                 detail = "the second model does not have it" if is_lost else why
                 status: Any = "failed" if is_lost else "unchecked"
                 verification.outputs.append(OutputCheck(name=key, status=status, detail=detail, where=where))
-        if (lossy := lossiest(self._task)) and self._task.checks.tolerance is None:
+        if (lossy := self._task.plan.lossiest) and self._task.checks.tolerance is None:
             tolerance, name = lossy
             verification.notes.append(f"{name} is lossy, so the default tolerance is {tolerance}. --tolerance sets it.")
         return verification

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError, OptihostWarning
+from optihost.hooks import Role
 from optihost.io.formats import outputs
+from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
 from optihost.models.base import ConvertedModel, GraphModel, Model
-from optihost.pipeline.options import Pipeline
-from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner
 from optihost.pipeline.task import Task
@@ -64,12 +64,12 @@ def convert(
     return ConvertedModel(model, task.output, content), found[-1] if found else None
 
 
-def as_exported(source: Any, task: Task, plan: Plan, passes: Sequence[PassRecord]) -> Callable[[], Model] | None:
+def as_exported(source: Any, task: Task, optimized: Graph, passes: Sequence[PassRecord]) -> Callable[[], Model] | None:
     """How to get the model with its pins but with no optimizer's work, unless the user asked for such work."""
-    changers = {record.name for record in passes if record.status == "changed"}
+    plan, changers = task.plan, {record.name for record in passes if record.status == "changed"}
     has_plugins = any(not plugin.is_builtin and plugin.name in changers for plugin in plan.plugins)
-    # tf2onnx would convert such a loop as it was exported, and get it wrong.
-    is_repaired = any("append_to_list" in record.rewrites for record in passes)
+    # An optimizer marks what the converter would get wrong as it was exported, where no test of a node shows that.
+    is_repaired = any(node.attrs.get("_is_repaired") for node in optimized.nodes())
     if has_plugins or is_repaired or task.pipeline.enable or task.pipeline.passes is not None:
         return None
 
@@ -77,8 +77,8 @@ def as_exported(source: Any, task: Task, plan: Plan, passes: Sequence[PassRecord
         model = models.read(source, plan.custom_ops(), task.source)
         if model.format is outputs.SAVED_MODEL and not (task.selection.inputs or task.selection.outputs):
             return model.prepare(task.variant(output=outputs.AS_READ, freeze=False))
-        model, pruning = model.prepare(task), Plan(Pipeline(passes=["prune"]))
-        Runner(model.graph, model.interface, pruning.options).run_plan(pruning)
+        model = model.prepare(task)
+        Runner(model.graph, model.interface, plan.options, plan.profile).run_steps(plan.all_for(Role.PRUNES))
         return model
 
     return load

@@ -17,28 +17,12 @@ from optihost.verification.inputs.hard import Rigor
 from optihost.verification.requests import Request
 from optihost.verification.results import TOLERANCES, OutputCheck, difference, is_inexact
 
-LOSSY = {
-    "float16_weights": 0.01,
-    "mixed_precision": 0.05,
-    "calibrate_ranges": 0.25,
-    "int8_weights": 0.25,
-    "quantize_weights": 0.25,
-    "round_weights": 0.25,
-}
-"""The default tolerance when one of these optimizers was named."""
-
 _LOSSY_TOLERANCE = 1e-3
 """Whoever allows more than this is checking a lossy step."""
 
 
-def lossiest(task: Task) -> tuple[float, str] | None:
-    """The default tolerance and the name of the lossiest optimizer that was named."""
-    named = {name.replace("-", "_") for name in (*(task.pipeline.passes or ()), *task.pipeline.enable)}
-    return max(((LOSSY[name], name) for name in named & LOSSY.keys()), default=None)
-
-
 def is_lossy(task: Task) -> bool:
-    return lossiest(task) is not None or (task.checks.tolerance or 0) > _LOSSY_TOLERANCE
+    return task.plan.lossiest is not None or (task.checks.tolerance or 0) > _LOSSY_TOLERANCE
 
 
 def rigor_of(task: Task, *, is_converted: bool) -> Rigor:
@@ -58,7 +42,7 @@ class Judge:
     def __init__(self, original: Subject, task: Task, rounding: Mapping[str | None, float]) -> None:
         """`rounding` has the tolerance of the coarsest type that each signature computes in."""
         self._original, self._task, self._rounding = original, task, rounding
-        self._lossy = lossiest(task)
+        self._lossy = task.plan.lossiest
         self.random: set[tuple[str | None, str, str, str]] = set()
         """The `Request.place` of each output that the original does not reproduce."""
         self._usual: dict[tuple[str | None, str], list[tuple[float, float]]] = {}

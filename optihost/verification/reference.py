@@ -39,6 +39,7 @@ class Reference:
 
         With `may_be_pinned`, nothing is known of how they were made, so the task need not tell all that has changed.
         """
+        task = task.planned()
         self._task, self._hard, self._may_be_pinned = task, hard, may_be_pinned
         self._flags: dict[str, Any] = {"may_be_pinned": may_be_pinned, "timed": timed}
         self._supplied = read_supplied(task.checks.verify_inputs)

@@ -114,7 +114,9 @@ def _append(loop: Node, port: int, write: Node) -> bool:
         return False
     edit.change(write, attrs={_GROWS: True})
     build = graph.builder(loop)
-    empty = build.copy(made, [element_shape, 0], after=made.control_inputs, _grappler_do_not_dedup=True).output
+    empty = build.copy(
+        made, [element_shape, 0], after=made.control_inputs, _grappler_do_not_dedup=True, _is_repaired=True
+    ).output
     edit.change(loop, inputs=[*loop.inputs[:port], empty, *loop.inputs[port + 1 :]])
     for stack in readers(Value(loop, port)):
         build = graph.builder(stack)

@@ -79,7 +79,9 @@ def _check_ops(graph: Graph, item: Item, message: str) -> None:
         if profile.wants(Preference.ERFC_GELU) and kind.op in ("Erf", "Erfc"):
             nodes = [node for node in nodes if not composites.Gelu.around(node)]
         if nodes:
-            item.warn(message.format(op=_named(kind, profile.reads(kind.op)), where=_where(nodes)))
+            item.warn(
+                message.format(reader=profile.reader, op=_named(kind, profile.reads(kind.op)), where=_where(nodes))
+            )
 
 
 def _check_mistakes(graph: Graph, item: Item) -> None:
@@ -129,8 +131,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     target = item.target
     if target == "tensorflow":
         _check_cpu_kernels(graph, item)
-    elif target in _LACKS:
-        _check_ops(graph, item, _LACKS[target])
+    elif target != "portable":
+        _check_ops(graph, item, _LACKS.get(target, "{reader} has no {op} ({where})."))
     if target in ("onnx", "tflite"):
         _check_mistakes(graph, item)
     if target == "onnx":

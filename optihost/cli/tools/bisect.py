@@ -9,7 +9,7 @@ from typing import Any
 from optihost.errors import OptimizerError
 from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
-from optihost.pipeline.plan import Plan, Step
+from optihost.pipeline.plan import Step
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner
 from optihost.pipeline.task import Clock, Task
@@ -58,12 +58,12 @@ class _Recorder(Runner):
 class Bisection:
     def __init__(self, source: Any, task: Task) -> None:
         """Optimize the model, keeping each stage. `source` must stay readable while this is in use."""
-        self.task = task = task._replace(clock=Clock())
-        plan = Plan(task.pipeline)
+        self.task = task = task._replace(clock=Clock()).planned()
+        plan = task.plan
         self.model = models.load(source, task, plan.custom_ops())
         self.reference = Reference(source, task, timed=False, hard=True)
         for part in self.model.parts:  # a SavedModel may hold several graphs
-            self._runner = _Recorder(part.graph, part.interface, task.pipeline)
+            self._runner = _Recorder(part.graph, part.interface, task.pipeline, plan.profile)
             self._runner.changes = []
             self._start = part.graph.copy()
             self._runner.run_plan(plan)

@@ -14,7 +14,6 @@ from optihost.measuring.profiling.results import Profile, Share
 from optihost.models import model as models
 from optihost.models.saved import MetaModel
 from optihost.pipeline.interface import Interface, find_value, pin_inputs, split_name
-from optihost.pipeline.plan import Plan
 from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow.server import NodeTime
 
@@ -37,7 +36,7 @@ class EntryPoint:
 
 def entry_point(source: Any, task: Task) -> EntryPoint:
     selection = task.selection
-    model = models.read(source, Plan(task.pipeline, task.clock).custom_ops())
+    model = models.read(source, task.plan.custom_ops())
     if isinstance(model, MetaModel):
         model.select(selection)
         part = next((each for each in model.parts if list(each.tags) == ["serve"]), model.parts[0])

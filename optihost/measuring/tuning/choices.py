@@ -9,13 +9,13 @@ from optihost.hooks import Alternative
 from optihost.pipeline import plugins, settings
 from optihost.pipeline.item import Item
 from optihost.pipeline.options import Options
-from optihost.pipeline.plan import Plan
 
 
 def offered(start: Result) -> list[Alternative]:
     """What the built-ins and the run's plugins suggest for a model as `start` has it, most promising first."""
     task, part = start._task, start._model.parts[0]
-    plan, item = Plan(task.pipeline), Item(part.graph, part.interface, task.pipeline)
+    plan = task.plan
+    item = Item(part.graph, part.interface, task.pipeline, plan.profile)
     found: dict[str, Alternative] = {}
     for plugin in dict.fromkeys([*plugins.builtins(optimizers_only=False), *plan.plugins, *plan.given]):
         for each in plugin.alternatives(part.graph, item, start.report):

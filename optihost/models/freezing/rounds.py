@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from optihost.hooks import Role
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
 from optihost.io.formats.tensors import Tensor
@@ -17,14 +18,6 @@ from optihost.models.simplifying import simplify
 from optihost.ops.traits import Trait
 from optihost.pipeline.task import Task
 
-# The optimizers that find a predicate's value and remove what it rules out. None of them loses digits.
-_DECIDING = (
-    *("prune", "remove_controls", "remove_identities", "simplify_logic", "fold_branches"),
-    *("inline_functions", "trim_functions", "fold_constants"),
-)
-# It finds a batch norm's moving statistics through their updates, which freezing drops.
-_ON_UPDATES = "remove_training"
-
 
 def freeze(
     meta: MetaGraph,
@@ -38,11 +31,10 @@ def freeze(
 
     With `to_checkpoint`, the large constants will go back into a checkpoint once they are optimized.
     """
-    account = Account()
-    if _ON_UPDATES in (*task.pipeline.enable, *(task.pipeline.passes or ())):
-        _run(meta, task, [_ON_UPDATES])
+    account, task = Account(), task.planned()
+    _run(meta, task, Role.READS_UPDATES)
     leftovers = Freezer(meta, checkpoint, to_checkpoint, account).run()
-    while account.state and _has_branches(meta) and _fold(meta, task):
+    while account.state and _has_branches(meta) and _run(meta, task, Role.DECIDES_BRANCHES):
         state = len(account.state)
         checkpoint = _revised(checkpoint, leftovers)
         leftovers = Freezer(meta, checkpoint, to_checkpoint, account).run()
@@ -77,13 +69,9 @@ def _forget_updates(meta: MetaGraph) -> None:
     collections.keep(meta.proto, is_wanted)
 
 
-def _fold(meta: MetaGraph, task: Task) -> bool:
-    """Run those of the deciding optimizers that the user has not turned off. Returns whether the graph has changed."""
-    pipeline = task.pipeline
-    allowed = _DECIDING if pipeline.passes is None else (*pipeline.passes, *pipeline.enable)
-    return _run(meta, task, [name for name in _DECIDING if name in allowed and name not in pipeline.disable])
-
-
-def _run(meta: MetaGraph, task: Task, passes: list[str]) -> bool:
+def _run(meta: MetaGraph, task: Task, role: Role) -> bool:
+    """Returns whether the graph has changed."""
+    if not (steps := task.plan.chosen_for(role)):
+        return False
     _forget_updates(meta)
-    return simplify(meta, task, passes, task.pipeline.settings)
+    return simplify(meta, task, steps)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, KeysView, Sequence
 
 from optihost.errors import InputError, suggest
+from optihost.hooks import Role
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import HANDLES
 from optihost.ir.analysis.closure import closure
@@ -83,7 +84,8 @@ def _expose(
     marks = {name: f"{_MARK}_{index}_" for index, name in enumerate(names)}
     for name, value in found.items():
         graph.reroute(value, graph.builder(value.node).Identity(value, name=marks[name]), same_values=True)
-    simplify(meta, task, ["prune", "inline_functions"], {"inline_functions.all": True})
+    task = task.planned()
+    simplify(meta, task, [*task.plan.all_for(Role.PRUNES), *task.plan.all_for(Role.INLINES, all=True)])
     exposed = {}
     for name, mark in marks.items():
         copies = [node for node in graph.nodes("Identity") if node.name.startswith(mark)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,13 +28,15 @@ class TargetProfile:
     """The target, as `--target` names it."""
     reader: str
     """What reads the result, for messages."""
-    _preferences: frozenset[Preference] = frozenset()
+    preferences: Collection[Preference] = ()
+    ops: Collection[str] | None = None
+    """The ops that the reader has. None means that it has all, or that `_readers` knows."""
+    avoided_ops: Collection[str] = ()
+    """Ops that the reader has, but runs slowly or takes apart again."""
     _readers: tuple[str, ...] = ()
-    """The readers that must all have an op. With none, it is TensorFlow, which has every op."""
+    """The readers of reader_ops.json that must all have an op."""
     _serves_any_reader: bool = False
     """Whatever could read the model must still do so, an old TensorFlow and OpenCV included."""
-    _avoided_ops: frozenset[str] = frozenset()
-    """Ops that the reader has, but runs slowly or takes apart again."""
     _avoided_attrs: frozenset[str] = frozenset()
     _given_ops: frozenset[str] = frozenset()
     """The ops that the model came with, and those that the reader takes only as part of a form that it wants."""
@@ -43,10 +45,12 @@ class TargetProfile:
 
     def wants(self, preference: Preference) -> bool:
         """Whether the reader wants this way of writing a computation."""
-        return preference in self._preferences
+        return preference in self.preferences
 
     def reads(self, op: str, dtype: DType | None = None) -> bool:
         """Whether the reader has this op, and has it for this type of float, as far as is known."""
+        if self.ops is not None:
+            return op in self.ops
         lacked = [readers.ops_of(reader).get(op) for reader in self._readers]
         return all(each is not None and (dtype is None or dtype.name not in each.split()) for each in lacked)
 
@@ -60,7 +64,7 @@ class TargetProfile:
         What the model came with is always allowed: a reader that lacks it could not read the original either.
         """
         is_new = op not in self._given_ops and op not in readers.STRUCTURE
-        if is_new and (op in self._avoided_ops or not self.reads(op) or not self._is_old_enough(op)):
+        if is_new and (op in self.avoided_ops or not self.reads(op) or not self._is_old_enough(op)):
             return False
         if not (attrs and self._avoided_attrs):
             return True
@@ -83,9 +87,9 @@ class TargetProfile:
     def _for_model(self, ops: Iterable[str], producer: int) -> "TargetProfile":
         """This profile for a model with these ops and this GraphDef version."""
         if self._serves_any_reader and readers.opencv_may_read(set(ops)):
-            preferences = self._preferences | {Preference.FULL_CONSTANTS}
+            preferences = {*self.preferences, Preference.FULL_CONSTANTS}
             return dataclasses.replace(
-                self, _producer=producer, _readers=(*self._readers, "opencv"), _preferences=preferences
+                self, _producer=producer, _readers=(*self._readers, "opencv"), preferences=preferences
             )
         return dataclasses.replace(self, _producer=producer)
 

@@ -17,50 +17,50 @@ PROFILES = {
         TargetProfile(
             name="portable",
             reader="any reader",
-            _preferences=frozenset({Preference.LOOP_COUNTERS}),
+            preferences={Preference.LOOP_COUNTERS},
             _readers=("onnx", "tflite", "tfjs"),
             _serves_any_reader=True,
             # TensorFlow.js runs an Einsum very slowly, and vendors' plugins do not accelerate it.
-            _avoided_ops=frozenset({"Einsum"}),
+            avoided_ops={"Einsum"},
             # OpenCV ignores dilations without a word, and TFLite and older releases lack explicit padding.
             _avoided_attrs=frozenset({"dilations", "explicit_paddings"}),
         ),
         TargetProfile(
             name="tensorflow",
             reader="TensorFlow",
-            _preferences=frozenset({Preference.CPU_KERNELS, Preference.FUSIBLE_LAYERS}),
+            preferences={Preference.CPU_KERNELS, Preference.FUSIBLE_LAYERS},
         ),
         TargetProfile(
             name="onnx",
             reader="tf2onnx",
-            _preferences=_FOR_A_CONVERTER
+            preferences=_FOR_A_CONVERTER
             | {Preference.EXPORTED_FRAMES, Preference.UNSHARED_BODIES, Preference.WEIGHTS_AS_LOOP_INPUTS},
             _readers=("onnx",),
-            _avoided_ops=frozenset({"AddN", "Einsum"}),
+            avoided_ops={"AddN", "Einsum"},
         ),
         TargetProfile(
             name="tflite",
             reader="the TFLite converter",
-            _preferences=_FOR_A_CONVERTER | {Preference.ERFC_GELU, Preference.PLAIN_PRODUCTS},
+            preferences=_FOR_A_CONVERTER | {Preference.ERFC_GELU, Preference.PLAIN_PRODUCTS},
             _readers=("tflite",),
-            _avoided_ops=frozenset({"AddN", "Einsum", "Log1p", "Expm1"}),
+            avoided_ops={"AddN", "Einsum", "Log1p", "Expm1"},
             _avoided_attrs=frozenset({"explicit_paddings"}),
             _given_ops=frozenset({"Erfc"}),
         ),
         TargetProfile(
             name="tfjs",
             reader="TensorFlow.js",
-            _preferences=_FOR_A_RUNTIME,
+            preferences=_FOR_A_RUNTIME,
             _readers=("tfjs",),
-            _avoided_ops=frozenset({"Einsum", "_FusedConv2D", "_FusedMatMul"}),
+            avoided_ops={"Einsum", "_FusedConv2D", "_FusedMatMul"},
             _avoided_attrs=frozenset({"explicit_paddings"}),
         ),
         TargetProfile(
             name="opencv",
             reader="OpenCV",
-            _preferences=_FOR_A_RUNTIME | {Preference.PLAIN_PRODUCTS, Preference.FULL_CONSTANTS},
+            preferences=_FOR_A_RUNTIME | {Preference.PLAIN_PRODUCTS, Preference.FULL_CONSTANTS},
             _readers=("opencv",),
-            _avoided_ops=frozenset({"Einsum"}),
+            avoided_ops={"Einsum"},
             _avoided_attrs=frozenset({"dilations", "explicit_paddings"}),
         ),
     )

@@ -16,6 +16,7 @@ from optihost.ir.graph import references
 from optihost.ir.graph.graph import Graph
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
+from optihost.ops.targets.profile import TargetProfile
 from optihost.pipeline import plugins
 from optihost.pipeline.interface import Interface
 from optihost.pipeline.isolation import pickling
@@ -49,6 +50,7 @@ class Declaration(NamedTuple):
     origin: str
     hooks: list[str]
     ops: list[CustomOp]
+    targets: list[TargetProfile]
 
 
 class Situation(NamedTuple):
@@ -56,6 +58,7 @@ class Situation(NamedTuple):
     ops: list[CustomOp | tuple[Address, str]]
     interface: Interface
     options: Pipeline
+    profile: TargetProfile
     device_types: frozenset[str]
     seconds_left: float | None
 
@@ -103,7 +106,11 @@ def declarations(source: Source) -> list[Declaration]:
             has: dict[str, Any] = {part: getattr(op, part) and True for part in PARTS}
             ops.append(CustomOp(**{**vars(op), **has}))
         hooks = [hook for hook in vars(plugin.hook) if plugin.implements(hook)]
-        found.append(Declaration(dataclasses.replace(plugin.description, options=None), plugin.origin, hooks, ops))
+        found.append(
+            Declaration(
+                dataclasses.replace(plugin.description, options=None), plugin.origin, hooks, ops, plugin.targets()
+            )
+        )
     return found
 
 
@@ -136,7 +143,9 @@ def example(address: Address, op: str, arguments: bytes) -> tuple[bytes, str]:
 def _running(situation: Situation, outcome: Outcome, observers: list[Plugin]) -> Iterator[Runner]:
     ops = [op if isinstance(op, CustomOp) else _ops(op[0])[op[1]] for op in situation.ops]
     clock = Clock(situation.seconds_left)
-    runner = Runner(Graph(situation.graph_buf, ops), situation.interface, situation.options, observers, clock)
+    runner = Runner(
+        Graph(situation.graph_buf, ops), situation.interface, situation.options, situation.profile, observers, clock
+    )
     runner.item.device_types = situation.device_types
     with warnings.catch_warnings(record=True) as caught:
         try:

@@ -84,6 +84,7 @@ class _Remote(Plugin):
             "optihost_describe": lambda: declaration.description,
             "optihost_optimize": self._optimize,
             "optihost_ops": lambda: [self._adopt(op) for op in declaration.ops],
+            "optihost_targets": lambda: declaration.targets,
             "optihost_alternatives": self._alternatives,
             "optihost_before_pass": self._before,
             "optihost_after_pass": self._after,
@@ -107,7 +108,9 @@ class _Remote(Plugin):
         ops = [_portable(op) for op in graph._store.custom_ops.values()]
         # The worker gets what an item shows. A failure is for this side to roll back.
         options = dataclasses.replace(item._options, plugins=(), settings={}, keep_going=False, serialize_each=False)
-        situation = Situation(graph_buf, ops, item._interface, options, item.device_types, item.seconds_left)
+        situation = Situation(
+            graph_buf, ops, item._interface, options, item.profile, item.device_types, item.seconds_left
+        )
         outcome: Outcome = self._call(item.check_cancelled, function, situation, *arguments)
         for message in outcome.warnings:
             item.warn(message)

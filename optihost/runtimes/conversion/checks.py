@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from optihost.errors import InputError
+from optihost.hooks import Role
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.builder import Builder
@@ -19,6 +20,7 @@ from optihost.ir.graph.calls import Call
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.models.freezing.reach import Reach
+from optihost.pipeline.plugins import flag_for
 
 _CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2", "EnsureShape")
 
@@ -103,7 +105,7 @@ def _tied(build: Builder, value: Value, tokens: Sequence[Value]) -> Value:
 def _cannot_keep(node: Node) -> InputError:
     return InputError(
         f"the check in {node.name!r} would be lost, since it lies in control flow that cannot be rewritten. "
-        "To convert the model without its checks, add --enable strip_debug"
+        f"To convert the model without its checks, add {flag_for(Role.REMOVES_CHECKS)}"
     )
 
 

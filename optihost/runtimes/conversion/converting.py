@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from optihost.errors import InputError, OptihostWarning
+from optihost.hooks import Role
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.outputs import Converter
@@ -189,7 +190,7 @@ def _request(model: Model, result: GraphModel, folder: Path, task: Task) -> Grap
         if name in graph and not graph[name].outputs
     ]
     signature = part.signature or DEFAULT_KEY
-    is_calibrated = "calibrate_ranges" in (*task.pipeline.enable, *(task.pipeline.passes or ()))
+    is_calibrated = bool(task.plan.chosen_for(Role.CALIBRATES))
     may_keep_state = any(node.attrs.get("_may_keep_state") for node in graph.call_graph.nodes)
     path = str(folder / "graph.pb")
     return GraphRequest(path, inputs, outputs, initializers, signature, is_calibrated, may_keep_state)

@@ -8,6 +8,8 @@ from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.python.convert_phase import ConverterError
 
 from optihost.errors import InputError
+from optihost.hooks import Role
+from optihost.pipeline.plugins import flag_for
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion.as_saved import as_saved_model
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
@@ -39,7 +41,7 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> bool:
     ):
         raise InputError(
             "the converter writes an LSTM that keeps its state from call to call. "
-            "If you reset that yourself, add --enable prepare_fused_lstms"
+            f"If you reset that yourself, add {flag_for(Role.KEEPS_STATE)}"
         )
     return schema.BuiltinOperator.ASSIGN_VARIABLE in codes
 

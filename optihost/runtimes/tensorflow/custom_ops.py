@@ -59,7 +59,7 @@ class CustomOps:
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        return Plan(self._task.pipeline, self._task.clock)
+        return self._task.plan
 
     def runnable(self, subject: Subject) -> Subject:
         """The model, with standard ops in place of each custom op that has no kernel here but a way to do without."""
