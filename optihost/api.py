@@ -21,6 +21,7 @@ from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
 from optihost.models.base import Model
+from optihost.models.serving import jax
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.costs import Costs
 from optihost.pipeline.reporting.report import Report, Totals
@@ -92,7 +93,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         fallback = conversion.as_exported(source, task, model.graph, runners[0].records)
         model, verification = conversion.convert(model, task, fallback)
     report = _report(model, runners, before, seconds, costs, observers)
-    report.notes.extend(_idle_plugins(plan, report))
+    report.notes.extend([*_idle_plugins(plan, report), *jax.remarks(model.graph)])
 
     # Verify.
     if task.checks.verify:

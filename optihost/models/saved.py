@@ -24,6 +24,7 @@ from optihost.models.freezing import VARIABLE_OPS, Leftovers, dropped_tables, fr
 from optihost.models.meta_graph import MetaGraph, select_signatures
 from optihost.models.pinning import has_input, pin
 from optihost.models.restoring import with_saver
+from optihost.models.serving import entry, keras_weights
 from optihost.models.shape_guards import ShapeGuards, remove_guards
 from optihost.models.signatures import Signature
 from optihost.models.surgery.cutting import cut, inner_names
@@ -129,7 +130,7 @@ class MetaModel(Model):
         return self if isinstance(self, SavedModel) and self._read_from else self.origin
 
     def remaining(self, task: Task) -> Task:
-        selection = self.parts[0].named.to_selection(task.selection.tags, task.selection.signatures)
+        selection = self.parts[0].named.to_selection(task.selection.signatures)
         return task._replace(selection=selection)
 
     def copy(self) -> "MetaModel":
@@ -241,6 +242,7 @@ class SavedModel(MetaModel):
     def prepare(self, task: Task) -> Model:
         kept = task.selection.signatures
         for meta in self.parts:
+            keras_weights.repair(meta)
             for asset in collections.assets(meta.proto):
                 name = PureWindowsPath(asset.filename)  # which reads both kinds of separator
                 if name.anchor or ".." in name.parts or "\0" in asset.filename:
@@ -254,6 +256,12 @@ class SavedModel(MetaModel):
             if meta.signatures.keys().isdisjoint(kept):  # the whole meta graph goes
                 used = dropped_tables.asset_files(meta, dropped_tables.uses(meta, meta.signatures))
                 spare -= self._named_assets([meta]) - {_asset_name(name) for name in used}
+        if task.pipeline.servable and task.output.holds in (Holds.ANY_MODEL, Holds.SAVED_MODEL):
+            self.select(Selection(tags=task.selection.tags))
+            is_needed = self._checkpoint_files() and not all(meta.signatures for meta in self.parts)
+            checkpoint = Checkpoint.open(self.folder / _PREFIX) if is_needed else None
+            self.parts = entry.make_servable(self.parts, checkpoint, task.selection)
+            task = task.variant(tags=None)
         prepared = super().prepare(task)
         if kept and prepared is self:
             self._leave_assets(spare - self._named_assets(self.parts))

@@ -1,13 +1,8 @@
 """Makes a SavedModel of a GraphDef or a .meta file, with a signature of its inputs and outputs."""
 
-from collections.abc import Sequence
-
 from optihost.errors import InputError
 from optihost.io.formats.checkpoint import Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
-from optihost.io.formats.dtypes import HANDLES
-from optihost.io.formats.protos import Message
-from optihost.ir.graph.handles import Node, Value
 from optihost.models import collections, signatures
 from optihost.models.base import Model
 from optihost.models.extraction import RESTORE
@@ -15,9 +10,10 @@ from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph, MetaGraphDef
 from optihost.models.saved import MetaModel, SavedModel
+from optihost.models.serving.entry import add_signature, placeholders
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
-from optihost.pipeline.interface import Interface, find_node, find_value, release, split_name
+from optihost.pipeline.interface import Interface, release, split_name
 from optihost.pipeline.task import Task
 
 _MAIN_OP = "saved_model_main_op"
@@ -37,7 +33,7 @@ def as_saved_model(model: Model, task: Task) -> SavedModel:
     meta.proto.meta_info_def.tags[:] = meta.tags or ["serve"]
     if ends.outputs or not meta.signatures:
         with graph._trusting_variables():
-            _add_signature(meta, ends)
+            add_signature(meta, ends)
     served = meta.served()
     _check_values(meta, served, checkpoint)
     _add_main_op(meta, served)
@@ -58,44 +54,6 @@ def _leftovers(model: MetaModel) -> Revision | None:
     return Revision(checkpoint, model.restored_keys or checkpoint.types, {})
 
 
-def _add_signature(meta: MetaGraph, ends: Interface) -> None:
-    graph = meta.graph
-    fetched = [value for name in ends.outputs for value in _values(meta, name) if value.dtype not in HANDLES]
-    if not fetched:
-        raise InputError("a SavedModel needs a signature, so name the tensors that it gives with --outputs")
-    named = [find_value(graph, name, "input") for name in ends.inputs]
-    needed = _placeholders([value.node for value in fetched], {value.node for value in named})
-    definition = meta.proto.signature_def[signatures.DEFAULT_KEY]
-    definition.Clear()
-    definition.method_name = "tensorflow/serving/predict"
-    for infos, values in (
-        (definition.inputs, [*named, *(node.output for node in needed)]),
-        (definition.outputs, fetched),
-    ):
-        for value in values:
-            _describe(infos[value.name.removesuffix(":0")], value)
-    meta.optional_inputs = {node.output.name for node in needed}
-
-
-def _values(meta: MetaGraph, name: str) -> list[Value]:
-    has_port = split_name(name)[1] is not None
-    return [find_value(meta.graph, name, "output")] if has_port else find_node(meta.graph, name, "output").outputs
-
-
-def _placeholders(roots: Sequence[Node], fed: set[Node]) -> list[Node]:
-    """Those that the roots need besides these fed nodes."""
-    starts = [node for node in roots if node not in fed]
-    needed = starts[0].graph.upstream(starts, lambda node: node not in fed) if starts else ()
-    return [node for node in needed if node.op in ("Placeholder", "PlaceholderV2")]
-
-
-def _describe(info: Message, value: Value) -> None:
-    if not value.dtype:
-        raise InputError(f"a signature needs the type of {value.name!r}. Declare its op with optihost_ops.")
-    info.name, info.dtype = value.name, int(value.dtype)
-    signatures.set_shape(info.tensor_shape, value.shape)
-
-
 def _check_values(meta: MetaGraph, served: Interface, checkpoint: Checkpoint | None) -> None:
     variables = Reach(meta.graph, served.outputs).nodes(*VARIABLE_OPS)
     if variables and checkpoint is None and RESTORE not in meta.graph:
@@ -114,7 +72,7 @@ def _add_main_op(meta: MetaGraph, served: Interface) -> None:
         return
     names = [*meta.initializers(), *table_initializers(graph, served), *meta.present([RESTORE])]
     steps = [graph[split_name(name)[0]] for name in dict.fromkeys(names)]
-    if paths := [node.name for node in _placeholders(steps, set())]:
+    if paths := [node.name for node in placeholders(steps, set())]:
         raise InputError(
             f"its tables are filled from {listed(paths)}, which no loader feeds. Pin that with --input-value."
         )

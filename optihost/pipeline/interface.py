@@ -48,10 +48,8 @@ class Interface:
     def named_in(cls, selection: Selection) -> "Interface":
         return cls(inputs=tuple(selection.inputs), outputs=tuple(selection.outputs), preserve=tuple(selection.preserve))
 
-    def to_selection(self, tags: Sequence[str] | None = None, signatures: Sequence[str] = ()) -> Selection:
-        return Selection(
-            inputs=self.inputs, outputs=self.outputs, preserve=self.preserve, tags=tags, signatures=signatures
-        )
+    def to_selection(self, signatures: Sequence[str] = ()) -> Selection:
+        return Selection(inputs=self.inputs, outputs=self.outputs, preserve=self.preserve, signatures=signatures)
 
     def bind(self, graph: Graph) -> None:
         """Flag the interface's nodes, so that the editor protects them."""

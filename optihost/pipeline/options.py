@@ -144,7 +144,7 @@ class Pipeline(_Record):
     target: str = option(
         Type.TEXT,
         "portable",
-        "[What will read the result](targets.md). [`serving`](serving.md) is `tensorflow` with `--weights checkpoint`.",
+        "[What will read the result](targets.md). [`serving`](serving.md) is `tensorflow`, made ready for a server.",
         choices=(*TARGETS, SERVING),
     )
     freeze: bool = option(
@@ -155,6 +155,11 @@ class Pipeline(_Record):
         None,
         "Where a frozen SavedModel [keeps large constants](serving.md#weights-in-the-checkpoint). `checkpoint` freezes.",
         choices=("graph", "checkpoint"),
+    )
+    servable: bool = option(
+        Type.SWITCH,
+        False,
+        "Give a SavedModel the [signature and tag](serving.md#what-is-repaired) that a server needs.",
     )
     passes: Sequence[str] | None = option(
         Type.NAMES, None, "Run only these optimizers, [in this order](hooks.md#phase)."
@@ -240,6 +245,7 @@ class Options(Measuring, Checks, Pipeline, Selection, Source):
         is_serving = self.target == SERVING
         object.__setattr__(self, "target", "tensorflow" if is_serving else self.target)
         object.__setattr__(self, "weights", self.weights or ("checkpoint" if is_serving else "graph"))
+        object.__setattr__(self, "servable", self.servable or is_serving)
         object.__setattr__(self, "freeze", self.freeze or is_serving or self.weights == "checkpoint")
         if not isinstance(self.rename, Mapping) or not all(
             isinstance(name, str) and name for pair in self.rename.items() for name in pair

@@ -45,7 +45,7 @@ class Reference:
         self._supplied = read_supplied(task.checks.verify_inputs)
         self._custom_ops = CustomOps(task)
         with runtime.quiet():
-            self._originals = self._load(source, None)
+            self._originals = [each.repaired() for each in self._load(source, None)]
         self._with_signatures: dict[Subject, Subject] = {}
         self.baselines: dict[Subject, Baseline] = {}
         self.checkpoint = self._originals[0].checkpoint

@@ -47,6 +47,7 @@ def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None
 
 
 def _describe(graph: "Graph", metas: "list[MetaGraph]", outputs: list[str] | None) -> dict[str, Any]:
+    from optihost.models.serving import jax
     from optihost.pipeline.interface import terminal_nodes
 
     feeds = graph.nodes("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "IteratorGetNext", top_level=True)
@@ -66,6 +67,7 @@ def _describe(graph: "Graph", metas: "list[MetaGraph]", outputs: list[str] | Non
         "cost": graph.cost(outputs).to_dict(),
         "ops": graph.op_counts(),
         "unknown_ops": [op for op in graph.op_counts() if graph.signature(op) is None],
+        "notes": jax.remarks(graph),
         "functions": [
             {"name": name, "arguments": len(f.arguments), "results": len(f.results), "nodes": len(f.nodes())}
             for name, f in graph.functions.items()
@@ -110,6 +112,8 @@ def _show(found: dict[str, Any]) -> None:
         f"one run, with a batch of one where that is open: {'' if cost['is_exact'] else 'roughly '}{cost['flops']:,} flops, "
         f"{cost['bytes']:,} bytes moved, {cost['peak_bytes']:,} bytes at the peak, {cost['weight_bytes']:,} in weights"
     )
+    for note in found["notes"]:
+        display.line(note)
     for meta in found["meta_graphs"]:
         display.line(f"meta graph with the tags: {','.join(meta['tags']) or '(none)'}")
         rows: list[Any] = [

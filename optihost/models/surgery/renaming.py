@@ -121,13 +121,14 @@ def _rename_in_object(meta: MetaGraph, bare: Message, names: Mapping[str, str], 
         for key in set(names.values()).intersection(fields):
             fields[key].tensor_spec_value.name = key
     if arguments != sorted(arguments) or results != sorted(results):
-        objects.rename_function(meta.objects, name, _reordered(meta.graph, name, arguments, results))
+        wrapper = add_wrapper(meta.graph, name, f"{name}_renamed", arguments, results)
+        objects.rename_function(meta.objects, name, wrapper)
 
 
-def _reordered(graph: Graph, name: str, arguments: list[int], results: list[int]) -> str:
+def add_wrapper(graph: Graph, name: str, new_name: str, arguments: list[int], results: list[int]) -> str:
     """Add a function that calls another, with its arguments and results in these orders. Returns its name."""
     old = graph.functions[name].signature.proto
-    wrapper = protos.FunctionDef(signature={"name": f"{name}_renamed", "is_stateful": True, "control_output": ["call"]})
+    wrapper = protos.FunctionDef(signature={"name": new_name, "is_stateful": True, "control_output": ["call"]})
     wrapper.control_ret["call"] = "call"
     call = wrapper.node_def.add(name="call", op="StatefulPartitionedCall", input=[f"in_{i}" for i in sorted(arguments)])
     call.attr["f"].func.name = name

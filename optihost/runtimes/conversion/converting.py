@@ -21,6 +21,7 @@ from optihost.models.extraction import INITIALIZE, RESTORE
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.freezing.reach import Reach
 from optihost.models.saved import SavedModel
+from optihost.models.serving import jax
 from optihost.models.signatures import DEFAULT_KEY
 from optihost.models.wording import listed
 from optihost.ops.info import ops_with
@@ -52,6 +53,8 @@ def convert(
     assert converter is not None
     state, cannot = _state(part, task.output.name, converter), f"cannot convert to {task.output.name}"
     reach = _reach(model)
+    if converter.target == "onnx" and reach.nodes(jax.OP):
+        raise InputError(f"{cannot}. {jax.NOT_CONVERTED}")
     if mistake := _mistake(reach, converter.target):
         raise InputError(f"{cannot}: {mistake}. {_CUT}")
 
@@ -98,6 +101,8 @@ def _mistake(reach: Reach, target: str) -> str | None:
 def _advice(part: Plain, failure: str) -> str:
     shapes = {name: find_value(part.graph, name, "input").declared_shape for name in _inputs(part)}
     unpinned = [part.keys.get(name, [name])[0] for name, shape in shapes.items() if shape is None or None in shape]
+    if len(part.graph.rows(jax.OP)):
+        return jax.NOT_CONVERTED
     if "--" in failure:
         return ""
     if "no builtin" in failure:

@@ -57,7 +57,8 @@ class Server:
         self._clock = time.process_time if task.measuring.threads == 1 else time.perf_counter
         started = self._clock()
         self._custom_ops = CustomOps(task)
-        self._subject = subject = self._custom_ops.runnable(subjects.serving(subjects.load(path, task)))
+        subject = self._custom_ops.runnable(subjects.serving(subjects.load(path, task)))
+        self._subject = subject = subject.repaired() if is_original else subject
         subject.threads = task.measuring.threads
         try:
             _ = subject.graph

@@ -23,6 +23,7 @@ from optihost.ir.graph.handles import Node
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.model import format_of, saved_file
 from optihost.models.restoring import with_saver
+from optihost.models.serving import keras_weights
 from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import Reach, Survey, tensor_name
@@ -81,6 +82,15 @@ class Subject:
         saved = messages.SavedModel(saved_model_schema_version=1, meta_graphs=[meta])
         (folder / SAVED_FILES[0]).write_bytes(saved.SerializeToString())
         return other
+
+    def repaired(self) -> "Subject":
+        """An original as a session can run it. That changes nothing for `tf.saved_model.load`, which checks the repair."""
+        saver, has_copies = self.meta.saver_def, any("/Initializer/" in name for name in self.survey.nodes)
+        if self.folder and self.meta.object_graph_def.nodes and has_copies and self.index is not None:
+            graph = self.index.copy()
+            if keras_weights.save_originals(graph, saver.restore_op_name, saver.save_tensor_name):
+                return self.with_graph(graph)
+        return self
 
     def drop_shape_hints(self) -> None:
         for node in self.meta.graph_def.node:
