@@ -65,7 +65,7 @@ def test_it_is_frozen_to_a_graph(direct):
 
 
 def test_verification_does_not_pass_a_result_that_is_not_repaired(direct):
-    with pytest.raises(optihost.VerificationError, match="v1 loader.*FailedPrecondition"):
+    with pytest.raises(optihost.VerificationError, match=r"v1 loader.*FailedPrecondition"):
         optihost.verify(direct, direct)
 
 
