@@ -26,6 +26,8 @@ _MOVING = re.compile(
 _TIES = {"Relu", "Relu6", "Maximum", "Minimum", "Max", "Min"}
 """Between 0 and -0 TensorFlow's vector and scalar code choose differently, so there an element's position decides."""
 _CHECKS = re.compile("assertion failed|checked : Tensor had|node (call/)?awaited")
+_READER_IS_WRONG = re.compile("OpenCV ignores the dilations|tf2onnx may ignore what is fed to a constant")
+"""The two refusals of a valid graph, which its reader would take and get wrong."""
 _TOLERANCE, _HALF_TOLERANCE = 2e-4, 4e-2
 _LAST_PLACES = 4
 """How far the vector code and the scalar code of an op such as Sigmoid or Softmax are apart, in units of the last place."""
@@ -164,8 +166,9 @@ def judge(case, effort=0):
             verdict.fault, verdict.detail = "no fixed point", notes[0]
         elif effort:
             verdict.fault, verdict.detail = _unsteadiness(case, result, verdict.optimized, effort)
-    except Exception:
-        verdict.fault, verdict.detail = "optimizing fails", traceback.format_exc(-4)
+    except Exception as error:
+        if not (isinstance(error, optihost.InputError) and _READER_IS_WRONG.search(str(error))):
+            verdict.fault, verdict.detail = "optimizing fails", traceback.format_exc(-4)
         return verdict
     fault = _compare(case, before, execute(verdict.optimized, case), verdict.rules, result.report.before.ops)
     if case.trains and not fault[0] and (problem := gradients.difference(case, verdict.optimized)):
