@@ -1,9 +1,11 @@
 """Fold constant scales and shifts into the weights and the bias of a convolution or a matrix product.
 
-It takes any run of Mul, RealDiv, Add, Sub and BiasAdd by a scalar or by one value for each channel after the op, and a
-scale before it, which passes through a Relu if it is positive. Nothing is folded if the weights would leave their
-type's range, or if copying shared or uniform weights would grow the file. A half type has neither digits nor range to
-spare, so there only a shift alone is folded, or a scale of at most one that leaves the weights exact.
+    linear(x, weights) * scale + shift  =  linear(x, weights * scale) + shift
+    linear(relu(x * scale + shift), weights)  =  linear(relu(x + shift / scale), scale * weights)
+
+The first takes any run of Mul, RealDiv, Add, Sub and BiasAdd by a scalar or by one value for each channel. The second needs
+a positive scale, or no Relu. No scale is folded in a half type, if the weights would leave their type's range, or if
+copying shared or uniform weights would grow the file.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, 2>)
@@ -16,11 +18,32 @@ After:
     y = BiasAdd(product, float32[2]{0.5, -2.0})
 """
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from optihost import Graph
+import numpy as np
 
-from ._folding import fold_chains
+import optihost
+from optihost import Array, Builder, DType, Graph, Item, Node, Tensor, Trait, Value, ops_with, shapes
+from optihost.patterns import const, op, rule, rules, var
+
+from ..reading.operands import sole_user
+from ..reading.products import LINEAR_OPS, TRANSPOSED, Linear, Side, read_linear
+from ..reading.steps import BATCH_NORMS, BIAS_ADDS, SCALES, SHIFTS, Step, narrowed, read_step
+
+_RESHAPES = ops_with(Trait.RESHAPE) | {"BatchToSpaceND"}
+"""A run may pass through these if they leave the last axis alone."""
+_GUARD = 2.0**-16
+"""A scalar this much smaller than what it is added to was put there to be added last."""
+_LARGEST_SHIFT = 2.0**100
+"""Less than the last digit of the largest float32. A sum that such a shift brings into range was in range already."""
+
+_layer = op(*LINEAR_OPS)(...).named("linear").through(*_RESHAPES, *BIAS_ADDS)
+_MORE_THAN_A_BIAS = op(*SCALES, *SHIFTS)(_layer, const._).either_way() | op(*BATCH_NORMS)(_layer, const._, ...)
+_product = op(*SCALES)(var._, const._).named("product")
+_activated = op.Relu(op(*SHIFTS, *BIAS_ADDS)(_product, const._).named("addition").optional()).named("relu")
 
 
 @dataclass(frozen=True)
@@ -29,5 +52,177 @@ class Options:
     """How many bytes a fold may add, net of the constants that it frees."""
 
 
-def optihost_optimize(graph: Graph, options: Options) -> None:
-    fold_chains(graph, "into_linear", options.max_growth, lambda steps: True)
+class _Run(NamedTuple):
+    """Steps after a linear op, and the one scale and the one shift that they come to."""
+
+    all_steps: list[Step]
+    length: int
+    scale: Array | None
+    shift: Array | None
+
+    @property
+    def steps(self) -> list[Step]:
+        return self.all_steps[: self.length]
+
+
+def fold_following(graph: Graph, options: Options, wanted: Callable[[list[Step]], bool]) -> None:
+    """After each linear op, fold the longest run that is safe and `wanted`, or else the shifts before its first scale."""
+    for node in dict.fromkeys(match["linear"] for match in _MORE_THAN_A_BIAS.find(graph)):
+        if (linear := read_linear(node)) is None:
+            continue
+        runs = [run for run in _runs(linear) if _stays_in_range(run, linear.weights.dtype)]
+        for run in runs[-1:] + [run for run in runs[:-1] if run.scale is None][-1:]:
+            if wanted(run.steps) and not _is_bias(run, linear.after) and _fold(linear, run, options):
+                break
+
+
+def _runs(linear: Linear) -> Iterator[_Run]:
+    """Longer and longer runs of steps that act on a linear op's channels."""
+    node, side, run = linear.node, linear.after, _Run([], 0, None, None)
+    while user := sole_user(node):
+        if _keeps_channels(user, side):
+            step: Step | None = Step(user, user.inputs[0])
+            side = side._replace(rank=user.output.fact.rank)
+        else:
+            step = read_step(user, side.rank)
+        if step is None or step.source != node.output or not _fits(step, side) or _is_deliberate(run.shift, step):
+            return
+        run.all_steps.append(step)
+        node, run = user, _Run(run.all_steps, run.length + 1, *step.after(run.scale, run.shift))
+        if step.constants:
+            yield run
+
+
+def _keeps_channels(node: Node, side: Side) -> bool:
+    shape = node.output.shape if node.op in _RESHAPES and node.is_pure and list(side.axes) == [-1] else None
+    if shape is None or len(shape) < 2 or shape[-1] != side.size(-1):
+        return False
+    block = node.inputs[1].fact.static_shape if node.op == "BatchToSpaceND" else (0,)
+    return block is not None and math.prod(block) < len(shape) - 1
+
+
+def _fits(step: Step, side: Side) -> bool:
+    return side.admits(step.shape) and (step.axis is None or step.shape[0] == side.size(step.axis))
+
+
+def _is_deliberate(earlier: Array | None, step: Step) -> bool:
+    """Whether the order of two shifts is the point: a tiny guard term, or a huge one that is there to round."""
+    if earlier is None or step.shift is None or step.axis is not None or not step.shift.any():
+        return False
+    old, new = earlier if step.scale is None else earlier * step.scale, step.shift
+    if new.min() != new.max():
+        return bool((np.abs(new) < _GUARD * np.abs(old)).all())
+    epsilon = 2.0**-6 if step.source.dtype.numpy.itemsize == 2 else _GUARD
+    return bool((np.abs(new) < epsilon * np.abs(old)).any() or (np.abs(old + new) < epsilon * np.abs(old)).all())
+
+
+def _stays_in_range(run: _Run, dtype: DType) -> bool:
+    if run.scale is None:
+        return narrowed(np.asarray(run.shift), dtype) is not None
+    # A zero scale makes zeros of both signs, which only a bias evens out.
+    return bool(run.scale.all() if run.shift is None else np.abs(run.shift).max() < _LARGEST_SHIFT)
+
+
+def _is_bias(run: _Run, side: Side) -> bool:
+    """Whether a lone shift already is the bias that folding would write."""
+    if run.scale is not None or sum(bool(step.constants) for step in run.steps) > 1:
+        return False
+    return run.steps[-1].node.op in BIAS_ADDS or side.bias_axis(np.shape(np.asarray(run.shift))) is None
+
+
+def _fold(linear: Linear, run: _Run, options: Options) -> bool:
+    old, root, side = linear.weights, run.steps[-1].node, linear.after
+    bias = None if run.shift is None else run.shift.astype(old.dtype.numpy)
+    freed = _freed_bytes(run.steps) - (0 if bias is None else bias.nbytes)
+    weights = None if run.scale is None else _scaled(old, side, run.scale, freed, options)
+    if freed + options.max_growth < 0 or (weights is None) != (run.scale is None):
+        return False
+    reshapes = [step.node for step in run.steps if not step.constants]
+    with root.graph.edit("into_linear", root) as edit:
+        if bias is not None and not reshapes and (weights is None or old.node.use_count == 1):
+            # This is the usual layer. Nobody else sees its product or its weights, so they change in place.
+            name, addend, attrs = _addition(bias, side)
+            edit.become(root, name, [linear.node.output, addend], **attrs)
+            if weights is not None:
+                edit.change(old.node, tensor=weights)
+        else:
+            result = edit.build.copy(linear.node, linear.inputs(linear.data, old if weights is None else weights))
+            for node in reshapes:
+                result = edit.build.copy(node, [result, *node.inputs[1:]])
+                side = side._replace(rank=node.output.fact.rank)
+            if bias is not None:
+                name, addend, attrs = _addition(bias, side)
+                result = edit.build.node(name, result, addend, **attrs)
+            edit.replace(root, result)
+    return edit.done
+
+
+def _addition(bias: Array, side: Side) -> tuple[str, Array, dict[str, Any]]:
+    """The op that adds a bias, its constant and its attributes."""
+    if (axis := side.bias_axis(bias.shape)) is None:
+        return "AddV2", bias, {}
+    size = side.size(axis) or 0
+    vector = bias.reshape(-1) if bias.size == size else np.broadcast_to(bias.reshape(-1), size)
+    return "BiasAdd", vector, {"data_format": "NHWC" if axis == -1 else "NCHW"}
+
+
+def _freed_bytes(steps: list[Step]) -> int:
+    """The size of the constants that only these steps use."""
+    tensors = (value.tensor for step in steps for value in step.constants if value.node.use_count == 1)
+    return sum(tensor.stored_bytes for tensor in tensors if tensor is not None)
+
+
+def _scaled(weights: Value, side: Side, scale: Array, freed: int, options: Options) -> Tensor | None:
+    """The weights times a scale for one side's channels, if they stay finite, none is lost, and the file has room."""
+    old, users = weights.constant, weights.node.use_count
+    if old is None or weights.tensor is None or weights.dtype not in (DType.float32, DType.float64):
+        return None
+    # Each user of shared weights may come to want its own copy, so they share the allowance too.
+    room = options.max_growth + weights.tensor.stored_bytes if users == 1 else options.max_growth // (users - 1)
+    factor, tiny = side.spread(scale).astype(old.dtype), np.finfo(old.dtype).tiny
+    if old.nbytes > room + freed or np.count_nonzero(np.abs(factor) >= tiny) != np.count_nonzero(scale):
+        return None
+    new = old.copy().reshape(
+        side.view
+    )  # weights in a file are rarely aligned, and are multiplied slowly where they lie
+    try:
+        with np.errstate(under="raise"):
+            new *= factor
+    except FloatingPointError:
+        if ((np.abs(new) < tiny) & (np.abs(old.reshape(side.view)) >= tiny) & (factor != 0)).any():
+            return None
+    return Tensor(new.reshape(old.shape)) if math.isfinite(np.einsum("i->", new.ravel())) else None
+
+
+@rule(op(*LINEAR_OPS - TRANSPOSED)(_activated | _product, const._))
+def scale_before(
+    build: Builder, root: Node, options: Options, product: Node, addition: Node | None, relu: Node | None
+) -> Node | None:
+    """`relu(x * s + b)` is `relu(x + b / s) * s` if s is positive, and the weights take a scale of their input."""
+    if (linear := read_linear(root)) is None:
+        return None
+    found = [read_step(node, linear.before.rank) for node in (product, addition) if node]
+    steps = [step for step in found if step and _fits(step, linear.before) and shapes.fits(step.shape, step.source)]
+    if len(steps) < len(found) or (scale := steps[0].scale) is None or not (scale > 0 if relu else scale).all():
+        return None
+    # Without its half, neither a converter nor a back end would know a GELU. Naming it only here spares an import.
+    if not steps[0].shape and scale == 0.5 and optihost.composites.Gelu.at(product.output):
+        return None
+    x = steps[0].source
+    if addition:
+        old = np.asarray(steps[1].shift)
+        new = np.asarray(old / scale).astype(x.dtype.numpy)
+        if not (np.abs(new * scale - old) <= 2.0**-8 * np.abs(old)).all() or np.abs(new).max() >= _LARGEST_SHIFT:
+            return None
+        x = build.AddV2(x, new)
+    weights = _scaled(linear.weights, linear.before, scale, _freed_bytes(steps[:1]), options)
+    return None if weights is None else build.copy(root, [build.copy(relu, [x]) if relu else x, weights])
+
+
+_apply_rules = rules(scale_before)
+
+
+def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
+    with np.errstate(all="ignore"):
+        fold_following(graph, options, lambda steps: True)
+        _apply_rules(graph, item, options)

@@ -23,15 +23,13 @@ After:
     y = Relu(norm)
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value, shapes
 from optihost.patterns import const, op, rule, rules, var
 
 from ..reading.steps import SCALES, Step, narrowed, read_step
-from ._folding import fold_chains
+from .fold_affine import Options, fold_following
 
 _scaled = op(*SCALES)
 BATCH_NORM = op(Trait.BATCH_NORM)(var.x, ...) | op(Trait.ADD, "BiasAdd", "Sub")(
@@ -44,12 +42,6 @@ _MAX_SHIFT = 1024
 """For a fused batch norm. A larger shift cancels most of the product, and the digits of the result with it."""
 _SMALLEST_BETA = 2.0**-14
 """Relative to the scaled mean. A smaller term is a guard, which regrouping would round away."""
-
-
-@dataclass(frozen=True)
-class Options:
-    max_growth: int = 1024
-    """How many bytes a fold may add, net of the constants that it frees."""
 
 
 def _has_batch_norm(steps: list[Step]) -> bool:
@@ -111,6 +103,6 @@ _apply_rules = rules(multiply_and_add)
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    fold_chains(graph, "into_linear", options.max_growth, _has_batch_norm)
     with np.errstate(all="ignore"):
+        fold_following(graph, options, _has_batch_norm)
         _apply_rules(graph, item, options)

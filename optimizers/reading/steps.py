@@ -104,9 +104,3 @@ def narrowed(values: Array, dtype: DType) -> Array | None:
     result = values.astype(dtype.numpy)
     is_kept = result.astype(values.dtype) == values if result.itemsize == 2 else np.isfinite(result)
     return result if np.count_nonzero(is_kept) == result.size else None  # for a vector, much faster than `all`
-
-
-def freed_bytes(steps: list[Step]) -> int:
-    """The size of the constants that only these steps use."""
-    tensors = (value.tensor for step in steps for value in step.constants if value.node.use_count == 1)
-    return sum(tensor.stored_bytes for tensor in tensors if tensor is not None)

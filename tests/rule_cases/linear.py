@@ -23,6 +23,7 @@ CASES = {
         NORM.replace("n = FusedBatchNormV3(x", f"c = Conv2D(x, w, {PLAIN}); n = FusedBatchNormV3(c"),
         ("false", "true"),
     ),
+    "scale_before": Case("fold_affine", ROWS + "m = Mul(x, 3.0); r = Relu(m); y = MatMul(r, w)", ("3.0", "-3.0")),
     "multiply_and_add": Case(
         "fold_batch_norms",
         ROWS + "s = Sub(x, b); i = Mul(s, b); g = Mul(i, b); y = AddV2(g, b)",
