@@ -170,7 +170,8 @@ def forget_shapes(value: Value) -> None:
     """Drop the shapes recorded for all that depends on a value. TensorFlow refuses a graph that contradicts them."""
     graph = value.node.graph
     nodes = list(graph.downstream([value.node]))
-    for name in graph.call_graph.reachable(name for node in nodes for name in node.called_functions):
+    called = [name for node in nodes for name in node.called_functions]
+    for name in graph.call_graph.reachable(called, companions=True):
         function = graph.functions[name]
         if not function.is_generic:
             function._forget_shapes()

@@ -108,6 +108,60 @@ def test_a_transformer_gets_another_batch_and_length(package, shape):
     np.testing.assert_allclose(tf_run(result.graph, {"x": x}, ["Identity"])[0], expected, atol=1e-5)
 
 
+def test_two_signatures_share_a_function_that_is_rewritten(tmp_path):
+    norm = pytest.importorskip("tf_keras").layers.LayerNormalization()
+    m = tf.Module()
+    m.norm, m.f = norm, tf.function(lambda x: norm(x), input_signature=[spec(1, 4)], autograph=False)
+    tf.saved_model.save(m, tmp_path / "in", {"serving_default": m.f, "serve": m.f})
+    optihost.optimize(tmp_path / "in", input_shapes={"x": [3, 4]}).save(tmp_path / "out")
+    x = tf.constant(weights(3, 4))
+    for signature in tf.saved_model.load(tmp_path / "out").signatures.values():
+        np.testing.assert_allclose(signature(x=x)["output_0"], norm(x), atol=1e-5)
+
+
+def test_a_batch_is_changed_beside_an_open_length():
+    def body(x):
+        return tf.reshape(tf.reshape(x, [-1, 2]) @ weights(2, 2), [-1, tf.shape(x)[1], 2])
+
+    result = optihost.optimize(graph_of(body, (1, None, 2)), outputs=["y"], input_shapes={"x": [3, -1, 2]})
+    np.testing.assert_allclose(tf_run(result.graph, {"x": weights(3, 5, 2)}, ["y"])[0], body(weights(3, 5, 2)), 1e-5)
+
+
+def test_tf_keras_recurrent_layers_get_another_length_unless_they_count_to_the_old(tmp_path):
+    layers = pytest.importorskip("tf_keras").layers
+    m = tf.Module()
+    first, dense, last = layers.GRU(3, return_sequences=True), layers.Dense(2), layers.LSTM(2)
+
+    def body(x):
+        steps = dense(first(x, mask=x[..., 0] > -0.5))
+        return {"steps": steps, "last": last(steps)}
+
+    m.open = tf.function(body, input_signature=[spec(None, 4, 2)], autograph=False)
+    m.fixed = tf.function(lambda x: last(x), input_signature=[spec(1, 4, 2)], autograph=False)
+    x = tf.constant(weights(2, 7, 2))
+    expected = body(x)
+    m.weights = [*first.weights, *dense.weights, *last.weights]  # saving the layers would trace each many times
+    tf.saved_model.save(m, tmp_path / "in", {"open": m.open, "fixed": m.fixed})
+    optihost.optimize(tmp_path / "in", signatures="open", input_shapes={"x": [-1, 7, 2]}).save(tmp_path / "out")
+    got = tf.saved_model.load(tmp_path / "out").signatures["open"](x=x)
+    for key, wanted in expected.items():
+        np.testing.assert_allclose(got[key], wanted, atol=1e-5)
+    with pytest.raises(optihost.InputError, match="cannot change the shape"):
+        optihost.optimize(tmp_path / "in", signatures="fixed", input_shapes={"x": [1, 7, 2]})
+
+
+@pytest.mark.parametrize(
+    "use", [lambda b: b * 32, lambda b: b / [32.0, 32.0], lambda b: tf.clip_by_value(b, 0, 31), lambda b: b * (1 / 32)]
+)
+def test_a_size_that_is_stored_as_a_plain_number_is_refused(use):
+    def resized(body):
+        return optihost.optimize(graph_of(body, (1, 32, 32, 2)), outputs=["y"], input_shapes={"x": [1, 48, 48, 2]})
+
+    with pytest.raises(optihost.InputError, match="may stand for the old size"):
+        resized(lambda x: use(tf.reduce_max(conv(x), [1, 2])))
+    assert resized(lambda x: conv(use(x))).graph["y"].output.shape == (1, 48, 48, 2)
+
+
 def test_a_loss_over_the_batch_matters_only_if_it_is_fetched():
     graph = graph_of(lambda x: [tf.reduce_mean(x * 2, name="loss") + tf.reduce_max(x), x * 2][1], IMAGE)
     assert optihost.optimize(graph, outputs=["y"], input_shapes={"x": WIDER}).graph["y"].output.shape == WIDER

@@ -1,21 +1,24 @@
 """Finds an old size that is stored as a plain number, as in a mean that was exported as a sum divided by 32.
 
-No shape shows such a number, and nothing tells it from any other 32. So it is looked for only in the arithmetic around
-an op that combines the places along a changed axis, and is refused and not rewritten.
+No shape shows such a number, and nothing tells it from any other 32. So it is looked for in the arithmetic around
+an op that combines the places along a changed axis, and where it scales or limits a result, as in `boxes * 224`. It is
+refused and not rewritten.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Node, Value
-from optihost.models.surgery.resizing.change import Doubt, Layout, old_size, parts_of
+from optihost.models.surgery.resizing.change import Doubt, Layout, Part, old_size, parts_of
 from optihost.models.surgery.resizing.step import Step
 from optihost.ops.traits import Trait
 
 _SCALINGS = ("Mul", "Div", "RealDiv", "DivNoNan")
 _MAX_NUMBERS, _MAX_DEPTH = 8, 6
+_MIN_SIZE = 17
+"""Smaller numbers are in too many formulas, such as the 6 of a hard swish and the 8 of attention."""
 
 
 def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> None:
@@ -45,6 +48,21 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
     for node in closure([x.node], scaled_from):
         if node.op in _SCALINGS:
             _refuse_counts(node, step.counts)
+
+
+def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
+    """Raises Doubt if a node scales or limits something by the old size of one of these axes of the inputs."""
+    node = step.node
+    if node.op not in (*_SCALINGS, "Minimum", "ClipByValue"):
+        return
+    # What still has the input's own axes is pixels or embeddings, as in `image / 128`, and holds no positions.
+    if any(factor in parts for value in step.inputs for factors in step.trace(value).axes for factor in factors):
+        return
+    sizes = {size for part in parts if part.old >= _MIN_SIZE for size in (part.old, part.old - 1)}
+    # 255 and 127 are the ends of the ranges of pixels, far more often than the last place of an image.
+    sizes -= {127, 255} - {part.old for part in parts}
+    if sizes:
+        _refuse_counts(node, frozenset(sizes | {1 / size for size in sizes}))
 
 
 def carried_counts(step: Step) -> frozenset[float]:

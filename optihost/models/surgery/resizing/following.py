@@ -1,7 +1,8 @@
 """Carries the changed axes through a graph and its functions, and holds each answer against the inferred shapes."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.calls import Call
@@ -22,7 +23,8 @@ from optihost.models.surgery.resizing.change import (
     parts_of,
     sizes_of,
 )
-from optihost.models.surgery.resizing.counts import carried_counts
+from optihost.models.surgery.resizing.counts import carried_counts, refuse_stored_size
+from optihost.models.surgery.resizing.recurrent import check_layer, layer_of
 from optihost.models.surgery.resizing.step import RULES, Step
 from optihost.ops.traits import Trait
 
@@ -34,7 +36,7 @@ def follow(change: Change, nodes: list[Node], inputs: dict[Value, Trace], roots:
     """Rewrite the nodes that hold an old size. Raises Misfit for the first one that cannot be shown to be right."""
     running = roots[0].graph.upstream(roots) if roots else nodes
     ends = roots or [node for node in nodes if not node.use_count and node.op not in _REPORTS]
-    _Follower(change).walk(nodes, inputs, _deciding(ends, running))
+    _Follower(change, _parts_in(inputs.values())).walk(nodes, inputs, _deciding(ends, running))
 
 
 def _has_lasting_effects(node: Node) -> bool:
@@ -56,14 +58,16 @@ def _is_draw(node: Node) -> bool:
 
 
 class _Follower:
-    def __init__(self, change: Change) -> None:
-        self._change = change
-        self._results: dict[tuple[Function, tuple[Trace, ...], bool], list[Trace]] = {}
+    def __init__(self, change: Change, parts: Collection[Part]) -> None:
+        self._change, self._parts = change, parts
+        self._results: dict[tuple[Function, tuple[Trace, ...], bool], tuple[list[Part], list[Trace]]] = {}
 
     def walk(self, nodes: list[Node], traces: dict[Value, Trace], deciding: Collection[Node]) -> None:
         given = {value.node for value in traces}
         for node in nodes:
             step = Step(self._change, node, traces)
+            if node in deciding:
+                refuse_stored_size(step, self._parts)
             if node not in given and (any(value in traces for value in step.inputs) or _is_draw(node)):
                 outputs = self._outputs(step, node in deciding)
                 traces.update(pair for pair in zip(node.outputs, outputs, strict=False) if pair[1] != UNTOUCHED)
@@ -144,6 +148,9 @@ class _Follower:
         node, arguments = step.node, tuple(map(step.trace, call.arguments))
         if any(function.name in node.graph.call_graph.recursive for function in call.functions):
             raise Doubt(node, "calls a function that calls itself")
+        if layer := layer_of(node):
+            check_layer(step, layer)
+            return [UNTOUCHED] * len(node.outputs)
         results = [self._body(function, arguments, decides) for function in call.callees]
         if call.condition:
             results.append(list(arguments))
@@ -165,15 +172,30 @@ class _Follower:
         return outputs
 
     def _body(self, function: Function, arguments: Sequence[Trace], decides: bool) -> list[Trace]:
-        key = (function, tuple(arguments), decides)
+        """A body is rewritten as it is walked, so calls that differ only in whose axes they pass share one walk."""
+        parts = _parts_in(arguments)
+        pattern = tuple(_with_parts(trace, {p: (parts.index(p), p.old, p.new) for p in parts}) for trace in arguments)
+        key = (function, pattern, decides)
         if key not in self._results:
             traces = {
                 value: trace for value, trace in zip(function.arguments, arguments, strict=True) if trace != UNTOUCHED
             }
             nodes = function.nodes()
             self.walk(nodes, traces, _deciding(function.result_nodes, nodes) if decides else ())
-            self._results[key] = [traces.get(value, UNTOUCHED) for value in function.results]
-        return self._results[key]
+            self._results[key] = parts, [traces.get(value, UNTOUCHED) for value in function.results]
+        walked, results = self._results[key]
+        if walked == parts:
+            return results
+        own = {part: Part(part.old, part.new) for part in _parts_in(results)} | dict(zip(walked, parts, strict=True))
+        return [_with_parts(trace, own) for trace in results]
+
+
+def _parts_in(traces: Iterable[Trace]) -> list[Part]:
+    return list(dict.fromkeys(part for trace in traces for factors in trace.axes for part in parts_of(factors)))
+
+
+def _with_parts(trace: Trace, others: Mapping[Any, Any]) -> Trace:
+    return trace._replace(axes=tuple(tuple(others.get(factor, factor) for factor in each) for each in trace.axes))
 
 
 def _check_same(node: Node, expected: Trace, given: Trace) -> None:

@@ -10,6 +10,7 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.models.surgery.resizing.change import Change, Misfit, Part, Trace
 from optihost.models.surgery.resizing.following import follow
+from optihost.models.surgery.resizing.recurrent import with_known_lengths
 from optihost.pipeline.interface import Interface, find_value, forget_shapes, pin_inputs, split_name
 
 Dims: TypeAlias = tuple[int | None, ...]
@@ -93,8 +94,9 @@ def _attempt(graph: Graph, changes: Changes, roots: list[Node]) -> Misfit | None
         with graph.trial() as trial, graph._trusting_variables():
             for value in changes:
                 forget_shapes(value)
-            for stage in _stages(changes):
-                _resize(graph, stage, changes, roots)
+            with with_known_lengths(graph):
+                for stage in _stages(changes):
+                    _resize(graph, stage, changes, roots)
             trial.keep()
     except Misfit as misfit:
         return misfit

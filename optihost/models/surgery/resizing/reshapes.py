@@ -150,7 +150,8 @@ def _fit_shape(step: Step, axes: Axes) -> bool:
     ]
     if len(unknown) > 1:
         raise Misfit(step.node, _UNCLEAR)
-    left = unknown or stale[: len(stale) == 1]
+    # Beside an open size, which may be 0, neither the op nor inference can work one out.
+    left = unknown or stale[: len(stale) == 1 and not any(map(is_open, wanted))]
     changed: dict[int, int | Value] = {axis: old[axis] for axis, size in enumerate(target) if size == -1}
     changed |= {axis: _product(step, axes[axis]) for axis in stale if axis not in left}
     set_elements(step, 1, changed | dict.fromkeys(left, -1))
