@@ -38,6 +38,8 @@ def _refusals(*, depends_on_inputs: bool) -> Iterator[None]:
 
 class LiteProgram:
     runtime = "LiteRT"
+    resets_state = False
+    """Whether each call starts afresh, as the user of a fused LSTM has to arrange."""
 
     def __init__(self, interpreter: Any) -> None:
         self._interpreter, self._has_run = interpreter, False
@@ -60,8 +62,7 @@ class LiteProgram:
     def run(self, signature: str | None, values: Mapping[str, Array]) -> Arrays:
         interpreter = self._interpreter
         with _refusals(depends_on_inputs=True):
-            # A fused LSTM keeps its last state, where the layer that it stands for starts each call afresh.
-            if self._has_run:
+            if self._has_run and self.resets_state:
                 interpreter.reset_all_variables()
             self._has_run = True
             if signature is not None:

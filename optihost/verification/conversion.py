@@ -91,8 +91,10 @@ def compare(request: GraphRequest | SavedRequest, path: Path, options: dict[str,
     saved = as_saved_model(request)
     task = Task.of(options | {"tags": saved.tags, "signatures": [saved.signature]})
     try:
-        return Reference(saved.path, task, timed=False, hard=True).compare(path)
+        reference = Reference(saved.path, task, timed=False, hard=True)
+        reference.resets_state = isinstance(request, GraphRequest) and request.may_keep_state
+        return reference.compare(path)
     except InputError as error:
         if task.checks.verify_inputs:  # they are for the original, whose inputs may have been cut, pinned or renamed
-            return compare(saved, path, options | {"verify_inputs": None})
+            return compare(request, path, options | {"verify_inputs": None})
         return Verification(notes=[" ".join(str(error).removeprefix("cannot verify, because ").split())])

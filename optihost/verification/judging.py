@@ -97,6 +97,8 @@ class Judge:
                 error, problem = difference(expected, actual, tolerance, scale, allowed)
         if error and not (problem or request.hardship or is_lossy(self._task)) and scale is not None:
             error, problem = self._by_itself(request, key, expected, actual, tolerance) or (error, problem)
+        if not problem and expected.size and is_inexact(expected) and np.isnan(expected).all():
+            return verdict("unchecked", "it is all NaN in the original")
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
 
     def _by_itself(

@@ -9,6 +9,7 @@ from typing import Any
 
 from optihost import runtimes
 from optihost.errors import InputError
+from optihost.hooks import Role
 from optihost.io.formats import outputs
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
@@ -18,6 +19,7 @@ from optihost.models.signatures import DEFAULT_KEY
 from optihost.pipeline.options import Selection
 from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
+from optihost.runtimes.litert import LiteProgram
 from optihost.runtimes.tensorflow import functions, runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
 from optihost.runtimes.tensorflow.probes import Probes
@@ -46,6 +48,8 @@ class Reference:
         self._custom_ops = CustomOps(task)
         with runtime.quiet():
             self._originals = [each.repaired() for each in self._load(source, None)]
+        self.resets_state = False
+        """Whether a converted file may keep state, because its user resets that before each call."""
         self._with_signatures: dict[Subject, Subject] = {}
         self.baselines: dict[Subject, Baseline] = {}
         self.checkpoint = self._originals[0].checkpoint
@@ -113,7 +117,7 @@ class Reference:
                 )
             verification = self.baselines[original].compare(other)
             keeps_gradients = (self._hard or self._may_be_pinned) and not (task.pipeline.freeze or is_lossy(task))
-            if keeps_gradients and verification.status == "passed":
+            if keeps_gradients and not self._custom_ops.has_evaluators and verification.status == "passed":
                 verification._extend(
                     self.baselines[original].compare_gradients(other, is_trainable=not self._may_be_pinned)
                 )
@@ -148,6 +152,8 @@ class Reference:
         except Refusal as refusal:
             detail = f"its runtime does not load it: {refusal}"
             return Verification(outputs=[OutputCheck(name="the model", status="failed", detail=detail)])
+        if isinstance(program, LiteProgram):
+            program.resets_state = self.resets_state or bool(self._task.plan.chosen_for(Role.KEEPS_STATE))
         original = subjects.serving(self._originals)
         shared = [key for key in program.signatures if key in original.signatures]
         # A converter may have fixed sizes that the original leaves open.

@@ -70,6 +70,19 @@ def _pools_channels(pool: Node) -> bool:
     return bool(_window(pool)) and _window(pool)[axis] != (1, 1)
 
 
+def _starts_late(conv: Node) -> bool:
+    """Where SAME padding comes out as -2 or less, TensorFlow's Conv3D skips the first places, unlike its documentation."""
+    if conv.attrs["padding"] != "SAME":
+        return False
+    first = 2 if conv.attrs["data_format"].startswith("NC") else 1
+    image, kernel = (each.shape or (None,) * 5 for each in conv.inputs)
+    for size, window, stride in zip(image[first:], kernel[:3], conv.attrs["strides"][first:], strict=False):
+        last = (size - 1) % stride + 1 if isinstance(size, int) else stride
+        if last - (window if isinstance(window, int) else 1) > 1:
+            return True
+    return False
+
+
 def _has_open_image(node: Node) -> bool:
     shape = node.inputs[2].shape or (None,) * 4
     sizes = shape[2:] if node.attrs["data_format"].startswith("NC") else shape[1:-1]
@@ -99,6 +112,9 @@ def _has_ignored_mask(node: Node) -> bool:
 
 
 _POOLS = "AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolV2 MaxPoolWithArgmax"
+
+for _target in _FAULTS:
+    _wrong(_target, "Conv3D", "with SAME padding and a stride that is much longer than its window", _starts_late)
 
 _wrong("onnx", "AdjustSaturation", "for negative colours")
 _wrong("onnx", "AsString", "except for integers with no width", _formats_otherwise)

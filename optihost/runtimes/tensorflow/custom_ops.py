@@ -54,6 +54,11 @@ class CustomOps:
         self._evaluators: list[Any] = []
         self.notes: list[str] = []
 
+    @property
+    def has_evaluators(self) -> bool:
+        """Whether a Python function runs in the place of a kernel. It has no gradient."""
+        return bool(self._evaluators)
+
     def learn(self, graph: Graph) -> None:
         self._of_graphs |= graph._store.custom_ops
 

@@ -107,6 +107,12 @@ def test_a_check_that_compares_nothing_fails():
         as_result(random, random)
 
 
+def test_an_output_that_is_always_nan_verifies_nothing():
+    root = X + "a = Abs(x)\nn = Sub(-1.0, a)\nr = Sqrt(n)\n"
+    with pytest.raises(VerificationError, match="(?s)nothing was verified.*all NaN"):
+        as_result(root + "y = Mul(r, 2.0)", root + "y = Mul(r, 3.0)")
+
+
 def test_the_last_of_many_supplied_rows_counts():
     text = "x = Placeholder(dtype=float32, shape=<1>)\ny = Minimum(x, {})"
     rows, steps = {"x": np.arange(100.0)}, []

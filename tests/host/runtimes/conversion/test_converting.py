@@ -184,6 +184,8 @@ def test_the_layers_of_a_tf_keras_file_are_fused_if_that_adds_no_state_or_is_ask
                 np.testing.assert_allclose(call(x=x)["output_0"], model(x), atol=1e-5)
         options = {"target": "tflite", "convert": True, "input_shapes": {"x": x.shape}}
         optihost.optimize(exported, enable="prepare_fused_lstms", **options).save("fused.tflite")
+        with pytest.raises(optihost.VerificationError):
+            optihost.verify(exported, "fused.tflite")
     never_reset = runtimes.load_converted("out.tflite")._interpreter.get_signature_runner()
     for _ in range(2):
         np.testing.assert_allclose(never_reset(x=x)["output_0"], model(x), atol=1e-5)

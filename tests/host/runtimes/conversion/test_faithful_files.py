@@ -168,3 +168,16 @@ def test_a_node_that_the_converter_would_get_wrong_is_refused():
     graph = Graph.parse("x = Placeholder(dtype=int32, shape=<2>)\ny = FloorDiv(x, 2)")
     with pytest.raises(InputError, match="gets FloorDiv wrong for negative"):
         optihost.optimize(graph, target="onnx", convert=True, disable="lower_for_onnx", verify=False)
+
+
+@both
+def test_a_conv3d_that_tensorflow_starts_late_is_refused(target):
+    def converted(size):
+        with tf.Graph().as_default() as graph:
+            x = v1.placeholder("float32", [None, 1, size, 1, 1], "x")
+            tf.nn.conv3d(x, tf.ones([1] * 5), [1, 1, 3, 1, 1], "SAME", name="y")
+        return optihost.optimize(graph.as_graph_def(), outputs="y", target=target, convert=True, verify=size < 6)
+
+    assert converted(5).report.verification["status"] == "passed"
+    with pytest.raises(InputError, match="gets Conv3D wrong"):
+        converted(6)
