@@ -84,6 +84,8 @@ class Editor:
                 *effects,
                 *(wiring.control_source(store, *given[port]) for port in sorted(given.keys() - needed)),
             ]
+            calls = self._acting_calls([source for source, _ in given.values()])
+            effects += [call for call in calls if not (is_single and given.get(0) == (call, 0))]  # that takes its place
         if len(needed) == 1 and fetched <= {0}:
             [port] = needed
             changed = self._replace_single(node, port, given[port], effects)
@@ -103,6 +105,12 @@ class Editor:
         old, new = store.form_of(node).output_type(port), store.form_of(value[0]).output_type(value[1])
         if old and new and old is not new:
             raise EditError(f"cannot replace {old} output {port} of {store.describe(node)} by a value of type {new}")
+
+    def _acting_calls(self, results: list[int]) -> list[int]:
+        """The new calls behind these nodes whose side effects may still be running when their results are there."""
+        view = self.store.view
+        new = self.built_for(results, self.first_new)
+        return [row for row in new if links.traits_of(view, row) & c.CALLS and not links.is_pure(view, row)]
 
     def _order_effects(self, node: int, results: list[int]) -> None:
         """New nodes that touch state must wait for the old node's control inputs, as it did."""

@@ -236,3 +236,22 @@ def test_a_local_rule_is_asked_once_for_alike_nodes():
     chain = "".join(f"m{i + 1} = Mul(m{i}, {1.0 + i % 2})\n" for i in range(40))
     result = optihost.optimize(Graph.parse(X + "m0 = Exp(x)\n" + chain), passes=[], plugins=[times_one])
     assert sorted(asked) == [1, 2] and result.graph.op_counts()["Mul"] == 20
+
+
+def test_control_users_run_after_the_side_effects_of_a_call_that_replaces_a_node():
+    @tf.function(autograph=False)
+    def step(handle, x):
+        tf.raw_ops.AssignAddVariableOp(resource=handle, value=x)
+        return x + 1, x + 2
+
+    with tf.Graph().as_default() as built:
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[2])
+        results = step(handle, tf.compat.v1.placeholder(tf.float32, [2], "x"))
+        with tf.control_dependencies([built.get_operation_by_name("StatefulPartitionedCall")]):
+            after = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32, name="after")
+        tf.add_n([*results, after], "y")
+    graph = Graph.load(built.as_graph_def())
+    old = graph["StatefulPartitionedCall"]
+    new = graph.builder(old).copy(old, old.inputs)
+    assert graph.replace(old, new)
+    assert new in graph["after"].control_inputs
