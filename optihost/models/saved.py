@@ -237,6 +237,8 @@ class SavedModel(MetaModel):
         self._header = _SavedModel(saved_model_schema_version=1).SerializeToString()
         self._replace_checkpoint(checkpoint)
         self._show_variables()
+        self._guards = [ShapeGuards(meta)]
+        self._guards[0].note_needs()
         return self
 
     def prepare(self, task: Task) -> Model:

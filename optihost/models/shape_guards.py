@@ -52,11 +52,16 @@ class ShapeGuards:
         for value in inputs:
             if value.node.name not in self._takes and (takes := _what_it_takes(value, outputs)) is not None:
                 self._takes[value.node.name] = takes
-        for output in outputs:
-            reached = graph.reachable(np.array([output.row]), past_feeds=False)
+        self.note_needs()
+        self._needs = {name: needing for name, needing in self._needs.items() if name in self._takes}
+
+    def note_needs(self) -> None:
+        """All that can be learned from a graph that may have been optimized before. Each guard is then strict."""
+        inputs = self._inputs()
+        for output in self._outputs():
+            reached = self._meta.graph.reachable(np.array([output.row]), past_feeds=False)
             for name in (value.node.name for value in inputs if reached[value.node.row]):
-                if name in self._takes:
-                    self._needs.setdefault(name, []).append(output.name)
+                self._needs.setdefault(name, []).append(output.name)
 
     def add(self) -> None:
         graph = self._meta.graph

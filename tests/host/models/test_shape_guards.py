@@ -122,3 +122,10 @@ def test_a_warm_up_request_that_a_guard_would_refuse_is_left_out(tmp_path, funct
     optihost.optimize(tmp_path / "in").save(tmp_path / "out")
     kept = warmup_requests.decode((tmp_path / "out" / warmup_requests.FILE).read_bytes(), "the file")
     assert [len(log.predict_log.request.inputs["x"].tensor_shape.dim) for log in kept] == ranks
+
+
+def test_a_graph_that_becomes_a_saved_model_guards_an_output_that_is_folded_from_a_shape(tmp_path):
+    graph = optihost.Graph.parse("x = Placeholder(dtype=float32, shape=<2, 3>)\ns = Size(x)\ny = Mul(s, 2)")
+    optihost.optimize(graph, inputs="x", outputs="y", as_saved_model=True).save(tmp_path / "out")
+    assert "Size" not in ops(tmp_path / "out")
+    assert unchecked(tmp_path / "out", {"x": weights(2, 3)}, {"x": weights(2, 4)}) == [{"y": 12}, None]
