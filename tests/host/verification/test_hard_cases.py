@@ -109,7 +109,7 @@ def test_a_check_that_compares_nothing_fails():
 
 def test_an_output_that_is_always_nan_verifies_nothing():
     root = X + "a = Abs(x)\nn = Sub(-1.0, a)\nr = Sqrt(n)\n"
-    with pytest.raises(VerificationError, match="(?s)nothing was verified.*all NaN"):
+    with pytest.raises(VerificationError, match=r"(?s)nothing was verified.*all NaN"):
         as_result(root + "y = Mul(r, 2.0)", root + "y = Mul(r, 3.0)")
 
 
