@@ -2,22 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 
-from optihost import Builder, DType, Edit, Function, FunctionRef, GraphDef, Node, ShapeAttr, Value, closure
+from optihost import Builder, DType, Edit, Node, Value, closure
 from optihost.composites import Collection, State
 
 from ._gru import Shortcut
 from ._needs import is_used
 from ._steps import AllSteps, is_zeros
-
-SMALL_STEP_EXECUTOR = {"_executor": "SINGLE_THREADED_EXECUTOR"}
-"""This runs a function's ops in a fixed order on the caller's thread. Each op may still use all threads."""
+from ._whiles import counted_while
 
 
 class Step:
     """The part of a body that depends on the state."""
 
     def __init__(self, steps: AllSteps, shortcuts: Mapping[Value, Shortcut]) -> None:
-        self.steps, self._shortcuts, loop = steps, shortcuts, steps.loop
+        self.steps, self.shortcuts, loop = steps, shortcuts, steps.loop
         self.starts = {each: steps.initial_value(each.initial) for each in loop.states}
         # Under a mask Keras keeps the last output beside the state, which is the same if both start the same.
         firsts: dict[object, State] = {}
@@ -65,7 +63,7 @@ class Step:
             return [self._followers[value].following]
         if self._is_given(value):
             return []
-        return self._shortcuts[value].operands if value in self._shortcuts else value.node.inputs
+        return self.shortcuts[value].operands if value in self.shortcuts else value.node.inputs
 
     def write(
         self, build: Builder, time: Value, given: Mapping[Value, Value], rows: Mapping[Value, Value]
@@ -85,8 +83,8 @@ class Step:
             else:
                 values[each] = given.get(steps.fixed[each]) or build.constant(steps.fixed[each].tensor)
         for node in self.nodes:
-            if shortened := [each for each in node.outputs if each in self._shortcuts]:
-                operands, sequences, make = self._shortcuts[shortened[0]]
+            if shortened := [each for each in node.outputs if each in self.shortcuts]:
+                operands, sequences, make = self.shortcuts[shortened[0]]
                 values[shortened[0]] = make(
                     build, *(values[self._first(each)] for each in operands), *map(rows.get, sequences)
                 )
@@ -116,54 +114,42 @@ def unroll(step: Step) -> dict[Value, Value]:
 
 def rebuild(edit: Edit, step: Step, *, is_small: bool) -> dict[Value, Value]:
     """What the loop leaves, from a While with one counter and no more variables than it needs."""
-    steps, build, graph = step.steps, step.steps.build, step.steps.loop.node.graph
+    steps, build, count = step.steps, step.steps.build, len(step.states)
     lasts = {each: state for each in step.collections if (state := _last_state(step, each)) is not None}
     listed = [each for each in step.collections if each not in lasts]
     lists = [
-        build.TensorListReserve(_item_shape(build, each.creation), each.size, element_dtype=each.item.dtype)
+        build.TensorListReserve(
+            _item_shape(build, each.creation),
+            steps.count if steps.chunk and not each.keeps_last else each.size,
+            element_dtype=each.item.dtype,
+        )
         for each in listed
     ]
-    changing = [step.starts[each] for each in step.states] + lists
-    constant = [steps.count, *step.sequences, *step.invariants]
-    starts = [build.constant(0), *changing, *constant]
-    types, limit = [each.dtype for each in starts], 1 + len(changing)
+    starts = [steps.start(step.starts[each]) for each in step.states]
+    offsets = [steps.chunk.first] if steps.chunk else []
 
-    condition = _new_function(steps, "more_steps", types, [DType.bool])
-    inner, arguments = graph.builder(condition), condition.arguments
-    _return(edit, condition, [inner.Less(arguments[0], arguments[limit])])
+    def one_step(inner: Builder, variables: list[Value], invariants: list[Value]) -> list[Value]:
+        (time, *currents), (_, *outer) = variables, invariants
+        given = dict(zip([each.current for each in step.states], currents, strict=False))
+        given |= zip(step.invariants, outer[len(step.sequences) :], strict=False)
+        rows = {each: inner.GatherV2(whole, time, 0) for each, whole in zip(step.sequences, outer, strict=False)}
+        values = step.write(inner, inner.AddV2(time, outer[-1]) if offsets else time, given, rows)
+        written = [
+            inner.TensorListSetItem(old, 0 if each.keeps_last else time, values[each.item])
+            for each, old in zip(listed, currents[count:], strict=True)
+        ]
+        return [inner.AddV2(time, 1), *(values[each.following] for each in step.states), *written]
 
-    body = _new_function(steps, "step", types, types)
-    inner, (time, *arguments) = graph.builder(body), body.arguments
-    currents, held, (_, *outer) = arguments[: len(step.states)], arguments[len(step.states) :], arguments[limit - 1 :]
-    given = dict(zip([each.current for each in step.states], currents, strict=True))
-    given |= zip(step.invariants, outer[len(step.sequences) :], strict=True)
-    rows = {each: inner.GatherV2(whole, time, 0) for each, whole in zip(step.sequences, outer, strict=False)}
-    values = step.write(inner, time, given, rows)
-    written = [
-        inner.TensorListSetItem(old, 0 if each.keeps_last else time, values[each.item])
-        for each, old in zip(listed, held, strict=False)
-    ]
-    followings = [values[each.following] for each in step.states]
-    _return(edit, body, [inner.AddV2(time, 1), *followings, *written, *arguments[limit - 1 :]])
-
-    shapes = [(), *(each.current.shape for each in step.states), *(each.shape for each in lists + constant)]
-    executor = SMALL_STEP_EXECUTOR if is_small else {}
-    loop = build.node(
-        "StatelessWhile",
-        starts,
-        cond=FunctionRef(condition.name, executor),
-        body=FunctionRef(body.name, executor),
-        output_shapes=[ShapeAttr(None if each is None else _static(each)) for each in shapes],
-        parallel_iterations=32,
-        _lower_using_switch_merge=not is_small,
-    )
-    if is_small:
-        edit.change(loop, device=loop.device or "/device:CPU:0")  # that executor cannot copy between devices
+    variables = [build.constant(0), *starts, *lists]
+    invariants = [steps.count, *step.sequences, *step.invariants, *offsets]
+    loop = counted_while(edit, build, "step", variables, invariants, one_step, parallel_iterations=0 if is_small else 32)
+    for start, end in zip(starts, loop.outputs[1:], strict=False):
+        steps.hand_on(start, end)
     results = {final: loop.outputs[1 + step.states.index(state)] for final, state in step.finals.items()}
-    for each, final in zip(listed, loop.outputs[1 + len(step.states) :], strict=False):
+    for each, final in zip(listed, loop.outputs[1 + count :], strict=False):
         shape = _item_shape(build, each.stacked.node)
-        count = each.stacked.node.attrs.get("num_elements", -1)
-        results[each.stacked] = build.TensorListStack(final, shape, element_dtype=each.item.dtype, num_elements=count)
+        size = -1 if steps.chunk else each.stacked.node.attrs.get("num_elements", -1)
+        results[each.stacked] = build.TensorListStack(final, shape, element_dtype=each.item.dtype, num_elements=size)
     for each, index in lasts.items():
         results[each.stacked] = build.ExpandDims(loop.outputs[1 + index], 0)
     return results
@@ -183,24 +169,3 @@ def _item_shape(build: Builder, node: Node) -> Value:
         return node.inputs[node.op == "TensorListStack"]
     dims = node.attrs["element_shape"].dims
     return build.constant(-1 if dims is None else [-1 if each is None else each for each in dims], DType.int32)
-
-
-def _static(shape: Sequence[object]) -> tuple[int | None, ...]:
-    return tuple(each if isinstance(each, int) else None for each in shape)
-
-
-def _new_function(steps: AllSteps, name: str, arguments: list[DType], results: list[DType]) -> Function:
-    """A function that returns its arguments as they are, until it is given a body."""
-    definition = GraphDef().library.function.add()
-    definition.signature.name = name
-    for index, dtype in enumerate(arguments):
-        definition.signature.input_arg.add(name=f"argument_{index}", type=dtype)
-    for index, dtype in enumerate(results):
-        definition.signature.output_arg.add(name=f"result_{index}", type=dtype)
-        definition.ret[f"result_{index}"] = f"argument_{index}"
-    return steps.loop.node.graph.functions.add(definition)
-
-
-def _return(edit: Edit, function: Function, values: list[Value]) -> None:
-    for node, value in zip(function.result_nodes, values, strict=True):
-        edit.change(node, inputs=[value])

@@ -1,6 +1,8 @@
-"""Computes before a loop, for all steps at once, what its body computes without the state."""
+"""Computes before a loop, for many steps at once, what its body computes without the state."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +15,26 @@ _MAX_BROADCAST_RANK = 5
 _MAX_STEPS = 2**31 - 1
 
 
+class Chunk(NamedTuple):
+    """Where the nodes that are built for some of the steps meet the loop that will run them."""
+
+    first: Value
+    """The number of the chunk's first step."""
+    times: Value
+    ends: dict[Value, Value]
+    """For a state as the chunk gets it, which is an Identity of its initial value: what the chunk hands on."""
+    sequences: list[tuple[Value, int]]
+    """The tensors of which it reads its steps, with their axes."""
+
+
 class AllSteps:
     """Values outside a loop that stand for values of its body. Discard what finds no use, through `build`."""
 
-    def __init__(self, loop: Loop, *, assumes_fit: bool = False) -> None:
-        """With `assumes_fit`, sizes need not be known to fit: ones that do not then fail even if there is no step."""
+    def __init__(self, loop: Loop, *, assumes_fit: bool = False, in_chunks: bool = False) -> None:
+        """With `assumes_fit`, sizes need not be known to fit: ones that do not then fail even if there is no step.
+
+        With `in_chunks`, "all steps" are those of one chunk, and the results have to go through `run_in_chunks`.
+        """
         self.loop, self._assumes_fit = loop, assumes_fit
         beside = loop.counters[0].initial.node if loop.node.op == "LoopCond" else loop.node
         self.build = loop.node.graph.builder(beside)
@@ -27,7 +44,16 @@ class AllSteps:
         """For one that is not: its values along a new first axis."""
         self.computed: set[Value] = set()
         """The keys of `fixed` and `stacked` that take more work than a read or a constant."""
-        self.length, self.count = self._count()
+        self.copies: dict[Value, int] = {}
+        """For a stacked value that its kernel makes together with others of its size: how many there are."""
+        self.as_given: set[Value] = set()
+        """The stacked values that were there before."""
+        self._total_length, self.total = self._count()
+        self.length, self.count = self._total_length, self.total
+        self.chunk: Chunk | None = None
+        if in_chunks:
+            first, self.length, self.count = self.build.Identity(0), None, self.build.Identity(self.total)
+            self.chunk = Chunk(first, self.build.Range(first, self.build.AddV2(first, self.count), 1), {}, [])
         self._done: set[Node] = set()
         for each in loop.invariants:
             self.fixed[each.current] = self.outer(self.initial_value(each.initial))
@@ -39,6 +65,22 @@ class AllSteps:
                 if other.node.op != "ZerosLike" and other.dtype is start.dtype and shapes.same(start, other):
                     return other if is_zeros(other) else self.build.ZerosLike(other)
         return start
+
+    def start(self, initial: Value) -> Value:
+        """A state as the first of the steps gets it. Tell `hand_on` what becomes of it."""
+        return self.build.Identity(initial) if self.chunk else initial
+
+    def hand_on(self, start: Value, end: Value) -> None:
+        if self.chunk:
+            self.chunk.ends[start] = end
+
+    def temporaries(self) -> dict[Value, int]:
+        """The stacked values that have to be computed, each with the number of tensors that it stands for."""
+        return {each: 1 for each in self.stacked.values() if each not in self.as_given} | self.copies
+
+    def item_shape(self, collection: Collection) -> Sequence[int | Size | None] | None:
+        shape = self.stacked[collection.item].shape if collection.item in self.stacked else None
+        return collection.item.shape if shape is None else shape[1:]
 
     def outer(self, value: Value) -> Value:
         """A value from outside the loop, or a constant of its body, for use outside."""
@@ -83,7 +125,8 @@ class AllSteps:
 
     def stack_counters(self) -> None:
         for each in self.loop.counters:
-            self.stacked[each.current] = self.cast(self.build.Range(0, self.count, 1), each.current.dtype)
+            times = self.chunk.times if self.chunk else self.build.Range(0, self.count, 1)
+            self.stacked[each.current] = self.cast(times, each.current.dtype)
 
     def advance(self) -> None:
         """Add all that follows from what is known so far."""
@@ -117,14 +160,17 @@ class AllSteps:
         if shape is None or len(shape) <= axis:
             return
         sequence = self.outer(sequence)
-        if axis:
-            sequence = build.Transpose(sequence, [1, 0, *range(2, len(shape))])
-        if self.length is None or shape[axis] != self.length:
+        if self.chunk:
+            self.chunk.sequences.append((sequence, axis))
+            sequence = build.GatherV2(sequence, self.chunk.times, axis)
+        elif self.length is None or shape[axis] != self.length:
             count = self.count
             if self.length is None:  # one index past the end raises as the loop did, and a huge limit takes no memory
-                count = build.Minimum(count, build.AddV2(build.GatherV2(build.Shape(sequence), 0, 0), 1))
-            sequence = build.GatherV2(sequence, build.Range(0, count, 1), 0)
-        self.stacked[value] = sequence
+                count = build.Minimum(count, build.AddV2(build.GatherV2(build.Shape(sequence), axis, 0), 1))
+            sequence = build.GatherV2(sequence, build.Range(0, count, 1), axis)
+        elif not axis:
+            self.as_given.add(sequence)
+        self.stacked[value] = build.Transpose(sequence, [1, 0, *range(2, len(shape))]) if axis else sequence
 
     def _hoist(self, node: Node) -> None:
         """A loop may take no step, so nothing is moved out of it that could raise."""
@@ -205,17 +251,21 @@ class AllSteps:
 
     def collected(self, collection: Collection, stacked: Value) -> Value:
         """What is stacked after the loop, given the items of all steps."""
-        build = self.build
         if collection.keeps_last:
-            return build.ExpandDims(self.last(stacked), 0)
-        if self.length is not None and _number(collection.size) == self.length:
+            return self.build.ExpandDims(self.last(stacked), 0)
+        return stacked if self.chunk else self.padded(collection, stacked, len(stacked.shape or ()) - 1)
+
+    def padded(self, collection: Collection, stacked: Value, item_rank: int) -> Value:
+        """The items of the whole loop, with zeros for the places of the list that it does not fill."""
+        build = self.build
+        if self._total_length is not None and _number(collection.size) == self._total_length:
             return stacked
-        rest = build.Pack([0, build.Sub(collection.size, self.count)])
-        return build.Pad(stacked, build.Pack([rest, *[[0, 0]] * (len(stacked.shape or ()) - 1)]))
+        rest = build.Pack([0, build.Sub(collection.size, self.total)])
+        return build.Pad(stacked, build.Pack([rest, *[[0, 0]] * item_rank]))
 
     def plain_finals(self) -> dict[Value, Value]:
         """What the loop leaves of its counters and its invariants."""
-        finals = [(each.final, self.cast(self.count, each.current.dtype)) for each in self.loop.counters]
+        finals = [(each.final, self.cast(self.total, each.current.dtype)) for each in self.loop.counters]
         finals += [(each.final, each.initial) for each in self.loop.invariants]
         return {old: new for old, new in finals if old is not None}
 

@@ -47,21 +47,38 @@ import numpy as np
 from optihost import Array, Builder, DType, Graph, Item, Value
 from optihost.composites import Lstm, State
 
+from ._chunks import fits_at_once, run_in_chunks
 from ._loops import replace_loop, rewritable_loops
 from ._needs import is_used
 from ._steps import AllSteps
 from ._weights import Weights, gate_weights
+
+_KERNEL_OUTPUTS = 7
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     for loop in rewritable_loops(graph, item):
         if not (cells := Lstm.within(loop)):
             continue
-        fusion = _Fusion(AllSteps(loop, assumes_fit=True))
-        if all(map(fusion.add, cells)) and (results := fusion.results()) is not None:
-            with graph.edit("block_lstm", loop.node, same_values=False) as edit:
-                replace_loop(edit, loop, results)
-        fusion.build.discard()
+        for in_chunks in (False, True):
+            steps = AllSteps(loop, assumes_fit=True, in_chunks=in_chunks)
+            fusion = _Fusion(steps)
+            results = fusion.results() if all(map(fusion.add, cells)) else None
+            if results is not None and (in_chunks or fits_at_once(steps)):
+                _replace(steps, results)
+                break
+            steps.build.discard()
+
+
+def _replace(steps: AllSteps, results: dict[Value, Value]) -> None:
+    node = steps.loop.node
+    # The trial takes back a new loop's functions if the editor refuses.
+    with node.graph.trial() as trial, node.graph.edit("block_lstm", node, same_values=False) as edit:
+        if (whole := run_in_chunks(edit, steps, results)) is not None:
+            replace_loop(edit, steps.loop, whole)
+            if edit.commit():
+                trial.keep()
+    steps.build.discard()
 
 
 class _Mask(NamedTuple):
@@ -98,7 +115,7 @@ class _Fusion:
         # Keras keeps the last unmasked output in a variable of its own.
         others = [each for each in steps.loop.states if each.update == lstm.output and each != lstm.hidden]
         others = [each for each in others if _mask_of(each) == mask]
-        initials = [steps.initial_value(each.initial) for each in (*states, *others)]
+        initials = [steps.start(steps.initial_value(each.initial)) for each in (*states, *others)]
         if any((each.shape or ())[1:] != weights[0].bias.shape for each in initials):
             return False
         self._given.update(zip((*states, *others), initials, strict=True))
@@ -109,6 +126,7 @@ class _Fusion:
         else:
             x, longest, places = _close_gaps(build, x, kept)
             cells, hiddens = _block(build, longest, x, initials, weights)
+        steps.copies[hiddens] = _KERNEL_OUTPUTS
         for state, initial in zip((*states, *others), initials, strict=True):
             stacked = cells if state == lstm.cell else hiddens
             steps.stacked[state.following] = stacked if kept is None else _spread(build, stacked, initial, places)
@@ -146,12 +164,14 @@ class _Fusion:
         steps = self._steps
         results = steps.plain_finals()
         for state in steps.loop.states:
-            if state.final is not None and is_used(state.final):
-                if state not in self._initials:
-                    return None
+            if state in self._initials:
                 last, given = steps.last(steps.stacked[state.following], self._initials[state]), self._given[state]
-                is_broadcast = given != self._initials[state]
-                results[state.final] = _unless_no_step(self.build, steps.count, last, given) if is_broadcast else last
+                end = last if given == self._initials[state] else _unless_no_step(self.build, steps.count, last, given)
+                steps.hand_on(given, end)
+                if state.final is not None and is_used(state.final):
+                    results[state.final] = end
+            elif is_used(state.final):
+                return None
         for collection in steps.loop.collections:
             stacked = steps.stacked.get(collection.item)
             if stacked is None or stacked.shape is None:

@@ -34,13 +34,15 @@ After:
 
 from dataclasses import dataclass
 
-from optihost import Graph, Item, Trait, Value
-from optihost.composites import Gru, Loop
+from optihost import Graph, Item, Trait
+from optihost.composites import Gru
 
-from ._gru import Shortcut, gru_shortcut
+from ._chunks import fits_at_once, run_in_chunks, steps_in_a_chunk
+from ._gru import gru_shortcut
 from ._loops import replace_loop, rewritable_loops
-from ._rebuilding import SMALL_STEP_EXECUTOR, Step, rebuild, unroll
+from ._rebuilding import Step, rebuild, unroll
 from ._steps import AllSteps
+from ._whiles import SMALL_STEP_EXECUTOR
 
 _MAX_SMALL_WEIGHTS = 4 << 20
 """The bytes of constants up to which a step counts as small."""
@@ -57,21 +59,38 @@ class Options:
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     for loop in rewritable_loops(graph, item):
         steps = AllSteps(loop)
-        steps.advance()
-        if steps.stacked:
-            _streamline(loop, steps, options)
+        step = _plan(steps)
+        if step is not None and not _fits_at_once(step, options):
+            # Steps that are large by themselves gain nothing together, and may have been made so to save memory.
+            is_worthwhile = steps_in_a_chunk(steps) > 1
+            steps.build.discard()
+            step = _plan(steps := AllSteps(loop, in_chunks=True)) if is_worthwhile else None
+        if step is not None:
+            _streamline(step, options)
         steps.build.discard()
 
 
-def _streamline(loop: Loop, steps: AllSteps, options: Options) -> None:
-    shortcuts = {gru.output: found for gru in Gru.within(loop) if (found := gru_shortcut(steps, gru))}
-    step = Step(steps, shortcuts)
+def _plan(steps: AllSteps) -> Step | None:
+    steps.advance()
+    if not steps.stacked:
+        return None
+    return Step(steps, {gru.output: found for gru in Gru.within(steps.loop) if (found := gru_shortcut(steps, gru))})
+
+
+def _fits_at_once(step: Step, options: Options) -> bool:
+    steps, loop = step.steps, step.steps.loop
+    only_reads = steps.as_given.issuperset(step.sequences) and len(step.collections) == len(loop.collections)
+    return only_reads or fits_at_once(steps)
+
+
+def _streamline(step: Step, options: Options) -> None:
+    steps, loop = step.steps, step.steps.loop
     is_left = bool(step.states or step.collections)
     if not all(node.is_pure for node in step.nodes) or (is_left and not step.states):
         return  # TensorFlow runs steps side by side where none depends on another
     is_small = options.one_thread and _is_small(step)
     is_short = _is_short(step, options.unroll)
-    if is_left and not is_short and not _gains(step, shortcuts, is_small):
+    if is_left and not is_short and not _gains(step, is_small):
         return
     rule = "loop_without_state" if not is_left else "unrolled_loop" if is_short else "lean_loop"
     # The trial takes back a new loop's functions if the editor refuses.
@@ -82,15 +101,16 @@ def _streamline(loop: Loop, steps: AllSteps, options: Options) -> None:
                 results[each.stacked] = steps.collected(each, steps.stacked[each.item])
         if is_left:
             results |= unroll(step) if is_short else rebuild(edit, step, is_small=is_small)
-        replace_loop(edit, loop, results)
-        if edit.commit():
-            trial.keep()
+        if (whole := run_in_chunks(edit, steps, results, in_order=is_small)) is not None:
+            replace_loop(edit, loop, whole)
+            if edit.commit():
+                trial.keep()
 
 
-def _gains(step: Step, shortcuts: dict[Value, Shortcut], is_small: bool) -> bool:
+def _gains(step: Step, is_small: bool) -> bool:
     body = step.steps.loop.node.attrs.get("body")
     is_scheduled = body is None or dict(body.attrs) != SMALL_STEP_EXECUTOR
-    has_less_work = shortcuts or len(step.collections) < len(step.steps.loop.collections)
+    has_less_work = step.shortcuts or len(step.collections) < len(step.steps.loop.collections)
     return bool(has_less_work or step.steps.computed.intersection(step.uses) or (is_small and is_scheduled))
 
 

@@ -62,6 +62,12 @@ def _stack(attrs: Attrs, handle: Fact, element_shape: Fact) -> Shape:
     return _stacked(attrs["num_elements"] if attrs["num_elements"] >= 0 else None, handle, element_shape)
 
 
+@shape_rule("TensorListConcatV2")
+def _concat(attrs: Attrs, handle: Fact, element_shape: Fact, lengths: Fact) -> list[Shape]:
+    shape = _stacked(None, handle, element_shape)
+    return [(None, *shape[2:]) if shape and len(shape) > 1 else None, (None,)]
+
+
 @shape_rule("TensorListGather")
 def _gather(attrs: Attrs, handle: Fact, indices: Fact, element_shape: Fact) -> Shape:
     return _stacked(indices.shape[0] if indices.shape and len(indices.shape) == 1 else None, handle, element_shape)
