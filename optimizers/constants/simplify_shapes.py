@@ -145,6 +145,14 @@ def shape_from_upstream(build: Builder, root: Node, x: Value) -> Value | None:
     return None if earliest == x else build.Shape(earliest, out_type=root.output.dtype)
 
 
+@rule(op.Shape(op.Transpose(var.x, var.order).shared().named("transpose")))
+def shape_of_transposed(build: Builder, root: Node, transpose: Node, x: Value, order: Value) -> Value | None:
+    """A tensor is not transposed only for its shape."""
+    if order.tensor is None or transpose.can_raise or any(user.op != "Shape" for user in transpose.users):
+        return None
+    return build.GatherV2(build.Shape(x, out_type=root.output.dtype), order, 0)
+
+
 def _is_index(dtype: DType) -> bool:
     return dtype in (DType.int32, DType.int64)
 
@@ -175,7 +183,7 @@ def uniform_like(root: Node, x: Value) -> Array | None:
     return np.broadcast_to(np.array(root.op == "OnesLike", x.dtype.numpy), shape)
 
 
-_FIRST = (reshape_to_same, reduce_nothing, unbroadcast_nothing)
+_FIRST = (reshape_to_same, reduce_nothing, unbroadcast_nothing, shape_of_transposed)
 _LAST = (merge_reshapes, merge_into_reshape, constant_target, recomputed_sizes, shape_from_upstream, uniform_like)
 _with_flat_products, _with_whole_products = rules(*_FIRST, *_LAST), rules(*_FIRST, dense_without_scaffolding, *_LAST)
 

@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from optihost import Builder, DType, Edit, Size, Value, closure, shapes
+from optihost.composites import Collection
 
-from ._steps import AllSteps
+from ._steps import AllSteps, given_shape
 from ._whiles import counted_while
 
 CHUNK_BYTES = 1 << 20
@@ -75,21 +76,16 @@ def run_in_chunks(
 
     sizes = _Sizes(build, [*invariants, *(each.node.inputs[0] for each in carried)])
     starts = [build.constant(0), *(each.node.inputs[0] for each in carried)]
-    for each, dims in item_shapes.items():
-        if each.keeps_last:  # every chunk overwrites it, and inference learns its shape from this one
-            zero = build.constant(b"" if each.item.dtype is DType.string else 0, each.item.dtype)
-            starts.append(build.Fill(sizes.vector((1, *dims), unknown=1), zero))
-        else:
-            starts.append(build.EmptyTensorList(sizes.vector((None, *dims)), -1, element_dtype=each.item.dtype))
+    starts += [_before_any_step(steps, each, dims, sizes) for each, dims in item_shapes.items()]
 
     def one_chunk(inner: Builder, variables: list[Value], given: list[Value]) -> list[Value]:
-        (first, *states), (limit, total, most, *rest) = variables, given
+        (first, *states), (total, most, *rest) = variables, given
         values = dict(zip([*carried, *invariants], [*states[: len(carried)], *rest], strict=True))
         values |= {each: inner.constant(each.tensor) for each in outer if each.tensor is not None}
         values |= {chunk.first: first, steps.count: inner.Minimum(most, inner.Sub(total, first))}
         for node in nodes:
             values.update(zip(node.outputs, inner.copy(node, [values[v] for v in node.inputs]).outputs, strict=True))
-        following = [inner.AddV2(first, inner.Minimum(most, inner.Sub(limit, first)))]
+        following = [inner.AddV2(first, values[steps.count])]
         following += [values[chunk.ends[each]] for each in carried]
         for each, held in zip(collections, states[len(carried) :], strict=True):
             items = values[varying[each.stacked]]
@@ -98,10 +94,8 @@ def run_in_chunks(
 
     rows = sizes.most_rows([*chunk.sequences, *((each.node.inputs[0], None) for each in carried)])
     most = build.Maximum(build.FloorDiv(steps_in_a_chunk(steps), rows), 1)
-    # With no step there is still one chunk, which gives each result its shape.
-    bounds = [build.Maximum(steps.total, 1), steps.total, most]
     loop = counted_while(
-        edit, build, "chunk", starts, [*bounds, *invariants], one_chunk, parallel_iterations=0 if in_order else 1
+        edit, build, "chunk", starts, [steps.total, most, *invariants], one_chunk, parallel_iterations=0 if in_order else 1
     )
     finals = dict(zip((chunk.ends[each] for each in carried), loop.outputs[1:], strict=False))
     whole = {old: finals.get(new, new) for old, new in results.items()}
@@ -112,6 +106,20 @@ def run_in_chunks(
             joined = build.node("TensorListConcatV2", final, shape, lengths, element_dtype=each.item.dtype).outputs[0]
             whole[each.stacked] = steps.padded(each, joined, len(item_shapes[each]))
     return whole
+
+
+def _before_any_step(steps: AllSteps, collection: Collection, dims: _Dims, sizes: "_Sizes") -> Value:
+    """An empty list for the chunks of a collection, or zeros where only the last item is kept."""
+    build, dtype = steps.build, collection.item.dtype
+    shape = sizes.vector([1 if collection.keeps_last else None, *dims])
+    for given in (given_shape(build, node) for node in (collection.creation, collection.stacked.node)):
+        if given.tensor is None and given.shape == (len(dims),):  # it may have sizes that are -1 so far
+            shape = build.Maximum(shape, build.ConcatV2([[-1], steps.cast(given, DType.int32)], 0))
+    if not collection.keeps_last:
+        return build.EmptyTensorList(shape, -1, element_dtype=dtype)
+    if not all(map(sizes.knows, dims)):
+        shape = build.Maximum(shape, 0)
+    return build.Fill(shape, build.constant(b"" if dtype is DType.string else 0, dtype))
 
 
 class _Sizes:
@@ -129,9 +137,13 @@ class _Sizes:
     def _size(self, value: Value, axis: int) -> Value:
         return self._build.GatherV2(self._build.Shape(value), axis, 0)
 
-    def vector(self, dims: _Dims, unknown: int = -1) -> Value:
+    def knows(self, dim: int | Size | None) -> bool:
+        return isinstance(dim, int) or dim in self._places
+
+    def vector(self, dims: _Dims) -> Value:
+        """A shape, with -1 for each size that is not known."""
         known = [self._size(*self._places[dim]) if dim in self._places else dim for dim in dims]
-        return self._build.Pack([each if isinstance(each, int | Value) else unknown for each in known], T=DType.int32)
+        return self._build.Pack([each if isinstance(each, int | Value) else -1 for each in known], T=DType.int32)
 
     def most_rows(self, values: Sequence[tuple[Value, int | None]]) -> Value:
         """The largest product of one value's unknown sizes, and at least 1. Each value comes with an axis to leave out."""

@@ -1,6 +1,6 @@
 """A GRU's step in fewer ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,19 @@ class Shortcut(NamedTuple):
     """Takes a builder, the operands and the slices."""
 
 
-def gru_shortcut(steps: AllSteps, gru: Gru) -> Shortcut | None:
+def gru_shortcuts(steps: AllSteps) -> dict[Value, Shortcut]:
+    """For the outputs of the loop's cells."""
+    shortcuts = {}
+    shapes = {value: (stacked.shape or ())[1:] for value, stacked in steps.stacked.items()}
+    for gru in Gru.within(steps.loop):
+        if found := _shortcut(steps, gru, shapes):
+            shortcuts[gru.output] = found
+            if not gru.reset_after:  # the next cell's input then has this one's batch
+                shapes[gru.output] = gru.hidden.initial.shape or ()
+    return shortcuts
+
+
+def _shortcut(steps: AllSteps, gru: Gru, shapes: Mapping[Value, Sequence[object]]) -> Shortcut | None:
     if gru.x is None or gru.output.node.op == "GRUBlockCell" or gru.x.dtype not in (DType.float32, DType.float64):
         return None
     sequence, initial = steps.stacked.get(gru.x), gru.hidden.initial
@@ -40,7 +52,7 @@ def gru_shortcut(steps: AllSteps, gru: Gru) -> Shortcut | None:
         return _resetting_after(steps, gru.hidden.current, sequence, weights, inner_bias)
     # The kernel broadcasts nothing, so the input and any mask that could widen the state must have the state's batch.
     operands = [gru.x, *([gru.hidden.mask] if gru.hidden.mask and gru.hidden.following.node.op == "SelectV2" else [])]
-    sizes = [(steps.stacked[each].shape or ())[1:] if each in steps.stacked else each.shape or () for each in operands]
+    sizes = [shapes.get(each, each.shape or ()) for each in operands]
     if gru.x.dtype is not DType.float32 or any(len(each) != 2 or each[0] != (initial.shape or ())[0] for each in sizes):
         return None
     if sequence is not None and 3 * weights[0].kernel.size > _MAX_BLOCK_KERNEL:

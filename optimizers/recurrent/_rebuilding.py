@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from optihost import Builder, DType, Edit, Node, Value, closure
+from optihost import Builder, DType, Edit, Value, closure
 from optihost.composites import Collection, State
 
 from ._gru import Shortcut
 from ._needs import is_used
-from ._steps import AllSteps, is_zeros
+from ._steps import AllSteps, given_shape, is_zeros
 from ._whiles import counted_while
 
 
@@ -119,7 +119,7 @@ def rebuild(edit: Edit, step: Step, *, is_small: bool) -> dict[Value, Value]:
     listed = [each for each in step.collections if each not in lasts]
     lists = [
         build.TensorListReserve(
-            _item_shape(build, each.creation),
+            given_shape(build, each.creation),
             steps.count if steps.chunk and not each.keeps_last else each.size,
             element_dtype=each.item.dtype,
         )
@@ -147,7 +147,7 @@ def rebuild(edit: Edit, step: Step, *, is_small: bool) -> dict[Value, Value]:
         steps.hand_on(start, end)
     results = {final: loop.outputs[1 + step.states.index(state)] for final, state in step.finals.items()}
     for each, final in zip(listed, loop.outputs[1 + count :], strict=False):
-        shape = _item_shape(build, each.stacked.node)
+        shape = given_shape(build, each.stacked.node)
         size = -1 if steps.chunk else each.stacked.node.attrs.get("num_elements", -1)
         results[each.stacked] = build.TensorListStack(final, shape, element_dtype=each.item.dtype, num_elements=size)
     for each, index in lasts.items():
@@ -161,11 +161,3 @@ def _last_state(step: Step, collection: Collection) -> int | None:
         if collection.keeps_last and state.following == collection.item and is_zeros(step.starts[state]):
             return index
     return None
-
-
-def _item_shape(build: Builder, node: Node) -> Value:
-    """The shape of a list's items, as the node that makes or stacks it was told."""
-    if node.op.startswith("TensorList"):
-        return node.inputs[node.op == "TensorListStack"]
-    dims = node.attrs["element_shape"].dims
-    return build.constant(-1 if dims is None else [-1 if each is None else each for each in dims], DType.int32)

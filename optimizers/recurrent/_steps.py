@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optihost import Array, DType, Node, Size, Trait, Value, closure, shapes
+from optihost import Array, Builder, DType, Node, Size, Trait, Value, closure, shapes
 from optihost.composites import Collection, Loop, Part
 
 from ..reading.operands import transpose_flags
@@ -66,6 +66,10 @@ class AllSteps:
                     return other if is_zeros(other) else self.build.ZerosLike(other)
         return start
 
+    @property
+    def takes_a_step(self) -> bool:
+        return self.chunk is not None or (isinstance(self.length, int) and self.length > 0)
+
     def start(self, initial: Value) -> Value:
         """A state as the first of the steps gets it. Tell `hand_on` what becomes of it."""
         return self.build.Identity(initial) if self.chunk else initial
@@ -79,8 +83,12 @@ class AllSteps:
         return {each: 1 for each in self.stacked.values() if each not in self.as_given} | self.copies
 
     def item_shape(self, collection: Collection) -> Sequence[int | Size | None] | None:
-        shape = self.stacked[collection.item].shape if collection.item in self.stacked else None
-        return collection.item.shape if shape is None else shape[1:]
+        """All that is known of the shape of a list's items."""
+        computed = self.stacked[collection.item].shape if collection.item in self.stacked else None
+        dims, declared = collection.item.shape if computed is None else computed[1:], collection.stacked.shape
+        if dims is None or declared is None or len(declared) != 1 + len(dims):
+            return dims
+        return [given if isinstance(given, int) else dim for dim, given in zip(dims, declared[1:], strict=True)]
 
     def outer(self, value: Value) -> Value:
         """A value from outside the loop, or a constant of its body, for use outside."""
@@ -241,7 +249,7 @@ class AllSteps:
     def last(self, stacked: Value, initial: Value | None = None) -> Value:
         """The last step's value. If there is no step, the initial value, or else zeros."""
         build = self.build
-        if not (isinstance(self.length, int) and self.length):
+        if not self.takes_a_step:
             stacked = build.StridedSlice(stacked, [-1], [0], [1], end_mask=1)
             if initial is None:
                 stacked = build.Pad(stacked, [[1, 0], *[[0, 0]] * (len(stacked.shape or ()) - 1)])
@@ -268,6 +276,14 @@ class AllSteps:
         finals = [(each.final, self.cast(self.total, each.current.dtype)) for each in self.loop.counters]
         finals += [(each.final, each.initial) for each in self.loop.invariants]
         return {old: new for old, new in finals if old is not None}
+
+
+def given_shape(build: Builder, node: Node) -> Value:
+    """The shape of a list's items, as the node that makes or stacks it was told."""
+    if node.op.startswith("TensorList"):
+        return node.inputs[node.op == "TensorListStack"]
+    dims = node.attrs["element_shape"].dims
+    return build.constant(-1 if dims is None else [-1 if each is None else each for each in dims], DType.int32)
 
 
 def is_zeros(value: Value) -> bool:

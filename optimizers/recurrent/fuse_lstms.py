@@ -1,4 +1,7 @@
-"""Run all steps of an LSTM in one op, TensorFlow's block kernel.
+"""Run many steps of an LSTM in one op, TensorFlow's block kernel.
+
+The kernel keeps seven tensors for each step. So unless the sizes are fixed and small, a loop gives it as many steps at
+a time as fit in a megabyte, which for a small request is all of them.
 
 It takes float32 loops with constant weights, as a While or as v1 nodes: in either direction, stacked, with initial and
 returned states, peepholes, and a mask or lengths. Under a mask each row's unmasked steps are moved to the front, so
@@ -166,7 +169,8 @@ class _Fusion:
         for state in steps.loop.states:
             if state in self._initials:
                 last, given = steps.last(steps.stacked[state.following], self._initials[state]), self._given[state]
-                end = last if given == self._initials[state] else _unless_no_step(self.build, steps.count, last, given)
+                is_last = steps.takes_a_step or given == self._initials[state]
+                end = last if is_last else _unless_no_step(self.build, steps.count, last, given)
                 steps.hand_on(given, end)
                 if state.final is not None and is_used(state.final):
                     results[state.final] = end

@@ -1,9 +1,11 @@
 """Leave in a loop over a sequence only what depends on its state, and run that with little overhead.
 
-What a step computes from its input alone, such as a GRU's product with it, is computed for all steps at once before
-the loop. A GRU's step is written in fewer ops. The loop then has one counter and no lists but those of its outputs. If
-its steps are small, TensorFlow is asked to run their ops in order on one thread, which spares it their scheduling. A
-short loop of a fixed length is unrolled, and one that has no state left goes.
+What a step computes from its input alone, such as a GRU's product with it, is computed for many steps at once before
+they run: for as many as keep each temporary within a megabyte, which is worked out from each request's sizes. A loop
+whose steps are that large by themselves stays as it is. A GRU's step is written in fewer ops. The loop then has one
+counter and no lists but those of its outputs. If its steps are small, TensorFlow is asked to run their ops in order on
+one thread, which spares it their scheduling. A short loop of fixed sizes is unrolled, and one that has no state left
+goes.
 
 It takes a While or a v1 loop that counts its steps and has no side effects. A model that can still be trained stays
 as it is.
@@ -35,10 +37,9 @@ After:
 from dataclasses import dataclass
 
 from optihost import Graph, Item, Trait
-from optihost.composites import Gru
 
 from ._chunks import fits_at_once, run_in_chunks, steps_in_a_chunk
-from ._gru import gru_shortcut
+from ._gru import gru_shortcuts
 from ._loops import replace_loop, rewritable_loops
 from ._rebuilding import Step, rebuild, unroll
 from ._steps import AllSteps
@@ -60,7 +61,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     for loop in rewritable_loops(graph, item):
         steps = AllSteps(loop)
         step = _plan(steps)
-        if step is not None and not _fits_at_once(step, options):
+        if step is not None and not _fits_at_once(step):
             # Steps that are large by themselves gain nothing together, and may have been made so to save memory.
             is_worthwhile = steps_in_a_chunk(steps) > 1
             steps.build.discard()
@@ -72,12 +73,10 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
 
 def _plan(steps: AllSteps) -> Step | None:
     steps.advance()
-    if not steps.stacked:
-        return None
-    return Step(steps, {gru.output: found for gru in Gru.within(steps.loop) if (found := gru_shortcut(steps, gru))})
+    return Step(steps, gru_shortcuts(steps)) if steps.stacked else None
 
 
-def _fits_at_once(step: Step, options: Options) -> bool:
+def _fits_at_once(step: Step) -> bool:
     steps, loop = step.steps, step.steps.loop
     only_reads = steps.as_given.issuperset(step.sequences) and len(step.collections) == len(loop.collections)
     return only_reads or fits_at_once(steps)

@@ -25,6 +25,9 @@ CASES = {
     "constant_target": Case(SHAPES, X + BATCH + "t = Pack(n, 2, 3); y = Reshape(x, t)", ("n, 2, 3", "n, n, 3")),
     "recomputed_sizes": Case(SHAPES, X + BATCH + "y = Pack(n, 6)", ("n, 6", "6, n")),
     "shape_from_upstream": Case(SHAPES, X + "a = Neg(x); y = Shape(a)", ("Neg(x)", "Tile(x, [2, 1])")),
+    "shape_of_transposed": Case(
+        SHAPES, X + "a = Transpose(x, [1, 0]); y = Shape(a)", ("y = Shape(a)", "s = Shape(a); y = Reshape(a, s)")
+    ),
     "uniform_like": Case(SHAPES, "x: float32<2, 6>; y = ZerosLike(x)", ("<2", "<?")),
     "equal_sizes": Case(
         SHAPES,

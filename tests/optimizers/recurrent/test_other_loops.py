@@ -25,8 +25,10 @@ def traced(tf, function):
 
 
 def body_ops(graph):
-    [loop] = graph.nodes("While", "StatelessWhile")
-    return [node.op for node in loop.call.callees[0].nodes()]
+    """Those of the innermost loop."""
+    bodies = [[node.op for node in loop.call.callees[0].nodes()] for loop in graph.nodes("While", "StatelessWhile")]
+    [ops] = [ops for ops in bodies if not any("While" in op for op in ops)]
+    return ops
 
 
 def test_a_loop_that_slices_its_input_keeps_only_the_work_on_its_state(tf):
@@ -181,3 +183,71 @@ def test_an_awaited_lookup_still_raises(tf, built, awaited):
     for each in graph, optihost.optimize(graph, outputs=outputs, target="tensorflow"):
         with pytest.raises(tf.errors.InvalidArgumentError):
             tf_run(each, {"x": ROWS}, outputs)
+
+
+@pytest.mark.parametrize("is_read", [False, True], ids=["overwritten", "read by its own update"])
+def test_a_lookup_that_the_next_step_awaits_still_raises(tf, built, is_read):
+    def function(x):
+        def step(t, total, last):
+            with tf.control_dependencies([last]):
+                total = total + tf.sin(x[t])
+            picked = tf.gather([1.0, 2.0], tf.cast(x[t, 0] * 3, "int32"))
+            return total, picked + last if is_read else picked
+
+        return over_rows(tf, x, step, tf.zeros(3), 0.0)[0]
+
+    graph, outputs = built(function)
+    results = [optihost.optimize(graph, outputs=outputs, target=target) for target in ("portable", "tensorflow")]
+    for each in graph, *results:
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            tf_run(each, {"x": ROWS}, outputs)
+
+
+def largest_product(tf, graph, feeds):
+    """The most bytes that one run of a product gives."""
+    from optihost.runtimes.tensorflow import runtime
+
+    for node in graph.nodes("StatelessWhile"):  # TensorFlow traces only the loops that it lowers
+        graph.update(node, attrs={"_lower_using_switch_merge": True})
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(tf.compat.v1.GraphDef.FromString(graph.to_bytes()), name="")
+    trace = tf.compat.v1.RunMetadata()
+    with runtime.session(imported) as session:
+        session.run("y0:0", feeds, tf.compat.v1.RunOptions(trace_level=3), trace)
+    nodes = [node for device in trace.step_stats.dev_stats for node in device.node_stats]
+    products = [node for node in nodes if "MatMul(" in node.timeline_label or "Einsum(" in node.timeline_label]
+    return max(node.output[0].tensor_description.allocation_description.requested_bytes for node in products)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(None, 512), (8, 512), (8, 1 << 15)])
+def test_the_products_of_all_steps_are_not_held_at_once(tf, built, rows, width):
+    weights = np.linspace(-1, 1, 3 * width, dtype="float32").reshape(3, width)
+
+    def function(x):
+        return tf.foldl(lambda best, step: tf.maximum(best, tf.reduce_max(step @ weights, 0)), x, tf.zeros(width), 1)
+
+    graph, outputs = built(function, (None, rows, 3))
+    x = np.random.default_rng(0).normal(size=(150 if width == 512 else 3, 8, 3)).astype("float32")
+    result = check(graph, [{"x": x}], tolerance=1e-5, outputs=outputs, target="tensorflow")
+    assert largest_product(tf, result, {"x:0": x}) == 1 << 20  # 64 narrow steps, or one wide one
+
+
+@pytest.mark.parametrize("size", [1, 5, 7])
+@pytest.mark.parametrize("has_state", [False, True])
+def test_chunks_know_their_time_and_fill_one_list(tf, built, monkeypatch, size, has_state):
+    monkeypatch.setattr("optihost_optimizers.recurrent._chunks.CHUNK_BYTES", 2 * 4 * 6)
+
+    def function(x):
+        def step(t, h, held):
+            wide = tf.sin(tf.expand_dims(x[t], 0) @ np.tile(WEIGHTS, 2))
+            if has_state:
+                wide = h = tf.tanh(wide * h + tf.cast(t, "float32") / 9)
+            return h, held.write(0 if size == 1 else t, wide @ np.ones((6, 2), "float32"))
+
+        start = tf.TensorArray("float32", size, element_shape=[1, 2])
+        return over_rows(tf, x, step, tf.ones([1, 6]), start)[1].stack()
+
+    if size == 1 and not tf.compat.v1.control_flow_v2_enabled():
+        pytest.skip("a TensorArray's place is written only once")
+    rows = np.linspace(-1, 2, 15, dtype="float32").reshape(5, 3)
+    rewritten(*built(function), [{"x": rows[:length]} for length in (5, 4, 1, 0)])

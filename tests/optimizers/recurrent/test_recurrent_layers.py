@@ -34,6 +34,12 @@ def sequences(sizes=SIZES):
     return [{"x": random.normal(size=(*size, DEPTH)).astype("float32")} for size in sizes]
 
 
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """The longer sequences then take several chunks, of which the last is short."""
+    monkeypatch.setattr("optihost_optimizers.recurrent._chunks.CHUNK_BYTES", 7 * 4 * UNITS * 6)
+
+
 def optimized(model, feeds=None, outputs=None, least=3, **options):
     """The ops of the result, which must give the model's answers wherever it has any, and must be a fixed point."""
     feeds, outputs = feeds or sequences(), outputs or model.outputs
@@ -63,7 +69,7 @@ def optimized(model, feeds=None, outputs=None, least=3, **options):
 def test_an_lstm_becomes_the_block_kernel(package, name, masked, kernels):
     ops = optimized(keras_model(package, name, masked=masked)).op_counts()
     assert ops["BlockLSTMV2"] == kernels
-    assert not ops.keys() & {*LOOPS, "Sigmoid", "CudnnRNN", "CudnnRNNV3"}
+    assert not ops.keys() & {"TensorListGetItem", "Sigmoid", "CudnnRNN", "CudnnRNNV3"}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +78,7 @@ def test_an_lstm_becomes_the_block_kernel(package, name, masked, kernels):
 def test_so_does_a_v1_lstm(name, masked, kernels):
     ops = optimized(v1_model(name, masked=masked)).op_counts()
     assert ops["BlockLSTMV2"] == kernels
-    assert not [op for op in ops if op in LOOPS or op.startswith("TensorArray")]
+    assert not [op for op in ops if op == "LoopCond" or op.startswith("TensorArray")]
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
@@ -97,8 +103,10 @@ def test_a_masked_step_may_hold_anything():
 
 
 def body_ops(graph):
-    [loop] = graph.nodes(*LOOPS)
-    return [node.op for node in graph.functions[loop.attrs["body"].name].nodes()]
+    """Those of the innermost loop."""
+    bodies = [[node.op for node in loop.call.callees[0].nodes()] for loop in graph.nodes(*LOOPS)]
+    [ops] = filter(LOOPS.isdisjoint, bodies)
+    return ops
 
 
 @pytest.mark.parametrize(
@@ -134,7 +142,7 @@ def test_the_block_kernel_takes_no_other_lstm(name):
 
 
 def test_a_short_fixed_loop_is_unrolled_unless_that_is_turned_off():
-    model, feeds = keras_model("keras", "gru", length=4), sequences([(2, 4), (1, 4), (0, 4)])
+    model, feeds = keras_model("keras", "gru", batch=2, length=4), sequences([(2, 4)] * 3)
     assert not LOOPS & optimized(model, feeds).op_counts().keys()
     settings = {"streamline_loops": {"unroll": 0, "one_thread": False}}
     [loop] = optimized(model, feeds, settings=settings).nodes(*LOOPS)
@@ -167,6 +175,6 @@ def test_a_saved_tf_keras_model_is_served_from_its_cpu_implementation(tmp_path):
     result = optihost.optimize(tmp_path / "in", target="serving")
     result.save(tmp_path / "out")
     assert "BlockLSTMV2" in result.graph.op_counts()
-    assert not {*LOOPS, "CudnnRNN", "CudnnRNNV3"} & result.graph.op_counts().keys()
+    assert not {"TensorListGetItem", "CudnnRNN", "CudnnRNNV3"} & result.graph.op_counts().keys()
     [actual] = tf.saved_model.load(str(tmp_path / "out")).signatures["serving_default"](x=feed["x"]).values()
     assert_same([expected.numpy()], [actual.numpy()], 1e-5)
