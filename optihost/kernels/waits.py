@@ -76,7 +76,7 @@ def matters(t: Tables, edge: int) -> bool:
     """Whether anyone could tell if the target of this edge stopped waiting for it."""
     source, port = t.edges[edge, SOURCE], t.edges[edge, PORT]
     if port == CONTROL:
-        is_plain_source = first_wait(t, source) == NONE and not t.nodes[source, FLAGS] & GUARDED
+        is_plain_source = first_wait(t, source) == NONE and not t.nodes[source, FLAGS] & (GUARDED | ARGUMENT)
         return not is_plain_source
     return t.nodes[source, FLAGS] & GUARDED != 0 and not is_fed(t, source, port)
 

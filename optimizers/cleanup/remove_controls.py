@@ -14,8 +14,9 @@ After:
 
 import numpy as np
 
-from optihost import Graph
+from optihost import Graph, Trait, ops_with
 from optihost.kernels import (
+    ARGUMENT,
     CALLS,
     CONTROL,
     DEPTH,
@@ -79,11 +80,12 @@ def find_redundant(t: Tables, rows: Ints, redundant: Ints) -> int:
             search(t, SEARCH_EDGES + 4 * waits)
         edge = nodes[node, FIRST_CONTROL]
         while edge != NONE:
-            if not matters(t, edge) or covers(t, edges[edge, SOURCE], CONTROL):
+            source = edges[edge, SOURCE]
+            if not matters(t, edge) or nodes[source, FLAGS] & ARGUMENT or covers(t, source, CONTROL):
                 redundant[count] = edge
                 count += 1
             else:
-                note(t, edges[edge, SOURCE], CONTROL)
+                note(t, source, CONTROL)
             edge = edges[edge, NEXT]
     return count
 
@@ -132,4 +134,24 @@ def optihost_optimize(graph: Graph) -> None:
         waiting = order[tables.nodes[order, FIRST_CONTROL] != NONE]
         if len(waiting):
             found = np.empty(len(tables.edges), np.int32)
-            graph.drop_controls(found[: find(tables, waiting, found)], rule=rule)
+            found = found[: find(tables, waiting, found)]
+            sources = tables.edges[found, SOURCE]
+            if (tables.nodes[sources, FLAGS] & ARGUMENT).any() and find is find_redundant:
+                found = found[~np.isin(sources, _checked_variables(graph))]
+            graph.drop_controls(found, rule=rule)
+
+
+def _checked_variables(graph: Graph) -> list[int]:
+    """The variables of loops whose control edges may be the only reason to compute something that can raise."""
+    rows = []
+    for call in filter(None, (node.call for node in graph.nodes(*ops_with(Trait.WHILE)))):
+        if call.condition is not None:
+            body = call.callees[0]
+            columns = zip(call.arguments, call.condition.arguments, body.arguments, body.results, strict=False)
+            for initial, tested, current, following in columns:
+                awaited = [each.node for each in (tested, current) if each.node.control_users]
+                if awaited and not tested.users:
+                    before = [node for node in graph.upstream([initial.node, following.node]) if node != current.node]
+                    if any(node.op == "_Arg" or (node.inputs and node.can_raise) for node in before):
+                        rows += [node.row for node in awaited]
+    return rows

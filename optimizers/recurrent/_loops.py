@@ -54,6 +54,8 @@ def _has_check(loop: Loop) -> bool:
     """Whether a control edge in the body waits for a value that may be a check, and that a new loop might not compute."""
     idle = {each.current for each in loop.states if not is_used(each.final)}
     for node in loop.nodes:
+        if any(each.op == "_Arg" for each in node.control_inputs):
+            return True
         if node.has(Trait.IDENTITY) and (node.control_users or node.is_preserved):
             value = origin(node.inputs[0])
             if value in idle or (value.node.inputs and not value.node.has(Trait.FORWARDS) and value.node.can_raise):
