@@ -44,11 +44,15 @@ def functions_of(node: Message) -> list[str]:
     return list(node.function.concrete_functions)
 
 
-def resource_functions(objects: Message) -> list[str]:
-    """The functions that create, fill, save and restore tables and the like. The loader runs them itself."""
+def resource_functions(objects: Message, *, filling: bool = True) -> list[str]:
+    """The functions that create, fill, save and restore tables and the like. The loader runs them itself.
+
+    Only those that fill one run after the variables are restored.
+    """
     ids: list[int] = []
     for node in objects.nodes:
-        ids += [child.node_id for child in node.children] if node.HasField("resource") else []
+        if node.HasField("resource"):
+            ids += [child.node_id for child in node.children if filling or child.local_name != "_initialize"]
         for saveable in () if node.HasField("variable") else node.saveable_objects.values():
             ids += [saveable.save_function, saveable.restore_function]
     return [name for each in ids for name in functions_of(objects.nodes[each])]

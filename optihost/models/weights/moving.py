@@ -26,7 +26,8 @@ from optihost.ops.traits import Trait
 LARGE = 4096
 """A constant of more bytes than this costs a loader more than the few nodes that a variable takes."""
 
-_OTHER_TYPES = (DType.bool, DType.complex64, DType.complex128, DType.qint8, DType.quint8, DType.qint32)
+_OTHER_TYPES = (DType.string, DType.bool, DType.complex64, DType.complex128, DType.qint8, DType.quint8, DType.qint32)
+"""With the plain numbers, these are the types that a variable can have."""
 
 
 def large_constants(graph: Graph) -> dict[Node, Tensor]:
@@ -68,18 +69,20 @@ def _routes(meta: MetaGraph) -> Routes:
     # The object graph is the only outside caller, and it is changed together with its functions.
     dataclasses.replace(interface, functions=()).bind(meta.graph)
     reach = Reach(meta.graph, [*interface.outputs, *interface.preserve], meta.objects.concrete_functions)
-    return Routes(reach, objects.resource_functions(meta.objects))
+    return Routes(reach, objects.resource_functions(meta.objects, filling=False))
 
 
 def _movable(meta: MetaGraph, routes: Routes) -> dict[Node, Tensor]:
-    """The large constants that a request needs. What restoring needs cannot wait for the checkpoint."""
+    """The large constants that a request or a table needs. What restoring needs cannot wait for the checkpoint."""
     graph, saver = meta.graph, meta.proto.saver_def
     fetched = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-    served = Reach(graph, [*fetched, *meta.named.outputs], meta.objects.concrete_functions).mask
+    served = Reach(graph, [*fetched, *meta.named.outputs, *meta.present(meta.initializers())], meta.objects.concrete_functions).mask
     restored = Reach(graph, meta.present([saver.restore_op_name])).mask
+    compiled = graph.call_graph.compiled  # XLA has no variables of strings
     return {
         node: tensor
         for node, tensor in large_constants(graph).items()
+        if tensor.dtype is not DType.string or scope_of(node) not in compiled
         if served[node.row] and not restored[node.row] and routes.is_open(scope_of(node))
     }
 

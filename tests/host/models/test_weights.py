@@ -156,6 +156,41 @@ def test_state_tables_and_assets_stay_and_the_saver_saves_all(tmp_path):
     np.testing.assert_array_equal(resaved["output_0"], expected["output_0"])
 
 
+WORDS = [f"word{number}" for number in range(5000)]
+ASKED = {"x": np.array([b"word7", b"other", b"word4999"], object)}
+
+
+@pytest.mark.parametrize("exporter", ["function", "keras", "graph"])
+def test_a_vocabulary_and_labels_are_loaded_from_the_checkpoint(tmp_path, exporter):
+    def table():
+        return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(WORDS, np.arange(5000)), 0)
+
+    if exporter == "function":
+        m = tf.Module()
+        m.table, m.labels = table(), tf.Variable(WORDS[::-1])
+        specs = [tf.TensorSpec([None], tf.string, "x")]
+        m.f = tf.function(lambda x: tf.gather(m.labels, m.table.lookup(x)), input_signature=specs, autograph=False)
+        tf.saved_model.save(m, tmp_path / "in", m.f)
+    elif exporter == "keras":
+        import keras
+
+        lookups = [keras.layers.StringLookup(vocabulary=WORDS[::step], invert=step < 0) for step in (1, -1)]
+        keras.Sequential([keras.Input([], dtype="string", name="x"), *lookups]).export(tmp_path / "in", verbose=False)
+    else:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.string, [None], "x")
+            y = tf.gather(WORDS[::-1], table().lookup(x))
+            v1.saved_model.simple_save(session, str(tmp_path / "in"), {"x": x}, {"y": y}, v1.tables_initializer())
+    out = for_serving(tmp_path / "in")
+    assert_out_of_the_graph(out)
+    assert stored(out) == [[5000]] * 3
+    assert contents(for_serving(out, "again")) == contents(out)
+    [in_python] = tf.saved_model.load(out).signatures["serving_default"](x=tf.constant(ASKED["x"])).values()
+    [in_a_server] = served(out, [("serving_default", ASKED)])[0].values()
+    other = b"[UNK]" if exporter == "keras" else b"word4999"
+    assert in_python.numpy().tolist() == in_a_server.tolist() == [b"word4992", other, b"word0"]
+
+
 @pytest.mark.parametrize("narrowing", ["float16_weights", "int8_weights", "quantize_weights"])
 def test_narrow_weights(shared, narrowing):
     out = for_serving(shared, enable=[narrowing])
