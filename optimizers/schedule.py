@@ -39,6 +39,13 @@ SCHEDULE = [
     prepare(25, "training.remove_training", default=False, roles=[Role.READS_UPDATES]),
     # No other optimizer looks into what XLA compiles.
     prepare(28, "targets.remove_xla_marks", targets=["tensorflow"]),
+    # The order of the gates shows only until the weights are folded.
+    prepare(
+        29,
+        "recurrent.replace_cudnn",
+        targets=["tensorflow", "onnx", "tflite"],
+        wakes_on=["CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"],
+    ),
     # A function that has another implementation is neither inlined nor trimmed.
     prepare(
         30,

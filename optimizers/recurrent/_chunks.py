@@ -34,9 +34,7 @@ def fits_at_once(steps: AllSteps) -> bool:
     if all(each.fact.static_shape is not None for each in temporaries) and isinstance(steps.length, int):
         return steps.length <= steps_in_a_chunk(steps)
     items = [each.item for each in steps.loop.collections if not each.keeps_last]
-    return all(
-        copies == 1 and any(_is_within(value, item) for item in items) for value, copies in temporaries.items()
-    )
+    return all(copies == 1 and any(_is_within(value, item) for item in items) for value, copies in temporaries.items())
 
 
 def _is_within(stacked: Value, item: Value) -> bool:
@@ -95,7 +93,14 @@ def run_in_chunks(
     rows = sizes.most_rows([*chunk.sequences, *((each.node.inputs[0], None) for each in carried)])
     most = build.Maximum(build.FloorDiv(steps_in_a_chunk(steps), rows), 1)
     loop = counted_while(
-        edit, build, "chunk", starts, [steps.total, most, *invariants], one_chunk, parallel_iterations=0 if in_order else 1
+        edit,
+        build,
+        "chunk",
+        starts,
+        [steps.total, most, *invariants],
+        one_chunk,
+        like=[None] * len(starts),
+        parallel_iterations=0 if in_order else 1,
     )
     finals = dict(zip((chunk.ends[each] for each in carried), loop.outputs[1:], strict=False))
     whole = {old: finals.get(new, new) for old, new in results.items()}

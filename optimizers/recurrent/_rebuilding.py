@@ -142,7 +142,10 @@ def rebuild(edit: Edit, step: Step, *, is_small: bool) -> dict[Value, Value]:
 
     variables = [build.constant(0), *starts, *lists]
     invariants = [steps.count, *step.sequences, *step.invariants, *offsets]
-    loop = counted_while(edit, build, "step", variables, invariants, one_step, parallel_iterations=0 if is_small else 32)
+    like = [variables[0], *(each.current for each in step.states), *lists]
+    loop = counted_while(
+        edit, build, "step", variables, invariants, one_step, like=like, parallel_iterations=0 if is_small else 32
+    )
     for start, end in zip(starts, loop.outputs[1:], strict=False):
         steps.hand_on(start, end)
     results = {final: loop.outputs[1 + step.states.index(state)] for final, state in step.finals.items()}

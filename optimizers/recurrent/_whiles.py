@@ -16,16 +16,19 @@ def counted_while(
     invariants: Sequence[Value],
     step: Callable[[Builder, list[Value], list[Value]], list[Value]],
     *,
+    like: Sequence[Value | None] | None = None,
+    counter: int = 0,
     parallel_iterations: int = 0,
 ) -> Node:
-    """A While that runs while its first variable is less than its first invariant. Build it inside a `Graph.trial`.
+    """A While that runs while the variable `counter` is less than its first invariant. Build it in a `Graph.trial`.
 
     `step` takes a builder, the variables and the invariants, and returns the next variables. Unless iterations may run
-    in parallel, the ops run in order on the CPU.
+    in parallel, the ops run in order on the CPU. If variables may change their shapes, `like` has for each a value whose
+    shape holds in every step, or None.
     """
     graph, types, count = build.graph, [each.dtype for each in (*starts, *invariants)], len(starts)
     condition = _new_function(build, f"more_{name}s", types, [DType.bool])
-    _return(edit, condition, [graph.builder(condition).Less(condition.arguments[0], condition.arguments[count])])
+    _return(edit, condition, [graph.builder(condition).Less(condition.arguments[counter], condition.arguments[count])])
     body = _new_function(build, name, types, types)
     variables, given = list(body.arguments[:count]), list(body.arguments[count:])
     _return(edit, body, [*step(graph.builder(body), variables, given), *given])
@@ -35,7 +38,7 @@ def counted_while(
         [*starts, *invariants],
         cond=FunctionRef(condition.name, executor),
         body=FunctionRef(body.name, executor),
-        output_shapes=[*[ShapeAttr(None)] * count, *(ShapeAttr(_static(each)) for each in invariants)],
+        output_shapes=[ShapeAttr(_static(each)) for each in (*(like or starts), *invariants)],
         parallel_iterations=parallel_iterations or 1,
         _lower_using_switch_merge=bool(parallel_iterations),
     )
@@ -44,8 +47,9 @@ def counted_while(
     return loop
 
 
-def _static(value: Value) -> tuple[int | None, ...] | None:
-    return None if value.shape is None else tuple(each if isinstance(each, int) else None for each in value.shape)
+def _static(value: Value | None) -> tuple[int | None, ...] | None:
+    shape = None if value is None else value.shape
+    return None if shape is None else tuple(each if isinstance(each, int) else None for each in shape)
 
 
 def _new_function(build: Builder, name: str, arguments: list[DType], results: list[DType]) -> Function:

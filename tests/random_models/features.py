@@ -49,6 +49,13 @@ def preprocessing_layers(draw, layers, features):
     return draw.choice([layers.Concatenate, layers.Concatenate, layers.Add])()(_chains(draw, features, chain))
 
 
+@layer(WORD, gives=ROWS, often=0.4)
+def large_vocabulary(draw, layers, x):
+    """It is large enough to be loaded from the checkpoint."""
+    words = [*(f"filler{number}" for number in range(700)), *WORDS[:4]]
+    return layers.Flatten()(layers.Embedding(len(words) + 1, draw.width())(layers.StringLookup(vocabulary=words)(x)))
+
+
 @layer(SENTENCE, gives=TOKENS, often=0.7)
 def text_vectorization(draw, layers, x):
     return layers.TextVectorization(vocabulary=list(WORDS[:4]), output_sequence_length=draw.choice([3, 4]))(x)

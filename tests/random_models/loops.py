@@ -165,3 +165,14 @@ def fold(draw, x):
     steps = _time_first(x)
     starts, step = _cell(draw, steps, draw.randint(1, 2))
     return draw.choice([tf.foldl, tf.foldr])(step, steps, starts)[-1]
+
+
+@code(SEQUENCE, gives=SEQUENCE, often=0.5, traits=("loop",))
+def wide_steps(draw, x):
+    """Its products are so wide that even a small request takes several chunks of steps."""
+    steps, weights = _time_first(x), draw.weight(x.shape[-1], 1 << 15)
+
+    def step(state, row):
+        return tf.tanh(state * 0.5 + tf.reduce_max(tf.nn.relu(row @ weights), 1, keepdims=True) * row)
+
+    return _time_first(tf.scan(step, steps, tf.zeros([draw.size(steps, 1), x.shape[-1]])))

@@ -61,6 +61,12 @@ CASES = {
     "cpu_implementation": Case(
         "choose_implementations", _implementations("CPU"), _implementations("GPU"), _FOR_TENSORFLOW
     ),
+    "cudnn_as_loop": Case(
+        "replace_cudnn",
+        "x: float32<?, ?, 2>; h: float32<1, ?, 2>; layer = CudnnRNN(x, h, h, float32[48]{0.5}); y = Neg(layer)",
+        ("<1, ?, 2>", "<2, ?, 2>"),
+        _FOR_TENSORFLOW,
+    ),
     "block_lstm": Case("fuse_lstms", _loop(_LSTM), _loop(_LSTM.replace("Tanh(new_c)", "Relu(new_c)")), _FOR_TENSORFLOW),
     "lean_loop": Case(
         "streamline_loops",

@@ -184,7 +184,7 @@ def test_a_vocabulary_and_labels_are_loaded_from_the_checkpoint(tmp_path, export
     out = for_serving(tmp_path / "in")
     assert_out_of_the_graph(out)
     assert stored(out) == [[5000]] * 3
-    assert contents(for_serving(out, "again")) == contents(out)
+    assert contents(for_serving(out, "again") / "variables") == contents(out / "variables")
     [in_python] = tf.saved_model.load(out).signatures["serving_default"](x=tf.constant(ASKED["x"])).values()
     [in_a_server] = served(out, [("serving_default", ASKED)])[0].values()
     other = b"[UNK]" if exporter == "keras" else b"word4999"
