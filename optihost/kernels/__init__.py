@@ -6,6 +6,7 @@ from optihost.kernels.strings import mix
 from optihost.kernels.tables import (
     ALL_PORTS,
     ARGUMENT,
+    BYTES,
     CALLS,
     CANONICAL,
     COLOCATION,
@@ -72,6 +73,7 @@ from optihost.kernels.waits import SEARCH_EDGES, begin_search, covers, expect, m
 __all__ = [
     "ALL_PORTS",
     "ARGUMENT",
+    "BYTES",
     "CALLS",
     "CANONICAL",
     "COLOCATION",

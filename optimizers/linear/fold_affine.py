@@ -29,7 +29,7 @@ import optihost
 from optihost import Array, Builder, DType, Graph, Item, Node, Tensor, Trait, Value, ops_with, shapes
 from optihost.patterns import const, op, rule, rules, var
 
-from ..reading.operands import sole_user
+from ..reading.operands import is_read_otherwise, sole_user
 from ..reading.products import LINEAR_OPS, TRANSPOSED, Linear, Side, read_linear
 from ..reading.steps import BATCH_NORMS, BIAS_ADDS, SCALES, SHIFTS, Step, narrowed, read_step
 
@@ -174,7 +174,7 @@ def _freed_bytes(steps: list[Step]) -> int:
 
 def _scaled(weights: Value, side: Side, scale: Array, freed: int, options: Options) -> Tensor | None:
     """The weights times a scale for one side's channels, if they stay finite, none is lost, and the file has room."""
-    old, users = weights.constant, weights.node.use_count
+    old, users = weights.constant, weights.node.use_count + is_read_otherwise(weights)
     if old is None or weights.tensor is None or weights.dtype not in (DType.float32, DType.float64):
         return None
     # Each user of shared weights may come to want its own copy, so they share the allowance too.

@@ -1,12 +1,15 @@
 """What rules of several subjects ask about an operand: its type, its flags, and what it costs to change."""
 
 from optihost import Array, DType, Node, Trait, Value
+from optihost.kernels import BYTES, TENSOR
 
 SMALL = 16
 """The most elements of a constant that a rule may copy while the original stays. Removing one node pays for that."""
 
 SMALL_CONSTANT = 128
 """A constant of at most this many bytes may be stored a second time, where it is used."""
+
+_WORTH_SHARING = 1 << 16
 
 OPPOSITES = {"Less": "GreaterEqual", "LessEqual": "Greater", "Greater": "LessEqual", "GreaterEqual": "Less"}
 """The comparison that holds when another does not, unless an operand is NaN."""
@@ -56,4 +59,19 @@ def own_weights(value: Value) -> Array | None:
     """Constant float32 weights that can be written another way without growing the file."""
     if value.tensor is None or value.node.use_count != 1 or value.tensor.stored_bytes < 4 * value.tensor.size:
         return None
-    return value.constant
+    return None if is_read_otherwise(value) else value.constant
+
+
+def is_read_otherwise(weights: Value) -> bool:
+    """Whether another function reads a copy of these weights with other ops, as a second signature may.
+
+    Equal copies are stored once in the end. They stay equal only if each is rewritten the same way, or none is.
+    """
+    graph, tensor = weights.node.graph, weights.tensor
+    if tensor is None or tensor.stored_bytes < _WORTH_SHARING or not graph.functions:
+        return False
+    rows, tables = graph.rows("Const"), graph.tables
+    alike = rows[tables.tensors[tables.nodes[rows, TENSOR], BYTES] == tensor.stored_bytes]
+    copies = [node for node in map(graph.node, alike.tolist()) if node != weights.node and node.tensor == tensor]
+    ops = {user.op for user in weights.users}
+    return any(user.op not in ops for node in copies for user in node.users)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from optihost import Builder, DType, Edit, Value, closure
+from optihost import Builder, Edit, Value, closure
 from optihost.composites import Collection, State
 
 from ._gru import Shortcut

@@ -67,6 +67,18 @@ def test_a_shared_weight_is_folded_and_stored_once(shared):
     assert contents(for_serving(out, "again")) == contents(out)
 
 
+@pytest.mark.parametrize("use", ["transposed", "scaled"])
+def test_a_table_that_another_signature_looks_up_is_not_stored_again(tmp_path, use):
+    m = tf.Module()
+    m.items, scale = tf.Variable(weights(128, 128)), weights(128)
+    m.a = typed(lambda x: tf.matmul(x, m.items, transpose_b=True) if use == "transposed" else x @ m.items * scale)
+    m.b = typed(lambda x: tf.gather(m.items, tf.argmax(x, 1)))
+    tf.saved_model.save(m, tmp_path / "in", {"serving_default": m.a, "b": m.b})
+    out = for_serving(tmp_path / "in")
+    assert stored(out) == [[128, 128]]
+    assert_alike(tmp_path / "in", out, ("serving_default", X), ("b", X))
+
+
 def test_a_function_outlives_the_loaded_model(shared):
     out = for_serving(shared)
     method, signature = tf.saved_model.load(out).b, tf.saved_model.load(out).signatures["b"]
