@@ -107,8 +107,8 @@ def run_in_chunks(
     for index, each in enumerate(collections, 1 + len(carried)):
         whole[each.stacked] = final = loop.outputs[index]
         if not each.keeps_last:
-            shape, lengths = starts[index].node.inputs[0], np.zeros(0, np.int64)
-            joined = build.node("TensorListConcatV2", final, shape, lengths, element_dtype=each.item.dtype).outputs[0]
+            given, lengths = starts[index].node.inputs[0], np.zeros(0, np.int64)
+            joined = build.node("TensorListConcatV2", final, given, lengths, element_dtype=each.item.dtype).outputs[0]
             whole[each.stacked] = steps.padded(each, joined, len(item_shapes[each]))
     return whole
 
@@ -132,7 +132,7 @@ class _Sizes:
 
     def __init__(self, build: Builder, values: Sequence[Value]) -> None:
         self._build = build
-        self._places = {
+        self._places: dict[object, tuple[Value, int]] = {
             dim: (value, axis)
             for value in reversed(values)
             for axis, dim in enumerate(value.shape or ())
