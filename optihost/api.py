@@ -9,6 +9,7 @@ import functools
 import os
 import pkgutil
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,8 +65,8 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
 
     # Load, select and freeze.
     with provenance.reading(mapped=False):
-        model = models.read(source, plan.custom_ops(), task.source)
-        before = Totals.of([part.graph for part in model.parts], 0)
+        model = models.read(source, plan.custom_ops(), task)
+        before = _totals(model, 0)
         model = models.prepare(model, task)
 
     # Optimize.
@@ -204,7 +205,7 @@ def _report(
 ) -> Report:
     return Report(
         before=dataclasses.replace(before, bytes=model.original_bytes),
-        after=Totals.of([part.graph for part in model.parts], model.size()),
+        after=_totals(model, model.size()),
         seconds=seconds,
         inputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.inputs)),
         outputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.outputs)),
@@ -222,6 +223,14 @@ def _idle_plugins(plan: Plan, report: Report) -> list[str]:
     ran, acted = ({each.name for each in report.passes if each.status != other} for other in (None, "unchanged"))
     idle = (plugin.name for plugin in plan.plugins if not plugin.is_builtin and plugin.name in ran - acted)
     return [f"The plugin {name} ran and changed nothing" for name in idle]
+
+
+def _totals(model: Model, size: int) -> Totals:
+    parts = [Totals.of(part.graph, 0) for part in model.parts]
+    parts += [Totals(nodes=s.ops.total(), functions=s.functions, bytes=0, ops=s.ops) for s in model.skipped]
+    ops = sum((Counter(part.ops) for part in parts), Counter[str]())
+    nodes, functions = sum(part.nodes for part in parts), sum(part.functions for part in parts)
+    return Totals(nodes=nodes, functions=functions, bytes=size, ops=dict(ops.most_common()))
 
 
 def demo_model() -> bytes:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from optihost.models.meta_graph import MetaGraph
     from optihost.models.saved import SavedModel
     from optihost.models.signatures import Signature
+    from optihost.models.skimming import Skipped
 
 
 class Part(Protocol):
@@ -46,6 +47,8 @@ class Model(abc.ABC):
     """What `save` writes."""
     origin: "SavedModel | None" = None
     """The SavedModel that it was taken from, which has its assets."""
+    skipped: Sequence["Skipped"] = ()
+    """What its graphs were read without."""
 
     @property
     def graph(self) -> Graph:

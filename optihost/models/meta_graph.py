@@ -13,6 +13,7 @@ from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
 from optihost.ir.store import writer
 from optihost.models import collections, objects, signatures
+from optihost.models.skimming import Skipped
 from optihost.ops import signatures as op_table
 from optihost.pipeline.interface import Interface, release, split_name
 
@@ -44,7 +45,8 @@ def parse(data: Piece) -> tuple[Message, Piece]:
 
 
 class MetaGraph:
-    def __init__(self, proto: Message, graph: Graph) -> None:
+    def __init__(self, proto: Message, graph: Graph, skipped: Skipped | None = None) -> None:
+        self.skipped = skipped or Skipped()
         self.proto, self.graph = proto, graph
         """`proto` has all but the graph."""
         self.named = Interface()

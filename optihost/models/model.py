@@ -16,7 +16,6 @@ from optihost.models.base import GraphModel, Plain
 from optihost.models.base import Model as Model
 from optihost.ops.custom import CustomOp
 from optihost.pipeline.interface import Interface
-from optihost.pipeline.options import Source
 from optihost.pipeline.task import Task
 
 # How each kind of file starts. A meta graph's info opens with a list of ops where a node would have its name.
@@ -29,7 +28,7 @@ _SAVED = re.compile(_COMMENTS + rb"(saved_model_schema_version|meta_graphs)\b|\x
 
 
 def load(source: Any, task: Task, custom_ops: Sequence[CustomOp] = ()) -> Model:
-    return prepare(read(source, custom_ops, task.source), task)
+    return prepare(read(source, custom_ops, task), task)
 
 
 def prepare(model: Model, task: Task) -> Model:
@@ -44,11 +43,11 @@ def prepare(model: Model, task: Task) -> Model:
     return wrapped
 
 
-def read(source: Any, custom_ops: Sequence[CustomOp] = (), reading: Source | None = None) -> Model:
-    """A model just as it is stored, with no interface yet. Without `reading`, it is only there to be looked at."""
+def read(source: Any, custom_ops: Sequence[CustomOp] = (), task: Task | None = None) -> Model:
+    """A model as it is stored, but for what the task cannot need. Without a task, it is only there to be looked at."""
     if isinstance(source, Model):
         return source.copy()
-    kind, checkpoint = format_of(source), reading.checkpoint if reading else None
+    kind, checkpoint = format_of(source), task.source.checkpoint if task else None
     if kind is outputs.GRAPH:
         graph = Graph.load(source.to_bytes() if isinstance(source, Graph) else source, custom_ops)
         if not checkpoint:
@@ -57,7 +56,7 @@ def read(source: Any, custom_ops: Sequence[CustomOp] = (), reading: Source | Non
     from optihost.models.saved import CheckpointedGraph, MetaModel, SavedModel
 
     if kind is outputs.SAVED_MODEL:
-        return SavedModel(saved_file(Path(source)), custom_ops, reading)
+        return SavedModel(saved_file(Path(source)), custom_ops, task)
     if kind is outputs.GRAPH and checkpoint:
         return CheckpointedGraph(graph, checkpoint)
     return MetaModel(*files.binary_message(source, "MetaGraphDef"), custom_ops, checkpoint)

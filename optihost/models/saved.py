@@ -27,6 +27,7 @@ from optihost.models.restoring import with_saver
 from optihost.models.serving import entry, keras_weights
 from optihost.models.shape_guards import ShapeGuards, remove_guards
 from optihost.models.signatures import Signature
+from optihost.models.skimming import Skipped, skim
 from optihost.models.surgery.cutting import cut, inner_names
 from optihost.models.surgery.renaming import keys_of, refuse_unknown, rename_keys
 from optihost.models.tables import table_initializers
@@ -203,12 +204,12 @@ class SavedModel(MetaModel):
     _accepted: Mapping[str, warmup.Accepted] = {}
     """The signatures that its warm-up requests were written for."""
 
-    def __init__(self, file: Path, custom_ops: Sequence[CustomOp], reading: Source | None = None) -> None:
-        refuse(reading or Source(), "a SavedModel, which has its own", "checkpoint")
+    def __init__(self, file: Path, custom_ops: Sequence[CustomOp], task: Task | None = None) -> None:
+        refuse(task.source if task else Source(), "a SavedModel, which has its own", "checkpoint")
         self.folder, self.source = file.parent, str(file.parent)
         # The links of a model that is only looked at lead nothing into a result.
         self._read_from: saved_folder.Origin | None = saved_folder.Origin(
-            self.folder, reading is None or reading.follow_links
+            self.folder, task is None or task.source.follow_links
         )
         data, _ = files.binary_message(file, "SavedModel")
         try:
@@ -220,7 +221,8 @@ class SavedModel(MetaModel):
             raise InputError(
                 f"{file} does not parse as a SavedModel: it is truncated, corrupt, or another kind of file"
             )
-        self.parts = [_read_meta(meta, str(file), custom_ops) for meta in metas]
+        self.parts = [_read_meta(meta, str(file), custom_ops, task) for meta in metas]
+        self.skipped = [meta.skipped for meta in self.parts]
         self._read_from.leave_hidden(self._named_assets(self.parts))
         self._contents = dict(self._read_from.contents)
         # A fingerprint describes the original, and no loader needs one.
@@ -448,9 +450,10 @@ def _named(source: str) -> Iterator[None]:
         raise InputError(f"{source}: {error.strerror}") from None
 
 
-def _read_meta(data: Piece, source: str, custom_ops: Sequence[CustomOp]) -> MetaGraph:
+def _read_meta(data: Piece, source: str, custom_ops: Sequence[CustomOp], task: Task | None = None) -> MetaGraph:
     with _named(source):
         proto, graph = meta_graph.parse(data)
         if not len(graph):
             raise InputError("its meta graph has no graph")
-        return MetaGraph(proto, Graph(graph, custom_ops))
+        graph, skipped = skim(proto, graph, task) if task else (graph, Skipped())
+        return MetaGraph(proto, Graph(graph, custom_ops), skipped)

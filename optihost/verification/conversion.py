@@ -74,9 +74,10 @@ def as_exported(source: Any, task: Task, optimized: Graph, passes: Sequence[Pass
         return None
 
     def load() -> Model:
-        model = models.read(source, plan.custom_ops(), task.source)
+        whole = task.variant(output=outputs.AS_READ, freeze=False)
+        model = models.read(source, plan.custom_ops(), whole)
         if model.format is outputs.SAVED_MODEL and not (task.selection.inputs or task.selection.outputs):
-            return model.prepare(task.variant(output=outputs.AS_READ, freeze=False))
+            return model.prepare(whole)
         model = model.prepare(task)
         Runner(model.graph, model.interface, plan.options, plan.profile).run_steps(plan.all_for(Role.PRUNES))
         return model

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,10 +29,8 @@ class Totals:
     ops: dict[str, int]
 
     @classmethod
-    def of(cls, graphs: Sequence[Graph], size: int) -> "Totals":
-        ops = sum((Counter(graph.op_counts()) for graph in graphs), Counter[str]())
-        functions = sum(len(graph.functions) for graph in graphs)
-        return cls(nodes=sum(map(len, graphs)), functions=functions, bytes=size, ops=dict(ops.most_common()))
+    def of(cls, graph: Graph, size: int) -> "Totals":
+        return cls(nodes=len(graph), functions=len(graph.functions), bytes=size, ops=graph.op_counts())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -5,6 +7,8 @@ from saved_models import VARIABLE_OPS, assert_alike, called, ops, served, size, 
 from support import tf_run
 
 import optihost
+from optihost.models import model as models
+from optihost.pipeline.task import Task
 
 X = {"x": weights(2, 128)}
 WEIGHT_BYTES = 128 * 128 * 4
@@ -194,6 +198,28 @@ def test_a_method_stays_if_its_concrete_function_is_the_signature(tmp_path):
     assert size(out) < 1.3 * WEIGHT_BYTES
     assert_alike(original, out, ("serving_default", {"x": x}))
     np.testing.assert_allclose(tf.saved_model.load(out).f(x), m.f(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("key", ["serving_default", "other"])
+def test_a_graph_def_is_made_without_indexing_the_other_functions(tmp_path, key):
+    m = tf.Module()
+    m.w, m.calls = tf.Variable(weights(128, 128)), tf.Variable(0.0)
+    m.a = typed(lambda x: tf.cond(x[0, 0] > 0, lambda: x @ m.w, lambda: x))
+    m.b = typed(lambda x: x @ m.w + m.calls.assign_add(1.0))
+    tf.saved_model.save(m, tmp_path, {"serving_default": m.a, "other": m.b})
+    task = Task.of({"freeze": True, "as_graph": True, "signatures": [key]})
+    whole, skimmed = models.read(tmp_path), models.read(tmp_path, task=task)
+    (skipped,) = skimmed.skipped
+    assert "SaveV2" in skipped.ops
+    assert Counter(skimmed.graph.op_counts()) + skipped.ops == whole.graph.op_counts()
+    assert len(skimmed.graph.functions) + skipped.functions == len(whole.graph.functions)
+    nodes = len(whole.graph)
+    assert optihost.optimize(tmp_path, freeze=True, as_graph=True, signatures=[key]).report.before.nodes == nodes
+    first, second = (
+        optihost.optimize(each.graph.to_bytes(), outputs=each.interface.outputs, preserve=each.interface.preserve)
+        for each in (skimmed.prepare(task), whole.prepare(task))
+    )
+    assert first.report.after.ops == second.report.after.ops
 
 
 @pytest.mark.parametrize("flag", ["pinned", "variable", "open"])
