@@ -118,7 +118,10 @@ SCHEDULE = [
         67,
         "batching.simplify_features",
         targets=["tensorflow"],
-        wakes_on=["SelectV2", "SparseFillEmptyRows", "SparseToDense"],
+        wakes_on=[
+            *(Trait.SELECT, "Minimum", "UpperBound"),
+            *("SparseFillEmptyRows", "SparseReshape", "SparseToDense"),
+        ],
     ),
     # The exact identities have had the first choice.
     simplify(68, "algebra.fast_math", fast_math=True, roles=["arithmetic_optimization"]),
@@ -154,6 +157,9 @@ SCHEDULE = [
     lower(20, "targets.lower_for_tflite", targets=["tflite"], disables=["merge_functions"]),
     lower(20, "targets.lower_for_tfjs", targets=["tfjs"]),
     lower(20, "targets.lower_for_opencv", targets=["opencv"]),
+    # Wide codes leave their concat, and parsed features become dense together, before chains are compared.
+    lower(25, "batching.look_up_codes", targets=["tensorflow"], wakes_on=["OneHot", "DenseBincount", "RaggedBincount"]),
+    lower(26, "batching.batch_parsed", targets=["tensorflow"], wakes_on=["ParseExample", "ParseExampleV2"]),
     # A whole LSTM is recognised before its products are taken out of the loop, and both before ops are fused.
     lower(30, "recurrent.fuse_lstms", targets=["tensorflow"], wakes_on=["LoopCond", Trait.WHILE]),
     lower(32, "recurrent.streamline_loops", targets=["tensorflow"], wakes_on=["LoopCond", Trait.WHILE]),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from optihost import DType, Node, Trait, Value, shapes
+from optihost import Array, DType, Node, Trait, Value, shapes
 
 from ._bounds import HASHES
 
@@ -161,7 +161,7 @@ class Planner:
     def _source(self, value: Value) -> tuple[Value, list[Node]]:
         """A lane before its rows were given another shape."""
         between: list[Node] = []
-        while value.node.has(Trait.RESHAPE) and self._can_batch(value.node):
+        while _keeps_order(value.node) and self._can_batch(value.node):
             inner = value.node.inputs[0]
             if not shares_batch(inner, value) or (between and value.node.use_count > 1):
                 break
@@ -185,6 +185,13 @@ class Planner:
 def only_computes(node: Node) -> bool:
     """Whether its output follows from its inputs, or from those and a table's contents."""
     return node.is_pure or (node.op == "LookupTableFindV2" and not node.has_effects and not node.output.is_fed)
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether it is a reshape, given that it keeps all elements, as `x[:, None]` does."""
+    if node.op == "StridedSlice":
+        return all(each.tensor is not None for each in node.inputs[1:]) and node.inputs[3].number == 1
+    return node.has(Trait.RESHAPE)
 
 
 def _unpacked_by(value: Value) -> Node | None:
@@ -215,7 +222,7 @@ def _details(value: Value, lanes: list[int]) -> Hashable | None:
     others = [each for index, each in enumerate(node.inputs) if index not in lanes]
     merged = "num_buckets" if node.op in HASHES else "boundaries"
     attrs = tuple((name, each) for name, each in node.attrs.items() if name != merged and not name.startswith("_"))
-    if node.op == "Bucketize" and not _is_sorted(node.attrs["boundaries"]):
+    if node.op == "Bucketize" and not is_sorted(node.attrs["boundaries"]):
         return None
     if node.op == "BiasAdd" and (rank < 2 or not shapes.same(others[0], (value.shape or ())[-1:])):
         return None
@@ -240,7 +247,7 @@ def _details(value: Value, lanes: list[int]) -> Hashable | None:
     return (attrs, tuple(axes)) if all(axes) and len(arrays[0].shape) < 2 else None
 
 
-def _is_sorted(boundaries: Sequence[float]) -> bool:
+def is_sorted(boundaries: Sequence[float] | Array) -> bool:
     array = np.array(boundaries)
     return bool(len(array) and not np.isnan(array).any() and (array[1:] >= array[:-1]).all())
 
@@ -255,7 +262,7 @@ def _runs(sources: Sequence[Value], places: list[int]) -> list[list[int]]:
     if op in HASHES:
         return _with_common_multiple({place: sources[place].node.attrs["num_buckets"] for place in places})
     if op in GATHERS:
-        return _with_joined_tables({place: sources[place].node for place in places})
+        return with_joined_tables({place: sources[place].node for place in places})
     return [places]
 
 
@@ -272,7 +279,7 @@ def _with_common_multiple(buckets: dict[int, int]) -> list[list[int]]:
     return [sorted(run) for run in runs]
 
 
-def _with_joined_tables(gathers: dict[int, Node]) -> list[list[int]]:
+def with_joined_tables(gathers: dict[int, Node]) -> list[list[int]]:
     by_table: dict[Value, list[int]] = {}
     for place, node in gathers.items():
         by_table.setdefault(node.inputs[0], []).append(place)

@@ -3,7 +3,9 @@
 An embedding column fills empty rows, drops negative ids and looks for unique ones, in over twenty ops. Where the entries
 are known to be in order, it becomes one segment sum or mean. Where the feature is dense with one value to a row, it
 becomes a plain lookup, and an indicator column loses its sparse tensor too, so that `batch_chains` can take them. A test
-for negative ids goes where they are hashes or buckets.
+for negative ids goes where they are hashes or buckets. So do a choice whose condition is the same for all elements, the
+arithmetic for a bincount's size where that is fixed, and a sparse reshape that changes nothing. A search in constant
+boundaries becomes Bucketize.
 
 Before:
     words = Placeholder(dtype=string, shape=<?, 1>)
@@ -23,13 +25,17 @@ After:
 
 from typing import NamedTuple
 
-from optihost import Builder, DType, Edit, Graph, Item, Node, Trait, Value, closure, shapes
-from optihost.patterns import Pattern, const, op, var
+import numpy as np
+
+from optihost import Array, Builder, DType, Edit, Graph, Item, Node, Trait, Value, closure, shapes
+from optihost.patterns import Pattern, const, op, rule, rules, var
 
 from ._bounds import bounds
-from ._plan import only_computes
+from ._entries import COMBINERS, first_column, first_column_of, parsed_parts
+from ._plan import is_sorted, only_computes
 
 _MAX_STEPS = 12
+_MAX_DEPTH = 4
 
 
 def _wrapped_negatives() -> Pattern:
@@ -41,20 +47,70 @@ def _embedding() -> Pattern:
     """`tf.nn.safe_embedding_lookup_sparse` without weights, from where it fills the empty rows."""
     filled = op.SparseFillEmptyRows(var.indices, var.ids, var.shape, 0).named("fill")
     unique = op.Unique(filled[1]).named("unique")
-    column = op.StridedSlice(filled, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2)
-    rows = op.Cast(column.having(ellipsis_mask=0, new_axis_mask=0)).optional()
     vectors = op.GatherV2(var.table, unique, 0, batch_dims=0) | op.Gather(var.table, unique)
-    combined = op("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")(vectors, unique[1], rows)
+    combine, rows = op(*COMBINERS), first_column_of(filled)
+    combined = combine(vectors, unique[1], rows) | combine(var.table, filled[1], rows)
     is_empty = op.Tile(op.Reshape(filled[2], [-1, 1]), const._.where(lambda multiples: multiples.flat[0] == 1))
     return op.Select(is_empty.optional(), op.ZerosLike(var.combined), combined.named("combiner"))
 
 
+@rule(op.Minimum(var.limit, op.Maximum(var.least, var.x)).where(lambda node: node.output.dtype.is_integer))
+def fixed_size(limit: Value, least: Value, x: Value) -> Value | None:
+    """`tf.math.bincount` clips the size that it works out, even if both limits are the same."""
+    is_fixed = limit == least or (limit.tensor is not None and limit.tensor == least.tensor)
+    return limit if is_fixed and shapes.fits(x, limit) else None
+
+
+@rule(op(Trait.SELECT)(var.condition, var.chosen, var.other))
+def uniform_choice(root: Node, condition: Value, chosen: Value, other: Value) -> Value | None:
+    """tf.Transform spreads one test of a constant over a whole feature, and then chooses by it."""
+    answer = _uniform(condition, _MAX_DEPTH)
+    if answer is None or not shapes.same(chosen, other) or not shapes.same(condition, chosen):
+        return None
+    return chosen if answer else other
+
+
+def _uniform(value: Value, depth: int) -> Array | None:
+    """The one number that all elements of a value are."""
+    node = value.node
+    if value.constant is not None:
+        return value.constant if value.shape == () else None
+    if not node.is_pure or not depth or value.dtype is DType.string:
+        return None
+    if node.op in ("ZerosLike", "OnesLike"):
+        return np.array(node.op == "OnesLike", value.dtype.numpy) if value.dtype.is_float else None
+    if node.op != "Cast" and not node.has(Trait.ADD):
+        return None
+    inputs = []
+    for each in node.inputs:
+        if (number := _uniform(each, depth - 1)) is None:
+            return None
+        inputs.append(number)
+    outputs = node.graph.evaluate(node, inputs)
+    return outputs[0] if outputs else None
+
+
+@rule(op.Reshape(op.UpperBound(const.boundaries, op.Reshape(var.x, [1, -1]).shared()), var.shape))
+def search_as_buckets(build: Builder, root: Node, boundaries: Array, x: Value, shape: Value) -> Value | None:
+    """`tf.searchsorted` from the right is what Bucketize does, which needs no reshapes and can be batched."""
+    if x.dtype is not DType.float32 or boundaries.ndim != 2 or len(boundaries) != 1 or not is_sorted(boundaries[0]):
+        return None
+    found = build.Bucketize(x, boundaries=boundaries[0].tolist())
+    return build.Reshape(found if root.output.dtype is DType.int32 else build.Cast(found, DstT=DType.int64), shape)
+
+
+_apply_rules = rules(fixed_size, uniform_choice, search_as_buckets)
+
+
 def optihost_optimize(graph: Graph, item: Item) -> None:
+    _apply_rules(graph, item, None)
     if len(graph.rows("SelectV2")) and len(graph.rows("Less")):
         for match in _wrapped_negatives().find(graph, shared=True):
             ids = match["ids"]
             if ids.dtype.is_integer and bounds(ids)[0] >= 0 and shapes.same(ids, match.root.output):
                 graph.replace(match.root, ids, rule="never_negative")
+    for node in graph.nodes("SparseReshape"):
+        _keep_sparse_shape(node)
     replacements: dict[Node, Node] = {}
     if len(graph.rows("SparseFillEmptyRows")):
         for match in _embedding().find(graph, shared=True):
@@ -68,6 +124,22 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     }:
         with graph.edit("feature_controls", next(iter(replacements))) as edit:
             edit.move_control_users(replacements)
+
+
+def _keep_sparse_shape(node: Node) -> None:
+    """A matrix that keeps its number of rows keeps its entries where they are."""
+    if not node.is_alive or not _inputs(node.output, "SparseReshape"):
+        return
+    indices, shape, new = node.inputs
+    before, after = shape.fact.elements or (), new.fact.elements or ()
+    if len(before) != 2 or len(after) != 2 or not shapes.same(before[:1], after[:1]):
+        return
+    copied = op.Pack(var._, op.GatherV2(var.shape, 1, 0)).match(new, shared=True)
+    if after[1] == -1 or shapes.same(before, after) or (copied is not None and copied["shape"] == shape):
+        with node.graph.edit("same_sparse_shape", node) as edit:
+            for old, value in zip(node.outputs, (indices, shape), strict=True):
+                if old.users:
+                    edit.reroute(old, value)
 
 
 class _Sparse(NamedTuple):
@@ -105,11 +177,8 @@ def _as_given(indices: Value, ids: Value, shape: Value) -> _Sparse | None:
         if shape != indices.node.outputs[1] or len(old) != 2 or len(new) != 2 or not shapes.same(old[:1], new[:1]):
             return None
         indices, shape = reshaped[:2]
-    source = indices.node
-    if source.op in ("ParseExample", "ParseExampleV2") and not (indices.is_fed or shape.is_fed):
-        count = len(source.attrs["sparse_types"])
-        is_whole = indices.port < count and (shape.node, shape.port) == (source, indices.port + 2 * count)
-        is_whole = is_whole and shapes.same(ids, Value(source, indices.port + count))
+    if parts := parsed_parts(indices):
+        is_whole = shape == parts[1] and shapes.same(ids, parts[0])
     else:
         mask = _mask(indices)
         is_whole = mask is not None and shapes.same(mask, shape.fact.elements)
@@ -143,7 +212,7 @@ def _shorten_embedding(root: Node, combiner: Node, fill: Node, table: Value, rep
             result = build.SelectV2(present, build.Reshape(found, [-1, sizes[1]]), 0)
         else:
             indices, ids = fill.inputs[:2] if sparse.drops_negatives else sparse[:2]
-            rows = build.StridedSlice(indices, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2)
+            rows = first_column(build, indices)
             # Counting the examples gives one node for all parsed features.
             count = build.GatherV2(sparse.shape, 0, 0) if is_masked else build.Size(source)
             found = result = build.node(f"{combiner.op}WithNumSegments", table, ids, rows, count).output

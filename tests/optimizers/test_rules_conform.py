@@ -37,8 +37,15 @@ ALLOWED = {
     **{f"lower_for_{target}": {"target": target} for target in ("onnx", "tflite", "tfjs", "opencv")},
 }
 FOR_INFERENCE = {"fuse_pad_and_conv", "fuse_resize_and_conv", "fuse_resize_pad_and_conv", "round_weights"}
+_EXAMPLES = np.array([b"\n\x18\n\n\n\x01a\x12\x05\x1a\x03\n\x01\x01\n\n\n\x01b\x12\x05\x1a\x03\n\x01\x02", b""], object)
+"""A tf.Example with a = [1] and b = [2], and an empty one."""
 FEEDS = {
+    **{
+        f"batching-{name}": {"examples": _EXAMPLES}
+        for name in ("filled_features", "embedded_lists", "same_sparse_shape")
+    },
     "batching-dense_feature": {"words": np.array([[b"a"], [b""], [b"bc"]], object)},
+    "batching-feature_controls": {"words": np.array([[b"a"], [b""], [b"bc"]], object)},
     "batching-short_embedding": {"words": np.array([[b"a"], [b""], [b"bc"]], object)},
     "layout-simplify_slices.gather_of_unique": {"i": np.int32([0, 2, 2, 1])},
     "linear-past_activation": {"x": np.linspace(-2, 2, 12, dtype=np.float32).reshape(6, 2)},

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import optihost
-from random_models import applications, features, formulas, layers, loops  # noqa: F401 (they register their motifs)
+from random_models import applications, features, formulas, layers, loops, sparse_features  # noqa: F401 (for their motifs)
 from random_models.exporters import CannotBuild, export
 from random_models.kinds import EXACT
 from random_models.plans import make_plan

@@ -40,6 +40,17 @@ def _sentences(rng, shape):
     return np.array(texts, object).reshape(shape)
 
 
+def _examples(rng, shape):
+    from tensorflow.core.example.example_pb2 import Example
+
+    made = [Example() for _ in range(shape[0])]
+    for features in (each.features.feature for each in made):
+        for i in range(8):
+            features[f"number{i}"].float_list.value.extend(rng.normal(size=rng.integers(2)))
+            features[f"ids{i}"].int64_list.value.extend(rng.integers(-1, VOCABULARY, rng.integers(4)))
+    return np.array([each.SerializeToString() for each in made], object)
+
+
 ROWS = Kind("rows", "float32", ("width",), _normal, (4 * TOO_LARGE,))
 SEQUENCE = Kind("sequence", "float32", ("length", "width"), _normal, (4 * TOO_LARGE,))
 IMAGE = Kind("image", "float32", ("height", "breadth", "channels"), _normal, (4 * TOO_LARGE,))
@@ -49,6 +60,7 @@ NUMBER = Kind("number", "float32", (1,), _normal)
 CATEGORY = Kind("category", "int64", (1,), _between(0, VOCABULARY), (-1, VOCABULARY))
 WORD = Kind("word", "string", (1,), _words)
 SENTENCE = Kind("sentence", "string", (1,), _sentences)
+EXAMPLE = Kind("example", "string", (), _examples)
 RECORD = Kind("record", "float32", (4,), lambda rng, shape: rng.integers(2, 50_000, shape) * [1, 1e-4, 1e-4, 1e-4])
 """An id, which is too large for a half type, and three measurements."""
 

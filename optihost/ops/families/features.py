@@ -37,6 +37,16 @@ def _segments(attrs: Attrs, x: Fact, indices: Fact, segments: Fact, count: Fact)
     return None if x.shape is None else (sizes.single(count), *x.shape[1:])
 
 
+@shape_rule("DenseBincount")
+def _counts(attrs: Attrs, ids: Fact, size: Fact, weights: Fact) -> Shape:
+    return None if ids.shape is None or len(ids.shape) not in (1, 2) else (*ids.shape[:-1], sizes.single(size))
+
+
+@shape_rule("RaggedBincount")
+def _ragged_counts(attrs: Attrs, splits: Fact, ids: Fact, size: Fact, weights: Fact) -> Shape:
+    return (None, sizes.single(size))
+
+
 @shape_rule("LookupTableFindV2")
 def _found(attrs: Attrs, table: Fact, keys: Fact, default: Fact) -> Shape:
     """This holds for a table whose keys are scalars. Inference asks only where the graph has no other kind."""

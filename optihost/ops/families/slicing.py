@@ -133,6 +133,14 @@ def _updated_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
     return x.shape
 
 
+@cannot_raise("Slice")
+def _part_is_inside(attrs: Attrs, x: Fact, begin: Fact, size: Fact) -> bool:
+    if x.static_shape is None or begin.ints is None or size.ints is None or not begin.rank == size.rank == 1:
+        return False
+    parts = zip(x.static_shape, begin.ints, size.ints, strict=True)
+    return all(0 <= first <= dim and -1 <= length <= dim - first for dim, first, length in parts)
+
+
 @cannot_raise("StridedSlice")
 def _cuts_are_inside(attrs: Attrs, x: Fact, begin: Fact, end: Fact, strides: Fact) -> bool:
     if x.shape is None or len(x.shape) > 8 or strides.ints is None or not begin.shape == end.shape == strides.shape:

@@ -47,6 +47,11 @@ def _split_shapes(attrs: Attrs, *_: Fact) -> list[Shape]:
     return [(None, 2), (None,), (2,)]
 
 
+@shape_rule("StringNGrams")
+def _ngram_shapes(attrs: Attrs, words: Fact, splits: Fact) -> list[Shape]:
+    return [(None,), splits.shape]
+
+
 @shape_rule("DecodeRaw")
 def _raw_shape(attrs: Attrs, x: Fact) -> Shape:
     return None if x.shape is None else (*x.shape, None)
