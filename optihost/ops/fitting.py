@@ -10,11 +10,7 @@ from optihost.ops.sizes import agree, ranked
 
 def require_fit(op: str, attrs: Attrs, inputs: Sequence[Fact]) -> None:
     """Raise ValueError or IndexError if known sizes of these inputs clash."""
-    if op in ("MatMul", "_FusedMatMul", "SparseMatMul"):
-        agree(ranked(inputs[0], 2)[1 - attrs["transpose_a"]], ranked(inputs[1], 2)[int(attrs["transpose_b"])])
-    elif op in ("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"):
-        agree(_size(inputs[0], -2 if attrs["adj_x"] else -1), _size(inputs[1], -1 if attrs["adj_y"] else -2))
-    elif op in ("BiasAdd", "BiasAddV1"):
+    if op in ("BiasAdd", "BiasAddV1"):
         agree(_channels(attrs, inputs[0]), ranked(inputs[1], 1)[0])
     elif op.startswith("FusedBatchNorm") and "Grad" not in op:
         for each in inputs[1:3]:

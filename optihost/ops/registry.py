@@ -52,6 +52,11 @@ def shape_rule(*ops: str, traits: Trait = NO_TRAITS) -> Callable[[F], F]:
     return _register(_shape_rules, ops)
 
 
+def keeps_shape(*ops: str, traits: Trait = NO_TRAITS) -> None:
+    """Register the shape rule of ops whose result has the shape of their first input."""
+    shape_rule(*ops, traits=traits)(lambda attrs, x, *others: x.shape)
+
+
 def evaluator(*ops: str) -> Callable[[F], F]:
     """Register `evaluate(attrs, *arrays)`. It returns an array, or a list with one per output, of the op's own types.
 

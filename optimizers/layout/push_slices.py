@@ -17,14 +17,14 @@ After:
 """
 
 import heapq
-import math
 from typing import Any, NamedTuple
 
-from optihost import Builder, DType, Item, Node, Size, Trait, Value, closure
+from optihost import Builder, DType, Item, Node, Trait, Value, closure
 from optihost.composites import LayerNorm
 from optihost.patterns import op, rule, rules, var
 
 from ..reading.norms import normalized
+from ..reading.repeats import same_count
 from ._axes import input_axes
 from ._selections import Selection, selections
 
@@ -42,15 +42,6 @@ class _Place(NamedTuple):
 
 def _shape(value: Value) -> tuple[Any, ...]:
     return value.shape or ()
-
-
-def _same_count(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
-    """Whether two runs of axes provably hold the same number of elements."""
-    if None in (*one, *other):
-        return False
-    sizes = [[size for size in each if isinstance(size, Size)] for each in (one, other)]
-    numbers = [math.prod(size for size in each if isinstance(size, int)) for each in (one, other)]
-    return sizes[0] == sizes[1] and numbers[0] == numbers[1] != 0
 
 
 def _batch_is_multiple(value: Value, size: Any) -> bool:
@@ -127,9 +118,9 @@ class _Plan:
     def _before_reshape(self, node: Node, place: _Place) -> _Place | None:
         old, new, selection = _shape(node.inputs[0]), _shape(node.output), self.selection
         length = new[place.axis] if place.length is None else place.length
-        if length is None or self._new_sizes(node, place) is None:
+        if length is None or 0 in new or self._new_sizes(node, place) is None:
             return None
-        matching = [axis for axis in range(len(old)) if _same_count(old[axis + 1 :], new[place.axis + 1 :])]
+        matching = [axis for axis in range(len(old)) if same_count(old[axis + 1 :], new[place.axis + 1 :])]
         for axis in matching:
             if old[axis] == length and (not selection.by_example or (axis and self._has_batch(old))):
                 return _Place(axis)

@@ -21,7 +21,8 @@ from typing import Any
 import numpy as np
 
 from optihost import DType, Edit, Family, Graph, Item, Node, Trait, Value, op_info
-from optihost.kernels import FORM
+
+from ..reading.forms import nodes_by_form
 
 _HALVES = (DType.float16, DType.bfloat16)
 
@@ -156,10 +157,7 @@ def _widen(graph: Graph, item: Item, candidates: list[Node]) -> bool:
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    rows = graph.rows()
-    _, firsts, forms = np.unique(graph.tables.nodes[rows, FORM], return_index=True, return_inverse=True)
-    names_half = np.array([bool(_changes(graph.node(row))) for row in rows[firsts].tolist()], bool)
-    candidates = [graph.node(row) for row in rows[names_half[forms]].tolist()]
+    candidates = nodes_by_form(graph, _changes)
     computing = [
         node for node in candidates if node.op not in ("Const", "Cast", "Identity") and _can_widen(node, False)
     ]

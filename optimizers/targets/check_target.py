@@ -10,12 +10,12 @@ After:
     y = Lgamma(x)
 """
 
-import numpy as np
+from collections.abc import Callable
 
 from optihost import DType, Graph, InputError, Item, Node, Preference, Trait, composites, op_info
-from optihost.kernels import FORM
 
 from ..reading.cpu import CpuKernels
+from ..reading.forms import nodes_by_form
 
 _ONLY_IN_V1_LOOPS = ("Enter", "Exit", "LoopCond", "NextIteration", "TensorArray")
 _LACKS = {
@@ -30,15 +30,12 @@ def _where(nodes: list[Node]) -> str:
     return f"node {nodes[0].name!r}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
 
 
-def _one_of_each_form(graph: Graph) -> list[Node]:
-    """One node for each op with its attributes."""
-    rows = graph.rows()
-    _, first = np.unique(graph.tables.nodes[rows, FORM], return_index=True)
-    return [node for node in map(graph.node, rows[np.sort(first)].tolist()) if node.op not in graph.functions]
-
-
-def _alike(kind: Node) -> list[Node]:
-    return [node for node in kind.graph.nodes(kind.op) if node.attrs.get("T") == kind.attrs.get("T")]
+def _kinds(graph: Graph, is_lacking: Callable[[Node], object]) -> list[list[Node]]:
+    """The nodes that a reader lacks, by op and type."""
+    kinds: dict[object, list[Node]] = {}
+    for node in nodes_by_form(graph, lambda node: node.op not in graph.functions and is_lacking(node)):
+        kinds.setdefault((node.op, node.attrs.get("T")), []).append(node)
+    return list(kinds.values())
 
 
 def _named(kind: Node, with_type: bool) -> str:
@@ -46,14 +43,15 @@ def _named(kind: Node, with_type: bool) -> str:
 
 
 def _check_cpu_kernels(graph: Graph, item: Item) -> None:
-    kernels = CpuKernels(graph, item)
-    for kind in _one_of_each_form(graph):
-        known = op_info(kind.op)
+    def is_lacking(node: Node) -> bool:
         # XLA's and oneDNN's kernels are registered by the builds that have them.
-        if kind.op.startswith(("Xla", "_")) or graph.signature(kind.op) is None or known.runs_on_cpu(**kind.attrs):
-            continue
-        if nodes := list(filter(kernels.run, _alike(kind))):
-            op = _named(kind, bool(known.cpu_kernels))
+        is_stock = not node.op.startswith(("Xla", "_")) and graph.signature(node.op) is not None
+        return is_stock and not op_info(node.op).runs_on_cpu(**node.attrs)
+
+    kernels = CpuKernels(graph, item)
+    for kind in _kinds(graph, is_lacking):
+        if nodes := list(filter(kernels.run, kind)):
+            op = _named(nodes[0], bool(op_info(nodes[0].op).cpu_kernels))
             item.warn(f"TensorFlow has no CPU kernel for {op} ({_where(nodes)}), so the model cannot run on a CPU.")
 
 
@@ -64,16 +62,17 @@ def _check_ops(graph: Graph, item: Item, message: str) -> None:
             f"{profile.reader} fails on most loops made of Switch and Merge ({_where(loops)}). "
             "Start from the SavedModel, or freeze with lower_control_flow=False."
         )
-    for kind in _one_of_each_form(graph):
-        dtype = kind.attrs.get("T")
-        if profile.reads(kind.op, dtype if isinstance(dtype, DType) else None) or (
-            loops and kind.op.startswith(_ONLY_IN_V1_LOOPS)
-        ):
-            continue
+
+    def is_lacking(node: Node) -> bool:
+        dtype = node.attrs.get("T")
+        is_in_loop = loops and node.op.startswith(_ONLY_IN_V1_LOOPS)
+        return not (is_in_loop or profile.reads(node.op, dtype if isinstance(dtype, DType) else None))
+
+    for nodes in _kinds(graph, is_lacking):
+        kind = nodes[0]
         if graph.signature(kind.op) is None:
-            item.warn(f"{profile.reader} does not know the custom op {kind.op!r} ({_where(_alike(kind))}).")
+            item.warn(f"{profile.reader} does not know the custom op {kind.op!r} ({_where(nodes)}).")
             continue
-        nodes = _alike(kind)
         if profile.wants(Preference.FUNCTIONAL_CONTROL_FLOW):  # the converters drop a node such as an Assert
             nodes = [node for node in nodes if node.use_count and node.outputs]
         if profile.wants(Preference.ERFC_GELU) and kind.op in ("Erf", "Erfc"):

@@ -19,12 +19,10 @@ After:
         return r
 """
 
-import numpy as np
-
 from optihost import Graph, Item, Node, Trait, op_info, shapes
-from optihost.kernels import FORM
 
 from ..reading.cpu import WITHOUT_XLA_MARKS, XLA_MARKS
+from ..reading.forms import nodes_by_form
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
@@ -34,12 +32,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
 
 
 def _unmark_scopes(graph: Graph) -> None:
-    """A `jit_scope` marks each of its nodes. Those of one form have the same attributes, so one tells for all."""
-    rows = graph.rows()
-    forms = graph.tables.nodes[rows, FORM]
-    examples = rows[np.unique(forms, return_index=True)[1]]
-    marked = [row for row in examples if graph.node(row).attrs.get("_XlaCompile")]
-    for node in map(graph.node, rows[np.isin(forms, graph.tables.nodes[marked, FORM])]):
+    """A `jit_scope` marks each of its nodes."""
+    for node in nodes_by_form(graph, lambda node: node.attrs.get("_XlaCompile")):
         if not node.called_functions and _has_kernel(node):
             with graph.edit("remove_xla_mark", node) as edit:
                 edit.change(node, attrs=dict.fromkeys(("_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients")))

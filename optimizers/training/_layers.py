@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optihost import Graph, Node, Trait, Value, closure, ops_with
+from optihost import Graph, Node, Trait, Value, closure, ops_with, origin
 from optihost.patterns import op, var
 
 DRAWS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
@@ -69,17 +69,15 @@ def only_drops(draw: Value) -> bool:
 _corrected = op.Maximum(var.mean_square - op.Square(op.Mean(...)), var._)
 
 
-def origin(value: Value) -> Value:
+def before_casts(value: Value) -> Value:
     """The value before any ops that only change its type or drop its axes."""
-    while value.node.has(Trait.IDENTITY) or value.node.op in ("Cast", "Squeeze"):
-        value = value.node.inputs[0]
-    return value
+    return origin(value, lambda node: node.has(Trait.IDENTITY) or node.op in ("Cast", "Squeeze"))
 
 
 def moment_of(value: Value) -> Value:
     """The mean or the variance that a value stands for, where tf.nn.moments has corrected it for rounding."""
-    match = _corrected.match(origin(value), shared=True)
-    return origin(match["mean_square"] if match else value)
+    match = _corrected.match(before_casts(value), shared=True)
+    return before_casts(match["mean_square"] if match else value)
 
 
 def _is_batch_variance(value: Value) -> bool:

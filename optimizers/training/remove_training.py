@@ -25,11 +25,11 @@ from optihost.patterns import rule, rules, var
 
 from ._layers import (
     alpha_dropout,
+    before_casts,
     dropout,
     known_number,
     moment_of,
     only_drops,
-    origin,
     remove_unread_draws,
     training_norms,
 )
@@ -75,8 +75,8 @@ class _Update(NamedTuple):
 
 
 def _reads(value: Value, variable: Value) -> bool:
-    source = origin(value)
-    return variable in (source, *source.node.inputs[: source.node.op == "ReadVariableOp"])
+    source = before_casts(value)
+    return variable in (source, *source.node.inputs[: source.node.op in ("ReadVariableOp", "Identity")])
 
 
 def _fits(statistic: Value, moving: Value) -> bool:
@@ -85,14 +85,14 @@ def _fits(statistic: Value, moving: Value) -> bool:
 
 
 def _is_statistic(value: Value) -> bool:
-    return moment_of(value).node.op == "Mean" or origin(value).node.has(Trait.BATCH_NORM)
+    return moment_of(value).node.op == "Mean" or before_casts(value).node.has(Trait.BATCH_NORM)
 
 
 def _operands(value: Value, depth: int) -> list[Value]:
     """What a few binary ops combine into a value."""
-    if not depth or _is_statistic(value) or not origin(value).node.has(Trait.BINARY):
+    if not depth or _is_statistic(value) or not before_casts(value).node.has(Trait.BINARY):
         return [value]
-    return [each for operand in origin(value).node.inputs for each in _operands(operand, depth - 1)]
+    return [each for operand in before_casts(value).node.inputs for each in _operands(operand, depth - 1)]
 
 
 def _updates(graph: Graph) -> list[_Update]:
@@ -119,7 +119,7 @@ def _remove_write(edit: Edit, write: Node) -> None:
 
 
 def _use_moving_statistics(graph: Graph, norm: Node, updates: list[_Update]) -> None:
-    own = {origin(each.statistic).port: each for each in updates if origin(each.statistic).node == norm}
+    own = {before_casts(each.statistic).port: each for each in updates if before_casts(each.statistic).node == norm}
     given = norm.inputs[3:]
     if own.keys() == {1, 2}:
         given = [own[1].moving, own[2].moving]
@@ -155,7 +155,7 @@ def _spelled_out_norms(updates: list[_Update]) -> list[tuple[_Update, _Update]]:
     A moving average alone makes no batch norm: a model may keep one only to be monitored.
     """
     by_source = {
-        origin(moment_of(each.statistic).node.inputs[0]): each
+        before_casts(moment_of(each.statistic).node.inputs[0]): each
         for each in updates
         if moment_of(each.statistic).node.op == "Mean"
         and len(each.statistic.users) > 1
@@ -164,9 +164,9 @@ def _spelled_out_norms(updates: list[_Update]) -> list[tuple[_Update, _Update]]:
     pairs = []
     for squares, variance in by_source.items():
         if squares.node.op in ("SquaredDifference", "Square") and _divides(variance.statistic):
-            x = origin(squares.node.inputs[0])
+            x = before_casts(squares.node.inputs[0])
             if x not in by_source and x.node.op == "Sub":
-                x = origin(x.node.inputs[0])
+                x = before_casts(x.node.inputs[0])
             if x in by_source:
                 pairs.append((by_source[x], variance))
     return pairs

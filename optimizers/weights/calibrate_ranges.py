@@ -27,7 +27,7 @@ from typing import Literal
 
 import numpy as np
 
-from optihost import Array, DType, Graph, Item, Node, Trait, Value, ops_with, shapes
+from optihost import Array, DType, Graph, Item, Node, Trait, Value, composites, ops_with, shapes
 
 _MARK = "FakeQuantWithMinMaxVars"
 _DROPPED_BITS = 17  # a histogram's bucket is a float32 without these, so it is narrower than 2% of its value
@@ -104,12 +104,8 @@ def _activations(graph: Graph) -> list[Value]:
 
 def _end_of_layer(node: Node) -> Value:
     """An integer kernel adds the bias and applies a Relu before it rounds, so nothing between them is marked."""
-    for ops in (("BiasAdd", *ops_with(Trait.ADD)), ("Relu", "Relu6")):
-        user = node.users[0] if node.use_count == 1 and node.users else None
-        if user and user.op in ops:
-            others = [value for value in user.inputs if value != node.output]
-            node = user if all(each.tensor or each.node.op == "ReadVariableOp" for each in others) else node
-    return node.output
+    addition, _, activation = composites.Tail.after(node.output, node.output.fact.rank or 1)
+    return (activation if activation and activation.op in ("Relu", "Relu6") else addition or node).output
 
 
 def _mark(value: Value, low: float, high: float, bits: int) -> None:

@@ -15,7 +15,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import combined
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient
 from optihost.ops.guards import INDICES, PLAIN, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
-from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, keeps_shape, shape_rule
 from optihost.ops.sizes import agree_shapes, broadcast_shapes
 from optihost.ops.traits import Trait
 
@@ -49,9 +49,7 @@ def _broadcast(attrs: Attrs, x: Fact, y: Fact) -> Shape:
     return broadcast_shapes(x.shape, y.shape)
 
 
-@shape_rule("ReciprocalGrad", "InvGrad", "RsqrtGrad", "SigmoidGrad", "SqrtGrad", "TanhGrad")
-def _like_first(attrs: Attrs, y: Fact, dy: Fact) -> Shape:
-    return y.shape
+keeps_shape("ReciprocalGrad", "InvGrad", "RsqrtGrad", "SigmoidGrad", "SqrtGrad", "TanhGrad")
 
 
 @shape_rule(
@@ -167,9 +165,7 @@ def _select_shape(attrs: Attrs, condition: Fact, x: Fact, y: Fact) -> Fact | Sha
     return combined(shape, _chosen, condition, x, y)
 
 
-@shape_rule("ClipByValue")
-def _like_value(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("ClipByValue")
 
 
 def _bias_axis(attrs: Attrs, rank: int) -> int:
@@ -362,6 +358,8 @@ def _broadcasts(*inputs: Fact) -> bool:
 @cannot_raise(
     *("Add", "AddV2", "DivNoNan", "Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalOr"),
     *("Maximum", "Minimum", "Mul", "MulNoNan", "NotEqual", "SelectV2", "SquaredDifference", "Sub"),
+    *("Atan2", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Complex", "Igamma", "Igammac", "LeftShift", "NextAfter"),
+    *("Polygamma", "RightShift", "Xdivy", "Xlog1py", "Xlogy", "Zeta"),
 )
 def _operands_fit(attrs: Attrs, *inputs: Fact) -> bool:
     return _broadcasts(*inputs)

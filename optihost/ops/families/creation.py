@@ -22,7 +22,7 @@ from optihost.ops.guards import (
     vector,
     zero,
 )
-from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, evaluator, keeps_shape, shape_rule
 from optihost.ops.sizes import axis_of, listed, single
 from optihost.ops.traits import Trait
 
@@ -155,9 +155,7 @@ def _multinomial_shape(attrs: Attrs, logits: Fact, count: Fact, *_: Fact) -> Sha
     return (sizes.ranked(logits, 2)[0], single(count))
 
 
-@shape_rule("RandomShuffle")
-def _shuffled_shape(attrs: Attrs, x: Fact) -> Shape:
-    return x.shape
+keeps_shape("RandomShuffle")
 
 
 @shape_rule("StatelessRandomGetKeyCounter")

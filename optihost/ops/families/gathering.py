@@ -23,7 +23,7 @@ from optihost.ops.guards import (
     uniform,
     vector,
 )
-from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, evaluator, keeps_shape, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
@@ -171,9 +171,7 @@ def _scatter_shape(attrs: Attrs, indices: Fact, updates: Fact, shape: Fact) -> S
     return listed(shape)
 
 
-@shape_rule("TensorScatterAdd", "TensorScatterMax", "TensorScatterMin", "TensorScatterSub", "TensorScatterUpdate")
-def _updated_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("TensorScatterAdd", "TensorScatterMax", "TensorScatterMin", "TensorScatterSub", "TensorScatterUpdate")
 
 
 @shape_rule("SparseToDense")
@@ -201,9 +199,7 @@ def _bound_shape(attrs: Attrs, ordered: Fact, values: Fact) -> Shape:
     return sizes.ranked(values, 2)
 
 
-@shape_rule("Bucketize", traits=Trait.UNARY | Trait.EXACT)
-def _bucket_shape(attrs: Attrs, x: Fact) -> Shape:
-    return x.shape
+keeps_shape("Bucketize", traits=Trait.UNARY | Trait.EXACT)
 
 
 @cannot_raise("GatherV2")

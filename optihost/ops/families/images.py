@@ -1,7 +1,7 @@
 """Ops that resize, decode or search images, and their counterparts for sound."""
 
 from optihost.ops.facts import Fact, Shape
-from optihost.ops.registry import Attrs, shape_rule
+from optihost.ops.registry import Attrs, keeps_shape, shape_rule
 from optihost.ops.sizes import listed_exactly, ranked
 
 
@@ -18,9 +18,7 @@ def _crops_shape(attrs: Attrs, images: Fact, boxes: Fact, indices: Fact, size: F
     return (count, *listed_exactly(size, 2), ranked(images, 4)[3])
 
 
-@shape_rule("AdjustContrastv2", "AdjustHue", "AdjustSaturation", "HSVToRGB", "RGBToHSV")
-def _same_shape(attrs: Attrs, images: Fact, *_: Fact) -> Shape:
-    return images.shape
+keeps_shape("AdjustContrastv2", "AdjustHue", "AdjustSaturation", "HSVToRGB", "RGBToHSV")
 
 
 @shape_rule("DecodeJpeg", "DecodePng")

@@ -8,7 +8,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import WIDE_FLOATS, afford, finite, normal, require
-from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, keeps_shape, shape_rule
 from optihost.ops.sizes import ranked
 from optihost.ops.traits import Trait
 
@@ -26,9 +26,7 @@ def _batch_norm_gradient_shapes(attrs: Attrs, gradient: Fact, x: Fact, scale: Fa
     return [sizes.agree_shapes([x.shape, gradient.shape]), ranked(scale, 1), ranked(scale, 1)]
 
 
-@shape_rule("LRN", "LRNGrad", "LogSoftmax", "Softmax")
-def _same_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("LRN", "LRNGrad", "LogSoftmax", "Softmax")
 
 
 def _shifted(attrs: Attrs, x: Array) -> Array:

@@ -10,27 +10,17 @@ from optihost.ops import sizes
 from optihost.ops.equations import Equation
 from optihost.ops.facts import Dim, Fact, Shape
 from optihost.ops.guards import INDICES, WIDE_FLOATS, afford, compact, normal, require, scalar
-from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, keeps_shape, shape_rule
 from optihost.ops.sizes import ranked
 from optihost.ops.traits import Trait
 
 _MAX_MULTIPLICATIONS = 1 << 32
 
-declare(Trait.PRODUCT, "MatMul")
+_PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+
+declare(Trait.PRODUCT, *_PRODUCTS)
+declare(Trait.LINEAR, "Einsum")
 declare(Trait.FUSED, "_FusedMatMul")
-
-
-@shape_rule("MatMul", "SparseMatMul", "_FusedMatMul")
-def _matmul_shape(attrs: Attrs, a: Fact, b: Fact, *_: Fact) -> Shape:
-    return (ranked(a, 2)[int(attrs["transpose_a"])], ranked(b, 2)[1 - attrs["transpose_b"]])
-
-
-@shape_rule("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", traits=Trait.PRODUCT)
-def _batch_matmul_shape(attrs: Attrs, a: Fact, b: Fact) -> Shape:
-    if a.shape is None or b.shape is None:
-        return None
-    batch = sizes.broadcast_shapes(a.shape[:-2], b.shape[:-2]) or ()
-    return (*batch, a.shape[-1 if attrs["adj_x"] else -2], b.shape[-2 if attrs["adj_y"] else -1])
 
 
 def _multiply(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
@@ -66,19 +56,20 @@ def _batch_matmul(attrs: Attrs, a: Array, b: Array) -> Array:
     return _broadcast_matmul(attrs, a, b)
 
 
-@shape_rule("Einsum", traits=Trait.LINEAR)
-def _einsum_shape(attrs: Attrs, *inputs: Fact) -> Shape:
+@shape_rule(*_PRODUCTS, "Einsum", "SparseMatMul", "_FusedMatMul")
+def _product_shape(attrs: Attrs, *inputs: Fact) -> Shape:
     *operands, result = Equation.of(attrs)
     labelled: dict[str, Dim] = {}
     batch: Shape = ()
-    for labels, x in zip(operands, inputs, strict=True):
+    for labels, x in zip(operands, inputs[: len(operands)], strict=True):
         before, dots, after = labels.partition(".")
         if dots and x.shape is None:
             batch = None
             continue
         shape = x.shape if dots and x.shape is not None else ranked(x, len(before))
         end = len(shape) - len(after)
-        require(end >= len(before))
+        if end < len(before):
+            raise ValueError
         batch = sizes.broadcast_shapes(batch, shape[len(before) : end])
         for label, dim in zip(before + after, shape[: len(before)] + shape[end:], strict=True):
             labelled[label] = sizes.agree(labelled.get(label), dim)
@@ -88,9 +79,7 @@ def _einsum_shape(attrs: Attrs, *inputs: Fact) -> Shape:
     return (*map(labelled.get, before), *(batch or () if dots else ()), *map(labelled.get, after))
 
 
-@shape_rule("Cholesky", "MatrixBandPart", "MatrixInverse", "MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
-def _same_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("Cholesky", "MatrixBandPart", "MatrixInverse", "MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
 
 
 @evaluator("MatrixBandPart")
@@ -110,37 +99,29 @@ def _determinant_shape(attrs: Attrs, x: Fact) -> Shape:
 
 @shape_rule("QuantizedMatMul")
 def _quantized_matmul_shapes(attrs: Attrs, a: Fact, b: Fact, *limits: Fact) -> list[Shape]:
-    return [_matmul_shape(attrs, a, b), (), ()]
+    return [_product_shape(attrs, a, b), (), ()]
 
 
-@cannot_raise("MatMul")
-def _matrices_fit(attrs: Attrs, a: Fact, b: Fact) -> bool:
-    inner = ranked(a, 2)[1 - attrs["transpose_a"]], ranked(b, 2)[int(attrs["transpose_b"])]
-    return a.rank == b.rank == 2 and sizes.surely_equal([inner[:1], inner[1:]])
+@cannot_raise("BatchMatMul")
+def _batches_are_equal(attrs: Attrs, a: Fact, b: Fact) -> bool:
+    return _operands_fit(attrs, a, b) and sizes.surely_equal([(x.shape or ())[:-2] for x in (a, b)])
 
 
-@cannot_raise("BatchMatMulV2", "BatchMatMulV3")
-def _batches_fit(attrs: Attrs, a: Fact, b: Fact) -> bool:
-    if a.shape is None or b.shape is None or min(len(a.shape), len(b.shape)) < 2:
+@cannot_raise("MatMul", "BatchMatMulV2", "BatchMatMulV3")
+def _operands_fit(attrs: Attrs, a: Fact, b: Fact) -> bool:
+    left, right, _ = Equation.of(attrs).expanded([a.rank, b.rank])
+    if a.shape is None or b.shape is None or (a.rank, b.rank) != (len(left), len(right)):
         return False
-    inner = a.shape[-2 if attrs["adj_x"] else -1], b.shape[-1 if attrs["adj_y"] else -2]
-    return sizes.surely_equal([inner[:1], inner[1:]]) and sizes.surely_broadcast(a.shape[:-2], b.shape[:-2])
+    inner = (a.shape[left.index("k")],), (b.shape[right.index("k")],)
+    return sizes.surely_equal(inner) and sizes.surely_broadcast(a.shape[:-2], b.shape[:-2])
 
 
-@flops_rule(
-    *("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul", "QuantizedMatMul", "SparseMatMul", "_FusedMatMul"),
-)
-def _product_flops(attrs: Attrs, result: Dims, a: Dims, *others: Dims) -> int:
-    inner = a[-2 if attrs.get("transpose_a") or attrs.get("adj_x") else -1]
-    return (2 * inner + len(attrs.get("fused_ops", ()))) * math.prod(result)
-
-
-@flops_rule("Einsum")
-def _einsum_flops(attrs: Attrs, result: Dims, *inputs: Dims) -> int:
+@flops_rule(*_PRODUCTS, "Einsum", "QuantizedMatMul", "SparseMatMul", "_FusedMatMul")
+def _product_flops(attrs: Attrs, result: Dims, *inputs: Dims) -> int:
     *operands, kept = Equation.of(attrs)
     summed: dict[str, int] = {}
-    for labels, shape in zip(operands, inputs, strict=True):
+    for labels, shape in zip(operands, inputs[: len(operands)], strict=True):
         before, _, after = labels.partition(".")
         summed |= dict(zip(before + after, shape[: len(before)] + shape[len(shape) - len(after) :], strict=True))
     terms = math.prod([size for label, size in summed.items() if label not in kept])
-    return (2 * terms if len(inputs) > 1 else terms - 1) * math.prod(result)
+    return (2 * terms + len(attrs.get("fused_ops", ())) if len(inputs) > 1 else terms - 1) * math.prod(result)

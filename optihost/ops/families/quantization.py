@@ -8,18 +8,16 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import afford, finite, normal, require
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, evaluator, keeps_shape, shape_rule
 
 _NARROW = frozenset({DType.qint8, DType.quint8, DType.qint16, DType.quint16})
 _HALF = np.float32(0.5)  # NumPy 1 would widen a float32 scalar that meets a Python number
 
 
-@shape_rule(
+keeps_shape(
     *("Dequantize", "FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"),
     *("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4"),
 )
-def _same_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
 
 
 @shape_rule("QuantizeV2", "QuantizedBiasAdd", "QuantizedRelu", "QuantizedRelu6", "Requantize")

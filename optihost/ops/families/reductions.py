@@ -12,7 +12,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import boxed
 from optihost.ops.facts import Dim, Fact, Shape, Size, product
 from optihost.ops.guards import INDICES, REALS, WIDE_FLOATS, afford, compact, finite, normal, require, scalar
-from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, shape_rule
+from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, keeps_shape, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
@@ -168,9 +168,7 @@ _define_position("ArgMax", np.argmax)
 _define_position("ArgMin", np.argmin)
 
 
-@shape_rule("Cumprod", "Cumsum", "CumulativeLogsumexp")
-def _scan_shape(attrs: Attrs, x: Fact, axis: Fact) -> Shape:
-    return x.shape
+keeps_shape("Cumprod", "Cumsum", "CumulativeLogsumexp")
 
 
 def _define_scan(op: str, function: np.ufunc) -> None:

@@ -11,7 +11,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import known, moved
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived, product, quotient
 from optihost.ops.guards import PLAIN, afford, is_uniform, require, uniform, vector
-from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, declare, evaluator, keeps_shape, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
 
@@ -140,9 +140,7 @@ def _reverse(attrs: Attrs, x: Array, axes: Array) -> Array:
     return np.flip(x, flipped) if flipped else x
 
 
-@shape_rule("Reverse", "ReverseSequence", "Roll", traits=Trait.MOVES_DATA)
-def _same_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("Reverse", "ReverseSequence", "Roll", traits=Trait.MOVES_DATA)
 
 
 @shape_rule("BroadcastTo", traits=Trait.MOVES_DATA)

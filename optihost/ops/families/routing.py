@@ -6,7 +6,7 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ops.facts import Fact, Shape, common
 from optihost.ops.guards import require
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, keeps_shape, shape_rule
 from optihost.ops.traits import Trait
 
 _COPIES = ("Identity", "StopGradient", "PreventGradient")
@@ -43,9 +43,7 @@ def _snapshot(attrs: Attrs, x: Array) -> Array:
     return x
 
 
-@shape_rule("CheckNumerics", "CheckNumericsV2", "Print", "GuaranteeConst", "DeepCopy")
-def _same_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("CheckNumerics", "CheckNumericsV2", "Print", "GuaranteeConst", "DeepCopy")
 
 
 @shape_rule("IdentityN")

@@ -9,7 +9,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape, product
 from optihost.ops.guards import INDICES, require, scalar, vector
-from optihost.ops.registry import Attrs, evaluator, shape_rule
+from optihost.ops.registry import Attrs, evaluator, keeps_shape, shape_rule
 from optihost.ops.sizes import axis_of, listed
 from optihost.ops.traits import Trait
 
@@ -157,9 +157,7 @@ def _list_diff(attrs: Attrs, x: Array, y: Array) -> list[Array]:
     return [x[kept], kept]
 
 
-@shape_rule("DataFormatDimMap", "DataFormatVecPermute")
-def _same_shape(attrs: Attrs, x: Fact) -> Shape:
-    return x.shape
+keeps_shape("DataFormatDimMap", "DataFormatVecPermute")
 
 
 def _format_order(source: str, target: str) -> list[int]:

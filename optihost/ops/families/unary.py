@@ -11,7 +11,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ops.elements import combined
 from optihost.ops.facts import Fact, Shape, Size
 from optihost.ops.guards import COMPLEX, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
-from optihost.ops.registry import Attrs, Dims, declare, evaluator, flops_rule, shape_rule
+from optihost.ops.registry import Attrs, Dims, declare, evaluator, flops_rule, keeps_shape, shape_rule
 from optihost.ops.traits import Trait
 
 _MAX_PYTHON_LOOP = 1 << 16
@@ -39,7 +39,7 @@ declare(Trait.DECREASING, "Neg", "Rsqrt")
 declare(Trait.ROUNDING | Trait.STOPS_GRADIENT, "Ceil", "Floor", "Rint", "Round")
 
 
-@shape_rule(
+keeps_shape(
     *("Acos", "Acosh", "Angle", "Asin", "Asinh", "Atan", "Atanh", "BesselI0", "BesselI0e", "BesselI1", "BesselI1e"),
     *("Ceil", "ComplexAbs", "Conj", "Cos", "Cosh", "Digamma", "Elu", "Erf", "Erfc", "Erfinv", "Exp", "Expm1", "Floor"),
     *("Imag", "Inv", "Invert", "IsFinite", "IsInf", "IsNan", "LeakyRelu", "Lgamma", "Log", "Log1p", "Ndtri"),
@@ -47,8 +47,6 @@ declare(Trait.ROUNDING | Trait.STOPS_GRADIENT, "Ceil", "Floor", "Rint", "Round")
     *("Sin", "Sinh", "Softplus", "Softsign", "Sqrt", "Square", "Tan", "Tanh", "Neg"),
     traits=Trait.UNARY,
 )
-def _same_shape(attrs: Attrs, x: Fact) -> Shape:
-    return x.shape
 
 
 @shape_rule("Abs", traits=Trait.UNARY)

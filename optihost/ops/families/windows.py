@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from optihost.ops import sizes
 from optihost.ops.facts import Dim, Fact, Shape, product
 from optihost.ops.guards import require
-from optihost.ops.registry import Attrs, Dims, declare, flops_rule, shape_rule
+from optihost.ops.registry import Attrs, Dims, declare, flops_rule, keeps_shape, shape_rule
 from optihost.ops.sizes import listed_exactly, ranked
 from optihost.ops.traits import Trait
 
@@ -105,9 +105,7 @@ def _second_gives_shape(attrs: Attrs, x: Fact, given: Fact, gradient: Fact) -> S
     return listed_exactly(given, len(attrs["strides"]))
 
 
-@shape_rule("MaxPool3DGrad", "MaxPoolGrad", "MaxPoolGradV2", "MaxPoolGradWithArgmax")
-def _like_input(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("MaxPool3DGrad", "MaxPoolGrad", "MaxPoolGradV2", "MaxPoolGradWithArgmax")
 
 
 def _pooled(attrs: Attrs, x: Fact, window: Sequence[Dim], strides: Sequence[Dim], *, pools_channels: bool) -> Shape:
