@@ -27,17 +27,17 @@ if TYPE_CHECKING:
     from optihost.io.formats.protos import GraphDef as GraphDef
     from optihost.io.formats.tensors import Array as Array
     from optihost.io.formats.tensors import Tensor as Tensor
-    from optihost.ir.analysis.branches import Branches as Branches
     from optihost.ir.analysis.closure import closure as closure
-    from optihost.ir.analysis.cost import Cost as Cost
-    from optihost.ir.analysis.cost import NodeCost as NodeCost
     from optihost.ir.analysis.effects import Effect as Effect
-    from optihost.ir.analysis.effects import Effects as Effects
+    from optihost.ir.graph.branches import Branches as Branches
     from optihost.ir.graph.builder import Builder as Builder
     from optihost.ir.graph.calls import Call as Call
     from optihost.ir.graph.calls import CallGraph as CallGraph
     from optihost.ir.graph.calls import Family as Family
+    from optihost.ir.graph.cost import Cost as Cost
+    from optihost.ir.graph.cost import NodeCost as NodeCost
     from optihost.ir.graph.edit import Edit as Edit
+    from optihost.ir.graph.effects import Effects as Effects
     from optihost.ir.graph.frames import Frame as Frame
     from optihost.ir.graph.frames import LoopVariable as LoopVariable
     from optihost.ir.graph.functions import Function as Function
@@ -55,8 +55,6 @@ if TYPE_CHECKING:
     from optihost.measuring.profiling.results import Profile as Profile
     from optihost.measuring.profiling.results import Share as Share
     from optihost.measuring.tuning import tune as tune
-    from optihost.measuring.tuning.record import Attempt as Attempt
-    from optihost.measuring.tuning.record import Tuning as Tuning
     from optihost.ops.custom import CustomOp as CustomOp
     from optihost.ops.equations import Equation as Equation
     from optihost.ops.facts import Fact as Fact
@@ -72,6 +70,8 @@ if TYPE_CHECKING:
     from optihost.pipeline.options import Options as Options
     from optihost.pipeline.reporting.report import PassRecord as PassRecord
     from optihost.pipeline.reporting.report import Report as Report
+    from optihost.pipeline.reporting.tuning import Attempt as Attempt
+    from optihost.pipeline.reporting.tuning import Tuning as Tuning
     from optihost.pipeline.workers.native import run_grappler as run_grappler
     from optihost.verification import Verification as Verification
     from optihost.verification import VerificationError as VerificationError
@@ -79,56 +79,13 @@ if TYPE_CHECKING:
     from optihost.warming import warmup as warmup
 
 # Each name is imported on first use, so that `optihost --help` loads neither NumPy nor protobuf.
-_EXPORTS = {
-    "ir.analysis.cost": ("Cost", "NodeCost"),
-    "ir.analysis.branches": ("Branches",),
-    "ir.analysis.closure": ("closure",),
-    "ir.analysis.effects": ("Effect", "Effects"),
-    "api": ("Result", "optimize"),
-    "errors": ("Cancelled", "EditError", "InputError", "OptihostError", "OptihostWarning", "OptimizerError"),
-    "exporting": ("ExportCallback", "export"),
-    "io.formats.attrs": ("FunctionRef", "ShapeAttr"),
-    "io.formats.dtypes": ("DType",),
-    "io.formats.protos": ("FunctionDef", "GraphDef"),
-    "io.formats.tensors": ("Array", "Tensor"),
-    "ir.graph.builder": ("Builder",),
-    "ir.graph.calls": ("Call", "CallGraph", "Family"),
-    "ir.graph.edit": ("Edit",),
-    "ir.graph.frames": ("Frame", "LoopVariable"),
-    "ir.graph.identities": ("origin", "readers"),
-    "ir.graph.functions": ("Function",),
-    "ir.graph.library": ("Library",),
-    "ir.graph.graph": ("Graph",),
-    "ir.graph.handles": ("Node", "Value"),
-    "ir.graph.inlining": ("Inliner",),
-    "ir.graph.partition": ("Partition",),
-    "ir.graph.regions": ("Region",),
-    "ir.graph.variables": ("Variable",),
-    "hooks": ("Alternative", "Optimizer", "Phase", "Role", "hookimpl"),
-    "ops.custom": ("CustomOp",),
-    "ops.equations": ("Equation",),
-    "ops.facts": ("Fact", "Size"),
-    "ops.info": ("OpInfo", "op_info", "ops_with"),
-    "ops.signatures": ("Signature",),
-    "ops.traits": ("Trait",),
-    "pipeline.item": ("Item",),
-    "pipeline.options": ("Options",),
-    "pipeline.reporting.report": ("PassRecord", "Report"),
-    "ops.targets.preferences": ("Preference",),
-    "ops.targets.profile": ("TargetProfile",),
-    "measuring.profiling": ("profile",),
-    "measuring.profiling.results": ("Profile", "Share"),
-    "measuring.tuning": ("tune",),
-    "measuring.tuning.record": ("Attempt", "Tuning"),
-    "warming": ("warmup",),
-    "pipeline.workers.native": ("run_grappler",),
-    "verification": ("Verification", "VerificationError", "verify"),
-}
+# The imports above, which only type checkers run, say where it lives.
+with open(__file__, encoding="utf-8") as _source:
+    _HOMES = {words[3]: words[1] for words in map(str.split, _source) if words[::2][:3] == ["from", "import", "as"]}
 _SUBMODULES = ("composites", "kernels", "patterns", "shapes", "testing", "tf", "transform")
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted(_HOMES.keys() - _SUBMODULES)
 
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
@@ -137,7 +94,7 @@ if not TYPE_CHECKING:
             return importlib.import_module("importlib.metadata").version("optihost")
         if name not in _HOMES:
             raise AttributeError(f"module 'optihost' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"optihost.{_HOMES[name]}"), name)
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

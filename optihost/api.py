@@ -23,14 +23,16 @@ from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
 from optihost.models.base import Model
 from optihost.models.serving import jax
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.costs import Costs
 from optihost.pipeline.reporting.report import Report, Totals
 from optihost.pipeline.runner import Runner
-from optihost.pipeline.task import Clock, Task
+from optihost.pipeline.task import Task
+from optihost.runtimes.fetching import fetch
 
 if TYPE_CHECKING:
-    from optihost.measuring.tuning.record import Tuning
+    from optihost.pipeline.reporting.tuning import Tuning
     from optihost.verification import Verification
 
 
@@ -49,7 +51,7 @@ def run(model: Any, task: Task, make: "Callable[[Any, Task], Result] | None" = N
     """Fetch the model, and `build` its result. `make` stands in for that, to build it several times or by a script."""
     with contextlib.ExitStack() as copies:
         notes: list[str] = []
-        source, task = copies.enter_context(locations.fetch(model, task, notes))
+        source, task = copies.enter_context(fetch(model, task, notes))
         result = (make or build)(source, task)
         result.report.notes[:0] = notes
         # In a command, a SavedModel's other files are copied only when it is saved.
@@ -80,7 +82,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         for line in part.warnings:
             runner.item.warn(line)
         if script is None:
-            runner.run_plan(plan)
+            plan.run(runner)
         else:
             script(runner)
 

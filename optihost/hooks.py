@@ -1,22 +1,16 @@
-"""The hooks that a plugin may implement, and how an optimizer describes itself."""
+"""How a plugin marks its hooks and describes its optimizer. pipeline/hookspecs.py lists the hooks."""
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 if TYPE_CHECKING:
-    from optihost.ir.graph.graph import Graph
-    from optihost.ops.custom import CustomOp
-    from optihost.ops.targets.profile import TargetProfile
     from optihost.ops.traits import Trait
-    from optihost.pipeline.item import Item
-    from optihost.pipeline.reporting.report import PassRecord, Report
 
 hookimpl = pluggy.HookimplMarker("optihost")
-hookspec = pluggy.HookspecMarker("optihost")
 
 
 class Phase(enum.StrEnum):
@@ -119,47 +113,3 @@ class Alternative:
         for name in ("enable", "disable"):
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
-
-
-@hookspec(firstresult=True)
-def optihost_optimize(graph_buf: bytes, graph: "Graph", item: "Item", options: Any) -> "bytes | Graph | None":
-    """Optimize the graph. Take only the arguments that you need.
-
-    With `graph_buf`, a binary GraphDef, return the new one, or None for no change. With `graph`, edit it in place,
-    or return another `Graph` to take its place.
-    """
-
-
-@hookspec(firstresult=True)
-def optihost_describe() -> Optimizer | None:
-    """Give this plugin's optimizer a name, a phase, options and conditions."""
-
-
-@hookspec(firstresult=True)
-def optihost_ops() -> "Iterable[CustomOp] | None":
-    """Declare custom ops."""
-
-
-@hookspec(firstresult=True)
-def optihost_targets() -> "Iterable[TargetProfile] | None":
-    """Add targets, for `--target` to name."""
-
-
-@hookspec(firstresult=True)
-def optihost_plugins(only_default: bool, target: str) -> Iterable[Any] | None:
-    """Bundle further plugins: modules, objects, functions, or descriptions that name their `module`."""
-
-
-@hookspec(firstresult=True)
-def optihost_alternatives(graph: "Graph", item: "Item", report: "Report") -> Iterable[Alternative] | None:
-    """Offer `tune` other ways to optimize a model. The graph and the report are those of the default way."""
-
-
-@hookspec
-def optihost_before_pass(name: str, graph: "Graph", item: "Item") -> None:
-    """Observe the graph before an optimizer runs. An observer may not change it."""
-
-
-@hookspec
-def optihost_after_pass(record: "PassRecord", graph: "Graph", item: "Item") -> None:
-    """Observe the graph after an optimizer has run and its result has been checked."""

@@ -1,16 +1,21 @@
 """The shape of the tree: imports point one way, the built-ins use only what anyone may, and a wheel has every package."""
 
 import ast
+import collections
+import functools
 import re
 import tomllib
 
 from support import ROOT
 
+import optihost
 from optihost.pipeline import plugins
 
+MOST_ROOMS = 15
 LAYERS = [
     {"errors"},
-    {"io", "kernels"},
+    {"io"},
+    {"kernels"},
     {"ops"},
     {"ir", "hooks", "shapes"},
     {"patterns"},
@@ -18,54 +23,88 @@ LAYERS = [
     {"pipeline"},
     {"models"},
     {"runtimes"},
-    {"io.locations"},
     {"verification"},
     {"api"},
     {"measuring"},
     {"exporting", "testing", "tf", "transform", "warming"},
-    {"cli", "__main__", "__init__"},
+    {"__init__"},
+    {"cli", "__main__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 PUBLIC = {"optihost", "optihost.composites", "optihost.kernels", "optihost.patterns", "optihost.shapes"}
+HOST = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.glob("optihost/**/*.py")
+}
+
+
+@functools.cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
 
 
 def imports(path):
-    """The modules that a file imports when it runs: not those only for type checking."""
-    pending = [ast.parse(path.read_text())]
-    for node in pending:
+    """The modules that a file imports anywhere: also inside a function, or only for type checking."""
+    for node in nodes_of(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
-            is_package = node.module == "optihost"
-            yield from (f"optihost.{a.name}" if is_package and a.name in LEVELS else node.module for a in node.names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            pending += ast.iter_child_nodes(node)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in HOST else node.module for name in names)
 
 
-def level(module):
-    """The level of the innermost package in LAYERS that holds the module."""
-    parts = module.split(".")[1:]
-    return LEVELS.get(".".join(parts[:2]), LEVELS[parts[0]])
+def host_imports():
+    """Each pair of the host's files of which the first imports the second, as their paths' parts."""
+    parts = {module: path.relative_to(ROOT / "optihost").with_suffix("").parts for module, path in HOST.items()}
+    return {(parts[module], parts[other]) for module, path in HOST.items() for other in imports(path) if other in HOST}
+
+
+def on_circles(pairs):
+    """Those of these imports that are part of a circle."""
+    imported = collections.defaultdict(list)
+    for first, second in pairs:
+        imported[first].append(second)
+    reached = {start: optihost.closure([start], imported.__getitem__) for start in {second for _, second in pairs}}
+    return {(first, second) for first, second in pairs if first != second and first in reached[second]}
+
+
+def test_the_host_has_few_rooms_and_each_has_its_layer():
+    assert len(list(ROOT.glob("optihost/*/__init__.py"))) <= MOST_ROOMS
+    assert {path.relative_to(ROOT).parts[1].removesuffix(".py") for path in HOST.values()} == LEVELS.keys()
 
 
 def test_imports_point_down():
-    upward = {
-        f"{path.relative_to(ROOT)} imports {module}"
-        for path in ROOT.glob("optihost/**/*.py")
-        for module in imports(path)
-        if module.startswith("optihost_optimizers")
-        or (
-            module.startswith("optihost.")
-            and level(module) > level(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        )
+    assert not {(first, second) for first, second in host_imports() if LEVELS[second[0]] > LEVELS[first[0]]}
+    assert not {path for path in HOST.values() for module in imports(path) if module.startswith("optihost_optimizers")}
+
+
+def test_no_two_packages_import_each_other():
+    """Neither directly nor by way of others, at any depth. A package's own files may use its inner packages."""
+    for depth in (1, 2):
+        between = {
+            (first[:depth], second[:depth]) for first, second in host_imports() if min(len(first), len(second)) > depth
+        }
+        assert not on_circles(between)
+
+
+def test_a_circle_of_files_stays_in_one_folder():
+    circles = on_circles(host_imports())
+    assert (("ir", "graph", "handles"), ("ir", "graph", "graph")) in circles, "it sees what only type checkers import"
+    assert not {(first, second) for first, second in circles if first[:-1] != second[:-1]}
+
+
+def test_models_and_the_pipeline_leave_the_store_to_the_graph():
+    paths = [path for module, path in HOST.items() if module.startswith(("optihost.models", "optihost.pipeline"))]
+    assert not {
+        f"{path}:{node.lineno}" for path in paths for node in nodes_of(path) if getattr(node, "attr", "") == "_store"
     }
-    assert not upward
 
 
 def test_built_in_optimizers_use_only_the_public_api():
     for path in ROOT.glob("optimizers/**/*.py"):
-        assert {module for module in imports(path) if module.split(".")[0] == "optihost"} <= PUBLIC, path
-        for node in ast.walk(ast.parse(path.read_text())):
+        used = {module for module in imports(path) if module.split(".")[0] == "optihost"}
+        assert used - {"optihost.patterns.rules"} <= PUBLIC, path  # the function `rules` has its module's name
+        for node in nodes_of(path):
             if (
                 isinstance(node, ast.Attribute)
                 and node.attr[0] == "_"
@@ -137,4 +176,3 @@ def test_every_package_is_declared():
         "optihost_" + ".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("optimizers/**/__init__.py")
     }
     assert set(declared) == found
-    assert {path.stem for path in (ROOT / "optihost").glob("[a-z]*") if path.suffix in ("", ".py")} <= LEVELS.keys()

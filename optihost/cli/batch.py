@@ -18,10 +18,10 @@ from optihost.errors import InputError, OptihostError, OptihostWarning
 from optihost.io import locations
 from optihost.io.formats import outputs
 from optihost.io.formats.saved_folder import SAVED_FILES
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.options import Options
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import Report
-from optihost.pipeline.task import Clock
 from optihost.pipeline.workers.process import Crashed, Worker
 
 

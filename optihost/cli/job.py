@@ -13,8 +13,9 @@ from optihost.cli import display, may_go_unheard, stop_heeding_signals
 from optihost.errors import InputError, OptihostWarning
 from optihost.io import locations
 from optihost.io.formats import outputs, provenance, replacing
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.reporting.report import Report
-from optihost.pipeline.task import Clock, Task
+from optihost.pipeline.task import Task
 
 Make = Callable[[str, dict[str, Any], outputs.Format], api.Result]
 """Makes the result for a source, the keywords and the output format."""

@@ -6,17 +6,15 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from optihost.errors import InputError
 from optihost.io.formats import files, outputs
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
-from optihost.ir.store import writer
-from optihost.ir.store.settle import settle
+from optihost.ir.graph.interface import Interface, pin_inputs
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
-from optihost.pipeline.interface import Interface, pin_inputs
 from optihost.pipeline.options import Selection, Source, flag_of
 from optihost.pipeline.task import Task
 
@@ -140,7 +138,7 @@ class GraphModel(Model):
         refuse(selection, "a GraphDef", "tags", "signatures")
         if task.pipeline.freeze and len(graph.rows("Variable", "VariableV2", "VarHandleOp")):
             part.notes.append("Nothing was frozen: a GraphDef has no values for its variables. Add --checkpoint.")
-        named = Interface.named_in(selection)
+        named = named_in(selection)
         interface = named.with_default_outputs(graph)
         if interface.outputs != named.outputs:
             part.notes.append(f"No outputs were named, so every terminal node is kept: {listed(interface.outputs, 20)}")
@@ -165,7 +163,7 @@ class GraphModel(Model):
         return self
 
     def remaining(self, task: Task) -> Task:
-        return task.variant(checkpoint=None)._replace(selection=self.interface.to_selection())
+        return task.variant(checkpoint=None)._replace(selection=selection_of(self.interface))
 
     def copy(self) -> "GraphModel":
         part = copy.copy(self.parts[0])
@@ -179,8 +177,7 @@ class GraphModel(Model):
 
     def pieces(self) -> list[Piece]:
         """They are asked for twice, for the report's size and to be written, so they are kept until the next edit."""
-        settle(self.graph._store)
-        return list(self.graph._store.derived(writer.pieces))
+        return self.graph._pieces(keep=True)
 
 
 class ConvertedModel(GraphModel):
@@ -198,3 +195,13 @@ def refuse(record: Selection | Source, kind: str, *names: str) -> None:
     for name in names:
         if getattr(record, name):
             raise InputError(f"{flag_of(name)} does not apply to {kind}")
+
+
+def named_in(selection: Selection) -> Interface:
+    return Interface(
+        inputs=tuple(selection.inputs), outputs=tuple(selection.outputs), preserve=tuple(selection.preserve)
+    )
+
+
+def selection_of(named: Interface, **others: Any) -> Selection:
+    return Selection(inputs=named.inputs, outputs=named.outputs, preserve=named.preserve, **others)

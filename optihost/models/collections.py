@@ -11,7 +11,7 @@ from optihost.io.formats import protos, wire
 from optihost.io.formats.protos import Message
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
-from optihost.pipeline.interface import split_name
+from optihost.ir.graph.interface import split_name
 
 INITIALIZERS = ("saved_model_main_op", "legacy_init_op", "serving_init_op", "table_initializer", "local_init_op")
 ASSETS = ("saved_model_assets", "serving_assets", "asset_filepaths")

@@ -2,12 +2,11 @@
 
 from optihost.io.formats import files, protos
 from optihost.io.formats.wire import Piece
-from optihost.ir.store import writer
 from optihost.models.base import Model
 
 
 def graph_def(model: Model) -> list[Piece]:
-    return writer.pieces(model.graph._store)
+    return model.graph._pieces()
 
 
 def graph_def_text(model: Model) -> list[Piece]:

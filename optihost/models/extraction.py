@@ -9,6 +9,7 @@ from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import Interface, find_node, find_value, split_name
 from optihost.models import collections, key_order
 from optihost.models.base import Plain
 from optihost.models.freezing import VARIABLE_OPS, dropped_tables, freeze
@@ -18,7 +19,6 @@ from optihost.models.meta_graph import MetaGraph
 from optihost.models.signatures import DEFAULT_KEY, Signature
 from optihost.models.surgery.cutting import inner_names
 from optihost.models.wording import listed
-from optihost.pipeline.interface import Interface, find_node, find_value, split_name
 from optihost.pipeline.task import Task
 
 RESTORE, INITIALIZE = "init_all_variables", "init_all_tables"

@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 
 from optihost.io.formats import files, wire
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import split_name
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.objects import positional_names
 from optihost.models.signatures import Signature
-from optihost.pipeline.interface import split_name
 
 _LAYERS_FIELD, _JSON_FIELD = 1, 5  # in keras_metadata.pb
 

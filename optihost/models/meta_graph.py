@@ -11,11 +11,10 @@ from optihost.io.formats import files, protos, wire
 from optihost.io.formats.protos import Message
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
-from optihost.ir.store import writer
+from optihost.ir.graph.interface import Interface, release, split_name
 from optihost.models import collections, objects, signatures
 from optihost.models.skimming import Skipped
 from optihost.ops import signatures as op_table
-from optihost.pipeline.interface import Interface, release, split_name
 
 MetaGraphDef = protos.message_class("MetaGraphDef")
 
@@ -181,7 +180,7 @@ class MetaGraph:
         """The binary MetaGraphDef."""
         self._update_info()
         objects.follow_xla_marks(self.proto.object_graph_def, self.graph)
-        graph = writer.pieces(self.graph._store)
+        graph = self.graph._pieces()
         rest = files.serialize(self.proto, "the result")
         # Other tools expect the fields in their usual order, in which only the info comes before the graph.
         cut = next(wire.fields(rest))[3] if self.proto.HasField("meta_info_def") else 0

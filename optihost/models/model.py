@@ -12,10 +12,10 @@ from optihost.io.formats import files, outputs
 from optihost.io.formats.outputs import Holds
 from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import Interface
 from optihost.models.base import GraphModel, Plain
 from optihost.models.base import Model as Model
 from optihost.ops.custom import CustomOp
-from optihost.pipeline.interface import Interface
 from optihost.pipeline.task import Task
 
 # How each kind of file starts. A meta graph's info opens with a list of ops where a node would have its name.
@@ -51,7 +51,7 @@ def read(source: Any, custom_ops: Sequence[CustomOp] = (), task: Task | None = N
     if kind is outputs.GRAPH:
         graph = Graph.load(source.to_bytes() if isinstance(source, Graph) else source, custom_ops)
         if not checkpoint:
-            return GraphModel(Plain(graph, Interface()), len(graph._store.source))
+            return GraphModel(Plain(graph, Interface()), graph._source_size)
     # A plain GraphDef is spared the import of all that freezing takes.
     from optihost.models.saved import CheckpointedGraph, MetaModel, SavedModel
 

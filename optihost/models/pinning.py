@@ -9,11 +9,11 @@ from optihost.io.formats.attrs import ShapeAttr
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Value
+from optihost.ir.graph.interface import find_value, hold, pin_inputs, split_name
 from optihost.models import objects, signatures
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.surgery.resizing import resize_inputs
-from optihost.pipeline.interface import find_value, hold, pin_inputs, split_name
 
 
 def pin(
@@ -24,7 +24,7 @@ def pin(
         if not any(has_input(meta, name) for meta in metas):
             keys = sorted({key for meta in metas for each in meta.signatures.values() for key in each.inputs})
             known = f" The signatures take: {', '.join(keys)}." if keys else ""
-            hint = suggest(name, [*keys, *metas[0].graph._store.names()])
+            hint = suggest(name, [*keys, *(node.name for node in metas[0].graph.nodes(top_level=True))])
             raise InputError(f"the input {name!r} is neither a signature's key nor in the graph.{known}{hint}")
     for meta in metas:
         shapes, values = _by_tensor(meta, input_shapes), _by_tensor(meta, input_values)

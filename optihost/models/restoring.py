@@ -10,12 +10,12 @@ from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
+from optihost.ir.graph.interface import find_node
 from optihost.models import objects
 from optihost.models.freezing.handles import VARIABLE_OPS, variable_of
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import RESTORES, Origin, listed_tensors
 from optihost.models.meta_graph import MetaGraph, MetaGraphDef
-from optihost.pipeline.interface import find_node
 
 _PART = re.compile(r"(.+)/part_(\d+)")
 

@@ -16,8 +16,9 @@ from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.io.formats.tensors import Tensor
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import Interface
 from optihost.models import collections, key_order, meta_graph, warmup, weights
-from optihost.models.base import GraphModel, Model, refuse
+from optihost.models.base import GraphModel, Model, named_in, refuse, selection_of
 from optihost.models.encoding import as_text
 from optihost.models.extraction import choose_signature, extract, refuse_variables
 from optihost.models.freezing import VARIABLE_OPS, Leftovers, dropped_tables, freeze
@@ -34,9 +35,9 @@ from optihost.models.tables import table_initializers
 from optihost.models.variables import CheckpointValues, with_assigned
 from optihost.models.wording import counted, listed
 from optihost.ops.custom import CustomOp
-from optihost.pipeline.interface import Interface
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.options import Selection, Source
-from optihost.pipeline.task import Clock, Task
+from optihost.pipeline.task import Task
 
 _SavedModel = protos.message_class("SavedModel")
 _META_GRAPHS_FIELD = 2
@@ -73,7 +74,7 @@ class MetaModel(Model):
         self.select(selection)
         self._open_checkpoint(task)
         for meta in self.parts:
-            meta.named = Interface.named_in(selection)
+            meta.named = named_in(selection)
         if self._becomes_graph(task.output):
             return self._to_graph(task, freezes)
         self._guards = [ShapeGuards(meta) for meta in self.parts]
@@ -131,12 +132,12 @@ class MetaModel(Model):
         return self if isinstance(self, SavedModel) and self._read_from else self.origin
 
     def remaining(self, task: Task) -> Task:
-        selection = self.parts[0].named.to_selection(task.selection.signatures)
+        selection = selection_of(self.parts[0].named, signatures=task.selection.signatures)
         return task._replace(selection=selection)
 
     def copy(self) -> "MetaModel":
         """Its only meta graph as it is now, with no interface bound."""
-        other = MetaModel(b"".join(self.only().pieces()), self.source, tuple(self.graph._store.custom_ops.values()))
+        other = MetaModel(b"".join(self.only().pieces()), self.source, self.graph._custom_ops)
         other.checkpoint, other.origin, other.parts[0].named = self.checkpoint, self._with_assets, self.only().named
         return other
 
@@ -181,7 +182,7 @@ class CheckpointedGraph(MetaModel):
 
     def __init__(self, graph: Graph, checkpoint: str | os.PathLike[str]) -> None:
         self.source, self.checkpoint = "the graph", Checkpoint.open(checkpoint)
-        self.original_bytes = len(graph._store.source)
+        self.original_bytes = graph._source_size
         self.parts = [MetaGraph(meta_graph.MetaGraphDef(), graph)]
 
     def prepare(self, task: Task) -> Model:
@@ -347,7 +348,7 @@ class SavedModel(MetaModel):
             self.parts[0].notes.append(f"Left behind, as no part of the new model: {strangers}")
         if self.checkpoint is not None and (revised := with_assigned(self.parts, self.checkpoint)):
             self._replace_checkpoint(revised)
-            count = len({name for meta in self.parts for name in meta.graph._store.assigned})
+            count = len({name for meta in self.parts for name in meta.graph._assigned})
             self.parts[0].notes.append(f"The checkpoint has new values for {counted(count, 'variable')}.")
         if not task.pipeline.freeze:
             return
@@ -404,7 +405,7 @@ class SavedModel(MetaModel):
         return super().size() + self._checkpoint_bytes()
 
     def to_meta_graph(self) -> MetaGraph:
-        if self.graph._store.assigned:
+        if self.graph._assigned:
             raise InputError("a .meta file would lose the variables' new values. Write a SavedModel.")
         if not self._refreezing:
             return self.only()

@@ -17,10 +17,10 @@ from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import find_value
 from optihost.models.meta_graph import MetaGraph
 from optihost.ops.info import op_info
 from optihost.ops.traits import Trait
-from optihost.pipeline.interface import find_value
 
 Dims = tuple[int | None, ...]
 
@@ -43,12 +43,12 @@ class ShapeGuards:
         self._meta, self._takes = meta, remove_guards(meta.graph)
         self._needs: dict[str, list[str]] = {}
         """For each input, the outputs that needed it before the optimizers ran."""
-        self._unchanged: tuple[Graph, int] | None = None
+        self._unchanged: object = None
 
     def study(self) -> None:
         """Look at the graph as the optimizers are about to get it."""
         graph, inputs, outputs = self._meta.graph, self._inputs(), self._outputs()
-        self._unchanged = None if self._takes else (graph, graph._store.version)
+        self._unchanged = None if self._takes else graph._stamp
         for value in inputs:
             if value.node.name not in self._takes and (takes := _what_it_takes(value, outputs)) is not None:
                 self._takes[value.node.name] = takes
@@ -65,7 +65,7 @@ class ShapeGuards:
 
     def add(self) -> None:
         graph = self._meta.graph
-        if self._unchanged == (graph, graph._store.version):
+        if self._unchanged == graph._stamp:
             return
         inputs = {value: dims for value in self._inputs() if (dims := _relied_on(value)) is not None}
         waits: dict[Node, list[Value]] = {}
@@ -166,7 +166,7 @@ def _guard(value: Value, batch_axis: int, dims: Dims, takes: _Takes) -> Value:
         return build.Reshape(
             value, build.ConcatV2([build.Slice(build.Shape(value), [0], [batch_axis + 1]), row], 0), name=name
         )
-    if graph._store.producer >= op_info("EnsureShape").since:
+    if graph.producer >= op_info("EnsureShape").since:
         return build.EnsureShape(value, shape=ShapeAttr(dims), name=name)
     # For a TensorFlow that lacks that op: the slice fails for another rank or less, and the reshape for more.
     begin, size = (build.constant(each, "int32") for each in ([0] * len(sizes), sizes))

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
+from optihost.ir.graph.interface import release
 from optihost.models.meta_graph import MetaGraph
-from optihost.pipeline.interface import release
-from optihost.pipeline.plan import Step
-from optihost.pipeline.runner import Runner
+from optihost.pipeline.runner import Runner, Step
 from optihost.pipeline.task import Task
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
-from optihost.pipeline.interface import Interface, split_name
+from optihost.ir.graph.interface import Interface, split_name
 
 _FILLS = ("InitializeTable", "LookupTableImport")
 

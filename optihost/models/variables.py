@@ -109,13 +109,13 @@ class _Trace:
                     self._variables[value.node.row, value.port] = next(iter(web.variables))
                 for variable in web.variables if web and value.node != node and node not in routers else ():
                     self._users.setdefault(variable, {})[node.row] = None
-        self._store, self._counter = weakref.ref(graph._store), weakref.ref(graph._counter)
-        self._version, self._rows = graph._store.version, len(graph._store.nodes)
+        self._counter, self._stamp = weakref.ref(graph._counter), graph._stamp
 
     def covers(self, graph: Graph, asked: Value | None) -> bool:
         """Whether it still knows this handle, or without one, all users. Each run of an optimizer has its own counter."""
-        is_current = self._store() is graph._store and self._counter() is graph._counter
-        return is_current and (asked.node.row < self._rows if asked else self._version == graph._store.version)
+        then, now = self._stamp, graph._stamp
+        is_current = then.store == now.store and self._counter() is graph._counter
+        return is_current and (asked.node.row < then.rows if asked else then == now)
 
     def variable(self, value: Value) -> Variable | None:
         return self._variables.get((value.node.row, value.port))
@@ -126,13 +126,13 @@ class _Trace:
 
 def with_assigned(metas: Sequence[MetaGraph], checkpoint: Checkpoint) -> Revision | None:
     """The checkpoint with the values that optimizers have assigned. None if they have assigned none."""
-    if not any(meta.graph._store.assigned for meta in metas):
+    if not any(meta.graph._assigned for meta in metas):
         return None
     sources = [meta.graph._variable_source for meta in metas]
     values: dict[Origin, Tensor | None] = {}
     for meta, source in zip(metas, sources, strict=True):
         assert isinstance(source, CheckpointValues)
-        assigned = meta.graph._store.assigned
+        assigned = meta.graph._assigned
         for origin, tensor in ((origin, assigned.get(name)) for name, origin in source.places()):
             if values.setdefault(origin, tensor) != tensor:
                 raise InputError(

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from optihost.io.formats.protos import Message
+from optihost.ir.graph.interface import split_name
 from optihost.models import objects
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.shape_guards import reshaped_inputs
 from optihost.models.signatures import DEFAULT_KEY, dims
-from optihost.pipeline.interface import split_name
 
 
 @dataclass(frozen=True)

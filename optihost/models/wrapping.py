@@ -3,6 +3,7 @@
 from optihost.errors import InputError
 from optihost.io.formats.checkpoint import Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
+from optihost.ir.graph.interface import Interface, release, split_name
 from optihost.models import collections, signatures
 from optihost.models.base import Model
 from optihost.models.extraction import RESTORE
@@ -13,7 +14,6 @@ from optihost.models.saved import MetaModel, SavedModel
 from optihost.models.serving.entry import add_signature, placeholders
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed
-from optihost.pipeline.interface import Interface, release, split_name
 from optihost.pipeline.task import Task
 
 _MAIN_OP = "saved_model_main_op"

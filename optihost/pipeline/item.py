@@ -5,21 +5,17 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from optihost.errors import InputError, OptihostWarning
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
-from optihost.ir.store.op_index import op_index
-from optihost.kernels import tables as c
+from optihost.ir.graph.interface import Interface, find_value, split_name
 from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
 from optihost.ops.targets.profile import TargetProfile
-from optihost.pipeline.interface import Interface, find_value, split_name
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.options import Pipeline
 from optihost.pipeline.reporting.figures import plain
-from optihost.pipeline.task import Clock
 
 _DEVICE_TYPE = re.compile(r"(?:^|/)(?:device:(\w+)|(cpu|gpu|tpu)\b)", re.IGNORECASE)
 
@@ -60,7 +56,7 @@ class Item:
         self.functions_to_preserve = interface.functions
         self.target, self.fast_math, self.trainable = options.target, options.fast_math, interface.trainable
         self.freeze = options.freeze
-        self.device_types = _device_types(graph, options.device_type)
+        self.device_types = frozenset(_device_type(device, options.device_type) for device in graph._devices())
         self._graph, self._interface, self._options = graph, interface, options
         self._clock = clock or Clock()
         self._warnings: list[str] = []
@@ -72,9 +68,7 @@ class Item:
 
     def _allow_present_ops(self) -> None:
         """Let the profile allow all that the graph now holds."""
-        store = self._graph._store
-        forms = (store.forms[form] for form in op_index(store).forms_in_use)
-        self.profile = self.profile._allowing((form.op, form.attrs) for form in forms)
+        self.profile = self.profile._allowing((form.op, form.attrs) for form in self._graph._forms())
 
     def _input_types(self) -> dict[str, int]:
         return {name: int(find_value(self._graph, name, "input").dtype) for name in self.inputs}
@@ -129,12 +123,6 @@ class Item:
     def figure(self, title: str, value: Any) -> None:
         """Add a number, a list, a dict, or a table as a list of dicts, to the reports. It replaces one of that title."""
         self._figures[str(title)] = plain(value)
-
-
-def _device_types(graph: Graph, default: str) -> frozenset[str]:
-    rows, store = graph.rows(), graph._store
-    devices = np.flatnonzero(np.bincount(store.nodes[rows, c.DEVICE]))
-    return frozenset(_device_type(store.text(row), default) for row in devices.tolist())
 
 
 def _device_type(device: str, default: str) -> str:

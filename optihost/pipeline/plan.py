@@ -1,8 +1,7 @@
 """Decides which optimizers run, in what order and with what options."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from optihost.errors import InputError, OptimizerError, suggest
@@ -11,40 +10,21 @@ from optihost.ops.custom import CustomOp
 from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.targets.profiles import PROFILES
 from optihost.pipeline import plugins, settings
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.options import SERVING, Pipeline
 from optihost.pipeline.ordering import arrange
 from optihost.pipeline.plugins import Plugin
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    plugin: Plugin
-    options: Any = None
-    keep_going: bool = False
-    moved_to: Phase | None = None
-    """The phase that its `before` or `after` has put it in."""
-    is_optional: bool = False
-    """A built-in that the user has not named. If it fails, the run goes on without it."""
-
-    @property
-    def name(self) -> str:
-        return self.plugin.name
-
-    @property
-    def phase(self) -> Phase:
-        return self.moved_to or self.plugin.description.phase
+from optihost.pipeline.runner import Runner, Step
 
 
 class Catalog:
     """The plugins that a run can name. Other packages' are imported only for a name that nothing else answers to."""
 
-    def __init__(
-        self, given: Iterable[Any] = (), options: Pipeline | None = None, check: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, given: Iterable[Any] = (), options: Pipeline | None = None, clock: Clock | None = None) -> None:
         self.given: list[Plugin] = []
         self._by_name: dict[str, Plugin] = {}
         options = options or Pipeline()
-        isolation = None
+        check, isolation = (clock or Clock()).check, None
         if options.isolate:
             from optihost.pipeline.isolation.host import Isolation
 
@@ -117,17 +97,17 @@ class Plan:
     def __init__(
         self,
         options: Pipeline,
-        check: Callable[[], None] = lambda: None,
+        clock: Clock | None = None,
         done: Collection[str] = (),
         *,
         converts: bool = False,
     ) -> None:
         """The plugins in `done` have had their turn on this model. They do not run, and still disable others.
 
-        `check` may raise, to stop waiting for a worker. `converts` says that the result will be given to a converter.
+        `converts` says that the result will be given to a converter.
         """
         self.options, self._done, self._converts = options, done, converts
-        self._catalog = catalog = Catalog(options.plugins, options, check)  # its worker lasts as long as it does
+        self._catalog = catalog = Catalog(options.plugins, options, clock)  # its worker lasts as long as it does
         self.profile = catalog.profile
         listed = None if options.passes is None else [catalog[name] for name in options.passes]
         enabled, disabled = ([catalog[name] for name in names] for names in (options.enable, options.disable))
@@ -208,6 +188,17 @@ class Plan:
 
     def custom_ops(self) -> list[CustomOp]:
         return [op for plugin in self.plugins for op in plugin.custom_ops()]
+
+    def run(self, runner: Runner) -> None:
+        steps, skipped = self.steps(runner.item.device_types)
+        for plugin in skipped:
+            runner.item.warn(
+                f"optimizer {plugin.name!r} was skipped: it is for {plugin.description.device_type} devices, and no node "
+                "is placed on one. Say where unplaced nodes will run with --device-type."
+            )
+        for name in self.idle_settings:
+            runner.item.warn(f"optimizer {name!r} has settings but does not run. Add --enable {name}.")
+        runner.run_steps(steps)
 
     def steps(self, device_types: Collection[str]) -> tuple[list[Step], list[Plugin]]:
         """The steps for a graph on these kinds of device, and the optimizers that are skipped for want of theirs."""

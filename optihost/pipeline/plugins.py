@@ -17,14 +17,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pluggy
 
-from optihost import hooks
 from optihost.errors import Cancelled, InputError, OptimizerError, suggest
 from optihost.hooks import Alternative, Optimizer, Phase, Role
 from optihost.ops.custom import CustomOp
 from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.traits import Trait
 from optihost.patterns import Rule, rules
-from optihost.pipeline import settings
+from optihost.pipeline import hookspecs, settings
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "optihost"
 BUILTIN_MODULE = "optihost_optimizers"
 """What optihost's own entry point names. Finding that out would mean reading the metadata of every installed package."""
-_HOOKS = [name for name in vars(hooks) if name.startswith("optihost_")]
+_HOOKS = [name for name in vars(hookspecs) if name.startswith("optihost_")]
 _LIBRARY = re.compile(r"\.(so(\.[0-9]+)*|dylib)$")
 _NAME_LISTS = ("targets", "disables", "before", "after", "requires", "roles", "wakes_on")
 _FIELD_TYPES: dict[str, Any] = {
@@ -74,7 +73,7 @@ class Plugin:
     ) -> None:
         self.source, self.origin, self.is_builtin = source, origin, is_builtin
         manager = _Manager("optihost")
-        manager.add_hookspecs(hooks)
+        manager.add_hookspecs(hookspecs)
         try:
             manager.register(source)
         except pluggy.PluginValidationError as error:
@@ -217,7 +216,7 @@ def _checked(described: Any, origin: str) -> Optimizer:
 
 def explain(error: BaseException) -> str:
     """An exception in one line, with the innermost place outside optihost and its libraries."""
-    ours = (str(Path(hooks.__file__).parent) + os.sep, str(Path(pluggy.__file__).parent), "<frozen")
+    ours = (str(Path(__file__).parents[1]) + os.sep, str(Path(pluggy.__file__).parent), "<frozen")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

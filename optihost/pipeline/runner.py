@@ -4,32 +4,44 @@ import itertools
 import os
 import time
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from optihost.errors import Cancelled, InputError, OptihostError, OptimizerError
 from optihost.hooks import Phase
+from optihost.ir.graph.contract import Contract, check_nodes
 from optihost.ir.graph.counter import RewriteCounter
 from optihost.ir.graph.graph import Graph
-from optihost.ir.store import reader
-from optihost.ir.store.settle import settle
-from optihost.ir.store.snapshot import Snapshot
-from optihost.ir.store.store import Store
-from optihost.kernels import links
-from optihost.kernels import tables as c
+from optihost.ir.graph.interface import Interface
+from optihost.ir.graph.rollback import Moment, reread
 from optihost.ops.info import ops_with
 from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.traits import Trait
-from optihost.pipeline.checks import Contract, check_nodes
-from optihost.pipeline.interface import Interface
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.item import Item
 from optihost.pipeline.options import Pipeline
-from optihost.pipeline.plan import Plan, Step
 from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.reporting.progress import report_progress
 from optihost.pipeline.reporting.report import PassRecord
-from optihost.pipeline.task import Clock
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    plugin: Plugin
+    options: Any = None
+    keep_going: bool = False
+    moved_to: Phase | None = None
+    """The phase that its `before` or `after` has put it in."""
+    is_optional: bool = False
+    """A built-in that the user has not named. If it fails, the run goes on without it."""
+
+    @property
+    def name(self) -> str:
+        return self.plugin.name
+
+    @property
+    def phase(self) -> Phase:
+        return self.moved_to or self.plugin.description.phase
 
 
 class Runner:
@@ -50,21 +62,10 @@ class Runner:
         hooks = ("optihost_before_pass", "optihost_after_pass")
         self._observers = {hook: [plugin for plugin in observers if plugin.implements(hook)] for hook in hooks}
         self._changes = 0
-        self._snapshot: Snapshot | None = None  # of the graph as the last pass that changed it has left it
+        self._snapshot: Moment | None = None  # of the graph as the last pass that changed it has left it
         self._finished_at: dict[Step, int] = {}  # the count of changes at which each step last found nothing to do
         self._calls: dict[Step, int] = {}
         self._histories: dict[Step, dict[tuple[str, str], frozenset[Hashable]]] = {}
-
-    def run_plan(self, plan: Plan) -> None:
-        steps, skipped = plan.steps(self.item.device_types)
-        for plugin in skipped:
-            self.item.warn(
-                f"optimizer {plugin.name!r} was skipped: it is for {plugin.description.device_type} devices, and no node "
-                "is placed on one. Say where unplaced nodes will run with --device-type."
-            )
-        for name in plan.idle_settings:
-            self.item.warn(f"optimizer {name!r} has settings but does not run. Add --enable {name}.")
-        self.run_steps(steps)
 
     def run_steps(self, steps: Sequence[Step]) -> None:
         """In order. Those that simplify or lower are repeated together until they find nothing more."""
@@ -116,7 +117,7 @@ class Runner:
         except OptimizerError as failure:
             if not step.keep_going and not (step.is_optional and os.environ.get("OPTIHOST_STRICT", "0") in ("", "0")):
                 raise
-            graph._use(before.restore(before.store))
+            before.restore()
             error, counter = failure.reason, RewriteCounter()
             item.warn(f"{failure}. It was rolled back.")
         self._calls[step] = self.options.max_rounds if error else self._calls.get(step, 0) + 1
@@ -142,20 +143,18 @@ class Runner:
         self._observe("optihost_after_pass", record=record)
         return record
 
-    def _take_snapshot(self) -> Snapshot:
+    def _take_snapshot(self) -> Moment:
         """Most passes change nothing, and so share one."""
-        store, last = self.graph._store, self._snapshot
-        if last is None or last.store is not store or last.version != store.version:
-            self._snapshot = last = Snapshot(store)
-        return last
+        if self._snapshot is None or not self._snapshot.is_now:
+            self._snapshot = Moment(self.graph)
+        return self._snapshot
 
     def _attempt(self, step: Step) -> bool:
         """Call the hook and check what comes back. Returns whether the graph has changed."""
         graph = self.graph
         if self.options.serialize_each:
             self._reparse(graph.to_bytes())
-        store, before = graph._store, self._take_snapshot()
-        version, assigned = store.version, dict(store.assigned)
+        before = self._take_snapshot()
         graph._inference.expire()
         given = graph.to_bytes() if "graph_buf" in step.plugin.loaded.arguments else None
         answer = self._call(step, given)
@@ -169,8 +168,7 @@ class Runner:
             elif answer is not None and (given is not None or not isinstance(answer, bool)):
                 expected = "None, having edited the graph in place, or a Graph" if given is None else "bytes or None"
                 raise InputError(f"it returned a {type(answer).__name__}, where it should return {expected}")
-            settle(graph._store)
-            if graph._store is store and store.version == version:
+            if before.is_now:
                 return False
             self._contract.check(graph)
             if not step.plugin.description.checks_nodes:
@@ -178,7 +176,7 @@ class Runner:
         except InputError as error:
             raise OptimizerError(step.name, str(error)) from None
         # A plugin that only parses and serializes returns other bytes for the same graph, and that is no change.
-        return given is None or graph.to_bytes() != given or graph._store.assigned != assigned
+        return given is None or graph.to_bytes() != given or graph._assigned != before.assigned
 
     def _call(self, step: Step, given: bytes | None) -> Any:
         try:
@@ -192,19 +190,13 @@ class Runner:
             raise OptimizerError(step.name, reason) from error
 
     def _reparse(self, data: bytes) -> None:
-        graph, old = self.graph, self.graph._store
-        try:
-            graph._use(reader.read(data, old.custom_ops.values()))
-        except InputError as error:
-            raise InputError(f"its result is not a valid graph: {error}") from None
-        graph._store.assigned = dict(old.assigned)
-        self._contract.check_names(graph)
-        _drop_lost_colocations(graph._store, old)
-        self.interface.bind(graph)
+        reread(self.graph, data)
+        self._contract.check_names(self.graph)
+        self.interface.bind(self.graph)
 
     def _observe(self, hook: str, **arguments: Any) -> None:
         for plugin in self._observers[hook]:
-            version = self.graph._store.version
+            before = self._take_snapshot()
             try:
                 getattr(plugin.hook, hook)(graph=self.graph, item=self.item, **arguments)
             except OptihostError:
@@ -214,8 +206,7 @@ class Runner:
                 if not self.options.keep_going:
                     raise failure from error
                 self.item.warn(str(failure))
-            settle(self.graph._store)
-            if self.graph._store.version != version:
+            if not before.is_now:
                 raise OptimizerError(plugin.name, f"{hook} changed the graph, which only an optimizer may do")
 
 
@@ -226,15 +217,5 @@ def _wakes(graph: Graph, wakes_on: Sequence[str | Trait]) -> bool:
     ops = [each for each in wakes_on if isinstance(each, str)]
     for trait in (each for each in wakes_on if isinstance(each, Trait)):
         ops += ops_with(trait)
-        ops += [name for name in graph._store.custom_ops if (found := graph.signature(name)) and found.traits & trait]
+        ops += [op.name for op in graph._custom_ops if (found := graph.signature(op.name)) and found.traits & trait]
     return len(graph.rows(*ops)) > 0
-
-
-def _drop_lost_colocations(store: Store, old: Store) -> None:
-    """TensorFlow refuses a `_class` that names no node, and a plugin that removes nodes from bytes easily leaves one."""
-    edges = store.edges
-    for edge in np.flatnonzero((edges[:, c.PORT] == c.COLOCATION) & (edges[:, c.SOURCE] == c.NONE)).tolist():
-        function = store.scope_names[store.view.nodes[edges[edge, c.TARGET], c.SCOPE]]
-        scope = old.functions[function].number if function in old.functions else 0
-        if old.find(store.text(edges[edge, c.LOOSE_NAME]), scope) != c.NONE:
-            links.drop_edge(store.view, edge)

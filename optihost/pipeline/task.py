@@ -1,37 +1,15 @@
 """`Task`: a caller's options, resolved once into what each step of the road reads."""
 
 import dataclasses
-import threading
-import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optihost.errors import Cancelled, InputError, require_modules
+from optihost.errors import InputError, require_modules
 from optihost.io.formats import outputs
 from optihost.io.formats.outputs import Format
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.options import RECORDS, Checks, Measuring, Options, Pipeline, Selection, Source, declarations
 from optihost.pipeline.plan import Plan
-
-
-class Clock:
-    """Tells when a run has to stop. It starts when it is made."""
-
-    def __init__(self, deadline: float | None = None, cancel: threading.Event | None = None) -> None:
-        self._deadline, self._cancel, self._started = deadline, cancel, time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._started
-
-    @property
-    def seconds_left(self) -> float | None:
-        return None if self._deadline is None else self._deadline - self.seconds
-
-    def check(self) -> None:
-        if self._cancel is not None and self._cancel.is_set():
-            raise Cancelled("the run was cancelled")
-        if self._deadline is not None and self.seconds >= self._deadline:
-            raise Cancelled(f"the run passed its deadline of {self._deadline:g} s")
 
 
 class Task(NamedTuple):
@@ -66,7 +44,7 @@ class Task(NamedTuple):
     def plan(self) -> Plan:
         """What runs. Unless a plan is kept, this loads the plugins and checks every name and setting."""
         converts = self.output.converter is not None
-        return self.kept_plan or Plan(self.pipeline, self.clock.check, self.done, converts=converts)
+        return self.kept_plan or Plan(self.pipeline, self.clock, self.done, converts=converts)
 
     def planned(self) -> "Task":
         """With its plan kept, so that the plugins are loaded once for all later steps and variants."""

@@ -17,7 +17,7 @@ from optihost import api
 from optihost.errors import InputError, OptimizerError
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
-from optihost.pipeline.interface import split_name, terminal_nodes
+from optihost.ir.graph.interface import split_name, terminal_nodes
 from optihost.pipeline.options import Options
 from optihost.pipeline.task import Task
 from optihost.runtimes import as_array
@@ -85,7 +85,7 @@ def check_conformance(
 class _Checker:
     def __init__(self, example: Graph, feeds: Mapping[str, Any], numbers: bool, options: dict[str, Any]) -> None:
         self._example, self._numbers, self._options = (
-            Graph(example.to_bytes(), example._store.custom_ops.values()),
+            Graph(example.to_bytes(), example._custom_ops),
             numbers,
             options,
         )

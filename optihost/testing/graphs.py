@@ -97,7 +97,7 @@ def assert_graph(graph: Any, expected: Any, /) -> None:
     """
     graph = as_graph(graph)
     if isinstance(expected, str):
-        expected = Graph.parse(expected, graph._store.custom_ops.values())
+        expected = Graph.parse(expected, graph._custom_ops)
     expected = as_graph(expected)
     if _fingerprints(graph) != _fingerprints(expected):
         old, new = (each.to_text().splitlines() for each in (expected, graph))

@@ -9,7 +9,7 @@ from optihost.io.formats import protos
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array, Tensor
-from optihost.pipeline.interface import split_name
+from optihost.ir.graph.interface import split_name
 from optihost.testing.hard_inputs import Feeds, hard_values
 from optihost.verification.results import is_inexact
 

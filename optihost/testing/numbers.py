@@ -8,7 +8,7 @@ import numpy as np
 
 from optihost import api
 from optihost.ir.graph.graph import Graph
-from optihost.pipeline.interface import terminal_nodes
+from optihost.ir.graph.interface import terminal_nodes
 from optihost.pipeline.task import Task
 from optihost.runtimes import as_array
 from optihost.runtimes.tensorflow import runtime

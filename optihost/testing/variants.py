@@ -8,7 +8,7 @@ from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
-from optihost.pipeline.interface import find_value, split_name
+from optihost.ir.graph.interface import find_value, split_name
 
 _PREFIX = "conformance"
 GUARD = f"{_PREFIX}/ok"

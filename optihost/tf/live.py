@@ -10,14 +10,14 @@ from optihost.errors import OptimizerError
 from optihost.io.formats import protos
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import Interface, split_name
 from optihost.ops.custom import CustomOp
 from optihost.ops.info import ops_with
 from optihost.ops.signatures import Signature
 from optihost.ops.traits import Trait
-from optihost.pipeline.interface import Interface, split_name
-from optihost.pipeline.plan import Plan, Step
+from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import PassRecord
-from optihost.pipeline.runner import Runner
+from optihost.pipeline.runner import Runner, Step
 
 _ARGUMENTS = ("_Arg", "_DeviceArg")
 _ENDS = (*_ARGUMENTS, "_Retval", "_DeviceRetval")
@@ -84,7 +84,7 @@ def optimize(
         runner = _LiveRunner(
             Graph(data, [*plan.custom_ops(), *functions]), interface, plan.options, plan.profile, plan.plugins
         )
-        runner.run_plan(plan)
+        plan.run(runner)
         records += runner.records
         if any(record.status == "changed" for record in runner.records):
             data, changed = runner.graph.to_bytes(), True

@@ -13,6 +13,7 @@ from optihost.io.formats.joining import join
 from optihost.models import model as models
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.restoring import with_saver
+from optihost.runtimes.fetching import fetch_model
 
 
 @provenance.tracked()
@@ -41,7 +42,7 @@ def run(
     model: Any = source
     if input_saver or allowed:
         locations.note_model(source)
-        with locations.fetch_model(source) as local:
+        with fetch_model(source) as local:
             graph = models.read(local).graph
         if allowed:
             kept += [node.name for node in graph.nodes(*VARIABLE_OPS, top_level=True) if node.name not in allowed]

@@ -11,9 +11,9 @@ from optihost.io.formats import outputs as formats
 from optihost.io.formats import provenance
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import split_name
 from optihost.models import model as models
-from optihost.pipeline.interface import split_name
-from optihost.pipeline.plan import Catalog, Plan
+from optihost.pipeline.plan import Catalog
 from optihost.pipeline.runner import Runner
 from optihost.pipeline.task import Task
 from optihost.transform.names import step
@@ -41,7 +41,7 @@ def prepare(
     def script(runner: Runner) -> None:
         runner.run_steps([strip])
         runner.run_steps([step(catalog, "remove_nodes", op=["CheckNumerics", "CheckNumericsV2"])])
-        runner.run_plan(Plan(task.pipeline))
+        task.plan.run(runner)
         if not toco_compatible:
             runner.run_steps([step(catalog, name) for name in _FUSIONS])
 

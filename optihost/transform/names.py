@@ -8,7 +8,8 @@ from typing import Any
 
 from optihost.errors import InputError, suggest
 from optihost.pipeline import settings
-from optihost.pipeline.plan import Catalog, Step
+from optihost.pipeline.plan import Catalog
+from optihost.pipeline.runner import Step
 from optihost.transform.grammar import Transform
 
 # The first optimizer of each takes the transform's arguments as its options.

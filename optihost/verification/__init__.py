@@ -3,8 +3,9 @@
 import contextlib
 from typing import Any
 
-from optihost.io.locations import fetch_checkpoint, fetch_model
+from optihost.io.locations import fetch_checkpoint
 from optihost.pipeline.task import Task
+from optihost.runtimes.fetching import fetch_model
 from optihost.verification import keras_model
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError

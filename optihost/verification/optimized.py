@@ -43,7 +43,7 @@ def comparable(source: Any, model: Model, task: Task, notes: list[str]) -> Itera
             return path
 
         def unoptimized(task: Task) -> Model:
-            loaded = models.load(source, task, tuple(model.graph._store.custom_ops.values()))
+            loaded = models.load(source, task, model.graph._custom_ops)
             loaded.finish(task)
             return loaded
 

@@ -16,7 +16,7 @@ import numpy as np
 from optihost.errors import InputError
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.handles import Value
-from optihost.pipeline.interface import split_name
+from optihost.ir.graph.interface import split_name
 from optihost.pipeline.options import Selection
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow import loaders

@@ -13,8 +13,9 @@ from manual import FENCE, Reader, blocks, examples, follow, page, run
 from support import ROOT
 
 import optihost
-from optihost import hooks, kernels, patterns
+from optihost import kernels, patterns
 from optihost.cli import cli, flags
+from optihost.pipeline import hookspecs
 
 
 def section(text, heading):
@@ -197,7 +198,7 @@ def test_the_kernel_names_exist_and_are_all_that_optimizers_use():
 
 def test_the_hook_reference_is_complete():
     text = page("hooks.md")
-    for name, hook in vars(hooks).items():
+    for name, hook in vars(hookspecs).items():
         if name.startswith("optihost_"):
             assert f"{name}({', '.join(inspect.signature(hook).parameters)})" in spans(section(text, "Hooks"))
     for kind in (optihost.Optimizer, optihost.Phase, optihost.Item):

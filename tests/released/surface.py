@@ -9,10 +9,9 @@ from pathlib import Path
 import click
 
 import optihost
-from optihost import hooks
 from optihost.cli import cli
 from optihost.cli.commands.list import describe
-from optihost.pipeline import plugins
+from optihost.pipeline import hookspecs, plugins
 
 MODULES = (
     "optihost",
@@ -49,7 +48,7 @@ def python_names():
                     if member[0] != "_":
                         yield f"{name}.{member}"
                         yield from parameters(f"{name}.{member}", getattr(thing, member, None))
-    for name, hook in vars(hooks).items():
+    for name, hook in vars(hookspecs).items():
         if name.startswith("optihost_"):
             yield f"hook {name}"
             yield from (f"hook {name}({argument})" for argument in inspect.signature(hook).parameters)

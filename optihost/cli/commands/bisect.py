@@ -30,11 +30,12 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
     from optihost.io import locations
     from optihost.io.formats import provenance
     from optihost.pipeline.task import Task
+    from optihost.runtimes.fetching import fetch
 
     locations.check_destination(str(folder / "replay.sh"), may_be_folder=False)
     task = Task.of(given(flags))
     sources = context.with_resource(provenance.tracked())
-    with locations.fetch(source, task) as (local, task):
+    with fetch(source, task) as (local, task):
         locations.note_model(task.checks.verify_inputs)  # a reproducer holds real inputs, and values from assets
         sources.include(sources.with_data())
         bisection = Bisection(local, task)

@@ -19,14 +19,12 @@ FORMAT_VERSION = 1
 def command(old: str, new: str, limit: int, as_json: bool) -> None:
     """Show the nodes that B adds, removes and changes, and how the op counts differ."""
     from optihost.cli import display
-    from optihost.io import locations
     from optihost.models import model
     from optihost.pipeline.reporting.changes import compare
+    from optihost.runtimes.fetching import fetch_model
 
     with contextlib.ExitStack() as copies:
-        found = compare(
-            *(model.read(copies.enter_context(locations.fetch_model(source))).graph for source in (old, new))
-        )
+        found = compare(*(model.read(copies.enter_context(fetch_model(source))).graph for source in (old, new)))
     if as_json:
         print(json.dumps({"format": "optihost-diff", "version": FORMAT_VERSION, **dataclasses.asdict(found)}, indent=1))
         return

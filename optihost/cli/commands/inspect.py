@@ -20,11 +20,11 @@ _SHOWN = 40
 @click.option("--tags", metavar="A,B", help="Show the meta graph with these tags. Default: the first one.")
 def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None:
     """Show a model's signatures or its likely inputs and outputs, and its ops, parameters, functions and cost."""
-    from optihost.io.locations import fetch_model
     from optihost.ir.graph import text
     from optihost.models import model as models
     from optihost.models.saved import MetaModel
     from optihost.pipeline.options import Selection
+    from optihost.runtimes.fetching import fetch_model
 
     if as_json and as_text:
         raise click.UsageError("--json and --text cannot be combined")
@@ -47,8 +47,8 @@ def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None
 
 
 def _describe(graph: "Graph", metas: "list[MetaGraph]", outputs: list[str] | None) -> dict[str, Any]:
+    from optihost.ir.graph.interface import terminal_nodes
     from optihost.models.serving import jax
-    from optihost.pipeline.interface import terminal_nodes
 
     feeds = graph.nodes("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "IteratorGetNext", top_level=True)
     ends = [node for node in terminal_nodes(graph) if node.outputs and not node.gives_reference and node.inputs]

@@ -9,10 +9,10 @@ from typing import Any
 from optihost.errors import OptimizerError
 from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
-from optihost.pipeline.plan import Step
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.reporting.report import PassRecord
-from optihost.pipeline.runner import Runner
-from optihost.pipeline.task import Clock, Task
+from optihost.pipeline.runner import Runner, Step
+from optihost.pipeline.task import Task
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification
 
@@ -66,7 +66,7 @@ class Bisection:
             self._runner = _Recorder(part.graph, part.interface, task.pipeline, plan.profile)
             self._runner.changes = []
             self._start = part.graph.copy()
-            self._runner.run_plan(plan)
+            plan.run(self._runner)
             self.final = self.verify(part.graph.copy())
             if self.final.failures:
                 break

@@ -2,14 +2,12 @@
 
 from optihost.io.locations.destinations import check_destination, is_stdout, publish, reserve_stdout
 from optihost.io.locations.noting import note_model
-from optihost.io.locations.sources import fetch, fetch_checkpoint, fetch_model, localize, model_name
+from optihost.io.locations.sources import fetch_checkpoint, localize, model_name
 from optihost.io.locations.urls import is_url, name_of
 
 __all__ = [
     "check_destination",
-    "fetch",
     "fetch_checkpoint",
-    "fetch_model",
     "is_stdout",
     "is_url",
     "localize",

@@ -11,8 +11,7 @@ from typing import Any
 from optihost.errors import InputError, without_secrets
 from optihost.io.formats import containers
 from optihost.io.formats.saved_folder import SAVED_FILES
-from optihost.io.locations import layouts, noting, urls
-from optihost.pipeline.task import Task
+from optihost.io.locations import layouts, urls
 
 _WRAPPING = re.compile(r"(?i)\.(zip|tgz|tar(\.(gz|bz2|xz))?|keras|h5|hdf5)$")
 
@@ -30,14 +29,14 @@ def localize(source: Any) -> Iterator[Any]:
         return
     from optihost.io.locations import downloads, web
 
-    with _scratch(source if urls.is_web(source) else source.rstrip("/"), urls.name_of(source) or "model") as local:
+    with scratch(source if urls.is_web(source) else source.rstrip("/"), urls.name_of(source) or "model") as local:
         with urls.failures("read", source):
             (web if urls.is_web(source) else downloads).download(source, local)
         yield str(local)
 
 
 @contextlib.contextmanager
-def _scratch(source: str, name: str) -> Iterator[Path]:
+def scratch(source: str, name: str) -> Iterator[Path]:
     """A temporary path. Errors from the block speak of `source` in its place."""
     with tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True) as folder:
         local = Path(folder) / urls.inside(name, source)
@@ -55,32 +54,17 @@ def _scratch(source: str, name: str) -> Iterator[Path]:
 def _unpacked(path: Path) -> Iterator[Path]:
     from optihost.io.locations import archives
 
-    with _scratch(str(path), "unpacked") as folder:
+    with scratch(str(path), "unpacked") as folder:
         archives.unpack(path, folder, str(path))
         yield folder
 
 
 @contextlib.contextmanager
-def fetch(model: Any, task: Task, notes: list[str] | None = None) -> Iterator[tuple[Any, Task]]:
-    """A local model, and the task with a local checkpoint. Both are noted as the sources of the current run."""
-    noting.note_model(model)
-    noting.note_checkpoint(task.source.checkpoint)
-    with fetch_model(model, task, notes) as source:
-        implied = _implied_checkpoint(model, source) if task.needs_values else None
-        with fetch_checkpoint(task.source.checkpoint or implied) as checkpoint:
-            yield source, task.variant(checkpoint=checkpoint) if checkpoint else task
+def find_model(source: str | os.PathLike[str], notes: list[str] | None = None) -> Iterator[Any]:
+    """A model's local path, for the length of the block: downloaded, unpacked, or picked from its folder.
 
-
-@contextlib.contextmanager
-def fetch_model(source: Any, task: Task | None = None, notes: list[str] | None = None) -> Iterator[Any]:
-    """A model as the local path of a SavedModel, a .meta file or a graph, for the length of the block.
-
-    It is downloaded, unpacked, picked from its folder or exported by Keras. `notes` is told which model was picked.
-    What is no path is as given.
+    `notes` is told which model was picked.
     """
-    if not isinstance(source, str | os.PathLike):
-        yield source
-        return
     with contextlib.ExitStack() as stack:
         given = stack.enter_context(localize(source))
         root = Path(given)
@@ -91,20 +75,7 @@ def fetch_model(source: Any, task: Task | None = None, notes: list[str] | None =
             path = layouts.model_at(root)
         if notes is not None and root in path.parents:
             notes.append(f"The model is {path.relative_to(root).as_posix()} in {without_secrets(os.fspath(source))}.")
-        if (kind := containers.kind_of(path)) in containers.KERAS:
-            from optihost.runtimes.conversion import from_keras
-
-            exported = stack.enter_context(_scratch(str(path), "exported"))
-            stack.enter_context(from_keras.exported(path, kind, exported, task or Task.of({})))
-            path = exported
         yield given if path == Path(given) else str(path)
-
-
-def _implied_checkpoint(source: Any, fetched: Any) -> str | None:
-    """Where `fetch_model` found a .meta file by way of its checkpoint, or in an archive: that checkpoint."""
-    if isinstance(fetched, str) and fetched.endswith(".meta") and not urls.name_of(os.fspath(source)).endswith(".meta"):
-        return fetched.removesuffix(".meta")
-    return None
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,16 +18,16 @@ from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array, Tensor
 from optihost.io.formats.wire import Piece
 from optihost.ir.analysis import rules
-from optihost.ir.analysis.branches import Branches
 from optihost.ir.analysis.closure import closure
-from optihost.ir.analysis.effects import Effects
 from optihost.ir.analysis.inference import Inference
 from optihost.ir.graph import batches, replacing, updates, wiring
+from optihost.ir.graph.branches import Branches
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.calls import CallGraph, Family
 from optihost.ir.graph.counter import RewriteCounter
 from optihost.ir.graph.edit import Edit
 from optihost.ir.graph.editor import Editor
+from optihost.ir.graph.effects import Effects
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.library import Library
@@ -37,6 +38,7 @@ from optihost.ir.graph.signatures import NewArgument, SignatureChange, Typed
 from optihost.ir.graph.trial import Trial
 from optihost.ir.graph.variables import Variable, VariableSource
 from optihost.ir.store import reader, writer
+from optihost.ir.store.forms import Form
 from optihost.ir.store.op_index import op_index
 from optihost.ir.store.settle import settle
 from optihost.ir.store.store import Store
@@ -47,7 +49,17 @@ from optihost.ops.custom import CustomOp
 from optihost.ops.signatures import Signature
 
 if TYPE_CHECKING:
-    from optihost.ir.analysis.cost import Cost
+    from optihost.ir.graph.cost import Cost
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Two are equal if the graph was not edited between them."""
+
+    store: weakref.ref[Store]
+    """Rows keep their meaning for as long as this is the same."""
+    version: int
+    rows: int = field(compare=False)
 
 
 class Graph:
@@ -107,7 +119,12 @@ class Graph:
         return copied
 
     def to_bytes(self) -> bytes:
-        return join(writer.pieces(self._store))
+        return join(self._pieces())
+
+    def _pieces(self, *, keep: bool = False) -> list[Piece]:
+        """Its bytes, in parts that point into the source. With `keep`, they are remembered until the next edit."""
+        settle(self._store)
+        return list(self._store.derived(writer.pieces)) if keep else writer.pieces(self._store)
 
     def to_proto(self) -> Message:
         return protos.GraphDef.FromString(self.to_bytes())
@@ -116,7 +133,45 @@ class Graph:
         """Write a GraphDef: text for a suffix such as .pbtxt, else binary. A failure leaves the file as it was."""
         is_text = Path(path).suffix.lower() in files.TEXT_SUFFIXES
         with provenance.applied(self._provenance):
-            files.write(Path(path), [files.format_text(self.to_proto())] if is_text else writer.pieces(self._store))
+            files.write(Path(path), [files.format_text(self.to_proto())] if is_text else self._pieces())
+
+    # For the rest of the host, which knows nothing of the store
+
+    @property
+    def _stamp(self) -> Stamp:
+        return Stamp(weakref.ref(self._store), self._store.version, len(self._store.nodes))
+
+    @property
+    def _custom_ops(self) -> tuple[CustomOp, ...]:
+        return tuple(self._store.custom_ops.values())
+
+    @property
+    def _assigned(self) -> Mapping[str, Tensor]:
+        """The new values that optimizers have given to variables."""
+        return self._store.assigned
+
+    @property
+    def _source_size(self) -> int:
+        return len(self._store.source)
+
+    def _forms(self) -> list[Form]:
+        """Each op with its attributes that some node has."""
+        return [self._store.forms[form] for form in op_index(self._store).forms_in_use]
+
+    def _has_form(self, test: Callable[[Form], bool]) -> Array:
+        """A mask over rows: those whose op and attributes pass a test."""
+        return np.array([test(form) for form in self._store.forms], bool).take(self._store.nodes[:, c.FORM])
+
+    def _devices(self) -> list[str]:
+        """Each device that some node names."""
+        rows = self.rows()
+        return [
+            self._store.text(row) for row in np.flatnonzero(np.bincount(self._store.nodes[rows, c.DEVICE])).tolist()
+        ]
+
+    def _sources(self, row: int) -> list[tuple[int, int]]:
+        """The row and the port of each input of a row, which may be a function's result."""
+        return self._store.sources(row)
 
     # Reading
 
@@ -228,7 +283,7 @@ class Graph:
 
         `shapes` are those of inputs, by name. Any other input has `batch` for an unknown first size.
         """
-        from optihost.ir.analysis.cost import Cost, running_nodes
+        from optihost.ir.graph.cost import Cost, running_nodes
 
         given = {self[name.removesuffix(":0")].row: shape for name, shape in (shapes or {}).items()}
         return Cost(self, running_nodes(self, outputs), given, batch)

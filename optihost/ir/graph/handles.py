@@ -46,6 +46,10 @@ class Node:
     def __repr__(self) -> str:
         return f"<Node {self.name!r} {self.op}>"
 
+    @property
+    def _form(self) -> Form:
+        return self.graph._store.form_of(self.row)
+
     def _cell(self, column: int) -> int:
         cell: int = self.graph._store.view.nodes[self.row, column]
         return cell

@@ -12,9 +12,9 @@ import numpy as np
 
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.calls import UNIT_MARKS, decode
-from optihost.ir.analysis.effects import Effects
 from optihost.ir.graph import updates, wiring
 from optihost.ir.graph.copying import copy_rows
+from optihost.ir.graph.effects import Effects
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Node, Value
 from optihost.kernels import copying, editing, inlining

@@ -17,7 +17,7 @@ class Snapshot:
     """It copies only the nodes and the edges. Strings, forms and tensors are only ever added, so new ones can stay."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.version = store, store.version
+        self.store = store
         self.nodes, self._edges, self._order = store.nodes.copy(), store.edges.copy(), store.order
         self._fields = {name: copy.copy(getattr(store, name)) for name in _FIELDS}
         self._tensors = dict(store._tensors)

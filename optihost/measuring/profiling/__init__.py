@@ -11,13 +11,13 @@ from typing import Any
 
 from optihost import api
 from optihost.errors import InputError, without_secrets
-from optihost.io import locations
 from optihost.io.formats import provenance
 from optihost.measuring.profiling.flat_model import EntryPoint, FlatModel, entry_point
 from optihost.measuring.profiling.results import Profile
 from optihost.pipeline.task import Task
 from optihost.pipeline.workers.process import Crashed
 from optihost.runtimes import Refusal
+from optihost.runtimes.fetching import fetch
 from optihost.runtimes.served import Served, as_path
 from optihost.runtimes.tensorflow import runtime
 from optihost.verification.reference import Reference
@@ -35,14 +35,14 @@ def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
     """
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-")))
-        source, task = stack.enter_context(locations.fetch(model, Task.of(options)))
+        source, task = stack.enter_context(fetch(model, Task.of(options)))
         paths = [as_path(source, folder / "first")]
         if isinstance(other, api.Result):
             provenance.current().include(other._provenance)
             other.save(path := folder / f"second{other._model.format.suffix}")
             paths.append(str(path))
         elif other is not None:
-            paths.append(as_path(stack.enter_context(locations.fetch(other, task))[0], folder / "second"))
+            paths.append(as_path(stack.enter_context(fetch(other, task))[0], folder / "second"))
         labels = [_label(model, "the model"), _label(other, "the other model")]
         first, *others = _profiles(paths, labels, task, stack)
     for second in others:

@@ -111,7 +111,7 @@ class Profile:
 
     def to_html(self) -> str:
         """One self-contained page."""
-        from optihost.measuring.profiling.page import page
+        from optihost.measuring.profiling.html_page import page
 
         return page(self)
 

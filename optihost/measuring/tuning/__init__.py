@@ -6,9 +6,9 @@ from typing import Any
 from optihost import api
 from optihost.errors import InputError, OptihostWarning
 from optihost.io.formats import outputs
-from optihost.measuring.tuning.record import Tuning, keywords
 from optihost.measuring.tuning.search import Candidate, Search
 from optihost.pipeline.options import SERVING, Options
+from optihost.pipeline.reporting.tuning import Tuning, keywords
 from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow import runtime
 from optihost.verification import keras_model

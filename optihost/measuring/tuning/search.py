@@ -16,9 +16,9 @@ from optihost.hooks import Alternative
 from optihost.io.formats.outputs import Holds
 from optihost.measuring.tuning import choices
 from optihost.measuring.tuning.race import race
-from optihost.measuring.tuning.record import Attempt
 from optihost.pipeline.options import Options
 from optihost.pipeline.reporting.progress import report_progress
+from optihost.pipeline.reporting.tuning import Attempt
 from optihost.pipeline.task import Task
 from optihost.pipeline.workers.process import Crashed
 from optihost.pipeline.workers.process_state import no_warnings

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Node
+from optihost.ir.graph.interface import split_name
 from optihost.models import collections, objects, signatures
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
-from optihost.pipeline.interface import split_name
 
 Holder = tuple[str, str]
 """A table, a variable or an asset's path: what kind of thing it is, and its name."""

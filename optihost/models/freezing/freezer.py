@@ -16,6 +16,7 @@ from optihost.io.formats.tensors import Array, Tensor
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
+from optihost.ir.graph.interface import find_node, hold, split_name
 from optihost.models import collections, objects, signatures
 from optihost.models.freezing import liveness
 from optihost.models.freezing.account import Account, names
@@ -27,7 +28,6 @@ from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
 from optihost.models.freezing.traces import share_traces
 from optihost.models.meta_graph import MetaGraph
-from optihost.pipeline.interface import find_node, hold, split_name
 
 _NO_CHECKPOINT = "freezing needs the variables' values. Name the checkpoint with --checkpoint PREFIX."
 _HALVES = ("forward_function_name", "backward_function_name")

@@ -4,8 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-import numpy as np
-
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.ir.graph.calls import Call
 from optihost.ir.graph.functions import Function
@@ -61,7 +59,7 @@ class Handles:
         untouchable: Collection[str],
     ) -> None:
         """`bound` is what the object graph passes to its functions, and `untouchable` are nodes to leave as they are."""
-        self._reach, self._store = reach, reach.graph._store
+        self._reach, self._graph = reach, reach.graph
         self._parents: dict[Slot, Slot] = {}
         self._members: list[tuple[Slot, str, object]] = []
         self._obstacles: list[tuple[Slot, str]] = []
@@ -119,19 +117,19 @@ class Handles:
         for index, result in enumerate(record.signature.outputs):
             if result.dtype is DType.resource:
                 slot = (record.results[index], 0)
-                self._join(slot, self._store.sources(slot[0])[0])
+                self._join(slot, self._graph._sources(slot[0])[0])
                 self._members.append((slot, "results", (function, index)))
                 if is_hidden or is_entry:
                     self._obstacles.append((slot, f"{name} returns its handle"))
 
     def _add_call(self, node: Node, call: Call) -> None:
-        given = self._store.sources(node.row)[call.skipped :]
+        given = self._graph._sources(node.row)[call.skipped :]
         for function in call.functions:
             record = function._record
             for index, argument in enumerate(record.signature.inputs):
                 if argument.dtype is DType.resource:
                     self._join((record.arguments[index], 0), given[index])
-                    if self._store.form_of(given[index][0]).outputs is None:
+                    if self._graph.node(given[index][0])._form.outputs is None:
                         self._obstacles.append((given[index], "an unknown op gives a handle in its place"))
             for port, result in enumerate(record.signature.outputs if function in call.callees else ()):
                 if result.dtype is DType.resource:
@@ -143,26 +141,26 @@ class Handles:
 
     def handlers(self) -> list[Node]:
         """The nodes that give or take a handle or a reference, other than calls and the ends of functions."""
-        store, rows = self._store, self._reach.rows()
-        forms = store.nodes[:, c.FORM]
-        gives = np.array([_gives_handle(form) for form in store.forms], bool)[forms] & self._reach.mask
-        edges = store.edges[(store.edges[:, c.PORT] >= 0) & (store.edges[:, c.SOURCE] != c.NONE)]
+        tables, rows = self._graph.tables, self._reach.rows()
+        gives = self._graph._has_form(_gives_handle) & self._reach.mask
+        edges = tables.edges[: tables.counts[c.EDGE_COUNT]]
+        edges = edges[(edges[:, c.PORT] >= 0) & (edges[:, c.SOURCE] != c.NONE)]
         involved = gives.copy()
         involved[edges[gives[edges[:, c.SOURCE]], c.TARGET]] = True
-        rows = rows[involved[rows] & (store.nodes[rows, c.FLAGS] & (c.ARGUMENT | c.RESULT) == 0)]
+        rows = rows[involved[rows] & (tables.nodes[rows, c.FLAGS] & (c.ARGUMENT | c.RESULT) == 0)]
         return [node for node in map(self._reach.graph.node, rows.tolist()) if node not in self._reach.calls]
 
     def _add_node(self, node: Node) -> None:
-        store, row = self._store, node.row
-        form, sources = store.form_of(row), store.sources(row)
+        graph, row = self._graph, node.row
+        form, sources = node._form, graph._sources(row)
         op, carried = form.op, _ROUTERS.get(form.op.removeprefix("Ref"), 0)
         # An op that does not ask for a reference is given the variable's value, which a constant serves as well.
         takes_reference = form.signature is None or any(argument.is_ref for argument in form.signature.inputs)
         taken = [
             slot
             for slot in sources
-            if store.form_of(slot[0]).output_type(slot[1]) is DType.resource
-            or (takes_reference and store.form_of(slot[0]).traits & c.REFERENCE)
+            if graph.node(slot[0])._form.output_type(slot[1]) is DType.resource
+            or (takes_reference and graph.node(slot[0])._form.traits & c.REFERENCE)
         ]
         given = [(row, value.port) for value in node.outputs if value.dtype is DType.resource]
         if op in VARIABLE_OPS:

@@ -10,8 +10,8 @@ from optihost.ir.analysis.effects import acts
 from optihost.ir.graph.calls import Call, Family
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
+from optihost.ir.graph.interface import hold, split_name
 from optihost.kernels import tables as c
-from optihost.pipeline.interface import hold, split_name
 
 
 class Reach:

@@ -9,12 +9,12 @@ from optihost.errors import InputError
 from optihost.io.formats.checkpoint import Checkpoint, Region
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import split_name
 from optihost.models import collections
 from optihost.models.freezing.constants import overwrite
 from optihost.models.freezing.handles import VARIABLE_OPS, Variable, variable_of
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph
-from optihost.pipeline.interface import split_name
 
 RESTORES = ("RestoreV2", "RestoreSlice", "Restore")
 _SAVES = {"SaveV2": 3, "SaveSlices": 3, "Save": 2}

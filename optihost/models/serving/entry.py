@@ -7,11 +7,11 @@ from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.dtypes import HANDLES
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import Interface, find_node, find_value, split_name, terminal_nodes
 from optihost.models import signatures
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.serving import methods
 from optihost.models.wording import listed
-from optihost.pipeline.interface import Interface, find_node, find_value, split_name, terminal_nodes
 from optihost.pipeline.options import Selection
 
 TAG = "serve"

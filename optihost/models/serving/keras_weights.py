@@ -6,10 +6,10 @@ themselves, which nothing has filled. Only `tf.saved_model.load` runs such a mod
 
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import split_name
 from optihost.models import collections
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.wording import counted
-from optihost.pipeline.interface import split_name
 
 
 def repair(meta: MetaGraph) -> None:

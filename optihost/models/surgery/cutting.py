@@ -13,12 +13,12 @@ from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import find_value, split_name
 from optihost.models import signatures
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.simplifying import simplify
 from optihost.models.surgery.resizing.inputs import dims_of
 from optihost.models.wording import listed
-from optihost.pipeline.interface import find_value, split_name
 from optihost.pipeline.task import Task
 
 _MARK = "optihost_cut"

@@ -8,10 +8,10 @@ from optihost.errors import EditError, InputError, suggest
 from optihost.io.formats import protos
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import Interface, find_value, release, split_name
 from optihost.models import objects
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.wording import listed
-from optihost.pipeline.interface import Interface, find_value, release, split_name
 
 
 def refuse_unknown(names: Collection[str], known: Collection[str]) -> None:

@@ -11,13 +11,13 @@ from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Tensor
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import find_node, find_value
 from optihost.models import collections, objects
 from optihost.models.freezing.reach import Reach, scope_of
 from optihost.models.freezing.saver import Origin, listed_tensors, relist
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.signatures import set_dims
 from optihost.models.weights.passing import Routes
-from optihost.pipeline.interface import find_node, find_value
 
 _HOLDER = "_frozen_weights"
 _VALUE = "VARIABLE_VALUE"

@@ -14,18 +14,17 @@ from optihost.hooks import Alternative, Optimizer
 from optihost.ir.analysis.rules import _REFUSALS
 from optihost.ir.graph import references
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import Interface
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.ops.targets.profile import TargetProfile
 from optihost.pipeline import plugins
-from optihost.pipeline.interface import Interface
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.isolation import pickling
 from optihost.pipeline.options import Pipeline
-from optihost.pipeline.plan import Step
 from optihost.pipeline.plugins import Plugin, explain
 from optihost.pipeline.reporting.report import Report
-from optihost.pipeline.runner import Runner
-from optihost.pipeline.task import Clock
+from optihost.pipeline.runner import Runner, Step
 
 PARTS = ("shape", "evaluate", "reference", "cost")
 """The fields of a CustomOp that are functions."""

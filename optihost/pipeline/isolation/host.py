@@ -105,7 +105,7 @@ class _Remote(Plugin):
             raise OptimizerError(self.name, str(crash)) from None
 
     def _run(self, function: str, graph_buf: bytes, graph: Graph, item: Item, *arguments: Any) -> Outcome:
-        ops = [_portable(op) for op in graph._store.custom_ops.values()]
+        ops = [_portable(op) for op in graph._custom_ops]
         # The worker gets what an item shows. A failure is for this side to roll back.
         options = dataclasses.replace(item._options, plugins=(), settings={}, keep_going=False, serialize_each=False)
         situation = Situation(
@@ -177,7 +177,7 @@ class _Part:
         data, failure = self.call("example", self.op, pickling.pack((attrs, *(value.fact for value in inputs)), []))
         if failure:
             raise EditError(failure)
-        return references.copy_example(Graph(data, build.graph._store.custom_ops.values()), build, inputs)
+        return references.copy_example(Graph(data, build.graph._custom_ops), build, inputs)
 
 
 def _portable(op: CustomOp) -> CustomOp | tuple[Address, str]:

@@ -102,8 +102,8 @@ class Illustrator:
 def _find(graph: Graph, function: str, name: str) -> Node | None:
     if function and function not in graph.functions:
         return None
-    row = graph._store.find(name, graph.functions[function].scope if function else 0)
-    return graph.node(row) if row >= 0 else None
+    scope = graph.functions[function] if function else graph
+    return scope[name] if name in scope else None  # noqa: SIM401 (it has no `get`)
 
 
 def _first_difference(old: Graph, new: Graph) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from optihost.io.formats.outputs import Converter
 from optihost.io.formats.tensors import Tensor
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Value
+from optihost.ir.graph.interface import find_value, split_name
 from optihost.models import key_order
 from optihost.models.base import GraphModel, Model, Plain
 from optihost.models.extraction import INITIALIZE, RESTORE
@@ -28,7 +29,6 @@ from optihost.ops.info import ops_with
 from optihost.ops.targets import faults
 from optihost.ops.targets.profiles import PROFILES
 from optihost.ops.traits import Trait
-from optihost.pipeline.interface import find_value, split_name
 from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import checks, worker
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest

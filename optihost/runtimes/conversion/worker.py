@@ -7,7 +7,7 @@ import traceback
 from typing import Any
 
 from optihost.errors import InputError, OptihostError, printable
-from optihost.pipeline.task import Clock
+from optihost.pipeline.clock import Clock
 from optihost.pipeline.workers.importing import no_stderr
 from optihost.pipeline.workers.process import Crashed, Worker
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from optihost.errors import InputError, suggest
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
+from optihost.ir.graph.interface import split_name
 from optihost.models.extraction import INITIALIZE, RESTORE, as_node_name
-from optihost.pipeline.interface import split_name
 from optihost.pipeline.options import Selection
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.runtimes.tensorflow.survey import Reach, tensor_name

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
 from optihost.ir.analysis.closure import closure
-from optihost.pipeline.interface import split_name
+from optihost.ir.graph.interface import split_name
 
 PROBE = "optihost_probe"
 """In the names of the nodes by which optihost watches a model. They are no part of it."""

@@ -12,7 +12,7 @@ import numpy as np
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
-from optihost.pipeline.interface import Interface, pin_inputs
+from optihost.ir.graph.interface import Interface, pin_inputs
 from optihost.runtimes import Dims, Refusal
 from optihost.verification.inputs import elements
 from optihost.verification.inputs.demands import Demand

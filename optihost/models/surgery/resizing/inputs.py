@@ -8,10 +8,10 @@ from optihost.errors import InputError
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.interface import Interface, find_value, forget_shapes, pin_inputs, split_name
 from optihost.models.surgery.resizing.change import Change, Misfit, Part, Trace
 from optihost.models.surgery.resizing.following import follow
 from optihost.models.surgery.resizing.recurrent import with_known_lengths
-from optihost.pipeline.interface import Interface, find_value, forget_shapes, pin_inputs, split_name
 
 Dims: TypeAlias = tuple[int | None, ...]
 Changes: TypeAlias = Mapping[Value, tuple[Dims, Dims]]

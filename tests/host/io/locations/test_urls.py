@@ -14,6 +14,7 @@ from optihost import InputError, api
 from optihost.cli import cli
 from optihost.io import locations
 from optihost.io.locations import downloads, uploads, urls
+from optihost.runtimes.fetching import fetch_model
 
 s3fs = pytest.importorskip("s3fs")
 moto_server = pytest.importorskip("moto.server")
@@ -142,7 +143,7 @@ def test_what_a_killed_upload_left_goes_once_it_is_old(s3, bucket, monkeypatch):
 def test_only_the_newest_version_is_downloaded(s3, bucket):
     put(s3, f"{bucket}/model/9", OLD)
     put(s3, f"{bucket}/model/10", NEW)
-    with locations.fetch_model(f"s3://{bucket}/model") as path:
+    with fetch_model(f"s3://{bucket}/model") as path:
         assert on_disk(Path(path).parent) == {f"10/{name}": data for name, data in NEW.items()}
 
 

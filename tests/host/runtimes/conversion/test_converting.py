@@ -14,8 +14,8 @@ from tensorflow.python.ops import control_flow_util
 import optihost
 from optihost import Graph, InputError, OptihostWarning, VerificationError, runtimes
 from optihost.cli import cli
-from optihost.io import locations
 from optihost.runtimes.conversion import worker
+from optihost.runtimes.fetching import fetch_model
 
 pytest.importorskip("tf2onnx")
 pytest.importorskip("onnxruntime")
@@ -175,7 +175,7 @@ def test_the_layers_of_a_tf_keras_file_are_fused_if_that_adds_no_state_or_is_ask
     model, x = keras.Sequential([keras.Input((4, 3), name="x"), *layers]), weights(2, 4, 3)
     with warnings.catch_warnings(action="ignore"):
         model.save("model.h5")
-    with locations.fetch_model("model.h5") as exported, warnings.catch_warnings():
+    with fetch_model("model.h5") as exported, warnings.catch_warnings():
         warnings.simplefilter("error", OptihostWarning)
         for target in ("onnx", "tflite"):
             optihost.optimize(exported, target=target, convert=True, input_shapes={"x": x.shape}).save(f"out.{target}")

@@ -1,13 +1,13 @@
 """A profile as one self-contained HTML page. The page draws only what is in view, so any size of graph stays usable.
 
-dagre.min.js is release 3.1.5 of the npm package @dagrejs/dagre, unchanged. Its licence is beside it, and in each page.
+page/dagre.min.js is release 3.1.5 of the npm package @dagrejs/dagre, unchanged. Its licence is beside it, and in each page.
 """
 
 import base64
 import hashlib
 import json
 import re
-from importlib.resources import files
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import printable
@@ -20,7 +20,7 @@ _TABLE_ROWS = 200
 
 def page(profile: "Profile") -> str:
     def text(name: str) -> str:
-        return files(__name__).joinpath(name).read_text(encoding="utf-8")
+        return Path(__file__).with_name("page").joinpath(name).read_text(encoding="utf-8")
 
     library = text("dagre.min.js.LEGAL.txt") + re.sub(r"//# sourceMappingURL=.*", "", text("dagre.min.js"))
     scripts = [library, text("scopes.js") + text("graph.js") + text("main.js")]

@@ -18,7 +18,6 @@ from optihost.ir.graph.handles import Node, Value
 from optihost.kernels import order
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
-from optihost.pipeline.options import Selection
 
 _PORT = re.compile(r"(.+):([0-9]{1,9})", re.DOTALL)
 
@@ -43,13 +42,6 @@ class Interface:
     """For some of those functions, the shapes that outside callers must give their first arguments."""
     trainable: bool = False
     """Whether gradients may yet be taken through the graph."""
-
-    @classmethod
-    def named_in(cls, selection: Selection) -> "Interface":
-        return cls(inputs=tuple(selection.inputs), outputs=tuple(selection.outputs), preserve=tuple(selection.preserve))
-
-    def to_selection(self, signatures: Sequence[str] = ()) -> Selection:
-        return Selection(inputs=self.inputs, outputs=self.outputs, preserve=self.preserve, signatures=signatures)
 
     def bind(self, graph: Graph) -> None:
         """Flag the interface's nodes, so that the editor protects them."""

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from optihost.io.formats.tensors import Array
-from optihost.ir.analysis import rules, trips
+from optihost.ir.analysis import rules
 from optihost.ir.analysis.assumed import AssumedRun
 from optihost.ir.analysis.calls import Callees, decode
 from optihost.ir.analysis.effects import acts
 from optihost.ir.analysis.inference import MAX_CALL_DEPTH
+from optihost.ir.graph import trips
 from optihost.ir.graph.frames import Frame
 from optihost.ir.store.settle import scope_rows
 from optihost.ir.store.store import Store

@@ -10,12 +10,12 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.validity import attribute_fault, shapes_fit
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.interface import Interface, split_name
+from optihost.ir.graph.rollback import Moment
 from optihost.ir.store.op_index import op_index
-from optihost.ir.store.snapshot import Snapshot
 from optihost.kernels import tables as c
 from optihost.ops import signatures
 from optihost.ops.facts import Shape
-from optihost.pipeline.interface import Interface, split_name
 
 _NO_SHAPE_RULE = c.CALLS | c.UNKNOWN | c.SPECIAL | c.ROUTES | c.ENTRY
 
@@ -74,11 +74,11 @@ class Contract:
         return {name for name in named if store.signature(name) is None}
 
 
-def check_nodes(graph: Graph, before: Snapshot, is_builtin: bool, warn: Callable[[str], None]) -> None:
+def check_nodes(graph: Graph, before: Moment, is_builtin: bool, warn: Callable[[str], None]) -> None:
     """Raise InputError for a node that TensorFlow would not load, unless the graph had such a fault before the pass."""
     store = graph._store
-    changed = _changed_rows(graph, before)
-    old = functools.cache(lambda: _earlier(graph, before))
+    changed = before.changed_rows()
+    old = functools.cache(before.as_graph)
     for fault, row in _attribute_faults(graph, changed).items():
         if fault not in _attribute_faults(old(), old().rows()):
             raise InputError(f"{store.describe(row)} would not load: {fault}")
@@ -93,25 +93,6 @@ def check_nodes(graph: Graph, before: Snapshot, is_builtin: bool, warn: Callable
         for op in op_index(store).op_counts:
             if store.signature(op) is None and (near := _one_letter_from(op)) and not len(old().rows(op)):
                 warn(f"it wrote the unknown op {op!r}. Did you mean {near!r}? Declare a custom op with optihost_ops.")
-
-
-def _changed_rows(graph: Graph, before: Snapshot) -> Array:
-    """The nodes that are new, or have another form or other inputs. In a graph that came as bytes, that may be any."""
-    rows, store = graph.rows(), graph._store
-    if store is before.store:
-        nodes, count = store.nodes, len(before.nodes)
-        is_changed = np.ones(len(nodes), bool)
-        is_changed[:count] = nodes[:count, c.FORM] != before.nodes[:, c.FORM]
-        is_changed[:count] |= nodes[:count, c.FIRST_INPUT] != before.nodes[:, c.FIRST_INPUT]
-        rows = rows[is_changed[rows]]
-    return rows
-
-
-def _earlier(graph: Graph, before: Snapshot) -> Graph:
-    earlier = Graph()
-    earlier._preserved_functions, earlier._argument_shapes = graph._preserved_functions, graph._argument_shapes
-    earlier._use(before.restore(before.store.copy()))
-    return earlier
 
 
 def _attribute_faults(graph: Graph, rows: Array) -> dict[str, int]:

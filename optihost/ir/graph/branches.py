@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from optihost.io.formats.tensors import Array
-from optihost.ir.analysis.effects import Effects
+from optihost.ir.graph.effects import Effects
 from optihost.ir.store.op_index import op_index
 from optihost.ir.store.store import Store
 from optihost.kernels import branches as kernels
