@@ -162,6 +162,26 @@ def test_a_size_that_is_stored_as_a_plain_number_is_refused(use):
     assert resized(lambda x: conv(use(x))).graph["y"].output.shape == (1, 48, 48, 2)
 
 
+@pytest.mark.parametrize(
+    ("body", "is_refused"),
+    [
+        (lambda x: tf.repeat(conv(x), 2, 1), False),
+        (lambda x: conv(x) + tf.constant(32.0) / 3, False),
+        (lambda x: tf.image.resize(tf.reduce_max(x, [1, 2], keepdims=True), x.shape[1:3]), True),
+        (lambda x: tf.broadcast_to(tf.reduce_max(x, [1, 2], keepdims=True), x.shape), True),
+        (lambda x: tf.one_hot(tf.argmax(x[:, :, 0, 0], 1), x.shape[1]), True),
+    ],
+)
+def test_a_result_is_not_spread_to_the_old_size(body, is_refused):
+    graph, x = graph_of(body, (1, 32, 32, 2)), weights(1, 48, 48, 2)
+    if is_refused:
+        with pytest.raises(optihost.InputError, match="may stand for the old size"):
+            optihost.optimize(graph, outputs=["y"], input_shapes={"x": x.shape})
+    else:
+        result = optihost.optimize(graph, outputs=["y"], input_shapes={"x": x.shape})
+        np.testing.assert_allclose(tf_run(result.graph, {"x": x}, ["y"])[0], body(x), atol=1e-5)
+
+
 def test_a_loss_over_the_batch_matters_only_if_it_is_fetched():
     graph = graph_of(lambda x: [tf.reduce_mean(x * 2, name="loss") + tf.reduce_max(x), x * 2][1], IMAGE)
     assert optihost.optimize(graph, outputs=["y"], input_shapes={"x": WIDER}).graph["y"].output.shape == WIDER

@@ -11,11 +11,12 @@ from collections.abc import Collection, Iterable
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Node, Value
-from optihost.models.surgery.resizing.change import Doubt, Layout, Part, old_size, parts_of
+from optihost.models.surgery.resizing.change import Doubt, Layout, Part, elements_of, old_size, parts_of
 from optihost.models.surgery.resizing.step import Step
 from optihost.ops.traits import Trait
 
 _SCALINGS = ("Mul", "Div", "RealDiv", "DivNoNan")
+_SPREADERS = ("Tile", "BroadcastTo", "OneHot", "ResizeBilinear", "ResizeNearestNeighbor")
 _MAX_NUMBERS, _MAX_DEPTH = 8, 6
 _MIN_SIZE = 17
 """Smaller numbers are in too many formulas, such as the 6 of a hard swish and the 8 of attention."""
@@ -51,17 +52,25 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
 
 
 def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
-    """Raises Doubt if a node scales or limits something by the old size of one of these axes of the inputs."""
+    """Raises Doubt if a node scales, limits or spreads something to the old size of one of these axes of the inputs."""
     node = step.node
-    if node.op not in (*_SCALINGS, "Minimum", "ClipByValue"):
+    if node.op not in (*_SCALINGS, "Minimum", "ClipByValue", *_SPREADERS):
         return
+    held = [factor for value in step.inputs for factors in step.trace(value).axes for factor in factors]
+    if node.op in _SPREADERS:
+        if held or constant_of(step.inputs[0]) is not None:  # the op's own rule decides, or its users' do
+            return
     # What still has the input's own axes is pixels or embeddings, as in `image / 128`, and holds no positions.
-    if any(factor in parts for value in step.inputs for factors in step.trace(value).axes for factor in factors):
+    elif any(factor in parts for factor in held):
+        return
+    # Arithmetic on sizes shows in the shapes that come of it.
+    if (elements := elements_of(node.output)) is not None and None not in elements:
         return
     sizes = {size for part in parts if part.old >= _MIN_SIZE for size in (part.old, part.old - 1)}
     # 255 and 127 are the ends of the ranges of pixels, far more often than the last place of an image.
     sizes -= {127, 255} - {part.old for part in parts}
-    if sizes:
+    # Constants alone make a table, such as a mel matrix from a sample rate that equals the length.
+    if sizes and any(constant_of(value) is None for value in node.inputs):
         _refuse_counts(node, frozenset(sizes | {1 / size for size in sizes}))
 
 
