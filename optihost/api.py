@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from optihost.errors import InputError
 from optihost.io import locations
 from optihost.io.formats import files, outputs, provenance, replacing
 from optihost.io.formats.joining import join
@@ -25,7 +26,7 @@ from optihost.models.base import Model
 from optihost.models.serving import jax
 from optihost.pipeline.clock import Clock
 from optihost.pipeline.plan import Plan
-from optihost.pipeline.reporting.costs import Costs
+from optihost.pipeline.reporting.costs import Costs, Shapes
 from optihost.pipeline.reporting.report import Report, Totals
 from optihost.pipeline.runner import Runner
 from optihost.pipeline.task import Task
@@ -76,7 +77,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         Runner(part.graph, part.interface, plan.options, plan.profile, plan.plugins, task.clock) for part in model.parts
     ]
     costs = Costs()
-    costs.note("before", model.graph, model.main_outputs())
+    costs.note("before", model.graph, model.main_outputs(), shapes := _supplied_shapes(model, task))
     for runner, part in zip(runners, model.parts, strict=True):
         runner.item._sampler = functools.partial(_samples, model, part, task)
         for line in part.warnings:
@@ -88,7 +89,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
 
     # Package.
     model.finish(task)
-    costs.note("after", model.graph, model.main_outputs())
+    costs.note("after", model.graph, model.main_outputs(), shapes)
     verification, seconds = None, task.clock.seconds
     if task.output.converter:
         from optihost.verification import conversion
@@ -103,9 +104,29 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         from optihost.verification import optimized
 
         verification = optimized.check(source, model, task, report.notes)
+    add_warmup_requests(model, task, report.notes)
     result = Result(model, report, task._replace(done=_done(plan, report), kept_plan=None))
     result._note(verification)
     return result
+
+
+def add_warmup_requests(model: Model, task: Task, notes: list[str]) -> None:
+    """If they are asked for. A model of another kind gets them when it is saved as a SavedModel."""
+    if task.pipeline.warmup_requests and model.format is outputs.SAVED_MODEL:
+        from optihost.models.saved import SavedModel
+        from optihost.verification import warmup_requests
+
+        assert isinstance(model, SavedModel)
+        warmup_requests.add(model, task, notes)
+
+
+def _supplied_shapes(model: Model, task: Task) -> Shapes:
+    if task.checks.verify_inputs:
+        from optihost.verification.inputs import shapes
+
+        with contextlib.suppress(InputError):  # whatever runs the model says what is wrong with them
+            return shapes.of_model(task.checks.verify_inputs, model)
+    return {}
 
 
 class Result:
@@ -152,6 +173,7 @@ class Result:
         if output is outputs.AS_READ:
             must_be_file = locations.is_stdout(destination) and model.format is outputs.SAVED_MODEL
             output = outputs.GRAPH if must_be_file else model.format
+        self._task.check_holds_warmup(output)
         with provenance.applied(self._provenance.with_data() if output.converter else self._provenance):
             is_packaged = not output.converter and output.holds in (Holds.ANY_MODEL, model.format.holds)
             if output is not model.format and not is_packaged:

@@ -29,6 +29,7 @@ _FITS: dict[Type, Callable[[Any], bool]] = {
     Type.SWITCH: lambda value: isinstance(value, bool),
     Type.NUMBER: lambda value: type(value) in (int, float),
     Type.COUNT: lambda value: type(value) is int,
+    Type.COUNTS: lambda value: isinstance(value, list) and all(type(each) is int for each in value),
     Type.PAIRS: lambda value: isinstance(value, dict),
     Type.SHAPES: _is_shapes,
 }

@@ -40,6 +40,7 @@ _PARSING: dict[Type, dict[str, Any]] = {
     Type.SWITCH: {"is_flag": True},
     Type.NUMBER: {"type": click.FloatRange(0)},
     Type.COUNT: {"type": click.IntRange(1)},
+    Type.COUNTS: {"multiple": True},
     Type.PAIRS: {"multiple": True, "callback": _pairs},
     Type.SHAPES: {"multiple": True, "callback": _shapes},
 }

@@ -48,14 +48,17 @@ class Job(NamedTuple):
                 raise InputError("a model is binary, and standard output is a terminal. Redirect it, or name a file.")
             if locations.is_stdout(self.report):
                 raise InputError("the model and the report cannot both go to standard output")
-        if self.runs_model or self.options.get("verify", is_converted and "verify_inputs" in self.options):
+        runs_model = self.runs_model or self.options.get("warmup_requests")
+        if runs_model or self.options.get("verify", is_converted and "verify_inputs" in self.options):
             from optihost.runtimes.tensorflow import runtime
             from optihost.verification import inputs
 
             runtime.require()
             inputs.read_supplied(self.options.get("verify_inputs"))
         elif "verify_inputs" in self.options and not self.options.keys() & {"enable", "passes", "plugins"}:
-            warnings.warn("--verify-inputs does nothing without --verify", OptihostWarning, stacklevel=1)
+            warnings.warn(
+                "without --verify, --verify-inputs gives only the shapes for the cost", OptihostWarning, stacklevel=1
+            )
         check_side_file("the report", self.report, {"IN": self.source, "OUT": self.destination})
 
     @provenance.reading(mapped=True)

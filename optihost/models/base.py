@@ -66,14 +66,20 @@ class Model(abc.ABC):
         """The first graph's signatures."""
         return {}
 
-    def main_outputs(self) -> list[str] | None:
-        """The tensors of the default signature, or else of the first. None for a model without any."""
+    def main_signature(self) -> str | None:
+        """The key of the default signature, or else of the first. None for a model without any."""
         if not self.signatures:
             return None
         from optihost.models.signatures import DEFAULT_KEY
 
-        candidates = [self.signatures.get(DEFAULT_KEY), *(s for key, s in self.signatures.items() if key[:2] != "__")]
-        names = next(([spec.name for spec in each.outputs.values()] for each in candidates if each), [])
+        return (
+            DEFAULT_KEY if DEFAULT_KEY in self.signatures else next((k for k in self.signatures if k[:2] != "__"), None)
+        )
+
+    def main_outputs(self) -> list[str] | None:
+        """The tensors of the main signature."""
+        key = self.main_signature()
+        names = [] if key is None else [spec.name for spec in self.signatures[key].outputs.values()]
         return [name for name in names if name.partition(":")[0] in self.graph] or None
 
     @abc.abstractmethod

@@ -12,6 +12,7 @@ from optihost.io.formats import files, outputs, protos, provenance, saved_folder
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
 from optihost.io.formats.outputs import Holds
+from optihost.io.formats.protos import Message
 from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.io.formats.tensors import Tensor
 from optihost.io.formats.wire import Piece
@@ -261,7 +262,7 @@ class SavedModel(MetaModel):
             if meta.signatures.keys().isdisjoint(kept):  # the whole meta graph goes
                 used = dropped_tables.asset_files(meta, dropped_tables.uses(meta, meta.signatures))
                 spare -= self._named_assets([meta]) - {_asset_name(name) for name in used}
-        if task.pipeline.servable and task.output.holds in (Holds.ANY_MODEL, Holds.SAVED_MODEL):
+        if task.pipeline.servable and task.output in (outputs.AS_READ, outputs.SAVED_MODEL):
             self.select(Selection(tags=task.selection.tags))
             is_needed = self._checkpoint_files() and not all(meta.signatures for meta in self.parts)
             checkpoint = Checkpoint.open(self.folder / _PREFIX) if is_needed else None
@@ -368,16 +369,27 @@ class SavedModel(MetaModel):
                 f"{remedy}."
             )
 
+    def warmup_requests(self) -> list[Message]:
+        """Its PredictionLogs. Raises InputError if their file is corrupt."""
+        if (content := self._contents.get(warmup_requests.FILE)) is None:
+            return []
+        data = files.read(content) if isinstance(content, Path) else b"".join(content)
+        return warmup_requests.decode(data, f"{self.source}/{warmup_requests.FILE}")
+
+    def set_warmup_requests(self, logs: Sequence[Message]) -> None:
+        if logs:
+            self._contents[warmup_requests.FILE] = warmup_requests.encode(logs)
+        else:
+            del self._contents[warmup_requests.FILE]
+
     def _follow_signatures(self) -> None:
         """Rewrite the warm-up requests if the signatures have changed, and leave out those that a guard would refuse."""
-        name, content = warmup_requests.FILE, self._contents.get(warmup_requests.FILE)
-        if content is None:
+        if self._contents.get(warmup_requests.FILE) is None:
             return
         change = warmup.Change(self._accepted, warmup.accepted(self.parts), self._renamed)
         is_same = change.new == change.old and not change.renamed
-        data = files.read(content) if isinstance(content, Path) else b"".join(content)
         try:
-            logs = warmup_requests.decode(data, str(self.folder / name))
+            logs = self.warmup_requests()
         except InputError:
             if is_same:
                 return  # a file that needs no change is passed on as it is
@@ -385,10 +397,7 @@ class SavedModel(MetaModel):
         kept = list(filter(change.follow, logs))
         if is_same and len(kept) == len(logs):
             return
-        if kept:
-            self._contents[name] = warmup_requests.encode(kept)
-        else:
-            del self._contents[name]
+        self.set_warmup_requests(kept)
         if lost := len(logs) - len(kept):
             self.parts[0].notes.append(f"Left out {counted(lost, 'warm-up request')} that the result would not take.")
         self._accepted, self._renamed = change.new, {}

@@ -9,8 +9,9 @@ Its keyword, its flag, its key in a settings file and its line in docs/cli.md al
 import dataclasses
 import enum
 import os
+import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Type(enum.Enum):
     PATH = "a path"
     NUMBER = "a number"
     COUNT = "a whole number"
+    COUNTS = "a list of whole numbers"
     PAIRS = "a table"
     SHAPES = "a table of shapes, such as {x = [1, -1]}"
     PYTHON = "a keyword that has no flag and no key"
@@ -161,6 +163,11 @@ class Pipeline(_Record):
         False,
         "Give a SavedModel the [signature and tag](serving.md#what-is-repaired) that a server needs.",
     )
+    warmup_requests: bool = option(
+        Type.SWITCH,
+        False,
+        "Write a SavedModel's [warm-up file](serving.md#warm-up-requests) from the inputs.",
+    )
     passes: Sequence[str] | None = option(
         Type.NAMES, None, "Run only these optimizers, [in this order](hooks.md#phase)."
     )
@@ -220,13 +227,24 @@ class Checks(_Record):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Measuring(_Record):
-    """Only for [`tune`](tune.md)"""
+    """Only for [`tune`](tune.md) and [`profile`](profile.md)"""
 
-    budget: float = option(Type.NUMBER, 120, "How long to search.", "SECONDS")
-    threads: int = option(Type.COUNT, 1, "How many threads the model runs on, also in `profile`.", "N")
-    max_memory: float | None = option(
-        Type.NUMBER, None, "The most memory that the result may take. Default: 1.5 times the original's.", "MB"
+    budget: float = option(Type.NUMBER, 120, "How long `tune` searches.", "SECONDS")
+    threads: int = option(Type.COUNT, 1, "How many threads the model runs on.", "N")
+    batch_sizes: Sequence[int] = option(
+        Type.COUNTS, (), "Measure at each of these batch sizes. Default: that of the inputs.", "1,32,128"
     )
+    min_speedup: float | None = option(
+        Type.NUMBER, None, "Fail unless the result, or the second model, is this many times as fast at each size.", "X"
+    )
+    max_memory: float | None = option(
+        Type.NUMBER, None, "The most memory that a tuned result may take. Default: 1.5 times the original's.", "MB"
+    )
+
+    @property
+    def _batches(self) -> Sequence[int | None]:
+        """The sizes to measure at. None stands for that of the inputs."""
+        return list[int | None](self.batch_sizes) or [None]
 
 
 RECORDS = (Source, Selection, Pipeline, Checks, Measuring)
@@ -270,6 +288,12 @@ def _normalized(name: str, declared: Declaration, value: Any, default: Any) -> A
         raise InputError(f"there is no {name} {value!r}. Choose one of: {', '.join(declared.choices)}.")
     if declared.type is Type.COUNT and value < 1:
         raise InputError(f"{name} must be at least 1")
+    if declared.type is Type.COUNTS:
+        parts = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+        texts = [each.strip() for part in parts for each in str(part).split(",")]
+        if not all(re.fullmatch("[1-9][0-9]{0,8}", each) for each in texts):
+            raise InputError(f"{name} takes whole numbers of at least 1, as in 1,32,128")
+        return tuple(dict.fromkeys(map(int, texts)))
     if declared.type is Type.NAMES:
         items = [value] if isinstance(value, str) else list(value or ())
         if not all(isinstance(item, str) for item in items):

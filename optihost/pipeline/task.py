@@ -55,8 +55,13 @@ class Task(NamedTuple):
         """Whether the result takes in the values of a separate checkpoint."""
         return self.pipeline.freeze or self.output.holds is outputs.Holds.SAVED_MODEL
 
+    def check_holds_warmup(self, output: Format) -> None:
+        if self.pipeline.warmup_requests and output not in (outputs.AS_READ, outputs.SAVED_MODEL):
+            raise InputError(f"--warmup-requests is for a SavedModel, and cannot go into {output.name}")
+
     def writing(self, output: Format) -> "Task":
         """With all that follows from the format. Raises InputError if its converter is not installed."""
+        self.check_holds_warmup(output)
         pipeline, converter = self.pipeline, output.converter
         if converter:
             require_modules(f"writing {output.name}", converter.extra, *converter.modules)

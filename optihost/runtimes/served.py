@@ -50,6 +50,9 @@ class Served(Fork):
     def answers(self, seconds: float | None = None) -> list[Arrays | Refusal]:
         return list(self.call("answers", seconds=seconds))
 
+    def choose_timed(self, positions: Sequence[int]) -> None:
+        self.call("choose_timed", positions)
+
     def latency(self) -> float:
         return float(self.call("latency", seconds=2 * runtime.TIMEOUT))
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -54,6 +54,7 @@ class Baseline:
         may_be_pinned: bool = False,
         timed: bool = True,
         rigor: Rigor = Rigor.ORDINARY,
+        batch_sizes: Sequence[int] = (),
     ) -> None:
         """Choose inputs. Raises Refusal if the original does not load. `other` shows which calls make sense for both."""
         self.original, self._task, self._timed = original, task, timed
@@ -78,6 +79,8 @@ class Baseline:
         # Round by round, so that each signature sees what the others have done to the state.
         rounds = itertools.zip_longest(*chosen)
         self.requests: list[Request] = [request for each in rounds for request in each if request]
+        sized = (chooser.with_batch(each[0], rows) for rows in batch_sizes for each in chosen if each)
+        self.requests += filter(None, sized)
         self.notes = chooser.notes
         for lookup in tables.never_hit(original, [(each.endpoint, each.values) for each in self.requests]):
             self.notes.append(
@@ -99,6 +102,14 @@ class Baseline:
         self._judge = Judge(original, task, self._rounding)
         if any(reach.may_be_random for _, reach in reaches):
             self._find_random(_REPEATS)
+
+    def check_batch_sizes(self) -> None:
+        """Raise InputError unless the original answers at each batch size that was asked for."""
+        if not any(each.rows for each in self.requests):
+            raise InputError("--batch-sizes needs an input whose first size is open. Open it with --input-shape.")
+        for request, answer in zip(self.requests, self._expected_of(SESSION).results, strict=True):
+            if request.rows and isinstance(answer, Refusal):
+                raise InputError(f"the original does not take {request.variant}: {answer}")
 
     def compare(self, other: Subject) -> Verification:
         verification = Verification(notes=list(self.notes))

@@ -169,7 +169,7 @@ class Reference:
             signatures=self._task.selection.signatures or shared or self._default_signature(original),
             input_shapes=shapes | dict(self._task.selection.input_shapes),
         )
-        return self._alone(original, selection, self._rigor(is_converted=True)).compare_converted(program)
+        return self._alone(original, selection, rigor=self._rigor(is_converted=True)).compare_converted(program)
 
     def _default_signature(self, original: Subject) -> list[str]:
         """What a flat graph is made of, if the user has named no signature."""
@@ -183,20 +183,25 @@ class Reference:
         else:
             served = self._default_signature(original)
         with runtime.quiet():
-            baseline = self._alone(original, dataclasses.replace(selection, signatures=selection.signatures or served))
+            selection = dataclasses.replace(selection, signatures=selection.signatures or served)
+            baseline = self._alone(original, selection, batch_sizes=(sizes := self._task.measuring.batch_sizes))
+            if sizes and baseline.requests:
+                baseline.check_batch_sizes()
         if not baseline.requests:
             raise InputError("the model has no output that can be computed. Name some with --outputs.")
         return baseline
 
-    def first_request(self) -> tuple[Request, list[str]]:
-        """Inputs that the original accepts, and remarks on them. Raises InputError if there are none."""
+    def first_requests(self) -> tuple[list[Request], list[str]]:
+        """Inputs that the original accepts, at each batch size if any is asked for, and remarks. Raises InputError."""
         baseline = self.baseline()
-        return baseline.requests[0], [note for note in baseline.notes if "supplied" in note]
+        first = baseline.requests[0]
+        sized = [each for each in baseline.requests if each.rows and each.endpoint is first.endpoint]
+        return sized or [first], [note for note in baseline.notes if "supplied" in note]
 
-    def _alone(self, original: Subject, selection: Selection, rigor: Rigor = Rigor.ORDINARY) -> Baseline:
+    def _alone(self, original: Subject, selection: Selection, **more: Any) -> Baseline:
         """A baseline whose requests are chosen with no second model to look at."""
         try:
-            baseline = Baseline(original, None, selection, self._task, self._supplied, rigor=rigor, **self._flags)
+            baseline = Baseline(original, None, selection, self._task, self._supplied, **more, **self._flags)
         except Refusal as refusal:
             raise cannot_run(Refusal(str(refusal), False)) from None
         if baseline.refusals and not baseline.requests:

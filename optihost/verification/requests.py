@@ -52,6 +52,8 @@ class Request:
     """What sets it apart from the endpoint's ordinary requests. Each variant gets a verdict of its own."""
     hardship: str = ""
     """What is hard about its values, if anything is."""
+    rows: int | None = None
+    """Its batch size, if that was asked for."""
 
     def place(self, output: str) -> tuple[str | None, str, str, str]:
         return self.endpoint.signature, self.variant, self.hardship, output
@@ -150,6 +152,13 @@ class Chooser:
         given = list(itertools.islice(self.given(endpoint, specs), count))
         given = given if len(given) > 1 or not recipe.specs else given * count
         return [recipe.complete(each, 2 * turn, first) for turn, each in enumerate(given)] or [first]
+
+    def with_batch(self, first: Request, rows: int) -> Request | None:
+        """An endpoint's first request at another batch size, if it has an open one. Supplied rows are repeated."""
+        specs, recipe = self._chosen[first.endpoint.signature]
+        batched = [key for key, spec in specs.items() if first.values[key].shape and (spec.shape or (None,))[0] is None]
+        values = _with_rows(first.values, batched, recipe, rows)
+        return Request(first.endpoint, values, f"a batch of {rows}", rows=rows) if batched else None
 
     def hard(self, first: Request, rigor: Rigor) -> list[Request]:
         """Variations on an endpoint's first request: each hard one that the original accepts."""
@@ -324,8 +333,12 @@ def _large_batch(values: Arrays, batched: list[str], recipe: _Recipe, seconds: f
     most = rows * min(_LARGE_BATCH_ELEMENTS / max(elements, 1), _LARGE_BATCH_SECONDS / max(seconds, 1e-6))
     if not (wanted := next((each for each in _LARGE_BATCHES if rows < each <= most), 0)):
         return None
-    repeated = {key: np.resize(values[key], (wanted, *values[key].shape[1:])) for key in batched}
-    return values | repeated | recipe.with_rows(wanted).draw(0)
+    return _with_rows(values, batched, recipe, wanted)
+
+
+def _with_rows(values: Arrays, batched: list[str], recipe: _Recipe, rows: int) -> Arrays:
+    repeated = {key: np.resize(values[key], (rows, *values[key].shape[1:])) for key in batched}
+    return values | repeated | recipe.with_rows(rows).draw(0)
 
 
 def _most_accepted(changes: Arrays, accepts: Callable[[Arrays], bool]) -> Arrays:

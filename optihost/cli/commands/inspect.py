@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from optihost.errors import InputError
+
 if TYPE_CHECKING:
     from optihost import Graph, Node
     from optihost.models.meta_graph import MetaGraph
@@ -18,7 +20,8 @@ _SHOWN = 40
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @click.option("--text", "as_text", is_flag=True, help="Print the whole graph, one node to a line.")
 @click.option("--tags", metavar="A,B", help="Show the meta graph with these tags. Default: the first one.")
-def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None:
+@click.option("--verify-inputs", metavar="FILE", help="Give the cost for the shapes of these inputs.")
+def command(source: str, tags: str | None, verify_inputs: str | None, as_json: bool, as_text: bool) -> None:
     """Show a model's signatures or its likely inputs and outputs, and its ops, parameters, functions and cost."""
     from optihost.ir.graph import text
     from optihost.models import model as models
@@ -36,17 +39,24 @@ def command(source: str, tags: str | None, as_json: bool, as_text: bool) -> None
             raise click.UsageError("--tags does not apply to a GraphDef")
         model.select(Selection(tags=tags))
         metas = model.parts
-    graph = model.graph
+    graph, shapes = model.graph, {}
+    if verify_inputs:
+        from optihost.verification.inputs.shapes import of_model
+
+        if not (shapes := of_model(verify_inputs, model)):
+            raise InputError(f"{verify_inputs} has a value for none of the model's inputs")
     if as_text:
         for line in text.lines(graph):
             print(line)
     elif as_json:
-        print(json.dumps(_describe(graph, metas, model.main_outputs()), indent=1))
+        print(json.dumps(_describe(graph, metas, model.main_outputs(), shapes), indent=1))
     else:
-        _show(_describe(graph, metas, model.main_outputs()))
+        _show(_describe(graph, metas, model.main_outputs(), shapes), bool(shapes))
 
 
-def _describe(graph: "Graph", metas: "list[MetaGraph]", outputs: list[str] | None) -> dict[str, Any]:
+def _describe(
+    graph: "Graph", metas: "list[MetaGraph]", outputs: list[str] | None, shapes: dict[str, Any]
+) -> dict[str, Any]:
     from optihost.ir.graph.interface import terminal_nodes
     from optihost.models.serving import jax
 
@@ -64,7 +74,7 @@ def _describe(graph: "Graph", metas: "list[MetaGraph]", outputs: list[str] | Non
         "parameters": sum(max(tensor.size, 0) for tensor in tensors),
         "parameter_bytes": sum(tensor.stored_bytes for tensor in tensors),
         "variables": len(graph.rows("Variable", "VariableV2", "VarHandleOp")),
-        "cost": graph.cost(outputs).to_dict(),
+        "cost": graph.cost(outputs, shapes=shapes).to_dict(),
         "ops": graph.op_counts(),
         "unknown_ops": [op for op in graph.op_counts() if graph.signature(op) is None],
         "notes": jax.remarks(graph),
@@ -93,7 +103,7 @@ def _tensor(node: "Node") -> dict[str, Any]:
     return {"name": node.name, "op": node.op, "dtype": str(node.output.dtype), "shape": dims}
 
 
-def _show(found: dict[str, Any]) -> None:
+def _show(found: dict[str, Any], has_inputs: bool) -> None:
     from optihost.cli import display
 
     def section(headings: tuple[str, ...], rows: list[Any], numeric: tuple[int, ...] = ()) -> None:
@@ -107,9 +117,9 @@ def _show(found: dict[str, Any]) -> None:
         f"{found['nodes']:,} nodes, {len(found['functions']):,} functions, {found['variables']:,} variables, "
         f"{found['parameters']:,} parameters in constants ({found['parameter_bytes']:,} bytes)"
     )
-    cost = found["cost"]
+    cost, run = found["cost"], "on the supplied inputs" if has_inputs else "with a batch of one where that is open"
     display.line(
-        f"one run, with a batch of one where that is open: {'' if cost['is_exact'] else 'roughly '}{cost['flops']:,} flops, "
+        f"one run, {run}: {'' if cost['is_exact'] else 'roughly '}{cost['flops']:,} flops, "
         f"{cost['bytes']:,} bytes moved, {cost['peak_bytes']:,} bytes at the peak, {cost['weight_bytes']:,} in weights"
     )
     for note in found["notes"]:

@@ -26,10 +26,11 @@ def command(
     """Optimize the model IN and write it to OUT. Unless that succeeds, OUT stays as it was.
 
     IN and OUT are paths or URLs. Several models go into the folder OUT, each under its own name. One that fails does
-    not stop the others.
+    not stop the others. A server's repository, with folders NAME/VERSION, comes out with that layout.
     """
     from optihost.cli import display
     from optihost.cli.job import Job, optimize
+    from optihost.io import locations
 
     destination, report = os.path.expanduser(destination), report and os.path.expanduser(report)
     if len(sources) > 1:
@@ -38,7 +39,12 @@ def command(
         _check_commas(sources, flags)
         status = batch.run(batch.plan(sources, destination, report, given(flags)), jobs, quiet)
         click.get_current_context().exit(status)
-    job = Job(os.path.expanduser(sources[0]), destination, report, given(flags))
+    if found := locations.repository_at(source := os.path.expanduser(sources[0])):
+        from optihost.cli import repository
+
+        status = repository.run(repository.plan(source, found, destination, report, given(flags)), jobs, quiet)
+        click.get_current_context().exit(status)
+    job = Job(source, destination, report, given(flags))
     job.check()
     advice = display.next_step(job.options, is_converted=job.output.converter is not None)
     job.perform(display.progress()(optimize), None if quiet else lambda report: display.summary(report, advice))

@@ -41,7 +41,7 @@ _TOTALS = (
 @click.option("--json", "as_json", is_flag=True, help="Print the whole profile as JSON.")
 @click.option("--report", metavar="FILE", help="Write the profile as an .html page, or as JSON.")
 @click.option("--limit", type=click.IntRange(0), default=10, help="Rows to show in each table. 0 shows all.")
-@option_flags(["verify_inputs", "op_libraries", "threads"], **_HELP)
+@option_flags(["verify_inputs", "op_libraries", "threads", "batch_sizes", "min_speedup"], **_HELP)
 def command(model: str, other: str | None, as_json: bool, report: str | None, limit: int, **flags: Any) -> None:
     """Run MODEL as serving does, and show where the time, the arithmetic and the memory go. OTHER is one to compare."""
     from optihost.cli.job import check_side_file
@@ -51,13 +51,19 @@ def command(model: str, other: str | None, as_json: bool, report: str | None, li
     model, report = os.path.expanduser(model), report and os.path.expanduser(report)
     other = other and os.path.expanduser(other)
     check_side_file("the report", report, {"MODEL": model, "OTHER": other})
-    found = profile(model, other, **given(flags))
+    options = given(flags)
+    if other is None and flags["min_speedup"] is not None:
+        raise click.UsageError("--min-speedup needs OTHER, the model that must be faster")
+    least = options.pop("min_speedup", None)  # the profile is shown and written even if it falls short
+    found = profile(model, other, **options)
     if report:
         locations.publish(found.save, report)
     if as_json:
         print(found.to_json())
     elif not locations.is_stdout(report):
         _show(found._both(), limit or None)
+        _show_batches(found)
+    found._require_speedup(least)
 
 
 def _show(profiles: "list[Profile]", limit: int | None) -> None:
@@ -89,6 +95,26 @@ def _show(profiles: "list[Profile]", limit: int | None) -> None:
     display.line(f"inputs: {', '.join(shapes) or 'none'}{more}")
     for note in dict.fromkeys(note for each in profiles for note in each.notes):
         display.line(note)
+
+
+def _show_batches(found: "Profile") -> None:
+    from optihost.cli import display
+    from optihost.measuring.speedups import spelled
+
+    if len(found.batches) > 1:
+        columns = [each for each in _TOTALS if each[1] in ("seconds", "peak_bytes", "flops")]
+        sides = [" A", " B"] if found.other else [""]
+        rows = [
+            [
+                each.batch_size,
+                *(_amount(getattr(side, name), unit) for _, name, unit in columns for side in each._both()),
+            ]
+            for each in found.batches
+        ]
+        print()
+        display.table(["batch", *(label + side for label, *_ in columns for side in sides)], rows, numeric=range(7))
+    if found.speedup:
+        display.line(f"B is {spelled(found._speedups())}")
 
 
 def _shares(heading: str, shares: "list[Share]", limit: int | None) -> None:

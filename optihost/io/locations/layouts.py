@@ -4,8 +4,9 @@ import codecs
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from optihost.errors import InputError
 from optihost.io.formats import files, folders
@@ -24,6 +25,44 @@ _FORMS = (
     r".*\.meta",
     r"(?!.*label_?map)(.*)\.pbtxt",
 )
+
+
+class Repository(NamedTuple):
+    """A server's folder of models. The names are relative to it."""
+
+    versions: list[str]
+    """Each SavedModel, as NAME/VERSION."""
+    others: list[str]
+
+
+def repository(list_folder: Callable[[str], list[str]]) -> Repository | None:
+    """None unless the folder is a repository. `list_folder` gives the names in a folder under it, and none for a file."""
+
+    def is_version(folder: str) -> bool:
+        return newest([folder.rpartition("/")[2]]) is not None and not set(list_folder(folder)).isdisjoint(SAVED_FILES)
+
+    top = sorted(name for name in list_folder("") if not name.startswith("."))
+    if not {*SAVED_FILES, STATE_FILE}.isdisjoint(top) or any(map(is_version, top)):
+        return None
+    found = Repository([], [])
+    for model in top:
+        inside = [f"{model}/{name}" for name in sorted(list_folder(model))]
+        versions = list(filter(is_version, inside))
+        found.versions.extend(versions)
+        found.others.extend([name for name in inside if name not in versions] if versions else [model])
+    return found if found.versions else None
+
+
+def local_repository(folder: Path) -> Repository | None:
+    def list_folder(name: str) -> list[str]:
+        try:
+            return os.listdir(folder / name)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise InputError(f"cannot read {folder / name}: {error.strerror}") from None
+
+    return repository(list_folder) if os.path.isdir(folder) and not any(folder.glob("*.index")) else None
 
 
 def newest(names: Iterable[str]) -> str | None:
@@ -69,6 +108,11 @@ def model_at(path: Path) -> Path:
             return path
         if version := newest(each.name for each in path.glob("[0-9]*") if _is_saved_model(each)):
             return path / version
+        if found := local_repository(path):
+            raise InputError(
+                f"{path} is a repository of models. Name one, such as {path / found.versions[0]}. "
+                "Only `optihost optimize`, with it as the only IN, takes them all."
+            )
         prefix = checkpoint_in(path)
     elif path.suffix == ".meta":
         return path

@@ -33,6 +33,12 @@ def note_model(source: Any) -> None:
             sources.note(_checkpoint_files(path.with_suffix("")), is_data=path == given)
 
 
+def note_inputs(source: Any) -> None:
+    """For a file of inputs that goes into the result."""
+    if (given := _local(source)) is not None:
+        provenance.current().note([given])
+
+
 def note_checkpoint(source: Any) -> None:
     if not source or (given := _local(source)) is None:
         return

@@ -21,6 +21,23 @@ def model_name(source: str) -> str:
     return _WRAPPING.sub("", urls.name_of(source))
 
 
+def repository_at(source: str) -> layouts.Repository | None:
+    """What a path or a URL holds, if it is a server's repository of models. A web server lists no folders."""
+    if not urls.is_url(source):
+        return layouts.local_repository(Path(source))
+    if urls.is_web(source) or "::" in source:
+        return None
+    with urls.failures("read", source):
+        store, top = urls.connect(source)
+
+        def list_folder(name: str) -> list[str]:
+            folder = f"{top}/{urls.inside(name, source).as_posix()}" if name else top
+            paths = store.ls(folder, detail=False) if store.isdir(folder) else []
+            return [each.rstrip("/").rpartition("/")[2] for each in paths if each.rstrip("/") != folder]
+
+        return layouts.repository(list_folder)
+
+
 @contextlib.contextmanager
 def localize(source: Any) -> Iterator[Any]:
     """The path of a local copy of the file or folder at a URL, for the length of the block. Anything else is as given."""

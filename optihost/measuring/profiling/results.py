@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from optihost.errors import InputError
 from optihost.io.formats import files, provenance
+from optihost.measuring.speedups import require_speedup
 
 FORMAT_VERSION = 1
 _LARGEST_LAYER = 0.2  # the share of the nodes above which a name scope is no layer, but a group of them
@@ -54,6 +56,10 @@ class Profile:
     notes: list[str] = field(default_factory=list)
     other: "Profile | None" = None
     """The second model's profile, on the same inputs."""
+    batch_size: int | None = None
+    """Set if it was asked for."""
+    batches: "list[Profile]" = field(default_factory=list, repr=False, compare=False)
+    """With `batch_sizes`, the profile at each of them. This one is the first."""
     _groups: set[str] = field(default_factory=set, repr=False)
     """The name scopes that hold layers. Two models that are compared have the same ones."""
     _provenance: provenance.Provenance = field(default_factory=provenance.current, repr=False, compare=False)
@@ -62,6 +68,20 @@ class Profile:
         counts = Counter(scope for node in self.nodes for scope in _scopes(node.name))
         limit = max(_LARGEST_LAYER * len(self.nodes), _SMALLEST_GROUP)
         self._groups |= {scope for scope, count in counts.items() if count > limit}
+
+    @property
+    def speedup(self) -> float | None:
+        """How many times as fast the other model answers. None unless two were run."""
+        return self.seconds / self.other.seconds if self.seconds and self.other and self.other.seconds else None
+
+    def _speedups(self) -> dict[int | None, float]:
+        return {each.batch_size: each.speedup for each in self.batches or [self] if each.speedup}
+
+    def _require_speedup(self, least: float | None) -> None:
+        if least is not None and self.other is not None:
+            if self.speedup is None:
+                raise InputError(f"--min-speedup needs a measurement. {self.notes[0]}")
+            require_speedup(self.other.model, self._speedups(), least)
 
     def by_op(self) -> list[Share]:
         """The costliest first: by time, or by arithmetic if it was not run."""
@@ -95,7 +115,7 @@ class Profile:
     def _summary(self) -> dict[str, Any]:
         names = (
             *("model", "signature", "input_shapes", "flops", "bytes", "live_bytes", "weight_bytes", "threads"),
-            *("seconds", "load_seconds", "first_answer_seconds", "peak_bytes", "notes"),
+            *("seconds", "load_seconds", "first_answer_seconds", "peak_bytes", "notes", "batch_size"),
         )
         return {name: getattr(self, name) for name in names}
 
@@ -107,7 +127,16 @@ class Profile:
             | {"by_node": [share._data(True) for share in each.by_node()]}
             for each in self._both()
         ]
-        return json.dumps({"format": "optihost-profile", "version": FORMAT_VERSION, "models": models}, indent=1)
+        batches = [
+            {
+                "batch_size": each.batch_size,
+                "speedup": each.speedup,
+                "models": [side._summary() for side in each._both()],
+            }
+            for each in self.batches
+        ]
+        found = {"models": models, "speedup": self.speedup, "batches": batches}
+        return json.dumps({"format": "optihost-profile", "version": FORMAT_VERSION, **found}, indent=1)
 
     def to_html(self) -> str:
         """One self-contained page."""

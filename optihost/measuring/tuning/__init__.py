@@ -6,6 +6,7 @@ from typing import Any
 from optihost import api
 from optihost.errors import InputError, OptihostWarning
 from optihost.io.formats import outputs
+from optihost.measuring.speedups import require_speedup, spelled
 from optihost.measuring.tuning.search import Candidate, Search
 from optihost.pipeline.options import SERVING, Options
 from optihost.pipeline.reporting.tuning import Tuning, keywords
@@ -43,6 +44,7 @@ def run(model: Any, given: dict[str, Any], output: outputs.Format = outputs.AS_R
             if best.result and (options.verify or len(best.result._model.parts) > 1):
                 best.verification = search.verify(best.result)
         assert best.verification is not None
+        require_speedup("the result", best.gains, options.min_speedup)
         keras_model.check(best.verification, source, task)
         return _concluded(search, best, task)
 
@@ -58,11 +60,13 @@ def _concluded(search: Search, best: Candidate, task: Task) -> api.Result:
     if not best.verification.checked:
         warnings.warn("nothing was verified: no output could be compared", OptihostWarning, stacklevel=7)
     result._note(best.verification)
-    result._task = result._task._replace(checks=task.checks)  # for saving in another format
+    # For saving in another format.
+    result._task = result._task._replace(checks=task.checks).variant(warmup_requests=chosen.warmup_requests)
+    api.add_warmup_requests(result._model, result._task, result.report.notes)
     result.tuning = Tuning(attempts=search.attempts, gain=best.gain, needs=best.needs, options=keywords(chosen))
     result.report.figures["Tuning"] = [attempt._row() for attempt in search.attempts]
     threads = "one thread" if chosen.threads == 1 else f"{chosen.threads} threads"
-    result.report.notes.append(f"On this machine, with {threads}, the result is {best.gain:.2f} times as fast")
+    result.report.notes.append(f"On this machine, with {threads}, the result is {spelled(best.gains)}")
     result.report.notes.append(f"The result needs {' and '.join(best.needs) or 'only TensorFlow, on any processor'}")
     if search.compile_seconds is not None and result.graph.call_graph.compiled:
         result.report.notes.append(

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +24,22 @@ class Outcome:
     """The best's time over the candidate's."""
     best_seconds: float
     seconds: float
+
+
+def combined(outcomes: Sequence[Outcome]) -> Outcome:
+    """Of the races at several batch sizes. A candidate is faster if it wins one and falls behind in none."""
+    if len(outcomes) == 1:
+        return outcomes[0]
+    verdicts = {each.verdict for each in outcomes}
+    is_behind = any(
+        each.gain < 1 / LEAST_GAIN and each.seconds - each.best_seconds > LEAST_SECONDS for each in outcomes
+    )
+    return Outcome(
+        "slower" if "slower" in verdicts else "faster" if "faster" in verdicts and not is_behind else "no clear gain",
+        statistics.geometric_mean(each.gain for each in outcomes),
+        statistics.geometric_mean(each.best_seconds for each in outcomes),
+        statistics.geometric_mean(each.seconds for each in outcomes),
+    )
 
 
 def race(best: Callable[[], float], candidate: Callable[[], float]) -> Outcome:

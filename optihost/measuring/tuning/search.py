@@ -8,6 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from optihost import api
@@ -15,7 +16,7 @@ from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarnin
 from optihost.hooks import Alternative
 from optihost.io.formats.outputs import Holds
 from optihost.measuring.tuning import choices
-from optihost.measuring.tuning.race import race
+from optihost.measuring.tuning.race import Outcome, combined, race
 from optihost.pipeline.options import Options
 from optihost.pipeline.reporting.progress import report_progress
 from optihost.pipeline.reporting.tuning import Attempt
@@ -43,6 +44,8 @@ class Candidate:
     needs: list[str] = field(default_factory=list)
     gain: float = 1.0
     """Over the original."""
+    gains: dict[int | None, float] = field(default_factory=dict)
+    """The same at each batch size. None stands for that of the inputs."""
     start: Start | None = None
     verification: Verification | None = None
     served: Served | None = None
@@ -116,7 +119,7 @@ class Search:
         report_progress(f"{name}: optimizing")
         self._check()
         with no_warnings(OptihostWarning):  # only the winner's are shown
-            quiet = {"verify": False, "dump": None, "deadline": seconds or options.deadline}
+            quiet = {"verify": False, "dump": None, "warmup_requests": False, "deadline": seconds or options.deadline}
             local = {"checkpoint": self._task.source.checkpoint}
             result = api.build(self._source, Task.of(vars(options) | quiet | local, self._task.output))
         return Candidate(name, options, result, list(result.report.warnings))
@@ -134,7 +137,7 @@ class Search:
         try:
             served = self._start(self.best, as_path(source, self._folder / "original"), None)
             served.answers()
-            seconds = min(served.latency() for _ in range(3))
+            seconds = geometric_mean(self._least_seconds(served, rows) for rows in self._options._batches)
             peak = served.peak_bytes()
         except (Crashed, Refusal) as error:
             raise InputError(f"cannot tune, because TensorFlow does not serve the original model: {error}") from None
@@ -205,13 +208,28 @@ class Search:
         if must_gain and not candidate.verification.checked:
             return Attempt(name=candidate.name, status="failed", detail="none of its outputs can be verified")
         report_progress(f"{candidate.name}: timing")
-        outcome, peak = race(self.best.served.latency, served.latency), served.peak_bytes()
+        outcomes = {rows: self._race(self.best.served, served, rows) for rows in self._options._batches}
+        candidate.gains = {rows: self.best.gains.get(rows, 1.0) * each.gain for rows, each in outcomes.items()}
+        outcome, peak = combined(list(outcomes.values())), served.peak_bytes()
         numbers: dict[str, Any] = {"gain": outcome.gain, "seconds": outcome.seconds, "peak_bytes": peak}
         if peak is not None and self._max_bytes is not None and peak > self._max_bytes:
             detail = f"it takes more than {self._max_bytes / 1e6:,.0f} MB of memory"
             return self._measured(candidate, "failed", detail=detail, **numbers)
         is_kept = outcome.verdict == "faster" or (not must_gain and outcome.verdict != "slower")
-        return self._measured(candidate, "kept" if is_kept else outcome.verdict, **numbers)
+        detail = ", ".join(f"{each.gain:.2f} at a batch of {rows}" for rows, each in outcomes.items() if rows)
+        return self._measured(candidate, "kept" if is_kept else outcome.verdict, detail=detail, **numbers)
+
+    def _race(self, best: Served, served: Served, rows: int | None) -> Outcome:
+        for each in (best, served):
+            self._choose_timed(each, rows)
+        return race(best.latency, served.latency)
+
+    def _choose_timed(self, served: Served, rows: int | None) -> None:
+        served.choose_timed([index for index, each in enumerate(self._baseline.requests) if each.rows == rows])
+
+    def _least_seconds(self, served: Served, rows: int | None) -> float:
+        self._choose_timed(served, rows)
+        return min(served.latency() for _ in range(3))
 
     def _measured(self, candidate: Candidate, status: Any, **numbers: Any) -> Attempt:
         first = candidate.start.first_answer_seconds if candidate.start else None

@@ -46,7 +46,6 @@ class Server:
         self._stack.enter_context(runtime.quiet())
         self._idle_bytes = (forks.memory() or (0,))[0]
         self._callables: dict[str | None, Callable[..., list[Any]]] = {}
-        self._repeats = 1
 
     def start(
         self, path: str, options: dict[str, Any], requests: Sequence[tuple[Endpoint, Arrays]], is_original: bool
@@ -67,16 +66,20 @@ class Server:
         own = {each.signature: each if is_original else counterpart(each, subject) for each, _ in requests}
         self._requests = [(own[each.signature], values) for each, values in requests]
         self._session, self._assets = self._stack.enter_context(loaders.prepared(subject, list(own.values())))
-        # Exporters often store one function under two signatures, and timing it twice would tell no more.
-        firsts = {
-            (*endpoint.inputs, *endpoint.outputs): (endpoint, values) for endpoint, values in reversed(self._requests)
-        }
-        self._timed = [self._bound(*request) for request in firsts.values() if request[0].outputs]
+        self.choose_timed(range(len(self._requests)))
         loaded = self._clock()
         self._first = self._answer(*self._requests[0])
         return Start(
             load_seconds=loaded - started, first_answer_seconds=self._clock() - loaded, notes=self._custom_ops.notes
         )
+
+    def choose_timed(self, positions: Sequence[int]) -> None:
+        """Of the requests at these positions, `latency` is to make the first to each signature."""
+        requests = [self._requests[each] for each in reversed(positions)]
+        # Exporters often store one function under two signatures, and timing it twice would tell no more.
+        firsts = {(*endpoint.inputs, *endpoint.outputs): (endpoint, values) for endpoint, values in requests}
+        self._timed = [self._bound(*request) for request in firsts.values() if request[0].outputs]
+        self._repeats = 1
 
     def answers(self) -> list[Arrays | Refusal]:
         """The results of all the requests. Ask before anything is timed, since timing changes a model's state."""

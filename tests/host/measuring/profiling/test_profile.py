@@ -148,3 +148,41 @@ def test_names_stay_text(show):
     page = show(chain([f"</script>{evil}", f"{evil}/__proto__/constructor", "<!--<script>"]))
     page.fill("#search", "img")
     assert page.locator("img").count() == 0 and page.inner_text("#found").count(evil) == 2
+
+
+def test_the_gate_holds_at_each_batch_size(saved, tmp_path):
+    words = ["profile", str(saved), str(saved), "--batch-sizes", "1,16", "--report", str(report := tmp_path / "p.json")]
+    done = CliRunner().invoke(cli, [*words, "--min-speedup", "1000"])
+    assert done.exit_code == 1 and "at a batch of 16, and --min-speedup asks for 1000" in done.stderr, done.output
+    batches = json.loads(report.read_text())["batches"]
+    assert [each["models"][1]["input_shapes"]["x"] for each in batches] == [[1, WIDTH], [16, WIDTH]]
+    assert all(each["speedup"] == each["models"][0]["seconds"] / each["models"][1]["seconds"] for each in batches)
+    assert CliRunner().invoke(cli, [*words[:2], "--min-speedup", "2"]).exit_code == 2
+    with pytest.raises(optihost.InputError, match="first size is open"):
+        optihost.profile(Graph.parse("x = Placeholder(dtype=float32, shape=<3>)\ny = Neg(x)"), batch_sizes=8)
+
+
+def test_the_gate_passes_only_what_reaches_it(compared):
+    compared._require_speedup(compared.speedup)
+    with pytest.raises(optihost.OptihostError, match="the other model is"):
+        compared._require_speedup(compared.speedup * 1.01)
+
+
+def test_every_static_cost_has_the_shapes_of_supplied_inputs(saved, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    np.savez(given := tmp_path / "in.npz", x=np.ones((64, WIDTH), "float32"))
+    inspected = CliRunner().invoke(cli, ["inspect", str(saved), "--json", "--verify-inputs", str(given)]).stdout
+    cost, profile = (
+        optihost.optimize(saved, verify_inputs=given).report.cost,
+        optihost.profile(saved, verify_inputs=given),
+    )
+    for flops in (
+        json.loads(inspected)["cost"]["flops"],
+        cost["before"]["flops"],
+        cost["after"]["flops"],
+        profile.flops,
+    ):
+        assert flops == pytest.approx((STEPS + 1) * PRODUCT, rel=0.01)
+    assert optihost.profile(saved, batch_sizes=[1, 64]).batches[1].flops == profile.flops
+    with pytest.raises(optihost.InputError, match="needs a measurement"):
+        optihost.profile(saved, saved, min_speedup=1)

@@ -49,6 +49,11 @@ def optihost_optimize(graph, options):
         if how == "slower":
             for _ in range(40):
                 value = build.MatMul(value, graph["eye"].output)
+        elif how == "flat":  # its cost does not depend on the batch
+            eye = build.AddV2(graph["eye"].output, build.Min(build.Sub(x, x), [0, 1]))
+            for _ in range(6):
+                eye = build.MatMul(eye, eye)
+            value = build.MatMul(x, eye)
         elif how == "greedy":
             size = build.Mul(build.Size(x), 8000)
             zeros = build.Fill(build.Pack([size]), build.Min(build.Sub(x, x), [0, 1]))
@@ -98,6 +103,24 @@ def test_only_the_alternative_that_is_right_and_faster_is_kept(plant):
     assert result.graph.op_counts() == {"Neg": 1, "Placeholder": 1}
     assert result.tuning.gain > 3 and result.tuning.needs == ["luck"] and result.verification.status == "passed"
     assert optihost.optimize("in.pb", **result.tuning.options).to_bytes() == result.to_bytes()
+
+
+def test_a_choice_must_not_lose_at_any_batch_size(plant):
+    plant("flat right")
+    result = optihost.tune("in.pb", batch_sizes=[1, 1024], max_memory=1000, **ONLY_PLANTED)
+    tried = outcomes(result)
+    assert (tried["flat"].status, tried["right"].status) == ("slower", "kept")
+    small, large = (float(part.split()[0]) for part in tried["flat"].detail.split(", "))
+    assert small < 1 < large and any("at a batch of 1024" in note for note in result.report.notes)
+
+
+def test_a_tuned_result_gets_its_warmup_requests_and_must_reach_the_gate(plant):
+    plant("")
+    options = {"budget": 0, "as_saved_model": True, "outputs": "y"}
+    optihost.tune("in.pb", warmup_requests=True, **options).save("out")
+    assert Path("out/assets.extra/tf_serving_warmup_requests").stat().st_size
+    with pytest.raises(optihost.OptihostError, match="asks for 1000"):
+        optihost.tune("in.pb", min_speedup=1000, **options)
 
 
 def test_a_lossy_alternative_needs_a_tolerance_that_it_meets(plant):
