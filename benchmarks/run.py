@@ -18,6 +18,7 @@ import growth_layout
 import growth_linear
 import numpy as np
 import peers
+import production_models
 import served_models
 import serving
 import shapes
@@ -175,6 +176,19 @@ def served(case: Case, rounds: int) -> Row:
         return serving.compare(case["path"], Path(folder, "model"), case["request"], 10 * rounds)
 
 
+def production(case: Case, rounds: int) -> Row:
+    """The same for models with preprocessing, retrieval, detection and audio."""
+    return served(case, rounds)
+
+
+def batched(case: Case, rounds: int) -> Row:
+    """The same at a batch of 128, as a server makes of many requests."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows = {key: np.resize(x, (128, *x.shape[1:])) for key, x in np.load(case["request"]).items()}
+        np.savez(request := Path(folder, "request.npz"), **rows)
+        return served(case | {"request": request}, rounds)
+
+
 def ceiling(case: Case, rounds: int) -> Row:
     """The same models converted and run in ONNX Runtime and LiteRT, beside the original SavedModel."""
     row: Row = {}
@@ -195,6 +209,8 @@ SUITES: dict[Callable[..., Any], list[str]] = {
     freeze: ["ResNet50"],
     transform: list(workloads.CNNS),
     served: list(served_models.MODELS),
+    production: list(production_models.MODELS),
+    batched: ["recurrent", "forecast", "ranking", "transformed", "bag_of_words", "keywords"],
     ceiling: list(served_models.MODELS),
     growth: list(GROWING),
     scaling: list(shapes.SHAPES),
@@ -234,7 +250,7 @@ def main() -> None:
         elif suite is growth:
             show(growth(names, arguments.rounds))
         else:
-            is_served = suite in (served, ceiling)
+            is_served = suite in (served, production, batched, ceiling)
             folder = arguments.models
             cases = served_models.cases(folder, names, arguments.keras) if is_served else workloads.cases(folder, names)
             show({"model": case["name"]} | suite(case, arguments.rounds) for case in cases)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import production_models
 import tensorflow as tf
 import workloads
 
@@ -98,7 +99,10 @@ def cases(folder: Path, names: list[str], package: str) -> Iterator[workloads.Ca
         if not request.exists():
             keras = importlib.import_module(package)
             keras.utils.set_random_seed(0)
-            model, inputs = MODELS[name](keras)
-            model.export(str(path), verbose=False) if package == "keras" else model.save(path)
+            if name in MODELS:
+                model, inputs = MODELS[name](keras)
+                production_models.export(keras, model, path)
+            else:
+                inputs = production_models.MODELS[name](keras, path)
             np.savez(request, **inputs)
         yield {"name": name, "path": path, "request": request}

@@ -31,9 +31,10 @@ def _tensorflow() -> Callable[[str, dict[str, Any]], Run]:
         with v1.Graph().as_default():
             session = v1.Session(config=config)
             signature = v1.saved_model.load(session, ["serve"], path).signature_def["serving_default"]
-        feed, [output] = [signature.inputs[key].name for key in request], signature.outputs.values()
-        call = session._make_callable_from_options(CallableOptions(feed=feed, fetch=[output.name]))
-        return lambda: (session, call(*request.values()))[1][0]  # the callable needs its session alive
+        feed = [signature.inputs[key].name for key in request]
+        fetch = [signature.outputs[key].name for key in sorted(signature.outputs)]
+        call = session._make_callable_from_options(CallableOptions(feed=feed, fetch=fetch))
+        return lambda: (session, call(*request.values()))[1]  # the callable needs its session alive
 
     return load
 
@@ -45,7 +46,7 @@ def _onnx_runtime() -> Callable[[str, dict[str, Any]], Run]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         session = onnxruntime.InferenceSession(path, options)
-        return lambda: session.run(None, request)[0]
+        return lambda: session.run(None, request)
 
     return load
 
@@ -55,25 +56,25 @@ def _litert() -> Callable[[str, dict[str, Any]], Run]:
 
     def load(path: str, request: dict[str, Any]) -> Run:
         runner = tf.lite.Interpreter(path, num_threads=1).get_signature_runner()
-        return lambda: next(iter(runner(**request).values()))
+        return lambda: list(runner(**request).values())
 
     return load
 
 
 def _serve(path: str, request_file: str) -> None:
-    """Prints the seconds to a first answer, then those of a request for each line that it reads, then peak and answer."""
+    """Prints the seconds to a first answer, then those of a request for each line that it reads, then peak and floats."""
     load = {".onnx": _onnx_runtime, ".tflite": _litert}.get(Path(path).suffix, _tensorflow)()
     request = {key: x.astype(object) if x.dtype.kind == "S" else x for key, x in np.load(request_file).items()}
     idle, start = _peak_megabytes(), time.process_time()
     run = load(path, request)
-    answer = run()
+    answers = run()
     print(time.process_time() - start, flush=True)
     for _ in sys.stdin:
         run()  # the other model has just had the caches
         start = time.process_time()
         run()
         print(time.process_time() - start, flush=True)
-    print(_peak_megabytes() - idle, *answer.ravel().tolist())
+    print(_peak_megabytes() - idle, *(x for each in answers if each.dtype.kind == "f" for x in each.ravel().tolist()))
 
 
 def compare(original: Path, other: Path, request: Path, rounds: int) -> dict[str, Any]:
