@@ -79,6 +79,8 @@ class MetaModel(Model):
         if self._becomes_graph(task.output):
             return self._to_graph(task, freezes)
         self._guards = [ShapeGuards(meta) for meta in self.parts]
+        for guards in self._guards:
+            guards.open_sizes(task)
         pin(self.parts, selection.input_shapes, selection.input_values)
         if freezes:
             moves = task.pipeline.weights == "checkpoint" and isinstance(self, SavedModel)

@@ -3,17 +3,22 @@
 The optimizers rely on those shapes, and a server checks none of them. So each input of a signature gets a guard when
 the optimizers have run, and loses it when the model is read again. A guard raises for any other shape. Where the
 original is seen to make the same of a request in any layout, such as `[batch]` for `[batch, 1]`, it reshapes instead.
+
+A fully convolutional model takes images of any size. For the default target, inference is told to forget the declared
+height and width, so that no optimizer can rely on them, and the guard leaves them open.
 """
 
 import enum
+import functools
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import HANDLES
 from optihost.ir.analysis.closure import closure
+from optihost.ir.analysis.inference import OPEN_SIZES
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
@@ -21,10 +26,11 @@ from optihost.ir.graph.interface import find_value
 from optihost.models.meta_graph import MetaGraph
 from optihost.ops.info import op_info
 from optihost.ops.traits import Trait
+from optihost.pipeline.task import Task
 
 Dims = tuple[int | None, ...]
 
-_GUARD_NAME = re.compile(r".*/takes_(declared_shape|same_batch|any_layout)(_[0-9]+)?", re.DOTALL)
+_GUARD_NAME = re.compile(r".*/takes_(declared_shape|same_batch|any_layout|any_size)(_[0-9]+)?", re.DOTALL)
 
 
 class _Takes(enum.IntEnum):
@@ -33,6 +39,8 @@ class _Takes(enum.IntEnum):
     declared_shape = 0
     same_batch = 1
     any_layout = 2
+    any_size = 3
+    """It is not reshaped, since nothing relies on the sizes between its first and its last."""
 
 
 class ShapeGuards:
@@ -55,6 +63,16 @@ class ShapeGuards:
         self.note_needs()
         self._needs = {name: needing for name, needing in self._needs.items() if name in self._takes}
 
+    def open_sizes(self, task: Task) -> None:
+        """Call it before anything is rewritten. Other targets, plugins and a pinned shape all ask for fixed sizes."""
+        is_default = task.pipeline.target == "portable" and all(each.is_builtin for each in task.plan.plugins)
+        if not is_default or task.selection.input_shapes:
+            return
+        for value in self._inputs():
+            # What an earlier run has relied on no longer shows in the graph.
+            if self._takes.get(value.node.name, _Takes.any_size) is _Takes.any_size and _is_only_convolved(value):
+                self._meta.graph.update(value.node, attrs={OPEN_SIZES: True})
+
     def note_needs(self) -> None:
         """All that can be learned from a graph that may have been optimized before. Each guard is then strict."""
         inputs = self._inputs()
@@ -64,6 +82,18 @@ class ShapeGuards:
                 self._needs.setdefault(name, []).append(output.name)
 
     def add(self) -> None:
+        self._add()
+        for value in self._inputs():
+            if OPEN_SIZES in value.node.attrs:
+                self._meta.graph.update(value.node, attrs={OPEN_SIZES: None}, same_values=True)
+
+    def _taken_by(self, node: Node) -> _Takes:
+        if OPEN_SIZES in node.attrs:
+            return _Takes.any_size
+        takes = self._takes.get(node.name, _Takes.declared_shape)
+        return _Takes.declared_shape if takes is _Takes.any_size else takes
+
+    def _add(self) -> None:
         graph = self._meta.graph
         if self._unchanged == graph._stamp:
             return
@@ -75,16 +105,7 @@ class ShapeGuards:
             lost = [each for each in inputs if not reached[each.node.row]]
             waits[output] = [each for each in lost if output.name in self._needs.get(each.node.name, ())]
         awaited = dict.fromkeys(value for values in waits.values() for value in values)
-        wanted = {
-            value: (dims, self._takes.get(value.node.name, _Takes.declared_shape)) for value, dims in inputs.items()
-        }
-        # A Pack fails unless its inputs have one shape, so one guard after it does for all of them.
-        packs = {user for value in inputs for user in value.users if _packs_alike(user, wanted)}
-        guarded = {value: (0, *each) for value, each in wanted.items() if value in awaited or set(value.users) - packs}
-        for pack in sorted(packs, key=lambda node: node.row):
-            dims, takes = wanted[pack.inputs[0]]
-            if not all(each in guarded for each in pack.inputs):
-                guarded[pack.output] = (1, (len(pack.inputs), *dims), takes)
+        guarded, packs = _places({each: (dims, self._taken_by(each.node)) for each, dims in inputs.items()}, awaited)
         users = dict.fromkeys(user for value in guarded for user in value.users)
         guards = {value: _guard(value, *each) for value, each in guarded.items()}
         for user in users:
@@ -110,26 +131,86 @@ class ShapeGuards:
         )
 
 
+def _places(
+    wanted: dict[Value, tuple[Dims, _Takes]], awaited: Container[Value]
+) -> tuple[dict[Value, tuple[int, Dims, _Takes]], set[Node]]:
+    """The values to guard, each with the axis of its batch, and the Packs among them.
+
+    A Pack fails unless its inputs have one shape, so one guard after it does for all of them.
+    """
+    is_needed = functools.cache(_is_needed_by_results)
+    reads = {value: _as_argument(value, is_needed) for value in wanted}
+    alike: dict[Value, tuple[Dims, _Takes] | None] = {}
+    for value, read in reads.items():
+        # The guard also meets what a function's other callers pass, and inference gives what all have in common.
+        is_agreed = alike.get(read, wanted[value]) == wanted[value] and (
+            read == value or _known(read) == wanted[value][0]
+        )
+        alike[read] = wanted[value] if is_agreed else None
+    users = dict.fromkeys(user for read in alike for user in read.users)
+    packs = {user for user in users if _packs_alike(user, alike) and is_needed(user)}
+    guarded = {
+        value: (0, *wanted[value]) for value, read in reads.items() if value in awaited or set(read.users) - packs
+    }
+    unguarded = {read for value, read in reads.items() if value not in guarded}
+    for pack in (user for user in users if user in packs and not unguarded.isdisjoint(user.inputs)):
+        dims, takes = alike[pack.inputs[0]] or ((), _Takes.declared_shape)
+        guarded[pack.output] = (1, (len(pack.inputs), *dims), takes)
+    return guarded, packs
+
+
+def _is_needed_by_results(node: Node) -> bool:
+    ends = node.function.result_nodes if node.function else []
+    return all(node.graph.reachable(np.array([end.row]))[node.row] for end in ends)
+
+
+def _as_argument(value: Value, is_needed: Callable[[Node], bool]) -> Value:
+    """An input in the innermost function that it is only handed to. A guard there still comes before every result."""
+    seen = set[Value]()
+    while value not in seen and value.node.use_count - value.node.is_preserved == 1 and not value.is_fetched:
+        seen.add(value)
+        call = value.users[0].call if value.users else None
+        if call is None or call.kind != "call" or call.is_unit or call.callees[0].is_unit or not is_needed(call.node):
+            break
+        argument = call.callees[0].arguments[call.node.inputs.index(value)]
+        if not argument.users:
+            break
+        value = argument
+    return value
+
+
+def _given_by(value: Value) -> list[Value]:
+    """The values of the top level that are handed down to this one."""
+
+    def passed(each: Value) -> list[Value]:
+        function = each.node.function
+        if function is None or each.node.op != "_Arg":
+            return []
+        calls = (node.call for node in each.node.graph.call_graph.callers(function.name))
+        return [call.arguments[function.arguments.index(each)] for call in calls if call]
+
+    return [each for each in closure([value], passed) if each.node.function is None]
+
+
 def _guards(graph: Graph) -> Iterator[tuple[Node, Value, dict[str, _Takes]]]:
     """Each guard, the value that it reads, and what the inputs behind that take."""
     for node in graph.nodes("EnsureShape", "Reshape"):
-        if node.function is None and (named := _GUARD_NAME.fullmatch(node.name)):
+        if named := _GUARD_NAME.fullmatch(node.name):
             source = node.inputs[0].node.inputs[0] if node.inputs[0].node.op == "Slice" else node.inputs[0]
             inputs = source.node.inputs if source.node.op == "Pack" else [source]
-            yield node, source, {value.node.name: _Takes[named[1]] for value in inputs}
+            yield node, source, {value.node.name: _Takes[named[1]] for each in inputs for value in _given_by(each)}
 
 
 def reshaped_inputs(graph: Graph) -> set[str]:
     """The placeholders whose guards take other shapes than the declared one."""
-    return {
-        name for _, _, inputs in _guards(graph) for name, takes in inputs.items() if takes is not _Takes.declared_shape
-    }
+    reshaped = (_Takes.same_batch, _Takes.any_layout)
+    return {name for _, _, inputs in _guards(graph) for name, takes in inputs.items() if takes in reshaped}
 
 
 def remove_guards(graph: Graph) -> dict[str, _Takes]:
     """Returns what each input that had a guard took."""
     found: dict[str, _Takes] = {}
-    for node, source, inputs in _guards(graph):
+    for node, source, inputs in list(_guards(graph)):
         found |= inputs
         for user in node.control_users:
             after = [source.node if each == node else each for each in user.control_inputs]
@@ -142,11 +223,43 @@ def remove_guards(graph: Graph) -> dict[str, _Takes]:
 
 def _relied_on(value: Value) -> Dims | None:
     """What inference takes an input's shape to be. A default need not have the declared one."""
-    shape = value.shape if value.node.inputs else value.declared_shape
-    return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
+    return _known(value) if value.node.inputs or OPEN_SIZES in value.node.attrs else value.declared_shape
 
 
-def _packs_alike(node: Node, wanted: dict[Value, tuple[Dims, _Takes]]) -> bool:
+def _known(value: Value) -> Dims | None:
+    return None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
+
+
+def _is_only_convolved(fed: Value) -> bool:
+    """Whether an input with fixed sizes is convolved, and is neither measured nor reshaped before it is reduced."""
+    dims, met = fed.declared_shape or (), set[str]()
+    if len(dims) < 3 or all(size is None for size in dims[1:-1]) or fed.node.inputs:
+        return False
+
+    def follow(value: Value) -> Iterator[Value]:
+        for user in value.users:
+            if user.has(Trait.CONVOLUTION):
+                met.add("fixed" if user.attrs.get("data_format", "").startswith("NC") else "convolution")
+            if (call := user.call) and call.kind == "call":
+                yield from (
+                    each
+                    for each, given in zip(call.callees[0].arguments, call.arguments, strict=True)
+                    if given == value
+                )
+            elif call or user.op == "Reshape" or user.has(Trait.MEASURES | Trait.ROUTES):
+                met.add("fixed")
+            elif user.op == "_Retval" and user.function:
+                port, callers = user.function.result_nodes.index(user), call_graph.callers(user.function.name)
+                yield from (each for node in callers for each in node.outputs[port : port + 1])
+            elif not user.has(Trait.REDUCTION) and "fixed" not in met:
+                yield from user.outputs
+
+    call_graph = fed.node.graph.call_graph
+    closure([fed], follow)
+    return met == {"convolution"}
+
+
+def _packs_alike(node: Node, wanted: dict[Value, tuple[Dims, _Takes] | None]) -> bool:
     if node.op != "Pack" or node.attrs["axis"] != 0 or node.is_preserved or not node.users:
         return False
     kinds = {wanted.get(each) for each in node.inputs}
@@ -157,7 +270,8 @@ def _guard(value: Value, batch_axis: int, dims: Dims, takes: _Takes) -> Value:
     graph = value.node.graph
     build, sizes = graph.builder(value.node), [-1 if size is None else size for size in dims]
     row = sizes[batch_axis + 1 :]
-    if not row or min(row) <= 0 or (takes is _Takes.same_batch and dims[batch_axis] is not None):
+    is_open = not row or min(row) <= 0
+    if (is_open and takes is not _Takes.any_size) or (takes is _Takes.same_batch and dims[batch_axis] is not None):
         takes = _Takes.declared_shape
     name = f"{value.node.name}/takes_{takes.name}"
     if takes is _Takes.any_layout:

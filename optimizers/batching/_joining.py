@@ -4,6 +4,7 @@ import numpy as np
 
 from optihost import DType, Edit, Node, Value, shapes
 
+from ..reading.operands import is_read_otherwise
 from ._plan import Bundle, Part, row_shape
 from ._wide import Wide
 
@@ -131,6 +132,8 @@ def _products(join: Node) -> list[Node]:
         if weights.constant is None or weights.constant.ndim != 2 or weights.node.use_count > 1:
             return []
         if weights.constant.shape[user.attrs["transpose_b"]] != width or weights.node.control_inputs:
+            return []
+        if is_read_otherwise(weights):
             return []
     return join.users
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from optihost import Array, DType, Node, Trait, Value, shapes
 
+from ..reading.operands import is_read_otherwise
 from ._bounds import HASHES
 
 GATHERS = ("Gather", "GatherV2")
@@ -285,7 +286,8 @@ def with_joined_tables(gathers: dict[int, Node]) -> list[list[int]]:
         by_table.setdefault(node.inputs[0], []).append(place)
     alone, joined, total = [], [list[int]()], 0
     for table, places in by_table.items():
-        size, is_shared = _bytes(table), table.node.use_count > len({gathers[place] for place in places})
+        size = _bytes(table)
+        is_shared = table.node.use_count > len({gathers[place] for place in places}) or is_read_otherwise(table)
         is_compact = table.tensor is not None and size > max(4 * table.tensor.stored_bytes, _MAX_COPIED_BYTES)
         if is_compact or (is_shared and size > _MAX_COPIED_BYTES):
             alone.append(places)  # joined to others, it would be stored twice or be spelled out

@@ -26,6 +26,7 @@ import numpy as np
 from optihost import Array, Builder, DType, FunctionRef, Graph, Item, Node, Value, closure, shapes
 from optihost.patterns import op, var
 
+from ..reading.operands import is_read_otherwise
 from ._bounds import bounds
 from ._entries import PARSERS, first_column, run_numbers
 
@@ -85,7 +86,8 @@ def _rewrite(product: Node, options: Options) -> None:
         else:
             others.append((part, block))
     is_same = len(parts) == len(lookups) == 1 and not product.attrs["transpose_b"] and (found[x].scale == 1).all()
-    if not lookups or not (is_same or weights.node.use_count == 1):  # no weight may be stored twice
+    # No weight may come to be stored twice.
+    if not lookups or (not is_same and (weights.node.use_count > 1 or is_read_otherwise(weights))):
         return
     library = product.graph.functions
     known = set(library)

@@ -25,6 +25,9 @@ from optihost.kernels.order import is_back_edge
 from optihost.kernels.tables import NONE
 from optihost.ops.facts import TRACKED, Dim, Fact, Shape, Size, Symbol, common
 
+OPEN_SIZES = "_optihost_open_sizes"
+"""While a placeholder has this attribute, only the first and the last of its declared sizes are relied on."""
+
 _HELD_TO_SHAPE = (
     *("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "IteratorGetNext", "IteratorGetNextSync"),
     *("Variable", "VariableV2"),
@@ -278,6 +281,8 @@ class Inference:
         form = store.form_of(node)
         types = rules.output_types(form)
         facts = [rules.conform(dtype, store.declared_shape(node, port)) for port, dtype in enumerate(types)]
+        if form.attrs.get(OPEN_SIZES):
+            facts = [Fact(x.dtype, x.shape and (x.shape[0], *[None] * (len(x.shape) - 2), x.shape[-1])) for x in facts]
         if form.op == "PlaceholderWithDefault":
             # A feed is held to the declared shape, but the default is not.
             facts = [common(fact, Fact(shape=default.shape)) for fact in facts for default in self._inputs(node)[:1]]

@@ -129,3 +129,44 @@ def test_a_graph_that_becomes_a_saved_model_guards_an_output_that_is_folded_from
     optihost.optimize(graph, inputs="x", outputs="y", as_saved_model=True).save(tmp_path / "out")
     assert "Size" not in ops(tmp_path / "out")
     assert unchecked(tmp_path / "out", {"x": weights(2, 3)}, {"x": weights(2, 4)}) == [{"y": 12}, None]
+
+
+def test_one_guard_does_for_features_that_a_shared_function_packs(tmp_path):
+    module, keys = tf.Module(), [f"x{i}" for i in range(8)]
+    module.table = tf.Variable(weights(9, 2))
+    specs = {key: tf.TensorSpec([None, 1], "int64", key) for key in keys}
+
+    def function(**features):
+        return tf.concat([tf.reshape(tf.gather(module.table, x % 9), [-1, 2]) for x in features.values()], 1)
+
+    module.serve = tf.function(function, autograph=False).get_concrete_function(**specs)
+    tf.saved_model.save(
+        module, str(tmp_path / "in"), signatures=dict.fromkeys(["serving_default", "serve"], module.serve)
+    )
+    requests = [
+        {key: np.arange(i, i + 4).reshape(shape) for i, key in enumerate(keys)} for shape in ((4, 1), (4,), (2, 2))
+    ]
+    assert answered(tmp_path, *requests) == [True, True, True]
+    again = optihost.optimize(tmp_path / "out", target="serving")
+    [guard] = [node for node in again.graph if "/takes_" in node.name and node.op != "Const"]
+    assert guard.function and guard.name.endswith("any_layout")
+
+
+@pytest.mark.parametrize("flattens", [False, True])
+def test_a_fully_convolutional_model_takes_other_sizes(tmp_path, flattens):
+    def function(x):
+        # At the declared size, this padding is that of SAME. At an odd one it is not.
+        x = tf.nn.conv2d(tf.pad(x, [[0, 0], [0, 1], [0, 1], [0, 0]]), weights(3, 3, 2, 4), 2, "VALID")
+        x = tf.nn.relu(x * weights(4) + weights(4))
+        return tf.reshape(x, [-1, 64]) if flattens else x
+
+    save(tmp_path, function, x=([None, 8, 8, 2], "float32"))
+    requests = [{"x": weights(1, size, size, 2)} for size in (8, 16, 9)]
+    assert answered(tmp_path, *requests, target="portable") == [True, not flattens, not flattens]
+    assert b"optihost" not in (tmp_path / "out/saved_model.pb").read_bytes().replace(str(tmp_path).encode(), b"")
+    optihost.optimize(tmp_path / "out").save(tmp_path / "again")
+    assert ops(tmp_path / "again") == ops(tmp_path / "out")
+    # Once a run has relied on the sizes, a later one cannot open them.
+    optihost.optimize(tmp_path / "out", target="serving").save(tmp_path / "served")
+    optihost.optimize(tmp_path / "served").save(tmp_path / "last")
+    assert unchecked(tmp_path / "last", requests[2]) == [None]
