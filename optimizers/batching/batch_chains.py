@@ -43,6 +43,7 @@ from dataclasses import dataclass
 
 from optihost import Function, Graph, Item, Node, Trait, Value, ops_with, shapes
 
+from ..reading.cpu import CpuKernels
 from ._joining import Plan, rewrite
 from ._plan import Bundle, Planner, copying_cost, only_computes, row_shape, shares_batch
 
@@ -60,17 +61,14 @@ class Options:
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    if item.device_types != {"CPU"}:
-        return
     joins = [node for node in graph.nodes("ConcatV2", "Pack", "AddN") if len(_lanes(node)) >= _MIN_LANES]
+    joins = list(filter(CpuKernels(graph, item).run, joins))
     has_branches = bool(joins) and len(graph.rows(*ops_with(Trait.SWITCH))) > 0
     if has_branches:
         branches = graph.branches
         joins = [node for node in joins if not branches.context(node)]
     terms = _terms_by_batch(graph) if joins and not has_branches else {}
-    compiled = graph.call_graph.compiled if joins else ()
     # The last comes first, since its chains may hold the others. Where packed lanes have chains, those are next.
-    joins = [node for node in joins if not (node.function and node.function.name in compiled)]
     while joins:
         join = joins.pop()
         if join.is_alive and (plan := _safe_plan(join, terms, item, options)):

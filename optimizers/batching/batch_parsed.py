@@ -63,6 +63,7 @@ import numpy as np
 from optihost import Builder, DType, Graph, Item, Node, Trait, Value, closure, ops_with, shapes
 from optihost.patterns import Pattern, op, var
 
+from ..reading.cpu import CpuKernels
 from ._bounds import bounds
 from ._entries import COMBINERS, PARSERS, first_column, first_column_of, parsed_parts, run_numbers
 from ._plan import is_elementwise, with_joined_tables
@@ -89,7 +90,7 @@ class _Feature(NamedTuple):
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    if item.device_types != {"CPU"} or not len(graph.rows(*PARSERS)):
+    if not len(graph.rows(*PARSERS)):
         return
     for group in _groups(graph, item, [*_filled(graph), *_embedded(graph)]):
         runs = [list(range(len(group)))]
@@ -143,14 +144,14 @@ def _groups(graph: Graph, item: Item, features: list[_Feature]) -> list[list[_Fe
     if len(features) < 2:
         return []
     branches = graph.branches if len(graph.rows(*ops_with(Trait.SWITCH))) else None
-    compiled, groups = graph.call_graph.compiled, dict[Hashable, list[_Feature]]()
+    kernels, groups = CpuKernels(graph, item), dict[Hashable, list[_Feature]]()
     needs = {}
     for function in {each.root.function for each in features}:
         ends = function.result_nodes if function else [graph[name] for name in item.nodes_to_preserve]
         needs[function] = [graph.reachable(np.array([end.row]), past_feeds=False) for end in ends]
     for each in features:
         root, parser = each.root, each.indices.node
-        if root.function and root.function.name in compiled:
+        if not kernels.run(root):
             continue
         if branches is None or branches.context(root) == branches.context(parser):
             needed_by = tuple(bool(mask[root.row]) for mask in needs[root.function])

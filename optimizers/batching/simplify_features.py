@@ -30,6 +30,7 @@ import numpy as np
 from optihost import Array, Builder, DType, Edit, Graph, Item, Node, Trait, Value, closure, shapes
 from optihost.patterns import Pattern, const, op, rule, rules, var
 
+from ..reading.operands import raises_for_some_values
 from ._bounds import bounds
 from ._entries import COMBINERS, first_column, first_column_of, parsed_parts
 from ._plan import is_sorted, only_computes
@@ -274,10 +275,8 @@ def _as_scalar(value: Value, entries: Value) -> Value:
 def _never_raises(node: Node) -> bool:
     if node.op == "LookupTableFindV2":
         return only_computes(node) and shapes.same(node.output, node.inputs[1])
-    if not node.is_pure:
-        return False
-    is_binary = node.op == "SelectV2" or node.has(Trait.COMPARISON | Trait.COMMUTATIVE)
-    return is_binary or (node.has(Trait.UNARY) and not node.has(Trait.CAN_RAISE))
+    is_elementwise = node.op == "SelectV2" or node.has(Trait.UNARY | Trait.COMPARISON | Trait.COMMUTATIVE)
+    return node.is_pure and is_elementwise and not raises_for_some_values(node)
 
 
 def _dense(build: Builder, values: Value, places: Value, replacements: dict[Node, Node]) -> Value | None:

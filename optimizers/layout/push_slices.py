@@ -24,6 +24,7 @@ from optihost.composites import LayerNorm
 from optihost.patterns import op, rule, rules, var
 
 from ..reading.norms import normalized
+from ..reading.operands import raises_for_some_values
 from ..reading.repeats import same_count
 from ._axes import input_axes
 from ._selections import Selection, selections
@@ -191,9 +192,7 @@ class _Plan:
 def _can_move(node: Node) -> bool:
     if not node.is_pure or node.is_preserved or node.control_inputs or node.control_users or len(node.outputs) != 1:
         return False
-    # Parsing a number, and an integer division or power, raise for some values, also in the rows that are not kept.
-    is_division = node.has(Trait.BINARY) and node.output.dtype.is_integer and not node.has(Trait.COMMUTATIVE)
-    return not (node.has(Trait.CAN_RAISE) and (is_division or node.has(Trait.UNARY)))
+    return not raises_for_some_values(node)  # it would no longer do so for the rows that are not kept
 
 
 def _fused_norm(node: Node, place: _Place) -> LayerNorm | None:

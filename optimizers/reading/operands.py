@@ -50,6 +50,12 @@ def rounds_by_position(node: Node) -> bool:
     return node.has(Trait.APPROXIMATE)
 
 
+def raises_for_some_values(node: Node) -> bool:
+    """Whether an elementwise op raises though its shapes fit, as parsing a number and an integer division or power do."""
+    is_division = node.has(Trait.BINARY) and node.output.dtype.is_integer and not node.has(Trait.COMMUTATIVE)
+    return node.has(Trait.CAN_RAISE) and (is_division or node.has(Trait.UNARY))
+
+
 def sole_user(node: Node) -> Node | None:
     """The one node that reads this one, provided that nobody else can see its value."""
     return node.users[0] if node.use_count == 1 and not node.is_preserved else None

@@ -9,8 +9,6 @@ import numpy as np
 from optihost import Array, Builder, DType, Node, Size, Trait, Value, closure, shapes
 from optihost.composites import Collection, Loop, Part
 
-from ..reading.operands import transpose_flags
-
 _MAX_BROADCAST_RANK = 5
 _MAX_STEPS = 2**31 - 1
 
@@ -181,14 +179,13 @@ class AllSteps:
         self.stacked[value] = build.Transpose(sequence, [1, 0, *range(2, len(shape))]) if axis else sequence
 
     def _hoist(self, node: Node) -> None:
-        """A loop may take no step, so nothing is moved out of it that could raise."""
         inputs = [self.fixed[each] for each in node.inputs]
         arrays = [array for each in inputs if (array := each.constant) is not None]
         results = node.graph.evaluate(node, arrays) if len(arrays) == len(inputs) else None
         if results is not None and sum(each.size for each in results) <= 2 * sum(each.size for each in arrays):
             made = [self.build.constant(each, old.dtype) for each, old in zip(results, node.outputs, strict=True)]
-        elif cannot_raise(node, inputs):
-            made = self.build.copy(node, inputs).outputs
+        elif copy := hoisted(self.build, node, inputs):
+            made = copy.outputs
             self.computed.update(node.outputs)
         else:
             return
@@ -297,17 +294,8 @@ def _number(scalar: Value) -> int | Size | None:
     return elements[0] if elements else None
 
 
-def cannot_raise(node: Node, inputs: list[Value]) -> bool:
-    """Whether a node is sure to succeed on these inputs."""
-    left, right = inputs[0].shape or (), inputs[-1].shape or ()
-    if node.op == "Transpose":
-        return bool(left) and sorted(inputs[1].fact.ints or ()) == list(range(len(left)))
-    if not all(each.dtype.is_float or each.dtype is DType.bool for each in inputs):
-        return False
-    if node.has(Trait.PRODUCT) and len(right) == 2 and len(left) >= 2:
-        flips = [node.attrs.get(flag, False) for flag in transpose_flags(node)]
-        is_broadcast = node.op in ("BatchMatMulV2", "BatchMatMulV3")
-        return (len(left) == 2 or is_broadcast) and left[-1 - flips[0]] == right[flips[1]]
-    if node.op == "BiasAdd" and node.attrs["data_format"] == "NHWC":
-        return len(inputs[0].shape or ()) > 1 and shapes.same((inputs[0].shape or ())[-1:], inputs[1])
-    return node.has(Trait.UNARY) or (node.has(Trait.BINARY) and (shapes.fits(*inputs) or shapes.fits(*inputs[::-1])))
+def hoisted(build: Builder, node: Node, inputs: list[Value]) -> Node | None:
+    """A copy of some arithmetic for use before its loop. The loop may take no step, so the copy must not raise."""
+    is_arithmetic = node.has(Trait.UNARY | Trait.BINARY | Trait.PRODUCT) or node.op in ("Transpose", "BiasAdd")
+    copy = build.copy(node, inputs) if is_arithmetic else None
+    return None if copy is None or copy.can_raise else copy

@@ -33,18 +33,19 @@ from collections.abc import Callable
 
 from optihost import Call, Family, Graph, Item, Trait, Value, ops_with
 
-from ._steps import cannot_raise
+from ..reading.cpu import CpuKernels
+from ._steps import hoisted
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     if item.trainable or not len(graph.rows(*ops_with(Trait.WHILE))):
         return
-    call_graph = graph.call_graph
-    for family in call_graph.families():
+    kernels = CpuKernels(graph, item)
+    for family in graph.call_graph.families():
         # A loop with a name to keep may not gain outputs, and XLA moves what it can by itself.
         if [call.kind for call in family.calls] == ["while"] and len(family.functions) == 2:
-            loop, body = family.calls[0].node, family.calls[0].callees[0]
-            if not (loop.is_preserved and loop.function is None) and body.name not in call_graph.compiled:
+            loop = family.calls[0].node
+            if not (loop.is_preserved and loop.function is None) and not kernels.is_compiled(loop):
                 _hoist(graph, family)
 
 
@@ -59,8 +60,8 @@ def _hoist(graph: Graph, family: Family) -> None:
         is_free = node.is_pure and not (node.is_preserved or node.control_inputs or node.control_users)
         if is_free and any(each in outer for each in inputs) and all(_is_known(each, outer) for each in inputs):
             given = [outer.get(each) or build.constant(each.tensor) for each in inputs]
-            if cannot_raise(node, given):
-                outer[node.output] = moved[node.output] = build.copy(node, given).output
+            if copy := hoisted(build, node, given):
+                outer[node.output] = moved[node.output] = copy.output
     used = [value for value in moved if any(not user.outputs or user.output not in moved for user in value.users)]
     if used:
         with graph.rewrite("invariant_work", call.node) as allowed:
