@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 import pytest
-from manual import FENCE, Reader, blocks, examples, follow, page, run
 from support import ROOT
+from support.manual import FENCE, Reader, blocks, examples, follow, page, run
 
 import optihost
 from optihost import kernels, patterns

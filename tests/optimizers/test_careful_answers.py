@@ -86,17 +86,16 @@ y = Neg(copy, ^write)"""
     [
         "d = PlaceholderWithDefault(x, shape=<2>); y = Shape(d)",
         "a = TensorArrayV3(2, dtype=float32); y = Rank(a)",
-        "a = TensorArrayV3(2, dtype=float32); g = TensorArrayGradV3(a, a:1, source='g'); y = Rank(g)",
+        'a = TensorArrayV3(2, dtype=float32); g = TensorArrayGradV3(a, a:1, source="g"); y = Rank(g)',
         """r = Reshape(float32[8]{1}, int32[4]{1, 2, 2, 2}); m = Mul(r, 2.0);
-        p = MaxPool(m, ksize=[1, 1, 1, 2], strides=[1, 2, 2, 2], padding='VALID'); y = Shape(p)""",
+        p = MaxPool(m, ksize=[1, 1, 1, 2], strides=[1, 2, 2, 2], padding="VALID"); y = Shape(p)""",
         """d = TensorDataset(x, output_shapes=[<3>]); it = AnonymousIteratorV3(output_shapes=[<3>], output_types=[float32]);
         m = MakeIterator(d, it); o = IteratorGetNextAsOptional(it, ^m, output_shapes=[<3>], output_types=[float32]);
         y = Size(o)""",
     ],
 )
 def test_shapes_are_those_of_the_kernel(nodes):
-    lines = ["x = Placeholder(dtype=float32)", *(line.strip().replace("'", '"') for line in nodes.split(";"))]
-    check("\n".join(lines), FEEDS)
+    check(f"x: float32; {nodes}", FEEDS)
 
 
 def test_a_gradient_override_goes_once_nothing_can_be_trained():

@@ -1,24 +1,16 @@
-"""Every rule of every built-in optimizer has a case in tests/rule_cases where it fires, and one where it must not."""
+"""Every rule of every built-in has a case in its folder's rule_cases.py where it fires, and one where it must not."""
 
 import ast
-import importlib
 import warnings
 
 import pytest
-from rewrite_cases import graph_of
 from support import ROOT
+from support.rewrite_cases import FOLDERS, cases_of
 
 import optihost
 
-FOLDERS = sorted(path.parent.name for path in ROOT.glob("optimizers/*/__init__.py"))
-FOLDERS.remove("reading")  # it holds no optimizer
 WITHOUT_RULES = ("check_target", "check_training", "grappler")
 """The first two change nothing, and the last hands the whole graph to TensorFlow."""
-
-
-def cases_of(folder):
-    exists = (ROOT / f"tests/rule_cases/{folder}.py").exists()
-    return importlib.import_module(f"rule_cases.{folder}").CASES if exists else {}
 
 
 def rules_in(path):
@@ -39,7 +31,7 @@ def rules_in(path):
 
 def fired(case, model, options):
     if isinstance(model, str):
-        model = graph_of(model)
+        model = optihost.Graph.parse(model)
         options = {"outputs": [name for name in ("y", "z") if name in model], **options}
     with warnings.catch_warnings(action="ignore", category=optihost.OptihostWarning):
         report = optihost.optimize(model() if callable(model) else model, passes=case.passes, **options).report
@@ -70,4 +62,4 @@ def test_no_rule_lacks_a_case(folder):
         known = {rule for rule, passes in tried if is_shared or path.stem in passes}
         missing += [f"{path.stem}.{rule}" for rule in sorted(set(rules_in(path)) - known)]
         missing += [path.stem] * (not known and path.stem not in ("__init__", *WITHOUT_RULES) and not is_shared)
-    assert not missing, f"add a Case for each of these to tests/rule_cases/{folder}.py"
+    assert not missing, f"add a Case for each of these to tests/optimizers/{folder}/rule_cases.py"

@@ -3,14 +3,12 @@
 With FULL_CONFORMANCE=1, each goes through all of `check_conformance`, which takes several minutes.
 """
 
-import importlib
 import os
 import warnings
 
 import numpy as np
 import pytest
-from rewrite_cases import feeds_for, graph_of
-from support import ROOT
+from support.rewrite_cases import FOLDERS, cases_of, feeds_for
 
 import optihost
 from optihost import testing
@@ -51,17 +49,17 @@ FEEDS = {
     "linear-past_activation": {"x": np.linspace(-2, 2, 12, dtype=np.float32).reshape(6, 2)},
 }
 CASES = {
-    f"{path.stem}-{name}": case
-    for path in sorted(ROOT.glob("tests/rule_cases/[a-z]*.py"))
-    for name, case in importlib.import_module(f"rule_cases.{path.stem}").CASES.items()
-    if isinstance(case.fires, str) and case.passes not in OTHER_MEANING and f"{path.stem}-{name}" not in NOT_RUN
+    f"{folder}-{name}": case
+    for folder in FOLDERS
+    for name, case in cases_of(folder).items()
+    if isinstance(case.fires, str) and case.passes not in OTHER_MEANING and f"{folder}-{name}" not in NOT_RUN
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_rule_conforms(name):
     case = CASES[name]
-    graph = graph_of(case.fires)
+    graph = optihost.Graph.parse(case.fires)
     graph.delete([node for node in graph.nodes("Placeholder") if not node.successors])
     feeds = {f"{key}:0": value for key, value in (feeds_for(graph, tame=True) | FEEDS.get(name, {})).items()}
     passes, gradients = case.passes.split(","), case.passes not in FOR_INFERENCE

@@ -1,5 +1,6 @@
 """Graphs on which a tempting rewrite gives a wrong answer, each put through the whole pipeline and run in TensorFlow."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,6 @@ NAN, INF = np.nan, np.inf
 
 
 class Trap(NamedTuple):
-    """`text` has a ";" or a line break between nodes, and a "|" for a function's indent."""
-
     text: str
     feeds: dict
     outputs: str = "y"
@@ -33,11 +32,11 @@ def ramp(*shape):
 
 def graph_of(trap):
     """Each feed that the text does not define gets a placeholder of its type and shape."""
-    nodes = [line.strip().replace("|", "    ") for line in trap.text.replace(";", "\n").splitlines() if line.strip()]
-    defined = {line.partition(" = ")[0] for line in nodes}
-    arrays = {name: np.asarray(value) for name, value in trap.feeds.items() if name not in defined}
-    heads = [f"{n} = Placeholder(dtype={a.dtype}, shape=<{', '.join(map(str, a.shape))}>)" for n, a in arrays.items()]
-    return optihost.Graph.parse("\n".join(heads + nodes), **trap.constants or {})
+    arrays = {
+        n: np.asarray(value) for n, value in trap.feeds.items() if not re.search(rf"(^|[;\n])\s*{n} = ", trap.text)
+    }
+    heads = [f"{n}: {a.dtype}<{', '.join(map(str, a.shape))}>" for n, a in arrays.items()]
+    return optihost.Graph.parse("\n".join([*heads, trap.text]), **trap.constants or {})
 
 
 def checked(trap, target):
@@ -203,10 +202,10 @@ STRUCTURE = {
     ),
     "functions_behind_functions": Trap(
         """y = StatelessWhile(x, cond=&small, body=&step)
-        def small(a: float32):; |r = Less(a, 50.0); |return r
-        def step(a: float32):; |p = Less(a, 9.0); |r = StatelessIf(p, a, then_branch=&grow, else_branch=&twice); |return r
-        def grow(a: float32):; |r = Exp(a); |return r
-        def twice(a: float32):; |r = AddV2(a, a); |return r""",
+        def small(a: float32):; r = Less(a, 50.0); return r
+        def step(a: float32):; p = Less(a, 9.0); r = StatelessIf(p, a, then_branch=&grow, else_branch=&twice); return r
+        def grow(a: float32):; r = Exp(a); return r
+        def twice(a: float32):; r = AddV2(a, a); return r""",
         {"x": np.float32(1)},
     ),
 }
@@ -232,8 +231,8 @@ STATE = {
     "writes_in_a_function": Trap(
         RESOURCE
         + """call = StatefulPartitionedCall(x, v, f=&step); y = ReadVariableOp(v, ^call, dtype=float32)
-        def step(a: float32, h: resource):; |set = AssignVariableOp(h, a); |add = AssignAddVariableOp(h, a, ^set)
-        |return a, ^add""",
+        def step(a: float32, h: resource):; set = AssignVariableOp(h, a); add = AssignAddVariableOp(h, a, ^set)
+        return a, ^add""",
         PAIR,
     ),
     "assignment_of_another_size": Trap(
@@ -258,7 +257,7 @@ STATE = {
     "copy_in_a_function_before_a_write": Trap(
         REFERENCE
         + """old = PartitionedCall(read, f=&copy); w = AssignAdd(v, x, ^old); y = Neg(old, ^w)
-        def copy(a: float32):; |r = Mul(a, 1.0); |return r""",
+        def copy(a: float32):; r = Mul(a, 1.0); return r""",
         PAIR,
     ),
     "twin_of_an_overwritten_tensor": Trap(

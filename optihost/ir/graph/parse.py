@@ -1,7 +1,6 @@
 """Builds a GraphDef from the readable text form, filling in the types and list lengths that it leaves out."""
 
 import collections
-import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,10 +51,9 @@ def parse(text: str, constants: Mapping[str, Any] | None = None, custom_ops: Ite
     top = body = _Body()
     for name, value in (constants or {}).items():
         tensor = Tensor(value)
-        top.add(_Node(Line("", 0), name, "Const", attrs={"value": tensor, "dtype": tensor.dtype}))
+        top.add(_Node(Line(), name, "Const", attrs={"value": tensor, "dtype": tensor.dtype}))
     functions: list[_Body] = []
-    for number, source in enumerate(textwrap.dedent(text).split("\n"), 1):
-        line = Line(source, number)
+    for line in Line.all_in(text):
         if line.take("def"):
             functions.append(body := _read_header(line))
         elif line.take("return"):
@@ -66,7 +64,7 @@ def parse(text: str, constants: Mapping[str, Any] | None = None, custom_ops: Ite
                 _read_part(line, body.ends)
                 line.take(",")
             body = top
-        elif line.peek()[0] != "end":
+        else:
             body.add(_read_node(line))
         line.finish()
     graph = protos.GraphDef()
@@ -96,10 +94,15 @@ def _read_header(line: Line) -> _Body:
 
 def _read_node(line: Line) -> _Node:
     name = line.name()
-    line.need("=")
-    node = _Node(line, name, line.name())
-    line.need("(")
-    line.items(lambda: _read_part(line, node), ")")
+    if line.take(":"):
+        node = _Node(line, name, "Placeholder", attrs={"dtype": line.dtype()})
+        if line.peek()[1] == "<":
+            node.attrs["shape"] = line.value()
+    else:
+        line.need("=")
+        node = _Node(line, name, line.name())
+        line.need("(")
+        line.items(lambda: _read_part(line, node), ")")
     if line.take("@"):
         node.device = line.name()
     if node.op == "Const" and "value" in node.attrs and not node.inputs:

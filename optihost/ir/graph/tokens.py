@@ -1,9 +1,10 @@
 """Reads the pieces of one line of the text form: names, inputs and attribute values."""
 
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -33,15 +34,18 @@ class Reference(NamedTuple):
 
 
 class Line:
-    def __init__(self, text: str, number: int) -> None:
-        self.number = number
-        self._tokens: list[tuple[str, str]] = []
+    def __init__(self, tokens: Iterable[tuple[str, str]] = (), number: int = 0) -> None:
+        self.number, self._tokens = number, list(tokens)
         self._at = self._depth = 0
-        for match in _TOKEN.finditer(text):
-            kind = match.lastgroup or "end"
-            if kind == "end":
-                break
-            self._tokens.append((kind, match[kind]))
+
+    @classmethod
+    def all_in(cls, text: str) -> Iterator["Line"]:
+        """A semicolon ends a line too."""
+        for number, source in enumerate(text.split("\n"), 1):
+            tokens = ((str(match.lastgroup), match[str(match.lastgroup)]) for match in _TOKEN.finditer(source))
+            for is_between, some in itertools.groupby(tokens, lambda token: token[0] == "end" or token[1] == ";"):
+                if not is_between:
+                    yield cls(some, number)
 
     def fail(self, problem: str) -> NoReturn:
         raise InputError(f"line {self.number}: {problem}")

@@ -203,7 +203,7 @@ def parse(text):
     vectors = {name: RANDOM.uniform(1, 2, 4).astype(np.float32) for name in ("g", "b")}
     inputs = "".join(f"{name} = Placeholder(dtype=float32, shape=<?, 4, 4>)\n" for name in "xuv")
     constants = {"w": np.eye(4, dtype=np.float32), "column": vectors["g"][:, None], **vectors}
-    return Graph.parse(inputs + text.replace("; ", "\n"), **constants)
+    return Graph.parse(inputs + text, **constants)
 
 
 NORM = (

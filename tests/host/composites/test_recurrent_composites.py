@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from recurrent_models import DEPTH, UNITS, keras_model, v1_model
+from support.recurrent_models import DEPTH, UNITS, keras_model, v1_model
 
 import optihost
 from optihost.composites import Gru, Lstm, find

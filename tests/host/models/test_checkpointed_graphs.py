@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from click.testing import CliRunner
-from saved_models import VARIABLE_OPS, called, ops, served, v1, weights
 from support import tf_run
+from support.saved_models import VARIABLE_OPS, called, ops, served, v1, weights
 
 import optihost
 from optihost.cli import cli

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import spec, v1, weights
 from support import tf_run
+from support.saved_models import spec, v1, weights
 
 import optihost
 

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_folders import held
-from saved_models import assert_alike, served, spec, v1, weights
+from support.saved_folders import held
+from support.saved_models import assert_alike, served, spec, v1, weights
 
 import optihost
 from optihost.io.formats import warmup_requests, wire

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from manual import follow
-from saved_models import VARIABLE_OPS, called, ops, served, size, spec, weights
+from support.manual import follow
+from support.saved_models import VARIABLE_OPS, called, ops, served, size, spec, weights
 
 import optihost
 

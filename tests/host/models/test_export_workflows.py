@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import assert_alike, spec, v1, weights
+from support.saved_models import assert_alike, spec, v1, weights
 
 import optihost
 from optihost import Graph

@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import VARIABLE_OPS, assert_alike, called, ops, served, size, spec, v1, weights
 from support import tf_run
+from support.saved_models import VARIABLE_OPS, assert_alike, called, ops, served, size, spec, v1, weights
 
 import optihost
 from optihost.models import model as models

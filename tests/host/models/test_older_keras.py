@@ -6,8 +6,8 @@ tf-keras also saves each weight twice, in mixed precision.
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import VARIABLE_OPS, assert_alike, called, ops, served, spec, weights
 from support import tf_run
+from support.saved_models import VARIABLE_OPS, assert_alike, called, ops, served, spec, weights
 
 import optihost
 from optihost.io.formats import protos

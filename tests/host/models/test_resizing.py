@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import called, served, spec, v1, weights
 from support import tf_run
+from support.saved_models import called, served, spec, v1, weights
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import optihost

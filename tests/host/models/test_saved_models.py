@@ -6,8 +6,8 @@ import signal
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import assert_alike, served, spec, v1, weights
 from support import cli, corpus_cases, tf_run
+from support.saved_models import assert_alike, served, spec, v1, weights
 
 import optihost
 from optihost.io.formats import protos, table

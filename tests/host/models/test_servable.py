@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from click.testing import CliRunner
 from random_models.server import Refused, Server
-from saved_models import called, spec, v1, weights
+from support.saved_models import called, spec, v1, weights
 
 import optihost
 from optihost.cli import cli

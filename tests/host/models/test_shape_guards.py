@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from saved_models import ops, tf, v1, weights
+from support.saved_models import ops, tf, v1, weights
 from tensorflow.core.protobuf import config_pb2
 
 import optihost

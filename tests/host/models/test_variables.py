@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import called, served, spec, v1, weights
+from support.saved_models import called, served, spec, v1, weights
 
 import optihost
 from optihost.patterns import op, rule, var, variable

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from rewrite_cases import expression, graph_of
 from support import check
+from support.rewrite_cases import expression
 
 import optihost
 from optihost import DType, EditError, Trait, shapes
@@ -32,7 +32,9 @@ INPUTS = "x: float32<2, 2>; a: float32<2, 2>; b: float32<2, 2>; i: int32<2>; h: 
 
 
 def run(case, *plugins, outputs=("y",), **options):
-    return optihost.optimize(graph_of(INPUTS + case), outputs=outputs, passes=[], plugins=plugins, **options)
+    return optihost.optimize(
+        optihost.Graph.parse(INPUTS + case), outputs=outputs, passes=[], plugins=plugins, **options
+    )
 
 
 def rewritten(case, *plugins):
@@ -92,13 +94,13 @@ ERF = "e = Erf(x); p = AddV2(e, 1.0); "
 )  # fmt: skip
 def test_a_pattern_matches_one_graph_and_not_the_other(pattern, matches, misses):
     for case, expected in ((matches, True), (misses, False)):
-        graph = graph_of(INPUTS + case)
+        graph = optihost.Graph.parse(INPUTS + case)
         assert (pattern.match(graph["y"]) is not None) == expected, case
         assert (graph["y"] in [match.root for match in pattern.find(graph)]) == expected, case
 
 
 def test_captures():
-    graph = graph_of(INPUTS + SWISH + "; p = Mul(a, 3.0); q = Mul(p, b); z = Mul(q, x); r = Sin(p)")
+    graph = optihost.Graph.parse(INPUTS + SWISH + "; p = Mul(a, 3.0); q = Mul(p, b); z = Mul(q, x); r = Sin(p)")
     match = op.Exp(swished(x=x, beta=attr.beta).named("layer")).match(graph["y"])
     assert (match["x"].name, match["beta"], match["layer"].beta) == ("n:0", 1.0, 1.0)
     assert [node.name for node in match.nodes] == ["y", "m", "s"]
@@ -124,7 +126,7 @@ def test_operators_on_values_build_nodes():
     assert (
         rewritten("y = Sin(x)", formula) == "AddV2(RealDiv(Abs(Sub([1.0, 2.0], x)), 2.0), MatMul(Neg(x), Pow(x, 2.0)))"
     )
-    graph = graph_of(INPUTS + "y = Sin(x)")
+    graph = optihost.Graph.parse(INPUTS + "y = Sin(x)")
     with graph.builder(graph["y"]):
         assert (graph["x"].output > 1).node.op == "Greater"
     with pytest.raises(EditError, match=r"with graph\.builder"):
@@ -137,7 +139,7 @@ def test_explain_gives_the_reason_of_a_rule_and_leaves_the_graph():
         result = x + x
         return result if s == 2 else decline("not two")
 
-    graph = graph_of(INPUTS + "y = Mul(x, 3.0); z = Mul(x, 2.0); w = Mul(x, [[[2.0]]])")
+    graph = optihost.Graph.parse(INPUTS + "y = Mul(x, 3.0); z = Mul(x, 2.0); w = Mul(x, [[[2.0]]])")
     before = graph.to_bytes()
     assert (double.explain(graph["y"]), double.explain(graph["z"])) == ("not two", None)
     assert "may broadcast" in double.explain(graph["w"])
@@ -174,10 +176,10 @@ def joint_product(build, x, a, b):
 def test_several_roots_are_replaced_together():
     case = "p = MatMul(x, a); q = MatMul(x, b); m = Sub(p, q); r = MatMul(m, a); s = MatMul(m, b); y = Sub(r, s)"
     feeds = {name: np.float32([[1, 2], [3, 4]]) + index for index, name in enumerate("xab")}
-    graph = check(graph_of(INPUTS + case), feeds, ["y", "r"], passes=[], plugins=[joint_product])
+    graph = check(optihost.Graph.parse(INPUTS + case), feeds, ["y", "r"], passes=[], plugins=[joint_product])
     assert graph.op_counts()["MatMul"] == graph.op_counts()["Split"] == 2
     # Fetching p takes no b, and must not come to.
-    graph = check(graph_of(INPUTS + case), feeds, ["y", "p"], passes=[], plugins=[joint_product])
+    graph = check(optihost.Graph.parse(INPUTS + case), feeds, ["y", "p"], passes=[], plugins=[joint_product])
     assert (graph["p"].op, graph.op_counts()["Split"]) == ("MatMul", 1)
 
 
@@ -263,7 +265,7 @@ def test_a_returned_graph_is_used():
 
 
 def test_questions_about_shapes():
-    graph = graph_of("x: float32<?, 3>; z: float32<?, 3>; u: float32; y = Neg(x)")
+    graph = optihost.Graph.parse("x: float32<?, 3>; z: float32<?, 3>; u: float32; y = Neg(x)")
     first, second, unknown, negated = (graph[name].output for name in "xzuy")
     assert shapes.fits((1, 3), first) and shapes.fits(negated, first) and shapes.fits((), unknown)
     assert not (shapes.fits(second, first) or shapes.fits((1, 1, 3), first) or shapes.fits((1,), unknown))

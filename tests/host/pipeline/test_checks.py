@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from rewrite_cases import graph_of
 from support import tf_run
 
 import optihost
@@ -35,7 +34,7 @@ def in_bytes(change):
 
 
 def run(plugin, text=TEXT):
-    return optihost.optimize(graph_of(text), outputs=["y"], passes=[], plugins=[plugin])
+    return optihost.optimize(Graph.parse(text), outputs=["y"], passes=[], plugins=[plugin])
 
 
 MISTAKES = {
@@ -59,7 +58,7 @@ def test_a_node_that_would_not_load_fails_its_pass(name):
     make, message = MISTAKES[name]
     with pytest.raises(OptimizerError, match=message):
         run(for_relu(make))
-    graph = graph_of(TEXT)
+    graph = Graph.parse(TEXT)
     with graph.builder(graph["a"]) as build:
         graph.replace(graph["a"], make(build, graph["x"].output), same_values=False)
     with pytest.raises(Exception, match=r"(?i)dimension|attr|shape|depth"):
@@ -87,7 +86,7 @@ def test_an_op_that_is_nearly_a_real_one_draws_a_warning(name, warns, recwarn):
 
 
 def test_a_fault_that_the_graph_came_with_is_not_blamed_on_a_pass():
-    graph = graph_of(TEXT + "; bad = MatMul(x, x)")
+    graph = Graph.parse(TEXT + "; bad = MatMul(x, x)")
     graph.update(graph["a"], attrs={"from_a_later_release": 1})
     plugin = in_bytes(lambda node: setattr(node, "device", "/cpu:0"))
     assert optihost.optimize(graph, passes=[], plugins=[plugin]).graph["a"].device == "/cpu:0"
@@ -103,7 +102,7 @@ def broken_built_in(request, monkeypatch):
             raise KeyError("oops")
 
     monkeypatch.setattr(Graph, "dissolve", fail)
-    return graph_of("x: float32<2>; a = Identity(x); b = Mul(a, 1.0); y = Exp(b)")
+    return Graph.parse("x: float32<2>; a = Identity(x); b = Mul(a, 1.0); y = Exp(b)")
 
 
 def test_a_default_built_in_that_fails_is_rolled_back(broken_built_in, monkeypatch, recwarn):

@@ -10,7 +10,7 @@ import warnings
 
 import numpy as np
 import pytest
-from manual import blocks
+from support.manual import blocks
 
 import optihost
 from optihost.patterns import op, rule, var

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from old_tools import (
+from support.old_tools import (
     CONV,
     IMAGE,
     both,

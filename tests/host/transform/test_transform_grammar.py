@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from old_tools import new, old
 from support import ROOT, as_bytes, cli, lines
+from support.old_tools import new, old
 
 import optihost
 from optihost import Graph, InputError, OptihostWarning

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from manual import follow
-from old_tools import both, new
 from support import as_bytes, assert_same, corpus_cases, lines, tf_run
+from support.manual import follow
+from support.old_tools import both, new
 
 from optihost import Graph, InputError, OptihostWarning
 from optihost.transform import optimize_for_inference

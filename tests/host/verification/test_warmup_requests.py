@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from random_models.server import Server
-from saved_models import spec, weights
+from support.saved_models import spec, weights
 
 import optihost
 from optihost.io.formats import warmup_requests

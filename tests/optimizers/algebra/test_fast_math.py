@@ -1,5 +1,5 @@
 import pytest
-from rewrite_cases import graph_of, is_left_alone, optimized
+from support.rewrite_cases import is_left_alone, optimized
 
 import optihost
 
@@ -76,5 +76,5 @@ def test_does_not_fire(case):
 
 @pytest.mark.parametrize("fast_math", [False, True])
 def test_runs_only_when_asked_for(fast_math):
-    result = optihost.optimize(graph_of("x: float32<2>; y = AddV2(x, 0.0)").to_bytes(), fast_math=fast_math)
+    result = optihost.optimize(optihost.Graph.parse("x: float32<2>; y = AddV2(x, 0.0)").to_bytes(), fast_math=fast_math)
     assert result.graph["y"].op == ("Identity" if fast_math else "AddV2")

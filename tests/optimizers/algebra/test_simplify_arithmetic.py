@@ -1,5 +1,5 @@
 import pytest
-from rewrite_cases import is_left_alone, optimized
+from support.rewrite_cases import is_left_alone, optimized
 
 INPUTS = "x: float32<?, 9>; a: float32<3, 9>; b: float32<3, 9>; i: int32<9>; j: int32<9>; u: float32; c: complex64<9>; "
 REWRITTEN = {

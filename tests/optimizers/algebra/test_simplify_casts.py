@@ -1,8 +1,10 @@
 import itertools
 
 import pytest
-from rewrite_cases import feeds_for, graph_of, is_left_alone, optimized
 from support import check
+from support.rewrite_cases import feeds_for, is_left_alone, optimized
+
+from optihost import Graph
 
 INPUTS = "x: float32<3, 9>; i: int32<9>; "
 REWRITTEN = {
@@ -40,7 +42,7 @@ def test_every_pair_of_casts_keeps_its_values():
     parts = [f"{a}: {a}<27>" for a in types]
     parts += [f"{a}_{b} = Cast({a}, DstT={b})" for a, b in itertools.product(types, repeat=2)]
     casts = {f"{a}_{b}_{c}": f"Cast({a}_{b}, DstT={c})" for a, b, c in itertools.product(types, repeat=3)}
-    graph = graph_of("; ".join([*parts, *(f"{name} = {cast}" for name, cast in casts.items())]))
+    graph = Graph.parse("; ".join([*parts, *(f"{name} = {cast}" for name, cast in casts.items())]))
     result = check(graph, feeds_for(graph), list(casts), passes=["simplify_casts"])
     assert result["uint8_float16_int32"].inputs == [result["uint8"].output]
     assert result["int16_float16_int32"].inputs == [result["int16_float16"].output]

@@ -1,5 +1,5 @@
 import pytest
-from rewrite_cases import is_left_alone, optimized
+from support.rewrite_cases import is_left_alone, optimized
 
 INPUTS = "p: bool<3, 9>; q: bool<3, 9>; a: float32<3, 9>; b: float32<3, 9>; r: float32<9>; i: int32<9>; j: int32<9>; "
 REWRITTEN = {

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from saved_models import tf, weights
+from support.saved_models import tf, weights
 
 import optihost
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from saved_models import tf, v1, weights
 from support import tf_run
+from support.saved_models import tf, v1, weights
 
 import optihost
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from old_tools import (
+from support import as_bytes, check, lines, tf_run
+from support.old_tools import (
     CONV,
     IMAGE,
     INVALID,
@@ -17,7 +18,6 @@ from old_tools import (
     right_where_old_is_wrong,
     same_ops,
 )
-from support import as_bytes, check, lines, tf_run
 
 from optihost import Graph, InputError, OptihostWarning
 

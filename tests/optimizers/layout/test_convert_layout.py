@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from rewrite_cases import graph_of
 from support import assert_same, tf_run
 
 import optihost
@@ -128,12 +127,12 @@ POOL = 'x: float32; y = AvgPool(x, ksize=[1, 1, 2, 2], strides=[1, 1, 2, 2], pad
     [({"target": "tensorflow"}, True), ({}, False), ({"target": "tensorflow", "device_type": "GPU"}, False)],
 )
 def test_it_runs_by_itself_only_for_tensorflow_on_a_cpu(options, converts):
-    assert bool(optihost.optimize(graph_of(POOL), **options).graph.nodes("Transpose")) == converts
+    assert bool(optihost.optimize(optihost.Graph.parse(POOL), **options).graph.nodes("Transpose")) == converts
 
 
 def test_a_layer_that_cannot_be_converted_is_named():
     with pytest.warns(optihost.OptihostWarning, match="could not convert 'y'"):
-        optihost.optimize(graph_of(POOL), preserve=["y"], target="tensorflow")
+        optihost.optimize(optihost.Graph.parse(POOL), preserve=["y"], target="tensorflow")
 
 
 @pytest.mark.parametrize(
@@ -142,5 +141,7 @@ def test_a_layer_that_cannot_be_converted_is_named():
 )
 def test_a_float16_mean_keeps_its_digits(summed):
     pool = 'MaxPool(x, ksize=[1, 1, 2, 2], strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW")'
-    result = optihost.optimize(graph_of(f"x: float16<1, 4, 64, 64>; p = {pool}; y = {summed}"), target="tensorflow")
+    result = optihost.optimize(
+        optihost.Graph.parse(f"x: float16<1, 4, 64, 64>; p = {pool}; y = {summed}"), target="tensorflow"
+    )
     np.testing.assert_allclose(tf_run(result, {"x": np.full((1, 4, 64, 64), 0.75, np.float16)}, ["y"])[0], 0.75, 2e-3)

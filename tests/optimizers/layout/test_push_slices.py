@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from rewrite_cases import is_left_alone, optimized
 from support import assert_same, check, tf_run
+from support.rewrite_cases import is_left_alone, optimized
 
 import optihost
 

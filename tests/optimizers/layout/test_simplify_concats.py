@@ -1,6 +1,8 @@
 import pytest
-from rewrite_cases import feeds_for, graph_of, is_left_alone, optimized
 from support import check
+from support.rewrite_cases import feeds_for, is_left_alone, optimized
+
+from optihost import Graph
 
 INPUTS = "a: float32<2, 4>; b: float32<2, 4>; e: float32<2, 0>; x: float32<?, ?>; "
 REWRITTEN = {
@@ -49,5 +51,5 @@ def test_does_not_fire(case):
 
 @pytest.mark.parametrize(("target", "count"), [("portable", 1), ("tflite", 2)])
 def test_for_a_runtime_an_activation_stays_with_a_layer_that_can_fuse_it(target, count):
-    graph = graph_of(INPUTS + "m = BiasAdd(a, float32[4]{1.0}); p = Relu(m); q = Relu(b); y = ConcatV2(p, q, 0)")
+    graph = Graph.parse(INPUTS + "m = BiasAdd(a, float32[4]{1.0}); p = Relu(m); q = Relu(b); y = ConcatV2(p, q, 0)")
     assert check(graph, feeds_for(graph, tame=True), target=target).op_counts()["Relu"] == count

@@ -1,5 +1,5 @@
 import pytest
-from rewrite_cases import is_left_alone, optimized
+from support.rewrite_cases import is_left_alone, optimized
 
 INPUTS = "a: float32<2, 4>; b: float32<2, 4>; x: float32<?, 4>; u: float32; "
 PACK, CONCAT = "p = Pack(a, b, axis=1); ", "c = ConcatV2(a, b, 1); "

@@ -1,5 +1,5 @@
 import pytest
-from rewrite_cases import is_left_alone, optimized
+from support.rewrite_cases import is_left_alone, optimized
 
 INPUTS = (
     "x: float32<2, 3, 4>; w: float32<2, 3, 4>; a: float32<3, 4>; b: float32<3, 4>; c: complex64<3, 4>; u: float32; "

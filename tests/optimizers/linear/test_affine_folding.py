@@ -21,8 +21,7 @@ def statistics(channels):
 
 def parse(text, x, **constants):
     dims = ", ".join(["?", *map(str, x.shape[1:])])
-    body = text.replace("; ", "\n")
-    return Graph.parse(f"x = Placeholder(dtype={x.dtype.name}, shape=<{dims}>)\n{body}", **constants)
+    return Graph.parse(f"x = Placeholder(dtype={x.dtype.name}, shape=<{dims}>)\n{text}", **constants)
 
 
 def ops(graph):

@@ -19,8 +19,7 @@ def random(*shape, dtype=np.float32):
 
 def parse(text, x, **constants):
     dims = ", ".join(["?", *map(str, x.shape[1:])])
-    body = text.replace("; ", "\n")
-    return Graph.parse(f"x = Placeholder(dtype={x.dtype.name}, shape=<{dims}>)\n{body}", **constants)
+    return Graph.parse(f"x = Placeholder(dtype={x.dtype.name}, shape=<{dims}>)\n{text}", **constants)
 
 
 def ops(graph):
@@ -284,7 +283,7 @@ def test_a_stride_stops_where_all_pixels_are_needed():
 )
 def test_a_layer_behind_a_check_is_not_computed_twice(text, shape, w, target):
     head = f'x = Placeholder(dtype=float32, shape=<{shape}>); k = CheckNumerics(x, message="k"); '
-    graph = Graph.parse((head + text).replace("; ", "\n"), w=random(*w), b=random(512))
+    graph = Graph.parse(head + text, w=random(*w), b=random(512))
     result = optihost.optimize(graph, outputs=["y"], target=target).graph
     assert result.to_bytes() != graph.to_bytes()
     assert len(result.nodes("MatMul", "_FusedMatMul", "Einsum")) == 1, result.to_text()

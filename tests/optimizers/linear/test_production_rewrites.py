@@ -4,9 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from rewrite_cases import graph_of
-from saved_models import assert_alike, ops, served, spec, weights
 from support import check, tf_run
+from support.saved_models import assert_alike, ops, served, spec, weights
 
 import optihost
 
@@ -72,13 +71,13 @@ def test_a_compiled_endpoint_is_not_compiled_again_by_the_loader(tmp_path):
 )
 def test_a_mark_stays_for_an_op_that_needs_it(body):
     text = "x: float32<1, 2, 2, 2, 2>; y = PartitionedCall(x, f=&f, _XlaMustCompile=true); def f(a: float32):; "
-    result = optihost.optimize(graph_of(f"{text}r = {body}; return r"), outputs=["y"], target="serving")
+    result = optihost.optimize(optihost.Graph.parse(f"{text}r = {body}; return r"), outputs=["y"], target="serving")
     assert result.graph.call_graph.compiled
     assert any(body.partition("(")[0] in note for note in result.report.notes)
 
 
 def test_the_nodes_of_a_scope_lose_their_marks():
-    graph = graph_of('x: float32<2>; y = Tanh(x, _XlaCompile=true, _XlaScope="a")')
+    graph = optihost.Graph.parse('x: float32<2>; y = Tanh(x, _XlaCompile=true, _XlaScope="a")')
     assert "_XlaCompile" not in check(graph, {"x": weights(2)}, tolerance=1e-6, target="serving")["y"].attrs
 
 
@@ -178,7 +177,7 @@ def test_a_query_for_each_history_is_multiplied_once(tmp_path):
 )
 @pytest.mark.parametrize(("shape", "counts"), [((2, 1, 4), [1, 3, 1]), ((1, 3, 2), [2, 1, 2])])
 def test_a_repeat_passes_only_what_treats_its_copies_alike(user, shape, counts):
-    graph = graph_of(f"x: float32<{str(shape)[1:-1]}>; t = Tile(x, {counts}); y = {user}")
+    graph = optihost.Graph.parse(f"x: float32<{str(shape)[1:-1]}>; t = Tile(x, {counts}); y = {user}")
     check(graph, {"x": weights(*shape)}, tolerance=1e-6, target="tensorflow", passes=["delay_repeats"])
 
 

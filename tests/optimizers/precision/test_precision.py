@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from rewrite_cases import expression, feeds_for, graph_of
 from support import assert_same, check, lines, tf_run
+from support.rewrite_cases import expression, feeds_for
 from tensorflow.python.grappler import tf_optimizer
 
 import optihost
@@ -22,7 +22,7 @@ def half_ops(graph):
 
 
 def mixed(case, **settings):
-    graph = graph_of(INPUTS + case)
+    graph = optihost.Graph.parse(INPUTS + case)
     options = {"enable": ["mixed_precision"], "settings": {"mixed_precision": settings}}
     return check(graph, feeds_for(graph, tame=True), tolerance=0.02, **options)
 
@@ -67,7 +67,7 @@ def test_bad_lists_are_refused(settings, said):
     ],
 )
 def test_an_id_that_is_only_moved_among_half_features_is_not_rounded(case):
-    graph = graph_of(INPUTS + "f: float32<4, 4>; " + case)
+    graph = optihost.Graph.parse(INPUTS + "f: float32<4, 4>; " + case)
     feeds = feeds_for(graph, tame=True) | {"f": np.full((4, 4), 4099, np.float32)}
     result = optihost.optimize(graph, outputs=["y", "z"], passes=["mixed_precision"]).graph
     assert "MatMul" in half_ops(result)
@@ -138,20 +138,20 @@ HALF = "h: float16<4, 4>; x: float32<4, 4>; "
     ],
 )
 def test_full_precision_keeps_the_types_at_its_borders(case, expected):
-    graph = graph_of(HALF + case)
+    graph = optihost.Graph.parse(HALF + case)
     result = check(graph, feeds_for(graph, tame=True), tolerance=0.01, enable=["full_precision"])
     assert expression(result["y"].output) == expected
 
 
 @pytest.mark.parametrize("draw", ["StatelessRandomUniform", "StatelessRandomNormal", "StatelessTruncatedNormal"])
 def test_full_precision_draws_the_same_numbers(draw):
-    graph = graph_of(HALF + f"s: int32<2>; u = {draw}([4, 4], s, dtype=float16); y = AddV2(h, u)")
+    graph = optihost.Graph.parse(HALF + f"s: int32<2>; u = {draw}([4, 4], s, dtype=float16); y = AddV2(h, u)")
     result = check(graph, feeds_for(graph, tame=True), tolerance=0.01, enable=["full_precision"])
     assert "AddV2" not in half_ops(result)
 
 
 def test_full_precision_leaves_a_fetched_split_alone():
-    graph = graph_of(HALF + "y = Split(0, h, num_split=2)")
+    graph = optihost.Graph.parse(HALF + "y = Split(0, h, num_split=2)")
     report = optihost.optimize(graph, outputs=["y:0", "y:1"], passes=["full_precision"]).report
     assert [record.status for record in report.passes] == ["unchanged"]
 
@@ -174,9 +174,9 @@ def test_full_precision_widens_a_loop_whose_exit_is_fetched():
 
 
 def test_weights_that_are_only_stored_in_a_half_type_stay():
-    graph = graph_of(HALF + "w = Cast(float16[4, 4]{2.0}, DstT=float32); y = MatMul(x, w); z = Neg(h)")
+    graph = optihost.Graph.parse(HALF + "w = Cast(float16[4, 4]{2.0}, DstT=float32); y = MatMul(x, w); z = Neg(h)")
     assert optihost.optimize(graph, passes=["full_precision"]).graph["w"].inputs[0].dtype in HALVES
-    graph = graph_of(HALF + "c = Cast(x, DstT=float16); y = Cast(c, DstT=float32)")
+    graph = optihost.Graph.parse(HALF + "c = Cast(x, DstT=float16); y = Cast(c, DstT=float32)")
     assert lines(optihost.optimize(graph, passes=["full_precision"]).graph) == lines(graph)
 
 
@@ -198,7 +198,7 @@ def test_a_mixed_keras_model_becomes_the_float32_one_and_converts(tmp_path):
 
 
 def test_a_recurrent_layer_keeps_the_mark_and_the_shapes_by_which_tflite_fuses_it():
-    graph = graph_of(
+    graph = optihost.Graph.parse(
         "x: float32<2, 3>; h = Cast(x, DstT=float16); c = PartitionedCall(h, f=&layer); y = Cast(c, DstT=float32); "
         'def layer(a: float16, api_implements="lstm_1", _input_shapes=[<2, 3>]):; r = Tanh(a); return r'
     )

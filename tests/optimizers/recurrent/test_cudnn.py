@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import ops, served
 from support import tf_run
+from support.saved_models import ops, served
 
 import optihost
 

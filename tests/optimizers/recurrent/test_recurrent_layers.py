@@ -4,8 +4,8 @@ import contextlib
 
 import numpy as np
 import pytest
-from recurrent_models import DEPTH, UNITS, keras_model, v1_model
 from support import assert_same
+from support.recurrent_models import DEPTH, UNITS, keras_model, v1_model
 
 import optihost
 from optihost.runtimes.tensorflow import runtime

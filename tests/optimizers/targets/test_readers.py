@@ -6,9 +6,9 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow as tf
-from readers import run_opencv, run_tfjs
-from rewrite_cases import graph_of, is_left_alone, optimized
 from support import assert_same, check, tf_run
+from support.readers import run_opencv, run_tfjs
+from support.rewrite_cases import is_left_alone, optimized
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import optihost
@@ -139,16 +139,18 @@ def test_the_default_target_keeps_opencv_right():
 )
 def test_warns_of_what_the_reader_lacks(target, case, message):
     with pytest.warns(optihost.OptihostWarning, match=message):
-        optihost.optimize(graph_of(f"x: float32<2, 2>; {case}"), outputs="y", target=target)
+        optihost.optimize(optihost.Graph.parse(f"x: float32<2, 2>; {case}"), outputs="y", target=target)
 
 
 def test_ops_that_run_on_any_device_draw_no_warning():
     text = "x: bool<>; check = Assert(x, x); n = NoOp(^check); two = IdentityN(x, x, ^n); Identity = Equal(two, two:1)"
-    assert "Assert" in optihost.Graph(for_target(graph_of(text), "tensorflow")).op_counts()
+    assert "Assert" in optihost.Graph(for_target(optihost.Graph.parse(text), "tensorflow")).op_counts()
 
 
 def test_default_attributes_are_stripped_and_others_stay():
-    graph = graph_of("x: float32<2, 2>; y = MatMul(x, x, transpose_a=true, transpose_b=false, grad_a=false)")
+    graph = optihost.Graph.parse(
+        "x: float32<2, 2>; y = MatMul(x, x, transpose_a=true, transpose_b=false, grad_a=false)"
+    )
     result = check(graph, {"x": np.float32([[1, 2], [3, 4]])}, enable="strip_default_attributes")
     assert result["y"].stored_attrs.keys() == {"T", "transpose_a"}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from manual import follow
-from rewrite_cases import feeds_for, graph_of, is_left_alone, optimized
 from support import assert_same, tf_run
+from support.manual import follow
+from support.rewrite_cases import feeds_for, is_left_alone, optimized
 
 import optihost
 
@@ -159,7 +159,7 @@ def test_onnx_forms(case, expected):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-6), ("float64", 4e-15)])
 def test_expm1_and_log1p_keep_their_digits_near_zero(op, dtype, tolerance):
     x = np.concatenate([np.geomspace(1e-30, 50, 200), -np.geomspace(1e-30, 0.99, 200), [0.1249, -0.1249]]).astype(dtype)
-    result = optihost.optimize(graph_of(f"x: {dtype}<?>; y = {op}(x)"), outputs="y", target="onnx")
+    result = optihost.optimize(optihost.Graph.parse(f"x: {dtype}<?>; y = {op}(x)"), outputs="y", target="onnx")
     assert op not in result.graph.op_counts()
     np.testing.assert_allclose(tf_run(result, {"x": x}, ["y"])[0], getattr(np, op.lower())(x), rtol=tolerance)
 
@@ -227,7 +227,7 @@ def test_a_fused_gelu_is_taken_apart(name):
     """Only TensorFlow's oneDNN kernels run these fusions, so the numbers come from tf.nn.gelu."""
     import tensorflow as tf
 
-    graph = graph_of(PRODUCT.format(f'num_args=1, fused_ops=["BiasAdd", "{name}"]'))
+    graph = optihost.Graph.parse(PRODUCT.format(f'num_args=1, fused_ops=["BiasAdd", "{name}"]'))
     feeds = feeds_for(graph, tame=True)
     expected = tf.nn.gelu(feeds["x"] @ feeds["w"].T - feeds["b"], approximate=name == "GeluApproximate")
     assert_same([expected], tf_run(optihost.optimize(graph.to_bytes(), target="tflite"), feeds, ["y"]), 1e-5)
@@ -249,7 +249,7 @@ def test_an_unknown_fusion_stays():
 )
 def test_warns_of_what_will_be_rejected(target, case, message):
     with pytest.warns(optihost.OptihostWarning, match=message):
-        optihost.optimize(graph_of(f"x: float32<2, 2>; {case}").to_bytes(), outputs=["y"], target=target)
+        optihost.optimize(optihost.Graph.parse(f"x: float32<2, 2>; {case}").to_bytes(), outputs=["y"], target=target)
 
 
 def test_warns_of_an_open_batch_in_a_loop():

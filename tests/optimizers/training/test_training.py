@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow as tf
-from rewrite_cases import expression
 from support import assert_same, tf_run
+from support.rewrite_cases import expression
 
 import optihost
 

@@ -4,8 +4,8 @@ import zlib
 
 import numpy as np
 import pytest
-from old_tools import both, new, old
 from support import assert_same, check, tf_run
+from support.old_tools import both, new, old
 
 import optihost
 from optihost import DType, Graph, OptihostWarning, Tensor

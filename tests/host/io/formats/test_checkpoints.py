@@ -5,7 +5,7 @@ import cramjam
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_models import weights
+from support.saved_models import weights
 
 from optihost import InputError, Tensor
 from optihost.io.formats import files, table, wire

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from saved_folders import held, model_files, put
+from support.saved_folders import held, model_files, put
 
 import optihost
 from optihost import Graph, InputError

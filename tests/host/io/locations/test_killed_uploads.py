@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from saved_folders import held, model_files, put
+from support.saved_folders import held, model_files, put
 
 from optihost.io import locations
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from saved_folders import held, model_files, put
-from saved_models import tf, v1
 from support import tf_run
+from support.saved_folders import held, model_files, put
+from support.saved_models import tf, v1
 
 import optihost
 from optihost import InputError

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from saved_folders import model_files
+from support.saved_folders import model_files
 
 import optihost
 from optihost import InputError, api

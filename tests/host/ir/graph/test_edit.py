@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from rewrite_cases import graph_of
 from support import check, tf_run
 
 import optihost
@@ -24,7 +23,9 @@ def once(edit, **description):
 
 
 def run(text, edit, outputs=("y",), **options):
-    return optihost.optimize(graph_of(text), outputs=list(outputs), passes=[], plugins=[once(edit)], **options)
+    return optihost.optimize(
+        optihost.Graph.parse(text), outputs=list(outputs), passes=[], plugins=[once(edit)], **options
+    )
 
 
 def in_edit(step):
@@ -102,12 +103,12 @@ def test_one_refused_step_discards_the_whole_edit():
 
     text = XZ + "a = Neg(x); b = Neg(a); y = Exp(b)"
     result = run(text, edit, preserve=["b"])
-    assert result.graph.to_text() == graph_of(text).to_text()
+    assert result.graph.to_text() == optihost.Graph.parse(text).to_text()
     assert result.report.passes[0].status == "unchanged"
 
 
 def test_a_block_that_raises_changes_nothing():
-    graph = graph_of(XZ + "y = Neg(x)")
+    graph = optihost.Graph.parse(XZ + "y = Neg(x)")
     before = graph.to_bytes()
     with pytest.raises(ZeroDivisionError), graph.edit("broken", at=graph["y"]) as edit:
         edit.forward(graph["y"], edit.build.Abs(graph["x"].output))
@@ -117,7 +118,7 @@ def test_a_block_that_raises_changes_nothing():
 
 @pytest.mark.parametrize(("limit", "total"), [(None, 1), (0, 0)])
 def test_an_edit_is_one_rewrite(limit, total):
-    graph = graph_of(XZ + "a = Neg(x); b = Neg(a); y = Exp(b)")
+    graph = optihost.Graph.parse(XZ + "a = Neg(x); b = Neg(a); y = Exp(b)")
     graph._counter.limit = limit
     with graph.edit("double_negation", at=graph["b"]) as edit:
         edit.reroute(graph["b"].output, graph["x"].output)
@@ -134,21 +135,21 @@ def test_a_check_behind_a_lost_input_still_raises(kind, guard):
     text = f"x: float32<2>; ok: bool<>; i: int32<>; {guard}; a = Neg(x, ^c); n = Snapshot(a); b = Neg(n); y = Exp(b)"
     feeds = {"x": FEEDS["x"], "ok": True, "i": 0}
     bypass = once(lambda graph: BYPASSES[kind](graph, graph["b"], graph["x"].output))
-    graph = check(graph_of(text), feeds, passes=[], plugins=[bypass])
+    graph = check(optihost.Graph.parse(text), feeds, passes=[], plugins=[bypass])
     assert graph["a"] not in graph.upstream([graph["y"]])
     with pytest.raises(tf.errors.InvalidArgumentError):
         tf_run(graph, feeds | {"ok": False, "i": 5}, ["y"])
 
 
 def test_a_forwarded_value_stays_in_its_branch():
-    graph = graph_of(XZ + "p: bool<>; s = Switch(x, p); a = Neg(s:1); y = Neg(a)")
+    graph = optihost.Graph.parse(XZ + "p: bool<>; s = Switch(x, p); a = Neg(s:1); y = Neg(a)")
     with graph.edit("hoist", at=graph["y"]) as edit:
         edit.forward(graph["y"], graph["x"].output)
     assert [node.inputs for node in graph["y"].control_inputs] == [[Value(graph["s"], 1)]]
 
 
 def test_control_users_move_to_the_replacement():
-    graph = graph_of(XZ + "i: int32<>; old = Gather(x, i); y = Neg(z, ^old)")
+    graph = optihost.Graph.parse(XZ + "i: int32<>; old = Gather(x, i); y = Neg(z, ^old)")
     with graph.edit("newer_op", at=graph["old"]) as edit:
         new = edit.build.GatherV2(*graph["old"].inputs, 0).node
         edit.move_control_users({graph["old"]: new})
@@ -162,7 +163,7 @@ def test_a_built_in_cannot_commit_an_attribute_that_the_op_refuses(padding):
         with graph.edit("pad", at=graph["y"]) as edit:
             edit.change(graph["y"], attrs={"padding": padding})
 
-    graph = graph_of(
+    graph = optihost.Graph.parse(
         'x: float32<1, 2, 2, 1>; y = MaxPool(x, ksize=[1, 1, 1, 1], strides=[1, 1, 1, 1], padding="VALID")'
     )
     result = optihost.optimize(graph, passes=[], plugins=[once(pad, within_profile=True)])

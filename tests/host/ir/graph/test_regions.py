@@ -17,7 +17,7 @@ SUPPORTED = ["Tanh", "Exp", "AddV2", "Mul", "Identity", "Reshape"]
 
 
 def parsed(text):
-    return Graph.parse(X + text.replace("; ", "\n"))
+    return Graph.parse(X + text)
 
 
 def region(graph, names):

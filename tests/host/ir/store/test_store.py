@@ -209,3 +209,11 @@ def test_a_graph_with_large_weights_is_written_whole():
     data = optihost.Graph.parse("y = Neg(weights)", weights=weights).to_bytes()
     assert type(data) is bytes
     assert np.array_equal(optihost.Graph(data)["weights"].output.constant, weights)
+
+
+def test_the_short_forms_give_the_same_graph():
+    short = 'x: float32<?, 2> @ "/cpu:0"; n: int32;; y = CheckNumerics(x, message=";")  # a comment; to the end'
+    long = """x = Placeholder(dtype=float32, shape=<?, 2>) @ "/cpu:0"
+        n = Placeholder(dtype=int32)
+        y = CheckNumerics(x, message=";")"""
+    assert Graph.parse(short).to_bytes() == Graph.parse(long).to_bytes()

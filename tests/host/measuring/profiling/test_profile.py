@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from manual import page as manual_page
+from support.manual import page as manual_page
 
 import optihost
 from optihost import Graph, Profile, Share

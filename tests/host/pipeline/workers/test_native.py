@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from manual import blocks
 from support import CORPUS, ROOT, cli, lines, own_messages, tf_run
+from support.manual import blocks
 
 import optihost
 from optihost import Graph

@@ -5,7 +5,6 @@ import pytest
 from ops import converted_calls
 from ops.inputs import f32, i32
 from ops.oracle import OpCase
-from rewrite_cases import graph_of
 
 import optihost
 from optihost import InputError, OptihostWarning
@@ -84,6 +83,6 @@ def test_repaired_ops_have_the_values_of_tensorflow(target, tmp_path):
 )
 def test_what_cannot_be_repaired_is_refused_or_draws_a_warning(target, case):
     with pytest.raises(InputError, match=r"gets \w+ wrong"):
-        optihost.optimize(graph_of(case), outputs="y", target=target, convert=True, verify=False)
+        optihost.optimize(optihost.Graph.parse(case), outputs="y", target=target, convert=True, verify=False)
     with pytest.warns(OptihostWarning, match=r"gets '\w+' wrong"):
-        optihost.optimize(graph_of(case), outputs="y", target=target)
+        optihost.optimize(optihost.Graph.parse(case), outputs="y", target=target)

@@ -7,8 +7,8 @@ import warnings
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from saved_models import spec, tf, v1, weights
 from support import assert_same, tf_run
+from support.saved_models import spec, tf, v1, weights
 from tensorflow.python.ops import control_flow_util
 
 import optihost

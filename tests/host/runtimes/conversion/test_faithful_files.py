@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from saved_models import spec, tf, v1
+from support.saved_models import spec, tf, v1
 from tensorflow.python.ops import control_flow_util
 
 import optihost

@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from saved_models import served, weights
 from support import tf_run
+from support.saved_models import served, weights
 
 import optihost
 from optihost import InputError

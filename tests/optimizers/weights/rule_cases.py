@@ -1,6 +1,5 @@
 import numpy as np
-
-from . import Case
+from support.rewrite_cases import Case
 
 LAYER = f"x: float32<?, 32>; y = MatMul(x, float32[32, 2]{set(range(64))})"
 

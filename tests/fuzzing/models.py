@@ -1,12 +1,12 @@
-"""For `fuzz_parsers.py`: the parts of a model around its graph, as TensorFlow and Keras write them."""
+"""For `run.py`: the parts of a model around its graph, as TensorFlow and Keras write them."""
 
 import contextlib
 import shutil
 
 import numpy as np
-from mutations import mutate, mutate_message, mutate_tree
 
 import optihost
+from fuzzing.mutations import mutate, mutate_message, mutate_tree
 from optihost import InputError, Tensor
 from optihost.io.formats import files, saved_folder, wire
 from optihost.io.formats.checkpoint import Checkpoint
@@ -75,7 +75,7 @@ class ModelTargets:
         """The optimizers see graphs enough under another target, so they seldom run."""
         passes = None if rng.random() < 0.1 else ["prune"]
         result = optihost.optimize(source, passes=passes, **options)
-        result.save(self.folder / f"out/model{result._suffix}")
+        result.save(self.folder / f"out/model{result._model.format.suffix}")
         shutil.rmtree(self.folder / "out")
 
     def saved_model(self, rng):

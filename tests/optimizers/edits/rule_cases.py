@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 X = "x: float32<1, 4, 4, 1>; w: float32<3, 3, 1, 2>; "
 PAD = 'p = MirrorPad(r, [[0, 0], [1, 1], [1, 1], [0, 0]], mode="REFLECT"); '

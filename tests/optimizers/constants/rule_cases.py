@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 X = "x: float32<?, 6>; "
 BATCH = "s = Shape(x); n = StridedSlice(s, [0], [1], [1], shrink_axis_mask=1); "

@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 DROPOUT = "x: float32<2>; u = RandomUniform([2], dtype=float32); k = GreaterEqual(u, 0.0); y = SelectV2(k, x, 0.0)"
 NORM = "x: float32<1, 2, 2, 2>; v: float32<2>; y = FusedBatchNormV3(x, v, v, v, v, is_training=true)"

@@ -1,8 +1,6 @@
-import re
+from support.rewrite_cases import Case
 
 from optihost import Graph
-
-from . import Case
 
 _FOR_TENSORFLOW = {"target": "tensorflow"}
 
@@ -33,11 +31,7 @@ _SUM = "new_c = Tanh(now); new_h = AddV2(new_c, h)"
 
 
 def _loop(cell, length="?"):
-    def parsed():
-        text = _LOOP.format(length=length, cell=cell.strip().replace("; ", "\n    "))
-        return Graph.parse(re.sub(r"(?m)^(\w+): (\w+)(<.*>)", r"\1 = Placeholder(dtype=\2, shape=\3)", text))
-
-    return parsed
+    return lambda: Graph.parse(_LOOP.format(length=length, cell=cell))
 
 
 def _implementations(device):

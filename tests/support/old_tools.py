@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import as_bytes, assert_same, lines, tf_run
 
 from optihost import Graph
 from optihost.transform import TransformGraph
+from support import as_bytes, assert_same, lines, tf_run
 
 RANDOM = np.random.default_rng(0)
 INVALID = (ValueError, tf.errors.OpError)

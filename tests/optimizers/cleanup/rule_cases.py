@@ -1,6 +1,6 @@
-import optihost
+from support.rewrite_cases import Case
 
-from . import Case
+import optihost
 
 X = "x: float32<2>; "
 CHECKED = X + 'c = CheckNumerics(x, message="x"); '

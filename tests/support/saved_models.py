@@ -1,7 +1,6 @@
 """Running a SavedModel's signature through both of TensorFlow's loaders."""
 
 import numpy as np
-import support  # noqa: F401  (it sets TensorFlow's environment)
 import tensorflow as tf
 
 from optihost.models import model as models

@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 CPU = {"target": "tensorflow"}
 IMAGE = "x: float32<?, 8, 8, 2>; w = Const(float32[3, 3, 2, 2]{0.5}); b = Const(float32[2]{1, 2}); "

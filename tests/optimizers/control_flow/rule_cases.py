@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 X = "x: float32<>; p: bool<>; "
 BRANCHES = "; def f(a: float32):; r = Tanh(a); return r; def g(a: float32):; r = Exp(a); return r"

@@ -1,6 +1,6 @@
 """Feeds mutated inputs to every parser that optihost has of its own. Anything but a clean InputError is a fault.
 
-NUMBA_BOUNDSCHECK=1 OPTIHOST_JIT=always python tests/fuzz_parsers.py COUNT [SEED]
+NUMBA_BOUNDSCHECK=1 OPTIHOST_JIT=always python tests/fuzzing/run.py COUNT [SEED]
 """
 
 import collections
@@ -15,13 +15,15 @@ import traceback
 import warnings
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
 import numpy as np
-from fuzz_models import ModelTargets
-from fuzz_settings import SettingTargets
 from google.protobuf import text_format
-from mutations import mutate, mutate_message, mutate_text
 
 import optihost
+from fuzzing.models import ModelTargets
+from fuzzing.mutations import mutate, mutate_message, mutate_text
+from fuzzing.settings import SettingTargets
 from optihost import Graph, GraphDef, InputError, transform
 from optihost.io.formats import containers, table
 from optihost.io.formats.checkpoint import Checkpoint

@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 X = "x: float32<2>; "
 F, G = "; def f(a: float32):; r = Neg(a); return r", "; def g(b: float32):; s = Neg(b); return s"

@@ -1,19 +1,4 @@
-from . import Case
-
-INPUTS = (
-    "x: float32<3, 4>; a: float32<3, 4>; b: float32<3, 4>; i: int32<4>; j: int32<4>; p: bool<3, 4>; q: bool<3, 4>; "
-)
-SHARED = "; z = Tanh(n)"
-
-
-def table(optimizer, **cases):
-    """A miss that starts with a semicolon is added to the graph."""
-    found = {}
-    for rule, (text, miss) in cases.items():
-        other = INPUTS + text + miss if isinstance(miss, str) else miss
-        found[f"{optimizer}.{rule}"] = Case(optimizer, INPUTS + text, other, {"target": "tensorflow"})
-    return found
-
+from support.rewrite_cases import SHARED, table
 
 CASES = table(
     "simplify_arithmetic",

@@ -1,4 +1,4 @@
-"""For `fuzz_parsers.py`: what a user gives beside the model, which is settings, flags, declared ops and inputs."""
+"""For `run.py`: what a user gives beside the model, which is settings, flags, declared ops and inputs."""
 
 import gzip
 import io
@@ -8,9 +8,9 @@ import zipfile
 import click
 import numpy as np
 import tomli_w
-from mutations import mutate, mutate_text, mutate_tree
 
 import optihost
+from fuzzing.mutations import mutate, mutate_text, mutate_tree
 from optihost import CustomOp, Graph, InputError
 from optihost.cli import config, flags
 from optihost.io.formats import records

@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 _FOR_TENSORFLOW = {"target": "tensorflow"}
 

@@ -1,4 +1,4 @@
-from .algebra import SHARED, table
+from support.rewrite_cases import SHARED, table
 
 T, BACK = "n = Transpose(x, [1, 0]); ", "; y = Transpose(m, [1, 0])"
 POOL = 'v: float32; n = MaxPool(v, ksize=[1, 1, 2, 2], strides=[1, 1, 2, 2], padding="SAME", data_format="NCHW"); '

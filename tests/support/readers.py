@@ -12,7 +12,7 @@ from google.protobuf.json_format import MessageToDict
 
 import optihost
 
-TFJS = Path(__file__).with_name("tfjs")
+TFJS = Path(__file__).parents[1] / "tfjs"
 
 
 def run_opencv(data, x):

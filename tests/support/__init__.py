@@ -1,4 +1,7 @@
-"""What most tests need: optimize a text graph, run a graph in TensorFlow, and call the command line."""
+"""What most tests need: optimize a text graph, run a graph in TensorFlow, and call the command line.
+
+The modules beside this one hold what the tests of several folders share.
+"""
 
 import json
 import os
@@ -16,7 +19,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ["OPTIHOST_STRICT"] = "1"  # a built-in that fails must fail its test, and not be rolled back
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 CORPUS = Path(os.environ.get("OPTIHOST_CORPUS", ROOT.parent / "shared/corpus"))
 
 

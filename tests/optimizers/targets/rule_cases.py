@@ -1,4 +1,4 @@
-from . import Case
+from support.rewrite_cases import Case
 
 IMAGE = "x: float32<1, 8, 8, 1>; w: float32<2, 2, 1, 1>; "
 DILATED = 'y = Conv2D(x, w, strides=[1, 1, 1, 1], padding="SAME", dilations=[1, 2, 2, 1])'

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from click.testing import CliRunner
-from support import ROOT, environment
 
 from optihost.cli import cli
+from support import ROOT, environment
 
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
