@@ -167,6 +167,8 @@ class AllSteps:
             return
         sequence = self.outer(sequence)
         if self.chunk:
+            if not axis and _is_swapped_for_the_loop(sequence):
+                sequence, axis = self.outer(sequence.node.inputs[0]), 1
             self.chunk.sequences.append((sequence, axis))
             sequence = build.GatherV2(sequence, self.chunk.times, axis)
         elif self.length is None or shape[axis] != self.length:
@@ -273,6 +275,15 @@ class AllSteps:
         finals = [(each.final, self.cast(self.total, each.current.dtype)) for each in self.loop.counters]
         finals += [(each.final, each.initial) for each in self.loop.invariants]
         return {old: new for old, new in finals if old is not None}
+
+
+def _is_swapped_for_the_loop(sequence: Value) -> bool:
+    """Whether a Transpose swaps the first two axes only to make a list. Each chunk can swap its own steps instead."""
+    node, rank = sequence.node, len(sequence.shape or ())
+    if node.op != "Transpose" or not node.is_pure or node.inputs[0].shape is None:
+        return False
+    readers = [user.op for user in node.users if user.op != "Shape"]
+    return readers == ["TensorListFromTensor"] and node.inputs[1].fact.ints == (1, 0, *range(2, rank))
 
 
 def given_shape(build: Builder, node: Node) -> Value:
