@@ -58,7 +58,7 @@ def fan_out(size: int) -> bytes:
 
 
 def dense_control(size: int) -> bytes:
-    """A chain in which each node also waits for the eight before it."""
+    """A chain in which each node also depends on the eight before it."""
     graph, names = _start(), ["x"]
     for index in range(size):
         op = ("CheckNumerics", "Tanh", "Identity")[index % 3]

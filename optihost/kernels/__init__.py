@@ -1,5 +1,6 @@
 """For writing a kernel of your own over `Graph.tables`: the decorators, the column names, and the common helpers."""
 
+from optihost.kernels.dependencies import SEARCH_EDGES, begin_search, covers, expect, matters, note, search
 from optihost.kernels.jit import helper, kernel
 from optihost.kernels.links import first_wait, is_fed, is_pure, next_wait, output_type, traits_of
 from optihost.kernels.strings import mix
@@ -68,7 +69,6 @@ from optihost.kernels.tables import (
     Ints,
     Tables,
 )
-from optihost.kernels.waits import SEARCH_EDGES, begin_search, covers, expect, matters, note, search
 
 __all__ = [
     "ALL_PORTS",

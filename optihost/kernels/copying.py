@@ -7,7 +7,7 @@ from optihost.kernels.order import derive
 from optihost.kernels.strings import copy_bytes, intern, lookup
 from optihost.kernels.tables import *
 
-# The columns of a substitution. IS_GATED says that the new source already waits for the gates.
+# The columns of a substitution. IS_GATED says that the new source already depends on the gates.
 OLD, OLD_PORT, NEW, NEW_PORT, IS_GATED = range(5)
 SUBSTITUTION_COLUMNS = 5
 
@@ -31,7 +31,7 @@ def _is_stamped(t: Tables, node: int) -> bool:
 
 @kernel
 def gather(t: Tables, found: Ints, count: int) -> int:
-    """Extend the first `count` rows of `found` by all that they wait for. Returns the new count.
+    """Extend the first `count` rows of `found` by all that they depend on. Returns the new count.
 
     Unlike `reach` it needs no array over the whole graph. `found` has room for the rows' scope, and has no duplicates.
     """
@@ -134,7 +134,7 @@ def _list_length(t: Tables, edge: int) -> int:
 def _copy_edge(t: Tables, edge: int, copy: int, substitutions: Ints, last: int) -> int:
     """Give `copy` an edge like this one, behind `last` in its list. Returns the list's new end.
 
-    While nodes are copied, the VIA of an original is its copy, and that of a copy is 1 if it waits for the gates.
+    While nodes are copied, the VIA of an original is its copy, and that of a copy is 1 if it depends on the gates.
     """
     source, port = t.edges[edge, SOURCE], t.edges[edge, PORT]
     if _is_stamped(t, source):
@@ -213,7 +213,7 @@ def copy_nodes(
     """Copy `rows`, which are in order, to the next free rows: in `scope`, and placed like the node `like` or NONE.
 
     `substitutions` are sorted, and say what stands for a source outside of `rows`. The copies that are not pure, or with
-    `gates_all` all, wait for the nodes `gates`. `text` is scratch for a name. There is room for the nodes and their names.
+    `gates_all` all, depend on the nodes `gates`. `text` is scratch for a name. There is room for the nodes and their names.
     Returns 0, or changes nothing and returns the number of edges to make room for.
     """
     needed = edges_to_copy(t, rows, like, len(gates))
@@ -225,7 +225,7 @@ def copy_nodes(
 
 @kernel
 def make_constants(t: Tables, rows: Ints, forms: Ints, tensors: Ints, done: Ints) -> None:
-    """Turn each of `rows` into the Const with that form and tensor, and set `done`, where it has nothing to wait for."""
+    """Turn each of `rows` into the Const with that form and tensor, and set `done`, where it needs no control input."""
     nodes = t.nodes
     for index in range(len(rows)):
         node, form = rows[index], forms[index]

@@ -1,5 +1,6 @@
 """The editor's safety rules, for one edit and for arrays of them. graph/editor.py adds the cases that need a new node."""
 
+from optihost.kernels.dependencies import begin_search, list_dependencies
 from optihost.kernels.jit import helper, kernel
 from optihost.kernels.links import (
     attach,
@@ -13,12 +14,11 @@ from optihost.kernels.links import (
 )
 from optihost.kernels.order import is_placed
 from optihost.kernels.tables import *
-from optihost.kernels.waits import begin_search, list_waits
 
 # How one edit ends. NEEDS_NODE: it is safe only with an Identity left in the old node's place.
 REFUSED, DONE, NEEDS_NODE, WRONG_TYPE, NEEDS_EDGES = range(5)
 
-MAX_WAITS = 64
+MAX_CONTROLS = 64
 """The most control inputs that are handed on in one edit. Without a limit, a chain of them takes quadratic time."""
 
 
@@ -108,7 +108,7 @@ def regroup(t: Tables, node: int, leader: int) -> None:
 
 @helper
 def add_control(t: Tables, node: int, source: int) -> None:
-    """Make `node` wait for `source`, unless one of its first few control inputs already does."""
+    """Give `node` the control input `source`, unless it is among its first few already."""
     edge = t.nodes[node, FIRST_CONTROL]
     for _ in range(8):
         if edge == NONE:
@@ -121,21 +121,21 @@ def add_control(t: Tables, node: int, source: int) -> None:
 
 
 @helper
-def _can_hand_on(t: Tables, waits: Ints, count: int) -> bool:
-    """A control edge cannot say which branch of a Switch it means, and does not wait for the results of a call."""
-    if count > len(waits):
+def _can_hand_on(t: Tables, control_edges: Ints, count: int) -> bool:
+    """A control edge cannot say which branch of a Switch it means, and does not depend on the results of a call."""
+    if count > len(control_edges):
         return False
     for index in range(count):
-        edge = waits[index]
+        edge = control_edges[index]
         if t.edges[edge, PORT] >= 0 and traits_of(t, t.edges[edge, SOURCE]) & (SWITCH | CALLS):
             return False
     return True
 
 
 @helper
-def _hand_on(t: Tables, user: int, waits: Ints, count: int) -> None:
+def _hand_on(t: Tables, user: int, control_edges: Ints, count: int) -> None:
     for index in range(count - 1, -1, -1):
-        add_control(t, user, t.edges[waits[index], SOURCE])
+        add_control(t, user, t.edges[control_edges[index], SOURCE])
 
 
 @helper
@@ -144,7 +144,7 @@ def loses_last_use(t: Tables, node: int) -> bool:
     if t.nodes[node, MARK] != t.counts[STAMP]:
         t.nodes[node, MARK], t.nodes[node, VIA] = t.counts[STAMP], 0
         # A function's result does not count, because it goes if no caller uses it.
-        edge = t.nodes[node, FIRST_USE] if t.nodes[node, SCOPE] and t.nodes[node, USES] <= MAX_WAITS else NONE
+        edge = t.nodes[node, FIRST_USE] if t.nodes[node, SCOPE] and t.nodes[node, USES] <= MAX_CONTROLS else NONE
         while edge != NONE:
             if t.edges[edge, PORT] >= 0 and t.nodes[t.edges[edge, TARGET], FLAGS] & RESULT:
                 t.nodes[node, VIA] += 1
@@ -172,10 +172,10 @@ def _may_be_check(t: Tables, node: int) -> bool:
 
 
 @helper
-def dissolve(t: Tables, node: int, most_users: int, waits: Ints, cannot_raise: bool) -> int:
-    """Remove a pure node whose values nobody uses. Whoever waited for it waits for what it waited for.
+def dissolve(t: Tables, node: int, most_users: int, control_edges: Ints, cannot_raise: bool) -> int:
+    """Remove a pure node whose values nobody uses. Its control users take over its dependencies.
 
-    A node that is waited for and may raise is a check, and stays unless the caller knows that it `cannot_raise`.
+    A node that has control users and may raise is a check, and stays unless the caller knows that it `cannot_raise`.
     """
     nodes, edges = t.nodes, t.edges
     if nodes[node, USES] or nodes[node, FLAGS] & (DEAD | KEPT | RESULT):
@@ -189,8 +189,8 @@ def dissolve(t: Tables, node: int, most_users: int, waits: Ints, cannot_raise: b
     if users:
         if not cannot_raise and _may_be_check(t, node):
             return REFUSED
-        count = list_waits(t, node, NONE, CONTROL, waits)
-        if users * count > users + count or not _can_hand_on(t, waits, count):
+        count = list_dependencies(t, node, NONE, CONTROL, control_edges)
+        if users * count > users + count or not _can_hand_on(t, control_edges, count):
             return REFUSED
         if t.counts[EDGE_COUNT] + users * count > len(edges):
             return NEEDS_EDGES
@@ -199,7 +199,7 @@ def dissolve(t: Tables, node: int, most_users: int, waits: Ints, cannot_raise: b
             following = edges[edge, NEXT_USE]
             if edges[edge, PORT] == CONTROL:
                 drop_edge(t, edge)
-                _hand_on(t, edges[edge, TARGET], waits, count)
+                _hand_on(t, edges[edge, TARGET], control_edges, count)
             edge = following
     disconnect(t, node)
     regroup(t, node, NONE)
@@ -207,35 +207,35 @@ def dissolve(t: Tables, node: int, most_users: int, waits: Ints, cannot_raise: b
 
 
 @kernel
-def collect(t: Tables, waits: Ints) -> int:
+def collect(t: Tables, control_edges: Ints) -> int:
     """Dissolve the released nodes, and what that frees in turn."""
     while t.counts[WORK] != NONE:
         node = t.counts[WORK]
         t.counts[WORK] = t.nodes[node, NEXT_WORK]
         t.nodes[node, FLAGS] &= ~QUEUED
-        if dissolve(t, node, MAX_WAITS, waits, False) == NEEDS_EDGES:
+        if dissolve(t, node, MAX_CONTROLS, control_edges, False) == NEEDS_EDGES:
             release(t, node)
             return NEEDS_EDGES
     return DONE
 
 
 @helper
-def _check_bypass(t: Tables, node: int, heir: int, port: int) -> int:
+def _check_bypass(t: Tables, node: int, replacement: int, port: int) -> int:
     nodes = t.nodes
     flags, form = nodes[node, FLAGS], nodes[node, FORM]
-    if (flags | nodes[heir, FLAGS]) & (DEAD | RESULT) or flags & OPAQUE or node == heir:
+    if (flags | nodes[replacement, FLAGS]) & (DEAD | RESULT) or flags & OPAQUE or node == replacement:
         return REFUSED
-    if nodes[node, SCOPE] != nodes[heir, SCOPE] or nodes[node, FORWARD] != NONE:
+    if nodes[node, SCOPE] != nodes[replacement, SCOPE] or nodes[node, FORWARD] != NONE:
         return REFUSED
     if port == ALL_PORTS:
-        if t.forms[form, CANONICAL] != t.forms[nodes[heir, FORM], CANONICAL]:
+        if t.forms[form, CANONICAL] != t.forms[nodes[replacement, FORM], CANONICAL]:
             return WRONG_TYPE
-        if flags & KEPT or not t.forms[form, TRAITS] & MERGEABLE or nodes[heir, FLAGS] & OPAQUE:
+        if flags & KEPT or not t.forms[form, TRAITS] & MERGEABLE or nodes[replacement, FLAGS] & OPAQUE:
             return REFUSED
     else:
         if not t.forms[form, TRAITS] & PURE or nodes[node, USES] != count_uses(t, node, 0, nodes[node, USES]):
             return REFUSED
-        old_type, new_type = output_type(t, node, 0), output_type(t, heir, port)
+        old_type, new_type = output_type(t, node, 0), output_type(t, replacement, port)
         if old_type != new_type and old_type != 0 and new_type != 0:
             return WRONG_TYPE
         if flags & KEPT:
@@ -243,33 +243,37 @@ def _check_bypass(t: Tables, node: int, heir: int, port: int) -> int:
         if nodes[node, USES] == 0:
             return REFUSED
         # The node takes a snapshot of a variable, or tells its control users which branch is live.
-        if traits_of(t, heir) & (REFERENCE | UNKNOWN) and not is_fed(t, heir, port):
+        if traits_of(t, replacement) & (REFERENCE | UNKNOWN) and not is_fed(t, replacement, port):
             return NEEDS_NODE
-        if traits_of(t, heir) & SWITCH and count_uses(t, node, CONTROL, 1):
+        if traits_of(t, replacement) & SWITCH and count_uses(t, node, CONTROL, 1):
             return NEEDS_NODE
     device = device_of(t, node)
-    if nodes[node, DEPTH] != nodes[heir, DEPTH] or (device != EMPTY and device != device_of(t, heir)):
+    if nodes[node, DEPTH] != nodes[replacement, DEPTH] or (device != EMPTY and device != device_of(t, replacement)):
         return NEEDS_NODE
     return DONE
 
 
 @helper
-def bypass(t: Tables, node: int, heir: int, port: int, waits: Ints) -> int:
+def bypass(t: Tables, node: int, replacement: int, port: int, control_edges: Ints) -> int:
     """Give the users of a node's first output another value, or with ALL_PORTS all of its users an equal node."""
     nodes, edges = t.nodes, t.edges
-    while nodes[heir, FORWARD] != NONE:
-        if nodes[heir, FORWARD_PORT] != ALL_PORTS:
+    while nodes[replacement, FORWARD] != NONE:
+        if nodes[replacement, FORWARD_PORT] != ALL_PORTS:
             if port != 0:
                 return REFUSED
-            port = nodes[heir, FORWARD_PORT]
-        heir = nodes[heir, FORWARD]
-    verdict = _check_bypass(t, node, heir, port)
+            port = nodes[replacement, FORWARD_PORT]
+        replacement = nodes[replacement, FORWARD]
+    verdict = _check_bypass(t, node, replacement, port)
     if verdict != DONE:
         return verdict
-    count = list_waits(t, node, heir, CONTROL if port == ALL_PORTS else port, waits)
+    count = list_dependencies(t, node, replacement, CONTROL if port == ALL_PORTS else port, control_edges)
     if count:
         uses = nodes[node, USES]
-        if port == ALL_PORTS or not _can_hand_on(t, waits, count) or (count > 1 and uses * count > MAX_WAITS):
+        if (
+            port == ALL_PORTS
+            or not _can_hand_on(t, control_edges, count)
+            or (count > 1 and uses * count > MAX_CONTROLS)
+        ):
             return NEEDS_NODE
         edge = nodes[node, FIRST_USE]
         while edge != NONE:
@@ -285,31 +289,33 @@ def bypass(t: Tables, node: int, heir: int, port: int, waits: Ints) -> int:
         following, old_port = edges[edge, NEXT_USE], edges[edge, PORT]
         if old_port >= 0 or (old_port == CONTROL and port == ALL_PORTS):
             detach(t, edge)
-            attach(t, edge, heir, old_port if port == ALL_PORTS else port)
-            _hand_on(t, edges[edge, TARGET], waits, count)
+            attach(t, edge, replacement, old_port if port == ALL_PORTS else port)
+            _hand_on(t, edges[edge, TARGET], control_edges, count)
         edge = following
     if device_of(t, node) != EMPTY:
-        regroup(t, node, heir)
-    nodes[node, FORWARD], nodes[node, FORWARD_PORT] = heir, port
+        regroup(t, node, replacement)
+    nodes[node, FORWARD], nodes[node, FORWARD_PORT] = replacement, port
     release(t, node)
     return DONE
 
 
 @kernel
-def bypass_all(t: Tables, rows: Ints, heirs: Ints, ports: Ints, first: int, waits: Ints, verdicts: Ints) -> int:
+def bypass_all(
+    t: Tables, rows: Ints, replacements: Ints, ports: Ints, first: int, control_edges: Ints, verdicts: Ints
+) -> int:
     """Bypass each of `rows` from `first` on, noting each verdict. Returns where it stopped for want of edges."""
     for index in range(first, len(rows)):
-        verdicts[index] = bypass(t, rows[index], heirs[index], ports[index], waits)
+        verdicts[index] = bypass(t, rows[index], replacements[index], ports[index], control_edges)
         if verdicts[index] == NEEDS_EDGES:
             return index
     return len(rows)
 
 
 @kernel
-def dissolve_all(t: Tables, rows: Ints, first: int, waits: Ints, verdicts: Ints) -> int:
+def dissolve_all(t: Tables, rows: Ints, first: int, control_edges: Ints, verdicts: Ints) -> int:
     """Dissolve each of `rows` from `first` on, noting each verdict. Returns where it stopped for want of edges."""
     for index in range(first, len(rows)):
-        verdicts[index] = dissolve(t, rows[index], len(t.edges), waits, False)
+        verdicts[index] = dissolve(t, rows[index], len(t.edges), control_edges, False)
         if verdicts[index] == NEEDS_EDGES:
             return index
     return len(rows)

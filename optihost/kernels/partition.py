@@ -1,7 +1,7 @@
 """Grouping nodes into regions that can each be contracted to one node, all at once, without making a cycle.
 
 Each node has a class. Only nodes of one class share a region, and class 0 joins none. Regions are kept as disjoint sets
-in `parents`. Constants that wait for nothing have class 0, and no path leads through them.
+in `parents`. Constants that depend on nothing have class 0, and no path leads through them.
 """
 
 from optihost.kernels.jit import helper, kernel

@@ -1,6 +1,6 @@
 """The steps of a single edit. They take only the tables and integers, so a store binds each of them once.
 
-What does not fit in an integer waits in the tables' spare room: bytes at the end of the pool, and inputs in the SOURCE and
+What does not fit in an integer lies in the tables' spare room: bytes at the end of the pool, and inputs in the SOURCE and
 PORT of the next free edges.
 """
 
@@ -34,13 +34,13 @@ def _take_inputs(t: Tables, node: int, count: int) -> None:
 
 @kernel
 def intern_spare(t: Tables, size: int, kind: int) -> int:
-    """The row of the string that waits at the end of the pool."""
+    """The row of the string that lies at the end of the pool."""
     return intern(t, t.pool, t.counts[POOL_COUNT], t.counts[POOL_COUNT] + size, kind)
 
 
 @kernel
 def add_node(t: Tables, size: int, form: int, scope: int, count: int, like: int) -> int:
-    """Add a node with the name and the inputs that wait, on the device of `like` or NONE. Returns its row or a fault."""
+    """Add a node with the spare name and inputs, on the device of `like` or NONE. Returns its row or a fault."""
     if not _are_usable(t, scope, count):
         return UNUSABLE_INPUT
     name = intern(t, t.pool, t.counts[POOL_COUNT], t.counts[POOL_COUNT] + size, scope)
@@ -57,7 +57,7 @@ def add_node(t: Tables, size: int, form: int, scope: int, count: int, like: int)
 
 @kernel
 def set_inputs(t: Tables, node: int, count: int) -> bool:
-    """Give a node the inputs that wait, if it can use them all."""
+    """Give a node the inputs that lie in the spare room, if it can use them all."""
     if not _are_usable(t, t.nodes[node, SCOPE], count):
         return False
     clear_inputs(t, node)

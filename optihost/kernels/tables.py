@@ -65,13 +65,13 @@ RESULT = 16
 SEALED = 32  # in a generic function, whose types and list lengths are not known
 MALFORMED = 64  # its inputs do not fit its signature
 OPAQUE = 128  # nothing may be assumed about its value, and it may not be replaced
-GUARDED = 256  # it or something upstream has an effect, reads state, waits on a control edge, or may not run
+GUARDED = 256  # it or something upstream has an effect, reads state, has a control input, or may not run
 STALE = 512  # its values changed, so the shape hints downstream are void
 QUEUED = 1024
 MEETS_WRITE = 2048  # opaque because it reads, or gives, memory that another node overwrites
 MUTABLE = 4096  # its output may be such memory
-BEFORE_WRITE = 8192  # a node that overwrites memory waits for it
-AFTER_WRITE = 16384  # it waits for one
+BEFORE_WRITE = 8192  # a node that overwrites memory depends on it
+AFTER_WRITE = 16384  # it depends on one
 
 # edges
 SOURCE = 0

@@ -58,7 +58,7 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, task: Task, order: S
     }
     feeds = {key: find_value(graph, spec.name, "input") for key, spec in signature.inputs.items()}
     fetches = {key: find_value(graph, spec.name, "output") for key, spec in signature.outputs.items()}
-    waits = {name: [graph[split_name(node)[0]] for node in nodes] for name, nodes in steps.items()}
+    control_inputs = {name: [graph[split_name(node)[0]] for node in nodes] for name, nodes in steps.items()}
     kept = {key: graph[split_name(key)[0]] for key in (*named.inputs, *named.outputs, *named.preserve)}
     namer = _Namer(graph, meta.notes, [node for key, node in kept.items() if key not in named.inputs or not feeds])
     placed = {
@@ -68,7 +68,9 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, task: Task, order: S
     outputs = [
         namer.output(key, placed.get(value, value), signature.outputs[key].dtype) for key, value in fetches.items()
     ]
-    setup = [namer.claim(name, graph.builder().node("NoOp", after=nodes)).name for name, nodes in waits.items()]
+    setup = [
+        namer.claim(name, graph.builder().node("NoOp", after=nodes)).name for name, nodes in control_inputs.items()
+    ]
     needed = Reach(graph, [*(node.name for node in outputs), *named.outputs, *named.preserve, *setup]).mask
     paths = {value.name: name for value, name in assets.items() if needed[value.node.row]}
     if not task.output.converter:  # a converted file sets itself up

@@ -98,23 +98,23 @@ class ShapeGuards:
         if self._unchanged == graph._stamp:
             return
         inputs = {value: dims for value in self._inputs() if (dims := _relied_on(value)) is not None}
-        waits: dict[Node, list[Value]] = {}
+        control_inputs: dict[Node, list[Value]] = {}
         for output in self._outputs():
             # An output that has been worked out from an input's shape alone no longer reads that input.
             reached = graph.reachable(np.array([output.row]))
             lost = [each for each in inputs if not reached[each.node.row]]
-            waits[output] = [each for each in lost if output.name in self._needs.get(each.node.name, ())]
-        awaited = dict.fromkeys(value for values in waits.values() for value in values)
-        guarded, packs = _places({each: (dims, self._taken_by(each.node)) for each, dims in inputs.items()}, awaited)
+            control_inputs[output] = [each for each in lost if output.name in self._needs.get(each.node.name, ())]
+        controls = dict.fromkeys(value for values in control_inputs.values() for value in values)
+        guarded, packs = _places({each: (dims, self._taken_by(each.node)) for each, dims in inputs.items()}, controls)
         users = dict.fromkeys(user for value in guarded for user in value.users)
         guards = {value: _guard(value, *each) for value, each in guarded.items()}
         for user in users:
             keeps = user in packs and user.output in guards
             graph.update(user, inputs=[v if keeps else guards.get(v, v) for v in user.inputs], same_values=True)
-        for value in awaited:
+        for value in controls:
             # Grappler would turn a node whose value nobody reads into a NoOp.
             graph.update(guards[value].node, attrs={"_grappler_do_not_remove": True}, same_values=True)
-        for output, values in waits.items():
+        for output, values in control_inputs.items():
             if values:
                 after = [*output.control_inputs, *(guards[value].node for value in values)]
                 graph.update(output, control_inputs=after, same_values=True)
@@ -132,7 +132,7 @@ class ShapeGuards:
 
 
 def _places(
-    wanted: dict[Value, tuple[Dims, _Takes]], awaited: Container[Value]
+    wanted: dict[Value, tuple[Dims, _Takes]], controls: Container[Value]
 ) -> tuple[dict[Value, tuple[int, Dims, _Takes]], set[Node]]:
     """The values to guard, each with the axis of its batch, and the Packs among them.
 
@@ -150,7 +150,7 @@ def _places(
     users = dict.fromkeys(user for read in alike for user in read.users)
     packs = {user for user in users if _packs_alike(user, alike) and is_needed(user)}
     guarded = {
-        value: (0, *wanted[value]) for value, read in reads.items() if value in awaited or set(read.users) - packs
+        value: (0, *wanted[value]) for value, read in reads.items() if value in controls or set(read.users) - packs
     }
     unguarded = {read for value, read in reads.items() if value not in guarded}
     for pack in (user for user in users if user in packs and not unguarded.isdisjoint(user.inputs)):

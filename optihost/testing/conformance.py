@@ -138,9 +138,9 @@ class _Checker:
         except OptimizerError as error:
             return str(error)
         if GUARD in variant.inputs:
-            before, after = (_waiting(graph, variant.outputs) for graph in (Graph(variant.data), optimized))
+            before, after = (_guarded_outputs(graph, variant.outputs) for graph in (Graph(variant.data), optimized))
             if lost := before - after:
-                return f"{min(lost)!r} no longer waits for the Assert"
+                return f"{min(lost)!r} no longer depends on the Assert"
         if not self._numbers:
             return None
         try:
@@ -194,7 +194,7 @@ class _NotRunnable(Exception):
     pass
 
 
-def _waiting(graph: Graph, outputs: list[str]) -> set[str]:
+def _guarded_outputs(graph: Graph, outputs: list[str]) -> set[str]:
     """The outputs that cannot be computed without the guard."""
     rows = {name: graph[split_name(name)[0]].row for name in outputs}
     return {name for name, row in rows.items() if graph.reachable(np.array([row]))[graph[GUARD].row]}

@@ -12,7 +12,7 @@ from optihost.ir.graph.interface import find_value, split_name
 
 _PREFIX = "conformance"
 GUARD = f"{_PREFIX}/ok"
-"""A bool placeholder that an Assert reads. Whatever had to wait for that Assert must still wait for it."""
+"""A bool placeholder that an Assert reads. Whatever depended on that Assert must still do so."""
 
 _COPIES = 4
 _MAX_NODES = 16
@@ -68,10 +68,10 @@ def _guarded(example: Graph, name: str, label: str, inputs: list[str], outputs: 
     flag = build.node("Placeholder", name=GUARD, dtype=DType.bool, shape=()).output
     guard = build.node("Assert", flag, [flag], name=f"{_PREFIX}/assert")
     graph.update(node, control_inputs=[*node.control_inputs, guard])
-    yield Variant("control edges", f"{label} waits for an Assert", graph.to_bytes(), [*inputs, GUARD], outputs)
-    waiter = build.constant(1.0, name=f"{_PREFIX}/waiter", after=[node]).node
-    description = f"{label} waits for an Assert, and another node waits for it"
-    yield Variant("control edges", description, graph.to_bytes(), [*inputs, GUARD], [*outputs, waiter.name])
+    yield Variant("control edges", f"{label} depends on an Assert", graph.to_bytes(), [*inputs, GUARD], outputs)
+    dependent = build.constant(1.0, name=f"{_PREFIX}/dependent", after=[node]).node
+    description = f"{label} depends on an Assert, and another node depends on it"
+    yield Variant("control edges", description, graph.to_bytes(), [*inputs, GUARD], [*outputs, dependent.name])
 
 
 def _in_function(example: Graph, inputs: list[str], outputs: list[str]) -> Variant | None:

@@ -150,7 +150,7 @@ class Planner:
     def _can_batch(self, node: Node) -> bool:
         if node in self._excluded or node.control_inputs:
             return False
-        # The wide op does not read the old constants and shapes, so it would not wait for what they wait for.
+        # The wide op does not read the old constants and shapes, so it would not depend on what they depend on.
         unread = (
             node.inputs[1:] if node.has(Trait.RESHAPE) else [each for each in node.inputs if each.tensor is not None]
         )

@@ -65,19 +65,19 @@ def find_redundant(t: Tables, rows: Ints, redundant: Ints) -> int:
     for node in rows:
         traits = traits_of(t, node)
         if traits & (MERGE | SPECIAL) or nodes[node, FLAGS] & SEALED:
-            continue  # a Merge waits for only one of its data inputs
+            continue  # a Merge needs only one of its data inputs
         begin_search(t)
-        first, waits = nodes[node, FIRST_INPUT], nodes[node, INPUTS]
+        first, edge_count = nodes[node, FIRST_INPUT], nodes[node, INPUTS]
         # TensorFlow may inline a call, and then only its control inputs hold all of it back.
-        for edge in range(first, first + (0 if traits & CALLS else waits)):
+        for edge in range(first, first + (0 if traits & CALLS else edge_count)):
             note(t, edges[edge, SOURCE], edges[edge, PORT])
         edge = nodes[node, FIRST_CONTROL]
         while edge != NONE:
             expect(t, edges[edge, SOURCE])
-            waits += 1
+            edge_count += 1
             edge = edges[edge, NEXT]
         if traits & SWITCH or not traits & ROUTES:
-            search(t, SEARCH_EDGES + 4 * waits)
+            search(t, SEARCH_EDGES + 4 * edge_count)
         edge = nodes[node, FIRST_CONTROL]
         while edge != NONE:
             source = edges[edge, SOURCE]
@@ -91,8 +91,8 @@ def find_redundant(t: Tables, rows: Ints, redundant: Ints) -> int:
 
 
 @helper
-def _user_waits(t: Tables, user: int, source: int) -> bool:
-    """Whether a user's inputs imply `source`. Its constants do not count, since they may be about to stop waiting."""
+def _user_implies(t: Tables, user: int, source: int) -> bool:
+    """Whether a user's inputs imply `source`. Its constants do not count, since they may lose their control inputs."""
     if traits_of(t, user) & ROUTES or t.nodes[user, FLAGS] & OPAQUE or t.nodes[user, INPUTS] > SEARCH_EDGES:
         return False
     if traits_of(t, user) & (CALLS | UNKNOWN):
@@ -109,7 +109,7 @@ def _user_waits(t: Tables, user: int, source: int) -> bool:
 
 @kernel
 def find_needless_on_constants(t: Tables, rows: Ints, needless: Ints) -> int:
-    """List the control edges into constants whose every user waits for the same node anyway. Returns how many."""
+    """List the control edges into constants whose every user depends on the same node anyway. Returns how many."""
     nodes, edges = t.nodes, t.edges
     count = 0
     for node in rows:
@@ -118,7 +118,7 @@ def find_needless_on_constants(t: Tables, rows: Ints, needless: Ints) -> int:
         edge = nodes[node, FIRST_CONTROL]
         while edge != NONE:
             use = nodes[node, FIRST_USE]
-            while use != NONE and _user_waits(t, edges[use, TARGET], edges[edge, SOURCE]):
+            while use != NONE and _user_implies(t, edges[use, TARGET], edges[edge, SOURCE]):
                 use = edges[use, NEXT_USE]
             if use == NONE:
                 needless[count] = edge
@@ -131,10 +131,10 @@ def optihost_optimize(graph: Graph) -> None:
     # One after the other, because each kind of edge could be the reason why one of the other kind may go.
     for find, rule in ((find_redundant, "redundant_control"), (find_needless_on_constants, "control_on_constant")):
         order, tables = graph.order, graph.tables
-        waiting = order[tables.nodes[order, FIRST_CONTROL] != NONE]
-        if len(waiting):
+        controlled = order[tables.nodes[order, FIRST_CONTROL] != NONE]
+        if len(controlled):
             found = np.empty(len(tables.edges), np.int32)
-            found = found[: find(tables, waiting, found)]
+            found = found[: find(tables, controlled, found)]
             sources = tables.edges[found, SOURCE]
             if (tables.nodes[sources, FLAGS] & ARGUMENT).any() and find is find_redundant:
                 found = found[~np.isin(sources, _checked_variables(graph))]
@@ -149,9 +149,9 @@ def _checked_variables(graph: Graph) -> list[int]:
             body = call.callees[0]
             columns = zip(call.arguments, call.condition.arguments, body.arguments, body.results, strict=False)
             for initial, tested, current, following in columns:
-                awaited = [each.node for each in (tested, current) if each.node.control_users]
-                if awaited and not tested.users:
+                controls = [each.node for each in (tested, current) if each.node.control_users]
+                if controls and not tested.users:
                     before = [node for node in graph.upstream([initial.node, following.node]) if node != current.node]
                     if any(node.op == "_Arg" or (node.inputs and node.can_raise) for node in before):
-                        rows += [node.row for node in awaited]
+                        rows += [node.row for node in controls]
     return rows

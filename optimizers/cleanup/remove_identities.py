@@ -42,7 +42,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     inputs = nodes[rows, FIRST_INPUT]
     graph.replace_all(rows, edges[inputs, SOURCE], edges[inputs, PORT], rule="identity")
     for node in lists:
-        # Each output waits for all inputs. If several are guarded, the control edges to say so would outweigh it.
+        # Each output depends on all inputs. If several are guarded, the control edges to say so would outweigh it.
         if node.is_alive and not node.is_preserved and sum(value.node.is_guarded for value in node.inputs) <= 1:
             graph.replace(node, node.inputs, rule="identity_n")
     order, nodes = graph.order, graph.tables.nodes

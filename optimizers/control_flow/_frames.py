@@ -37,7 +37,7 @@ def simplify_frames(graph: Graph) -> None:
             continue
         variables = _merge_equal(graph, variables)
         invariant = [v for v in variables if _step(v) == v.current]
-        # Waiting for a variable that the condition reads makes nothing run that did not have to.
+        # A control edge from a variable that the condition reads makes nothing run that did not have to.
         tested = closure([condition], lambda n: () if n.op in ("Merge", "Enter") else (v.node for v in n.inputs))
         leaders = [v for v in variables if v.merge in tested and _step(v) != v.current]
         if not leaders:
@@ -125,9 +125,9 @@ def _make_constant(graph: Graph, variable: LoopVariable, leader: LoopVariable) -
         # Without this attribute, which lowering a While leaves, it can merge with an equal Enter.
         edit.change(enter, attrs={"is_constant": True, "_has_manual_control_dependencies": None})
         edit.remove([advance])
-        for node, awaited in ((switch, switch.inputs[1].node), (merge, leader.merge)):
+        for node, control in ((switch, switch.inputs[1].node), (merge, leader.merge)):
             if node.control_users or (node == merge and merge.users != [switch]):
-                edit.forward(node, enter.output, after=[awaited])
+                edit.forward(node, enter.output, after=[control])
             else:
                 edit.remove([node])
     return edit.done

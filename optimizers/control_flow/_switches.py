@@ -61,12 +61,12 @@ def _fold(graph: Graph, branches: Branches, effects: Effects, switches: list[Nod
     plans = []
     for merge in merges:
         live = [i for i, v in enumerate(merge.inputs) if v not in untaken and (v.node not in dead or v.is_fed)]
-        awaited = _awaited(effects, merge, live, dead, follows_effects)
-        plans += [(merge, live, awaited)] if _may_close(branches, merge, live, awaited) else []
+        controls = _controls_needed(effects, merge, live, dead, follows_effects)
+        plans += [(merge, live, controls)] if _may_close(branches, merge, live, controls) else []
     with graph.rewrite("constant_switch", switches[0]) as allowed:
         if not allowed:
             return False
-        changed = True in [merge.is_alive and _close(graph, merge, live, awaited) for merge, live, awaited in plans]
+        changed = True in [merge.is_alive and _close(graph, merge, live, controls) for merge, live, controls in plans]
         remaining = [node for node in dead if node.is_alive]
         # A dead node stays if it is preserved, or if a node that cannot do without it is not dead itself.
         held = [n for n in remaining if n.is_preserved or n.op == "_Retval" or any(u not in dead for u in n.successors)]
@@ -100,7 +100,7 @@ def _find_dead(untaken: set[Value]) -> tuple[Collection[Node], list[Node]]:
     return dead, [node for node in reached if node.has(Trait.MERGE) and node not in dead]
 
 
-def _awaited(
+def _controls_needed(
     effects: Effects, merge: Node, live: list[int], dead: Collection[Node], follows_effects: bool
 ) -> list[Node]:
     """The effects that a Merge makes needed only through its dead inputs."""
@@ -111,52 +111,52 @@ def _awaited(
     return [node for node in dict.fromkeys(outside) if effects.upstream(node) == Effect.ACTS]
 
 
-def _may_close(branches: Branches, merge: Node, live: list[int], awaited: list[Node]) -> bool:
+def _may_close(branches: Branches, merge: Node, live: list[int], controls: list[Node]) -> bool:
     index = Value(merge, 1)
     if merge.op == "_XlaMerge" or any(value.node.has(Trait.NEXT_ITERATION) for value in merge.inputs):
         return False
     if len(live) > 1:
-        return not (awaited or index.users or index.is_fetched)
+        return not (controls or index.users or index.is_fetched)
     # Any other node dies of a dead control input, so each must be live whenever the Merge is.
     return all(
         branches.knows(node)
         and node.loop_depth == merge.loop_depth
         and branches.implies(branches.context(merge), branches.context(node))
-        for node in (*awaited, *merge.control_inputs)
+        for node in (*controls, *merge.control_inputs)
     )
 
 
-def _close(graph: Graph, merge: Node, live: list[int], awaited: list[Node]) -> bool:
+def _close(graph: Graph, merge: Node, live: list[int], controls: list[Node]) -> bool:
     inputs = [value for index, value in enumerate(merge.inputs) if index in live]
     if len(inputs) > 1:
         return graph.become(merge, "Merge", [inputs])
-    index, build, awaited = Value(merge, 1), graph.builder(merge), [node for node in awaited if node.is_alive]
+    index, build, controls = Value(merge, 1), graph.builder(merge), [node for node in controls if node.is_alive]
     if not index.users and not index.is_fetched:
-        return _pass_through(graph, merge.output, inputs[0], awaited)
+        return _pass_through(graph, merge.output, inputs[0], controls)
     value = build.Identity(inputs[0])
-    changed = graph.replace(merge, [value, build.constant(live[0], index.dtype, after=[value.node])], effects=awaited)
+    changed = graph.replace(merge, [value, build.constant(live[0], index.dtype, after=[value.node])], effects=controls)
     build.discard()
     return changed
 
 
-def _pass_through(graph: Graph, old: Value, new: Value, awaited: list[Node]) -> bool:
+def _pass_through(graph: Graph, old: Value, new: Value, controls: list[Node]) -> bool:
     """Let an input of a Switch or a Merge stand for its one output that is in use."""
     node = old.node
     if not node.gives_reference and not any(value.node.gives_reference for value in node.inputs):
-        return graph.replace(node, [None] * old.port + [new], effects=awaited)
+        return graph.replace(node, [None] * old.port + [new], effects=controls)
     # The editor refuses to replace a v1 variable's reader. This one only forwards the variable, and so will an Identity.
     if node.is_preserved or any(value.is_fed for value in node.outputs):
         return False
     with graph.edit("constant_switch", node) as edit:
         if node.has(Trait.SWITCH) and (predicate := node.inputs[1]).node.is_guarded and not predicate.is_fed:
-            awaited = [*awaited, edit.build.Identity(predicate).node]
+            controls = [*controls, edit.build.Identity(predicate).node]
         op = "RefIdentity" if node.gives_reference and new.node.gives_reference else "Identity"
-        if op == "RefIdentity" and not (awaited or node.control_inputs or node.control_users):
+        if op == "RefIdentity" and not (controls or node.control_inputs or node.control_users):
             edit.reroute(old, new)
             edit.remove([node])
         else:
             edit.reroute(old, node.output)
-            edit.change(node, op=op, inputs=[new], after=awaited, attrs={"T": old.dtype}, keep_attrs=False)
+            edit.change(node, op=op, inputs=[new], after=controls, attrs={"T": old.dtype}, keep_attrs=False)
     return edit.done
 
 

@@ -125,11 +125,11 @@ class _Loop:
         arguments = [counter, limit, *(node.output for node in self.merges), *unchanged]
         aliases = {Value(switch, 1): switch.inputs[0] for switch in switches}
         results = [step, limit, *(node.inputs[0] for node in self.advances), *unchanged]
-        awaited = [other for node in self.advances for other in node.control_inputs if other in self.body]
+        controls = [other for node in self.advances for other in node.control_inputs if other in self.body]
         nodes, shapes = [*self.body, one.node, step.node], [ShapeAttr(()), ShapeAttr(()), *self.shapes]
         define = functools.partial(graph.functions.define, shapes=shapes)
         test = define(f"{name}_cond", self.test, arguments, self.condition.inputs)
-        body = define(f"{name}_body", nodes, arguments, results, aliases=aliases, control_results=awaited)
+        body = define(f"{name}_body", nodes, arguments, results, aliases=aliases, control_results=controls)
         loop = build.node(
             _op("While", test, body),
             [counter, limit, *(node.inputs[0] for node in enters)],
@@ -198,16 +198,16 @@ class _Cond:
             graph.functions.define(f"{first.name}_{name}", side, arguments, results, aliases=aliases, shapes=shapes)
             for name, side, results in zip(("else", "then"), self.sides, self.results, strict=True)
         )
-        awaited = [each for node in nodes for each in node.control_inputs if each not in nodes]
+        controls = [each for node in nodes for each in node.control_inputs if each not in nodes]
         unread = {switch.inputs[0] for switch in self.switches}.difference(arguments, [self.predicate])
         build = graph.builder(first)
         guarded = sorted((each for each in unread if each.node.is_guarded), key=lambda each: (each.node.row, each.port))
-        awaited += [(build.Identity(each) if each.node.called_functions else each).node for each in guarded]
+        controls += [(build.Identity(each) if each.node.called_functions else each).node for each in guarded]
         branch = build.node(
             _op("If", then, other),
             self.predicate,
             arguments,
-            after=awaited,
+            after=controls,
             then_branch=FunctionRef(then.name),
             else_branch=FunctionRef(other.name),
             Tout=[merge.output.dtype for merge in self.merges],

@@ -28,8 +28,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
     edges = edges[live[tables.edges[edges, TARGET]]]
     ends = map(tuple, tables.edges[edges][:, [SOURCE, TARGET]].tolist())
     edges = edges[np.array([pair not in structural for pair in ends], bool)]
-    awaited = graph.order[graph.reachable(tables.edges[edges, SOURCE])[graph.order]]
-    if effect := next((node for node in map(graph.node, awaited) if _touches_state(node)), None):
+    forced = graph.order[graph.reachable(tables.edges[edges, SOURCE])[graph.order]]
+    if effect := next((node for node in map(graph.node, forced) if _touches_state(node)), None):
         item.warn(
             f"without control edges, {effect.name!r} ({effect.op}) may run in another order or not at all, "
             "which may change the results"
@@ -46,7 +46,7 @@ def _touches_state(node: Node) -> bool:
 def _structural_controls(graph: Graph) -> set[tuple[int, int]]:
     """The control edges, as pairs of rows, that put a node under a condition or in a loop that its inputs do not.
 
-    `graph.branches` cannot tell this. It does not see that a Merge ends its branches if they wait for another branch, or
+    `graph.branches` cannot tell this. It does not see that a Merge ends its branches if they depend on another branch, or
     if their Switches read copies of the predicate, and every edge after such a Merge would then have to stay.
     """
     found, conditions = set(), dict[Node, frozenset[Hashable]]()

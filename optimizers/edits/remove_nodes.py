@@ -1,6 +1,6 @@
 """Remove the nodes that have certain ops. Their users read their first inputs instead.
 
-A node stays if the graph would be invalid without it, and whatever it waited for is still waited for.
+A node stays if the graph would be invalid without it, and whatever had to run before it still runs.
 
 Flags: --set remove_nodes.op=Relu
 Before:

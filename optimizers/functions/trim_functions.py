@@ -52,7 +52,7 @@ def _trim(graph: Graph, family: Family, effects: Effects) -> bool:
 
 
 def _trim_control_results(graph: Graph) -> None:
-    """A control result that does nothing itself gives way to the nodes that it waits for."""
+    """A control result that does nothing itself gives way to the nodes that it depends on."""
     order, tables = graph.order, graph.tables
     flags, scopes = tables.nodes[order, FLAGS], tables.nodes[order, SCOPE]
     routed = scopes[tables.forms[tables.nodes[order, FORM], TRAITS] & ROUTES != 0]
@@ -60,12 +60,12 @@ def _trim_control_results(graph: Graph) -> None:
     if not len(listed):
         return
     acts = graph.effects.levels == Effect.ACTS
-    # A read that a result needs stays listed: a write after the call must wait for it.
+    # A read that a result needs stays listed: a write after the call must depend on it.
     needed = graph.reachable(order[acts[order] | (flags & RESULT != 0)])
 
     def gives_way(node: Node) -> bool:
         if node.is_pure and any(value.node.called_functions for value in node.inputs):
-            return False  # waiting for a call is not waiting for its result
+            return False  # depending on a call is not depending on its result
         is_idle = node.is_pure and (not node.is_guarded or node.has(Trait.IDENTITY) or node.op == "NoOp")
         return not acts[node.row] and (is_idle or not needed[node.row])
 
@@ -75,9 +75,9 @@ def _trim_control_results(graph: Graph) -> None:
         by_function.setdefault(node.function, []).append(node)
     for function, nodes in by_function.items():
         passed = graph.upstream(nodes, lambda node: node.is_guarded and gives_way(node))
-        awaited = [each for node in passed for each in node.predecessors if each.is_guarded and each not in passed]
+        controls = [each for node in passed for each in node.predecessors if each.is_guarded and each not in passed]
         with graph.edit("idle_control_result", nodes[0]) as edit:
-            edit.move_control_results(function, nodes, awaited)
+            edit.move_control_results(function, nodes, controls)
 
 
 def _remove_calls(graph: Graph) -> None:

@@ -64,8 +64,8 @@ def cuts_of(node: Node) -> list[Cut] | None:
     return cuts
 
 
-def _waits(node: Node) -> frozenset[Node]:
-    """What a slice waits for besides its tensor. Slices that differ in this may not run together."""
+def _controls(node: Node) -> frozenset[Node]:
+    """What a slice depends on besides its tensor. Slices that differ in this may not run together."""
     return frozenset(
         other for each in (node, *(value.node for value in node.inputs[1:])) for other in each.control_inputs
     )
@@ -108,6 +108,6 @@ def merge_into_splits(graph: Graph, sliced: list[Value]) -> None:
                 and all(value.tensor is not None for value in node.inputs[1:])
                 and len(cuts := cuts_of(node) or []) == 1
             ):
-                groups.setdefault((cuts[0].axis, cuts[0].shrinks, node.placement, _waits(node)), {})[node] = cuts[0]
+                groups.setdefault((cuts[0].axis, cuts[0].shrinks, node.placement, _controls(node)), {})[node] = cuts[0]
         for pieces in groups.values():
             _split(graph, whole, pieces)

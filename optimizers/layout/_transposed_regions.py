@@ -68,7 +68,7 @@ def _pays(region: Collection[Node], perm: Permutation, absorbs: Callable[[Node],
         elif not (absorbs(source) and source.use_count == 1):
             added.append(inverse)
     for node in region:
-        # A transpose that is only waited for goes anyway, so removing it is no gain.
+        # A transpose that has only control users goes anyway, so removing it is no gain.
         outside = [user for user in node.users if user not in region and (user.use_count or user.op != "Transpose")]
         merged = {user: after for user in outside if (after := plain_permutation(user, rank)) is not None}
         if node.is_preserved or len(merged) < len(outside):

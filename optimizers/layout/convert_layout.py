@@ -39,7 +39,7 @@ class Options:
     """The layout for all such ops. By default those on a CPU get their channels last, and the others stay."""
 
 
-def _awaited_transpose(node: Node, to_last: bool) -> Permutation | None:
+def _incoming_transpose(node: Node, to_last: bool) -> Permutation | None:
     """The permutation of an input that comes straight from the new layout, if there is one."""
     orders = (permutation(value.node) for value in node.inputs if value.node.op == "Transpose")
     return next(
@@ -58,7 +58,7 @@ def _convert(graph: Graph, item: Item, starts: Iterable[Node], layers: Collectio
     for node in sorted(graph.downstream(starts), key=lambda node: node.position):
         if not (node.is_alive and node.is_pure):
             continue
-        build, perm = graph.builder(node), _awaited_transpose(node, to_last)
+        build, perm = graph.builder(node), _incoming_transpose(node, to_last)
         if node in layers or (perm and node.op == "BiasAdd"):
             if outputs := converted(build, node, to_last, item.device_type_of(node) == "CPU"):
                 graph.replace(node, outputs, rule="convert_layer")

@@ -57,9 +57,9 @@ def _delay(node: Node, repeat: Repeat) -> list[Node]:
 def _stand_in(build: Builder, node: Node, core: Value) -> Node:
     """A node that comes after all that this one came after, so that a control edge does not keep the copies alive."""
     repeats = [value.node for value in node.inputs if value.node.op in REPEATING_OPS]
-    awaited = [other for each in (node, *repeats) for other in each.control_inputs]
-    awaited += [build.Identity(each.inputs[1]).node for each in repeats if each.inputs[1].node.is_guarded]
-    return build.node("Identity", core, after=awaited) if awaited else core.node
+    controls = [other for each in (node, *repeats) for other in each.control_inputs]
+    controls += [build.Identity(each.inputs[1]).node for each in repeats if each.inputs[1].node.is_guarded]
+    return build.node("Identity", core, after=controls) if controls else core.node
 
 
 def _on_cores(build: Builder, node: Node, repeat: Repeat) -> _Moved | None:

@@ -51,7 +51,7 @@ def _only_computes(loop: Loop) -> bool:
 
 
 def _has_check(loop: Loop) -> bool:
-    """Whether a control edge in the body waits for a value that may be a check, and that a new loop might not compute."""
+    """Whether a control edge in the body comes from a value that may be a check, and that a new loop might not compute."""
     idle = {each.current for each in loop.states if not is_used(each.final)}
     for node in loop.nodes:
         if any(each.op == "_Arg" for each in node.control_inputs):

@@ -120,9 +120,9 @@ def _check_layers(graph: Graph, item: Item) -> None:
             f"OpenCV ignores the dilations of a convolution ({_where(dilated)}), and would give wrong results. "
             "A Conv2D with a stride of 1 is rewritten if you pin its input's height and width with --input-shape."
         )
-    if waiting := [node for node in graph.nodes() if node.control_inputs]:
+    if controlled := [node for node in graph.nodes() if node.control_inputs]:
         item.warn(
-            f"OpenCV cannot read control edges ({_where(waiting)}). Add --enable strip_debug if they are for checks."
+            f"OpenCV cannot read control edges ({_where(controlled)}). Add --enable strip_debug if they are for checks."
         )
 
 

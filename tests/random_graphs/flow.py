@@ -34,10 +34,10 @@ class _Family:
     def define(self, body, results):
         functions = self.g.draft.functions
         name = f"f{len(functions)}"
-        waits = [body.last_effect] if body.last_effect else []
+        control_inputs = [body.last_effect] if body.last_effect else []
         if body.inner and body.accident(0.15):
-            waits.append(body.one(*body.inner).node)
-        returned = [*results, *(f"^{each}" for each in dict.fromkeys(waits) if not each.startswith("arg"))]
+            control_inputs.append(body.one(*body.inner).node)
+        returned = [*results, *(f"^{each}" for each in dict.fromkeys(control_inputs) if not each.startswith("arg"))]
         header = ", ".join(f"arg{index}: {value.dtype}" for index, value in enumerate(self.inputs))
         functions.append("\n    ".join([f"def {name}({header}):", *body.lines, f"return {', '.join(returned)}"]))
         return Raw(f"&{name}")

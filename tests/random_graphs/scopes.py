@@ -54,7 +54,7 @@ class Scope:
         self.lines = [] if lines is None else lines
         self.depth = parent.depth + 1 if parent else 0
         self.pool, self.inner, self.brought = [], [], {}
-        self.pivot = None  # what a node waits for, if no input keeps it in its branch or its iteration
+        self.pivot = None  # what a node depends on, if no input keeps it in its branch or its iteration
         self.invariants = set()
         self.last_effect = None
         self._follows = {}  # for a pure node, the effect that it runs after

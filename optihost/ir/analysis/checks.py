@@ -1,4 +1,4 @@
-"""Whether a node can raise, given what is known of its inputs. One that can, and that is waited for, is a check."""
+"""Whether a node can raise, given what is known of its inputs. One that can, and that has control users, is a check."""
 
 from collections.abc import Callable
 

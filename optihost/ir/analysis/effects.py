@@ -70,22 +70,22 @@ def own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     # Each look at a column of a large table reads all of the table, so the flags are copied out.
     flags, traits = nodes[:, c.FLAGS].copy(), store.tables.forms[:, c.TRAITS].take(nodes[:, c.FORM])
     in_function, is_opaque = nodes[:, c.SCOPE] != 0, flags & c.OPAQUE != 0
-    is_awaited = in_function & (flags & c.KEPT != 0)
+    has_control_users = in_function & (flags & c.KEPT != 0)
     sources = edges[edges[:, c.PORT] == c.CONTROL, c.SOURCE]
-    is_awaited[sources[sources != c.NONE]] = True
-    # What runs only to feed a node that is waited for is waited for too.
-    relays = np.flatnonzero(is_awaited & (traits & c.PURE != 0) & (flags & c.DEAD == 0))
-    is_awaited[_feeding_only(store, relays[nodes[relays, c.USES] == 0].tolist())] = True
+    has_control_users[sources[sources != c.NONE]] = True
+    # What runs only to feed a control input counts as one too.
+    relays = np.flatnonzero(has_control_users & (traits & c.PURE != 0) & (flags & c.DEAD == 0))
+    has_control_users[_feeding_only(store, relays[nodes[relays, c.USES] == 0].tolist())] = True
     exits = np.flatnonzero((traits & c.EXIT != 0) & (flags & c.DEAD == 0))
     is_read = (nodes[exits, c.USES] > 0) | (flags[exits] & c.KEPT != 0)
-    if len(unread := exits[is_awaited[exits] & ~is_read]):
-        is_awaited[list(_computing(store, unread) - _computing(store, exits[is_read]))] = True
+    if len(unread := exits[has_control_users[exits] & ~is_read]):
+        has_control_users[list(_computing(store, unread) - _computing(store, exits[is_read]))] = True
     is_variable = traits & c.REFERENCE != 0
     is_variable[is_variable] = nodes[is_variable, c.INPUTS] == 0
     levels = np.zeros(len(nodes), np.int8)
     levels[(traits & c.HARMLESS != 0) | is_variable | (is_opaque & (traits & c.ENTRY == 0))] = Effect.READS
     levels[acts(traits) & ~is_variable & (flags & c.RESULT == 0)] = Effect.ACTS
-    suspects = np.flatnonzero((traits & c.FALLIBLE != 0) & is_awaited & (flags & c.DEAD == 0))
+    suspects = np.flatnonzero((traits & c.FALLIBLE != 0) & has_control_users & (flags & c.DEAD == 0))
     levels[[row for row in suspects.tolist() if can_raise(row)]] = Effect.ACTS
     levels[is_opaque & in_function] = Effect.ACTS
     return levels

@@ -156,13 +156,13 @@ def lost_effects(
     sides: dict[Output, int] = {}
     pending: list[tuple[int, Output]] = []
     unmatched: set[Output] = set()
-    awaited: set[int] = set()
+    controls: set[int] = set()
 
     def reach(row: int, port: int, side: int) -> None:
         if port >= 0 and (not view.nodes[row, c.FLAGS] & c.GUARDED or _is_fed(store, row, port)):
             return
         if port == c.CONTROL and side == _OLD:
-            awaited.add(row)
+            controls.add(row)
         # One output of a Switch or of a call says nothing about its others.
         value = (row, port if store.form_of(row).traits & (c.SWITCH | c.CALLS | c.UNKNOWN) else c.CONTROL)
         if not sides.get(value, 0) & side:
@@ -182,7 +182,7 @@ def lost_effects(
         elif row in replaced:
             goes_on = not traits & c.ROUTES
         else:
-            is_check = row in awaited and (not traits & c.PURE or can_raise(row))
+            is_check = row in controls and (not traits & c.PURE or can_raise(row))
             goes_on = not (is_check or traits & c.ROUTES or acts(traits) or steps >= _MAX_STEPS)
             lost += [] if goes_on else [value]
         unmatched.discard(value)

@@ -68,7 +68,7 @@ class Branches:
         TensorFlow's lowering of If and While leaves such edges on nearly every node. Ask before any edit.
         """
         store = self._store
-        waiting = self._order[store.nodes[self._order, c.FIRST_CONTROL] != c.NONE]
+        controlled = self._order[store.nodes[self._order, c.FIRST_CONTROL] != c.NONE]
         idle, effects = np.empty(len(store.edges), np.int32), Effects(store, self._can_raise)
         levels = effects._spread(effects._without_certain_checks())
-        return idle[: kernels.find_idle(store.tables, waiting, self._state, self._tree, levels, idle)]
+        return idle[: kernels.find_idle(store.tables, controlled, self._state, self._tree, levels, idle)]

@@ -23,7 +23,7 @@ def copy_rows(
 ) -> dict[int, int]:
     """Copy `rows`, which are in order, into a scope. Returns the row of each one's copy.
 
-    `substitutes` stand for the sources outside of `rows`, and NONE for one drops a control edge. The copies wait for
+    `substitutes` stand for the sources outside of `rows`, and NONE for one drops a control edge. The copies depend on
     `gates`: all of them, or only those that are not pure. `gated` are substitutes that already do.
     """
     first = store.view.counts[c.NODE_COUNT]
@@ -33,8 +33,8 @@ def copy_rows(
         sizes = store.tables.strings[store.tables.nodes[rows, c.NAME], c.SIZE]
         room = int(sizes.sum()) + copying.SUFFIX_BYTES * len(rows)
         store.reserve(nodes=len(rows), strings=len(rows), pool=room)
-        text, waits = np.empty(room, np.uint8), np.array(gates, np.int32)
-        while needed := copying.copy_nodes(store.tables, rows, scope, like, table, waits, gates_all, text):
+        text, control_inputs = np.empty(room, np.uint8), np.array(gates, np.int32)
+        while needed := copying.copy_nodes(store.tables, rows, scope, like, table, control_inputs, gates_all, text):
             store.reserve(edges=needed)
     return dict(zip(rows.tolist(), range(first, first + len(rows)), strict=True))
 

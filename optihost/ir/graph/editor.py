@@ -16,12 +16,12 @@ from optihost.ir.analysis.effects import acts
 from optihost.ir.graph import wiring
 from optihost.ir.graph.wiring import Output
 from optihost.ir.store.store import Store
-from optihost.kernels import copying, editing, links, single, waits
+from optihost.kernels import copying, dependencies, editing, links, single
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 
-_MOST_WAITING = 16
-"""Dissolving a chain from its end moves all who wait for it up one node at a time, which is quadratic without a limit."""
+_MOST_CONTROL_USERS = 16
+"""Dissolving a chain from its end moves its control users up one node at a time, which is quadratic without a limit."""
 
 
 class Editor:
@@ -49,7 +49,7 @@ class Editor:
         """Remove the pure nodes that edits have left without users."""
         store = self.store
         while store.view.counts[c.WORK] != NONE:
-            if store.bound(editing.collect, store.waits)() == editing.NEEDS_EDGES:
+            if store.bound(editing.collect, store.spare_controls)() == editing.NEEDS_EDGES:
                 store.reserve(edges=len(store.view.edges))
 
     def discard(self, first_row: int, scopes: int) -> None:
@@ -113,7 +113,7 @@ class Editor:
         return [row for row in new if links.traits_of(view, row) & c.CALLS and not links.is_pure(view, row)]
 
     def _order_effects(self, node: int, results: list[int]) -> None:
-        """New nodes that touch state must wait for the old node's control inputs, as it did."""
+        """New nodes that touch state must depend on the old node's control inputs, as it did."""
         store = self.store
         before = wiring.controls(store, node)
         for new in self.built_for(results, self.first_new) if before else ():
@@ -138,7 +138,7 @@ class Editor:
         # A fetched name without a port means all outputs, so a preserved node must not gain any.
         gains_outputs = store.form_of(replacement).output_count not in (1, store.form_of(node).output_count)
         may_absorb = not (gains_outputs and store.view.nodes[node, c.FLAGS] & c.KEPT)
-        # The inputs of an Enter or an Exit are in another frame, where only another such node can wait for them.
+        # The inputs of an Enter or an Exit are in another frame, where only another such node can depend on them.
         crossing = links.traits_of(store.view, node) & (c.ENTER | c.EXIT)
         is_tied = crossing and self._dependencies_to_keep(node)
         may_absorb = may_absorb and not (is_tied and not links.traits_of(store.view, replacement) & crossing)
@@ -170,7 +170,7 @@ class Editor:
         scope, name = store.view.nodes[node, c.SCOPE], store.name(node)
         uses, old = wiring.data_uses(store, node), self._dependencies_to_keep(node, values.values())
         old += [(effect, c.CONTROL) for effect in effects]
-        if len(old) * len(values) > editing.MAX_WAITS:
+        if len(old) * len(values) > editing.MAX_CONTROLS:
             ready = wiring.add_node(store, f"{name}/ready", store.form_row("NoOp", {}), scope, [], node)
             self._set_controls(ready, old)
             old = [(ready, c.CONTROL)]
@@ -191,7 +191,7 @@ class Editor:
 
     def _bypass(self, node: int, value: Output) -> int:
         store = self.store
-        while (verdict := editing.bypass(store.view, node, *value, store.waits.data)) == editing.NEEDS_EDGES:
+        while (verdict := editing.bypass(store.view, node, *value, store.spare_controls.data)) == editing.NEEDS_EDGES:
             store.reserve(edges=len(store.view.edges))
         return verdict
 
@@ -237,17 +237,17 @@ class Editor:
 
     def become(self, node: int, form: int, inputs: Sequence[Output], after: Sequence[int]) -> None:
         """Turn a node into another op with the same values and effects, once `can_become` has agreed."""
-        store, awaited = self.store, list(after)
+        store, controls = self.store, list(after)
         if store.view.nodes[node, c.FLAGS] & c.GUARDED:
             kept = set(inputs)
             dropped = [output for output in self._dependencies_to_keep(node, kept) if output not in kept]
-            awaited[:0] = [
+            controls[:0] = [
                 *self.controls_for(node, [output for output in dropped if output[1] >= 0]),
                 *(source for source, port in dropped if port < 0),
             ]
         self._set_form(node, form)
         wiring.set_inputs(store, node, inputs)
-        self._set_controls(node, [(source, c.CONTROL) for source in awaited])
+        self._set_controls(node, [(source, c.CONTROL) for source in controls])
         self.end_edit()
 
     def controls_for(self, node: int, inputs: Sequence[Output]) -> list[int]:
@@ -265,50 +265,52 @@ class Editor:
         return found
 
     def _dependencies_to_keep(self, node: int, kept: Collection[Output] = ()) -> list[Output]:
-        """What a node's replacement, which reads `kept`, has to wait for.
+        """What a node's replacement, which reads `kept`, has to depend on.
 
         Those are the node's inputs, but for the pure ones that go with it. A control edge would make checks of those.
         """
         view = self.store.view
         if not view.nodes[node, c.FLAGS] & c.GUARDED:
             return []
-        is_merge = links.traits_of(view, node) & c.MERGE  # it never waited for all of its data inputs
+        is_merge = links.traits_of(view, node) & c.MERGE  # it never needed all of its data inputs
         staying, going, lost, found = {row for row, _ in kept}, [node], Counter[int](), []
-        may_grow = not self._is_awaited(node) and links.is_pure(view, node)
+        may_grow = not self._has_control_users(node) and links.is_pure(view, node)
         for row in going:
             edge = links.first_wait(view, row)
             while edge != NONE:
                 source, port = view.edges[edge, c.SOURCE], view.edges[edge, c.PORT]
-                if waits.matters(view, edge) and not (is_merge and port >= 0):
+                if dependencies.matters(view, edge) and not (is_merge and port >= 0):
                     found.append((source, port))
                     lost[source] += port >= 0
                     is_last = port >= 0 and lost[source] == view.nodes[source, c.USES] and source not in staying
-                    if is_last and may_grow and len(going) < editing.MAX_WAITS and self._goes_when_unused(source):
+                    if is_last and may_grow and len(going) < editing.MAX_CONTROLS and self._goes_when_unused(source):
                         going.append(source)
                 edge = links.next_wait(view, row, edge)
         gone = set(going)
         return [output for output in found if output[0] not in gone]
 
-    def _is_awaited(self, node: int) -> bool:
+    def _has_control_users(self, node: int) -> bool:
         view = self.store.view
         is_control_result = view.nodes[node, c.SCOPE] and view.nodes[node, c.FLAGS] & c.KEPT
         return bool(is_control_result or editing.count_uses(view, node, c.CONTROL, 1))
 
     def _goes_when_unused(self, node: int) -> bool:
         view = self.store.view
-        return links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not self._is_awaited(node)
+        return (
+            links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not self._has_control_users(node)
+        )
 
-    def _set_controls(self, node: int, awaited: list[Output]) -> None:
-        """Set a node's control inputs to those of `awaited` that its data inputs do not imply."""
+    def _set_controls(self, node: int, controls: list[Output]) -> None:
+        """Set a node's control inputs to those of `controls` that its data inputs do not imply."""
         store = self.store
-        if awaited or store.view.nodes[node, c.FIRST_CONTROL] != NONE:
+        if controls or store.view.nodes[node, c.FIRST_CONTROL] != NONE:
             view = store.view
-            waits.begin_search(view)
+            dependencies.begin_search(view)
             # TensorFlow may inline a call, and then only its control inputs hold all of it back.
             for source, port in () if links.traits_of(view, node) & c.CALLS else store.sources(node):
-                waits.note(view, source, port)
-            waits.search(view, waits.SEARCH_EDGES)
-            needed = [output for output in dict.fromkeys(awaited) if not waits.covers(view, *output)]
+                dependencies.note(view, source, port)
+            dependencies.search(view, dependencies.SEARCH_EDGES)
+            needed = [output for output in dict.fromkeys(controls) if not dependencies.covers(view, *output)]
             wiring.set_list(store, node, c.CONTROL, [wiring.control_source(store, *output) for output in needed])
         wiring.rederive(store, node)
 
@@ -317,7 +319,7 @@ class Editor:
         store = self.store
         verdicts, index = np.zeros(len(rows), np.int32), 0
         while (
-            index := editing.bypass_all(store.tables, rows, replacements, ports, index, store.waits, verdicts)
+            index := editing.bypass_all(store.tables, rows, replacements, ports, index, store.spare_controls, verdicts)
         ) < len(rows):
             store.reserve(edges=len(store.view.edges))
         for index in np.flatnonzero(verdicts == editing.WRONG_TYPE)[:1].tolist():
@@ -344,7 +346,7 @@ class Editor:
         return node, port
 
     def make_constants(self, rows: Array, forms: Array, tensors: Array) -> Array:
-        """Turn many nodes into constants in a kernel, and those with something to wait for one by one."""
+        """Turn many nodes into constants in a kernel, and those that need control inputs one by one."""
         store, done = self.store, np.zeros(len(rows), np.uint8)
         copying.make_constants(store.tables, rows, forms, tensors, done)
         for index in np.flatnonzero(done == 0).tolist():
@@ -369,7 +371,7 @@ class Editor:
     def dissolve_all(self, rows: Array) -> Array:
         store = self.store
         verdicts, index = np.zeros(len(rows), np.int32), 0
-        while (index := editing.dissolve_all(store.tables, rows, index, store.waits, verdicts)) < len(rows):
+        while (index := editing.dissolve_all(store.tables, rows, index, store.spare_controls, verdicts)) < len(rows):
             store.reserve(edges=len(store.view.edges))
         self.collect()
         done: Array = verdicts == editing.DONE
@@ -385,14 +387,14 @@ class Editor:
         ):
             return None
         going = [node]
-        waits.begin_search(store.view)
+        dependencies.begin_search(store.view)
         for row in going:
             going += [source for source, _ in store.sources(row) if editing.loses_last_use(store.view, source)]
         if any(links.traits_of(store.view, row) & c.FALLIBLE and can_raise(row) for row in going):
             return None
         sources = [source for source, _ in store.sources(node)]
         while (
-            verdict := editing.dissolve(store.view, node, _MOST_WAITING, store.waits.data, True)
+            verdict := editing.dissolve(store.view, node, _MOST_CONTROL_USERS, store.spare_controls.data, True)
         ) == editing.NEEDS_EDGES:
             store.reserve(edges=len(store.view.edges))
         self.collect()

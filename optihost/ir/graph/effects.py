@@ -1,4 +1,4 @@
-"""`Effects`: what each node and each function of a graph does, with all that it calls or waits for."""
+"""`Effects`: what each node and each function of a graph does, with all that it calls or depends on."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -37,7 +37,7 @@ class Effects:
         return Effect(self._functions.get(subject.name, Effect.ACTS))
 
     def upstream(self, node: "Node") -> Effect:
-        """The most that a node, or anything that it waits for, does. Any call acts."""
+        """The most that a node, or anything that it depends on, does. Any call acts."""
         return Effect(self._upstream[node.row]) if node.row < len(self.levels) else Effect.ACTS
 
     def _level(self, row: int, functions: dict[str, int] | None) -> int:
@@ -77,7 +77,7 @@ class Effects:
         return self._spread(self.levels)
 
     def _without_certain_checks(self) -> Array:
-        """`levels`, less the checks whose values all that need them are computed from. Those raise without being awaited."""
+        """`levels`, less the checks whose values all that need them are computed from. Those raise in any case."""
         store, order, levels = self._store, self._order, self.levels.copy()
         flags, traits = store.nodes[order, c.FLAGS], store.tables.forms[store.nodes[order, c.FORM], c.TRAITS]
         is_acting = levels[order] == Effect.ACTS
@@ -115,7 +115,7 @@ class Effects:
         return found
 
     def unlisted(self, function: "Function") -> "Collection[Node]":
-        """The side effects that no control result waits for. Whether they run depends on how the function is called.
+        """The side effects that no control result depends on. Whether they run depends on how the function is called.
 
         A call by op name runs them all, a PartitionedCall those that any result needs, and an If or a While that
         TensorFlow lowers only those that a used result needs. tf.function lists every effect, but older writers did not.

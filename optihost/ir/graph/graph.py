@@ -259,11 +259,11 @@ class Graph:
         return reached.view(bool)
 
     def upstream(self, nodes: Iterable[Node], where: Callable[[Node], object] | None = None) -> KeysView[Node]:
-        """These nodes and all that they wait for, nearest first. With `where`, only by way of the nodes that it accepts."""
+        """These nodes and all that they depend on, nearest first. With `where`, only by way of the nodes that it accepts."""
         return closure(nodes, lambda node: filter(where, node.predecessors))
 
     def downstream(self, nodes: Iterable[Node], where: Callable[[Node], object] | None = None) -> KeysView[Node]:
-        """These nodes and all that wait for them, nearest first. With `where`, only by way of the nodes that it accepts."""
+        """These nodes and all that depend on them, nearest first. With `where`, only by way of the nodes that it accepts."""
         return closure(nodes, lambda node: filter(where, node.successors))
 
     @property
@@ -377,7 +377,7 @@ class Graph:
         """Let other values stand for a node's outputs, and remove what is then unused. False if that is not safe.
 
         `by` is one value, or one for each output (None for an unused one), or a node for all of its outputs.
-        `effects` are nodes that take over whatever else the node did: all who waited for it will wait for them.
+        `effects` are nodes that take over whatever else the node did: all who depended on it will depend on them.
         Pass `same_values=False` if the results differ, so that shapes are inferred again.
         """
         return replacing.commit(Replace.of(node, by, effects), rule, same_values)
@@ -399,7 +399,7 @@ class Graph:
     ) -> bool:
         """Turn a node into another op, given as to `Builder.node`. False if that is not safe.
 
-        It keeps its name, users, placement and control inputs, and still waits for the inputs that it loses.
+        It keeps its name, users, placement and control inputs, and still depends on the inputs that it loses.
         """
         if not node.is_alive or node.is_opaque:
             return False
@@ -422,7 +422,7 @@ class Graph:
     ) -> bool:
         """Change a function, the others of its family, and every call of them. False if that is not safe.
 
-        What is dropped must be unused, and the calls still wait for dropped inputs. A type is a dtype and a shape, and
+        What is dropped must be unused, and the calls still depend on dropped inputs. A type is a dtype and a shape, and
         the caller retypes the nodes in between. A new argument is a name, a dtype, and a function that gives its value
         for a `Call`; a loop passes it through. With `external`, the caller sees to the users outside the graph.
         """
@@ -457,7 +457,7 @@ class Graph:
     def dissolve(self, rows: Array, *, rule: str = "dissolve") -> Array:
         """Remove pure nodes whose values nobody uses. Returns which rows were removed.
 
-        Their control users get control edges from what the nodes themselves waited for.
+        Their control users get control edges from what the nodes themselves depended on.
         """
         return batches.dissolve(self, self._rows(rows), rule)
 

@@ -173,13 +173,13 @@ class Node:
 
     @property
     def predecessors(self) -> list["Node"]:
-        """The nodes that it waits for: those of its inputs, then its control inputs. One may come twice."""
+        """The nodes that it depends on: those of its inputs, then its control inputs. One may come twice."""
         graph = self.graph
         return [*(Node(graph, source) for source, _ in graph._store.sources(self.row)), *self.control_inputs]
 
     @property
     def successors(self) -> list["Node"]:
-        """The nodes that wait for it: its users, then its control users. One may come twice."""
+        """The nodes that depend on it: its users, then its control users. One may come twice."""
         return [*self.users, *self.control_users]
 
     @property
@@ -268,7 +268,7 @@ class Node:
 
     @property
     def can_raise(self) -> bool:
-        """Whether it raises for some inputs, as far as inference can tell. If it is waited for, it is then a check."""
+        """Whether it raises for some inputs, as far as inference can tell. If it has control users, it is then a check."""
         return checks.can_raise(self.graph._store, self.graph._inference.fact, self.row)
 
     @property
@@ -283,7 +283,7 @@ class Node:
 
     @property
     def is_guarded(self) -> bool:
-        """Whether it or anything upstream has an effect, reads state, waits on a control edge, or may not run.
+        """Whether it or anything upstream has an effect, reads state, has a control input, or may not run.
 
         Any node of the same scope may start to use an unguarded node, if that makes no cycle and `loop_depth` agrees.
         """

@@ -44,14 +44,14 @@ class _Body:
         self.impure = [node for node in notable if not node.is_pure]
         self.routers = [node for node in self.impure if store.form_of(node.row).traits & c.ROUTES]
         self.devices = {node.device for node in notable} - {""}
-        awaited = function.control_results if record.header.control_ret else ()
+        prerequisites = function.control_results if record.header.control_ret else ()
         # A read that nothing uses need not run, even as a control result.
-        listed = [n for n in awaited if n.has_effects or n.is_pure or n.control_inputs]
+        listed = [n for n in prerequisites if n.has_effects or n.is_pure or n.control_inputs]
         self.effects = list(dict.fromkeys([*(n for n in self.impure if n.has_effects and n.is_stateful), *listed]))
         self.has_loose_effects = bool(self.impure) and not self._leads_to_results(effects.unlisted(function))
         self.is_movable = not function.is_unit and all(node.is_movable for node in self.impure)
         self.is_movable &= not any(n.op.endswith("NextIteration") for node in self.routers for n in node.control_inputs)
-        # An effect in a branch or a loop can be waited for only through the results that it leads to.
+        # An effect in a branch or a loop can be reached only through the results that it leads to.
         self.is_movable &= not self.routers or self._leads_to_results(self.effects)
         self.is_plain = is_lean and not notable and not self.effects
 
@@ -59,7 +59,7 @@ class _Body:
         return not nodes or {node.row for node in nodes} <= set(self.needed(self.record.results).tolist())
 
     def needed(self, roots: Collection[int]) -> Array:
-        """These rows and all that they wait for, in order."""
+        """These rows and all that they depend on, in order."""
         store, found, distinct = self.function.graph._store, np.empty(self.size, np.int32), list(dict.fromkeys(roots))
         found[: len(distinct)] = distinct
         found = found[: copying.gather(store.tables, found, len(distinct))]
@@ -79,18 +79,20 @@ class _Body:
         return not config or (all(map(_FIRST_CPU.fullmatch, (*self.devices, call.placement))) and _is_plain(config))
 
     def last_effects(self, results: list[int]) -> list[int]:
-        """The effects that neither a result nor another effect waits for."""
+        """The effects that neither a result nor another effect depends on."""
         if not self.effects:
             return []
-        graph, effects, awaited, last = self.function.graph, {node.row for node in self.effects}, set(results), []
+        graph, effects, prerequisites, last = self.function.graph, {node.row for node in self.effects}, set(results), []
         for row in reversed(self.rows.tolist()):
             # TensorFlow may inline a call, and then a result is no proof that all of the call has run.
             is_call = Node(graph, row).called_functions
-            if row in effects and (row not in awaited or is_call):
+            if row in effects and (row not in prerequisites or is_call):
                 last.append(row)
-                awaited.add(row)
-            if row in awaited and not is_call:
-                awaited.update(wiring.controls(graph._store, row), (source for source, _ in graph._store.sources(row)))
+                prerequisites.add(row)
+            if row in prerequisites and not is_call:
+                prerequisites.update(
+                    wiring.controls(graph._store, row), (source for source, _ in graph._store.sources(row))
+                )
         return last[::-1]
 
 

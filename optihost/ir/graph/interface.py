@@ -93,7 +93,7 @@ def release(graph: Graph) -> None:
 
 
 def terminal_nodes(graph: Graph) -> list[Node]:
-    """The top-level nodes that nothing reads or waits for."""
+    """The top-level nodes that have neither users nor control users."""
     rows, store = graph.rows(), graph._store
     edges = store.edges
     used = np.zeros(len(store.nodes), bool)

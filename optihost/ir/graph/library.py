@@ -86,12 +86,12 @@ class Library(Mapping[str, Function]):
             raise EditError("a removed node, and a function's arguments and results, cannot be copied")
         places = {value: index for index, value in enumerate(arguments)}
         places |= {alias: places[value] for alias, value in (aliases or {}).items() if value in places}
-        inside, awaited = set(nodes), list(control_results)
+        inside, controls = set(nodes), list(control_results)
         read = [self._graph._value(*each) for each in store.edges[rim(store, rows, leaving=False), :2].tolist()]
         for value in (*read, *results):
             if value.port >= 0 and value not in places and value.node not in inside:
                 raise EditError(f"function {name!r} needs {value.name!r}, which is not among its nodes or arguments")
-        if not inside.issuperset(awaited) or not all(value.dtype for value in (*arguments, *results)):
+        if not inside.issuperset(controls) or not all(value.dtype for value in (*arguments, *results)):
             raise EditError(f"function {name!r} has an end of unknown type, or a control result that is not in it")
         function = self._define(
             name,
@@ -99,7 +99,7 @@ class Library(Mapping[str, Function]):
             [value.dtype for value in arguments],
             {(value.node.row, value.port): index for value, index in places.items()},
             [(value.node.row, value.port) for value in results],
-            [node.row for node in awaited],
+            [node.row for node in controls],
         )
         if shapes:
             function.update(attrs={"_input_shapes": list(shapes)})
@@ -112,7 +112,7 @@ class Library(Mapping[str, Function]):
         types: Sequence[DType],
         places: Mapping[wiring.Output, int],
         results: Sequence[wiring.Output],
-        awaited: Sequence[int],
+        controls: Sequence[int],
     ) -> Function:
         """`places` has the position of the argument for each outside value. Unlike `add`, this does not sort the graph."""
         store, header = self._graph._store, protos.FunctionDef()
@@ -133,8 +133,8 @@ class Library(Mapping[str, Function]):
                 function._add_result(header, f"output_{index}", value, store.form_of(row).output_type(port))
             )
         function._set(header, changes_values=False, arguments=tuple(arguments), results=tuple(returned))
-        if awaited:
-            function.add_control_result(*(Node(self._graph, copies[row]) for row in awaited))
+        if controls:
+            function.add_control_result(*(Node(self._graph, copies[row]) for row in controls))
         return function
 
     def redirect(self, names: Mapping[str, str], *, rule: str = "redirect_function") -> list[str]:

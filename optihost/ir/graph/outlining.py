@@ -33,8 +33,8 @@ def outline(region: "Region", name: str, op: str | None, rule: str, attrs: Mappi
         if not allowed:
             return None
         build = region.builder()
-        places, awaited = {output: index for index, output in enumerate(inputs)}, _must_run(region, impure)
-        function = graph.functions._define(name, region._rows, list(inputs.values()), places, region._outputs, awaited)
+        places, controls = {output: index for index, output in enumerate(inputs)}, _must_run(region, impure)
+        function = graph.functions._define(name, region._rows, list(inputs.values()), places, region._outputs, controls)
         described: dict[str, Any] = {
             signature.inputs[0].type_list_attr: tuple(inputs.values()),
             signature.outputs[0].type_list_attr: tuple(value.dtype for value in region.outputs),
@@ -64,12 +64,12 @@ def _holder(graph: "Graph", op: str | None, is_stateful: bool) -> tuple[str, str
 
 
 def _must_run(region: "Region", impure: list[Node]) -> list[int]:
-    """The nodes that touch state, and those that something outside waits for."""
+    """The nodes that touch state, and those that have control users outside."""
     leaving = region.graph._store.edges[region._leaving()]
-    awaited = leaving[leaving[:, c.PORT] == c.CONTROL, c.SOURCE].tolist()
+    controls = leaving[leaving[:, c.PORT] == c.CONTROL, c.SOURCE].tolist()
     return [
         *(node.row for node in impure),
-        *sorted(awaited),
+        *sorted(controls),
         *(row for row, ports in region._named.items() if not ports),
     ]
 
@@ -98,10 +98,10 @@ def as_graph(region: "Region") -> "Graph":
         node = _add(proto, Node(graph, row).to_proto(), own[row])
         node.input.extend(spelled(*source) for source in store.sources(row))
         node.input.extend(f"^{own[other]}" for other in wiring.controls(store, row) if other in own)
-    awaited = [f"^{own[row]}" for row in dict.fromkeys(_must_run(region, region._impure()))]
+    controls = [f"^{own[row]}" for row in dict.fromkeys(_must_run(region, region._impure()))]
     for index, value in enumerate(region.outputs):
         end = proto.node.add(
-            name=f"output_{index}", op="Identity", input=[spelled(value.node.row, value.port), *awaited]
+            name=f"output_{index}", op="Identity", input=[spelled(value.node.row, value.port), *controls]
         )
         end.attr["T"].type = int(value.dtype)
     if called := [name for node in region._impure() for name in node.called_functions]:

@@ -16,7 +16,7 @@ from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.wiring import Output
 from optihost.ir.store.settle import settle
-from optihost.kernels import editing, links, waits
+from optihost.kernels import dependencies, editing, links
 from optihost.kernels import tables as c
 from optihost.ops.custom import CustomOp
 from optihost.ops.info import ops_with
@@ -90,7 +90,7 @@ class Region:
 
     @property
     def control_inputs(self) -> list[Node]:
-        """The other nodes that its own wait for by control edges."""
+        """The control inputs that its nodes have from other nodes."""
         table = self.graph._store.edges[rim(self.graph._store, self._rows, leaving=False)]
         return [Node(self.graph, row) for row in dict.fromkeys(table[table[:, c.PORT] < 0, c.SOURCE].tolist())]
 
@@ -197,7 +197,7 @@ class Region:
         """Add a copy that reads other inputs, in one compiled batch. Returns the copies of its outputs.
 
         The copy is placed as by `Graph.builder`, or else like the original. It has the original's control inputs if it
-        is in the same function. Nothing waits for it yet, and an edit that uses it makes it count.
+        is in the same function. Nothing depends on it yet, and an edit that uses it makes it count.
         """
         store, old, outputs = self.graph._store, self._inputs(), self._outputs
         build = self.graph.builder(beside or self.function)
@@ -224,7 +224,7 @@ class Region:
     ) -> bool:
         """Let new values stand for its outputs, and remove its nodes. False if that is not safe.
 
-        The new nodes wait for its control inputs, whoever waited for any of its nodes waits for them, and fetched names
+        The new nodes depend on its control inputs, whoever depended on any of its nodes depends on them, and fetched names
         stay. If it touches state, so must they: `effects` are the new nodes that no output leads to.
         """
         return self._replace(by, effects, rule, is_moved=False)
@@ -253,7 +253,7 @@ class Region:
             return False
         with graph.rewrite(rule, Node(graph, int(self._working[-1]))) as allowed:
             if allowed:
-                self._swap(given, extra, built, self._awaited(ends, inputs))
+                self._swap(given, extra, built, self._controls_needed(ends, inputs))
         return allowed
 
     def _is_allowed(self, given: dict[Output, Output], effects: list[int]) -> bool:
@@ -265,11 +265,13 @@ class Region:
     def _built(self, ends: Iterable[int], stops: set[int]) -> list[int]:
         return list(self.graph._editor.built_for(ends, self._first_built, stops))
 
-    def _awaited(self, ends: list[int], inputs: list[Output]) -> list[int]:
-        """What the replacement must wait for: the control inputs, and the inputs that some end of it does not read."""
+    def _controls_needed(self, ends: list[int], inputs: list[Output]) -> list[int]:
+        """What the replacement must depend on: the control inputs, and the inputs that some end of it does not read."""
         store, stops = self.graph._store, {row for row, _ in inputs}
         entering = rim(store, self._rows, leaving=False).tolist()
-        controls = [e for e in entering if store.view.edges[e, c.PORT] == c.CONTROL and waits.matters(store.view, e)]
+        controls = [
+            e for e in entering if store.view.edges[e, c.PORT] == c.CONTROL and dependencies.matters(store.view, e)
+        ]
         found = [store.view.edges[edge, c.SOURCE] for edge in controls]
         kept = set(inputs) if len(ends) <= _COMPARED_OUTPUTS else set()
         for end in ends if kept else ():
@@ -278,7 +280,7 @@ class Region:
             dict.fromkeys([*found, *self.graph._editor.controls_for_outputs(o for o in inputs if o not in kept)])
         )
 
-    def _swap(self, given: dict[Output, Output], effects: list[int], built: list[int], awaited: list[int]) -> None:
+    def _swap(self, given: dict[Output, Output], effects: list[int], built: list[int], controls: list[int]) -> None:
         graph, store, build = self.graph, self.graph._store, self.builder()
         members, is_new = set(self._working.tolist()), set(built)
         leaders = [row for row in built if store.view.nodes[row, c.TENSOR] == c.NONE or (row, 0) in given.values()]
@@ -286,12 +288,12 @@ class Region:
         for row in built:
             own = [other for other in wiring.controls(store, row) if other not in members]
             is_first = row in behind and behind.isdisjoint(source for source, _ in store.sources(row))
-            wiring.set_list(store, row, c.CONTROL, [*own, *(awaited if is_first else ())])
+            wiring.set_list(store, row, c.CONTROL, [*own, *(controls if is_first else ())])
             wiring.rederive(store, row)
         ends = [row for row, _ in given.values()]
         effects = [row for row in effects if row not in ends]
         for old, (row, port) in given.items():
-            if after := [*effects, *(() if row in is_new else awaited)]:
+            if after := [*effects, *(() if row in is_new else controls)]:
                 carrier = build.node("Identity", graph._value(row, port), after=[Node(graph, each) for each in after])
                 given[old] = (carrier.row, 0)
         # A call's results may be there before its side effects and checks have run.
@@ -313,7 +315,7 @@ class Region:
         graph._editor.delete_all(np.array([row for row in self._working.tolist() if row not in self._named], np.int32))
 
     def _keep_name(self, row: int, values: list[Output], finished: list[int]) -> None:
-        """Turn a fetched or preserved node into one that gives these values, or for none, waits for the replacement."""
+        """Turn a fetched or preserved node into one that gives these values, or for none, depends on the replacement."""
         store = self.graph._store
         types = tuple(store.form_of(source).output_type(port) for source, port in values)
         op = ("NoOp", "Identity", "IdentityN")[min(len(values), 2)]
@@ -324,7 +326,7 @@ class Region:
 
 
 def is_plain_constant(table: Array) -> Array:
-    """For rows of the node table, whether each is a Const that waits for nothing, and so can be copied anywhere."""
+    """For rows of the node table, whether each is a Const that depends on nothing, and so can be copied anywhere."""
     plain: Array = (table[:, c.TENSOR] != c.NONE) & (table[:, c.FIRST_CONTROL] == c.NONE)
     plain &= table[:, c.FLAGS] & c.OPAQUE == 0
     return plain

@@ -139,7 +139,7 @@ def identity_form(store: Store, source: int, port: int) -> int:
 def control_source(store: Store, source: int, port: int) -> int:
     """A node that runs exactly when this output is live and computed, for a control edge to come from.
 
-    A control edge from a call, an If or a Case does not wait for its results once TensorFlow has lowered it.
+    A control edge from a call, an If or a Case does not depend on its results once TensorFlow has lowered it.
     """
     traits = links.traits_of(store.view, source)
     is_result = traits & c.CALLS and store.form_of(source).output_type(max(port, 0))

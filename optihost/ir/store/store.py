@@ -17,7 +17,7 @@ from optihost.ir.store import forms
 from optihost.ir.store.forms import Form
 from optihost.kernels import jit, links, scan, single, strings
 from optihost.kernels import tables as c
-from optihost.kernels.editing import MAX_WAITS
+from optihost.kernels.editing import MAX_CONTROLS
 from optihost.kernels.tables import NONE, Tables
 from optihost.ops import signatures
 from optihost.ops.custom import CustomOp
@@ -78,7 +78,7 @@ class Store:
             )
         )
         self.view.counts[c.WORK] = NONE
-        self.waits = np.zeros(MAX_WAITS, np.int32)  # scratch for the editor's kernels
+        self.spare_controls = np.zeros(MAX_CONTROLS, np.int32)  # scratch for the editor's kernels
         self.intern(b"", c.TEXT_KIND)
         self.forms: list[Form] = []
         self._form_rows: dict[Any, int] = {}
@@ -135,7 +135,7 @@ class Store:
             if isinstance(value, list | dict):
                 setattr(snapshot, name, value.copy())
         snapshot._forms_of = {op: rows.copy() for op, rows in self._forms_of.items()}
-        snapshot.waits = self.waits.copy()
+        snapshot.spare_controls = self.spare_controls.copy()
         snapshot.library = copy.deepcopy(self.library)
         tables = self.tables._asdict()
         snapshot._adopt(

@@ -116,7 +116,7 @@ class Rewriter:
             _drop_write(node, dtype)
 
     def _release(self, reads: list[Node]) -> None:
-        """A function had to run each read before it returned. Now that matters only for what the read waits for."""
+        """A function had to run each read before it returned. Now that matters only for what the read depends on."""
         idle: dict[Function, set[str]] = defaultdict(set)
         for node in reads:
             if node.is_preserved and not node.control_inputs and node.function is not None:
@@ -138,8 +138,8 @@ class Rewriter:
                     constants[web] = build.constant(tensor, name=web.variables[variable][0].name)
                 graph.reroute(values[index], constants[web], same_values=True)
                 for user in values[index].node.control_users:
-                    waits = [other for other in user.control_inputs if other != values[index].node]
-                    graph.update(user, control_inputs=waits, same_values=True)
+                    control_inputs = [other for other in user.control_inputs if other != values[index].node]
+                    graph.update(user, control_inputs=control_inputs, same_values=True)
 
     def _change_signature(
         self, family: Family, taken: dict[int, Web], returned: dict[int, Web], placements: dict[Web, _Placement]
@@ -230,14 +230,14 @@ def _read_value(node: Node, dtype: DType) -> None:
 
 
 def _drop_write(node: Node, dtype: DType) -> None:
-    """Whoever waited for the write still waits for all that the write did."""
+    """The write's control users still run after all that the write depended on."""
     graph, build = node.graph, node.graph.builder(node)
-    # A control edge cannot say which branch of a Switch it means, and does not wait for the results of a call.
-    waits = [
+    # A control edge cannot say which branch of a Switch it means, and does not depend on the results of a call.
+    control_inputs = [
         (build.Identity(value) if value.node.has(Trait.SWITCH) or value.node.called_functions else value).node
         for value in node.inputs[1:]
     ]
-    graph.update(node, control_inputs=[*node.control_inputs, *waits], same_values=True)
+    graph.update(node, control_inputs=[*node.control_inputs, *control_inputs], same_values=True)
     if node.outputs:
         overwrite(node, "Identity", node.inputs[:1], {"T": dtype})
     else:

@@ -85,7 +85,7 @@ def _holders(meta: MetaGraph, names: Iterable[str]) -> set[Holder]:
 
 
 def _groups(meta: MetaGraph) -> list[Node]:
-    """The initializers, and all that they wait for through NoOps."""
+    """The initializers, and all that they depend on through NoOps."""
     starts = [meta.graph[split_name(name)[0]] for name in meta.present(meta.initializers())]
     return list(closure(starts, lambda node: node.control_inputs if node.op == "NoOp" else ()))
 

@@ -172,11 +172,13 @@ def _feed(value: Value) -> Value:
     with graph._trusting_variables():
         fresh = graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(dims_of(value)))
     graph.reroute(value, fresh, same_values=True)
-    # A function waits for all of its reads and loops before it returns, which would keep what has just been cut off.
+    # A function depends on all of its reads and loops before it returns, which would keep what has just been cut off.
     replaced = graph.upstream([value.node])
     for node in {user for source in replaced for user in source.control_users if user not in replaced}:
-        waits = [other for other in node.control_inputs if other not in replaced or _is_still_used(other, replaced)]
-        graph.update(node, control_inputs=waits, same_values=True)
+        control_inputs = [
+            other for other in node.control_inputs if other not in replaced or _is_still_used(other, replaced)
+        ]
+        graph.update(node, control_inputs=control_inputs, same_values=True)
     return fresh
 
 

@@ -138,7 +138,7 @@ class _Tokens:
         for name in order:
             if name in self._found and name not in done:
                 family = graph.call_graph.family(graph.functions[name])
-                # The tokens of all the family's functions must be there, so it waits for the last of them.
+                # The tokens of all the family's functions must be there, so it comes after the last of them.
                 if any(order.index(each.name) > order.index(name) for each in family.functions):
                     last = max((each.name for each in family.functions), key=order.index)
                     self._found.setdefault(last, {})

@@ -1,4 +1,4 @@
-"""What a node has certainly waited for by the time it runs.
+"""Which nodes have certainly run by the time that a node runs.
 
 A search stamps what it finds a short way upstream, and `covers` then answers for any edge. The search is bounded, so a
 "no" may be wrong. That costs a redundant control edge, never a result.
@@ -30,7 +30,7 @@ def expect(t: Tables, node: int) -> None:
 
 @helper
 def note(t: Tables, node: int, port: int) -> None:
-    """Record that an output of `node`, or for CONTROL the node itself, has been waited for."""
+    """Record that an output of `node`, or for CONTROL the node itself, is sure to be done."""
     nodes = t.nodes
     if nodes[node, MARK] != t.counts[STAMP]:
         nodes[node, MARK], nodes[node, VIA] = t.counts[STAMP], port
@@ -55,7 +55,7 @@ def search(t: Tables, budget: int) -> None:
 
 @helper
 def covers(t: Tables, node: int, port: int) -> bool:
-    """Whether the last search makes an edge from this output, or for CONTROL from this node, needless as a wait."""
+    """Whether the last search makes an edge from this output, or for CONTROL from this node, needless for the order."""
     nodes = t.nodes
     if nodes[node, MARK] != t.counts[STAMP]:
         return False
@@ -65,7 +65,9 @@ def covers(t: Tables, node: int, port: int) -> bool:
     if traits & SWITCH:
         return port == CONTROL and not nodes[node, FLAGS] & OPAQUE  # only one of its outputs is live
     if traits & CALLS:
-        return False  # once TensorFlow has lowered it, its results and its control edges wait for different parts of it
+        return (
+            False  # once TensorFlow has lowered it, its results and its control edges depend on different parts of it
+        )
     if traits & UNKNOWN or nodes[node, FLAGS] & OPAQUE:
         return bool(via == CONTROL)  # one result may be ready, or fed, before the node has done all its work
     return True
@@ -73,7 +75,7 @@ def covers(t: Tables, node: int, port: int) -> bool:
 
 @helper
 def matters(t: Tables, edge: int) -> bool:
-    """Whether anyone could tell if the target of this edge stopped waiting for it."""
+    """Whether anyone could tell if the target of this edge stopped depending on it."""
     source, port = t.edges[edge, SOURCE], t.edges[edge, PORT]
     if port == CONTROL:
         is_plain_source = first_wait(t, source) == NONE and not t.nodes[source, FLAGS] & (GUARDED | ARGUMENT)
@@ -82,17 +84,17 @@ def matters(t: Tables, edge: int) -> bool:
 
 
 @helper
-def list_waits(t: Tables, node: int, heir: int, heir_port: int, waits: Ints) -> int:
-    """Write into `waits` the edges of `node` that matter and that a user of `heir` would not wait for anyway.
+def list_dependencies(t: Tables, node: int, replacement: int, new_port: int, control_edges: Ints) -> int:
+    """Write into `control_edges` the edges of `node` that matter and that reading `replacement` does not imply.
 
-    `heir` may be NONE. Returns their number, which may be more than fitted.
+    `replacement` may be NONE. Returns their number, which may be more than fitted.
     """
     if not t.nodes[node, FLAGS] & GUARDED:
         return 0
     begin_search(t)
-    if heir != NONE:
-        note(t, heir, heir_port)
-    searched, count = heir == NONE, 0
+    if replacement != NONE:
+        note(t, replacement, new_port)
+    searched, count = replacement == NONE, 0
     edge = first_wait(t, node)
     while edge != NONE:
         source, port = t.edges[edge, SOURCE], t.edges[edge, PORT]
@@ -101,8 +103,8 @@ def list_waits(t: Tables, node: int, heir: int, heir_port: int, waits: Ints) -> 
                 search(t, SEARCH_EDGES + 2 * t.nodes[node, INPUTS])
                 searched = True
                 continue
-            if count < len(waits):
-                waits[count] = edge
+            if count < len(control_edges):
+                control_edges[count] = edge
             count += 1
             note(t, source, port)
         edge = next_wait(t, node, edge)
