@@ -58,7 +58,7 @@ def draw_requests(plan, original):
         requests.append(Request("features sent as [batch]", usual | flat, keys, may_fail=True))
     for name in rng.permutation(plan.inputs)[:3].tolist():
         x = usual[name]
-        broken = {"without its batch": x[0], "with an extra axis": x[:, None], "with one example": x[:1]}
+        broken = {"without its batch": x[0, ...], "with an extra axis": x[:, None], "with one example": x[:1]}
         broken |= {"as [batch]": flat[name]} if name in flat else {}
         for about, value in broken.items():
             if value.shape != x.shape:
