@@ -10,8 +10,9 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from optihost.cli.commands.list import describe, in_order
+from optihost.cli.commands.list import describe
 from optihost.pipeline import plugins
+from optihost.pipeline.ordering import in_order
 from optihost.pipeline.plugins import Plugin
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/optimizers.md"

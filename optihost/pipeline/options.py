@@ -19,6 +19,8 @@ from optihost.errors import InputError, suggest
 
 TARGETS = ("portable", "tensorflow", "onnx", "tflite", "tfjs", "opencv")
 """The built-in ones, for `--help`, which imports no profile. A plugin may add others."""
+RUN_BY_TENSORFLOW = ("portable", "tensorflow")
+"""The targets whose result TensorFlow itself may run."""
 SERVING = "serving"
 """Not a target that plugins see: it is short for the target tensorflow, frozen, with its weights in the checkpoint."""
 SETTINGS_VERSION = 1

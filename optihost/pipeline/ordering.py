@@ -3,7 +3,7 @@
 import graphlib
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from optihost.errors import InputError
 from optihost.hooks import Phase
@@ -12,12 +12,17 @@ from optihost.pipeline.plugins import Plugin
 _PHASES = list(Phase)
 
 
+def in_order(plugins: Iterable[Plugin]) -> list[Plugin]:
+    """By phase and number alone."""
+    return sorted(plugins, key=lambda plugin: (_PHASES.index(plugin.description.phase), plugin.description.order))
+
+
 def arrange(plugins: Sequence[Plugin]) -> dict[Plugin, Phase]:
     """The plugins in the order in which they run, each with the phase that it runs in.
 
     A plugin moves, into another phase if need be, only as far as its own wishes demand. The built-ins do not move.
     """
-    ranked = sorted(plugins, key=lambda plugin: (_PHASES.index(plugin.description.phase), plugin.description.order))
+    ranked = in_order(plugins)
     if not any(each.description.before or each.description.after or each.description.requires for each in ranked):
         return {plugin: plugin.description.phase for plugin in ranked}
     earlier = _predecessors(ranked)

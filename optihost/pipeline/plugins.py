@@ -164,14 +164,18 @@ class Deferred(Plugin):
         if not described.module:
             raise InputError(f"plugin {origin}: an Optimizer that optihost_plugins returns must name its module")
         self.name, self.origin, self.is_builtin = described.name or name_of(described.module), origin, is_builtin
-        self.description = _checked(dataclasses.replace(described, name=self.name), origin)
+        self.description = dataclasses.replace(described if is_builtin else _checked(described, origin), name=self.name)
 
     @functools.cached_property
     def loaded(self) -> Plugin:
         described = self.description
         module = (importlib.import_module if self.is_builtin else _import_module)(str(described.module))
         described = dataclasses.replace(described, options=described.options or getattr(module, "Options", None))
-        return Plugin(module, self.name, self.origin, self.is_builtin, described)
+        if not hasattr(module, "optihost_optimize"):
+            raise InputError(f"plugin {self.origin}: the module {described.module} has no optihost_optimize")
+        return Plugin(
+            _holder(module.optihost_optimize, module.__doc__), self.name, self.origin, self.is_builtin, described
+        )
 
     def implements(self, hook: str) -> bool:
         return hook == "optihost_optimize"

@@ -14,6 +14,7 @@ from optihost.io.formats import protos
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
 from optihost.ops.traits import Trait
+from optihost.pipeline.options import RUN_BY_TENSORFLOW
 from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.testing import hard_inputs, neighbours, variants
@@ -22,7 +23,6 @@ from optihost.testing.hard_inputs import Feeds
 from optihost.testing.neighbours import Neighbour
 
 _GRADIENTS = "gradients"
-_FOR_TENSORFLOW = ("portable", "tensorflow")
 _MOST_TRIALS = {"other shapes": 3, "other constants": 12, "other types": 34}
 """How many feeds each such graph gets. The example itself gets all that there are."""
 
@@ -115,7 +115,9 @@ class Meaning:
             with program(optimized, self._outputs, self._task, sources) as after:
                 search = Search(graph, before, after, self._tolerance, _MOST_TRIALS.get(neighbour.kind))
                 # What another runtime makes of NaN and infinity is its own affair.
-                values = functools.partial(search.values, only_finite=self._task.pipeline.target not in _FOR_TENSORFLOW)
+                values = functools.partial(
+                    search.values, only_finite=self._task.pipeline.target not in RUN_BY_TENSORFLOW
+                )
                 return next(filter(None, map(search.gradients if sources else values, feeds)), None)
         except Refusal as refusal:
             return Counterexample(feeds[0], f"TensorFlow does not take the result: {refusal}")

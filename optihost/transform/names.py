@@ -100,7 +100,7 @@ def stages(transforms: Sequence[Transform], catalog: Catalog, warn: Warn) -> lis
 
 def step(catalog: Catalog, name: str, /, **options: Any) -> Step:
     plugin = catalog[name]
-    return Step(plugin, settings.build(name, plugin.loaded.description.options, options))
+    return Step(plugin, plugin.configure(options))
 
 
 def _steps(name: str, arguments: dict[str, list[str]], catalog: Catalog, warn: Warn) -> list[Step]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
+from optihost.pipeline.options import RUN_BY_TENSORFLOW
 from optihost.pipeline.task import Task
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow.subjects import Subject
@@ -29,7 +30,7 @@ def rigor_of(task: Task, *, is_converted: bool) -> Rigor:
     """The hardest inputs on which a model that was made for this task must still be right."""
     if is_lossy(task):
         return Rigor.ORDINARY if task.checks.verify_inputs else Rigor.LOSSY
-    is_for_another_runtime = is_converted or task.pipeline.target not in ("portable", "tensorflow")
+    is_for_another_runtime = is_converted or task.pipeline.target not in RUN_BY_TENSORFLOW
     return Rigor.FINITE if is_for_another_runtime or task.pipeline.fast_math else Rigor.EXACT
 
 

@@ -24,7 +24,7 @@ def test_every_module_is_described_once():
 
 @pytest.mark.parametrize("plugin", plugins.builtins(), ids=lambda plugin: plugin.name)
 def test_a_description_hides_no_rule_and_no_hook(plugin):
-    module = vars(plugin.loaded.source)
+    module = vars(importlib.import_module(plugin.description.module))
     assert {each for each in module if each.startswith("optihost_")} == {"optihost_optimize"}
     waking = {
         op for each in plugin.description.wakes_on for op in (ops_with(each) if isinstance(each, Trait) else [each])

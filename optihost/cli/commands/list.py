@@ -4,7 +4,6 @@ import dataclasses
 import json
 import textwrap
 import typing
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,6 +21,7 @@ def command(sources: tuple[str, ...], as_json: bool) -> None:
     """List the optimizers, built in and installed, with their options."""
     from optihost.cli import display, say
     from optihost.pipeline import plugins
+    from optihost.pipeline.ordering import in_order
     from optihost.pipeline.plan import Catalog
 
     given = Catalog(sources).given
@@ -59,12 +59,6 @@ def _lines(entry: dict[str, Any]) -> list[str]:
     for text in (entry["summary"], options and f"Options: {options}"):
         lines += textwrap.wrap(text or "", _WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return lines
-
-
-def in_order(found: "Iterable[Plugin]") -> "list[Plugin]":
-    from optihost.hooks import Phase
-
-    return sorted(found, key=lambda p: (list(Phase).index(p.description.phase), p.description.order))
 
 
 def describe(plugin: "Plugin", is_loaded: bool = True) -> dict[str, Any]:

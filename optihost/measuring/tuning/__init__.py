@@ -8,13 +8,11 @@ from optihost.errors import InputError, OptihostWarning
 from optihost.io.formats import outputs
 from optihost.measuring.speedups import require_speedup, spelled
 from optihost.measuring.tuning.search import Candidate, Search
-from optihost.pipeline.options import SERVING, Options
+from optihost.pipeline.options import RUN_BY_TENSORFLOW, SERVING, Options
 from optihost.pipeline.reporting.tuning import Tuning, keywords
 from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow import runtime
 from optihost.verification import keras_model
-
-_TENSORFLOW_TARGETS = ("tensorflow", "portable")
 
 
 def tune(model: Any, **options: Any) -> api.Result:
@@ -34,7 +32,7 @@ def check_output(output: outputs.Format) -> None:
 def run(model: Any, given: dict[str, Any], output: outputs.Format = outputs.AS_READ) -> api.Result:
     check_output(output)
     options = Options._of({"target": SERVING} | given)
-    if options.target not in _TENSORFLOW_TARGETS:
+    if options.target not in RUN_BY_TENSORFLOW:
         raise InputError(f"tune measures in TensorFlow, so it cannot choose for --target {options.target}")
     runtime.require()
 
