@@ -110,5 +110,5 @@ def test_a_target_cannot_be_replaced(name):
 
 
 def test_the_built_in_targets_are_known_everywhere():
-    assert tuple(PROFILES) == TARGETS
+    assert PROFILES.keys() == set(TARGETS)
     assert {target for each in plugins.builtins() for target in each.description.targets} <= set(TARGETS)
