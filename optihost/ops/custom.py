@@ -53,3 +53,15 @@ class CustomOp:
         except ValueError as error:
             raise InputError(f"custom op {self.name!r}: {error}") from None
         return Signature._of(proto, CAREFUL if self.traits is None else with_implied(self.traits))
+
+
+@dataclass(frozen=True)
+class DefinedOp(CustomOp):
+    """An op of which only the binary OpDef is known. Nobody has vouched that it is pure."""
+
+    op_def: bytes = b""
+
+    def _signature(self) -> Signature:
+        proto = protos.OpDef.FromString(self.op_def)
+        proto.is_stateful = True
+        return Signature._of(proto)

@@ -1,6 +1,5 @@
 """Runs a plan on one graph that Grappler has handed over, and makes the result safe to hand back."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,8 @@ from optihost.io.formats import protos
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface, split_name
-from optihost.ops.custom import CustomOp
+from optihost.ops.custom import DefinedOp
 from optihost.ops.info import ops_with
-from optihost.ops.signatures import Signature
 from optihost.ops.traits import Trait
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import PassRecord
@@ -25,14 +23,8 @@ _DONE = "_optihost_done"
 """Marks a changed function body. TensorFlow may optimize one again when it is called, and the plan must not run twice."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Declared(CustomOp):
+class _Declared(DefinedOp):
     """A function of the library. Grappler gives a plugin only the signatures, and each body as a graph of its own."""
-
-    proto: Message = None
-
-    def signature(self) -> Signature:
-        return Signature._of(self.proto)
 
 
 class _LiveRunner(Runner):
@@ -72,12 +64,7 @@ def optimize(
     library = protos.FunctionDefLibrary()
     library.CopyFrom(given.library)
     given.ClearField("library")
-    functions = []
-    for function in library.function:
-        signature = protos.OpDef()
-        signature.CopyFrom(function.signature)
-        signature.is_stateful = True
-        functions.append(_Declared(signature.name, proto=signature))
+    functions = [_Declared(f.signature.name, op_def=f.signature.SerializeToString()) for f in library.function]
     interface = _interface(given, preserve, fetch)
     data, changed = given.SerializeToString(deterministic=True), False
     for plan, records in plans:

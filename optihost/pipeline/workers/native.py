@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import InputError, OptimizerError, suggest
 from optihost.hooks import Optimizer
 from optihost.io.formats import protos
-from optihost.ops.custom import CustomOp
-from optihost.ops.signatures import Signature
+from optihost.ops.custom import CustomOp, DefinedOp
 from optihost.pipeline.workers.importing import require_tensorflow
 from optihost.pipeline.workers.process import Crashed, Worker
 
@@ -54,18 +52,6 @@ def run_grappler(
     return _optimize(_worker(), "grappler", graph_buf, item, rewriter=rewriter, lowers=item.target == "tensorflow")
 
 
-@dataclass(frozen=True)
-class _RegisteredOp(CustomOp):
-    """An op that a library has registered. Nobody has vouched that it is pure, so only its signature is used."""
-
-    op_def: bytes = b""
-
-    def _signature(self) -> Signature:
-        proto = protos.OpDef.FromString(self.op_def)
-        proto.is_stateful = True
-        return Signature._of(proto)
-
-
 class Library:
     """A native Grappler plugin."""
 
@@ -88,7 +74,7 @@ class Library:
             raise OptimizerError(name, f"while it was being loaded, {crash}") from None
         disables = [str(each.name) for each in builtins if not set(unwanted).isdisjoint(each.roles)]
         self._description = Optimizer(device_type=device_type, disables=disables)
-        self._ops: list[CustomOp] = [_RegisteredOp(protos.OpDef.FromString(op).name, op_def=op) for op in ops]
+        self._ops: list[CustomOp] = [DefinedOp(protos.OpDef.FromString(op).name, op_def=op) for op in ops]
 
     def optihost_ops(self) -> list[CustomOp]:
         return self._ops

@@ -127,6 +127,16 @@ def test_called_functions_and_loops_change_once(device):
     assert function(ZERO, tf.constant(3)) == 0
 
 
+def test_a_call_by_op_name_has_its_functions_outputs():
+    from optihost.pipeline.plan import Plan
+    from optihost.tf import live
+
+    text = "x = Placeholder(dtype=float32)\nc = f(x)\ny = Sin(c)\ndef f(a: float32):\n    r = Neg(a)\n    return r"
+    plan = Plan(optihost.Options(plugins=[sin_to_cos], passes=()))
+    result = live.optimize(optihost.Graph.parse(text).to_bytes(), ["x", "y"], ["y"], [(plan, [])])
+    assert optihost.Graph(result).op_counts() == {"Cos": 1, "Neg": 1, "Placeholder": 1, "f": 1}
+
+
 def test_the_item_has_tensorflows_lists():
     seen, counter = [], tf.Variable(0.0)
 
