@@ -1,7 +1,8 @@
 """The errors that optihost raises on purpose, and how their messages name things."""
 
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class OptihostError(Exception):
@@ -80,3 +81,12 @@ def require_modules(work: str, extra: str, *modules: str) -> None:
 
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise InputError(f"{work} needs {' and '.join(missing)}. Run: pip install 'optihost[{extra}]'")
+
+
+@contextlib.contextmanager
+def os_errors(what: str) -> Iterator[None]:
+    """Turn an OSError in the block into an InputError that says `what`, and then the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{what}: {error.strerror or error}") from None

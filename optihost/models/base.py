@@ -1,10 +1,11 @@
 """A model is one or more graphs, the interface to keep of each, and whatever has to be written back around them."""
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -113,6 +114,15 @@ class Model(abc.ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model in its own format. A failure leaves the path as it was."""
         files.write(Path(path), self.pieces())
+
+    @contextlib.contextmanager
+    def written(self) -> Iterator[Path]:
+        """A temporary copy on disk, for what reads only files."""
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
+            self.save(path := Path(folder, f"model{self.format.suffix}"))
+            yield path
 
 
 class Plain:

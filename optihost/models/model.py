@@ -1,6 +1,5 @@
 """Telling what kind of model a source holds, and reading it."""
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -67,7 +66,7 @@ def format_of(source: Any) -> outputs.Format:
     if not isinstance(source, str | os.PathLike):
         return outputs.META if files.message_name(source) == "MetaGraphDef" else outputs.GRAPH
     path = Path(source)
-    head, named = _head(path), outputs.of_name(path)
+    head, named = files.head(path, 4096), outputs.of_name(path)
     if os.path.isdir(path) or (named is outputs.SAVED_MODEL and not _GRAPH.match(head)):
         return outputs.SAVED_MODEL
     if named in (outputs.META, outputs.META_TEXT) or _META.match(head):
@@ -87,12 +86,3 @@ def saved_file(folder: Path) -> Path:
     inner = sorted(path.parent for name in SAVED_FILES for path in folder.glob(f"*/{name}"))
     hint = f" Did you mean {inner[-1]}?" if inner else ""
     raise InputError(f"{folder} is a folder, but not a SavedModel: it has no saved_model.pb.{hint}")
-
-
-def _head(path: Path) -> bytes:
-    """A file's first bytes. A pipe can be read only once, and whoever reads the rest reports what else is wrong."""
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(4096)
-    return b""

@@ -16,7 +16,7 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.graph import Graph
-from optihost.models.signatures import dims, set_dims
+from optihost.models.signatures import dims, set_shape
 
 PLAIN_OBJECT = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
 _SEQUENCES = ("trackable_list_wrapper", "trackable_tuple_wrapper")
@@ -282,7 +282,7 @@ def narrow_input_signatures(objects: Message, name: str, index: int, shape: tupl
         if functions_of(node) == [name]:
             specs = list(_specs(getattr(node, node.WhichOneof("kind")).function_spec.input_signature))
             if index < len(specs) and all(spec is not None for spec in specs):
-                set_dims(specs[index].shape, shape)
+                set_shape(specs[index].shape, shape)
 
 
 def follow_xla_marks(objects: Message, graph: Graph) -> None:

@@ -107,13 +107,13 @@ def _alike(one: Value, other: Value | None) -> bool:
 
 def _narrow(meta: MetaGraph, pinned: set[Value]) -> None:
     for name, key, value in _signature_inputs(meta, pinned):
-        signatures.set_dims(meta.proto.signature_def[name].inputs[key].tensor_shape, value.declared_shape or ())
+        signatures.set_shape(meta.proto.signature_def[name].inputs[key].tensor_shape, value.declared_shape or ())
     for function, index, value in _pinned_arguments(meta, pinned):
         specs, shape = objects.argument_specs(meta.objects, meta.graph, function.name), value.declared_shape or ()
         if specs is None or index >= len(specs):
             meta.notes.append(f"tf.saved_model.load will not know the pinned shape in {function.name}.")
             continue
-        signatures.set_dims(specs[index].shape, shape)
+        signatures.set_shape(specs[index].shape, shape)
         objects.narrow_input_signatures(meta.objects, function.name, index, shape)
         meta.graph.change_signature(function, argument_types={index: (value.dtype, ShapeAttr(shape))}, external=True)
 

@@ -1,10 +1,12 @@
 """A meta graph's signatures: the tensors that each takes and gives, by key."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from optihost.io.formats import attrs
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
+from optihost.ops.facts import Shape
 
 INIT_KEY, TRAIN_KEY = "__saved_model_init_op", "__saved_model_train_op"
 DEFAULT_KEY = "serving_default"
@@ -38,10 +40,12 @@ def read(meta: Message) -> dict[str, Signature]:
 
 
 def flatten(infos: Message) -> dict[str, TensorSpec]:
-    return dict(part for key in sorted(infos) for part in _parts(key, infos[key]))
+    """Without the entries that name no tensor at all."""
+    found = ((name, spec, infos[key]) for key in sorted(infos) for name, spec in parts(key, infos[key]))
+    return {name: spec for name, spec, info in found if spec.name or info.HasField("coo_sparse")}
 
 
-def _parts(key: str, info: Message) -> Iterator[tuple[str, TensorSpec]]:
+def parts(key: str, info: Message) -> Iterator[tuple[str, TensorSpec]]:
     dtype, shape = DType.of(info.dtype), dims(info.tensor_shape)
     if info.HasField("coo_sparse"):
         rank = len(shape) if shape else None
@@ -50,8 +54,8 @@ def _parts(key: str, info: Message) -> Iterator[tuple[str, TensorSpec]]:
             yield f"{key}/{part}", TensorSpec(getattr(info.coo_sparse, f"{part}_tensor_name"), *typed)
     elif info.HasField("composite_tensor"):
         for index, component in enumerate(info.composite_tensor.components):
-            yield from _parts(f"{key}/{index}", component)
-    elif info.name:
+            yield from parts(f"{key}/{index}", component)
+    else:
         yield key, TensorSpec(info.name, dtype, shape)
 
 
@@ -59,14 +63,6 @@ def dims(shape: Message) -> tuple[int | None, ...] | None:
     return None if shape.unknown_rank else tuple([dim.size if dim.size >= 0 else None for dim in shape.dim])
 
 
-def set_dims(shape: Message, sizes: tuple[int | None, ...]) -> None:
-    shape.Clear()
-    shape.SetInParent()
-    for size in sizes:
-        shape.dim.add(size=-1 if size is None else size)
-
-
-def set_shape(shape: Message, inferred: Sequence[object] | None) -> None:
-    """`set_dims` for what inference gives, which may be an unknown rank, or have sizes that are not numbers."""
-    set_dims(shape, tuple(size if isinstance(size, int) else None for size in inferred or ()))
-    shape.unknown_rank = inferred is None
+def set_shape(shape: Message, sizes: Shape) -> None:
+    """Fill a TensorShapeProto. The rank may be unknown, and so is each size that is not a number."""
+    shape.CopyFrom(attrs.encode(sizes, "shape").shape)

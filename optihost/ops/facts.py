@@ -181,3 +181,8 @@ def _agreed(one: tuple[Dim, ...] | None, other: tuple[Dim, ...] | None) -> tuple
     if one is None or other is None or len(one) != len(other):
         return None
     return tuple([a if a == b else None for a, b in zip(one, other, strict=True)])
+
+
+def known_sizes(shape: Shape) -> tuple[int | None, ...] | None:
+    """A shape as it can be declared: with None for each size that is not a number."""
+    return None if shape is None else tuple([size if isinstance(size, int) else None for size in shape])

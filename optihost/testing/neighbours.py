@@ -10,6 +10,7 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array, Tensor
 from optihost.ir.graph.interface import split_name
+from optihost.models.signatures import set_shape
 from optihost.testing.hard_inputs import Feeds, hard_values
 from optihost.verification.results import is_inexact
 
@@ -128,11 +129,7 @@ def _redeclared(example: Neighbour, shapes: Mapping[str, Shape | None]) -> bytes
     for node in proto.node:
         node.attr.pop("_output_shapes", None)
         if node.op == "Placeholder" and (name := f"{node.name}:0") in shapes:
-            shape, sizes = node.attr["shape"].shape, shapes[name]
-            shape.Clear()
-            shape.unknown_rank = sizes is None
-            for size in sizes or ():
-                shape.dim.add(size=size)
+            set_shape(node.attr["shape"].shape, shapes[name])
     return bytes(proto.SerializeToString())
 
 

@@ -1,9 +1,7 @@
 """What `Item.samples` does: runs a model that is being optimized on the user's inputs, and reads its inner tensors."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from optihost.errors import InputError
 from optihost.io.formats.dtypes import HANDLES
@@ -16,7 +14,6 @@ from optihost.runtimes.tensorflow import loaders, runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
 from optihost.runtimes.tensorflow.endpoints import endpoints
 from optihost.runtimes.tensorflow.probes import Probes
-from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification.inputs import read_supplied
 from optihost.verification.requests import Chooser
 
@@ -32,10 +29,11 @@ def samples(
     task = model.remaining(task)
     custom_ops = CustomOps(task)
     custom_ops.learn(part.graph)
-    with tempfile.TemporaryDirectory(prefix="optihost-") as folder, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         try:
             with runtime.quiet():
-                written = _written(model, part, task, Path(folder))
+                source = part.graph if isinstance(model, GraphModel) else stack.enter_context(model.written())
+                written = subjects.load(source, task)[list(model.parts).index(part)]
                 plain, probed = map(custom_ops.runnable, (written, written.with_graph(probes.graph)))
                 chooser = Chooser(plain, task.selection, supplied)
                 found = [each for each in endpoints(plain, None, task.selection, list(supplied.names)) if each.outputs]
@@ -46,10 +44,3 @@ def samples(
                     yield from probes.run(call, endpoint, batch)
         except Refusal as refusal:
             raise InputError(f"TensorFlow does not run the model on the sample inputs. {refusal}") from None
-
-
-def _written(model: Model, part: Part, task: Task, folder: Path) -> Subject:
-    if isinstance(model, GraphModel):
-        return subjects.load(part.graph, task)[0]
-    model.save(path := folder / f"model{model.format.suffix}")
-    return subjects.load(path, task)[list(model.parts).index(part)]

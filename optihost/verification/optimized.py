@@ -1,7 +1,6 @@
 """Verifying a model that has just been optimized, and is still in memory, against its source."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,11 +35,7 @@ def comparable(source: Any, model: Model, task: Task, notes: list[str]) -> Itera
     if not isinstance(source, Model) and not any(part.is_altered for part in model.parts):
         yield source, task
         return
-    with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
-
-        def written(name: str, model: Model) -> Path:
-            model.save(path := Path(folder, name + model.format.suffix))
-            return path
+    with contextlib.ExitStack() as copies:
 
         def unoptimized(task: Task) -> Model:
             loaded = models.load(source, task, model.graph._custom_ops)
@@ -48,16 +43,16 @@ def comparable(source: Any, model: Model, task: Task, notes: list[str]) -> Itera
             return loaded
 
         if isinstance(source, Model):  # a result that is being saved in another format
-            yield written("result", source.copy() if source.format.converter else source), task
+            yield copies.enter_context((source.copy() if source.format.converter else source).written()), task
             return
         notes.append("The original was given the same cuts, shapes and names, to verify the optimizing.")
         stays_frozen = task.pipeline.freeze and task.output.holds is not outputs.Holds.ANY_MODEL
         surgery = task.variant(freeze=stays_frozen, weights="graph")
         altered = unoptimized(surgery)
-        path, compared = written("altered", altered), altered.remaining(task)
+        path, compared = copies.enter_context(altered.written()), altered.remaining(task)
         if task.selection.input_shapes:
             with contextlib.suppress(InputError):  # a cut or a pinned value may need the new shapes
-                unresized = written("unresized", unoptimized(surgery.variant(input_shapes={})))
+                unresized = copies.enter_context(unoptimized(surgery.variant(input_shapes={})).written())
                 notes.extend(_check_new_batch(unresized, path, compared))
         yield path, compared
 

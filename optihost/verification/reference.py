@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from optihost import runtimes
@@ -228,13 +226,7 @@ class Reference:
             return [(each, next((other for other in others if other.tags == each.tags), None)) for each in originals]
         return [(subjects.serving(originals), subjects.serving(others))]
 
-    @contextlib.contextmanager
-    def written(self, model: Model) -> Iterator[Any]:
+    def written(self, model: Model) -> contextlib.AbstractContextManager[Any]:
         """An optimized model in memory, as something to `compare`."""
         self._custom_ops.learn(model.graph)
-        if model.format is outputs.GRAPH:
-            yield model.graph
-            return
-        with tempfile.TemporaryDirectory(prefix="optihost-") as folder:
-            model.save(path := Path(folder, f"model{model.format.suffix}"))
-            yield path
+        return contextlib.nullcontext(model.graph) if model.format is outputs.GRAPH else model.written()

@@ -353,8 +353,6 @@ def _most_accepted(changes: Arrays, accepts: Callable[[Arrays], bool]) -> Arrays
 
 
 def _tensor(subject: Subject, name: str) -> Any:
-    node, port = split_name(name)
-    outputs = subject.graph.get_operation_by_name(node).outputs if node in subject.survey.nodes else []
-    if (port or 0) >= len(outputs):
+    if (tensor := subject.tensor(name)) is None:
         raise Refusal(f"the input {name!r} is not in the graph", False)
-    return outputs[port or 0]
+    return tensor

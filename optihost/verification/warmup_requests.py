@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import re
-import tempfile
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 from optihost.errors import InputError, OptihostWarning
 from optihost.io import locations
@@ -71,8 +69,7 @@ def _loaded(model: SavedModel, task: Task) -> Iterator[tuple[Subject, list[Endpo
     """The result itself is asked, so that the requests have its keys and pass its guards."""
     custom_ops = CustomOps(task)
     custom_ops.learn(model.graph)
-    with tempfile.TemporaryDirectory(prefix="optihost-") as folder, runtime.quiet():
-        model.save(path := Path(folder, "model"))
+    with runtime.quiet(), model.written() as path:
         try:
             subject = custom_ops.runnable(subjects.serving(subjects.load(path, task)))
             yield subject, endpoints(subject, None, Selection(), []) if subject.signatures else []

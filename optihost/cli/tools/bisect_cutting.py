@@ -1,6 +1,5 @@
 """Cuts the nodes around a rewrite out of a graph, and records the values that really reach them."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -10,18 +9,9 @@ from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.models.signatures import set_shape
+from optihost.pipeline.reporting.changes import namesake
 from optihost.runtimes.tensorflow.probes import Probes
-
-
-def find(graph: Graph, function: str, name: str) -> Node | None:
-    with contextlib.suppress(KeyError):
-        return graph.functions[function][name] if function else graph[name]
-    return None
-
-
-def namesake(node: Node, graph: Graph) -> Node | None:
-    """The node of this name in another graph."""
-    return find(graph, node.function.name if node.function else "", node.name)
 
 
 def changed_nodes(before: Graph, after: Graph) -> list[Node]:
@@ -78,10 +68,7 @@ class Cut:
         for value, name in self.input_names.items():
             placeholder = proto.node.add(name=name, op="Placeholder")
             placeholder.attr["dtype"].type = int(value.dtype)
-            shape = placeholder.attr["shape"].shape
-            shape.unknown_rank = value.shape is None
-            for size in value.shape or ():
-                shape.dim.add(size=size if isinstance(size, int) else -1)
+            set_shape(placeholder.attr["shape"].shape, value.shape)
         names = {node.name for node in self.nodes}
         for node in self.nodes:
             copy = proto.node.add()

@@ -5,7 +5,6 @@ import io
 import os
 import shlex
 import warnings
-import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 from optihost import api
 from optihost.cli.flags import spelled
 from optihost.cli.tools.bisect import Bisection, Culprit
-from optihost.cli.tools.bisect_cutting import Cut, changed_nodes, find, namesake, record
+from optihost.cli.tools.bisect_cutting import Cut, changed_nodes, record
 from optihost.errors import OptihostError
 from optihost.io.formats import files, outputs
 from optihost.io.formats.dtypes import DType
@@ -25,6 +24,7 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.pipeline import plugins
 from optihost.pipeline.options import Options
+from optihost.pipeline.reporting.changes import find, namesake
 from optihost.pipeline.task import Task
 from optihost.verification.inputs.supplied import LENGTHS
 from optihost.verification.reference import Reference
@@ -156,8 +156,6 @@ def _npz(values: Mapping[str, Array]) -> bytes:
     buffer = io.BytesIO()
     texts = {name: array for name, array in values.items() if array.dtype == object}
     lengths = {name + LENGTHS: np.vectorize(len, [np.int64])(array) for name, array in texts.items()}
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, array in {**values, **lengths}.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(bytes) if array.dtype == object else array, allow_pickle=False)
+    arrays: dict[str, Any] = {**values, **lengths} | {name: array.astype(bytes) for name, array in texts.items()}
+    np.savez(buffer, **arrays)
     return buffer.getvalue()

@@ -18,7 +18,7 @@ from typing import TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from optihost.errors import InputError, suggest
+from optihost.errors import InputError, os_errors, suggest
 from optihost.io.formats import files, protos, table, wire
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
@@ -255,13 +255,10 @@ class _Tables(Checkpoint):
 
 
 def _map(path: str) -> memoryview:
-    try:
-        if not os.path.isfile(path):
-            raise InputError(f"the checkpoint's shard {path} is missing")
-        with Path(path).open("rb") as file:
-            return memoryview(files.content_of(file))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not os.path.isfile(path):
+        raise InputError(f"the checkpoint's shard {path} is missing")
+    with os_errors(f"cannot read {path}"), Path(path).open("rb") as file:
+        return memoryview(files.content_of(file))
 
 
 def _name(key: bytes) -> str:

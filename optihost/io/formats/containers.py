@@ -1,9 +1,9 @@
 """Telling archives and Keras files by their content."""
 
-import contextlib
-import os
 import re
 from pathlib import Path
+
+from optihost.io.formats import files
 
 ARCHIVES = ("zip", "tar", "gzip", "bzip2", "xz")
 KERAS = ("keras", "hdf5")
@@ -22,11 +22,7 @@ _MARKS = {
 
 def kind_of(path: Path) -> str | None:
     """One of `ARCHIVES` or `KERAS`, or None for anything else."""
-    head = b""
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(path):  # a pipe can be read only once
-            with path.open("rb") as file:
-                head = file.read(HEAD)
+    head = files.head(path, HEAD)
     kind = next((kind for kind, mark in _MARKS.items() if re.match(mark, head)), None)
     return "keras" if kind == "zip" and _is_keras(path) else kind
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError, EncodeError
 
-from optihost.errors import InputError, printable
+from optihost.errors import InputError, os_errors, printable
 from optihost.io.formats import protos, provenance, replacing, wire
 from optihost.io.formats.protos import Message
 from optihost.io.formats.wire import Piece
@@ -46,6 +46,15 @@ def read(path: Path) -> Piece:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+def head(path: Path, size: int) -> bytes:
+    """A file's first bytes, if any. A pipe can be read only once, and whoever reads the rest reports what is wrong."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with path.open("rb") as file:
+                return file.read(size)
+    return b""
+
+
 def content_of(file: BinaryIO) -> Piece:
     """An open file's bytes, memory-mapped where the file and `provenance.reading` allow it."""
     status = os.fstat(file.fileno())
@@ -75,15 +84,15 @@ def as_text(data: Piece, source: str) -> str | None:
     if not len(data):
         raise InputError(f"{source} is empty")
     check_size(len(data), source)
-    head = bytes(data[:4096])
+    start = bytes(data[:4096])
     for magic, what in _FOREIGN:
-        if re.match(magic, head):
+        if re.match(magic, start):
             raise InputError(f"{source} is {what}.")
     if _is_onnx(data):
         raise InputError(f"{source} is an ONNX model. Optimize the TensorFlow model that it was converted from.")
-    encoding = json.detect_encoding(head)
+    encoding = json.detect_encoding(start)
     # Every binary node has a tag for its op, 0x12, which no text has.
-    if _NOT_TEXT.search(head.decode(encoding, errors="replace")):
+    if _NOT_TEXT.search(start.decode(encoding, errors="replace")):
         return None
     text = decode(data)
     if _NOT_TEXT.search(text):
@@ -160,7 +169,7 @@ def binary_message(source: Any, kind: str) -> tuple[Piece, str]:
 
 def write(path: Path, pieces: Iterable[Piece]) -> None:
     """Write aside, then rename, so that `path` is either complete or as it was."""
-    try:
+    with os_errors(f"cannot write {path}"):
         if path.exists() and not path.is_file():
             with path.open("wb") as file:  # a pipe or a device has no old content to protect
                 file.writelines(pieces)
@@ -181,5 +190,3 @@ def write(path: Path, pieces: Iterable[Piece]) -> None:
             aside.replace(target)
             if is_flushed:
                 replacing.conclude(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -12,11 +12,12 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from optihost.errors import InputError
 
 ACCESS_LIST = "system.posix_acl_access"
+T = TypeVar("T")
 
 
 class Readers(NamedTuple):
@@ -113,13 +114,18 @@ def current() -> Provenance:
 
 
 @contextlib.contextmanager
-def applied(sources: Provenance) -> Iterator[Provenance]:
-    """Within the block, what is written is made from these sources."""
-    token = _current.set(sources)
+def set_within(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable a value for the length of the block."""
+    token = variable.set(value)
     try:
-        yield sources
+        yield
     finally:
-        _current.reset(token)
+        variable.reset(token)
+
+
+def applied(sources: Provenance) -> contextlib.AbstractContextManager[None]:
+    """Within the block, what is written is made from these sources."""
+    return set_within(_current, sources)
 
 
 @contextlib.contextmanager
@@ -152,11 +158,8 @@ def reading(*, mapped: bool) -> Iterator[None]:
 
     The outermost block decides. A command maps, since it writes its result before it ends.
     """
-    token = _is_mapped.set(mapped if _is_mapped.get() is None else _is_mapped.get())
-    try:
+    with set_within(_is_mapped, mapped if _is_mapped.get() is None else _is_mapped.get()):
         yield
-    finally:
-        _is_mapped.reset(token)
 
 
 def must_copy() -> bool:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from optihost.errors import InputError
+from optihost.errors import InputError, os_errors
 from optihost.io.formats.table import checksum
 from optihost.io.formats.wire import Piece
 
@@ -34,10 +34,8 @@ def is_records(path: str | os.PathLike[str]) -> bool:
 
 def read(path: str | os.PathLike[str], name: str) -> Iterator[bytes]:
     """The records of a plain or gzipped file, one at a time. `name` is what errors call the file."""
-    try:
+    with os_errors(f"cannot read {name}"):
         file = _open(path)
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
     with file:
         yield from read_stream(file, name)
 

@@ -30,14 +30,9 @@ _before_swap: ContextVar[Callable[[], None] | None] = ContextVar("before_swap", 
 _is_lasting: ContextVar[bool] = ContextVar("is_lasting", default=False)
 
 
-@contextlib.contextmanager
-def before_swap(callback: Callable[[], None] | None) -> Iterator[None]:
+def before_swap(callback: Callable[[], None] | None) -> contextlib.AbstractContextManager[None]:
     """Within the block, call this just before a result takes its place. A command stops heeding signals there."""
-    token = _before_swap.set(callback)
-    try:
-        yield
-    finally:
-        _before_swap.reset(token)
+    return provenance.set_within(_before_swap, callback)
 
 
 def announce_swap() -> None:
@@ -45,14 +40,9 @@ def announce_swap() -> None:
         callback()
 
 
-@contextlib.contextmanager
-def lasting() -> Iterator[None]:
+def lasting() -> contextlib.AbstractContextManager[None]:
     """Within the block, even what replaces nothing is flushed to the disk. A scratch file is spared that."""
-    token = _is_lasting.set(True)
-    try:
-        yield
-    finally:
-        _is_lasting.reset(token)
+    return provenance.set_within(_is_lasting, True)
 
 
 def is_lasting() -> bool:

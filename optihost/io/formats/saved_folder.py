@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from google.protobuf.message import DecodeError
 
-from optihost.errors import InputError
+from optihost.errors import InputError, os_errors
 from optihost.io.formats import files, folders, protos, provenance, replacing, switching, warmup_requests, wire
 from optihost.io.formats.folders import Content
 from optihost.io.formats.provenance import Readers, Stamp
@@ -162,7 +162,7 @@ def check(folder: Path) -> None:
 
     replacing.clear_abandoned(target / SAVED_FILES[0], rescue)
     replacing.clear_abandoned(target, rescue)
-    if target.is_dir() and _visible(target) and not any(_holds_saved_model(target / name) for name in SAVED_FILES):
+    if target.is_dir() and _visible(target) and not any(is_saved_file(target / name) for name in SAVED_FILES):
         raise InputError(f"cannot write {folder}: it is a folder that is not a SavedModel")
 
 
@@ -170,8 +170,9 @@ def _visible(folder: Path) -> list[str]:
     return [name for name in os.listdir(folder) if not replacing.TEMPORARY.fullmatch(name)]
 
 
-def _holds_saved_model(file: Path) -> bool:
-    if not file.is_file():
+def is_saved_file(file: Path) -> bool:
+    """Whether a file has the name and the content of a SavedModel's main file."""
+    if file.name not in SAVED_FILES or not file.is_file():
         return False
     with file.open("rb") as opened:
         return is_saved_model(opened.read(HEAD))
@@ -179,7 +180,7 @@ def _holds_saved_model(file: Path) -> bool:
 
 def write(folder: Path, contents: Mapping[str, Content], origin: Origin | None = None) -> None:
     """Write a SavedModel, in the place of the one that is there. A failure leaves the folder as it was."""
-    try:
+    with os_errors(f"cannot write {folder}"):
         target = folder.resolve()
         if not target.is_dir():
             check(folder)
@@ -189,8 +190,6 @@ def write(folder: Path, contents: Mapping[str, Content], origin: Origin | None =
         with replacing.locked(target):
             check(folder)
             say_removed(_replace(target, contents, origin), folder)
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}") from None
 
 
 def _gather(target: Path, contents: Mapping[str, Content], origin: Origin | None) -> dict[str, Content]:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
-from optihost.errors import InputError
+from optihost.errors import InputError, os_errors
 from optihost.io.formats import replacing, saved_folder
 from optihost.io.locations import urls
 
@@ -60,7 +60,7 @@ def publish(save: Callable[[Any], None], destination: Any) -> None:
 
 
 def _stream(file: Path) -> None:
-    try:
+    with os_errors("cannot write to standard output"):
         sys.stdout.flush()
         stream = _reserved.get() or sys.stdout.buffer
         with file.open("rb") as opened:
@@ -68,8 +68,6 @@ def _stream(file: Path) -> None:
                 while block:
                     block = block[stream.write(block) or 0 :]
         stream.flush()
-    except OSError as error:
-        raise InputError(f"cannot write to standard output: {error.strerror}") from None
     replacing.announce_swap()
 
 

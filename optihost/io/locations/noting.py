@@ -27,7 +27,7 @@ def note_model(source: Any) -> None:
     with contextlib.suppress(InputError, OSError, ValueError):  # fetching it will say what is wrong
         path = layouts.model_at(given)
         sources.note([given, path])
-        if path.is_dir() or _is_saved_file(path):
+        if path.is_dir() or saved_folder.is_saved_file(path):
             saved_folder.note(path if path.is_dir() else path.parent)
         elif path.suffix == ".meta":
             sources.note(_checkpoint_files(path.with_suffix("")), is_data=path == given)
@@ -50,13 +50,6 @@ def note_checkpoint(source: Any) -> None:
             sources.note([given, folder / "variables"])
             prefixes = [layouts.checkpoint_in(folder) or layouts.checkpoint_in(folder / "variables")]
         sources.note(file for prefix in prefixes if prefix for file in _checkpoint_files(prefix))
-
-
-def _is_saved_file(path: Path) -> bool:
-    if path.name not in SAVED_FILES or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return saved_folder.is_saved_model(file.read(saved_folder.HEAD))
 
 
 def _checkpoint_files(prefix: Path) -> list[Path]:

@@ -25,10 +25,8 @@ _ASIDE = r"\.[0-9a-f]{8}\.tmp"
 def upload(local: Path, url: str) -> None:
     """Send a file, or a SavedModel's folder. Of what is there, only the old model's own files go."""
     store, path = urls.connect(url)
-    if local.name in SAVED_FILES and local.is_file():
-        with local.open("rb") as opened:
-            if saved_folder.is_saved_model(opened.read(saved_folder.HEAD)):
-                local, path = local.parent, path.rpartition("/")[0]
+    if saved_folder.is_saved_file(local):
+        local, path = local.parent, path.rpartition("/")[0]
     if not local.is_dir():
         replaceable(store, path, url, may_be_folder=False)
         if getattr(store, "local_file", False):

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from google.protobuf.message import DecodeError
 
-from optihost.io.formats import files, protos, saved_folder, table
+from optihost.io.formats import files, protos, saved_folder, table, warmup_requests
 from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.io.locations import layouts, urls
 
@@ -22,7 +22,6 @@ _BUSY = (408, 429, 500, 502, 503, 504)
 _PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)  # seconds before each new try
 _CHUNK = 2**20
 _MAX_DEPTH = 8
-_WARMUP = "assets.extra/tf_serving_warmup_requests"
 
 
 def download(url: str, local: Path) -> None:
@@ -39,7 +38,7 @@ def download(url: str, local: Path) -> None:
             raise
         refusal = error
     else:
-        if not _is_page(local):
+        if not _PAGE.match(files.head(local, 256)):
             if name in SAVED_FILES:
                 site.saved_model("", local)
             elif (prefix := layouts.checkpoint_prefix(name)) != name:
@@ -79,11 +78,6 @@ def _is_absent(error: Exception) -> bool:
     return isinstance(error, FileNotFoundError) or getattr(error, "status", None) in _ABSENT
 
 
-def _is_page(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return _PAGE.match(opened.read(256)) is not None
-
-
 class _Links(html.parser.HTMLParser):
     def __init__(self, page: str) -> None:
         super().__init__()
@@ -112,7 +106,7 @@ class _Site:
             if not _is_absent(error):
                 raise
             return False
-        if not may_be_page and _is_page(local):
+        if not may_be_page and _PAGE.match(files.head(local, 256)):
             local.unlink()
         return local.exists()
 
@@ -149,7 +143,7 @@ class _Site:
         self.checkpoint(f"{folder}variables/variables", file.parent / "variables/variables")
         self.get(f"{folder}keras_metadata.pb", file.with_name("keras_metadata.pb"))
         names = saved_folder.asset_names(files.read(file))
-        self.get(folder + _WARMUP, file.parent / _WARMUP)
+        self.get(folder + warmup_requests.FILE, file.parent / warmup_requests.FILE)
         pending = [f"{name}/" for name in saved_folder.FOLDERS]
         for inner in pending:
             for name in (inner + each for each in self.links(folder + inner)):

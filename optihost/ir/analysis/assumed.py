@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from optihost.io.formats.attrs import ShapeAttr
-from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis import rules
 from optihost.ir.analysis.inference import Inference
@@ -11,7 +9,6 @@ from optihost.ir.store.settle import settle
 from optihost.ir.store.store import Store
 from optihost.kernels import memo
 from optihost.kernels import tables as c
-from optihost.ops import registry
 from optihost.ops.facts import Fact
 
 
@@ -20,7 +17,7 @@ class AssumedRun(Inference):
 
     def __init__(self, store: Store, shapes: Mapping[int, Sequence[int]], batch: int) -> None:
         super().__init__(store, dict)
-        self._shapes, self._batch = shapes, batch
+        self._shapes, self._batch, self.trusts_variables = shapes, batch, True
         self.has_guessed = False
         """Whether an input had an unknown size besides its first."""
         settle(store)
@@ -72,12 +69,4 @@ class AssumedRun(Inference):
             return Fact(
                 shape=tuple([(1 if axis else self._batch) if n is None else n for axis, n in enumerate(declared)])
             )
-        if form.op == "VarHandleOp" and isinstance(shape := form.attrs.get("shape"), ShapeAttr):
-            return Fact(shape=(), content=Fact(form.attrs.get("dtype", DType.unknown), shape.dims))
-        if form.op in ("ReadVariableOp", "ResourceGather") and not store.view.nodes[node, c.FLAGS] & c.MALFORMED:
-            handle, *indices = self._inputs(node)
-            gathered = registry.find_shape_rule("Gather")
-            if handle.content is None or not handle.content.shape or not indices or gathered is None:
-                return handle.content
-            return None if form.attrs.get("batch_dims") else Fact(shape=gathered(form.attrs, handle.content, *indices))
         return None

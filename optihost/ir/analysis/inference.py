@@ -397,13 +397,14 @@ class Inference:
 
 
 def _of_variable(op: str, attrs: Mapping[str, Any], inputs: Sequence[Fact]) -> Fact:
+    dtype = attrs["dtype"] if isinstance(attrs.get("dtype"), DType) else DType.unknown
     if op == "VarHandleOp":
-        return Fact(DType.resource, (), None, Fact(attrs["dtype"], attrs["shape"].dims))
+        return Fact(DType.resource, (), None, Fact(dtype, getattr(attrs.get("shape"), "dims", None)))
     shape = inputs[0].content.shape if inputs[0].content else None
     if op == "ResourceGather":
         indices = None if attrs["batch_dims"] else inputs[1].shape
         shape = None if shape is None or indices is None else (*indices, *shape[1:])
-    return Fact(attrs["dtype"], shape)
+    return Fact(dtype, shape)
 
 
 def _join(cases: Sequence[Sequence[Fact] | None]) -> Sequence[Fact] | None:

@@ -10,7 +10,7 @@ from optihost.io.formats.attrs import ShapeAttr
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.handles import Node, Value
 from optihost.ops.custom import CustomOp
-from optihost.ops.facts import Dim, Fact, Size
+from optihost.ops.facts import Dim, Fact, Size, known_sizes
 
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
@@ -63,8 +63,7 @@ def copy_example(graph: "Graph", build: Builder, inputs: Sequence[Value]) -> lis
 def _stand_in(build: Builder, fact: Fact, name: str) -> Value:
     if (array := fact.numpy()) is not None:
         return build.constant(array, name=name)
-    dims = None if fact.shape is None else tuple(dim if isinstance(dim, int) else None for dim in fact.shape)
-    return build.node("Placeholder", name=name, dtype=fact.dtype, shape=ShapeAttr(dims)).output
+    return build.node("Placeholder", name=name, dtype=fact.dtype, shape=ShapeAttr(known_sizes(fact.shape))).output
 
 
 def _shapes(op: CustomOp, others: Sequence[CustomOp], attrs: Mapping[str, Any], /, *facts: Fact) -> list[Any]:

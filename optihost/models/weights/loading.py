@@ -16,7 +16,7 @@ from optihost.models import collections, objects
 from optihost.models.freezing.reach import Reach, scope_of
 from optihost.models.freezing.saver import Origin, listed_tensors, relist
 from optihost.models.meta_graph import MetaGraph
-from optihost.models.signatures import set_dims
+from optihost.models.signatures import set_shape
 from optihost.models.weights.passing import Routes
 
 _HOLDER = "_frozen_weights"
@@ -53,7 +53,7 @@ def add_objects(meta: MetaGraph, weights: Sequence[Weight]) -> dict[Weight, int]
         ids[weight] = len(nodes)
         nodes[holder].children.add(node_id=len(nodes), local_name=str(weight.number))
         variable = nodes.add(variable={"dtype": int(weight.tensor.dtype), "name": weight.name}).variable
-        set_dims(variable.shape, weight.tensor.shape)
+        set_shape(variable.shape, weight.tensor.shape)
     return ids
 
 

@@ -70,3 +70,16 @@ def details(old: Node, new: Node) -> tuple[str, ...]:
         for name, (was, now) in aspects.items()
         if was != now and (name == "value" or attr_text(was) != attr_text(now))
     )
+
+
+def find(graph: Graph, function: str, name: str) -> Node | None:
+    """A node by its function, which is "" for the top level, and its name."""
+    if function and function not in graph.functions:
+        return None
+    scope = graph.functions[function] if function else graph
+    return scope[name] if name in scope else None  # noqa: SIM401 (it has no `get`)
+
+
+def namesake(node: Node, graph: Graph) -> Node | None:
+    """The node of this name in another graph."""
+    return find(graph, node.function.name if node.function else "", node.name)

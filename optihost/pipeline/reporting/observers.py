@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from optihost.errors import InputError
+from optihost.errors import os_errors
 from optihost.ir.graph.graph import Graph
-from optihost.ir.graph.handles import Node
-from optihost.pipeline.reporting.changes import details
+from optihost.pipeline.reporting.changes import details, find
 
 _DUMPED = re.compile(r"\d{3,}-[\w.-]*\.pb")
 _MAX_BOXES, _MAX_INPUTS = 12, 4
@@ -21,12 +20,10 @@ class Dump:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder)
-        try:
+        with os_errors(f"cannot dump to {folder}"):
             earlier = [
                 int(path.name.split("-")[0]) for path in self._folder.glob("*.pb") if _DUMPED.fullmatch(path.name)
             ]
-        except OSError as error:
-            raise InputError(f"cannot dump to {folder}: {error.strerror}") from None
         self._next = max(earlier, default=-1) + 1  # nothing in the folder is ever overwritten
         self._graph: Graph | None = None
 
@@ -87,10 +84,10 @@ class Illustrator:
         for rule in record.rewrites:
             if (record.name, rule) not in self.found:
                 function, name = record.first_rewrites.get(rule) or _first_difference(before, graph)
-                old, new = _find(before, function, name), _find(graph, function, name)
+                old, new = find(before, function, name), find(graph, function, name)
                 # If the node is gone, one of its users shows what took its place.
                 path = [] if new or not old else [old]
-                while path and len(path) < _MAX_BOXES // 2 and not _find(graph, function, path[-1].name):
+                while path and len(path) < _MAX_BOXES // 2 and not find(graph, function, path[-1].name):
                     if not (users := path[-1].users or path[-1].control_users):
                         break
                     path.append(users[0])
@@ -99,19 +96,12 @@ class Illustrator:
                 self.found[record.name, rule] = Illustration(record.name, rule, function, name, *sides)
 
 
-def _find(graph: Graph, function: str, name: str) -> Node | None:
-    if function and function not in graph.functions:
-        return None
-    scope = graph.functions[function] if function else graph
-    return scope[name] if name in scope else None  # noqa: SIM401 (it has no `get`)
-
-
 def _first_difference(old: Graph, new: Graph) -> tuple[str, str]:
     """Where to look for a plugin that returned bytes, and so did not say."""
     for graph, other in ((old, new), (new, old)):
         for node in graph:
             function = node.function.name if node.function else ""
-            namesake = _find(other, function, node.name)
+            namesake = find(other, function, node.name)
             if namesake is None or details(node, namesake):
                 return function, node.name
     return "", ""
@@ -119,10 +109,10 @@ def _first_difference(old: Graph, new: Graph) -> tuple[str, str]:
 
 def _surroundings(graph: Graph, other: Graph, function: str, starts: Iterable[str]) -> list[Box]:
     """The nodes named, those upstream that `other` does not have alike, and the unchanged ones that they start from."""
-    pending = [node for name in starts if (node := _find(graph, function, name))]
+    pending = [node for name in starts if (node := find(graph, function, name))]
     opened, boxes = set(pending), []
     for node in pending:
-        namesake = _find(other, function, node.name)
+        namesake = find(other, function, node.name)
         status: Any = "unmatched" if namesake is None else "changed" if details(node, namesake) else "same"
         edges = [
             *((value.node, False) for value in node.inputs[:_MAX_INPUTS]),

@@ -9,6 +9,7 @@ from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.interface import split_name
 from optihost.models.extraction import INITIALIZE, RESTORE, as_node_name
+from optihost.models.signatures import parts
 from optihost.pipeline.options import Selection
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.runtimes.tensorflow.survey import Reach, tensor_name
@@ -118,25 +119,13 @@ def _of_signature(subject: Subject, key: str) -> Endpoint:
 
 def _tensors(infos: Message) -> dict[str, str]:
     """A signature's side, with sparse and ragged tensors taken apart."""
-    found: dict[str, str] = {}
-    for key in sorted(infos):
-        info = infos[key]
-        if info.HasField("coo_sparse"):
-            parts = ("indices", "values", "dense_shape")
-            found |= {f"{key}/{part}": getattr(info.coo_sparse, f"{part}_tensor_name") for part in parts}
-        elif info.HasField("composite_tensor"):
-            found |= _tensors({f"{key}/{i}": part for i, part in enumerate(info.composite_tensor.components)})
-        else:
-            found[key] = info.name
-    return {key: tensor_name(name) for key, name in found.items()}
+    return {name: tensor_name(spec.name) for key in sorted(infos) for name, spec in parts(key, infos[key])}
 
 
 def _obstacle(subject: Subject, tensor: str, fed: set[str]) -> str | None:
-    node, port = split_name(tensor)
-    outputs = subject.graph.get_operation_by_name(node).outputs if node in subject.survey.nodes else []
-    if (port or 0) >= len(outputs):
+    if (found := subject.tensor(tensor)) is None:
         return "it is not a tensor of the graph"
-    if DType.of(outputs[port or 0].dtype.as_datatype_enum) in HANDLES:
+    if DType.of(found.dtype.as_datatype_enum) in HANDLES:
         return "it is a handle, not a value"
     return None if subject.survey.is_harmless else subject.survey.reach([tensor], fed).obstacle
 

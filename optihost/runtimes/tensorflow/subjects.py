@@ -20,6 +20,7 @@ from optihost.io.formats.protos import Message
 from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
+from optihost.ir.graph.interface import split_name
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.model import format_of, saved_file
 from optihost.models.restoring import with_saver
@@ -116,6 +117,12 @@ class Subject:
     def graph(self) -> Any:
         """The `tf.Graph`. Raises Refusal if TensorFlow will not import it."""
         return self._imported[0]
+
+    def tensor(self, name: str) -> Any:
+        """The `tf.Tensor` of this name, or None."""
+        node, port = split_name(name)
+        found = self.graph.get_operation_by_name(node).outputs if node in self.survey.nodes else []
+        return found[port or 0] if (port or 0) < len(found) else None
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optihost.io.formats.dtypes import DType
+from optihost.io.formats.dtypes import FLOATS, DType
 from optihost.io.formats.tensors import Array
 from optihost.verification.inputs.drawing import Spec
 
@@ -50,10 +50,6 @@ def _is_signed(dtype: DType) -> bool:
     return bool(re.fullmatch(r"int\d+", dtype.name)) and dtype.numpy.kind == "i"
 
 
-def _is_float(dtype: DType) -> bool:
-    return dtype in (DType.float16, DType.bfloat16, DType.float32, DType.float64)
-
-
 def _negative(ordinary: Array, rng: np.random.Generator) -> Array:
     drawn = rng.integers(-99, 30, ordinary.size)
     drawn[:1] = -7
@@ -90,10 +86,10 @@ def _huge_integers(ordinary: Array, rng: np.random.Generator) -> Array:
 HARDSHIPS = (
     Hardship("-1 as an id", Rigor.LOSSY, _is_signed, _with(-1)),
     Hardship("negative integers", Rigor.LOSSY, _is_signed, _negative),
-    Hardship("large inputs", Rigor.FINITE, _is_float, _large),
+    Hardship("large inputs", Rigor.FINITE, FLOATS.__contains__, _large),
     Hardship("huge integers", Rigor.EXACT, (DType.int32, DType.int64).__contains__, _huge_integers),
-    Hardship("huge inputs", Rigor.EXACT, _is_float, _huge),
-    Hardship("infinite inputs", Rigor.EXACT, _is_float, _with(np.inf, -np.inf)),
-    Hardship("a NaN input", Rigor.EXACT, _is_float, _with(np.nan)),
+    Hardship("huge inputs", Rigor.EXACT, FLOATS.__contains__, _huge),
+    Hardship("infinite inputs", Rigor.EXACT, FLOATS.__contains__, _with(np.inf, -np.inf)),
+    Hardship("a NaN input", Rigor.EXACT, FLOATS.__contains__, _with(np.nan)),
 )
 """NaN comes last, because a model with state may never recover from it."""
