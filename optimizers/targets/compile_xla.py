@@ -109,6 +109,8 @@ class _Chooser:
     def _compiles(self, node: Node) -> bool:
         if node.op not in COMPILED_OPS or self._effects.of(node) == Effect.ACTS:
             return False
+        if node.attrs.get("resize_if_index_out_of_bounds"):
+            return False  # in XLA a list never grows
         if node.op in _DIVISIONS and not node.output.dtype.is_float:
             return False  # XLA does not raise for a division by zero
         facts = [value.fact for value in (*node.inputs, *node.outputs)]

@@ -234,8 +234,11 @@ def _litert(path):
     runner = interpreter.get_signature_runner()
 
     def order(by_key, by_position):
-        keys = {details["index"]: key for key, details in by_key.items()}
-        return [keys.get(details["index"]) for details in by_position]
+        """Two outputs with the same value may be one tensor."""
+        keys = {each["index"]: [] for each in by_position}
+        for key in sorted(by_key, reverse=True):
+            keys[by_key[key]["index"]].append(key)
+        return [keys[each["index"]].pop() for each in by_position]
 
     inputs = order(runner.get_input_details(), interpreter.get_input_details())
     outputs = order(runner.get_output_details(), interpreter.get_output_details())

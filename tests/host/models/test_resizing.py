@@ -193,7 +193,7 @@ def test_a_loop_that_counts_to_the_old_length_is_refused():
     def total(x):
         return tf.while_loop(lambda i, _: i < 4, lambda i, s: (i + 1, s + tf.gather(x, i, axis=1)), (0, x[:, 0]))[1]
 
-    with pytest.raises(optihost.InputError, match=r"GatherV2.*made for the old size"):
+    with pytest.raises(optihost.InputError, match="runs for 4 steps"):
         optihost.optimize(graph_of(total, IMAGE), outputs=["y"], input_shapes={"x": TALLER})
 
 
@@ -280,3 +280,25 @@ def test_a_saved_model_is_resized_for_both_loaders(tmp_path, options):
         np.testing.assert_allclose(answer, x.reshape(3, 32) @ weights(32, 3), atol=1e-6)
     assert loaded.signatures["serving_default"].structured_outputs["output_0"].shape.as_list() == [None, 3]
     assert result._model.signatures["serving_default"].outputs["output_0"].shape == (None, 3)
+
+
+@pytest.mark.parametrize("is_functional", [True, False])
+def test_a_loop_that_reads_no_row_is_refused_if_it_counts_to_the_old_length(is_functional):
+    def model(steps):
+        switch = tf.compat.v1.enable_control_flow_v2 if is_functional else tf.compat.v1.disable_control_flow_v2
+        switch()
+        try:
+            with tf.Graph().as_default() as graph:
+                mean = tf.reduce_mean(tf.compat.v1.placeholder("float32", [2, 5, 3], "x"), 1)
+                loop = tf.while_loop(
+                    lambda t, _: t < steps, lambda t, s: (t + 1, tf.tanh(s + mean)), (0, tf.zeros([2, 3]))
+                )
+                tf.identity(loop[1], "y")
+        finally:
+            tf.compat.v1.enable_control_flow_v2()
+        return graph.as_graph_def()
+
+    options = {"outputs": ["y"], "input_shapes": {"x": [2, 7, 3]}}
+    assert optihost.optimize(model(4), **options).graph["x"].output.shape == (2, 7, 3)
+    with pytest.raises(optihost.InputError, match="runs for 5 steps"):
+        optihost.optimize(model(5), **options)

@@ -86,3 +86,12 @@ def test_xla_has_a_kernel_for_each_listed_op():
 def test_an_unknown_kind_of_region_is_refused():
     with pytest.raises(optihost.InputError, match="loops and small_ops"):
         optihost.optimize(traced(small), enable=["compile_xla"], settings={"compile_xla.regions": ["all"]})
+
+
+def test_a_loop_whose_list_grows_is_not_compiled():
+    def growing(x):
+        rows = tf.TensorArray(tf.float32, 0, dynamic_size=True, element_shape=[4])
+        step = lambda t, rows: (t + 1, rows.write(t, tf.tanh(tf.reduce_sum(x[t], 0))))  # noqa: E731
+        return tf.while_loop(lambda t, _: t < 3, step, (0, rows))[1].stack()
+
+    assert not compiled_ops(growing, regions=["loops"])

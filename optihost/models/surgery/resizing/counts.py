@@ -8,6 +8,7 @@ refused and not rewritten.
 import math
 from collections.abc import Collection, Iterable
 
+from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Node, Value
@@ -72,6 +73,32 @@ def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     # Constants alone make a table, such as a mel matrix from a sample rate that equals the length.
     if sizes and any(constant_of(value) is None for value in node.inputs):
         _refuse_counts(node, frozenset(sizes | {1 / size for size in sizes}))
+
+
+def refuse_stored_steps(step: Step, parts: Collection[Part]) -> None:
+    """Raises Doubt for a loop that counts to the old length, as tf.foldl does over an input whose length is fixed."""
+    node = step.node
+    if step.is_batch or not (node.op == "LoopCond" or node.has(Trait.WHILE)):
+        return
+    if node.call and node.call.condition:
+        tests = node.call.condition.nodes()
+        passed = dict(zip(node.call.condition.arguments, node.call.arguments, strict=True))
+    else:
+        tests, passed = list(closure([node], _tested_nodes)), {}
+    for value in (value for test in tests if test.has(Trait.COMPARISON) for value in test.inputs):
+        limit = passed.get(value, value)
+        while limit.node.has(Trait.ENTER):
+            limit = limit.node.inputs[0]
+        if (
+            (array := constant_of(limit)) is not None
+            and array.size == 1
+            and array.item() in {p.old for p in parts} - {1}
+        ):
+            raise Doubt(node, f"runs for {array.item()} steps, which may stand for the old size")
+
+
+def _tested_nodes(node: Node) -> list[Node]:
+    return [value.node for value in node.inputs if value.dtype is DType.bool]
 
 
 def carried_counts(step: Step) -> frozenset[float]:

@@ -23,7 +23,7 @@ from optihost.models.surgery.resizing.change import (
     parts_of,
     sizes_of,
 )
-from optihost.models.surgery.resizing.counts import carried_counts, refuse_stored_size
+from optihost.models.surgery.resizing.counts import carried_counts, refuse_stored_size, refuse_stored_steps
 from optihost.models.surgery.resizing.recurrent import check_layer, layer_of
 from optihost.models.surgery.resizing.step import RULES, Step
 from optihost.ops.traits import Trait
@@ -68,6 +68,7 @@ class _Follower:
             step = Step(self._change, node, traces)
             if node in deciding:
                 refuse_stored_size(step, self._parts)
+                refuse_stored_steps(step, self._parts)
             if node not in given and (any(value in traces for value in step.inputs) or _is_draw(node)):
                 outputs = self._outputs(step, node in deciding)
                 traces.update(pair for pair in zip(node.outputs, outputs, strict=False) if pair[1] != UNTOUCHED)
