@@ -26,6 +26,7 @@ import numpy as np
 from optihost import Array, Builder, DType, FunctionRef, Graph, Item, Node, Value, closure, shapes
 from optihost.patterns import op, var
 
+from ..reading.cpu import CpuKernels
 from ..reading.operands import is_read_otherwise
 from ._bounds import bounds
 from ._entries import PARSERS, first_column, run_numbers
@@ -56,15 +57,15 @@ class _Codes(NamedTuple):
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    if item.device_types != {"CPU"} or not len(graph.rows("OneHot", *_BINCOUNTS)):
+    if not len(graph.rows("OneHot", *_BINCOUNTS)):
         return
-    compiled = graph.call_graph.compiled
+    kernels = CpuKernels(graph, item)
     for node in graph.nodes("MatMul"):
         weights = node.inputs[1].tensor
         if weights is None or len(weights.shape) != 2 or weights.size < max(options.min_weights, 1):
             continue
         is_plain = node.is_pure and not node.attrs["transpose_a"] and node.output.dtype in _FLOATS
-        if is_plain and not (node.function and node.function.name in compiled):
+        if is_plain and kernels.run(node):
             _rewrite(node, options)
 
 

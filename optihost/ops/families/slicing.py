@@ -8,7 +8,7 @@ from optihost.ops import sizes
 from optihost.ops.elements import known, moved
 from optihost.ops.facts import Dim, Fact, Shape, Size, derived
 from optihost.ops.guards import PLAIN, require, vector
-from optihost.ops.registry import Attrs, cannot_raise, evaluator, shape_rule
+from optihost.ops.registry import Attrs, cannot_raise, evaluator, keeps_shape, shape_rule
 from optihost.ops.sizes import listed, listed_exactly
 from optihost.ops.traits import Trait
 
@@ -128,9 +128,7 @@ def _gradient_shape(attrs: Attrs, shape: Fact, *_: Fact) -> Shape:
     return listed(shape)
 
 
-@shape_rule("TensorStridedSliceUpdate")
-def _updated_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
+keeps_shape("TensorStridedSliceUpdate")
 
 
 @cannot_raise("Slice")

@@ -10,7 +10,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.facts import Fact, Shape
 from optihost.ops.guards import INDICES, MAX_RESULT_BYTES, require, scalar
-from optihost.ops.registry import Attrs, declare, evaluator, shape_rule
+from optihost.ops.registry import Attrs, declare, evaluator, keeps_shape, shape_rule
 from optihost.ops.traits import Trait
 
 _MAX_STRINGS = 1 << 16
@@ -22,13 +22,11 @@ declare(
 )
 
 
-@shape_rule(
+keeps_shape(
     *("AsString", "DecodeBase64", "EncodeBase64", "RegexFullMatch", "RegexReplace", "StaticRegexFullMatch"),
     *("StaticRegexReplace", "StringLength", "StringLower", "StringStrip", "StringToHashBucket"),
     *("StringToHashBucketFast", "StringToHashBucketStrong", "StringToNumber", "StringUpper"),
 )
-def _same_shape(attrs: Attrs, x: Fact, *_: Fact) -> Shape:
-    return x.shape
 
 
 @shape_rule("ShardedFilename", "ShardedFilespec", "StringFormat")
