@@ -9,7 +9,7 @@ from optihost import Trait, ops_with
 from optihost.patterns import Rule
 from optihost.pipeline import plugins
 
-GUARDED = {"simplify_transposes", "simplify_spectra"}
+GUARDED = {"simplify_transposes", "simplify_spectra", "simplify_features"}
 """Their rules need one of the ops that wake them, though not at the root."""
 
 
