@@ -10,13 +10,15 @@ from optihost.io.formats.tensors import Tensor
 from optihost.ir.graph import guards, wiring
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.op_methods import OpMethods
-from optihost.kernels import single
+from optihost.kernels import links, single
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.ops.signatures import Argument, Signature
 
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
+
+_MOST_STEPS_TO_A_PIVOT = 8
 
 
 class Builder(OpMethods):
@@ -132,9 +134,15 @@ class Builder(OpMethods):
         sources = store.sources(like)
         if store.form_of(like).traits & (c.ENTER | c.MERGE):
             return like
-        for node in (*(source for source, _ in sources if store.view.nodes[source, c.TENSOR] != NONE), like):
-            if pivots := wiring.controls(store, node):
-                return pivots[0]
+        # A control edge from the node's own input would keep that running after a rewrite has made it needless.
+        node = like
+        for _ in range(_MOST_STEPS_TO_A_PIVOT):
+            inputs = [source for source, _ in store.sources(node)]
+            for each in (*(source for source in inputs if store.view.nodes[source, c.TENSOR] != NONE), node):
+                if pivots := wiring.controls(store, each):
+                    return pivots[0]
+            if not inputs or not links.is_pure(store.view, node := inputs[0]) or store.form_of(node).traits & c.ROUTES:
+                break
         return wiring.control_source(store, *sources[0])
 
     def _value(self, given: Any, dtype: DType | None) -> Value:
