@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from optihost import Builder, Graph, Item, Node, Trait, Value, shapes
 
 from ..reading.products import is_dense
-from ..reading.repeats import REPEATING_OPS, Repeat, only_reshapes, read_repeat, same_count
+from ..reading.repeats import REPEATING_OPS, TILED_TYPES, Repeat, only_reshapes, read_repeat, same_count
 
 _Moved = tuple[Value, Sequence[int]]
 """What a node makes of the cores, and the axes along which that is to be repeated."""
@@ -45,7 +45,7 @@ def _delay(node: Node, repeat: Repeat) -> list[Node]:
         return []
     with node.graph.edit("delay_repeat", node) as edit:
         moved = _on_cores(edit.build, node, repeat)
-        if moved is None or moved[0].shape is None:
+        if moved is None or moved[0].shape is None or moved[0].dtype not in TILED_TYPES:
             return []
         result = repeat.around(edit.build, *moved)
         if node.control_users:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from optihost import Builder, FunctionRef, ShapeAttr, Value, closure
+from optihost import Builder, FunctionRef, Node, ShapeAttr, Value, closure
 
 Way = Callable[[], Value]
 
@@ -22,6 +22,11 @@ def choose(
         branches.append(FunctionRef(function.name))
     attrs: dict[str, Any] = {"then_branch": branches[0], "else_branch": branches[1], "Tout": [result.dtype]}
     return build.node("StatelessIf", condition, list(arguments), output_shapes=[_declared(result)], **attrs).output
+
+
+def is_otherwise(node: Node, name: str) -> bool:
+    """Whether a node is in the second way of such a choice, which a rewrite must not give the same choice again."""
+    return node.function is not None and node.function.name.startswith(f"{name}_else")
 
 
 def _declared(value: Value) -> ShapeAttr:

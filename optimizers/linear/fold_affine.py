@@ -72,7 +72,7 @@ def fold_following(graph: Graph, options: Options, wanted: Callable[[list[Step]]
             continue
         runs = [run for run in _runs(linear) if _stays_in_range(run, linear.weights.dtype)]
         for run in runs[-1:] + [run for run in runs[:-1] if run.scale is None][-1:]:
-            if wanted(run.steps) and not _is_bias(run, linear.after) and _fold(linear, run, options):
+            if wanted(run.steps) and not _is_bias(run, linear) and _fold(linear, run, options):
                 break
 
 
@@ -123,11 +123,21 @@ def _stays_in_range(run: _Run, dtype: DType) -> bool:
     return bool(run.scale.all() if run.shift is None else np.abs(run.shift).max() < _LARGEST_SHIFT)
 
 
-def _is_bias(run: _Run, side: Side) -> bool:
+def _may_hide_groups(linear: Linear, run: _Run) -> bool:
+    """TensorFlow fuses a BiasAdd into a Conv2D that then refuses groups, and `keep_groups_unfused` must see them to help."""
+    if linear.node.op != "Conv2D" or any(step.axis for step in run.steps):
+        return False
+    [axis], shape = linear.before.axes, linear.data.shape or ()
+    return len(shape) < -axis or not isinstance(shape[axis], int)
+
+
+def _is_bias(run: _Run, linear: Linear) -> bool:
     """Whether a lone shift already is the bias that folding would write."""
     if run.scale is not None or sum(bool(step.constants) for step in run.steps) > 1:
         return False
-    return run.steps[-1].node.op in BIAS_ADDS or side.bias_axis(np.shape(np.asarray(run.shift))) is None
+    if run.steps[-1].node.op in BIAS_ADDS or _may_hide_groups(linear, run):
+        return True
+    return linear.after.bias_axis(np.shape(np.asarray(run.shift))) is None
 
 
 def _fold(linear: Linear, run: _Run, options: Options) -> bool:
@@ -138,10 +148,11 @@ def _fold(linear: Linear, run: _Run, options: Options) -> bool:
     if freed + options.max_growth < 0 or (weights is None) != (run.scale is None):
         return False
     reshapes = [step.node for step in run.steps if not step.constants]
+    is_plain = _may_hide_groups(linear, run)
     with root.graph.edit("into_linear", root) as edit:
         if bias is not None and not reshapes and (weights is None or old.node.use_count == 1):
             # This is the usual layer. Nobody else sees its product or its weights, so they change in place.
-            name, addend, attrs = _addition(bias, side)
+            name, addend, attrs = _addition(bias, side, is_plain)
             edit.become(root, name, [linear.node.output, addend], **attrs)
             if weights is not None:
                 edit.change(old.node, tensor=weights)
@@ -151,15 +162,15 @@ def _fold(linear: Linear, run: _Run, options: Options) -> bool:
                 result = edit.build.copy(node, [result, *node.inputs[1:]])
                 side = side._replace(rank=node.output.fact.rank)
             if bias is not None:
-                name, addend, attrs = _addition(bias, side)
+                name, addend, attrs = _addition(bias, side, is_plain)
                 result = edit.build.node(name, result, addend, **attrs)
             edit.replace(root, result)
     return edit.done
 
 
-def _addition(bias: Array, side: Side) -> tuple[str, Array, dict[str, Any]]:
+def _addition(bias: Array, side: Side, is_plain: bool) -> tuple[str, Array, dict[str, Any]]:
     """The op that adds a bias, its constant and its attributes."""
-    if (axis := side.bias_axis(bias.shape)) is None:
+    if is_plain or (axis := side.bias_axis(bias.shape)) is None:
         return "AddV2", bias, {}
     size = side.size(axis) or 0
     vector = bias.reshape(-1) if bias.size == size else np.broadcast_to(bias.reshape(-1), size)

@@ -1,9 +1,9 @@
 """Resize an image while it is still integers, and scale the pixels that are left.
 
 A server decodes a large photo, turns all of it into floats, scales them, and then keeps a few in a bilinear resize.
-The scales and shifts move behind the resize, unless it is known to enlarge. The cast goes too where the image is
-several times as large as the result, since the kernel reads integers more slowly. If the size is open, that is chosen
-in each request. Integers of up to 16 bits cannot overflow in either order.
+The scales and shifts move behind a resize that shrinks. The cast goes too where the image is several times as large as
+the result, since the kernel reads integers more slowly. If the size is open, each request chooses between that and the
+original order. Integers of up to 16 bits cannot overflow in either order. A large shift stays, as it would cost digits.
 
 Before:
     x = Placeholder(dtype=uint8, shape=<1, 64, 64, 3>)
@@ -25,10 +25,12 @@ from optihost import Builder, DType, Graph, Item, Node, Size, Value, shapes
 from ..reading.cpu import cpu_nodes
 from ..reading.repeats import only_reshapes
 from ..reading.steps import BATCH_NORMS, Step, read_step
-from ._choosing import choose
+from ._choosing import choose, is_otherwise
 
 _PIXEL_TYPES = (DType.uint8, DType.int8, DType.uint16, DType.int16)
 _LARGEST_PIXEL, _LARGEST_RESULT = 2.0**16, 2.0**100
+_LARGEST_SHIFT = 2.0**9
+"""In steps of a pixel's value. A larger one is there to round, or to take off what all pixels have in common."""
 _SHRINKS_ENOUGH = 4
 """With this many pixels for each one of the result, casting them all costs what reading integers does."""
 _MAX_NODES = 12
@@ -37,7 +39,7 @@ _MAX_NODES = 12
 def optihost_optimize(graph: Graph, item: Item) -> None:
     for node in cpu_nodes(graph, item, "ResizeBilinear"):
         path = _path_from_cast(node.inputs[0])
-        if not path or not _stays_finite(path):
+        if not path or not _keeps_digits(path):
             continue
         before, after = (Size.product((value.shape or (None,) * 4)[1:3]) for value in (node.inputs[0], node.output))
         is_scaled = any(step.constants for step in path)
@@ -45,7 +47,7 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
             is_large = before >= _SHRINKS_ENOUGH * after
             if is_large or (is_scaled and before > after):
                 _resize_first(node, path, is_large)
-        elif is_scaled:
+        elif is_scaled and not is_otherwise(node, "resize"):
             _resize_first(node, path, None)
 
 
@@ -62,7 +64,7 @@ def _path_from_cast(value: Value) -> list[Step]:
             break
         if step.constants and (len(step.shape) > 4 or (step.shape and not shapes.fits(step.shape, step.source))):
             break
-        if math.prod(step.shape) > 1 and not shapes.same(step.shape[-1:], channels):
+        if (math.prod(step.shape) > 1 or step.axis) and not shapes.same(step.shape[-1:], channels):
             break
         if step.scale is not None and step.scale.min() <= 0:
             break  # a black pixel would be a zero of the other sign
@@ -77,12 +79,12 @@ def _has_one_reader(node: Node) -> bool:
     return node.is_pure and not node.is_preserved and node.use_count - shape_readers == 1
 
 
-def _stays_finite(path: list[Step]) -> bool:
-    largest = _LARGEST_PIXEL
+def _keeps_digits(path: list[Step]) -> bool:
+    scale, shift = np.ones(1), np.zeros(1)
     for step in path:
-        largest *= 1.0 if step.scale is None else float(np.abs(step.scale).max())
-        largest += 0.0 if step.shift is None else float(np.abs(step.shift).max())
-        if largest > _LARGEST_RESULT:
+        factor = np.ones(1) if step.scale is None else step.scale.reshape(-1)
+        scale, shift = scale * factor, shift * factor + (0 if step.shift is None else step.shift.reshape(-1))
+        if scale.max() * _LARGEST_PIXEL > _LARGEST_RESULT or (np.abs(shift) > _LARGEST_SHIFT * scale).any():
             return False
     return True
 
@@ -96,19 +98,26 @@ def _resize_first(resize: Node, path: list[Step], is_large: bool | None) -> None
             for user in step.node.users:
                 if user.op == "Shape":
                     edit.change(user, inputs=[pixels], attrs={"T": pixels.dtype})
-        result = choose(
-            build,
-            "resize",
-            _is_large(build, pixels, size) if is_large is None else is_large,
-            [pixels] if size.tensor is not None else [pixels, size],
-            lambda: build.copy(resize, [pixels, size], T=pixels.dtype).output,
-            lambda: build.copy(resize, [build.Cast(pixels, DstT=DType.float32), size]).output,
-        )
-        for step in path:
-            if step.constants:
-                result = build.copy(
-                    step.node, [result if each == step.source else each for each in step.node.inputs]
-                ).output
+
+        def resized(x: Value) -> Value:
+            return build.copy(resize, [x, size], T=x.dtype).output
+
+        def scaled(x: Value) -> Value:
+            for step in (step for step in path if step.constants):
+                x = build.copy(step.node, [x if each == step.source else each for each in step.node.inputs]).output
+            return x
+
+        if is_large is None:
+            result = choose(
+                build,
+                "resize",
+                _is_large(build, pixels, size),
+                [pixels] if size.tensor is not None else [pixels, size],
+                lambda: scaled(resized(pixels)),
+                lambda: resized(scaled(build.Cast(pixels, DstT=DType.float32))),
+            )
+        else:
+            result = scaled(resized(pixels if is_large else build.Cast(pixels, DstT=DType.float32)))
         edit.replace(resize, result)
 
 

@@ -48,6 +48,8 @@ _FEWEST_QUERIES = 32
 _MOST_MADE_WEIGHTS = 1 << 21
 _SMALL = 2.0**20
 """No sum of products of three such numbers overflows."""
+_LARGEST_SUBTRACTED = 2.0**5
+"""A feature that is larger than those of an embedding may count only by its difference, whose digits merging would lose."""
 
 _Axes = frozenset[tuple[int, int | Size | None]]
 """The axes along which a core is repeated, each with the core's own size there."""
@@ -64,11 +66,17 @@ class _Term:
     weights: Array
 
 
+_AreSmall = Callable[[Sequence[_Term], float], bool]
+"""Whether the terms' values are known to be within a limit, and their weights are small."""
+
+
 def optihost_optimize(graph: Graph, item: Item) -> None:
     bounds: dict[Value, float] = {}
 
-    def are_small(terms: Sequence[_Term]) -> bool:
-        return item.fast_math or all(max(np.abs(t.weights).max(), largest(t.core, bounds)) <= _SMALL for t in terms)
+    def are_small(terms: Sequence[_Term], limit: float) -> bool:
+        return item.fast_math or all(
+            np.abs(t.weights).max() <= _SMALL and largest(t.core, bounds) <= limit for t in terms
+        )
 
     for node in [] if item.trainable else cpu_nodes(graph, item, "MatMul", "BatchMatMulV2", "Einsum"):
         if (concat := _concat_before(node)) and (terms := _terms(concat, node)):
@@ -125,7 +133,7 @@ def _operands(term: _Term, terms: Sequence[_Term]) -> tuple[_Term, _Term] | None
     return (left, right) if left and right and left is not right and (left.axes or right.axes) else None
 
 
-def _merge_differences(terms: list[_Term], are_small: Callable[[Sequence[_Term]], bool]) -> list[_Term]:
+def _merge_differences(terms: list[_Term], are_small: _AreSmall) -> list[_Term]:
     """Fold the weights of `a - b` and `a + b` into those of `a` and `b`.
 
     The error of a product is bounded by its length times the sum of its terms' magnitudes. So that does not grow while
@@ -137,16 +145,15 @@ def _merge_differences(terms: list[_Term], are_small: Callable[[Sequence[_Term]]
             continue
         merged = pair[0].weights + term.weights, pair[1].weights + term.weights * (-1 if node.op == "Sub" else 1)
         pairs = list(zip(pair, merged, strict=True))
-        if all((np.abs(new).sum(0) <= 4 * np.abs(old.weights).sum(0)).all() for old, new in pairs) and are_small(
-            [*pair, term]
-        ):
+        keeps_bound = all((np.abs(new).sum(0) <= 4 * np.abs(old.weights).sum(0)).all() for old, new in pairs)
+        if keeps_bound and are_small([*pair, term], _LARGEST_SUBTRACTED):
             for old, new in pairs:
                 old.weights = new
             terms.remove(term)
     return terms
 
 
-def _split(product: Node, concat: Node, terms: list[_Term], are_small: Callable[[Sequence[_Term]], bool]) -> None:
+def _split(product: Node, concat: Node, terms: list[_Term], are_small: _AreSmall) -> None:
     shape, count = concat.output.shape or (), len(terms)
     terms = _merge_differences(terms, are_small)
     attention = _attention(terms, shape, are_small)
@@ -218,9 +225,7 @@ def _summed(build: Builder, groups: dict[_Axes, list[_Term]], rank: int, bias: A
     return total
 
 
-def _attention(
-    terms: list[_Term], shape: Sequence[object], are_small: Callable[[Sequence[_Term]], bool]
-) -> tuple[_Term, _Term, _Term] | None:
+def _attention(terms: list[_Term], shape: Sequence[object], are_small: _AreSmall) -> tuple[_Term, _Term, _Term] | None:
     """Queries, keys and their products, if those are all of the terms and every query meets the same few keys."""
     for term in terms if len(terms) == len(shape) == 3 else []:
         pair = _operands(term, terms) if term.value.node.op == "Mul" else None
@@ -229,7 +234,7 @@ def _attention(
         queries, keys = sorted(pair, key=lambda each: (0, 1) in each.axes)
         steps = shape[1] if isinstance(shape[1], int) else math.inf
         is_few = 0 < steps * term.weights.size <= _MOST_MADE_WEIGHTS
-        if queries.axes == {(1, 1)} and keys.axes == {(0, 1)} and is_few and are_small(terms):
+        if queries.axes == {(1, 1)} and keys.axes == {(0, 1)} and is_few and are_small(terms, _SMALL):
             return queries, keys, term
     return None
 

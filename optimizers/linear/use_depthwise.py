@@ -2,6 +2,7 @@
 
 TensorFlow's CPU kernel for groups runs a whole convolution for each of them. The depthwise kernel takes the same sums,
 in one or two dimensions, but it does not dilate and has one stride for both axes. Half types stay, as it would lose digits.
+It is the slower kernel for a long filter over few channels, and for many filters to a channel, so those stay too.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, 8, 8, 2>)
@@ -17,6 +18,8 @@ from ..reading.cpu import cpu_nodes
 from ..reading.operands import own_weights
 from ._padding import has_finite_weights
 
+_MOST_TAPS, _MOST_FILTERS, _MANY_CHANNELS = 49, 8, 16
+
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     for node in cpu_nodes(graph, item, "Conv2D"):
@@ -27,12 +30,15 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         channels, attrs, stride = x.shape[3], node.attrs, _one_stride(node)
         if not isinstance(channels, int) or channels < 2 or kernel[3] % channels or stride is None:
             continue
+        filters, is_short = kernel[3] // channels, kernel[0] * kernel[1] <= _MOST_TAPS
+        if not (filters <= _MOST_FILTERS if is_short else filters == 1 and channels >= _MANY_CHANNELS):
+            continue
         if attrs["data_format"] != "NHWC" or attrs["dilations"] != (1, 1, 1, 1):
             continue
         if attrs["padding"] != "VALID" and not has_finite_weights(node):
             continue
         with graph.edit("depthwise", node) as edit:
-            shape, own = [*kernel[:2], channels, kernel[3] // channels], own_weights(weights)
+            shape, own = [*kernel[:2], channels, filters], own_weights(weights)
             regrouped = edit.build.Reshape(weights, shape) if own is None else own.reshape(shape)
             padding = {name: attrs[name] for name in ("padding", "explicit_paddings") if attrs[name]}
             edit.become(node, "DepthwiseConv2dNative", [x, regrouped], strides=[1, stride, stride, 1], **padding)

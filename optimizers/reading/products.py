@@ -130,7 +130,7 @@ def read_contraction(node: Node) -> Contraction | None:
 
 def is_dense(node: Node) -> bool:
     """Whether a node multiplies the last axis of its first input by a matrix as it is, and keeps the other axes."""
-    terms = Equation.of(node.attrs)
+    terms = Equation.of(node.attrs if node.op in LINEAR_OPS else {})
     if not terms.is_product or len(node.inputs) != 2 or node.inputs[1].fact.rank != 2:
         return False
     left, weights, result = terms[0], terms[1].removeprefix("."), terms[2]

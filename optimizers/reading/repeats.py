@@ -8,6 +8,14 @@ import numpy as np
 from optihost import Builder, DType, Size, Trait, Value, shapes
 
 REPEATING_OPS = ("Tile", "BroadcastTo")
+TILED_TYPES = frozenset(
+    DType[name]
+    for name in (
+        *("bool", "string", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"),
+        *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    )
+)
+"""Tile's CPU kernel is registered for every type, and refuses the others as it runs."""
 
 
 class Repeat(NamedTuple):

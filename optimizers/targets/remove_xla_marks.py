@@ -1,8 +1,9 @@
 """Take the marks for XLA off a frozen model, wherever every op under a mark has a CPU kernel.
 
 A stock TensorFlow Serving refuses to compile with XLA, and Keras marks every grouped convolution for it. A mark also
-hides a function from the other optimizers. Where one has to stay, the summary names the op that needs it.
-`--enable compile_xla` keeps them all.
+hides a function from the other optimizers. Where one has to stay, as for the random numbers of a seed, which differ under
+XLA, the summary names the op that needs it. Without the mark, an Assert runs and an index out of range raises, where XLA
+let both pass. `--enable compile_xla` keeps all marks.
 
 Flags: --target serving
 Before:
@@ -23,6 +24,7 @@ from optihost import Graph, Item, Node, Trait, op_info, shapes
 
 from ..reading.cpu import WITHOUT_XLA_MARKS, XLA_MARKS
 from ..reading.forms import nodes_by_form
+from ..reading.repeats import TILED_TYPES
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
@@ -49,7 +51,9 @@ def _unmark_functions(graph: Graph, item: Item) -> None:
         # The branches of one If, or the body and the condition of one loop, are compiled together.
         inside = calls.reachable([name, *(other for node in callers for other in node.called_functions)])
         if obstacle := next(filter(None, map(obstacles.get, inside)), None):
-            item.note(f"A mark for XLA stays, because no CPU kernel runs {obstacle.op} {obstacle.name!r}")
+            item.note(
+                f"A mark for XLA stays, because no CPU kernel is sure to do the same for {obstacle.op} {obstacle.name!r}"
+            )
         elif nodes := callers or library[name].nodes():
             with graph.edit("remove_xla_mark", nodes[0]) as edit:
                 edit.mark(library[name], WITHOUT_XLA_MARKS)
@@ -62,20 +66,29 @@ def _first_without_kernel(nodes: list[Node]) -> Node | None:
 
 
 def _has_kernel(node: Node) -> bool:
-    """The CPU kernels of the ops that are named after XLA only call the compiler."""
+    """On a CPU, the ops that are named after XLA only call the compiler, and the stateless ones draw other numbers."""
     info = op_info(node.op)
     rank = max((value.fact.rank or 0 for value in node.outputs), default=0) if info.max_rank else None
-    if node.op.startswith("Xla") or not info.runs_on_cpu(rank, **node.attrs):
+    if node.op.startswith(("Xla", "Stateless")) or not info.runs_on_cpu(rank, **node.attrs):
         return False
+    if node.op == "Tile":
+        return node.output.dtype in TILED_TYPES
     if not node.has(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION | Trait.POOL):
         return True
     if not node.attrs.get("data_format", "NHWC").endswith("C"):
         return False
-    if node.has(Trait.POOL) or node.op == "Conv2D":
-        return True
-    # The other convolutions have no groups on a CPU, and only Conv2D's gradient dilates.
-    if max(node.attrs.get("dilations", ()), default=1) > 1 and node.op != "Conv2DBackpropInput":
-        return False
+    if node.has(Trait.POOL):
+        windows = [node.attrs.get("ksize"), node.attrs.get("strides")] if len(node.inputs) == 1 else []
+        windows += [value.fact.ints for value in node.inputs[1:]]
+        return all(each and each[0] == each[-1] == 1 for each in windows)
     image = node.inputs[0] if node.has(Trait.CONVOLUTION) else node.output
     channels, depth = (image.shape or ())[-1:], (node.inputs[1].shape or ())[-2:-1]
+    if node.op == "Conv2D":
+        # Groups must be seen, or `keep_groups_unfused` could not keep them from the fused kernel.
+        return [type(size) for size in (*channels, *depth)] == [int, int]
+    # The other convolutions neither dilate nor have groups on a CPU, and a depthwise one has one stride.
+    if max(node.attrs.get("dilations", ()), default=1) > 1:
+        return False
+    if node.op.startswith("Depthwise") and len(set(node.attrs["strides"][1:3])) > 1:
+        return False
     return bool(channels) and shapes.same(channels, depth)

@@ -67,6 +67,11 @@ def test_a_compiled_endpoint_is_not_compiled_again_by_the_loader(tmp_path):
         "XlaSharding(a)",
         'Conv3D(a, float32[1, 1, 1, 1, 2]{1}, strides=[1, 1, 1, 1, 1], padding="SAME")',
         'MaxPool3D(a, ksize=[1, 1, 1, 1, 1], strides=[1, 1, 1, 1, 1], padding="SAME", data_format="NCDHW")',
+        'AvgPool3D(a, ksize=[1, 1, 1, 1, 2], strides=[1, 1, 1, 1, 2], padding="VALID")',
+        'DepthwiseConv2dNative(float32[1, 2, 2, 1]{1}, float32[1, 1, 1, 1]{1}, strides=[1, 1, 2, 1], padding="SAME")',
+        "Conv2DBackpropInput([1, 4, 4, 1], float32[2, 2, 1, 1]{1}, float32[1, 4, 4, 1]{1}, strides=[1, 1, 1, 1], "
+        'dilations=[1, 2, 2, 1], padding="SAME")',
+        "StatelessRandomNormal([2], [1, 2], dtype=float32)",
     ],
 )
 def test_a_mark_stays_for_an_op_that_needs_it(body):
@@ -74,6 +79,24 @@ def test_a_mark_stays_for_an_op_that_needs_it(body):
     result = optihost.optimize(optihost.Graph.parse(f"{text}r = {body}; return r"), outputs=["y"], target="serving")
     assert result.graph.call_graph.compiled
     assert any(body.partition("(")[0] in note for note in result.report.notes)
+
+
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_groups_that_cannot_be_seen_are_not_given_a_bias_to_fuse(is_marked, tmp_path):
+    convolve = tf.function(lambda x: tf.nn.conv2d(x, weights(2, 2, 2, 4), 1, "SAME"), jit_compile=is_marked or None)
+    layer = lambda x: tf.nn.bias_add(convolve(x), weights(4)) if is_marked else convolve(x) * 2 + weights(4)  # noqa: E731
+    target, _ = optimized(saved(tmp_path, layer, spec(None, 4, 4, None)), {"x": weights(2, 4, 4, 4)})
+    assert is_compiled(target) == is_marked
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "filters", "op"),
+    [(2, 128, 1, "Conv2D"), (2, 3, 16, "Conv2D"), (16, 128, 1, "DepthwiseConv2dNative")],
+)
+def test_a_convolution_is_depthwise_only_where_that_is_faster(channels, taps, filters, op):
+    text = f'x: float32<1, 1, 200, {channels}>; y = Conv2D(x, w, strides=[1, 1, 1, 1], padding="VALID")'
+    graph = optihost.Graph.parse(text, w=weights(1, taps, 1, channels * filters))
+    assert optihost.optimize(graph, outputs=["y"], target="tensorflow").graph["y"].op == op
 
 
 def test_the_nodes_of_a_scope_lose_their_marks():
@@ -136,15 +159,37 @@ def test_users_of_an_open_batch_are_multiplied_before_they_are_tiled(tmp_path):
     assert tile.output.shape[1:] == (4,)
 
 
-@pytest.mark.parametrize("obstacle", ["infinite row", "only the difference counts"])
+@pytest.mark.parametrize("obstacle", ["infinite row", "large feature", "only the difference counts"])
 def test_a_difference_stays_where_merging_it_could_show(obstacle, tmp_path):
     table, first = weights(9, 8), weights(32, 6)
     if obstacle == "infinite row":
         table[2, 1] = np.inf
+    elif obstacle == "large feature":
+        table[:, 0], first[[0, 8, 24]] = 400_000 + np.arange(9), 0
     else:
         first[:16] *= 1e-4
     source = saved(tmp_path, *ranking(REPEATS["tile"], lambda ids: tf.gather(table, ids), first))
     assert "Sub" in ops(optimized(source, ranking_request(40))[0])
+
+
+def test_a_split_product_in_a_v1_loop_leaves_no_copies():
+    def step(count, total):
+        queries = tf.tile(tf.gather(weights(9, 8), ids + count)[:, None], [1, 5, 1])
+        keys = tf.tile(tf.gather(weights(9, 8), history), [tf.shape(ids)[0], 1, 1])
+        pairs = tf.concat([queries, keys, queries - keys, queries * keys], -1)
+        return count + 1, total + tf.reduce_sum(tf.nn.relu(pairs @ weights(32, 6) + weights(6)))
+
+    v1 = tf.compat.v1
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            ids, history = v1.placeholder(tf.int32, [None], "ids"), v1.placeholder(tf.int32, [1, 5], "history")
+            tf.identity(v1.while_loop(lambda count, total: count < 2, step, [0, 0.0])[1], "y")
+    finally:
+        v1.enable_control_flow_v2()
+    feeds = [{"ids": np.arange(count, dtype=np.int32) % 8, "history": np.int32([range(5)])} for count in (3, 40)]
+    result = check(graph.as_graph_def(), feeds, tolerance=1e-4, target="serving")
+    assert not {"Tile", "Sub", "ConcatV2"} & result.op_counts().keys()
 
 
 def test_a_query_for_each_history_is_multiplied_once(tmp_path):
@@ -161,6 +206,7 @@ def test_a_query_for_each_history_is_multiplied_once(tmp_path):
     "user",
     [
         "Sum(t, [2])",
+        "Cast(t, DstT=uint16)",
         "Max(t, [0], keep_dims=true)",
         "Mean(t, [1])",
         "Reshape(t, [2, 3, 2, 2])",
@@ -191,7 +237,23 @@ def test_a_photo_is_resized_before_it_is_scaled(tmp_path):
     target, _ = optimized(source, {"x": [tf.io.encode_png(each).numpy() for each in (pixels, pixels[:3, :4])]})
     graph = optihost.optimize(target, target="serving").graph
     assert sorted(node.inputs[0].dtype.name for node in graph.nodes("ResizeBilinear")) == ["float32", "uint8"]
-    assert {node.output.shape for node in graph.nodes("Mul", "Sub")} == {(1, 6, 6, 3)}
+    # A small photo is scaled before it is enlarged.
+    scaled = {(node.function.name, node.output.shape[1] == 6) for node in graph.nodes("Sub")}
+    assert scaled == {("resize_then", True), ("resize_else", False)}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "a = Sub(c, 60000.0); s = Reshape(a, [1, 9, 9, 3])",
+        "a = AddV2(c, 25165824.0); b = Sub(a, 25165824.0); s = Reshape(b, [1, 9, 9, 3])",
+        "a = BiasAdd(c, [1.0]); s = Reshape(a, [1, 9, 9, 3])",
+    ],
+)
+def test_a_shift_stays_before_a_resize_where_moving_it_would_show(steps):
+    text = f"x: uint16<243, 1>; c = Cast(x, DstT=float32); {steps}; y = ResizeBilinear(s, [4, 4])"
+    pixels = np.random.default_rng(0).integers(60_000, 60_004, (243, 1), np.uint16)
+    check(text, {"x": pixels}, target="tensorflow", passes=["resize_first"])
 
 
 def test_a_size_that_follows_the_photo_does_not_keep_it_in_floats(tmp_path):
