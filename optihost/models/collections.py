@@ -1,6 +1,7 @@
 """A meta graph's collections, and the nodes that their entries name."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -60,12 +61,10 @@ def nodes(meta: Message, graph: Graph, *keys: str) -> list[str]:
 def keep(meta: Message, wanted: Callable[[str, Any], bool]) -> None:
     """Remove the entries that are not wanted, and the collections that this empties."""
     for key in sorted(meta.collection_def):
-        listed = entries(meta, key)
-        unwanted = [index for index, entry in enumerate(listed) if not wanted(key, entry)]
-        for index in reversed(unwanted):
-            del listed[index]
-        if unwanted and not listed:
-            del meta.collection_def[key]
+        if listed := entries(meta, key):
+            protos.filter_list(listed, functools.partial(wanted, key))
+            if not listed:
+                del meta.collection_def[key]
 
 
 def variables(meta: Message, *keys: str) -> list[Message]:

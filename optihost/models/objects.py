@@ -5,7 +5,6 @@ Objects keep their ids through every change but `compact`, because files beside 
 
 import copy
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -13,7 +12,7 @@ from optihost.errors import InputError
 from optihost.io.formats import protos
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
 from optihost.io.formats.dtypes import DType
-from optihost.io.formats.protos import Message
+from optihost.io.formats.protos import Message, filter_list
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.graph import Graph
 from optihost.models.signatures import dims, set_shape
@@ -163,12 +162,6 @@ def _references(node: Message) -> Iterator[int]:
         yield from (slot.original_variable_node_id, slot.slot_variable_node_id)
     for saveable in node.saveable_objects.values():
         yield from (saveable.save_function, saveable.restore_function)
-
-
-def filter_list(repeated: Any, wanted: Any) -> None:
-    for index in reversed(range(len(repeated))):
-        if not wanted(repeated[index]):
-            del repeated[index]
 
 
 def forget_classes(objects: Message) -> None:

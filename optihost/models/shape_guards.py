@@ -24,6 +24,7 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import find_value
 from optihost.models.meta_graph import MetaGraph
+from optihost.ops.facts import known_sizes
 from optihost.ops.info import op_info
 from optihost.ops.traits import Trait
 from optihost.pipeline.task import Task
@@ -144,7 +145,7 @@ def _places(
     for value, read in reads.items():
         # The guard also meets what a function's other callers pass, and inference gives what all have in common.
         is_agreed = alike.get(read, wanted[value]) == wanted[value] and (
-            read == value or _known(read) == wanted[value][0]
+            read == value or known_sizes(read.shape) == wanted[value][0]
         )
         alike[read] = wanted[value] if is_agreed else None
     users = dict.fromkeys(user for read in alike for user in read.users)
@@ -223,11 +224,7 @@ def remove_guards(graph: Graph) -> dict[str, _Takes]:
 
 def _relied_on(value: Value) -> Dims | None:
     """What inference takes an input's shape to be. A default need not have the declared one."""
-    return _known(value) if value.node.inputs or OPEN_SIZES in value.node.attrs else value.declared_shape
-
-
-def _known(value: Value) -> Dims | None:
-    return None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
+    return known_sizes(value.shape) if value.node.inputs or OPEN_SIZES in value.node.attrs else value.declared_shape
 
 
 def _is_only_convolved(fed: Value) -> bool:

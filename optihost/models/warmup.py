@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from optihost.io.formats.protos import Message
+from optihost.io.formats.protos import Message, filter_list
 from optihost.ir.graph.interface import split_name
-from optihost.models import objects
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.shape_guards import reshaped_inputs
 from optihost.models.signatures import DEFAULT_KEY, dims
@@ -58,7 +57,7 @@ class Change:
         if kind == "predict_streamed_log":
             return all(map(self._follow_predict, entry.request))
         if kind == "multi_inference_log":
-            objects.filter_list(entry.request.tasks, self._is_unchanged)
+            filter_list(entry.request.tasks, self._is_unchanged)
             return bool(entry.request.tasks)
         return self._is_unchanged(entry.request)
 

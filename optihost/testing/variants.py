@@ -7,7 +7,7 @@ from optihost.io.formats import protos
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
-from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.handles import Node
 from optihost.ir.graph.interface import find_value, split_name
 
 _PREFIX = "conformance"
@@ -87,15 +87,17 @@ def _in_function(example: Graph, inputs: list[str], outputs: list[str]) -> Varia
     names = {value: f"{_PREFIX}_in{index}" for index, value in enumerate(arguments)}
     for value, name in names.items():
         proto.signature.input_arg.add(name=name, type=int(value.dtype))
+    # In a function, an input names the producer's output argument and a place in it.
+    names = {v: f"{node.name}:{node._form.output_label(v.port)}" for node in body for v in node.outputs} | names
     for node in body:
         copy = proto.node_def.add()
         copy.CopyFrom(node.to_proto())
         copy.attr.pop("_class", None)
         controls = [f"^{other.name}" for other in node.control_inputs if other in body]
-        copy.input[:] = [*(names.get(value) or _in_body(value) for value in node.inputs), *controls]
+        copy.input[:] = [*(names[value] for value in node.inputs), *controls]
     for index, value in enumerate(results):
         proto.signature.output_arg.add(name=f"out{index}", type=int(value.dtype))
-        proto.ret[f"out{index}"] = names.get(value) or _in_body(value)
+        proto.ret[f"out{index}"] = names[value]
     graph = example.copy()
     call = graph.builder().node(
         "StatefulPartitionedCall" if proto.signature.is_stateful else "PartitionedCall",
@@ -106,20 +108,6 @@ def _in_function(example: Graph, inputs: list[str], outputs: list[str]) -> Varia
     )
     description = "the example is also a function's body"
     return Variant("function bodies", description, graph.to_bytes(), inputs, [*outputs, call.name])
-
-
-def _in_body(value: Value) -> str:
-    """In a function, an input names the producer's output argument and a place in it."""
-    node, port = value.node, value.port
-    signature = node.graph.signature(node.op)
-    assert signature is not None
-    for argument in signature.outputs:
-        count = len(node.attrs[argument.type_list_attr]) if argument.type_list_attr else 1
-        count = node.attrs[argument.number_attr] if argument.number_attr else count
-        if port < count:
-            break
-        port -= count
-    return f"{node.name}:{argument.name}:{port}"
 
 
 def repeated(example: Graph, inputs: list[str], outputs: list[str]) -> Variant:

@@ -58,13 +58,9 @@ class Baseline:
     ) -> None:
         """Choose inputs. Raises Refusal if the original does not load. `other` shows which calls make sense for both."""
         self.original, self._task, self._timed = original, task, timed
-        self._has_stale_hints = False
-        try:
-            _ = original.graph
-        except Refusal:
-            original.drop_shape_hints()
-            self._has_stale_hints = True
-            _ = original.graph
+        self._has_stale_hints = original.refusal() is not None
+        if self._has_stale_hints and (failure := self._refusal(original)):
+            raise failure
         self._endpoints = endpoints(original, other, selection, list(supplied.names))
         narrower = other if other and may_be_pinned and not self._refusal(other) else None
         self._chooser = chooser = Chooser(original, selection, supplied, narrower)
@@ -254,11 +250,7 @@ class Baseline:
     def _refusal(self, other: Subject) -> Refusal | None:
         if self._has_stale_hints:
             other.drop_shape_hints()
-        try:
-            _ = other.graph
-        except Refusal as refusal:
-            return refusal
-        return None
+        return other.refusal()
 
     def _loaders(self, other: Subject, notes: list[str]) -> list[str]:
         if not (self.original.folder and other.folder and any(request.endpoint.signature for request in self.requests)):

@@ -9,6 +9,7 @@ from optihost.pipeline.task import Task
 from optihost.runtimes.conversion.keras_inference import ORIGINALS, Original
 from optihost.runtimes.tensorflow import loaders, runtime
 from optihost.verification.baseline import Baseline
+from optihost.verification.judging import rounding_of
 from optihost.verification.reference import Reference
 from optihost.verification.results import (
     TOLERANCES,
@@ -56,7 +57,7 @@ def _compare(baseline: Baseline, original: Original, task: Task) -> list[OutputC
     with loaders.start(loaders.SESSION, baseline.original, [endpoint]) as call:
         exported = [call(endpoint, values) for values in requests]
     first, second = original(requests)
-    rounding = max((TOLERANCES.get(each, 0.0) for each in endpoint.reach(baseline.original).types), default=0.0)
+    rounding = rounding_of(endpoint.reach(baseline.original))
 
     def judge(key: str) -> OutputCheck:
         def verdict(status: Any, detail: str, **numbers: Any) -> OutputCheck:

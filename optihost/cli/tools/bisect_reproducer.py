@@ -15,13 +15,14 @@ import numpy as np
 from optihost import api
 from optihost.cli.flags import spelled
 from optihost.cli.tools.bisect import Bisection, Culprit
-from optihost.cli.tools.bisect_cutting import Cut, changed_nodes, record
+from optihost.cli.tools.bisect_cutting import around, changed_nodes, record
 from optihost.errors import OptihostError
 from optihost.io.formats import files, outputs
-from optihost.io.formats.dtypes import DType
+from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
+from optihost.ir.graph.regions import Region
 from optihost.pipeline import plugins
 from optihost.pipeline.options import Options
 from optihost.pipeline.reporting.changes import find, namesake
@@ -71,16 +72,17 @@ def locate(bisection: Bisection, culprit: Culprit) -> Culprit:
 def reproduce(bisection: Bisection, culprit: Culprit) -> Reproducer:
     """The smallest of some cuts around the rewrite on which the pass, run alone, fails verification."""
     options = _replay_options(bisection.task, culprit)
-    cuts = [cut for cut in _cuts(culprit) if cut.is_closed]
+    cuts = list(filter(_is_closed, _cuts(culprit)))
     calls = (
         record(bisection, culprit.before, list(dict.fromkeys(v for cut in cuts for v in cut.inputs))) if cuts else []
     )
     for cut in cuts:
-        ends = options | {"inputs": list(cut.input_names.values()), "outputs": list(cut.output_names.values())}
-        data = cut.to_bytes()
+        inputs = {f"input_{index}": value for index, value in enumerate(cut.inputs)}
+        ends = options | {"inputs": list(inputs), "outputs": [f"output_{index}" for index in range(len(cut.outputs))]}
+        data = cut.to_graph().to_bytes()
         for recorded in calls:
             if all(value in recorded for value in cut.inputs):
-                values = {name: recorded[value] for value, name in cut.input_names.items()}
+                values = {name: recorded[value] for name, value in inputs.items()}
                 if (after := _wrong_result(data, ends, values)) is not None:
                     return Reproducer(before=Graph(data), after=after, values=values, options=ends, is_cut=True)
     given, interface = bisection.task.selection, bisection.model.interface
@@ -93,16 +95,21 @@ def reproduce(bisection: Bisection, culprit: Culprit) -> Reproducer:
     return Reproducer(before=culprit.before, after=culprit.after, values={}, options=options | supplied, is_cut=False)
 
 
-def _cuts(culprit: Culprit) -> Iterator[Cut]:
+def _is_closed(cut: Region) -> bool:
+    """Whether arrays can stand for all that goes in and comes out."""
+    return bool(cut.outputs) and all(value.dtype not in HANDLES for value in (*cut.inputs, *cut.outputs))
+
+
+def _cuts(culprit: Culprit) -> Iterator[Region]:
     site = find(culprit.before, culprit.function, culprit.node)
     changed = changed_nodes(culprit.before, culprit.after)
     site = site or next(iter(changed), None)
     if site is None or site.op in ("_Arg", "_Retval"):
         return
-    around = [node for node in changed if node.function == site.function and node.is_pure]
-    groups = [[site], *([[site, *around]] if 0 < len(around) <= _MAX_SEEDS else [])]
-    distinct = {tuple(cut.nodes): cut for seeds in groups for cut in (Cut(seeds, *reach) for reach in _REACHES)}
-    yield from sorted(distinct.values(), key=lambda cut: len(cut.nodes))
+    near = [node for node in changed if node.function == site.function and node.is_pure]
+    groups = [[site], *([[site, *near]] if 0 < len(near) <= _MAX_SEEDS else [])]
+    distinct = dict.fromkeys(around(seeds, *reach) for seeds in groups for reach in _REACHES)
+    yield from map(Region, sorted(distinct, key=len))
 
 
 def _replay_options(task: Task, culprit: Culprit) -> dict[str, Any]:

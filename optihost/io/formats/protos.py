@@ -5,6 +5,7 @@ that TensorFlow can be imported before, after or never. They are built from a de
 would tie optihost to one protobuf release.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -34,3 +35,10 @@ NodeDef = message_class("NodeDef")
 OpDef = message_class("OpDef")
 OpList = message_class("OpList")
 TensorProto = message_class("TensorProto")
+
+
+def filter_list(repeated: Any, wanted: Callable[[Any], object]) -> None:
+    """Remove the entries of a repeated field that are not wanted."""
+    for index in reversed(range(len(repeated))):
+        if not wanted(repeated[index]):
+            del repeated[index]

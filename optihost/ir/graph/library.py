@@ -15,7 +15,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.calls import call_index
 from optihost.ir.graph import comparison, wiring
 from optihost.ir.graph.copying import copy_rows, rim
-from optihost.ir.graph.functions import Function, keep_positions
+from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.store import reader
 from optihost.ir.store.settle import settle
@@ -164,8 +164,7 @@ class Library(Mapping[str, Function]):
         for name in names:
             del store.functions[name]
         store.decoded_calls.clear()
-        gradients = store.library.gradient
-        keep_positions(gradients, [index for index, entry in enumerate(gradients) if entry.function_name not in names])
+        protos.filter_list(store.library.gradient, lambda entry: entry.function_name not in names)
         store.version += 1
         self._graph._counter.add(rule, 1, (min(names), ""), (min(names), ""))
 

@@ -9,6 +9,7 @@ from optihost.io.formats.protos import Message
 from optihost.ir.graph import guards, wiring
 from optihost.ir.graph.handles import Node
 from optihost.kernels import tables as c
+from optihost.ops.facts import known_sizes
 
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
@@ -80,8 +81,7 @@ def as_graph(region: "Region") -> "Graph":
     build, inputs = result.builder(), region._inputs()
     names: dict[wiring.Output, str] = {}
     for index, (output, dtype) in enumerate(inputs.items()):
-        shape = graph._value(*output).shape
-        dims = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
+        dims = known_sizes(graph._value(*output).shape)
         names[output] = build.node("Placeholder", name=f"input_{index}", dtype=dtype, shape=ShapeAttr(dims)).name
     proto = result.to_proto()
     proto.versions.producer = graph.producer

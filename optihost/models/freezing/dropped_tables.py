@@ -7,6 +7,7 @@ the initializers at the top level, and the object graph.
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from optihost.io.formats.protos import filter_list
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Node
 from optihost.ir.graph.interface import split_name
@@ -119,7 +120,7 @@ def _drop_assets(meta: MetaGraph, paths: set[str]) -> None:
     for node in meta.objects.nodes:
         if node.HasField("asset") and node.asset.asset_file_def_index in kept:
             node.asset.asset_file_def_index = kept.index(node.asset.asset_file_def_index)
-    objects.filter_list(listed, lambda each: split_name(each.tensor_info.name)[0] not in paths)
+    filter_list(listed, lambda each: split_name(each.tensor_info.name)[0] not in paths)
     _forget(meta, collections.ASSETS, paths)
 
 

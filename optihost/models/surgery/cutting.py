@@ -17,8 +17,8 @@ from optihost.ir.graph.interface import find_value, split_name
 from optihost.models import signatures
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.simplifying import simplify
-from optihost.models.surgery.resizing.inputs import dims_of
 from optihost.models.wording import listed
+from optihost.ops.facts import known_sizes
 from optihost.pipeline.task import Task
 
 _MARK = "optihost_cut"
@@ -170,7 +170,7 @@ def _feed(value: Value) -> Value:
     """Put a placeholder of the inferred shape in a tensor's place."""
     graph = value.node.graph
     with graph._trusting_variables():
-        fresh = graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(dims_of(value)))
+        fresh = graph.builder().Placeholder(dtype=value.dtype, shape=ShapeAttr(known_sizes(value.shape)))
     graph.reroute(value, fresh, same_values=True)
     # A function depends on all of its reads and loops before it returns, which would keep what has just been cut off.
     replaced = graph.upstream([value.node])

@@ -19,6 +19,7 @@ from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.calls import Call
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.identities import origin
 from optihost.models.freezing.reach import Reach
 from optihost.pipeline.plugins import flag_for
 
@@ -109,12 +110,6 @@ def _cannot_keep(node: Node) -> InputError:
     )
 
 
-def _origin(value: Value) -> Value:
-    while value.node.op == "Identity":
-        value = value.node.inputs[0]
-    return value
-
-
 class _Tokens:
     def __init__(self, graph: Graph, checks: Sequence[Node]) -> None:
         self._graph = graph
@@ -166,14 +161,14 @@ class _Tokens:
     def _guarding_ifs(self, check: Node) -> list[Node]:
         """`tf.debugging` puts an Assert in a branch that runs only if it will fail. The If can stand for it."""
         function = check.function
-        if check.op != "Assert" or function is None or (tested := _origin(check.inputs[0])) not in function.arguments:
+        if check.op != "Assert" or function is None or (tested := origin(check.inputs[0])) not in function.arguments:
             return []
         position, callers = function.arguments.index(tested), self._graph.call_graph.callers(function.name)
         are_guards = all(
             node.op in ("If", "StatelessIf")
             and (call := node.call) is not None
             and call.branch(0) == function != call.branch(1)
-            and _origin(call.arguments[position]) == _origin(node.inputs[0])
+            and origin(call.arguments[position]) == origin(node.inputs[0])
             and not (node.loop_depth or self._graph.branches.decisions(node))
             for node in callers
         )
@@ -181,11 +176,11 @@ class _Tokens:
 
     def _v1_condition(self, check: Node, decisions: list[tuple[Value, int]]) -> Value:
         """The same guard, made of Switch and Merge."""
-        switch = _origin(check.inputs[0])
+        switch = origin(check.inputs[0])
         is_guard = check.op == "Assert" and switch.node.op == "Switch" and switch.port == 0 and len(decisions) == 1
-        if check.loop_depth or not is_guard or len(set(map(_origin, switch.node.inputs))) > 1:
+        if check.loop_depth or not is_guard or len(set(map(origin, switch.node.inputs))) > 1:
             raise _cannot_keep(check)
-        return _origin(switch.node.inputs[0])
+        return origin(switch.node.inputs[0])
 
     def _sum(self, name: str, *more: Value) -> Value:
         build = self._graph.builder(self._graph.functions[name])

@@ -59,9 +59,7 @@ class Server:
         subject = self._custom_ops.runnable(subjects.serving(subjects.load(path, task)))
         self._subject = subject = subject.repaired() if is_original else subject
         subject.threads = task.measuring.threads
-        try:
-            _ = subject.graph
-        except Refusal:
+        if subject.refusal():
             subject.drop_shape_hints()
         own = {each.signature: each if is_original else counterpart(each, subject) for each, _ in requests}
         self._requests = [(own[each.signature], values) for each, values in requests]

@@ -26,6 +26,7 @@ from optihost.models.model import format_of, saved_file
 from optihost.models.restoring import with_saver
 from optihost.models.serving import keras_weights
 from optihost.pipeline.task import Task
+from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import runtime
 from optihost.runtimes.tensorflow.survey import Reach, Survey, tensor_name
 
@@ -117,6 +118,14 @@ class Subject:
     def graph(self) -> Any:
         """The `tf.Graph`. Raises Refusal if TensorFlow will not import it."""
         return self._imported[0]
+
+    def refusal(self) -> Refusal | None:
+        """Why TensorFlow will not import it, if it will not."""
+        try:
+            _ = self.graph
+        except Refusal as refusal:
+            return refusal
+        return None
 
     def tensor(self, name: str) -> Any:
         """The `tf.Tensor` of this name, or None."""

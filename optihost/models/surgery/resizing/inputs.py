@@ -12,6 +12,7 @@ from optihost.ir.graph.interface import Interface, find_value, forget_shapes, pi
 from optihost.models.surgery.resizing.change import Change, Misfit, Part, Trace
 from optihost.models.surgery.resizing.following import follow
 from optihost.models.surgery.resizing.recurrent import with_known_lengths
+from optihost.ops.facts import known_sizes
 
 Dims: TypeAlias = tuple[int | None, ...]
 Changes: TypeAlias = Mapping[Value, tuple[Dims, Dims]]
@@ -37,7 +38,7 @@ def resize_inputs(graph: Graph, shapes: Mapping[str, Sequence[int | None]], outp
     for name, given in shapes.items():
         value, new = find_value(graph, name, "input"), tuple(None if size == -1 else size for size in given)
         with graph._trusting_variables():
-            old = value.declared_shape if value.node.op.startswith("Placeholder") else dims_of(value)
+            old = value.declared_shape if value.node.op.startswith("Placeholder") else known_sizes(value.shape)
         is_valid = all(size is None or (type(size) is int and 0 < size < 2**31) for size in new)
         if not is_valid or old is None or len(old) != len(new) or value.node.op == "PlaceholderWithDefault":
             continue
@@ -58,12 +59,6 @@ def resize_inputs(graph: Graph, shapes: Mapping[str, Sequence[int | None]], outp
     if closed and (refusal := _attempt(graph, closed, roots) if kept else misfit):
         raise InputError(f"cannot change the shape of {_names(closed)}: {refusal}")
     return Resized(set(closed), [f"{kept} keeps its old size where -1 was given: {misfit}"])
-
-
-def dims_of(value: Value) -> Dims | None:
-    """Its inferred shape, with None for each size that is not a number."""
-    shape = value.shape
-    return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def _names(changes: Mapping[Value, object]) -> str:
