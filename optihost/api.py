@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optihost.errors import InputError
+from optihost.hooks import Role
 from optihost.io import locations
 from optihost.io.formats import files, outputs, provenance, replacing
 from optihost.io.formats.joining import join
@@ -26,6 +27,7 @@ from optihost.models.base import Model
 from optihost.models.serving import jax
 from optihost.pipeline.clock import Clock
 from optihost.pipeline.plan import Plan
+from optihost.pipeline.plugins import Plugin
 from optihost.pipeline.reporting.costs import Costs, Shapes
 from optihost.pipeline.reporting.report import Report, Totals
 from optihost.pipeline.runner import Runner
@@ -199,12 +201,18 @@ def _write_file(model: Model, output: Format, path: str) -> None:
 
 def _done(plan: Plan, report: Report) -> frozenset[str]:
     """What must not run on the result again: the user's plugins, and what has made a change that had to be asked for."""
-    changers = {each.name for each in report.passes if each.status != "unchanged"}
-    return frozenset(
-        plugin.name
-        for plugin in plan.plugins
-        if not plugin.is_builtin or (plugin.name in changers and not plugin.description.default)
-    )
+    ran, changers = ({each.name for each in report.passes if each.status != other} for other in (None, "unchanged"))
+
+    def is_done(plugin: Plugin) -> bool:
+        described = plugin.description
+        if Role.IDEMPOTENT in described.roles:
+            return False
+        if plugin.is_builtin:
+            return plugin.name in changers and not described.default
+        # One for another target still has its turn if a format brings that target.
+        return plugin.name in ran or not described.targets or plan.options.target in described.targets
+
+    return frozenset(plugin.name for plugin in plan.plugins if is_done(plugin))
 
 
 def _observers(task: Task) -> list[Any]:

@@ -45,6 +45,8 @@ class Role(enum.StrEnum):
     """It marks the ranges of activations, from which a converter makes integer arithmetic."""
     KEEPS_STATE = enum.auto()
     """It is suggested when a converter writes a layer that keeps state from call to call, which it permits."""
+    IDEMPOTENT = enum.auto()
+    """It leaves its own work alone, so it runs again on what is new when a result is saved as a graph or converted."""
 
 
 @dataclass(frozen=True, kw_only=True)

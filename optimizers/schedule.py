@@ -187,7 +187,7 @@ SCHEDULE = [
     # Activations are measured while the weights are still exact.
     finish(880, "weights.calibrate_ranges", default=False, tolerance=0.25, roles=[Role.CALIBRATES]),
     # Weights lose digits only after all folding, which would otherwise widen them again.
-    finish(890, "weights.round_weights", default=False, tolerance=0.25),
+    finish(890, "weights.round_weights", default=False, tolerance=0.25, roles=[Role.IDEMPOTENT]),
     # No later pass may store a constant short again.
     finish(895, "targets.expand_constants", targets=["portable", "opencv"]),
     # These must see the graph as the other optimizers leave it.
@@ -200,9 +200,9 @@ SCHEDULE = [
     finish(900, "training.check_training"),
     finish(900, "targets.grappler", default=False),
     # The narrowest storage chooses first, and float16 takes the weights that are left.
-    finish(900, "weights.int8_weights", default=False, tolerance=0.25),
-    finish(910, "weights.quantize_weights", default=False, tolerance=0.25),
-    finish(920, "weights.float16_weights", default=False, tolerance=0.01),
+    finish(900, "weights.int8_weights", default=False, tolerance=0.25, roles=[Role.IDEMPOTENT]),
+    finish(910, "weights.quantize_weights", default=False, tolerance=0.25, roles=[Role.IDEMPOTENT]),
+    finish(920, "weights.float16_weights", default=False, tolerance=0.01, roles=[Role.IDEMPOTENT]),
     # What XLA compiles is closed to the other optimizers, so all that compute something have run.
     finish(940, "targets.compile_xla", default=False, disables=["fuse_lstms", "streamline_loops", "remove_xla_marks"]),
     # From here on the graph is only respelled. New nodes come first, so that the later edits reach them too.
@@ -214,7 +214,7 @@ SCHEDULE = [
     finish(974, "edits.rename_attribute", default=False, checks_nodes=True),
     finish(976, "edits.remove_attribute", default=False, checks_nodes=True),
     finish(978, "edits.strip_default_attributes", default=False),
-    finish(980, "edits.set_device", default=False),
+    finish(980, "edits.set_device", default=False, roles=[Role.IDEMPOTENT]),
     # Every message before this one can still name a node as the user knows it.
     finish(990, "edits.obfuscate_names", default=False),
 ]

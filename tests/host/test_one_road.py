@@ -1,11 +1,17 @@
 """A result that is saved in another format takes the same road, with the same settings and checks."""
 
+import types
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 import optihost
 from optihost import Graph, InputError, VerificationError
 from optihost.io.formats import outputs
 from optihost.models import saved
+from optihost.models.base import ConvertedModel
+from optihost.verification import conversion
 
 TEXT = "x = Placeholder(dtype=float32, shape=<?, 3>)\nroot = Sqrt(float32[3]{1, 4, 9})\nm = Mul(x, root)\ny = Tanh(m)"
 
@@ -14,6 +20,16 @@ TEXT = "x = Placeholder(dtype=float32, shape=<?, 3>)\nroot = Sqrt(float32[3]{1, 
 def model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     optihost.optimize(Graph.parse(TEXT), outputs="y", passes=[]).save("model/saved_model.pb")
+
+
+@pytest.fixture
+def unconverted(monkeypatch):
+    """A converted file then holds the GraphDef that its converter would have been given."""
+
+    def convert(model, task, fallback):
+        return ConvertedModel(model, task.output, model.graph.to_bytes()), None
+
+    monkeypatch.setattr(conversion, "convert", convert)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +64,42 @@ def test_plugins_and_edits_have_one_turn(source, name):
     result.save(name)
     assert len(calls) == turns and result.to_bytes() == before
     assert optihost.optimize(name, passes=[]).graph.op_counts()["Print"] == 1
+
+
+@pytest.mark.parametrize(("target", "turns"), [("onnx", ["onnx"]), ("portable", ["portable"]), ("tflite", [])])
+def test_a_plugin_for_the_formats_target_gets_its_turn(unconverted, target, turns):
+    seen = []
+    plugin = types.SimpleNamespace(
+        optihost_describe=lambda: optihost.Optimizer(name="mine", targets=[target]),
+        optihost_optimize=lambda item: seen.append(item.target),
+    )
+    optihost.optimize("model", plugins=[plugin]).save("out.onnx")
+    assert seen == turns
+
+
+@pytest.mark.parametrize("name", ["float16_weights", "int8_weights", "quantize_weights", "round_weights"])
+def test_weights_that_freezing_brings_are_shrunk_too(unconverted, name):
+    import tensorflow as tf
+
+    first, second = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
+    module = tf.Module()
+    module.weights = tf.Variable(second)
+    serve = tf.function(lambda x: tf.tanh(x @ first) @ module.weights, input_signature=[tf.TensorSpec([1, 64])])
+    tf.saved_model.save(module, "mixed", signatures=serve)
+
+    def weights(graph):
+        return sorted((node.tensor.stored_bytes, len(np.unique(node.output.constant))) for node in graph.nodes("Const"))
+
+    result = optihost.optimize("mixed", enable=name)
+    assert any(each.name == name and each.status == "changed" for each in result.report.passes)
+    result.save("out.onnx")
+    early = optihost.optimize("mixed", enable=name, target="onnx", convert=True)
+    assert weights(Graph(Path("out.onnx").read_bytes())) == weights(early.graph)
+
+
+def test_nodes_that_the_format_adds_are_placed_too():
+    optihost.optimize("model", enable="set_device", settings={"set_device.device": "/cpu:0"}).save("out.pb")
+    assert {node.device for node in Graph.load("out.pb").nodes()} == {"/cpu:0"}
 
 
 def test_it_is_verified_if_the_run_was(monkeypatch, tmp_path):
