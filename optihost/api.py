@@ -107,7 +107,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
 
         verification = optimized.check(source, model, task, report.notes)
     add_warmup_requests(model, task, report.notes)
-    result = Result(model, report, task._replace(done=_done(plan, report), kept_plan=None))
+    result = Result(model, report, task._replace(done=_done(plan, report), imported=plan.imported, kept_plan=None))
     result._note(verification)
     return result
 

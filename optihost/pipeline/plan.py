@@ -1,7 +1,8 @@
 """Decides which optimizers run, in what order and with what options."""
 
+import os
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from optihost.errors import InputError, OptimizerError, suggest
@@ -16,12 +17,22 @@ from optihost.pipeline.ordering import arrange
 from optihost.pipeline.plugins import Plugin
 from optihost.pipeline.runner import Runner, Step
 
+Imported = Mapping[str, list[Plugin]]
+"""The plugins that each file or module gave, when this process imported it."""
+
 
 class Catalog:
     """The plugins that a run can name. Other packages' are imported only for a name that nothing else answers to."""
 
-    def __init__(self, given: Iterable[Any] = (), options: Pipeline | None = None, clock: Clock | None = None) -> None:
+    def __init__(
+        self,
+        given: Iterable[Any] = (),
+        options: Pipeline | None = None,
+        clock: Clock | None = None,
+        imported: Imported | None = None,
+    ) -> None:
         self.given: list[Plugin] = []
+        self.imported = dict(imported or {})
         self._by_name: dict[str, Plugin] = {}
         options = options or Pipeline()
         check, isolation = (clock or Clock()).check, None
@@ -34,6 +45,9 @@ class Catalog:
             try:
                 if isolation and not plugins.is_native(source):
                     loaded = isolation.load(source)
+                elif isinstance(source, str | os.PathLike) and not plugins.is_native(source):
+                    key = os.fspath(source)
+                    loaded = self.imported[key] = self.imported.get(key) or plugins.load(source, check)
                 else:
                     loaded = plugins.load(source, check)
             except OptimizerError as crash:
@@ -101,14 +115,16 @@ class Plan:
         done: Collection[str] = (),
         *,
         converts: bool = False,
+        imported: Imported | None = None,
     ) -> None:
         """The plugins in `done` have had their turn on this model. They do not run, and still disable others.
 
-        `converts` says that the result will be given to a converter.
+        `converts` says that the result will be given to a converter. What is in `imported` is not imported again.
         """
         self.options, self._done, self._converts = options, done, converts
-        self._catalog = catalog = Catalog(options.plugins, options, clock)  # its worker lasts as long as it does
-        self.profile = catalog.profile
+        # Its worker lasts as long as it does.
+        self._catalog = catalog = Catalog(options.plugins, options, clock, imported)
+        self.profile, self.imported = catalog.profile, catalog.imported
         listed = None if options.passes is None else [catalog[name] for name in options.passes]
         enabled, disabled = ([catalog[name] for name in names] for names in (options.enable, options.disable))
         for plugin in enabled:

@@ -9,7 +9,7 @@ from optihost.io.formats import outputs
 from optihost.io.formats.outputs import Format
 from optihost.pipeline.clock import Clock
 from optihost.pipeline.options import RECORDS, Checks, Measuring, Options, Pipeline, Selection, Source, declarations
-from optihost.pipeline.plan import Plan
+from optihost.pipeline.plan import Imported, Plan
 
 
 class Task(NamedTuple):
@@ -22,6 +22,8 @@ class Task(NamedTuple):
     clock: Clock
     done: frozenset[str] = frozenset()
     """If the model is itself a result, the plugins that have had their turn on it."""
+    imported: Imported | None = None
+    """And those that were imported for it, whose files may have gone since."""
     kept_plan: Plan | None = None
 
     @classmethod
@@ -44,7 +46,7 @@ class Task(NamedTuple):
     def plan(self) -> Plan:
         """What runs. Unless a plan is kept, this loads the plugins and checks every name and setting."""
         converts = self.output.converter is not None
-        return self.kept_plan or Plan(self.pipeline, self.clock, self.done, converts=converts)
+        return self.kept_plan or Plan(self.pipeline, self.clock, self.done, converts=converts, imported=self.imported)
 
     def planned(self) -> "Task":
         """With its plan kept, so that the plugins are loaded once for all later steps and variants."""

@@ -97,6 +97,16 @@ def test_weights_that_freezing_brings_are_shrunk_too(unconverted, name):
     assert weights(Graph(Path("out.onnx").read_bytes())) == weights(early.graph)
 
 
+def test_a_plugins_file_is_not_needed_again():
+    Path("chip.py").write_text(
+        "import optihost\ndef optihost_targets():\n    return [optihost.TargetProfile(name='chip', reader='a chip')]"
+    )
+    result = optihost.optimize("model", plugins=["chip.py"], target="chip")
+    Path("chip.py").unlink()
+    result.save("out.pb")
+    assert "Tanh" in Graph.load("out.pb").op_counts()
+
+
 def test_nodes_that_the_format_adds_are_placed_too():
     optihost.optimize("model", enable="set_device", settings={"set_device.device": "/cpu:0"}).save("out.pb")
     assert {node.device for node in Graph.load("out.pb").nodes()} == {"/cpu:0"}
