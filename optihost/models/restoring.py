@@ -48,9 +48,7 @@ def _add_saver(graph: Graph, checkpoint: Checkpoint) -> tuple[Node, list[Node]]:
     variables = list({variable_of(node): node for node in graph.nodes(*VARIABLE_OPS, top_level=True)}.values())
     origins, build = _origins(variables, checkpoint), graph.builder()
     columns = [[origins[node].key for node in variables], [origins[node].slice for node in variables]]
-    keys, slices = (
-        build.constant(np.array([text.encode() for text in each], object), DType.string) for each in columns
-    )
+    keys, slices = (build.constant(each, DType.string) for each in columns)
     types = [node.attrs["dtype"] for node in variables]
     reader = build.node("RestoreV2", build.constant(b"", name="save/Const"), keys, slices, dtypes=types)
     writes = [

@@ -66,3 +66,10 @@ def dims(shape: Message) -> tuple[int | None, ...] | None:
 def set_shape(shape: Message, sizes: Shape) -> None:
     """Fill a TensorShapeProto. The rank may be unknown, and so is each size that is not a number."""
     shape.CopyFrom(attrs.encode(sizes, "shape").shape)
+
+
+def fits(shape: Shape, declared: Shape) -> bool:
+    """Whether a shape has the rank and each size that is declared. An unknown rank fits any."""
+    if shape is None or declared is None:
+        return True
+    return len(shape) == len(declared) and all(b in (a, None) for a, b in zip(shape, declared, strict=True))

@@ -7,7 +7,7 @@ from optihost.io.formats.protos import Message, filter_list
 from optihost.ir.graph.interface import split_name
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.shape_guards import reshaped_inputs
-from optihost.models.signatures import DEFAULT_KEY, dims
+from optihost.models.signatures import DEFAULT_KEY, dims, fits
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,8 @@ class Change:
                 continue  # it was pinned to a value
             request.inputs[key].ParseFromString(value)
             is_reshaped = key in new.reshaped and new.inputs[key] == old.inputs.get(old_key)
-            if not is_reshaped and not _fits(dims(request.inputs[key].tensor_shape), new.inputs[key]):
+            if not is_reshaped and not fits(dims(request.inputs[key].tensor_shape), new.inputs[key]):
                 return False
         fetched = [self.renamed.get(key, key) for key in request.output_filter]
         request.output_filter[:] = [key for key in fetched if key in new.outputs]
         return new.inputs.keys() <= {*request.inputs, *new.optional}
-
-
-def _fits(shape: tuple[int | None, ...] | None, declared: tuple[int | None, ...] | None) -> bool:
-    if shape is None or declared is None:
-        return True
-    return len(shape) == len(declared) and all(b in (a, None) for a, b in zip(shape, declared, strict=True))

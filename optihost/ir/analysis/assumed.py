@@ -34,12 +34,6 @@ class AssumedRun(Inference):
         self._active = ["", ""]
         return self._iterate(body, initial) or [Fact(fact.dtype) for fact in initial]
 
-    def output(self, node: int, port: int) -> Fact:
-        return self._output(node, port)
-
-    def inputs(self, node: int) -> list[Fact]:
-        return self._inputs(node)
-
     def kinds(self, rows: Array) -> Array:
         """For each row, a number that nodes share if they have the same op, attributes, inputs' facts and facts."""
         state = self._known.tables.state[rows].astype("int64")
@@ -63,7 +57,7 @@ class AssumedRun(Inference):
         if node in self._shapes:
             return Fact(shape=tuple(self._shapes[node]))
         if form.op == "PlaceholderWithDefault" and not store.view.nodes[node, c.FED]:
-            return next(iter(self._inputs(node)), None)
+            return next(iter(self.inputs(node)), None)
         if form.traits & c.ENTRY and (declared := store.declared_shape(node, 0)) is not None:
             self.has_guessed |= None in declared[1:]
             return Fact(

@@ -73,11 +73,11 @@ class Inference:
         if node >= len(state) or state[node, memo.INFERRED_FORM] != store.view.nodes[node, c.FORM]:
             self._catch_up(node)
         elif port < words[outcome := state[node, memo.OUTCOME]]:
-            # Rules ask for nothing more often, so this is `_output` without its calls.
+            # Rules ask for nothing more often, so this is `output` without its calls.
             fact: Fact = known.facts[words[outcome + 1 + port]]
             if fact.dtype:
                 return fact
-        return self._output(node, port)
+        return self.output(node, port)
 
     def carry_over(self, node: int, outputs: Sequence[tuple[int, int]]) -> None:
         """Give a new call the facts of the outputs that it stands for. Only a new sweep would look into it."""
@@ -115,12 +115,12 @@ class Inference:
         grouped, ends = rows[np.argsort(numbers, kind="stable")], np.bincount(numbers).cumsum().tolist()
         return [grouped[start:end] for start, end in pairwise([0, *ends])]
 
-    def _output(self, node: int, port: int) -> Fact:
+    def output(self, node: int, port: int) -> Fact:
         fact = self._known.fact(node, port)
         return fact if fact.dtype else Fact(self._store.form_of(node).output_type(port))
 
-    def _inputs(self, node: int) -> list[Fact]:
-        return [self._output(source, port) for source, port in self._store.sources(node)]
+    def inputs(self, node: int) -> list[Fact]:
+        return [self.output(source, port) for source, port in self._store.sources(node)]
 
     def _refresh(self) -> None:
         store = self._store
@@ -263,10 +263,10 @@ class Inference:
             elif form.op in _HELD_TO_SHAPE:
                 facts = self._declared(node)
             elif self.trusts_variables and form.op in _VARIABLE_OPS and not flags & c.MALFORMED:
-                facts = [_of_variable(form.op, form.attrs, self._inputs(node))]
+                facts = [_of_variable(form.op, form.attrs, self.inputs(node))]
             elif not flags & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL:
                 inputs = known.inputs(question)
-                facts = rules.infer(store, form, inputs if all(each[0] for each in inputs) else self._inputs(node))
+                facts = rules.infer(store, form, inputs if all(each[0] for each in inputs) else self.inputs(node))
             facts = self._restrict(node, facts)
         if self._assign(node, facts):
             self._open_answers[question], answer = facts, memo.PER_NODE
@@ -285,7 +285,7 @@ class Inference:
             facts = [Fact(x.dtype, x.shape and (x.shape[0], *[None] * (len(x.shape) - 2), x.shape[-1])) for x in facts]
         if form.op == "PlaceholderWithDefault":
             # A feed is held to the declared shape, but the default is not.
-            facts = [common(fact, Fact(shape=default.shape)) for fact in facts for default in self._inputs(node)[:1]]
+            facts = [common(fact, Fact(shape=default.shape)) for fact in facts for default in self.inputs(node)[:1]]
         return facts
 
     def _restrict(self, node: int, facts: list[Fact]) -> list[Fact]:
@@ -322,7 +322,7 @@ class Inference:
         dtype = store.form_of(node).output_type(0)
         joined = self._loop_heads.get(node)
         for source, port in sources:
-            _, shape, _, content = self._output(source, port)
+            _, shape, _, content = self.output(source, port)
             entering = Fact(dtype, shape, None, content)
             joined = entering if joined is None else common(entering, joined)
         self._loop_heads[node] = head = rules.conform(dtype, joined)
@@ -333,7 +333,7 @@ class Inference:
         for node in before:
             for source, port in store.sources(node):
                 if is_back_edge(store.view, source, node):
-                    self._loop_heads[node] = common(self._loop_heads[node], self._output(source, port))
+                    self._loop_heads[node] = common(self._loop_heads[node], self.output(source, port))
         if self._loop_heads == before:
             return False
         if give_up:
@@ -344,7 +344,7 @@ class Inference:
 
     def _call(self, node: int) -> list[Fact]:
         store = self._store
-        form, inputs = store.form_of(node), self._inputs(node)
+        form, inputs = store.form_of(node), self.inputs(node)
         is_plain = not store.view.nodes[node, c.FLAGS] & (c.MALFORMED | c.SEALED) and not form.traits & c.SPECIAL
         callees = decode(store, node) if is_plain else None
         results: Sequence[Fact] | None = None
@@ -392,7 +392,7 @@ class Inference:
             self._sweep(name, arguments)
             self._active.pop()
             outside = {symbol for fact in arguments for symbol in _symbols(fact)}
-            self._summaries[key] = [_confine(self._inputs(result)[0], outside) for result in scope.results]
+            self._summaries[key] = [_confine(self.inputs(result)[0], outside) for result in scope.results]
         return self._summaries[key]
 
 

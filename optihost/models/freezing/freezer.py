@@ -28,6 +28,7 @@ from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
 from optihost.models.freezing.traces import share_traces
 from optihost.models.meta_graph import MetaGraph
+from optihost.models.signatures import fits
 
 _NO_CHECKPOINT = "freezing needs the variables' values. Name the checkpoint with --checkpoint PREFIX."
 _HALVES = ("forward_function_name", "backward_function_name")
@@ -180,7 +181,7 @@ class Freezer:
             node, tensor = self.variables[variable][0], checkpoint.tensor(origin.key, origin.region)
             dtype, declared = tensor.dtype, node.output.declared_shape
             declared = getattr(node.attrs.get("shape"), "dims", None) if node.op == "VarHandleOp" else declared
-            if dtype is not node.attrs["dtype"] or not _fits(tensor.shape, declared):
+            if dtype is not node.attrs["dtype"] or not fits(tensor.shape, declared):
                 raise InputError(
                     f"the checkpoint {checkpoint.prefix} does not fit the model: it has {dtype}{list(tensor.shape)} "
                     f"for {origin.key!r}, and the variable is {node.attrs['dtype']}{list(declared or ())}"
@@ -237,12 +238,6 @@ def _is_read(web: Web, reach: Reach) -> bool:
         or any(node in reach.roots for node in givers if node not in web.writes)
         or any(map(is_used, web.reads))
     )
-
-
-def _fits(shape: tuple[int, ...], declared: tuple[int | None, ...] | None) -> bool:
-    if declared is None:
-        return True
-    return len(shape) == len(declared) and all(b in (a, None) for a, b in zip(shape, declared, strict=True))
 
 
 def _before_feeds(reach: Reach, feeds: list[Node]) -> Array:

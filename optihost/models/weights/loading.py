@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from optihost.io.formats import protos
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.checkpoint import Checkpoint
@@ -89,8 +87,8 @@ def add_to_saver(
         path = find_value(graph, saver.filename_tensor_name, "saver's path")
     else:
         path = build.PlaceholderWithDefault(build.constant(b"model", name="save/default"), **_PATH)
-    keys = build.constant(_texts([weight.key for weight in variables]), name="save/keys")
-    slices = build.constant(_texts([""] * len(variables)), name="save/slices")
+    keys = build.constant([weight.key for weight in variables], DType.string, name="save/keys")
+    slices = build.constant([""] * len(variables), DType.string, name="save/slices")
     types = [weight.tensor.dtype for weight in variables]
     restored = build.node("RestoreV2", path, keys, slices, dtypes=types, name="save/RestoreV2").outputs
     assignments = [
@@ -115,10 +113,6 @@ def add_to_saver(
 
 
 _PATH = {"name": "save/filename", "shape": ShapeAttr(())}
-
-
-def _texts(texts: list[str]) -> Tensor:
-    return Tensor(np.array([text.encode() for text in texts], object), DType.string)
 
 
 def _read_all(handles: Mapping[Weight, Value], beside: Node | None) -> list[Value]:
