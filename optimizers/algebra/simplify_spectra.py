@@ -1,7 +1,8 @@
 """Compute an audio front end without a root that is squared again, and its cosine transform as one product.
 
 - The square of a root of squares is those squares.
-- The square of a complex magnitude is the sum of the squares of its two parts.
+- The square of a complex magnitude is the sum of the squares of its two parts. They are squared where they lie, and the
+  product after them adds them up, so that no copy of the spectrum is made.
 - A short RFFT, with the padding, slices and constant factors that make it a real transform such as the DCT of
   MFCCs, becomes a product with a matrix that is computed in float64.
 
@@ -23,17 +24,19 @@ After:
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value, shapes
+from optihost import Array, DType, Graph, Item, Node, Trait, Value, shapes
 from optihost.patterns import Pattern, op, rule, rules, var
 
 from ..reading.operands import sole_user
-from ..reading.products import read_linear
+from ..reading.products import is_dense, read_linear
 from ..reading.repeats import only_reshapes
 from ..reading.steps import read_step
 
 _MAX_NODES = 12
 _MOST_WEIGHTS = 128 * 128
 """With more, a Fourier transform is faster than a product, and smaller."""
+_MOST_BANDS = 80
+"""With more, a product of twice the length may cost more than the roots did."""
 _LONGEST_TRANSFORM = 1024
 _LARGEST_CONSTANT = 1 << 20
 
@@ -56,24 +59,31 @@ def _is_never_negative(value: Value, depth: int) -> bool:
     return node.op in ("Square", "SquaredDifference") or (node.op == "Mul" and node.inputs[0] == node.inputs[1])
 
 
-@rule(_squared(op.ComplexAbs(var.z)))
-def square_of_magnitude(build: Builder, item: Item, root: Node, z: Value) -> Value | None:
+_POWER = _squared(op.ComplexAbs(var.z))
+
+
+def _sum_parts_in_product(power: Node, z: Value, item: Item) -> None:
     """The magnitude of (inf, NaN) is infinite, where the sum is NaN. One such bin means that none of its frame is finite."""
-    if not (item.fast_math or (z.node.op == "RFFT" and z.node.is_pure and _enters_filter_bank(root))):
-        return None
-    dtype = root.output.dtype
-    return build.Square(build.Real(z, Tout=dtype)) + build.Square(build.Imag(z, Tout=dtype))
-
-
-def _enters_filter_bank(node: Node) -> bool:
-    for _ in range(_MAX_NODES):
-        user = sole_user(node)
-        if user is None or not user.is_pure or user.inputs[0] != node.output:
-            return False
-        if not _keeps_frames(user):
-            return _is_filter_bank(user)
-        node = user
-    return False
+    x, product = power.output, sole_user(power)
+    if product and product.op == "Reshape" and _keeps_frames(product) and product.output.fact.rank == 2:
+        x, product = product.output, sole_user(product)
+    if product is None or not product.is_pure or not is_dense(product) or product.inputs[0] != x:
+        return
+    weights = product.inputs[1]
+    if not (item.fast_math or (z.node.op == "RFFT" and z.node.is_pure and _is_filter_bank(product))):
+        return
+    if not (sizes := weights.fact.static_shape) or 0 in sizes or not shapes.same((z.shape or ())[-1:], sizes[:1]):
+        return
+    bins, bands = sizes
+    if bands > _MOST_BANDS or sum(not user.has(Trait.MEASURES) for user in z.users) > 1:
+        return
+    with power.graph.edit("square_of_magnitude", product) as edit:
+        build = edit.build
+        squares = build.Square(build.Bitcast(z, type=x.dtype))
+        leading = [-1] if x.fact.rank == 2 else build.Slice(build.Shape(z), [0], [(x.fact.rank or 0) - 1])
+        parts = build.Reshape(squares, build.ConcatV2([leading, [2 * bins]], 0))
+        twice = build.Reshape(build.ConcatV2([weights, weights], 1), [2 * bins, bands])
+        edit.replace(product, build.copy(product, [parts, twice]))
 
 
 def _is_log_of_filter_bank(value: Value) -> bool:
@@ -98,12 +108,14 @@ def _keeps_frames(node: Node) -> bool:
 
 
 def _is_filter_bank(node: Node) -> bool:
-    """Whether this is a product with a constant matrix that has a zero in every row and in every column."""
+    """Whether this is a product with a finite constant matrix that has a zero in every row and in every column."""
     linear = read_linear(node)
     if linear is None or list(linear.before.axes) != [-1] or list(linear.after.axes) != [-1]:
         return False
     weights = _evaluated(linear.weights, _MAX_NODES)
-    return weights is not None and weights.ndim == 2 and not (weights.all(0).any() or weights.all(1).any())
+    if weights is None or weights.ndim != 2 or not np.isfinite(weights).all():
+        return False
+    return not (weights.all(0).any() or weights.all(1).any())
 
 
 def _evaluated(value: Value, depth: int) -> Array | None:
@@ -183,7 +195,7 @@ def _along_last_axis(node: Node, x: Value, rows: Array) -> Array | None:
     return rows[:, taken[0][(0,) * len(leading)].real.astype(int)] if taken and taken[0].size else None
 
 
-_squares = rules(square_of_root, square_of_magnitude)
+_squares = rules(square_of_root)
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
@@ -191,4 +203,6 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         for node in graph.nodes("RFFT"):
             if node.is_alive and node.is_pure:
                 _transform_as_product(node, item)
+        for match in _POWER.find(graph):
+            _sum_parts_in_product(match.root, match["z"], item)
         _squares(graph, item, None)

@@ -280,7 +280,7 @@ def test_mfccs_keep_their_values_and_their_nans(tmp_path):
     x[0, [3, 130, 250, 370]], x[1, :200] = [np.inf, np.nan, 3e38, -1e25], 0
     source = saved(tmp_path, mfccs, spec(None, 400))
     result = optihost.optimize(source, target="serving", as_graph=True)
-    assert result.graph.op_counts()["RFFT"] == 1 and "ComplexAbs" not in result.graph.op_counts()
+    assert result.graph.op_counts()["RFFT"] == 1 and not {"ComplexAbs", "Imag"} & result.graph.op_counts().keys()
     [actual], expected = tf_run(result, {result.report.inputs[0]: x}, result.report.outputs), mfccs(x).numpy()
     np.testing.assert_allclose(actual, expected, atol=1e-4)
     assert np.isnan(expected).any() and np.isfinite(expected[1:]).all()
