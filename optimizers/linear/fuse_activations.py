@@ -97,4 +97,7 @@ def _fuse(node: Node, tail: list[Node]) -> None:
         attrs["leakyrelu_alpha"] = root.attrs["alpha"]
     extra = [[bias], []] if node.op == "Conv2D" else [[bias]]
     with node.graph.edit(node.op.lower(), root) as edit:
-        edit.replace(root, edit.build.node(f"_Fused{node.op}", *node.inputs, *extra, **attrs))
+        fused = edit.build.node(f"_Fused{node.op}", *node.inputs, *extra, **attrs)
+        edit.change(root, op=fused.op, inputs=fused.inputs, attrs=fused.stored_attrs, keep_attrs=False)
+        # The kernel makes their checks too. Otherwise the product would stay for the sake of the root's control users.
+        edit.remove([node, *tail[:-1]])

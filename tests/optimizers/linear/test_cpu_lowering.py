@@ -67,6 +67,18 @@ def test_a_product_is_fused_as_far_as_tensorflow_2_15_has_a_kernel_on_each_devic
     assert ops(lower(text, random(2, 3), w=random(3, 5), b=random(5))) == expected
 
 
+@pytest.mark.parametrize("product", ["MatMul(n, w)", CONV.replace("x", "n")])
+def test_a_fused_product_does_not_run_again_for_a_control_edge(product):
+    shape, w = ((2, 3), random(3, 5)) if "MatMul" in product else (IMAGE, random(1, 1, 3, 5))
+    text = f"""x = Placeholder(dtype=float32); ok = Placeholder(dtype=bool, shape=<>); sure = Assert(ok, ok)
+        n = Neg(x, ^sure); p = {product}; a = BiasAdd(p, b); y = Relu(a); z = Sin(x, ^y)"""
+    graph = Graph.parse(text.replace("float32", f"float32, shape=<{'?, ' * (len(shape) - 1)}3>"), w=w, b=random(5))
+    graph = check(graph, {"x": random(*shape), "ok": True}, ("y", "z"), target="tensorflow", tolerance=1e-5)
+    assert ops(graph) == ["Assert", "Neg", f"_Fused{product.partition('(')[0]}", "Sin"]
+    with pytest.raises(Exception, match="assertion failed"):
+        tf_run(graph, {"x": random(*shape), "ok": False}, ["z"])
+
+
 def test_explicit_padding_is_carried_over():
     text = (
         'q = Pad(x, amounts); p = Conv2D(q, w, strides=[1, 2, 2, 1], padding="VALID"); a = BiasAdd(p, b); y = Relu(a)'
