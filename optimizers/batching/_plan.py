@@ -12,10 +12,11 @@ import numpy as np
 
 from optihost import Array, DType, Node, Trait, Value, shapes
 
-from ..reading.operands import is_read_otherwise
+from ..reading.operands import copies_of, is_large
 from ._bounds import HASHES
 
 GATHERS = ("Gather", "GatherV2")
+JOINS = ("ConcatV2", "Pack", "AddN")
 
 _MAX_WIDTH = 256
 """The most elements that a lane may have in one row. Wider ops spend their time on arithmetic."""
@@ -27,6 +28,7 @@ _MAX_MATRIX = 1 << 14
 _MAX_JOINED_BYTES = 128 << 20
 """Joining copies the tables, so this bounds the memory that each join takes."""
 _MAX_COPIED_BYTES = 1024
+_MAX_STEPS_TO_JOIN = 6
 _WIDTH_PER_OP = 48
 """For a batch of some tens of rows, copying a lane this wide takes as long as running a small op."""
 
@@ -284,10 +286,10 @@ def with_joined_tables(gathers: dict[int, Node]) -> list[list[int]]:
     by_table: dict[Value, list[int]] = {}
     for place, node in gathers.items():
         by_table.setdefault(node.inputs[0], []).append(place)
-    alone, joined, total = [], [list[int]()], 0
+    alone, joined, total, elsewhere = [], [list[int]()], 0, _joined_otherwise(list(by_table))
     for table, places in by_table.items():
         size = _bytes(table)
-        is_shared = table.node.use_count > len({gathers[place] for place in places}) or is_read_otherwise(table)
+        is_shared = table.node.use_count > len({gathers[place] for place in places}) or table in elsewhere
         is_compact = table.tensor is not None and size > max(4 * table.tensor.stored_bytes, _MAX_COPIED_BYTES)
         if is_compact or (is_shared and size > _MAX_COPIED_BYTES):
             alone.append(places)  # joined to others, it would be stored twice or be spelled out
@@ -298,3 +300,21 @@ def with_joined_tables(gathers: dict[int, Node]) -> list[list[int]]:
         joined[-1] += places
         total += size
     return [sorted(run) for run in joined + alone if run]
+
+
+def _joined_otherwise(tables: list[Value]) -> set[Value]:
+    """The tables with a copy in another function, as a second signature has, that may not make the same joined table."""
+    copies = {table: copies_of(table) for table in tables if is_large(table)}
+    has_same_readers = len({frozenset(node.function for node in nodes) for nodes in copies.values()}) == 1
+    copied = {table for table, nodes in copies.items() if nodes}
+    is_alike = has_same_readers and all(_uses(node.output) == _uses(each) for each in copied for node in copies[each])
+    return set() if is_alike else copied
+
+
+def _uses(value: Value, steps: int = _MAX_STEPS_TO_JOIN) -> Hashable:
+    """The ops that lead from a value to a join, and its place in each."""
+    found = set()
+    for user in value.users if steps else ():
+        inputs, onward = user.inputs, [] if user.op in JOINS else user.outputs
+        found.add((user.op, inputs.index(value), len(inputs), *(_uses(each, steps - 1) for each in onward)))
+    return frozenset(found)

@@ -45,7 +45,7 @@ from optihost import Function, Graph, Item, Node, Trait, Value, ops_with, shapes
 
 from ..reading.cpu import CpuKernels
 from ._joining import Plan, rewrite
-from ._plan import Bundle, Planner, copying_cost, only_computes, row_shape, shares_batch
+from ._plan import JOINS, Bundle, Planner, copying_cost, only_computes, row_shape, shares_batch
 
 Terms = dict[tuple[Function | None, Hashable], dict[Value, None]]
 
@@ -61,7 +61,7 @@ class Options:
 
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
-    joins = [node for node in graph.nodes("ConcatV2", "Pack", "AddN") if len(_lanes(node)) >= _MIN_LANES]
+    joins = [node for node in graph.nodes(*JOINS) if len(_lanes(node)) >= _MIN_LANES]
     joins = list(filter(CpuKernels(graph, item).run, joins))
     has_branches = bool(joins) and len(graph.rows(*ops_with(Trait.SWITCH))) > 0
     if has_branches:
@@ -79,7 +79,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
 
 def _lanes(join: Node) -> list[Value]:
     """The inputs of a join that fails unless they have one batch."""
-    if join.op not in ("ConcatV2", "Pack", "AddN") or not join.is_pure or len(inputs := join.inputs) < _MIN_LANES:
+    if join.op not in JOINS or not join.is_pure or len(inputs := join.inputs) < _MIN_LANES:
         return []
     if join.op == "ConcatV2" and not shapes.axis(inputs.pop(), len(join.output.shape or ())):
         return []

@@ -73,11 +73,20 @@ def is_read_otherwise(weights: Value) -> bool:
 
     Equal copies are stored once in the end. They stay equal only if each is rewritten the same way, or none is.
     """
+    ops = {user.op for user in weights.users}
+    return any(user.op not in ops for node in copies_of(weights) for user in node.users)
+
+
+def copies_of(weights: Value) -> list[Node]:
+    """The other constants with these weights, if they are large and the graph has functions."""
     graph, tensor = weights.node.graph, weights.tensor
-    if tensor is None or tensor.stored_bytes < _WORTH_SHARING or not graph.functions:
-        return False
+    if tensor is None or not is_large(weights) or not graph.functions:
+        return []
     rows, tables = graph.rows("Const"), graph.tables
     alike = rows[tables.tensors[tables.nodes[rows, TENSOR], BYTES] == tensor.stored_bytes]
-    copies = [node for node in map(graph.node, alike.tolist()) if node != weights.node and node.tensor == tensor]
-    ops = {user.op for user in weights.users}
-    return any(user.op not in ops for node in copies for user in node.users)
+    return [node for node in map(graph.node, alike.tolist()) if node != weights.node and node.tensor == tensor]
+
+
+def is_large(weights: Value) -> bool:
+    """Whether storing these weights twice would do harm."""
+    return weights.tensor is not None and weights.tensor.stored_bytes >= _WORTH_SHARING

@@ -67,6 +67,27 @@ def test_a_shared_weight_is_folded_and_stored_once(shared):
     assert contents(for_serving(out, "again")) == contents(out)
 
 
+@pytest.mark.parametrize("second", ["same", "fewer", "reversed", "apart"])
+def test_tables_that_two_signatures_read_are_joined_only_if_both_join_them_alike(second, tmp_path):
+    m, count = tf.Module(), 8
+    m.tables = [tf.Variable(weights(2048, 8) + i) for i in range(count)]
+
+    def signature(places, join=lambda rows: tf.concat(rows, 1)):
+        def look_up(*words):
+            ids = [tf.strings.to_hash_bucket_fast(each, 2048) for each in words]
+            return join([tf.gather(m.tables[i], each) for i, each in zip(places, ids, strict=True)])
+
+        specs = [tf.TensorSpec([None], tf.string, f"x{i}") for i in places]
+        return tf.function(look_up, input_signature=specs, autograph=False)
+
+    places = {"fewer": range(count - 1), "reversed": range(count)[::-1]}.get(second, range(count))
+    m.a, m.b = signature(range(count)), signature(places, list if second == "apart" else lambda x: -tf.concat(x, 1))
+    tf.saved_model.save(m, tmp_path / "in", {"serving_default": m.a, "b": m.b})
+    out = for_serving(tmp_path / "in")
+    assert stored(out) == ([[count * 2048, 8]] if second == "same" else [[2048, 8]] * count)
+    assert_alike(tmp_path / "in", out, ("b", {f"x{i}": np.array([b"a", b""], object) for i in places}))
+
+
 @pytest.mark.parametrize("use", ["transposed", "scaled"])
 def test_a_table_that_another_signature_looks_up_is_not_stored_again(tmp_path, use):
     m = tf.Module()
