@@ -44,7 +44,7 @@ def _apply(plan, inputs, call: Callable):
     for step in plan.steps:
         try:
             results = call(step, *tf.nest.map_structure(values.get, step.reads))
-        except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
+        except (ValueError, TypeError, tf.errors.OpError) as error:
             raise CannotBuild(f"{step.name}: {error}") from error
         values.update(zip(step.writes, tf.nest.flatten(results), strict=True))
     return values
