@@ -60,7 +60,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optihost import Builder, DType, Graph, Item, Node, Trait, Value, closure, ops_with, shapes
+from optihost import Builder, DType, Graph, Item, Node, Size, Trait, Value, closure, ops_with, shapes
 from optihost.patterns import Pattern, op, var
 
 from ..reading.cpu import CpuKernels
@@ -101,10 +101,10 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
                 _join([group[place] for place in run], options)
 
 
-def _is_whole(indices: Value, values: Value, rows: Sequence[object]) -> bool:
+def _is_whole(indices: Value, values: Value, rows: Sequence[int | Size | None]) -> bool:
     """Whether there is a value for each parsed entry, and a row for each example."""
     parts = parsed_parts(indices)
-    return bool(parts and shapes.same(values, parts[0]) and tuple(rows) == indices.node.inputs[0].shape)
+    return bool(parts and shapes.same(values, parts[0]) and shapes.same(rows, indices.node.inputs[0]))
 
 
 def _filled(graph: Graph) -> Iterator[_Feature]:
