@@ -29,7 +29,7 @@ import optihost
 from optihost import Array, Builder, DType, Graph, Item, Node, Tensor, Trait, Value, ops_with, shapes
 from optihost.patterns import const, op, rule, rules, var
 
-from ..reading.operands import is_read_otherwise, sole_user
+from ..reading.operands import is_read_otherwise, replace_chain, sole_user
 from ..reading.products import LINEAR_OPS, TRANSPOSED, Linear, Side, read_linear
 from ..reading.steps import BATCH_NORMS, BIAS_ADDS, SCALES, SHIFTS, Step, narrowed, read_step
 
@@ -164,7 +164,7 @@ def _fold(linear: Linear, run: _Run, options: Options) -> bool:
             if bias is not None:
                 name, addend, attrs = _addition(bias, side, is_plain)
                 result = edit.build.node(name, result, addend, **attrs)
-            edit.replace(root, result)
+            replace_chain(edit, [linear.node, *(step.node for step in run.steps)], result.output)
     return edit.done
 
 

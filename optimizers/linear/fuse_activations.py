@@ -24,7 +24,7 @@ from typing import Any
 from optihost import Array, Graph, Item, Node, composites
 
 from ..reading.cpu import cpu_nodes, is_placed_on_cpu, is_ungrouped
-from ..reading.operands import own_weights
+from ..reading.operands import own_weights, replace_chain
 from ..reading.products import read_contraction
 
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
@@ -73,7 +73,7 @@ def _flatten(einsum: Node, weights: Array) -> None:
         operands = build.Reshape(x, [-1, depth]), weights.reshape(depth, -1), [bias.reshape(-1)]
         product = build.node("_FusedMatMul", *operands, fused_ops=["BiasAdd"]).output
         shape = build.ConcatV2([build.Slice(build.Shape(x), [0], [rows]), list(features)], 0)
-        edit.replace(addition, build.Reshape(product, shape))
+        replace_chain(edit, [einsum, addition], build.Reshape(product, shape))
 
 
 def _fusable_tail(node: Node) -> list[Node]:

@@ -1,6 +1,6 @@
 """What rules of several subjects ask about an operand: its type, its flags, and what it costs to change."""
 
-from optihost import Array, DType, Node, Trait, Value
+from optihost import Array, DType, Edit, Node, Trait, Value
 from optihost.kernels import BYTES, TENSOR
 
 SMALL = 16
@@ -59,6 +59,16 @@ def raises_for_some_values(node: Node) -> bool:
 def sole_user(node: Node) -> Node | None:
     """The one node that reads this one, provided that nobody else can see its value."""
     return node.users[0] if node.use_count == 1 and not node.is_preserved else None
+
+
+def replace_chain(edit: Edit, chain: list[Node], result: Value) -> None:
+    """Replace the last node of a chain by new nodes that do the work of all of it, with its checks."""
+    root = chain[-1]
+    if root.control_users or (root.function and root.is_preserved):
+        # A plain replacement would keep the chain running, as a check that those come after.
+        edit.forward(root, result, instead_of=chain)
+    else:
+        edit.replace(root, result)
 
 
 def own_weights(value: Value) -> Array | None:

@@ -79,6 +79,24 @@ def test_a_fused_product_does_not_run_again_for_a_control_edge(product):
         tf_run(graph, {"x": random(*shape), "ok": False}, ["z"])
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "p = MatMul(n, w); y = Mul(p, b)",
+        'e = ExpandDims(n, 0); p = Einsum(e, w, equation="abc,cd->abd"); y = AddV2(p, b)',
+    ],
+)
+def test_a_scaled_or_flattened_product_does_not_run_again_for_a_control_edge(layer):
+    text = f"""x = Placeholder(dtype=float32, shape=<?, ?>); ok = Placeholder(dtype=bool, shape=<>)
+        sure = Assert(ok, ok); n = Neg(x, ^sure); {layer}; z = Sin(x, ^y)"""
+    graph, x = Graph.parse(text, w=random(256, 256), b=random(256)), random(2, 256)
+    graph = check(graph, {"x": x, "ok": True}, ("y", "z"), target="tensorflow", tolerance=1e-4)
+    assert "Mul" not in ops(graph)
+    assert sum(op in ("MatMul", "_FusedMatMul", "Einsum") for op in ops(graph)) == 1
+    with pytest.raises(Exception, match="assertion failed"):
+        tf_run(graph, {"x": x, "ok": False}, ["z"])
+
+
 def test_explicit_padding_is_carried_over():
     text = (
         'q = Pad(x, amounts); p = Conv2D(q, w, strides=[1, 2, 2, 1], padding="VALID"); a = BiasAdd(p, b); y = Relu(a)'
