@@ -73,7 +73,13 @@ def _function(plan, folder):
         return {name: values[name] for name in plan.outputs}
 
     def value_at(name, request):
-        return _apply(plan, tf.nest.map_structure(tf.constant, request), call)[name].numpy()
+        """It is traced like the export, since a motif may build something else where it sees a full shape."""
+
+        def value(*inputs):
+            return _apply(plan, zip(plan.inputs, inputs, strict=True), call)[name]
+
+        traced = tf.function(value, input_signature=specs, autograph=False)
+        return traced(*(tf.constant(request[key], plan.kinds[key].dtype) for key in plan.inputs)).numpy()
 
     specs = [tf.TensorSpec(plan.shape(name), plan.kinds[name].dtype, name) for name in plan.inputs]
     module = tf.Module()
