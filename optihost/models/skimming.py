@@ -39,6 +39,8 @@ def skim(meta: Message, data: Piece, task: Task) -> tuple[Piece, Skipped]:
         graph = protos.GraphDef.FromString(bytes(data))
     except DecodeError:
         return data, Skipped()
+    if any(node.op == "AssignVariableOp" for node in graph.node):
+        return data, Skipped()  # these may be Keras 3's copies of its weights, whose repair needs the whole saver
     idle = _idle_calls(meta, graph, task.selection.signatures)
     needed = _needed_functions(graph, idle)
     ops, functions = Counter[str](), graph.library.function

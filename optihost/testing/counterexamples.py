@@ -115,7 +115,8 @@ class Search:
         self._steering = hard_inputs.steering(graph)
 
     def values(self, base: Feeds, *, only_finite: bool) -> Counterexample | None:
-        pool = hard_inputs.hard_values if self._approximation is None else hard_inputs.ordinary_values
+        pool = hard_inputs.finite_values if only_finite else hard_inputs.hard_values
+        pool = pool if self._approximation is None else hard_inputs.ordinary_values
         return self._first(base, pool, only_finite=only_finite or self._approximation is not None)
 
     def gradients(self, base: Feeds) -> Counterexample | None:
@@ -168,6 +169,9 @@ class Search:
         largest = max((size[size < math.inf].max(initial=0) for size in sizes), default=1)
         allowed = self._rounding * np.abs(want) + 4 * float(limits.eps) * min(largest, 1) + float(limits.tiny)
         if (gaps > allowed).any():
+            # An integer that is too long for the float is rounded, and a sum of such may cancel.
+            longest = max((np.abs(_wide(a)).max(initial=0) for a in feeds.values() if a.dtype.kind in "iu"), default=0)
+            allowed = allowed + 4 * float(limits.eps) * longest
             allowed = allowed + self._rounding * self._sensitivity(name, want, feeds)
         wrong = finite & ~(gaps <= allowed)
         if not only_finite:

@@ -41,6 +41,11 @@ def hard_values(dtype: np.dtype[Any]) -> Array:
     return np.array(reals).astype(dtype)
 
 
+def finite_values(dtype: np.dtype[Any]) -> Array:
+    values = hard_values(dtype)
+    return values[np.isfinite(values)] if is_inexact(values) else values
+
+
 def ordinary_values(dtype: np.dtype[Any]) -> Array:
     """Values of both signs on which even an approximation must hold."""
     return np.array(_ORDINARY).astype(dtype) if is_inexact(np.zeros((), dtype)) else hard_values(dtype)[:7]

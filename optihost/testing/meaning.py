@@ -34,6 +34,7 @@ class Meaning:
         self._example, self._keywords, self._task = example, options, Task.of(options).planned()
         self._plain = Neighbour("hard values", "the example itself", example.to_bytes(), (feeds,))
         self._outputs = [name for name in self._task.selection.outputs if example[name.partition(":")[0]].outputs]
+        self._is_converted = self._task.pipeline.target not in RUN_BY_TENSORFLOW
         self._steering = hard_inputs.steering(example)
         plan = self._task.plan
         self._custom_ops = plan.custom_ops()
@@ -55,7 +56,7 @@ class Meaning:
             *neighbours.with_other_shapes(plain, self._steering),
             *neighbours.with_other_constants(plain, touched, hard=self._tolerance is None),
             *(() if has_loop else neighbours.with_other_types(plain)),
-            *([slopes] if gradients and not self._task.pipeline.freeze else []),
+            *([slopes] if gradients and not (self._is_converted or self._task.pipeline.freeze) else []),
         ):
             if neighbour.kind not in failed and (plain.kind not in failed or neighbour is slopes):
                 with contextlib.suppress(_NotCompared):
@@ -115,9 +116,7 @@ class Meaning:
             with program(optimized, self._outputs, self._task, sources) as after:
                 search = Search(graph, before, after, self._tolerance, _MOST_TRIALS.get(neighbour.kind))
                 # What another runtime makes of NaN and infinity is its own affair.
-                values = functools.partial(
-                    search.values, only_finite=self._task.pipeline.target not in RUN_BY_TENSORFLOW
-                )
+                values = functools.partial(search.values, only_finite=self._is_converted)
                 return next(filter(None, map(search.gradients if sources else values, feeds)), None)
         except Refusal as refusal:
             return Counterexample(feeds[0], f"TensorFlow does not take the result: {refusal}")

@@ -91,6 +91,8 @@ def _fusable_tail(node: Node) -> list[Node]:
 
 def _fuse(node: Node, tail: list[Node]) -> None:
     root, bias = tail[-1], tail[0].inputs[1]
+    if any(each.control_users for each in (node, *tail[:-1])):
+        return  # it would have to stay for those, and run a second time
     attrs: dict[str, Any] = {name: value for name, value in node.stored_attrs.items() if name in _CARRIED}
     attrs |= {"fused_ops": [each.op for each in tail], "num_args": 1}
     if root.op == "LeakyRelu":

@@ -16,7 +16,7 @@ from optihost.composites import Collection
 from ._steps import AllSteps, given_shape
 from ._whiles import counted_while
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 19
 """For the largest temporary. Larger ones leave the cache, and their memory has to be mapped anew in each request."""
 
 _Dims = Sequence[int | Size | None]

@@ -23,6 +23,8 @@ NOT_RUN = {
     "functions-idle_control_result": "the original reads a variable that has no value",
     "layout-convert_layout.convert_layer": "the original has no CPU kernel",
     "layout-convert_layout.follow_layout": "the original has no CPU kernel",
+    "recurrent-cudnn_as_loop": "the original has no CPU kernel",
+    "targets-allow_state": "only a converter runs the stand-in for a layer",
     "targets-sequence_shape": "only a converter runs the stand-in for a layer",
     "targets-open_layer": "only a converter runs the stand-in for a layer",
 }

@@ -47,6 +47,23 @@ _GRAPHS = {
         """,
         {"y": "x[0], 3"},
     ),
+    "counts": (
+        """
+        ids = Cast(x, DstT=int32)
+        small = FloorMod(ids, 4)
+        dense = DenseBincount(small, 4, float32[0]{})
+        flat = Reshape(small, [-1])
+        size = Size(flat, out_type=int64)
+        splits = Pack(int64[]{0}, size)
+        ragged = RaggedBincount(splits, flat, 4, float32[0]{})
+        words = AsString(flat)
+        pairs = StringNGrams(words, splits, separator=" ", ngram_widths=[2], left_pad="", right_pad="", pad_width=0, preserve_short_sequences=false)
+        empty = EmptyTensorList(int32[2]{-1, 3}, -1, element_dtype=float32)
+        pushed = TensorListPushBack(empty, x, element_dtype=float32)
+        joined = TensorListConcatV2(pushed, int32[2]{-1, 3}, int64[0]{}, element_dtype=float32)
+        """,  # noqa: E501
+        {"dense": "x[0], 4", "ragged": "ragged[0], 4", "pairs:1": "2", "joined": "joined[0], 3"},
+    ),
     "lookup of vectors": (
         """
         table = MutableDenseHashTableV2(int64[3]{77}, int64[3]{78}, value_dtype=int64)

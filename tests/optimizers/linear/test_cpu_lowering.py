@@ -97,6 +97,13 @@ def test_a_scaled_or_flattened_product_does_not_run_again_for_a_control_edge(lay
         tf_run(graph, {"x": x, "ok": False}, ["z"])
 
 
+def test_a_product_that_is_itself_a_control_input_is_not_fused():
+    text = """x: float32<?, ?>; ok: bool<>; sure = Assert(ok, ok); n = Neg(x, ^sure)
+        p = MatMul(n, w); y = BiasAdd(p, b); z = Sin(x, ^p)"""
+    graph, feeds = Graph.parse(text, w=random(4, 4), b=random(4)), {"x": random(2, 4), "ok": True}
+    assert "_FusedMatMul" not in ops(check(graph, feeds, ("y", "z"), target="tensorflow", passes=["fuse_activations"]))
+
+
 def test_explicit_padding_is_carried_over():
     text = (
         'q = Pad(x, amounts); p = Conv2D(q, w, strides=[1, 2, 2, 1], padding="VALID"); a = BiasAdd(p, b); y = Relu(a)'
