@@ -30,7 +30,11 @@ SMOOTH = LINEAR | MOVING | JOINING | SIZING | _SUMS | {"Tanh", "Sigmoid", "Elu",
 """The ops that keep a small error in their input small."""
 EXACT = MOVING | JOINING | SIZING | _SUMS | {"Cast", "Floor", "Ceil", "Rint", "Round", "Sign", "RealDiv", "Div"}
 """The ops whose floats are the same whoever computes them."""
-LOWERED = {"onnx": {"Erfc", "Expm1", "Log1p", "Softplus"}, "tflite": {"Erf", "Erfc", "Expm1", "Log1p", "Softplus", "AddN"}, "tfjs": {"Erfc"}}
+LOWERED = {
+    "onnx": {"Erfc", "Expm1", "Log1p"},
+    "tflite": {"Erf", "Erfc", "Expm1", "Log1p", "Softplus", "AddN"},
+    "tfjs": {"Erfc"},
+}
 
 
 class Rejected(Exception):
