@@ -229,7 +229,7 @@ def test_the_products_of_all_steps_are_not_held_at_once(tf, built, rows, width):
     graph, outputs = built(function, (None, rows, 3))
     x = np.random.default_rng(0).normal(size=(150 if width == 512 else 3, 8, 3)).astype("float32")
     result = check(graph, [{"x": x}], tolerance=1e-5, outputs=outputs, target="tensorflow")
-    assert largest_product(tf, result, {"x:0": x}) == 1 << 20  # 64 narrow steps, or one wide one
+    assert largest_product(tf, result, {"x:0": x}) == max(1 << 19, 8 * width * 4)  # 32 narrow steps, or one wide one
 
 
 @pytest.mark.parametrize("size", [1, 5, 7])
