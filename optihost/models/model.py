@@ -52,7 +52,8 @@ def read(source: Any, custom_ops: Sequence[CustomOp] = (), task: Task | None = N
         if not checkpoint:
             return GraphModel(Plain(graph, Interface()), graph._source_size)
     # A plain GraphDef is spared the import of all that freezing takes.
-    from optihost.models.saved import CheckpointedGraph, MetaModel, SavedModel
+    from optihost.models.meta_model import CheckpointedGraph, MetaModel
+    from optihost.models.saved import SavedModel
 
     if kind is outputs.SAVED_MODEL:
         return SavedModel(saved_file(Path(source)), custom_ops, task)

@@ -10,7 +10,8 @@ from optihost.models.extraction import RESTORE
 from optihost.models.freezing import VARIABLE_OPS
 from optihost.models.freezing.reach import Reach
 from optihost.models.meta_graph import MetaGraph, MetaGraphDef
-from optihost.models.saved import MetaModel, SavedModel
+from optihost.models.meta_model import MetaModel
+from optihost.models.saved import SavedModel
 from optihost.models.serving.entry import add_signature, placeholders
 from optihost.models.tables import table_initializers
 from optihost.models.wording import listed

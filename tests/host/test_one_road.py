@@ -9,7 +9,7 @@ import pytest
 import optihost
 from optihost import Graph, InputError, VerificationError
 from optihost.io.formats import outputs
-from optihost.models import saved
+from optihost.models import meta_model
 from optihost.models.base import ConvertedModel
 from optihost.verification import conversion
 
@@ -113,13 +113,13 @@ def test_nodes_that_the_format_adds_are_placed_too():
 
 
 def test_it_is_verified_if_the_run_was(monkeypatch, tmp_path):
-    def faulty(meta, *arguments, real=saved.extract):
+    def faulty(meta, *arguments, real=meta_model.extract):
         meta.graph.update(meta.graph.nodes("Mul")[0], op="Sub")
         return real(meta, *arguments)
 
     result = optihost.optimize("model", verify=True)
     result.save("right.pb")
-    monkeypatch.setattr(saved, "extract", faulty)
+    monkeypatch.setattr(meta_model, "extract", faulty)
     with pytest.raises(VerificationError):
         result.save("wrong.pb")
     assert not (tmp_path / "wrong.pb").exists()

@@ -25,7 +25,7 @@ def command(source: str, tags: str | None, verify_inputs: str | None, as_json: b
     """Show a model's signatures or its likely inputs and outputs, and its ops, parameters, functions and cost."""
     from optihost.ir.graph import text
     from optihost.models import model as models
-    from optihost.models.saved import MetaModel
+    from optihost.models.meta_model import MetaModel
     from optihost.pipeline.options import Selection
     from optihost.runtimes.fetching import fetch_model
 

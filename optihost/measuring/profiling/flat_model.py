@@ -13,7 +13,7 @@ from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import Interface, find_value, pin_inputs, split_name
 from optihost.measuring.profiling.results import Profile, Share
 from optihost.models import model as models
-from optihost.models.saved import MetaModel
+from optihost.models.meta_model import MetaModel
 from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow.server import NodeTime
 

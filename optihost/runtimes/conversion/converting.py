@@ -177,7 +177,7 @@ def _request(model: Model, result: GraphModel, folder: Path, task: Task) -> Grap
     for name, file in part.assets.items():
         if origin is None:
             raise InputError(f"the asset {file!r} is not at hand. Give the SavedModel")
-        attrs = {"dtype": DType.string, "value": Tensor(os.fsencode(origin.asset_path(file, folder)))}
+        attrs = {"dtype": DType.string, "value": Tensor(os.fsencode(origin.contents.asset_path(file, folder)))}
         graph.update(graph[name], op="Const", inputs=[], attrs=attrs, keep_attrs=False)
     ends = _outputs(part, origin, task)
     values = checks.guard(graph, [find_value(graph, name, "output") for _, name in ends])

@@ -94,7 +94,7 @@ def test_what_a_method_still_uses_stays(tmp_path):
 def test_an_asset_is_at_hand_after_its_source_has_gone(tmp_path):
     result = optihost.optimize(save_session(tmp_path))
     shutil.rmtree(tmp_path / "in")
-    assert result._model.asset_path("colors.txt", tmp_path / "scratch").read_text() == "red\nblue"
+    assert result._model.contents.asset_path("colors.txt", tmp_path / "scratch").read_text() == "red\nblue"
 
 
 def predict(signature, fetched=(), **inputs):
