@@ -175,7 +175,7 @@ class Result:
         if output is outputs.AS_READ:
             must_be_file = locations.is_stdout(destination) and model.format is outputs.SAVED_MODEL
             output = outputs.GRAPH if must_be_file else model.format
-        self._task.check_holds_warmup(output)
+        self._task.check_fits(output)
         with provenance.applied(self._provenance.with_data() if output.converter else self._provenance):
             is_packaged = not output.converter and output.holds in (Holds.ANY_MODEL, model.format.holds)
             if output is not model.format and not is_packaged:

@@ -194,6 +194,22 @@ class Pipeline(_Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Conversion(_Record):
+    """[Converting](convert.md)"""
+
+    opset: int | None = option(Type.COUNT, None, "ONNX: the version of its ops. Default: 18.", "N")
+    channels_first: Sequence[str] = option(
+        Type.NAMES, (), "ONNX: inputs and outputs whose last axis moves to second place, as from NHWC to NCHW."
+    )
+    onnxruntime_ops: bool = option(Type.SWITCH, False, "ONNX: allow ops that only ONNX Runtime has.")
+    integer_ends: str | None = option(
+        Type.TEXT, None, "TFLite: the type of an 8-bit model's inputs and outputs.", choices=("int8", "uint8")
+    )
+    tensorflow_ops: bool = option(Type.SWITCH, False, "TFLite: keep TensorFlow's op where there is no builtin.")
+    fused_lstm: bool = option(Type.SWITCH, False, "TFLite: write an LSTM as one op, which keeps its state.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Checks(_Record):
     """Checks and limits"""
 
@@ -249,11 +265,11 @@ class Measuring(_Record):
         return list[int | None](self.batch_sizes) or [None]
 
 
-RECORDS = (Source, Selection, Pipeline, Checks, Measuring)
+RECORDS = (Source, Selection, Pipeline, Conversion, Checks, Measuring)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Measuring, Checks, Pipeline, Selection, Source):
+class Options(Measuring, Checks, Conversion, Pipeline, Selection, Source):
     """The keyword arguments of `optihost.optimize`. A list of names may also be one comma-separated string."""
 
     as_graph: bool = option(Type.PYTHON, False, "Make a GraphDef of one signature.")

@@ -8,7 +8,18 @@ from optihost.errors import InputError, require_modules
 from optihost.io.formats import outputs
 from optihost.io.formats.outputs import Format
 from optihost.pipeline.clock import Clock
-from optihost.pipeline.options import RECORDS, Checks, Measuring, Options, Pipeline, Selection, Source, declarations
+from optihost.pipeline.options import (
+    RECORDS,
+    Checks,
+    Conversion,
+    Measuring,
+    Options,
+    Pipeline,
+    Selection,
+    Source,
+    declarations,
+    flag_of,
+)
 from optihost.pipeline.plan import Imported, Plan
 
 
@@ -16,6 +27,7 @@ class Task(NamedTuple):
     source: Source
     selection: Selection
     pipeline: Pipeline
+    conversion: Conversion
     checks: Checks
     measuring: Measuring
     output: Format
@@ -38,9 +50,9 @@ class Task(NamedTuple):
             raise InputError(
                 f"{output.name} needs the target {output.converter.target}, not {keywords['target']}. Leave it out."
             )
-        source, selection, pipeline, checks, measuring = (_record(kind, options) for kind in RECORDS)
+        source, selection, pipeline, conversion, checks, measuring = (_record(kind, options) for kind in RECORDS)
         clock = Clock(options.deadline, options.cancel)
-        return cls(source, selection, pipeline, checks, measuring, output, clock).writing(output)
+        return cls(source, selection, pipeline, conversion, checks, measuring, output, clock).writing(output)
 
     @property
     def plan(self) -> Plan:
@@ -57,13 +69,19 @@ class Task(NamedTuple):
         """Whether the result takes in the values of a separate checkpoint."""
         return self.pipeline.freeze or self.output.holds is outputs.Holds.SAVED_MODEL
 
-    def check_holds_warmup(self, output: Format) -> None:
+    def check_fits(self, output: Format) -> None:
+        """Raises InputError for an option that the format has no place for."""
+        taken = output.converter.options if output.converter else ()
+        for name in declarations(Conversion):
+            if getattr(self.conversion, name) and name not in taken and output is not outputs.AS_READ:
+                [owner] = (each for each in outputs.FORMATS if each.converter and name in each.converter.options)
+                raise InputError(f"{flag_of(name)} is for a {owner.suffix} file, and cannot go into {output.name}")
         if self.pipeline.warmup_requests and output not in (outputs.AS_READ, outputs.SAVED_MODEL):
             raise InputError(f"--warmup-requests is for a SavedModel, and cannot go into {output.name}")
 
     def writing(self, output: Format) -> "Task":
         """With all that follows from the format. Raises InputError if its converter is not installed."""
-        self.check_holds_warmup(output)
+        self.check_fits(output)
         pipeline, converter = self.pipeline, output.converter
         if converter:
             require_modules(f"writing {output.name}", converter.extra, *converter.modules)

@@ -37,6 +37,8 @@ class Converter(NamedTuple):
     """Called in a worker with a `GraphRequest` or a `SavedRequest` and a path. Returns whether the file has state."""
     load: str
     """Makes a `Program` of the file's path."""
+    options: tuple[str, ...] = ()
+    """The fields of `Conversion` that it reads. It finds them in its request."""
     holds_variables: bool = False
     has_own_names: bool = False
     """Whether an input and an output may have one name without being one tensor."""
@@ -73,6 +75,7 @@ _ONNX = Converter(
     "onnx",
     "optihost.runtimes.conversion.to_onnx:convert",
     "optihost.runtimes.onnx:load",
+    options=("opset", "channels_first", "onnxruntime_ops"),
 )
 _TFLITE = Converter(
     "tflite",
@@ -80,6 +83,7 @@ _TFLITE = Converter(
     "tflite",
     "optihost.runtimes.conversion.to_tflite:convert",
     "optihost.runtimes.litert:load",
+    options=("integer_ends", "tensorflow_ops", "fused_lstm"),
     holds_variables=True,
     has_own_names=True,
 )

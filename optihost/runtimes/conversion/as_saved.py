@@ -17,7 +17,8 @@ def as_saved_model(request: GraphRequest | SavedRequest) -> SavedRequest:
     folder = Path(request.path).with_name("frozen")
     if not folder.exists():
         _write(request, folder)
-    return SavedRequest(str(folder), ["serve"], request.signature, list(request.inputs), list(request.outputs))
+    ends = list(request.inputs), list(request.outputs)
+    return SavedRequest(str(folder), ["serve"], request.signature, *ends, request.options)
 
 
 def _write(request: GraphRequest, folder: Path) -> None:

@@ -154,7 +154,7 @@ def _request(model: Model, result: GraphModel, folder: Path, task: Task) -> Grap
         key = DEFAULT_KEY if DEFAULT_KEY in model.signatures else next(iter(model.signatures))
         taken = [key for name in _inputs(optimized) for key in optimized.keys.get(name, ())]
         fetched = [key for key, _ in _outputs(optimized, origin, task)]
-        return SavedRequest(str(folder / "original"), list(model.parts[0].tags), key, taken, fetched)
+        return SavedRequest(str(folder / "original"), list(model.parts[0].tags), key, taken, fetched, task.conversion)
     part = model.parts[0]
     assert isinstance(part, Plain)
     graph = part.graph.copy()
@@ -198,7 +198,7 @@ def _request(model: Model, result: GraphModel, folder: Path, task: Task) -> Grap
     is_calibrated = bool(task.plan.chosen_for(Role.CALIBRATES))
     may_keep_state = any(node.attrs.get("_may_keep_state") for node in graph.call_graph.nodes)
     path = str(folder / "graph.pb")
-    return GraphRequest(path, inputs, outputs, initializers, signature, is_calibrated, may_keep_state)
+    return GraphRequest(path, inputs, outputs, initializers, signature, is_calibrated, may_keep_state, task.conversion)
 
 
 def _placeholder(graph: Graph, name: str) -> Value:

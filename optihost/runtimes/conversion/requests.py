@@ -1,6 +1,8 @@
 """What the host hands to a converter in the worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from optihost.pipeline.options import Conversion
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class GraphRequest:
     """Whether its FakeQuant ops are there to make the arithmetic 8-bit."""
     may_keep_state: bool = False
     """Whether the user has asked for an op that keeps state which the model does not have."""
+    options: Conversion = field(default_factory=Conversion)
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,4 @@ class SavedRequest:
     inputs: list[str]
     """Its keys, in the order that the result is to have."""
     outputs: list[str]
+    options: Conversion = field(default_factory=Conversion)
