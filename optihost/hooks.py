@@ -20,8 +20,10 @@ class Phase(enum.StrEnum):
     """Once, before all others."""
     SIMPLIFY = "simplify"
     """Again and again, until none of this phase changes the graph."""
+    REWRITE = "rewrite"
+    """Once, on the simplified graph, before any op is fused or lowered. What it changes is simplified again."""
     LOWER = "lower"
-    """On the simplified graph, to fuse ops or suit a target. If that changes it, both phases repeat."""
+    """On the simplified graph, to fuse ops or suit a target. If that changes it, this and SIMPLIFY repeat."""
     FINISH = "finish"
     """Once, after all others."""
 
@@ -57,7 +59,8 @@ class Optimizer:
     """By default, that of its file or module."""
     summary: str | None = None
     """By default, the first line of its docstring."""
-    phase: Phase = Phase.FINISH
+    phase: Phase | None = None
+    """By default REWRITE, or FINISH if it takes `graph_buf`. It decides how often it runs, wherever it is placed."""
     order: int = 1000
     """Within a phase, lower goes first. The built-ins are all below the default."""
     options: type | None = None

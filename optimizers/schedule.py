@@ -16,7 +16,7 @@ def _describe(phase: Phase, order: int, module: str, **fields: Any) -> Optimizer
     return Optimizer(phase=phase, order=order, module=f"{__package__}.{module}", **fields)
 
 
-prepare, simplify, lower, finish = (partial(_describe, phase) for phase in Phase)
+prepare, simplify, rewrite, lower, finish = (partial(_describe, phase) for phase in Phase)
 
 SCHEDULE = [
     # The cut comes first, so that nothing else spends time on what lies beyond it.

@@ -14,7 +14,7 @@ _PHASES = list(Phase)
 
 def in_order(plugins: Iterable[Plugin]) -> list[Plugin]:
     """By phase and number alone."""
-    return sorted(plugins, key=lambda plugin: (_PHASES.index(plugin.description.phase), plugin.description.order))
+    return sorted(plugins, key=lambda plugin: (_PHASES.index(plugin.phase), plugin.description.order))
 
 
 def arrange(plugins: Sequence[Plugin]) -> dict[Plugin, Phase]:
@@ -24,7 +24,7 @@ def arrange(plugins: Sequence[Plugin]) -> dict[Plugin, Phase]:
     """
     ranked = in_order(plugins)
     if not any(each.description.before or each.description.after or each.description.requires for each in ranked):
-        return {plugin: plugin.description.phase for plugin in ranked}
+        return {plugin: plugin.phase for plugin in ranked}
     earlier = _predecessors(ranked)
     try:
         possible = list(graphlib.TopologicalSorter(earlier).static_order())
@@ -48,7 +48,7 @@ def arrange(plugins: Sequence[Plugin]) -> dict[Plugin, Phase]:
         for plugin in sorter.get_ready():
             heapq.heappush(ready, (place[plugin], rank[plugin]))
         slot, index = heapq.heappop(ready)
-        phase = max(phase, _PHASES.index(ranked[slot].description.phase))
+        phase = max(phase, _PHASES.index(ranked[slot].phase))
         arranged[ranked[index]] = _PHASES[phase]
         sorter.done(ranked[index])
     return arranged

@@ -96,6 +96,11 @@ class Plugin:
         """The plugin with its code: its hooks, its summary and its options."""
         return self
 
+    @property
+    def phase(self) -> Phase:
+        """One that takes bytes is written as for Grappler, which runs a plugin last."""
+        return self.description.phase or (Phase.FINISH if "graph_buf" in self.loaded.arguments else Phase.REWRITE)
+
     def implements(self, hook: str) -> bool:
         return bool(getattr(self.hook, hook).get_hookimpls())
 
@@ -205,7 +210,7 @@ class Broken(Plugin):
 
 
 def _checked(described: Any, origin: str) -> Optimizer:
-    if not isinstance(described, Optimizer) or described.phase not in list(Phase):
+    if not isinstance(described, Optimizer) or described.phase not in [None, *Phase]:
         raise InputError(f"plugin {origin}: optihost_describe must return an optihost.Optimizer with a valid phase")
     for field, kinds in _FIELD_TYPES.items():
         if not isinstance(value := getattr(described, field), kinds):
@@ -215,7 +220,7 @@ def _checked(described: Any, origin: str) -> Optimizer:
         names = getattr(described, field)
         names = (names,) if isinstance(names, str | Trait) else names
         lists[field] = tuple(name if isinstance(name, Trait) else str(name) for name in names)
-    return dataclasses.replace(described, phase=Phase(described.phase), **lists)
+    return dataclasses.replace(described, phase=described.phase and Phase(described.phase), **lists)
 
 
 def explain(error: BaseException) -> str:

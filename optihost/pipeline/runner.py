@@ -41,7 +41,12 @@ class Step:
 
     @property
     def phase(self) -> Phase:
-        return self.moved_to or self.plugin.description.phase
+        return self.moved_to or self.plugin.phase
+
+    @property
+    def repeats(self) -> bool:
+        """Its own phase decides that, and not the one that it has been moved to."""
+        return self.plugin.phase in (Phase.SIMPLIFY, Phase.LOWER)
 
 
 class Runner:
@@ -69,8 +74,11 @@ class Runner:
 
     def run_steps(self, steps: Sequence[Step]) -> None:
         """In order. Those that simplify or lower are repeated together until they find nothing more."""
-        for repeats, group in itertools.groupby(steps, lambda step: step.phase in (Phase.SIMPLIFY, Phase.LOWER)):
-            if repeats:
+        in_rounds = [Phase.SIMPLIFY, Phase.LOWER]
+        if self.options.passes is None:  # in an order that the user has given, nothing goes back across a rewrite
+            in_rounds.append(Phase.REWRITE)
+        for together, group in itertools.groupby(steps, lambda step: step.repeats or step.phase in in_rounds):
+            if together:
                 self._to_fixed_point(list(group))
             else:
                 for step in group:
@@ -80,20 +88,38 @@ class Runner:
         self.item.check_cancelled()
 
     def _to_fixed_point(self, steps: list[Step]) -> None:
-        """Simplify until nothing changes, lower, and start again if that changed anything."""
+        """Simplify until nothing changes, before each rewrite and before lowering. Start again if that changed anything."""
         phases = [(phase, list(group)) for phase, group in itertools.groupby(steps, lambda step: step.phase)]
         while any(map(self._is_due, steps)):
             for phase, group in phases:
+                if phase is Phase.REWRITE and self._rewrite(group):
+                    break
                 while any(map(self._is_due, group)):
                     for step in filter(self._is_due, group):
                         self.run(step)
                     if phase is Phase.LOWER:
                         break
-        if restless := [step.name for step in steps if self._finished_at.get(step, 0) < self._changes]:
-            self.item.note(f"No fixed point within {self.options.max_rounds} rounds of: {', '.join(restless)}")
+        if any(step.repeats and self._finished_at.get(step, 0) < self._changes for step in steps):
+            self.item.note(f"No fixed point within {self.options.max_rounds} rounds of: {self._restless(steps)}")
+
+    def _rewrite(self, steps: list[Step]) -> bool:
+        """Run steps until one changes the graph. The steps that repeat then have a new graph, and all their rounds again."""
+        for step in filter(self._is_due, steps):
+            if self.run(step).status == "changed":
+                if not step.repeats:
+                    self._calls = {other: calls for other, calls in self._calls.items() if not other.repeats}
+                return True
+        return False
+
+    def _restless(self, steps: list[Step]) -> str:
+        """The optimizers that were still changing the graph when the rounds ran out, and not those that only waited."""
+        last = {record.name: record for record in self.records}
+        names = [step.name for step in steps if step.repeats and last[step.name].status == "changed"]
+        return ", ".join(names or [record.name for record in self.records if record.status == "changed"][-1:])
 
     def _is_due(self, step: Step) -> bool:
-        return self._finished_at.get(step, -1) < self._changes and self._calls.get(step, 0) < self.options.max_rounds
+        most = self.options.max_rounds if step.repeats else 1
+        return self._finished_at.get(step, -1) < self._changes and self._calls.get(step, 0) < most
 
     def run(self, step: Step, limit: int | None = None) -> PassRecord:
         """Run one optimizer once. With a `limit`, the editor lets only that many rewrites through."""

@@ -72,7 +72,7 @@ def describe(plugin: "Plugin", is_loaded: bool = True) -> dict[str, Any]:
     hints = typing.get_type_hints(kind) if kind else {}
     return {
         "name": plugin.name,
-        "phase": described.phase.value,
+        "phase": plugin.phase.value,
         "runs": runs + (f", on {described.device_type}" if described.device_type else ""),
         "summary": described.summary,
         "origin": plugin.origin,

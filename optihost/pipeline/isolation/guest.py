@@ -105,11 +105,8 @@ def declarations(source: Source) -> list[Declaration]:
             has: dict[str, Any] = {part: getattr(op, part) and True for part in PARTS}
             ops.append(CustomOp(**{**vars(op), **has}))
         hooks = [hook for hook in vars(plugin.hook) if plugin.implements(hook)]
-        found.append(
-            Declaration(
-                dataclasses.replace(plugin.description, options=None), plugin.origin, hooks, ops, plugin.targets()
-            )
-        )
+        described = dataclasses.replace(plugin.description, options=None, phase=plugin.phase)
+        found.append(Declaration(described, plugin.origin, hooks, ops, plugin.targets()))
     return found
 
 

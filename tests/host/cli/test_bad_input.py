@@ -102,7 +102,7 @@ def test_a_result_past_two_gibibytes_is_refused(tmp_path):
             build.copy(first.node, [])
 
     with pytest.raises(InputError, match="2 GiB"):
-        optihost.optimize(SMALL, plugins=[bloat]).save(tmp_path / "out.pb")
+        optihost.optimize(SMALL, passes=[], plugins=[bloat]).save(tmp_path / "out.pb")
     assert not list(tmp_path.iterdir())
 
 

@@ -55,7 +55,9 @@ def test_a_custom_op_wakes_by_its_traits():
 def test_a_bundle_imports_a_module_only_to_call_it(tmp_path, monkeypatch):
     (tmp_path / "sleeper.py").write_text("def optihost_optimize(item):\n    item.note('awake')\n")
     monkeypatch.syspath_prepend(tmp_path)
-    bundle = types.SimpleNamespace(optihost_plugins=lambda: [Optimizer(module="sleeper", wakes_on=["Exp"])])
+    bundle = types.SimpleNamespace(
+        optihost_plugins=lambda: [Optimizer(module="sleeper", phase="rewrite", wakes_on=["Exp"])]
+    )
     optihost.optimize(Graph.parse(SCALED), plugins=[bundle])
     assert "sleeper" not in sys.modules
     assert "awake" in optihost.optimize(Graph.parse(SCALED + "\nz = Exp(y)"), plugins=[bundle]).report.notes

@@ -75,7 +75,10 @@ def write(tmp_path, monkeypatch):
 def test_both_hook_forms_give_the_same_graph():
     in_place, raw = run(to_cos), run(plugin("raw", lambda graph_buf: graph_buf.replace(b"Sin", b"Cos")))
     assert lines(in_place.graph) == lines(raw.graph) == ["x = Placeholder(dtype=float32)", "a = Cos(x)", "y = Tanh(a)"]
-    assert [result.report.passes[-1].rewrites for result in (in_place, raw)] == [{"to_cos": 1}, {"raw": 1}]
+    rewrites = [
+        each.rewrites for result in (in_place, raw) for each in result.report.passes if each.name in ("to_cos", "raw")
+    ]
+    assert rewrites == [{"to_cos": 1}, {"raw": 1}]
     assert run(to_cos, serialize_each=True).to_bytes() == in_place.to_bytes()
 
 
@@ -228,8 +231,8 @@ def test_options_are_typed():
 
 def test_phases_and_order():
     given = [
-        plugin("last"),
-        plugin("before_last", order=999),
+        plugin("last", phase=Phase.FINISH),
+        plugin("before_last", phase=Phase.FINISH, order=999),
         plugin("lower", phase=Phase.LOWER),
         plugin("simplify", phase=Phase.SIMPLIFY),
         plugin("prepare", phase="prepare"),
@@ -365,7 +368,8 @@ def test_a_bad_result_stops_the_run_or_is_rolled_back(write, text, reason):
     with pytest.warns(OptihostWarning, match=f"{reason}.*rolled back"):
         result = run("bad.py", to_cos, keep_going=True)
     assert result.to_bytes() == run(to_cos).to_bytes()
-    assert [record.status for record in result.report.passes[-2:]] == ["rolled back", "changed"]
+    statuses = {record.name: record.status for record in result.report.passes}
+    assert (statuses["bad"], statuses["to_cos"]) == ("rolled back", "changed")
 
 
 def test_a_failure_on_the_command_line_leaves_the_output_as_it_was(write):
