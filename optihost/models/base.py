@@ -165,7 +165,7 @@ class GraphModel(Model):
         if selection.input_shapes:
             from optihost.models.surgery.resizing import resize_inputs
 
-            resized = resize_inputs(graph, selection.input_shapes, (*interface.outputs, *interface.preserve))
+            resized = resize_inputs(graph, selection.input_shapes, interface.outputs, interface.preserve)
             part.warnings, part.is_altered = resized.warnings, bool(resized.inputs)
         part.interface = pin_inputs(graph, interface, selection.input_shapes, selection.input_values)
         return self.rename(selection.rename)

@@ -31,7 +31,10 @@ def pin(
         if shapes and len(meta.graph.functions):
             _remove_idle_calls(meta)
         fetched = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-        resized = resize_inputs(meta.graph, shapes, [*fetched, *meta.named.outputs, *meta.named.preserve])
+        pinned = {find_value(meta.graph, name, "input") for name in shapes}
+        reached = [meta.signatures[name] for name, _, _ in _signature_inputs(meta, pinned)]
+        outputs = [spec.name for each in reached for spec in each.outputs.values()]
+        resized = resize_inputs(meta.graph, shapes, outputs, [*fetched, *meta.named.outputs, *meta.named.preserve])
         meta.warnings += resized.warnings
         meta.is_altered |= bool(resized.inputs)
         inputs = pin_inputs(meta.graph, meta.named, shapes, values).inputs

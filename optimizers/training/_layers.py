@@ -6,6 +6,7 @@ from optihost import Graph, Node, Trait, Value, closure, ops_with, origin
 from optihost.patterns import op, var
 
 DRAWS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
+DIVISIONS = ("RealDiv", "Div", "DivNoNan")
 _LONGEST_MASK = 6
 
 
@@ -80,10 +81,30 @@ def moment_of(value: Value) -> Value:
     return before_casts(match["mean_square"] if match else value)
 
 
+def reduction_of(value: Value) -> Node | None:
+    """The Mean that a moment is, or the Sum that it divides by the sum of a mask."""
+    node = moment_of(value).node
+    if node.op in DIVISIONS and node.inputs[0].node.op == "Sum":
+        return node.inputs[0].node
+    return node if node.op == "Mean" else None
+
+
+def unmasked(value: Value) -> list[Value]:
+    """A value, and what it is made of if it may only apply a mask."""
+    value = before_casts(value)
+    is_masked = value.node.op == "Mul" or value.node.has(Trait.SELECT)
+    return [value, *map(before_casts, value.node.inputs if is_masked else ())]
+
+
+def squares_in(reduction: Node) -> list[Node]:
+    return [each.node for each in unmasked(reduction.inputs[0]) if each.node.op in ("SquaredDifference", "Square")]
+
+
 def _is_batch_variance(value: Value) -> bool:
-    mean = moment_of(value).node
-    is_over_batch = mean.op == "Mean" and 0 in (mean.inputs[1].fact.ints or ()) and (mean.inputs[0].fact.rank or 0) > 1
-    return is_over_batch and mean.inputs[0].node.op in ("SquaredDifference", "Square")
+    node = reduction_of(value)
+    if node is None or 0 not in (node.inputs[1].fact.ints or ()):
+        return False
+    return (node.inputs[0].fact.rank or 0) > 1 and bool(squares_in(node))
 
 
 spelled_out_norm = op.Rsqrt(var._.where(_is_batch_variance) + var._)

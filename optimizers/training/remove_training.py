@@ -24,18 +24,20 @@ from optihost import Builder, Edit, Graph, Item, Node, Trait, Value, closure
 from optihost.patterns import rule, rules, var
 
 from ._layers import (
+    DIVISIONS,
     alpha_dropout,
     before_casts,
     dropout,
     known_number,
-    moment_of,
     only_drops,
+    reduction_of,
     remove_unread_draws,
+    squares_in,
     training_norms,
+    unmasked,
 )
 
 _NOISE = ("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2")
-_DIVISIONS = ("RealDiv", "Div", "DivNoNan")
 
 
 @rule(dropout, same_values=False)
@@ -85,7 +87,7 @@ def _fits(statistic: Value, moving: Value) -> bool:
 
 
 def _is_statistic(value: Value) -> bool:
-    return moment_of(value).node.op == "Mean" or before_casts(value).node.has(Trait.BATCH_NORM)
+    return reduction_of(value) is not None or before_casts(value).node.has(Trait.BATCH_NORM)
 
 
 def _operands(value: Value, depth: int) -> list[Value]:
@@ -143,7 +145,7 @@ def _divides(variance: Value) -> bool:
 
     steps = closure([variance.node], lambda node: filter(passes_on, node.users))
     return any(
-        user.op in ("Rsqrt", "Reciprocal", "Pow") or (user.op in _DIVISIONS and user.inputs[1].node in steps)
+        user.op in ("Rsqrt", "Reciprocal", "Pow") or (user.op in DIVISIONS and user.inputs[1].node in steps)
         for node in steps
         for user in node.users
     )
@@ -154,21 +156,25 @@ def _spelled_out_norms(updates: list[_Update]) -> list[tuple[_Update, _Update]]:
 
     A moving average alone makes no batch norm: a model may keep one only to be monitored.
     """
-    by_source = {
-        before_casts(moment_of(each.statistic).node.inputs[0]): each
+    moments = [
+        (each, reduction)
         for each in updates
-        if moment_of(each.statistic).node.op == "Mean"
+        if (reduction := reduction_of(each.statistic))
         and len(each.statistic.users) > 1
         and _fits(each.statistic, each.moving)
-    }
+    ]
+    means: dict[Value, list[_Update]] = {}
+    for update, reduction in moments:
+        for x in unmasked(reduction.inputs[0]):
+            means.setdefault(x, []).append(update)
     pairs = []
-    for squares, variance in by_source.items():
-        if squares.node.op in ("SquaredDifference", "Square") and _divides(variance.statistic):
-            x = before_casts(squares.node.inputs[0])
-            if x not in by_source and x.node.op == "Sub":
-                x = before_casts(x.node.inputs[0])
-            if x in by_source:
-                pairs.append((by_source[x], variance))
+    for variance, reduction in moments:
+        for square in squares_in(reduction) if _divides(variance.statistic) else ():
+            squared = unmasked(square.inputs[0])
+            sources = [squared[0], *(before_casts(x.node.inputs[0]) for x in squared if x.node.op == "Sub")]
+            found = next((means[x] for x in sources if x in means), [])
+            if len(found) == 1:
+                pairs.append((found[0], variance))
     return pairs
 
 

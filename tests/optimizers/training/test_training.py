@@ -170,3 +170,19 @@ def test_gaussian_noise_is_not_left_in_silence():
     graph = traced(lambda x: tf.nn.dropout(x, 0.5) + tf.random.normal(tf.shape(x)))
     with pytest.warns(optihost.OptihostWarning, match="Gaussian noise .* still random"):
         assert not draws(optihost.optimize(graph, outputs="y", enable="remove_training"))
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_a_batch_norm_with_a_mask_gets_its_moving_statistics(package, tmp_path):
+    norm = pytest.importorskip(package).layers.BatchNormalization()
+    x = tf.constant(X[:, 0])
+    norm(x, training=True)
+    m = tf.Module()
+    m.weights = [each if isinstance(each, tf.Variable) else each.value for each in norm.weights]
+    m.f = tf.function(lambda x: norm(x, training=True, mask=x[..., 0] > 1.2), autograph=False)
+    tf.saved_model.save(m, tmp_path, m.f.get_concrete_function(tf.TensorSpec([None, 2, 3], name="x")))
+    with pytest.warns(optihost.OptihostWarning, match="batch norm .* in training mode"):
+        optihost.optimize(tmp_path, target="serving")
+    result = quietly(tmp_path, enable=["remove_training"], as_graph=True, freeze=True)
+    [got] = tf_run(result.graph, {"x": x.numpy()}, ["output_0"])
+    np.testing.assert_allclose(got, norm(x, training=False), 1e-5)

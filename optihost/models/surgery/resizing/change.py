@@ -34,6 +34,8 @@ class Part:
     new: int
     homes: dict[Function | None, tuple[Value, int]] = field(default_factory=dict)
     """For a function or the top level, a tensor and an axis that is this part and nothing else."""
+    padding: tuple[Node, int] | None = None
+    """The node that has just added a stored number of places to it, and that number. Its next use must explain them."""
 
 
 Layout: TypeAlias = tuple[Part | int, ...]
@@ -73,6 +75,18 @@ def is_open(size: int) -> bool:
     return size != 0 and size % STAND_IN == 0
 
 
+class Count(NamedTuple):
+    """A number that would stand for how many places were combined along a changed axis."""
+
+    number: float
+    with_multiples: bool = False
+    """So would any multiple of it, or the root of one, as the factor of a sum: a Gram matrix is divided by 4 * N * N."""
+
+
+ANY_NUMBER = Count(math.inf)
+"""What is computed from a position along a changed axis may use any share of the old size, such as its middle."""
+
+
 class Trace(NamedTuple):
     """How one tensor depends on the change."""
 
@@ -84,7 +98,7 @@ class Trace(NamedTuple):
     """It is random, and has no axis for the batch."""
     is_lost: bool = False
     """No result depends on it, and it is not known where its changed axes are."""
-    counts: frozenset[float] = frozenset()
+    counts: frozenset[Count] = frozenset()
     """It comes from a sum over a changed axis. These numbers would stand for the old count of that sum's terms."""
 
 

@@ -12,7 +12,16 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Node, Value
-from optihost.models.surgery.resizing.change import Doubt, Layout, Part, elements_of, old_size, parts_of
+from optihost.models.surgery.resizing.change import (
+    ANY_NUMBER,
+    Count,
+    Doubt,
+    Layout,
+    Part,
+    elements_of,
+    old_size,
+    parts_of,
+)
 from optihost.models.surgery.resizing.step import Step
 from optihost.ops.traits import Trait
 
@@ -29,7 +38,7 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
     if not parts:
         return
     if step.node.op == "Mean":
-        step.counts = frozenset({count, count / (count - 1)})
+        step.counts = frozenset({Count(count), Count(count / max(count - 1, 1))})
         return
     sizes = step.old(x)
     whole = {
@@ -41,7 +50,7 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
         *(count * size for size in sizes[-1:]),
     }
     whole |= {part.old for part in parts}
-    step.counts = frozenset(whole | {1 / each for each in whole if each})
+    step.counts = frozenset({*map(Count, whole), Count(count, with_multiples=count >= _MIN_SIZE)})
 
     def scaled_from(node: Node) -> list[Node]:
         is_linear = node.op in (*_SCALINGS, "Cast") or node.has(Trait.MOVES_DATA)
@@ -50,6 +59,8 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
     for node in closure([x.node], scaled_from):
         if node.op in _SCALINGS:
             _refuse_counts(node, step.counts)
+    if step.node.op in ("ArgMax", "ArgMin"):
+        step.counts |= {ANY_NUMBER}
 
 
 def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
@@ -57,13 +68,9 @@ def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     node = step.node
     if node.op not in (*_SCALINGS, "Minimum", "ClipByValue", *_SPREADERS):
         return
-    held = [factor for value in step.inputs for factors in step.trace(value).axes for factor in factors]
-    if node.op in _SPREADERS:
-        if held or constant_of(step.inputs[0]) is not None:  # the op's own rule decides, or its users' do
-            return
-    # What still has the input's own axes is pixels or embeddings, as in `image / 128`, and holds no positions.
-    elif any(factor in parts for factor in held):
-        return
+    is_reached = any(step.trace(value).axes for value in step.inputs)
+    if node.op in _SPREADERS and (is_reached or constant_of(step.inputs[0]) is not None):
+        return  # the op's own rule decides, or its users' do
     # Arithmetic on sizes shows in the shapes that come of it.
     if (elements := elements_of(node.output)) is not None and None not in elements:
         return
@@ -72,7 +79,7 @@ def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     sizes -= {127, 255} - {part.old for part in parts}
     # Constants alone make a table, such as a mel matrix from a sample rate that equals the length.
     if sizes and any(constant_of(value) is None for value in node.inputs):
-        _refuse_counts(node, frozenset(sizes | {1 / size for size in sizes}))
+        _refuse_counts(node, frozenset(map(Count, sizes)))
 
 
 def refuse_stored_steps(step: Step, parts: Collection[Part]) -> None:
@@ -101,25 +108,38 @@ def _tested_nodes(node: Node) -> list[Node]:
     return [value.node for value in node.inputs if value.dtype is DType.bool]
 
 
-def carried_counts(step: Step) -> frozenset[float]:
+def carried_counts(step: Step) -> frozenset[Count]:
     """The counts that a node's outputs take over from its inputs. Raises Doubt if it computes with one."""
     node = step.node
     if not node.has(Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION | Trait.FORWARDS):
         return frozenset()
     sources = step.inputs[:1] if "Gather" in node.op else step.inputs
-    counts = frozenset[float]().union(*(step.trace(value).counts for value in sources))
+    counts = frozenset[Count]().union(*(step.trace(value).counts for value in sources))
     if counts and node.has(Trait.BINARY) and node.op != "Pow":
         _refuse_counts(node, counts)
     return counts
 
 
-def _refuse_counts(node: Node, counts: frozenset[float]) -> None:
+def _refuse_counts(node: Node, counts: frozenset[Count]) -> None:
     for value in node.inputs:
         array = constant_of(value) if value.dtype.is_float or value.dtype.is_integer else None
         tolerance = 4e-3 if value.dtype.is_float and value.dtype.numpy.itemsize < 4 else 1e-6
         for number in map(float, () if array is None or array.size > _MAX_NUMBERS else array.flat):
-            if abs(number) != 1 and any(math.isclose(abs(number), count, rel_tol=tolerance) for count in counts):
+            if abs(number) in (0, 1) or not math.isfinite(number):
+                continue
+            if any(_stands_for(count, abs(number), node, tolerance) for count in counts):
                 raise Doubt(node, f"computes with the number {number:g}, which may stand for the old size")
+
+
+def _stands_for(count: Count, number: float, node: Node, tolerance: float) -> bool:
+    if count == ANY_NUMBER:
+        return True
+    number = max(number, 1 / number)
+    if count.with_multiples and node.op in _SCALINGS:
+        pairs = [(each, round(each / count.number) * count.number) for each in (number, number * number)]
+    else:
+        pairs = [(number, count.number)]
+    return any(math.isclose(*pair, rel_tol=2 * tolerance) for pair in pairs)
 
 
 def constant_of(value: Value, depth: int = _MAX_DEPTH) -> Array | None:

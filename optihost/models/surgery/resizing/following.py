@@ -12,6 +12,7 @@ from optihost.models.surgery.resizing import arithmetic, moves, reshapes, window
 from optihost.models.surgery.resizing.change import (
     UNTOUCHED,
     Change,
+    Count,
     Doubt,
     Misfit,
     Part,
@@ -24,6 +25,7 @@ from optihost.models.surgery.resizing.change import (
     sizes_of,
 )
 from optihost.models.surgery.resizing.counts import carried_counts, refuse_stored_size, refuse_stored_steps
+from optihost.models.surgery.resizing.paddings import refuse_padding, refuse_unexplained_padding
 from optihost.models.surgery.resizing.recurrent import check_layer, layer_of
 from optihost.models.surgery.resizing.step import RULES, Step
 from optihost.ops.traits import Trait
@@ -37,6 +39,7 @@ def follow(change: Change, nodes: list[Node], inputs: dict[Value, Trace], roots:
     running = roots[0].graph.upstream(roots) if roots else nodes
     ends = roots or [node for node in nodes if not node.use_count and node.op not in _REPORTS]
     _Follower(change, _parts_in(inputs.values())).walk(nodes, inputs, _deciding(ends, running))
+    refuse_padding(_parts_in(inputs.get(value, UNTOUCHED) for node in ends for value in node.outputs))
 
 
 def _has_lasting_effects(node: Node) -> bool:
@@ -104,6 +107,7 @@ class _Follower:
                 _check_same(node, step.trace(head.outputs[0]), given[0])
         if node.op not in RULES:
             raise Doubt(node, "is not known to work with another size")
+        refuse_unexplained_padding(step)
         function, sizes = RULES[node.op]
         answer = function(step)
         answers = answer if isinstance(answer, list) else [answer]
@@ -150,6 +154,7 @@ class _Follower:
         if any(function.name in node.graph.call_graph.recursive for function in call.functions):
             raise Doubt(node, "calls a function that calls itself")
         if layer := layer_of(node):
+            refuse_padding(_parts_in(arguments))
             check_layer(step, layer)
             return [UNTOUCHED] * len(node.outputs)
         results = [self._body(function, arguments, decides) for function in call.callees]
@@ -168,14 +173,15 @@ class _Follower:
                 _check_same(node, other, first)
             alike = (first, *others)
             is_measured = any(each.is_measured for each in (*alike, *choices)) and not first.axes
-            counts = frozenset[float]().union(*(each.counts for each in alike))
+            counts = frozenset[Count]().union(*(each.counts for each in alike))
             outputs.append(Trace(first.axes, is_measured, any(each.is_drawn for each in alike), counts=counts))
         return outputs
 
     def _body(self, function: Function, arguments: Sequence[Trace], decides: bool) -> list[Trace]:
         """A body is rewritten as it is walked, so calls that differ only in whose axes they pass share one walk."""
         parts = _parts_in(arguments)
-        pattern = tuple(_with_parts(trace, {p: (parts.index(p), p.old, p.new) for p in parts}) for trace in arguments)
+        outlines = {part: (index, part.old, part.new, part.padding) for index, part in enumerate(parts)}
+        pattern = tuple(_with_parts(trace, outlines) for trace in arguments)
         key = (function, pattern, decides)
         if key not in self._results:
             traces = {
@@ -187,7 +193,8 @@ class _Follower:
         walked, results = self._results[key]
         if walked == parts:
             return results
-        own = {part: Part(part.old, part.new) for part in _parts_in(results)} | dict(zip(walked, parts, strict=True))
+        own = {part: Part(part.old, part.new, padding=part.padding) for part in _parts_in(results)}
+        own |= dict(zip(walked, parts, strict=True))
         return [_with_parts(trace, own) for trace in results]
 
 

@@ -1,6 +1,6 @@
 """Gives inputs their new sizes, one kind of axis at a time, and takes all of it back if a node does not fit."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -11,6 +11,7 @@ from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import Interface, find_value, forget_shapes, pin_inputs, split_name
 from optihost.models.surgery.resizing.change import Change, Misfit, Part, Trace
 from optihost.models.surgery.resizing.following import follow
+from optihost.models.surgery.resizing.outputs import refuse_stored_outputs
 from optihost.models.surgery.resizing.recurrent import with_known_lengths
 from optihost.ops.facts import known_sizes
 
@@ -29,10 +30,13 @@ class Resized:
     warnings: list[str] = field(default_factory=list)
 
 
-def resize_inputs(graph: Graph, shapes: Mapping[str, Sequence[int | None]], outputs: Iterable[str]) -> Resized:
+def resize_inputs(
+    graph: Graph, shapes: Mapping[str, Sequence[int | None]], outputs: Collection[str], kept: Iterable[str]
+) -> Resized:
     """Give inputs these shapes where they contradict the present ones. `pin_inputs` does, and checks, all the rest.
 
-    The `outputs` must stay right, and other nodes must only fit. With no outputs, every node counts as one.
+    The `outputs` that are fetched with these inputs and the `kept` nodes must stay right, and other nodes must only fit.
+    With neither, every node counts as kept.
     """
     changes = {}
     for name, given in shapes.items():
@@ -47,18 +51,20 @@ def resize_inputs(graph: Graph, shapes: Mapping[str, Sequence[int | None]], outp
                 pin_inputs(graph, Interface(), {name: old}, {})
             pairs = zip(old, new, strict=True)
             changes[value] = (old, tuple(None if before is None else after for before, after in pairs))
-    roots = [graph[name] for each in outputs if (name := split_name(each)[0]) in graph]
-    if not changes or not (misfit := _attempt(graph, changes, roots)):
+    roots = [graph[name] for each in (*outputs, *kept) if (name := split_name(each)[0]) in graph]
+    ends = [(graph[name], port or 0) for name, port in map(split_name, outputs) if name in graph]
+    fetched = [value for node, port in ends for value in node.outputs[port : port + 1]]
+    if not changes or not (misfit := _attempt(graph, changes, roots, fetched)):
         return Resized(set(changes))
     closed = {
         value: (old, tuple(before if after is None else after for before, after in zip(old, new, strict=True)))
         for value, (old, new) in changes.items()
     }
-    kept = _names({value: change for value, change in changes.items() if change != closed[value]})
+    unopened = _names({value: change for value, change in changes.items() if change != closed[value]})
     closed = {value: (old, new) for value, (old, new) in closed.items() if old != new}
-    if closed and (refusal := _attempt(graph, closed, roots) if kept else misfit):
+    if closed and (refusal := _attempt(graph, closed, roots, fetched) if unopened else misfit):
         raise InputError(f"cannot change the shape of {_names(closed)}: {refusal}")
-    return Resized(set(closed), [f"{kept} keeps its old size where -1 was given: {misfit}"])
+    return Resized(set(closed), [f"{unopened} keeps its old size where -1 was given: {misfit}"])
 
 
 def _names(changes: Mapping[Value, object]) -> str:
@@ -83,7 +89,7 @@ def _stages(changes: Changes) -> list[dict[Value, list[int]]]:
     return [*batches.values(), *filter(None, [others])]
 
 
-def _attempt(graph: Graph, changes: Changes, roots: list[Node]) -> Misfit | None:
+def _attempt(graph: Graph, changes: Changes, roots: list[Node], fetched: list[Value]) -> Misfit | None:
     """Make the changes, or leave the graph as it is and return why not."""
     try:
         with graph.trial() as trial, graph._trusting_variables():
@@ -92,6 +98,9 @@ def _attempt(graph: Graph, changes: Changes, roots: list[Node]) -> Misfit | None
             with with_known_lengths(graph):
                 for stage in _stages(changes):
                     _resize(graph, stage, changes, roots)
+            old_sizes = {a for old, new in changes.values() for a, b in zip(old, new, strict=True) if a and a != b}
+            lengths = {a for old, new in changes.values() for a, b in zip(old[1:], new[1:], strict=True) if a != b}
+            refuse_stored_outputs(fetched, {size: size not in lengths for size in old_sizes})
             trial.keep()
     except Misfit as misfit:
         return misfit

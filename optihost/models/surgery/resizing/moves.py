@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Value
 from optihost.models.surgery.resizing.change import (
@@ -13,11 +15,15 @@ from optihost.models.surgery.resizing.change import (
     new_size,
     old_size,
     outline,
+    parts_of,
 )
 from optihost.models.surgery.resizing.counts import constant_of
 from optihost.models.surgery.resizing.reshapes import set_elements
 from optihost.models.surgery.resizing.step import Step, rule
 from optihost.ops.traits import Trait
+
+_MARGIN, _STRIDE = 1, 2
+"""The largest offset and stride that mean the same at any size. A larger one may be a share of the old size."""
 
 
 def _put(axes: Axes, axis: int, *layouts: Layout) -> Axes:
@@ -61,8 +67,18 @@ def _concat(step: Step) -> Axes:
     joined = [met[index, at] for index in range(len(pieces))]
     counts, rests = zip(*map(_outermost, joined), strict=True)
     is_stack = step.is_batch and len(set(map(outline, rests))) == 1
-    along = layout([sum(counts), *rests[0]]) if is_stack or not any(joined) else step.resized(at, *joined)
+    if is_stack or not any(joined):
+        along = layout([sum(counts), *rests[0]])
+    else:
+        fillers = [x for x, factors in zip(pieces, joined, strict=True) if not factors and _is_filler(x)]
+        along = _padded(step, step.resized(at, *joined), sum(step.old(x)[at] for x in fillers))
     return tuple(along if axis == at else met[axis] for axis in range(rank))
+
+
+def _is_filler(value: Value) -> bool:
+    """Whether it is one number all over, so that joining it is padding."""
+    array = constant_of(value)
+    return value.node.op in ("Fill", "ZerosLike") or (array is not None and len(np.unique(array)) == 1)
 
 
 @rule(Trait.SPLIT, sizes=(1,))
@@ -81,12 +97,20 @@ def _split(step: Step) -> list[Axes]:
 @rule(Trait.PAD, sizes=(1,))
 def _pad(step: Step) -> Axes:
     amounts, followed = step.numbers(step.inputs[1]), step.followed(step.inputs[1])
-    return tuple(
-        step.resized(axis, factors)
-        if any(amounts[at] or at in followed for at in (2 * axis, 2 * axis + 1))
-        else factors
-        for axis, factors in enumerate(step.axes(step.inputs[0]))
-    )
+    axes = []
+    for axis, factors in enumerate(step.axes(step.inputs[0])):
+        ends = (2 * axis, 2 * axis + 1)
+        if any(amounts[at] or at in followed for at in ends):
+            stored = 0 if followed & set(ends) else sum(amounts[at] for at in ends)
+            factors = _padded(step, step.resized(axis, factors), stored)
+        axes.append(factors)
+    return tuple(axes)
+
+
+def _padded(step: Step, factors: Layout, stored: int) -> Layout:
+    for part in parts_of(factors) if stored else ():
+        part.padding = step.node, stored
+    return factors
 
 
 @rule("Roll")
@@ -95,7 +119,7 @@ def _roll(step: Step) -> Axes:
     along = [axes[axis] for axis in step.listed_axes(step.inputs[2], len(axes))]
     step.acts_along(*along)
     for index, (factors, shift) in enumerate(zip(along, step.numbers(step.inputs[1]), strict=True)):
-        if index not in step.followed(step.inputs[1]) and not _is_margin(abs(shift), factors):
+        if index not in step.followed(step.inputs[1]) and abs(shift) > _MARGIN:
             step.needs_fixed(factors)
     return axes
 
@@ -166,11 +190,6 @@ class _Cut(NamedTuple):
     """A bound is computed from the changed size."""
 
 
-def _is_margin(offset: int, factors: Layout) -> bool:
-    """Whether an offset is surely meant from the start. A later one may be the old size less something, or half of it."""
-    return 0 <= 2 * offset < old_size(factors)
-
-
 def _ends_at_old_size(step: Step, factors: Layout, cut: _Cut) -> bool:
     if not factors or cut.has_followed or cut.end is None or cut.stride < 0:
         return False
@@ -190,9 +209,9 @@ def _sliced(step: Step, factors: Layout, cut: _Cut, axis: int) -> Layout:
     step.acts_along(factors)
     if (begin, end, stride) == (None, None, -1):
         return factors
-    if stride > 0 and ((not begin and end == 1) or ((begin or 0) < 0 and (end is None or end < 0))):
-        return ()  # the first place, or some that are counted from the end
-    if stride < 0 or not _is_margin(begin or 0, factors) or (end is not None and 0 <= end < old_size(factors)):
+    if stride > 0 and (begin or 0, end) in ((0, 1), (-1, None)):
+        return ()  # the first place or the last
+    if not (0 < stride <= _STRIDE and 0 <= (begin or 0) <= _MARGIN and end in (None, -_MARGIN)):
         step.needs_fixed(factors)
     return step.resized(axis, factors)
 
@@ -232,7 +251,7 @@ def _strided_slice(step: Step) -> Axes:
         has_followed = not is_new and any(index in step.followed(bound) for bound, _ in [*used, (bounds[2], strides)])
         if shrinks and not is_new:
             step.acts_along(factors)
-            if not has_followed and (begins[index] or 0) > 0:
+            if not has_followed and begins[index] not in (None, 0, -1):
                 step.needs_fixed(factors)
             if has_followed and step.is_batch:
                 raise Doubt(step.node, "computes with the size of the batch")

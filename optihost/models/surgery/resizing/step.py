@@ -9,6 +9,7 @@ from optihost.models.surgery.resizing.change import (
     UNTOUCHED,
     Axes,
     Change,
+    Count,
     Doubt,
     Layout,
     Misfit,
@@ -46,7 +47,7 @@ class Step:
     def __init__(self, change: Change, node: Node, traces: Mapping[Value, Trace]) -> None:
         self.node, self.inputs, self.attrs, self.is_batch = node, node.inputs, node.attrs, change.is_batch
         self._change, self._traces = change, traces
-        self.counts: frozenset[float] = frozenset()
+        self.counts: frozenset[Count] = frozenset()
         """What a rule adds to its outputs' `Trace.counts`."""
 
     def trace(self, value: Value) -> Trace:

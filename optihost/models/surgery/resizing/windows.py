@@ -11,6 +11,11 @@ from optihost.models.surgery.resizing.reshapes import is_layer_norm, set_element
 from optihost.models.surgery.resizing.step import Step, rule
 from optihost.ops.traits import Trait
 
+WINDOWS = ("_FusedConv2D", "_FusedDepthwiseConv2dNative", "Dilation2D", "ExtractImagePatches")
+"""The ops that slide a window over an image, beside convolutions and pools."""
+_USUAL_WINDOW, _FEW_PLACES = 3, 8
+"""A pool with a wider window that leaves so few places may be an adaptive one, whose window is a share of the old size."""
+
 
 def _channels(step: Step, axes: Axes) -> int:
     return 1 if step.attrs.get("data_format", "NHWC").startswith("NC") else len(axes) - 1
@@ -26,12 +31,28 @@ def _image(step: Step, index: int = 0) -> tuple[Axes, list[int]]:
     return axes, [axis for axis in range(1, len(axes)) if axis != channels]
 
 
-@rule(Trait.CONVOLUTION, Trait.POOL, "_FusedConv2D", "_FusedDepthwiseConv2dNative", "Dilation2D", "ExtractImagePatches")
+@rule(Trait.CONVOLUTION, Trait.POOL, *WINDOWS)
 def _window(step: Step) -> Axes:
     axes, spatial = _image(step)
     if step.attrs.get("ksize", (0,) * len(axes))[_channels(step, axes)] != 1:
         step.needs_fixed(axes[_channels(step, axes)])
+    for axis in spatial:
+        is_wide = not step.inputs[1:] and max(window_size(step, axis), step.attrs["strides"][axis]) > _USUAL_WINDOW
+        is_sliding = step.attrs["strides"][axis] == 1 and step.attrs["padding"] == "SAME"
+        if is_wide and not is_sliding and step.old(step.node.outputs[0])[axis] <= _FEW_PLACES:
+            step.needs_fixed(axes[axis])
     return tuple(step.resized(axis, each) if axis in spatial and each else each for axis, each in enumerate(axes))
+
+
+def window_size(step: Step, axis: int) -> int:
+    """How many places along a spatial axis one window of a convolution or a pool spans."""
+    attrs = step.attrs
+    if sizes := attrs.get("ksize") or attrs.get("ksizes"):
+        taps = sizes[axis]
+    else:
+        taps = step.new(step.inputs[1])[axis - (2 if _channels(step, step.axes(step.inputs[0])) == 1 else 1)]
+    rates = attrs.get("dilations") or attrs.get("rates")
+    return int((taps - 1) * (rates[axis] if rates else 1) + 1)
 
 
 @rule("MaxPoolWithArgmax")

@@ -1,0 +1,85 @@
+"""An exporter stores what it has computed from a fixed size as a plain number, which a new size would make wrong."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import tf_run
+from support.saved_models import spec, v1, weights
+
+import optihost
+
+OLD, NEW = (1, 30, 30, 2), (1, 48, 48, 2)
+FILTER = weights(3, 3, 2, 2)
+
+
+def resized(body, shape=NEW):
+    with tf.Graph().as_default() as graph:
+        tf.identity(body(v1.placeholder(tf.float32, OLD, "x")), "y")
+    return optihost.optimize(graph.as_graph_def(), outputs=["y"], input_shapes={"x": shape})
+
+
+def padded(x, before, after, mode="CONSTANT"):
+    return tf.pad(x, [[0, 0], [before, after], [0, 0], [0, 0]], mode)
+
+
+def gram(x):
+    return tf.einsum("bhwc,bhwd->bcd", x, x)
+
+
+DERIVED = {
+    "padded to a size": lambda x: padded(x, 0, 64 - x.shape[1]),
+    "padded to a multiple": lambda x: tf.nn.conv2d(padded(x, 0, -x.shape[1] % 16), FILTER, 1, "SAME"),
+    "padded beyond the window": lambda x: tf.nn.conv2d(padded(x, 0, 64 - x.shape[1]), FILTER, 1, "VALID"),
+    "mirrored by a share": lambda x: tf.reduce_max(padded(x, x.shape[1] // 4, 0, "REFLECT"), 1),
+    "padded in a function": lambda x: tf.function(lambda z: padded(z, 0, 64 - z.shape[1]), autograph=False)(x) * 2,
+    "filled up": lambda x: tf.concat([x[:, :, 0], tf.zeros([1, 64 - x.shape[1], 2])], 1),
+    "a third cut off": lambda x: x[:, x.shape[1] // 3 :],
+    "the last third": lambda x: x[:, -(x.shape[1] // 3) :],
+    "all but a tenth": lambda x: x[:, : -(x.shape[1] // 10)],
+    "the middle from the end": lambda x: x[:, -x.shape[1] // 2],
+    "six samples": lambda x: x[:, :: x.shape[1] // 6],
+    "rolled by a quarter": lambda x: tf.roll(x, x.shape[1] // 4, 1),
+    "an adaptive pool": lambda x: tf.nn.avg_pool2d(x, x.shape[1] // 3, x.shape[1] // 3, "VALID"),
+    "a band": lambda x: tf.linalg.band_part(x[..., 0], x.shape[1] // 4, 0),
+    "a Gram matrix": lambda x: gram(x) / (4.0 * x.shape[1] * x.shape[2] * 3),
+    "a root of the count": lambda x: gram(x) * (6.0 * x.shape[1] * x.shape[2]) ** -0.5,
+    "from the middle": lambda x: tf.argmax(x, 1) - x.shape[1] // 2,
+    "by the length": lambda x: x / float(x.shape[1]),
+    "a grid": lambda x: tf.constant(np.mgrid[: x.shape[1] // 4, : x.shape[2] // 4].reshape(2, -1)),
+    "zeros": tf.zeros_like,
+}
+
+OF_ANY_SIZE = {
+    "the margin of a convolution": lambda x: tf.nn.conv2d(padded(x, 1, 1, "REFLECT"), FILTER, 2, "VALID"),
+    "the margin of a pool": lambda x: tf.nn.max_pool2d(padded(x, 0, 1), 3, 2, "VALID"),
+    "a causal margin": lambda x: tf.nn.atrous_conv2d(padded(x, 4, 0), FILTER, 2, "VALID"),
+    "a margin in a function": lambda x: tf.nn.conv2d(tf.function(padded, autograph=False)(x, 2, 0), FILTER, 1, "VALID"),
+    "shifted": lambda x: padded(x, 1, 0)[:, :-1] - x,
+    "differences": lambda x: x[:, 1:] - x[:, :-1],
+    "every other place": lambda x: x[:, ::2] + x[:, 1::2],
+    "a sliding pool": lambda x: tf.nn.max_pool2d(x, 9, 1, "SAME"),
+    "a sum that is halved": lambda x: gram(x) * 0.5,
+}
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_a_number_that_may_come_from_the_old_size_is_refused(name):
+    with pytest.raises(optihost.InputError, match=r"cannot change the shape of 'x'.*the old size"):
+        resized(DERIVED[name])
+
+
+@pytest.mark.parametrize("name", OF_ANY_SIZE)
+def test_a_number_that_means_the_same_at_any_size_stays(name):
+    body, x = OF_ANY_SIZE[name], weights(*NEW)
+    np.testing.assert_allclose(tf_run(resized(body).graph, {"x": x}, ["y"])[0], body(tf.constant(x)), 1e-4, 1e-4)
+
+
+def test_an_output_that_reads_no_input_does_not_keep_the_old_batch(tmp_path):
+    m = tf.Module()
+    m.f = tf.function(lambda x: {"y": x * 2, "state": tf.zeros_like(x)}, input_signature=[spec(1, 4)], autograph=False)
+    m.g = tf.function(lambda x: {"y": x * 2, "labels": tf.constant(["a", "b"])}, input_signature=[spec(1, 4)])
+    tf.saved_model.save(m, tmp_path, {"with_state": m.f, "with_labels": m.g})
+    with pytest.raises(optihost.InputError, match="reads no input"):
+        optihost.optimize(tmp_path, signatures="with_state", input_shapes={"x": [3, 4]})
+    result = optihost.optimize(tmp_path, signatures="with_labels", as_graph=True, input_shapes={"x": [3, 4]})
+    assert result.graph["y"].output.shape == (3, 4)
