@@ -97,7 +97,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         from optihost.verification import conversion
 
         fallback = conversion.as_exported(source, task, model.graph, runners[0].records)
-        model, verification = conversion.convert(model, task, fallback)
+        model, verification = conversion.convert(model, task, fallback, runners[0].item)
     report = _report(model, runners, before, seconds, costs, observers)
     report.notes.extend([*_idle_plugins(plan, report), *jax.remarks(model.graph)])
 

@@ -45,6 +45,8 @@ class Role(enum.StrEnum):
     """It guesses what the reader will refuse, so it is left out when the converter itself will say."""
     CALIBRATES = enum.auto()
     """It marks the ranges of activations, from which a converter makes integer arithmetic."""
+    QUANTIZES = enum.auto()
+    """It asks a converter for 8-bit arithmetic, in all layers but those that match a glob of its option `exclude`."""
     KEEPS_STATE = enum.auto()
     """It is suggested when a converter writes a layer that keeps state from call to call, which it permits."""
     IDEMPOTENT = enum.auto()

@@ -45,11 +45,11 @@ def is_converted(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and outputs.of_name(source).converter is not None
 
 
-def load_converted(path: str | os.PathLike[str]) -> Program:
+def load_converted(path: str | os.PathLike[str], threads: int | None = None) -> Program:
     """Raises Refusal if the runtime rejects the file, and InputError if the runtime is not installed."""
     converter = outputs.of_name(path).converter
     assert converter is not None
-    program: Program = pkgutil.resolve_name(converter.load)(Path(path))
+    program: Program = pkgutil.resolve_name(converter.load)(Path(path), threads)
     return program
 
 

@@ -17,14 +17,14 @@ from optihost.runtimes import Arrays, Dims, Refusal, as_array
 from optihost.runtimes.tensorflow import runtime
 
 
-def load(path: Path) -> "LiteProgram":
+def load(path: Path, threads: int | None = None) -> "LiteProgram":
     if importlib.util.find_spec("ai_edge_litert"):
         interpreter = importlib.import_module("ai_edge_litert.interpreter").Interpreter
     else:
         interpreter = runtime.tensorflow().lite.Interpreter
     content = bytes(files.read(path))
     with _refusals(depends_on_inputs=False), no_warnings():
-        return LiteProgram(interpreter(model_content=content))
+        return LiteProgram(interpreter(model_content=content, num_threads=threads))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from optihost.runtimes import Arrays, Dims, Refusal
 _FATAL_ONLY = 4
 
 
-def load(path: Path) -> "OnnxProgram":
+def load(path: Path, threads: int | None = None) -> "OnnxProgram":
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read as the library starts
     try:
         import onnxruntime
@@ -24,6 +24,7 @@ def load(path: Path) -> "OnnxProgram":
         raise InputError(f"{path}: no such file")
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
+    settings.intra_op_num_threads = threads or 0
     try:
         return OnnxProgram(onnxruntime.InferenceSession(str(path), settings, ["CPUExecutionProvider"]))
     except Exception as error:  # its exceptions have no common base

@@ -16,27 +16,33 @@ from optihost.io.formats import outputs
 from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
 from optihost.models.base import ConvertedModel, GraphModel, Model
+from optihost.pipeline.item import Item
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner
 from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import converting, worker
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
+from optihost.verification.quantizing.converted import quantize
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError
 
 _QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize", "Dequantize")
 _QUANTIZED_TOLERANCE = 0.25
 """A converter may compute in 8 bits where a model has quantizers, and a last digit may move a value by a whole level."""
+_BEFORE_QUANTIZING = 1e-3
+"""The float file that a quantizer starts from must leave nearly all of the tolerance to that."""
 
 
 def convert(
-    model: Model, task: Task, fallback: Callable[[], Model] | None
+    model: Model, task: Task, fallback: Callable[[], Model] | None, item: Item
 ) -> tuple[ConvertedModel, Verification | None]:
     """The converted file, and what its check found. Raises VerificationError if it gives other values."""
     assert isinstance(model, GraphModel)
     found: list[Verification] = []
     is_quantized = any(op.startswith(_QUANTIZERS) for op in model.graph.op_counts())
     given, tolerance = task.checks.verify_inputs, task.checks.tolerance
+    if quantizes := task.plan.chosen_for(Role.QUANTIZES):
+        tolerance = tolerance and min(tolerance, _BEFORE_QUANTIZING)
     checking = {
         "verify_inputs": os.path.abspath(given) if isinstance(given, str | os.PathLike) else given and dict(given),
         "tolerance": max(tolerance or 0, _QUANTIZED_TOLERANCE) if is_quantized else tolerance,
@@ -57,7 +63,14 @@ def convert(
             raise VerificationError(verification)
         found.append(verification)
 
-    content = converting.convert(model, task, fallback, check)
+    def complete(request: GraphRequest | SavedRequest, path: Path) -> None:
+        check(request, path)
+        if quantizes:
+            quantize(request, path, task, item, checking["verify_inputs"])
+            for each in found:
+                each.notes.append("These figures are for the float file, before it was quantized.")
+
+    content = converting.convert(model, task, fallback, complete)
     if found and not found[-1].checked and not task.checks.verify:
         reasons = [*(output.detail for output in found[-1].outputs), *found[-1].notes, "it has no outputs"]
         warnings.warn(f"the converted file was not verified: {reasons[0]}", OptihostWarning, stacklevel=2)

@@ -11,14 +11,19 @@ from optihost.runtimes.tensorflow.loaders import Caller
 
 def caller(program: Program) -> Caller:
     def call(endpoint: Endpoint, values: Mapping[str, Array]) -> Arrays:
-        signature = signature_for(program, endpoint.signature)
-        keys = {name: _key(name, endpoint.inputs) for name in program.inputs(signature)}
-        if strange := [name for name, key in keys.items() if key not in values]:
-            raise Refusal(f"it needs the input {strange[0]!r}, which the original does not have", False)
-        results = program.run(signature, {name: values[key] for name, key in keys.items()})
+        results = program.run(*feeds(program, endpoint, values))
         return {_key(name, endpoint.outputs): array for name, array in results.items()}
 
     return call
+
+
+def feeds(program: Program, endpoint: Endpoint, values: Mapping[str, Array]) -> tuple[str | None, Arrays]:
+    """A call of the original, as the arguments of `Program.run`."""
+    signature = signature_for(program, endpoint.signature)
+    keys = {name: _key(name, endpoint.inputs) for name in program.inputs(signature)}
+    if strange := [name for name, key in keys.items() if key not in values]:
+        raise Refusal(f"it needs the input {strange[0]!r}, which the original does not have", False)
+    return signature, {name: values[key] for name, key in keys.items()}
 
 
 def signature_for(program: Program, wanted: str | None) -> str | None:

@@ -39,6 +39,8 @@ class Converter(NamedTuple):
     """Makes a `Program` of the file's path."""
     options: tuple[str, ...] = ()
     """The fields of `Conversion` that it reads. It finds them in its request."""
+    quantizers: str | None = None
+    """Gives the runtime's own quantizers for a float file, as runtimes/quantizers.py describes."""
     holds_variables: bool = False
     has_own_names: bool = False
     """Whether an input and an output may have one name without being one tensor."""

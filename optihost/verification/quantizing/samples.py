@@ -1,0 +1,80 @@
+"""Splits the user's samples into those that ranges are calibrated on, and those that the error is measured on."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from optihost.errors import InputError
+from optihost.models.wording import counted
+from optihost.pipeline.task import Task
+from optihost.runtimes.tensorflow.endpoints import Endpoint, endpoints
+from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.verification.inputs import read_supplied
+from optihost.verification.requests import Chooser, Request
+
+_WANTED, _MOST, _MOST_ROWS = 32, 64, 16
+"""Rows are grouped to make about 32 requests of a signature. Of more than 64 requests, so many are taken, evenly."""
+_HELD_OUT_OF = 4
+_PROBES = 4
+_DRAWN = 8
+
+
+class Split(NamedTuple):
+    calibration: list[Request]
+    held_out: list[Request]
+    probes: list[Request]
+    """A few of the calibration samples, on which the layers' sensitivities are measured."""
+
+    @property
+    def tried(self) -> list[Request]:
+        """What each candidate answers."""
+        return [*self.held_out, *self.probes]
+
+    @property
+    def timed(self) -> list[int]:
+        """The position in `tried` of the first request to each signature."""
+        return list({each.endpoint.signature: at for at, each in reversed(list(enumerate(self.held_out)))}.values())
+
+    def held_out_as(self, task: Task) -> str:
+        """What the error is measured on, for the summary."""
+        kind = "held-out request" if task.checks.verify_inputs else "drawn request"
+        return counted(len(self.held_out), kind)
+
+
+def split(subject: Subject, task: Task) -> Split:
+    """Without samples, inputs are drawn, which suits only a model that has its own ranges. Raises Refusal."""
+    supplied = read_supplied(task.checks.verify_inputs)
+    chooser = Chooser(subject, task.selection, supplied)
+    found = [each for each in endpoints(subject, None, task.selection, list(supplied.names)) if each.outputs]
+    chooser.check_names(found)
+    result = Split([], [], [])
+    for endpoint in found:
+        if supplied:
+            requests = _supplied(chooser, endpoint)
+        else:
+            requests = [Request(endpoint, values) for values in chooser.examples(endpoint, _DRAWN)]
+        if len(requests) == 1 and supplied:
+            raise InputError(
+                "8-bit arithmetic needs at least two samples in --verify-inputs, to calibrate on and to check on. "
+                f"Give {_WANTED} or more."
+            )
+        calibration = [each for at, each in enumerate(requests) if at % _HELD_OUT_OF != 1]
+        result.calibration.extend(calibration)
+        result.held_out.extend(requests[1::_HELD_OUT_OF] or requests)
+        result.probes.extend(_evenly(calibration, _PROBES))
+    if not result.held_out:
+        raise InputError("8-bit arithmetic needs samples, and none of those in --verify-inputs fits an input")
+    return result
+
+
+def _supplied(chooser: Chooser, endpoint: Endpoint) -> list[Request]:
+    def count(rows: int) -> int:
+        return sum(1 for _ in chooser.given(endpoint, chooser.specs(endpoint), rows))
+
+    rows = min(max(count(1) // _WANTED, 1), _MOST_ROWS)
+    batches = itertools.islice(chooser.stream(endpoint, rows), 0, None, max(-(-count(rows) // _MOST), 1))
+    return [Request(endpoint, values) for values in batches]
+
+
+def _evenly(requests: Sequence[Request], count: int) -> Sequence[Request]:
+    return requests[:: max(-(-len(requests) // count), 1)]

@@ -1,0 +1,255 @@
+"""Finds the fastest set of 8-bit layers whose error is within the tolerance, with few candidates.
+
+The noise that layers add to the answers, its mean square, about adds up. So the search halves the noisiest group of layers
+a few times, which takes one candidate each, and then leaves in float the groups that add most noise for their work.
+"""
+
+import fnmatch
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from optihost.pipeline.reporting.progress import report_progress
+from optihost.runtimes import Arrays, Refusal
+from optihost.verification import scales
+from optihost.verification.results import difference, is_inexact
+
+_SPLITS = 9
+_SMALL_SHARE = 0.05
+"""A group with less of the work than this is not worth a candidate."""
+_ATTEMPTS = 5
+_MARGIN = 0.8
+"""The share of the tolerance to aim for, since the error follows the noise only roughly."""
+_FEWEST_TURNS, _MOST_TURNS = 5, 21
+
+
+class Form(NamedTuple):
+    """One way to quantize a model. The fields are those of a `Quantizer`."""
+
+    name: str
+    layers: Mapping[str, float]
+    unsuited: Mapping[str, str]
+
+
+class Candidate(Protocol):
+    """A model that has been written and loaded."""
+
+    size: int
+    answers: list[Arrays]
+    """To the held-out samples, and then to the probes."""
+
+    def seconds(self) -> float:
+        """The processor's time for a request to each signature, on one thread."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    forms: Sequence[Form]
+    original: Candidate
+    """The model in float."""
+    held_out: int
+    """How many of a candidate's answers are to held-out samples."""
+
+    def candidate(self, form: int, chosen: frozenset[str]) -> Candidate:
+        """With these layers in 8 bits. Raises Refusal if the runtime does not run it."""
+
+
+@dataclass
+class Choice:
+    form: int
+    chosen: frozenset[str]
+    """The layers in 8 bits."""
+    in_float: dict[str, str]
+    """The reason for each of the others."""
+    error: float = 0.0
+    speed: float = 1.0
+    """The time of the float model over that of this one. So for the size, but the other way round."""
+    size: float = 1.0
+    failure: str = ""
+    """Why the whole model stays in float, if it does."""
+    candidates: int = field(default=0, compare=False)
+
+
+class _Trial(NamedTuple):
+    error: float
+    noise: float
+    size: float
+    speed: float | None
+
+
+class _Group(NamedTuple):
+    layers: list[str]
+    noise: float
+
+
+def search(backend: Backend, tolerance: float, exclude: Sequence[str] = ()) -> Choice:
+    """`exclude` has glob patterns for the layers that must stay in float."""
+    searches = [_Search(backend, form, tolerance, exclude) for form in range(len(backend.forms))]
+    if not searches:
+        return Choice(0, frozenset(), {}, failure="it has no layer that can compute in 8 bits")
+    for each in searches:
+        each.start()
+    # Layers in float only slow a form down, so one that is behind with none of them has lost.
+    searches.sort(key=lambda each: -each.top_speed)
+    best = searches[0].finish()
+    for each in searches[1:]:
+        if each.top_speed > best.speed and (other := each.finish()).speed > best.speed:
+            best = other
+    best.candidates = sum(each.count for each in searches)
+    return best
+
+
+class _Search:
+    def __init__(self, backend: Backend, form: int, tolerance: float, exclude: Sequence[str]) -> None:
+        self._backend, self._form, self._tolerance = backend, form, tolerance
+        self._name, work, unsuited = backend.forms[form]
+        excluded = [name for name in work if any(fnmatch.fnmatchcase(name, pattern) for pattern in exclude)]
+        self._work = {name: max(amount, 1) for name, amount in work.items() if name not in excluded}
+        self._reasons = dict(unsuited) | dict.fromkeys(excluded, "it was excluded")
+        self._failure = "" if self._work else "it has no layer that can compute in 8 bits"
+        self.count, self.top_speed = 0, 0.0
+
+    def start(self) -> None:
+        if not self._failure:
+            try:
+                self._whole = self._try(list(self._work), "all layers", timed_below=math.inf)
+                self.top_speed = self._whole.speed or 0.0
+            except Refusal as refusal:
+                self._failure = f"it does not run in 8 bits: {refusal}"
+
+    def finish(self) -> Choice:
+        if self._failure:
+            return self._in_float(self._failure)
+        if self.top_speed < 1:
+            return self._in_float(_slower(self.top_speed))
+        trial, groups, kept = self._whole, [_Group(list(self._work), self._whole.noise)], 0
+        least = trial.error
+        if trial.error > self._tolerance:
+            groups = self._divided(groups)
+        for _ in range(_ATTEMPTS):
+            if trial.error <= self._tolerance:
+                break
+            kept += self._enough(groups[kept:], trial.error)
+            if not (layers := [name for each in groups[kept:] for name in each.layers]):
+                break
+            trial = self._try_part(layers, f"{len(layers)} of {len(self._work)} layers", self._tolerance)
+            least = min(least, trial.error)
+        if trial.speed is None or trial.error > self._tolerance:
+            return self._in_float(f"the least error in 8 bits is {least:.2g}, and --tolerance is {self._tolerance:g}")
+        if trial.speed < 1:
+            return self._in_float(f"within the tolerance, {_slower(trial.speed)}")
+        total = sum(each.noise for each in groups) or 1.0
+        sensitive = {name: _sensitive(each, total) for each in groups[:kept] for name in each.layers}
+        chosen = frozenset(self._work.keys() - sensitive)
+        in_order = {name: sensitive[name] for name in self._work if name in sensitive}
+        return Choice(self._form, chosen, in_order | self._reasons, trial.error, trial.speed, trial.size)
+
+    def _in_float(self, reason: str) -> Choice:
+        return Choice(self._form, frozenset(), dict.fromkeys(self._work, reason) | self._reasons, failure=reason)
+
+    def _work_of(self, layers: Sequence[str]) -> float:
+        return sum(self._work[name] for name in layers)
+
+    def _enough(self, groups: Sequence[_Group], error: float) -> int:
+        """How many of the first of these groups, which together give that error, should stay in float."""
+        allowed, count = sum(each.noise for each in groups) * (_MARGIN * self._tolerance / error) ** 2, 1
+        while count < len(groups) - 1 and sum(each.noise for each in groups[count:]) > allowed:
+            count += 1
+        return count
+
+    def _divided(self, groups: list[_Group]) -> list[_Group]:
+        """Smaller groups, those first that add most noise for their work."""
+        small = _SMALL_SHARE * sum(self._work.values())
+        for turn in range(_SPLITS):
+            kept = groups[: self._enough(groups, self._whole.error)]
+            if not (large := [each for each in kept if len(each.layers) > 1 and self._work_of(each.layers) > small]):
+                break
+            layers, noise = group = max(large, key=lambda each: each.noise * self._work_of(each.layers))
+            first, second = layers[: len(layers) // 2], layers[len(layers) // 2 :]
+            step = f"measuring sensitivity, {turn + 1} of at most {_SPLITS}"
+            own = self._try_part(first, step).noise
+            # What is left of a difference of two large numbers says nothing.
+            rest = noise - own if own < 0.9 * noise < _HOPELESS / 2 else self._try_part(second, step).noise
+            groups = [*(each for each in groups if each is not group), _Group(first, own), _Group(second, rest)]
+            groups.sort(key=lambda each: -each.noise / self._work_of(each.layers))
+        return groups
+
+    def _try_part(self, layers: Sequence[str], step: str, timed_below: float = -1) -> _Trial:
+        try:
+            return self._try(layers, step, timed_below)
+        except Refusal:
+            return _Trial(math.inf, _HOPELESS, 1.0, None)
+
+    def _try(self, layers: Sequence[str], step: str, timed_below: float) -> _Trial:
+        report_progress(f"8 bits, {self._name}: {step}")
+        self.count += 1
+        original, held_out = self._backend.original, self._backend.held_out
+        candidate = self._backend.candidate(self._form, frozenset(layers))
+        try:
+            error = _error(original.answers[:held_out], candidate.answers[:held_out])
+            noise = _noise(original.answers[held_out:], candidate.answers[held_out:])
+            speed = _speed(original, candidate) if error <= timed_below else None
+            return _Trial(error, noise, candidate.size / original.size, speed)
+        finally:
+            candidate.close()
+
+
+def _slower(speed: float) -> str:
+    return f"it takes {1 / speed:.2f} times as long in 8 bits on this processor"
+
+
+def _sensitive(group: _Group, total: float) -> str:
+    which = "it adds" if len(group.layers) == 1 else f"it is one of {len(group.layers)} neighbours that add"
+    return f"{which} {group.noise / total:.0%} of the noise"
+
+
+_HOPELESS = 1e6
+"""The noise of answers that cannot be compared."""
+
+
+def _outputs(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> list[tuple[np.ndarray, np.ndarray]] | None:
+    """Each output's elements in all the answers. None if a shape differs."""
+    pairs: dict[tuple[str, np.dtype], list[tuple[np.ndarray, np.ndarray]]] = {}
+    for want, got in zip(expected, actual, strict=True):
+        for key, array in want.items():
+            if key not in got or got[key].shape != array.shape:
+                return None
+            pairs.setdefault((key, array.dtype), []).append((array.ravel(), got[key].ravel()))
+    return [
+        (np.concatenate([want for want, _ in each]), np.concatenate([got for _, got in each]))
+        for each in pairs.values()
+    ]
+
+
+def _error(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> float:
+    """As verification has it: the largest difference over the largest value, or the share of integers that differ."""
+    if (outputs := _outputs(expected, actual)) is None:
+        return math.inf
+    errors = (difference(want, got, 0, scales.scales(want) if is_inexact(want) else None)[0] for want, got in outputs)
+    return max((math.inf if each is None else each for each in errors), default=0.0)
+
+
+def _noise(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> float:
+    if (outputs := _outputs(expected, actual)) is None:
+        return _HOPELESS
+    total = 0.0
+    for want, got in (pair for pair in outputs if pair[0].size):
+        if not is_inexact(want):
+            total += float(np.mean(want != got))
+        elif (finite := np.isfinite(want)).any():
+            gaps = np.abs(got[finite] - want[finite]) / scales.scales(want)[finite]
+            total += float(np.mean(gaps**2))
+    return total if total < _HOPELESS else _HOPELESS
+
+
+def _speed(original: Candidate, candidate: Candidate) -> float:
+    """They take turns, so that a machine whose speed drifts slows both. A close race gets more turns."""
+    gains: list[float] = []
+    while len(gains) < _FEWEST_TURNS or (len(gains) < _MOST_TURNS and min(gains) < 1.1 and max(gains) > 0.9):
+        gains.append(original.seconds() / candidate.seconds())
+    return statistics.median(gains)

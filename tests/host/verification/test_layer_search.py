@@ -1,0 +1,82 @@
+"""The search for the layers in 8 bits, on made-up models whose noise and time are known for each layer."""
+
+import types
+
+import numpy as np
+import pytest
+
+from optihost.runtimes import Refusal
+from optihost.verification.quantizing.search import Form, search
+
+NAMES = [f"layer_{number}" for number in range(48)]
+
+
+class Made:
+    """Each layer in 8 bits adds noise of its own size, and takes its form's share of the time."""
+
+    held_out = 8
+
+    def __init__(self, noise=None, times=(0.4,), broken=(), on_held_out=1):
+        self.noise, self.times, self.broken = dict.fromkeys(NAMES, 0.001) | (noise or {}), times, set(broken)
+        self.forms = [Form(f"form {each}", dict.fromkeys(NAMES, 1), {"first": "it is too narrow"}) for each in times]
+        self.on_held_out, self.original = on_held_out, None
+        self.original = self.candidate(0, frozenset())
+
+    def candidate(self, form, chosen):
+        if chosen & self.broken:
+            raise Refusal("no kernel")
+        values = np.linspace(-1, 1, 12 * 50).reshape(50, 12).T.copy()
+        for name in chosen:
+            added = self.noise[name] * np.random.default_rng(NAMES.index(name)).normal(size=values.shape)
+            added[: self.held_out] *= self.on_held_out
+            values += added
+        share = len(chosen) / len(NAMES)
+        return types.SimpleNamespace(
+            size=100 - 75 * share,
+            answers=[{"y": row} for row in values],
+            seconds=lambda: 1 - share + share * self.times[form],
+            close=lambda: None,
+        )
+
+
+def test_a_model_that_is_within_the_tolerance_takes_one_candidate():
+    choice = search(Made(), 0.05)
+    assert (choice.chosen, choice.in_float, choice.candidates) == (set(NAMES), {"first": "it is too narrow"}, 1)
+    assert (choice.speed, choice.size) == pytest.approx((2.5, 0.25))
+    assert 0 < choice.error < 0.05
+
+
+@pytest.mark.parametrize("sensitive", [["layer_0"], ["layer_29"], ["layer_47"], ["layer_5", "layer_40"]])
+def test_the_sensitive_layers_stay_in_float_and_few_others(sensitive):
+    choice = search(Made(dict.fromkeys(sensitive, 0.1)), 0.05)
+    assert set(sensitive) <= choice.in_float.keys()
+    assert len(choice.chosen) >= 40
+    assert choice.error <= 0.05
+    assert choice.candidates <= 20
+    assert "of the noise" in choice.in_float[sensitive[0]]
+
+
+def test_the_error_that_counts_is_that_of_the_held_out_samples():
+    choice = search(Made(on_held_out=1000), 0.05)
+    assert not choice.chosen
+    assert "--tolerance is 0.05" in choice.failure
+
+
+def test_a_result_that_is_slower_than_float_is_not_chosen():
+    choice = search(Made(times=[1.25]), 0.05)
+    assert not choice.chosen
+    assert "1.25 times as long" in choice.failure
+
+
+def test_the_fastest_form_wins():
+    assert search(Made(times=[1.2, 0.4, 0.6]), 0.05).form == 1
+
+
+def test_excluded_layers_stay():
+    choice = search(Made(), 0.05, ["layer_4?"])
+    assert choice.chosen == set(NAMES[:40])
+    assert choice.in_float["layer_40"] == "it was excluded"
+
+
+def test_a_form_that_does_not_run_says_why():
+    assert "no kernel" in search(Made(broken=["layer_3"]), 0.05).failure
