@@ -2,7 +2,7 @@
 
 import pkgutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from optihost.runtimes.quantizers import Quantizer, Sample
 from optihost.runtimes.tensorflow import subjects
 from optihost.verification import converted
 from optihost.verification.quantizing import samples, summary
-from optihost.verification.quantizing.search import Form
+from optihost.verification.quantizing.search import Candidate, Form
 
 _LEAST_SECONDS = 0.002  # a shorter time is mostly the clock's own error
 
@@ -45,9 +45,9 @@ def quantize(request: GraphRequest | SavedRequest, path: Path, task: Task, item:
 
 
 class _Backend:
-    def __init__(self, call: Callable[..., Any], forms: list[Form], held_out: int, held_out_as: str) -> None:
+    def __init__(self, call: Callable[..., Any], forms: Sequence[Form], held_out: int, held_out_as: str) -> None:
         self._call, self.forms, self.held_out, self.held_out_as = call, forms, held_out, held_out_as
-        self.original = self.candidate(0, frozenset())
+        self.original: Candidate = self.candidate(0, frozenset())
 
     def candidate(self, form: int, chosen: frozenset[str]) -> "_Candidate":
         return _Candidate(self._call, (form, chosen))
