@@ -56,7 +56,9 @@ class _Sweep:
         hits = self._prefilter.hits(self._graph._store, rows)
         if decide_groups(self._graph, self._rules, rows, hits, self._context):
             rows, hits = self._after_bypasses(rows, hits)
-        for row, candidates in self._listed(rows, hits):
+        listed = self._listed(rows, hits)
+        # A plugin's rule may read more than the graph, or have side effects, so it is asked in every round.
+        for row, candidates in listed if self._graph._counter.warn else self._graph.worklist(self._rules, listed):
             self._graph._counter.check()
             self._rewrite_from(Node(self._graph, row), candidates)
         for row, candidates in self._follow_ups(list(self._postponed)):
@@ -69,18 +71,18 @@ class _Sweep:
         is_open = np.array([not each._local for each in self._rules]) | hits[is_alive]
         return rows[is_alive], self._prefilter.hits(store, rows[is_alive]) & is_open
 
-    def _follow_ups(self, nodes: Sequence[Node]) -> list[tuple[int, list[Rule]]]:
+    def _follow_ups(self, nodes: Sequence[Node]) -> list[tuple[int, tuple[Rule, ...]]]:
         rows = np.array([node.row for node in nodes if node.is_alive], np.int32)
         return self._listed(rows, self._prefilter.hits(self._graph._store, rows)) if len(rows) else []
 
-    def _listed(self, rows: Array, hits: Array) -> list[tuple[int, list[Rule]]]:
+    def _listed(self, rows: Array, hits: Array) -> list[tuple[int, tuple[Rule, ...]]]:
         listed: dict[int, list[Rule]] = {}
         indices, columns = np.divmod(np.flatnonzero(hits != 0), len(self._rules))
         for row, column in zip(rows[indices].tolist(), columns.tolist(), strict=True):
             listed.setdefault(row, []).append(self._rules[column])
-        return list(listed.items())
+        return [(row, tuple(rules)) for row, rules in listed.items()]
 
-    def _rewrite_from(self, first: Node, candidates: list[Rule]) -> None:
+    def _rewrite_from(self, first: Node, candidates: Sequence[Rule]) -> None:
         """Try rules at a node. A rewrite often opens the way for another, there or at a user, so those are next."""
         pending = [(first, candidates)]
         rewrites: dict[Node, int] = {}

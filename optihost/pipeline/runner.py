@@ -71,6 +71,7 @@ class Runner:
         self._finished_at: dict[Step, int] = {}  # the count of changes at which each step last found nothing to do
         self._calls: dict[Step, int] = {}
         self._histories: dict[Step, dict[tuple[str, str], frozenset[Hashable]]] = {}
+        self._visits: dict[Step, dict[Hashable, Any]] = {}
 
     def run_steps(self, steps: Sequence[Step]) -> None:
         """In order. Those that simplify or lower are repeated together until they find nothing more."""
@@ -85,6 +86,7 @@ class Runner:
                     self.run(step)
         # The last step's counter leads back to the graph, which would keep the weights until a garbage collection.
         self.graph._counter, self._snapshot = RewriteCounter(), None
+        self._visits.clear()
         self.item.check_cancelled()
 
     def _to_fixed_point(self, steps: list[Step]) -> None:
@@ -130,7 +132,7 @@ class Runner:
         report_progress(f"{step.name}: {nodes_before:,} nodes")
         graph._counter = counter = RewriteCounter(item._clock.check, limit)
         counter.figure = item.figure
-        counter.history = self._histories.setdefault(step, {})
+        counter.history, counter.visits = self._histories.setdefault(step, {}), self._visits.setdefault(step, {})
         if not step.plugin.is_builtin:
             counter.warn = lambda message: item.warn(f"optimizer {step.name!r}: {message}")
         described = step.plugin.description
@@ -152,6 +154,7 @@ class Runner:
             self._snapshot = None  # it holds the weights that the pass has replaced
         if changed and counter.profile is None:
             item._allow_present_ops()
+            self._visits = {step: self._visits[step]}  # the others may have asked the profile
         if not changed:
             self._finished_at[step] = 2**62 if error else self._changes
         record = PassRecord(

@@ -67,7 +67,8 @@ class _Run(NamedTuple):
 
 def fold_following(graph: Graph, options: Options, wanted: Callable[[list[Step]], bool]) -> None:
     """After each linear op, fold the longest run that is safe and `wanted`, or else the shifts before its first scale."""
-    for node in dict.fromkeys(match["linear"] for match in _MORE_THAN_A_BIAS.find(graph)):
+    layers = dict.fromkeys(match["linear"] for match in _MORE_THAN_A_BIAS.find(graph))
+    for node in graph.worklist("layers", list(layers)):
         if (linear := read_linear(node)) is None:
             continue
         runs = [run for run in _runs(linear) if _stays_in_range(run, linear.weights.dtype)]

@@ -5,7 +5,7 @@ import importlib.metadata
 import pytest
 from support import ROOT
 
-from optihost import Trait, ops_with
+from optihost import Graph, Trait, ops_with
 from optihost.patterns import Rule
 from optihost.pipeline import plugins
 
@@ -31,6 +31,12 @@ def test_a_description_hides_no_rule_and_no_hook(plugin):
     }
     if waking and plugin.name not in GUARDED:
         assert {op for each in module.values() if isinstance(each, Rule) for op in each._root_ops} <= waking
+
+
+@pytest.mark.parametrize("plugin", plugins.builtins(), ids=lambda plugin: plugin.name)
+def test_what_wakes_it_is_spelt_right(plugin):
+    names = {each for each in plugin.description.wakes_on if isinstance(each, str)} - {"functions"}
+    assert {name for name in names if Graph().signature(name) is None} == set()
 
 
 def test_the_built_ins_are_those_of_the_entry_point():

@@ -89,6 +89,7 @@ class Inference:
 
     def keys(self, rows: Array, *, ignores_floats: bool = False) -> list[bytes]:
         """For each row, a key that it shares with the nodes that are alike. Keys last as long as `decisions` does."""
+        self._store.surveys += 1
         self._refresh()
         keys = np.empty((len(rows), memo.LIKENESS_COLUMNS), np.int32)
         memo.describe_nodes(self._store.tables, self._known.tables, rows, ignores_floats, keys)

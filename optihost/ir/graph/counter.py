@@ -30,10 +30,13 @@ class RewriteCounter:
         self.has_changed_values = False
         # By function and node, the rules that must not fire there again. It outlasts one call of the optimizer.
         self.history: dict[tuple[str, str], frozenset[Hashable]] = {}
+        self.visits: dict[Hashable, Any] | None = None  # what each of its worklists has found in its last call
+        self.attempts = 0  # how often it has asked to make an edit
 
     def allowance(self, wanted: int = 1) -> int:
         """How many of this many rewrites may go ahead."""
         self.check()
+        self.attempts += 1
         return wanted if self.limit is None or self.depth else min(wanted, max(self.limit - self.total, 0))
 
     def add(self, rule: str, count: int, first: tuple[str, str], last: tuple[str, str]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,8 +37,10 @@ from optihost.ir.graph.replacing import Become, Replace, Replacement
 from optihost.ir.graph.signatures import NewArgument, SignatureChange, Typed
 from optihost.ir.graph.trial import Trial
 from optihost.ir.graph.variables import Variable, VariableSource
+from optihost.ir.graph.worklist import T, worklist
 from optihost.ir.store import reader, writer
 from optihost.ir.store.forms import Form
+from optihost.ir.store.journal import Journal
 from optihost.ir.store.op_index import op_index
 from optihost.ir.store.settle import settle
 from optihost.ir.store.store import Store
@@ -46,6 +48,7 @@ from optihost.kernels import order
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE, Tables
 from optihost.ops.custom import CustomOp
+from optihost.ops.facts import Fact
 from optihost.ops.signatures import Signature
 
 if TYPE_CHECKING:
@@ -79,7 +82,10 @@ class Graph:
 
     def _use(self, store: Store) -> None:
         self._store = store
-        self._editor = Editor(store)
+        self._editor, self._journal = Editor(store), Journal(store)
+        # What the present turn of a worklist has read:
+        self._rows_read: list[int] | None = None
+        self._facts_read: list[tuple[int, int, Fact]] | None = None
         self.__dict__.pop("_inference", None)
 
     @classmethod
@@ -206,6 +212,19 @@ class Graph:
     def _value(self, row: int, port: int) -> Value:
         return Value(Node(self, row), port)
 
+    def _fact(self, row: int, port: int) -> Fact:
+        fact = self._inference.fact(row, port)
+        if self._facts_read is not None:
+            self._facts_read.append((row, port, fact))
+        return fact
+
+    def worklist(self, name: Hashable, nodes: Sequence[T]) -> Iterator[T]:
+        """The nodes for a loop, less those where it made no edit in the last round and all that it read is unchanged.
+
+        `name` tells an optimizer's loops apart. The loop's body must reach all that it reads from its own node.
+        """
+        return worklist(self, name, nodes)
+
     def nodes(self, *ops: str, top_level: bool = False) -> list[Node]:
         """The nodes with these ops, or all, in topological order: the top level first, then each function's body."""
         rows = self.rows(*ops)
@@ -235,11 +254,13 @@ class Graph:
 
     @property
     def functions(self) -> Library:
+        self._store.surveys += 1
         return Library(self)
 
     @property
     def variables(self) -> Mapping[str, Variable]:
         """The variables that the model's checkpoint has values for, by name."""
+        self._store.surveys += 1
         return {name: Variable(self, name) for name in self._variable_source.names()} if self._variable_source else {}
 
     @property

@@ -36,6 +36,8 @@ class Node:
     def __init__(self, graph: "Graph", row: int) -> None:
         self.graph = graph
         self.row = row
+        if graph._rows_read is not None:
+            graph._rows_read.append(row)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and self.row == other.row and self.graph is other.graph
@@ -106,6 +108,8 @@ class Node:
             node.graph, node.row = graph, edges[edge, c.SOURCE]
             value.node, value.port = node, edges[edge, c.PORT]
             values.append(value)
+        if graph._rows_read is not None:
+            graph._rows_read += [value.node.row for value in values]
         return values
 
     def _neighbours(self, head: int) -> list["Node"]:
@@ -269,7 +273,7 @@ class Node:
     @property
     def can_raise(self) -> bool:
         """Whether it raises for some inputs, as far as inference can tell. If it has control users, it is then a check."""
-        return checks.can_raise(self.graph._store, self.graph._inference.fact, self.row)
+        return checks.can_raise(self.graph._store, self.graph._fact, self.row)
 
     @property
     def communicates(self) -> bool:
@@ -292,6 +296,7 @@ class Node:
     @property
     def position(self) -> int:
         """Its place in the topological order. Nodes that have been built since the order was last asked for come last."""
+        self.graph._store.surveys += 1
         return self._cell(c.RANK)
 
     @property
@@ -303,6 +308,7 @@ class Node:
     def placement(self) -> str:
         """The device that it asks for, itself or through colocation."""
         store = self.graph._store
+        store.surveys += self._cell(c.FIRST_COLOCATION) != NONE
         return store.text(editing.device_of(store.view, self.row))
 
     def to_proto(self) -> Message:
@@ -347,12 +353,12 @@ class Value(Operators):
     @property
     def fact(self) -> Fact:
         """All that inference knows about it."""
-        return self.node.graph._inference.fact(self.node.row, self.port)
+        return self.node.graph._fact(self.node.row, self.port)
 
     @property
     def shape(self) -> Shape:
         """Its inferred shape: numbers and symbolic `Size`s, or None for an unknown rank."""
-        return self.fact.shape
+        return self.node.graph._fact(self.node.row, self.port).shape
 
     @property
     def declared_shape(self) -> tuple[int | None, ...] | None:
@@ -392,6 +398,7 @@ class Value(Operators):
     def variable(self) -> Variable | None:
         """The variable that this is a read of, or the handle of, if the model's checkpoint has a value for it."""
         graph = self.node.graph
+        graph._store.surveys += graph._variable_source is not None
         name = graph._variable_source.behind(self) if graph._variable_source else None
         return None if name is None else Variable(graph, name)
 

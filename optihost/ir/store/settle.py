@@ -30,6 +30,7 @@ def scope_rows(store: Store, scope: int) -> Array:
 
 def settle(store: Store) -> None:
     """Sort and check the graph if it has changed. Raises InputError if it is no longer a graph."""
+    store.surveys += 1
     if store.settled_version == store.version and store.settled_rows == store.view.counts[c.NODE_COUNT]:
         return
     nodes, rows = store.nodes, live_rows(store)

@@ -100,6 +100,7 @@ class Store:
         self.order: Array = np.zeros(0, np.int32)
         self.version = 0  # counts edits
         self.values_version = 0  # counts the edits that may have changed what a node computes
+        self.surveys = 0  # counts the questions whose answers may depend on any node
         self.settled_version = -1
         self.settled_rows = 0
         self.decoded_calls: dict[int, Any] = {}  # by form. It holds until a function is added, removed or changed
@@ -210,6 +211,7 @@ class Store:
 
     def find(self, name: str, scope: int = 0) -> int:
         """The row of the live node with this name, or NONE."""
+        self.surveys += 1
         data = name.encode(errors="replace")
         string = strings.lookup(self.view, data, 0, len(data), scope)
         return NONE if string == NONE else links.named(self.view, string)

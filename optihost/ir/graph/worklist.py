@@ -1,0 +1,62 @@
+"""`Graph.worklist`: a loop over nodes that goes back only to those where something has changed.
+
+A turn of the loop that leaves the graph alone is remembered with all that it read: each node that it had a handle on,
+and each fact that it asked for. While those stay the same it would do the same again, so it is left out. A turn that
+tries an edit, or asks about the whole graph, is always taken again.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from optihost.ir.graph.handles import Node
+from optihost.ir.store.journal import Journal
+from optihost.kernels.tables import NODE_COUNT
+from optihost.ops.facts import Fact
+
+if TYPE_CHECKING:
+    from optihost.ir.graph.graph import Graph
+
+T = TypeVar("T", bound=Hashable)
+
+_ROWS_FOR_A_TURN = 300
+"""Writing the journal for this many rows takes as long as a short turn."""
+
+
+class _Visit(NamedTuple):
+    """One run of a loop."""
+
+    journal: Journal
+    time: int
+    idle_turns: dict[Hashable, tuple[list[int], list[tuple[int, int, Fact]]]]
+
+
+def worklist(graph: "Graph", name: Hashable, items: Sequence[T]) -> Iterator[T]:
+    store, counter = graph._store, graph._counter
+    if counter.visits is None or graph._rows_read is not None or len(items) * _ROWS_FOR_A_TURN < len(store.nodes):
+        yield from items
+        return
+    journal, last, version = graph._journal, counter.visits.get(name), store.version
+    visit = counter.visits[name] = _Visit(journal, journal.now(), {})
+    earlier = last.idle_turns if last and last.journal is journal else {}
+    is_edited = journal.edited_since(last.time).__getitem__ if last else bool
+    for item in items:
+        # After an edit of its own, the journal is behind.
+        if store.version == version and (read := earlier.get(item)) and not any(map(is_edited, read[0])):
+            fact_of = graph._inference.fact
+            if all(fact_of(row, port) == fact for row, port, fact in read[1]):
+                visit.idle_turns[item] = read
+                continue
+        before = _activity(graph)
+        read = graph._rows_read, graph._facts_read = [item.row] if isinstance(item, Node) else [], []
+        try:
+            yield item
+        finally:
+            graph._rows_read = graph._facts_read = None
+        if before == _activity(graph):
+            visit.idle_turns[item] = read
+
+
+def _activity(graph: "Graph") -> tuple[int, ...]:
+    """Counts that stay the same through a turn which only looks at some nodes."""
+    store = graph._store
+    return store.surveys, store.values_version, store.view.counts[NODE_COUNT], graph._counter.attempts
