@@ -153,6 +153,13 @@ SCHEDULE = [
     lower(8, "control_flow.raise_control_flow", wakes_on=[Trait.MERGE]),
     # A fused op may hold a GELU, which each converter then wants in its own spelling.
     lower(10, "targets.unfuse_ops", targets=["onnx", "tflite", "tfjs", "opencv"]),
+    # The frames of a spectrogram are counted with ops that a converter may get wrong.
+    lower(
+        15,
+        "targets.lower_spectra",
+        targets=["onnx", "tflite"],
+        wakes_on=["Real", "Imag", "ComplexAbs", "IRFFT", "AudioSpectrogram", "Mfcc"],
+    ),
     lower(20, "targets.lower_for_onnx", targets=["onnx"], disables=["merge_functions"]),
     lower(20, "targets.lower_for_tflite", targets=["tflite"], disables=["merge_functions"]),
     lower(20, "targets.lower_for_tfjs", targets=["tfjs"]),

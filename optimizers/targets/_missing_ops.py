@@ -73,6 +73,15 @@ def clip(build: Builder, x: Value, low: Value, high: Value) -> Value | None:
     return build.Maximum(build.Minimum(x, high), low)
 
 
+_SIGN_BIT = op.Less(op.BitwiseAnd(op.Bitcast(var.x), -(2**31)), 0)
+
+
+@rule(op.LogicalAnd(op.Equal(var.x, 0.0).named("is_zero").shared(), _SIGN_BIT))
+def negative_zero(build: Builder, x: Value, is_zero: Value) -> Value | None:
+    """Keras's argmax and argmin read the bits of a zero to learn its sign. Its reciprocal shows that too."""
+    return build.LogicalAnd(is_zero, build.Less(1.0 / x, 0.0)) if x.dtype is DType.float32 else None
+
+
 @rule(op.Bucketize(var.x))
 def bucketize(build: Builder, root: Node, x: Value) -> Value | None:
     """The bucket is the number of boundaries less those above x, which puts a NaN in the last one, as the kernel does."""

@@ -31,11 +31,12 @@ from ._faulty_ops import (
     unused_begin,
 )
 from ._list_order import order_lists
-from ._missing_ops import bucketize, erfc, expm1, inv, log1p, shapes_one_by_one, snapshot, update_slice
+from ._missing_ops import bucketize, erfc, expm1, inv, log1p, negative_zero, shapes_one_by_one, snapshot, update_slice
 from ._resizing import resize_by_taps
+from ._windows import image_patches
 
 _apply_rules = rules(
-    *(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucketize, update_slice),
+    *(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucketize, update_slice, negative_zero, image_patches),
     *(floor_division, one_hot, bias_of_first_channels, diagonal_matrix, resize_by_taps),
     *(scatter_into_zeros, counted_segments, empty_segments, unsorted_segments, unused_begin, truncated_floats),
 )

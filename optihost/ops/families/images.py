@@ -51,6 +51,17 @@ def _real_spectrum_shape(attrs: Attrs, signal: Fact, lengths: Fact) -> Shape:
     return (*signal.shape[:-1], bins) if signal.shape else None
 
 
+@shape_rule("IRFFT")
+def _real_signal_shape(attrs: Attrs, spectrum: Fact, lengths: Fact) -> Shape:
+    [length] = listed_exactly(lengths, 1)
+    return (
+        (*spectrum.shape[:-1], length if isinstance(length, int) and length > 0 else None) if spectrum.shape else None
+    )
+
+
+keeps_shape("FFT", "IFFT")
+
+
 @shape_rule("Mfcc")
 def _mfcc_shape(attrs: Attrs, spectrogram: Fact, rate: Fact) -> Shape:
     return (*ranked(spectrogram, 3)[:2], attrs["dct_coefficient_count"])

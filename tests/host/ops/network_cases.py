@@ -197,6 +197,12 @@ def _(draw):
     return draw.floats(draw.randint(1, 30), 2), {"window_size": draw.randint(2, 9), "stride": draw.randint(1, 4)}
 
 
+@generates("FFT IFFT IRFFT", 8)
+def _(draw):
+    spectrum = draw.floats(draw.randint(0, 2), 5).astype("complex64")
+    return spectrum, *[i32([draw.choice([1, 4, 7, 8])])] * (draw.op == "IRFFT"), {}
+
+
 @generates("RFFT", 12)
 def _(draw):
     return draw.floats(draw.randint(0, 2), draw.choice([8, 9])), i32([draw.choice([1, 4, 7, 8])]), {}

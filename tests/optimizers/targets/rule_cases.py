@@ -34,6 +34,31 @@ CASES = {
     "shapes_one_by_one": Case(
         "lower_for_onnx", "x: float32<?>; s = ShapeN(x, x); y = AddV2(s, s:1)", {"preserve": ["s"]}
     ),
+    "negative_zero": Case(
+        "lower_for_onnx",
+        "x: float32<16>; z0 = Equal(x, 0.0); b = Bitcast(x, type=int32); s = BitwiseAnd(b, -2147483648); "
+        "n = Less(s, 0); y = LogicalAnd(z0, n)",
+        ("Equal(x, 0.0)", "Equal(x, 1.0)"),
+    ),
+    "image_patches": Case(
+        "lower_for_onnx",
+        "x: float32<1, 4, 5, 2>; "
+        'y = ExtractImagePatches(x, ksizes=[1, 2, 3, 1], strides=[1, 2, 2, 1], rates=[1, 1, 1, 1], padding="SAME")',
+        {"inputs": ["x", "y"]},
+    ),
+    "real_arithmetic": Case(
+        "lower_spectra",
+        "x: float32<8>; n = Neg(x); c = Complex(x, n); d = Conj(c); y = Imag(d)",
+        ("Conj", "Sqrt"),
+        {"target": "onnx"},
+    ),
+    "spectrogram": Case(
+        "lower_spectra",
+        "x: float32<9, 1>; y = AudioSpectrogram(x, window_size=4, stride=2)",
+        ("<9, 1>", "<*>"),
+        {"target": "tflite"},
+    ),
+    "mfcc": Case("lower_spectra", "x: float32<1, 2, 129>; y = Mfcc(x, 16000)", ("129", "?"), {"target": "tflite"}),
     "bucketize": Case("lower_for_onnx", "x: float32<2>; y = Bucketize(x, boundaries=[0.0, 1.0])", ("0.0", "2.0")),
     "update_slice": Case(
         "lower_for_onnx",
