@@ -82,6 +82,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
     costs.note("before", model.graph, model.main_outputs(), shapes := _supplied_shapes(model, task))
     for runner, part in zip(runners, model.parts, strict=True):
         runner.item._sampler = functools.partial(_samples, model, part, task)
+        runner.save_failed = next((each.save_failed for each in observers if hasattr(each, "save_failed")), None)
         for line in part.warnings:
             runner.item.warn(line)
         if script is None:
@@ -221,7 +222,7 @@ def _observers(task: Task) -> list[Any]:
     from optihost.pipeline.reporting.observers import Dump, Illustrator
 
     return [
-        *([Dump(task.checks.dump)] if task.checks.dump else []),
+        *([Dump(task.checks.dump, task.checks.dump_text)] if task.checks.dump else []),
         *([Illustrator()] if task.checks.illustrate else []),
     ]
 

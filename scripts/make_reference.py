@@ -1,9 +1,6 @@
 """Write docs/optimizers.md from the built-in optimizers' descriptions and docstrings."""
 
-import ast
-import dataclasses
 import inspect
-import itertools
 import re
 import shlex
 import textwrap
@@ -11,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from optihost.cli.commands.list import describe
-from optihost.pipeline import plugins
+from optihost.pipeline import plugins, settings
 from optihost.pipeline.ordering import in_order
 from optihost.pipeline.plugins import Plugin
 
@@ -53,17 +50,6 @@ def entry(plugin: Plugin) -> Entry:
     return Entry(parts["prose"].strip(), flags, *(textwrap.dedent(parts[side]).strip() for side in ("before", "after")))
 
 
-def field_docs(options: type) -> dict[str, str]:
-    """The string that follows each field of a dataclass. Python keeps those only in the source."""
-    docs = {}
-    for kind in filter(dataclasses.is_dataclass, reversed(options.__mro__)):
-        body = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0].body
-        for field, following in itertools.pairwise(body):
-            if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
-                docs[field.target.id] = " ".join(ast.literal_eval(following.value).split())
-    return docs
-
-
 def _default(value: Any) -> str:
     """A value as `--set` takes it."""
     if isinstance(value, tuple | list):
@@ -95,7 +81,7 @@ def _section(plugin: Plugin) -> str:
         f"Runs {_runs(listed)}, in the phase `{listed['phase']}` at order {plugin.description.order}.",
     ]
     if listed["options"]:
-        docs = field_docs(plugin.loaded.description.options)
+        docs = settings.meanings(plugin.loaded.description.options)
         rows = [
             (f"`{name}`", option["type"], _default(option["default"]), _prose(docs[name]))
             for name, option in listed["options"].items()

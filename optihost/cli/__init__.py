@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 import click
 
-from optihost.cli import commands
+from optihost.cli import commands, helping
 from optihost.errors import OptihostError, OptihostWarning, printable, without_secrets
 
 INTERRUPTED = 130
@@ -34,6 +34,11 @@ class _Commands(click.Group):
             ctx.fail(f"No such command {cmd_name!r}.{suggest(name, self.list_commands(ctx))}")
         command: click.Command = importlib.import_module(f"{commands.__name__}.{name}").command
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        found = ((name, self.get_command(ctx, name)) for name in self.list_commands(ctx))
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, helping.first_sentence(command)) for name, command in found if command])
 
     def invoke(self, ctx: click.Context) -> Any:
         from optihost.io.formats import provenance

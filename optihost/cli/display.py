@@ -93,14 +93,25 @@ def next_step(options: Mapping[str, Any], *, is_converted: bool) -> str:
     return "optihost profile IN OUT shows what it gains in time and memory"
 
 
-def summary(report: "Report", advice: str = "") -> None:
-    """What was gained, and then the before-and-after table."""
-    from optihost.pipeline.reporting import costs
-
+def summary(report: "Report", advice: str = "", *, with_ops: bool = False) -> None:
+    """What was gained, and what the optimizers had to say."""
     _gains(report)
+    if with_ops:
+        line("")
+        _ops(report)
+    rewrites = sum(sum(record.rewrites.values()) for record in report.passes)
+    line(f"time: {report.seconds:.2f} s, for {rewrites:,} rewrites in {len(report.passes)} passes")
+    for title, figure in report.figures.items():
+        _figure(title, figure)
+    for note in report.notes:
+        line(note)
     if advice:
         line(f"next: {advice}")
-    line("")
+
+
+def _ops(report: "Report") -> None:
+    from optihost.pipeline.reporting import costs
+
     before, after = report.before, report.after
 
     def row(label: str, old: int, new: int) -> tuple[str, int, int, str]:
@@ -120,12 +131,6 @@ def summary(report: "Report", advice: str = "") -> None:
         [row(*each) for each in costs.rows(report.cost)],
         numeric=(1, 2, 3),
     )
-    rewrites = sum(sum(record.rewrites.values()) for record in report.passes)
-    line(f"time: {report.seconds:.2f} s, for {rewrites:,} rewrites in {len(report.passes)} passes")
-    for title, figure in report.figures.items():
-        _figure(title, figure)
-    for note in report.notes:
-        line(note)
 
 
 def tuning(report: "Report") -> None:

@@ -1,5 +1,6 @@
 """The flags that stand for the options, made from their declarations in `pipeline/options.py`."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
-from optihost.pipeline.options import Measuring, Options, Type, declarations, flag_of
+from optihost.cli import helping
+from optihost.pipeline.options import RECORDS, Measuring, Options, Type, declarations, flag_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,6 +52,13 @@ PIPELINE = [name for name in DECLARED if name not in declarations(Measuring)]
 """Those of every command that optimizes."""
 
 
+def _plain(markdown: str) -> str:
+    return re.sub(r"\]\(.*?\)|\[(?=[^\]]*\]\()|`", "", markdown)
+
+
+_HEADINGS = {name: _plain(record.__doc__ or "") for record in RECORDS for name in declarations(record)}
+
+
 def describe(name: str) -> str:
     """An option's meaning and its default, in Markdown."""
     default = getattr(Options, name, None)
@@ -72,10 +81,11 @@ def option_flags(names: Iterable[str], **meanings: str) -> Callable[[F], F]:
             if declared.choices
             else _PARSING.get(declared.type, {})
         )
-        text = re.sub(r"\]\(.*?\)|\[(?=[^\]]*\]\()|`", "", meanings.get(name) or describe(name))
-        flags.append(click.option(flag_of(name), name, metavar=declared.metavar, help=text, **parsing))
+        flag = functools.partial(click.option, cls=helping.Flag, heading=_HEADINGS[name])
+        text, complete = _plain(meanings.get(name) or describe(name)), helping.COMPLETERS.get(name)
+        flags.append(flag(flag_of(name), name, metavar=declared.metavar, help=text, shell_complete=complete, **parsing))
         if name == "verify":
-            flags.append(click.option("--no-verify", is_flag=True, help="Skip the check that a converted file gets."))
+            flags.append(flag("--no-verify", is_flag=True, help="Skip the check that a converted file gets."))
     flags += [
         click.option("--config", metavar="FILE", help="Read settings from this TOML file, not from pyproject.toml."),
         click.option("--no-config", is_flag=True, help="Ignore [tool.optihost] in pyproject.toml."),

@@ -44,8 +44,8 @@ class Job(NamedTuple):
         is_converted = Task.of(self.options, self.output).output.converter is not None
         locations.check_destination(self.destination)
         if locations.is_stdout(self.destination):
-            if sys.stdout is not None and sys.stdout.isatty():
-                raise InputError("a model is binary, and standard output is a terminal. Redirect it, or name a file.")
+            if self.fixed_output is None and sys.stdout is not None and sys.stdout.isatty():
+                raise InputError("a model is binary, and standard output is a terminal. Redirect it, or add --text.")
             if locations.is_stdout(self.report):
                 raise InputError("the model and the report cannot both go to standard output")
         runs_model = self.runs_model or self.options.get("warmup_requests")

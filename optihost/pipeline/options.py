@@ -235,9 +235,10 @@ class Checks(_Record):
     dump: str | os.PathLike[str] | None = option(
         Type.PATH,
         None,
-        "Save `000-input.pb`, and `001-NAME.pb` and so on after each pass that changed the graph. It overwrites nothing.",
+        "Save `000-input.pb`, then `001-NAME.pb` and so on for each pass that changes the graph or fails a check.",
         "DIR",
     )
+    dump_text: bool = option(Type.SWITCH, False, "Dump [the text form](#the-text-form) with its shapes, as `.graph`.")
     illustrate: bool = option(Type.PYTHON, False, "Keep a before-and-after example of each rule, for an HTML report.")
     deadline: float | None = option(Type.NUMBER, None, "Stop with exit status 1 after this long.", "SECONDS")
     cancel: threading.Event | None = option(Type.PYTHON, None, "A `threading.Event` that any thread may set to stop.")

@@ -3,8 +3,9 @@
 import itertools
 import os
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from optihost.errors import Cancelled, InputError, OptihostError, OptimizerError
@@ -63,6 +64,8 @@ class Runner:
         self.graph, self.interface, self.options = graph, interface, options
         self.item = Item(graph, interface, options, profile, clock)
         self.records: list[PassRecord] = []
+        self.save_failed: Callable[[str, Graph | bytes], Path] | None = None
+        """For a dump: it is given the optimizer's name and the graph that failed a check."""
         self._contract = Contract(graph, interface)
         hooks = ("optihost_before_pass", "optihost_after_pass")
         self._observers = {hook: [plugin for plugin in observers if plugin.implements(hook)] for hook in hooks}
@@ -203,9 +206,20 @@ class Runner:
             if not step.plugin.description.checks_nodes:
                 check_nodes(graph, before, step.plugin.is_builtin, graph._counter.warn or self.item.warn)
         except InputError as error:
-            raise OptimizerError(step.name, str(error)) from None
+            raise OptimizerError(step.name, f"{error}{self._dumped(step, answer)}") from None
         # A plugin that only parses and serializes returns other bytes for the same graph, and that is no change.
         return given is None or graph.to_bytes() != given or graph._assigned != before.assigned
+
+    def _dumped(self, step: Step, answer: Any) -> str:
+        """Save a graph that has failed a check, if there is a dump, and say where."""
+        if self.save_failed is None:
+            return ""
+        failed = bytes(answer) if isinstance(answer, bytes | bytearray | memoryview) else answer
+        try:
+            path = self.save_failed(step.name, failed if isinstance(failed, bytes | Graph) else self.graph)
+        except InputError:  # a graph with a cycle has no order to be written in
+            return ""
+        return f" (its graph is in {path})"
 
     def _call(self, step: Step, given: bytes | None) -> Any:
         try:

@@ -1,6 +1,7 @@
 """Fills an optimizer's options dataclass from text or from Python values."""
 
 import dataclasses
+import itertools
 import types
 import typing
 from collections.abc import Mapping
@@ -81,3 +82,22 @@ def describe_type(hint: Any) -> str:
         return f"a comma-separated list, each {describe_type(arguments[0])}"
     names = {bool: "true or false", int: "an integer", float: "a number", str: "text", type(None): "none"}
     return names.get(hint) or f"a {getattr(hint, '__name__', hint)}"
+
+
+def meanings(options: type) -> dict[str, str]:
+    """The string that follows each field of a dataclass. Python keeps those only in the source, which may be gone."""
+    import ast
+    import inspect
+    import textwrap
+
+    found = {}
+    for kind in filter(dataclasses.is_dataclass, reversed(options.__mro__)):
+        try:
+            [definition] = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
+        except (OSError, TypeError):
+            continue
+        for statements in itertools.pairwise(getattr(definition, "body", ())):
+            match statements:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[name] = " ".join(text.split())
+    return found

@@ -1,4 +1,4 @@
-"""From whatever names a model to a local path that the readers take. A Keras file is exported on the way."""
+"""From whatever names a model to a local path that the readers take. A Keras file or a text form is converted on the way."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from typing import Any
 from optihost.io.formats import containers
 from optihost.io.locations import noting, urls
 from optihost.io.locations.sources import fetch_checkpoint, find_model, scratch
+from optihost.models import text_form
 from optihost.pipeline.task import Task
 
 
@@ -35,6 +36,10 @@ def fetch_model(source: Any, task: Task | None = None, notes: list[str] | None =
                 exported = stack.enter_context(scratch(str(Path(source)), "exported"))
                 stack.enter_context(from_keras.exported(Path(source), kind, exported, task or Task.of({})))
                 source = str(exported)
+            elif text_form.is_text_form(Path(source)):
+                parsed = stack.enter_context(scratch(os.fspath(source), "parsed.pb"))
+                parsed.write_bytes(text_form.read(Path(source)))
+                source = str(parsed)
         yield source
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
+from optihost.cli import helping
 from optihost.cli.flags import PIPELINE, given, option_flags
 
 _SHOWN_NODES = 24
 
 
-@click.command("bisect")
+@click.command("bisect", cls=helping.Command)
 @click.argument("source", metavar="IN")
 @click.option(
     "-o", "--output", "folder", default="reproducer", metavar="DIR", type=click.Path(file_okay=False, path_type=Path),

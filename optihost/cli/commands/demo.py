@@ -2,8 +2,10 @@
 
 import click
 
+from optihost.cli import helping
 
-@click.command("demo")
+
+@click.command("demo", cls=helping.Command)
 @click.option("-o", "--output", "destination", metavar="OUT", help="Also write the optimized model.")
 @click.option("--original", metavar="FILE", help="Also write the model as it was, to try other commands on.")
 def command(destination: str | None, original: str | None) -> None:
@@ -14,7 +16,7 @@ def command(destination: str | None, original: str | None) -> None:
 
     display.line("A small frozen Keras network with batch norm and attention, from `image` to `scores`:")
     result = api.optimize(api.demo_model(), inputs=["image"], outputs=["scores"])
-    display.summary(result.report)
+    display.summary(result.report, with_ops=True)
     for path, graph in ((original, Graph(api.demo_model())), (destination, result.graph)):
         if path:
             locations.publish(graph.save, path)

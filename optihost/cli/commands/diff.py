@@ -6,10 +6,12 @@ import json
 
 import click
 
+from optihost.cli import helping
+
 FORMAT_VERSION = 1
 
 
-@click.command("diff")
+@click.command("diff", cls=helping.Command)
 @click.argument("old", metavar="A")
 @click.argument("new", metavar="B")
 @click.option(

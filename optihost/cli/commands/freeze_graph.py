@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
+from optihost.cli import helping
 from optihost.cli.commands.transform import old_flag, old_switch, perform
 
 
-@click.command("freeze_graph")
+@click.command("freeze_graph", cls=helping.Command)
 @old_flag("input_graph", default="", metavar="FILE", help="A binary or text GraphDef.")
 @old_flag("input_meta_graph", default="", metavar="FILE", help="Or a .meta file.")
 @old_flag("input_saved_model_dir", default="", metavar="DIR", help="Or a SavedModel.")

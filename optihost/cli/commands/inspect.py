@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from optihost.cli import helping
 from optihost.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,13 +16,16 @@ FORMAT_VERSION = 1
 _SHOWN = 40
 
 
-@click.command("inspect")
+@click.command("inspect", cls=helping.Command)
 @click.argument("source", metavar="MODEL")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @click.option("--text", "as_text", is_flag=True, help="Print the whole graph, one node to a line.")
+@click.option("--shapes", "with_shapes", is_flag=True, help="The same, with each node's inferred types and shapes.")
 @click.option("--tags", metavar="A,B", help="Show the meta graph with these tags. Default: the first one.")
 @click.option("--verify-inputs", metavar="FILE", help="Give the cost for the shapes of these inputs.")
-def command(source: str, tags: str | None, verify_inputs: str | None, as_json: bool, as_text: bool) -> None:
+def command(
+    source: str, tags: str | None, verify_inputs: str | None, as_json: bool, as_text: bool, with_shapes: bool
+) -> None:
     """Show a model's signatures or its likely inputs and outputs, and its ops, parameters, functions and cost."""
     from optihost.ir.graph import text
     from optihost.models import model as models
@@ -29,6 +33,7 @@ def command(source: str, tags: str | None, verify_inputs: str | None, as_json: b
     from optihost.pipeline.options import Selection
     from optihost.runtimes.fetching import fetch_model
 
+    as_text |= with_shapes
     if as_json and as_text:
         raise click.UsageError("--json and --text cannot be combined")
     with fetch_model(source) as local:
@@ -46,7 +51,7 @@ def command(source: str, tags: str | None, verify_inputs: str | None, as_json: b
         if not (shapes := of_model(verify_inputs, model)):
             raise InputError(f"{verify_inputs} has a value for none of the model's inputs")
     if as_text:
-        for line in text.lines(graph):
+        for line in text.lines(graph, as_file=True, shapes=with_shapes):
             print(line)
     elif as_json:
         print(json.dumps(_describe(graph, metas, model.main_outputs(), shapes), indent=1))

@@ -1,6 +1,7 @@
 """`optihost list`."""
 
 import dataclasses
+import inspect
 import json
 import textwrap
 import typing
@@ -8,23 +9,35 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from optihost.cli import helping
+
 if TYPE_CHECKING:
     from optihost.pipeline.plugins import Plugin
 
 _WIDTH = 79
 
 
-@click.command("list")
+@click.command("list", cls=helping.Command)
+@click.argument("name", required=False, shell_complete=helping.optimizers)
 @click.option("--plugin", "sources", multiple=True, metavar="FILE_OR_MODULE", help="List this plugin too.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(sources: tuple[str, ...], as_json: bool) -> None:
-    """List the optimizers, built in and installed, with their options."""
+def command(name: str | None, sources: tuple[str, ...], as_json: bool) -> None:
+    """List the optimizers, built in and installed, with their options. With a NAME, show all about that one."""
     from optihost.cli import display, say
     from optihost.pipeline import plugins
     from optihost.pipeline.ordering import in_order
     from optihost.pipeline.plan import Catalog
 
-    given = Catalog(sources).given
+    catalog = Catalog(sources)
+    given = catalog.given
+    if name is not None:
+        plugin = catalog[name]
+        entry = describe(plugin, plugin.is_builtin or plugin in given)
+        if as_json:
+            print(json.dumps([entry], indent=1, default=str))
+        else:
+            _show_one(plugin, entry)
+        return
     others, problems = plugins.third_party()
     found = dict.fromkeys([*plugins.builtins(), *others, *given])
     entries = [describe(plugin, plugin.is_builtin or plugin in given) for plugin in in_order(found)]
@@ -43,6 +56,26 @@ def command(sources: tuple[str, ...], as_json: bool) -> None:
             for text in _lines(entry):
                 display.line(text)
         display.line("")
+
+
+def _show_one(plugin: "Plugin", entry: dict[str, Any]) -> None:
+    from optihost.cli import display
+    from optihost.pipeline import settings
+
+    display.line(
+        f"{entry['name']} ({entry['origin']}): phase {entry['phase']}, runs {entry['runs'].replace('--', 'with --', 1)}"
+    )
+    display.line("")
+    described = plugin.loaded.description
+    documented = inspect.getdoc(plugin.loaded.source) if plugin.is_builtin else None
+    for text in inspect.cleandoc(documented or entry["summary"] or "").splitlines():
+        display.line(text)
+    meanings = settings.meanings(described.options) if described.options else {}
+    for option, details in entry["options"].items():
+        display.line("")
+        display.line(f"--set {entry['name']}.{option}=VALUE ({details['type']}; default: {details['default']})")
+        for text in textwrap.wrap(meanings.get(option, ""), _WIDTH, initial_indent="    ", subsequent_indent="    "):
+            display.line(text)
 
 
 def _subject(plugin: "Plugin") -> str:

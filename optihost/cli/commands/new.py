@@ -4,8 +4,10 @@ from pathlib import Path
 
 import click
 
+from optihost.cli import helping
 
-@click.command("new")
+
+@click.command("new", cls=helping.Command)
 @click.argument("name")
 @click.option("--into", type=click.Path(file_okay=False, path_type=Path), default=".", help="Where to make the folder.")
 def command(name: str, into: Path) -> None:

@@ -4,6 +4,7 @@ import functools
 
 import click
 
+from optihost.cli import helping
 from optihost.cli.commands.transform import old_flag, old_switch, perform
 
 
@@ -17,7 +18,7 @@ def _enums(ctx: click.Context, flag: click.Parameter, given: str | None) -> int 
     return numbers if len(numbers) > 1 else numbers[0]
 
 
-@click.command("optimize_for_inference")
+@click.command("optimize_for_inference", cls=helping.Command)
 @old_flag("input", required=True, metavar="FILE", help="A binary or text GraphDef.")
 @old_flag("output", required=True, metavar="FILE", help="Where to write the result.")
 @old_flag("input_names", default="", metavar="A,B", help="Nodes that will be fed.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from optihost.cli import display
+from optihost.cli import display, helping
 from optihost.cli.flags import given, option_flags
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _TOTALS = (
 )
 
 
-@click.command("profile")
+@click.command("profile", cls=helping.Command)
 @click.argument("model", metavar="MODEL")
 @click.argument("other", metavar="[OTHER]", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the whole profile as JSON.")

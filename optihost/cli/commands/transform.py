@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
+from optihost.cli import helping
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -28,7 +30,7 @@ def perform(make: Callable[[], Any], destination: str, as_text: bool, quiet: boo
     job.perform(lambda *_: make(), None if quiet else display.summary)
 
 
-@click.command("transform")
+@click.command("transform", cls=helping.Command)
 @old_flag("in_graph", required=True, metavar="FILE", help="A binary or text GraphDef.")
 @old_flag("out_graph", required=True, metavar="FILE", help="Where to write the result.")
 @old_flag("inputs", default="", metavar="A,B", help="Tensors that will be fed.")

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
+from optihost.cli import helping
 from optihost.cli.flags import DECLARED, given, option_flags
 
 
-@click.command("tune")
+@click.command("tune", cls=helping.Command)
 @click.argument("source", metavar="IN")
 @click.option("-o", "--output", "destination", required=True, metavar="OUT", help="Its suffix picks the format.")
 @click.option("--save-settings", metavar="FILE", help="Write the choices, for optihost optimize --config.")

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from optihost.cli import helping
 from optihost.cli.flags import given, option_flags
 
 _HELP = {
@@ -20,7 +21,7 @@ _HELP = {
 }
 
 
-@click.command("verify")
+@click.command("verify", cls=helping.Command)
 @click.argument("original", metavar="A")
 @click.argument("other", metavar="B")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, whether or not the models differ.")

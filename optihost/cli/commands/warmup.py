@@ -4,8 +4,10 @@ import time
 
 import click
 
+from optihost.cli import helping
 
-@click.command("warmup")
+
+@click.command("warmup", cls=helping.Command)
 def command() -> None:
     """Compile the numba kernels and the Python sources and cache them, so that later runs do not wait."""
     import optihost

@@ -64,6 +64,8 @@ AS_READ = Format("the kind of model that was read", (), Holds.ANY_MODEL)
 SAVED_MODEL = Format("SavedModel", (), Holds.SAVED_MODEL)
 GRAPH = Format("GraphDef", (".pb",), Holds.GRAPH, "optihost.models.encoding:graph_def")
 GRAPH_TEXT = Format("text GraphDef", TEXT_SUFFIXES, Holds.GRAPH, "optihost.models.encoding:graph_def_text")
+TEXT_FORM = Format("text form", (".graph",), Holds.GRAPH, "optihost.models.text_form:write")
+TEXT_FORM_WITH_SHAPES = TEXT_FORM._replace(encode="optihost.models.text_form:write_with_shapes")
 META = Format("MetaGraphDef", (".meta",), Holds.ANY_MODEL, "optihost.models.encoding:meta_graph")
 META_TEXT = Format(
     "text MetaGraphDef",
@@ -92,6 +94,7 @@ _TFLITE = Converter(
 FORMATS = [
     GRAPH,
     GRAPH_TEXT,
+    TEXT_FORM,
     META,
     META_TEXT,
     Format("ONNX", (".onnx",), Holds.GRAPH, converter=_ONNX),

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import re
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from optihost.errors import InputError, without_secrets
+from optihost.errors import InputError, os_errors, without_secrets
 from optihost.io.formats import containers
 from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.io.locations import layouts, urls
@@ -68,6 +70,16 @@ def scratch(source: str, name: str) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
+def _standard_input() -> Iterator[str]:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("- stands for standard input, and no model is piped into it")
+    with scratch("standard input", "model") as local:
+        with os_errors("cannot read standard input"), local.open("wb") as copy:
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+        yield str(local)
+
+
+@contextlib.contextmanager
 def _unpacked(path: Path) -> Iterator[Path]:
     from optihost.io.locations import archives
 
@@ -83,7 +95,7 @@ def find_model(source: str | os.PathLike[str], notes: list[str] | None = None) -
     `notes` is told which model was picked.
     """
     with contextlib.ExitStack() as stack:
-        given = stack.enter_context(localize(source))
+        given = stack.enter_context(_standard_input() if source == "-" else localize(source))
         root = Path(given)
         if containers.kind_of(root) in containers.ARCHIVES:
             root = stack.enter_context(_unpacked(root))

@@ -17,7 +17,7 @@ from optihost.ops.custom import CustomOp
 from optihost.ops.signatures import Argument, Run, Signature
 
 PRODUCER = 1994
-"""The GraphDef version that parsed graphs claim: that of TensorFlow 2.18."""
+"""The GraphDef version that a parsed graph claims, unless a line names another: that of TensorFlow 2.18."""
 
 
 @dataclass
@@ -53,8 +53,14 @@ def parse(text: str, constants: Mapping[str, Any] | None = None, custom_ops: Ite
         tensor = Tensor(value)
         top.add(_Node(Line(), name, "Const", attrs={"value": tensor, "dtype": tensor.dtype}))
     functions: list[_Body] = []
+    graph = protos.GraphDef()
+    graph.versions.producer = PRODUCER
     for line in Line.all_in(text):
-        if line.take("def"):
+        if line.peek(1)[0] == "number" and line.take("producer"):
+            if not 0 <= (version := line.integer()) < 2**31:
+                line.fail(f"{version} is not a version")
+            graph.versions.producer = version
+        elif line.take("def"):
             functions.append(body := _read_header(line))
         elif line.take("return"):
             if body is top:
@@ -67,8 +73,6 @@ def parse(text: str, constants: Mapping[str, Any] | None = None, custom_ops: Ite
         else:
             body.add(_read_node(line))
         line.finish()
-    graph = protos.GraphDef()
-    graph.versions.producer = PRODUCER
     known = {op.name: op._signature() for op in custom_ops}
     _Writer(graph, known, functions).write(top)
     return graph

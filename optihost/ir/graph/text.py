@@ -1,4 +1,4 @@
-"""The readable text form of a graph: one node to a line. graph/parse.py reads it back."""
+"""The readable text form of a graph: one node to a line. parse.py reads it back."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from optihost.io.formats.attrs import FunctionRef, ShapeAttr
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.io.formats.tensors import Tensor, single_value
 from optihost.ir.graph.handles import Node, Value
+from optihost.ops.facts import known_sizes
 
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
@@ -18,18 +19,34 @@ _PLAIN_NAME = re.compile(r"(?!(true|false|inf|nan|def|return)$)[A-Za-z_][A-Za-z0
 _SHOWN_ELEMENTS = 16
 
 
-def lines(graph: "Graph") -> Iterator[str]:
-    yield from map(node_line, graph.nodes(top_level=True))
+def lines(graph: "Graph", *, as_file: bool = False, shapes: bool = False, most: int = _SHOWN_ELEMENTS) -> Iterator[str]:
+    """`as_file` adds the version and the functions' attributes. A constant with more than `most` elements is left out."""
+
+    def line(node: Node) -> str:
+        return node_line(node, most) + (_inferred(node) if shapes else "")
+
+    if as_file:
+        yield f"producer {graph.producer}"
+    yield from map(line, graph.nodes(top_level=True))
     for function in graph.functions.values():
-        arguments = ", ".join(f"{_name(value.node.name)}: {value.dtype}" for value in function.arguments)
+        parts = [f"{_name(value.node.name)}: {value.dtype}" for value in function.arguments]
+        if as_file:
+            parts += [f"{_name(name)}={attr_text(value)}" for name, value in sorted(function.attrs.items())]
         yield ""
-        yield f"def {_name(function.name)}({arguments}):"
-        yield from ("    " + node_line(node) for node in function.nodes())
+        yield f"def {_name(function.name)}({', '.join(parts)}):"
+        yield from ("    " + line(node) for node in function.nodes())
         ends = [*map(_input, function.results), *("^" + _name(node.name) for node in function.control_results)]
         yield f"    return {', '.join(ends)}".rstrip()
 
 
-def node_line(node: Node) -> str:
+def _inferred(node: Node) -> str:
+    """A comment with the type and the shape of each output."""
+    shapes = (ShapeAttr(known_sizes(value.shape)) for value in node.outputs)
+    described = (f"{value.dtype}{attr_text(shape)}" for value, shape in zip(node.outputs, shapes, strict=True))
+    return f"  # {', '.join(described)}" if node.outputs and node.tensor is None else ""
+
+
+def node_line(node: Node, most: int = _SHOWN_ELEMENTS) -> str:
     """`name = Op(input, other:1, ^control, attr=value) @ "device"`, leaving out defaults and what the inputs imply."""
     parts = [*map(_input, node.inputs), *("^" + _name(other.name) for other in node.control_inputs)]
     signature = node.graph.signature(node.op)
@@ -39,11 +56,11 @@ def node_line(node: Node) -> str:
         if all(value.dtype for value in node.inputs):
             implied = {name for a in signature.inputs for name in (a.type_attr, a.number_attr, a.type_list_attr)}
     if node.tensor is not None:
-        parts.append(attr_text(node.tensor))
+        parts.append(attr_text(node.tensor, most))
         implied.add("dtype")
     for name, value in sorted(node.attrs.items()):
         if name not in implied and not (name in defaults and defaults[name] == value):
-            parts.append(f"{_name(name)}={attr_text(value)}")
+            parts.append(f"{_name(name)}={attr_text(value, most)}")
     if node.colocation:
         parts.append(f"_class={attr_text(tuple('loc:@' + other.name for other in node.colocation))}")
     device = f" @ {json.dumps(node.device)}" if node.device else ""
@@ -59,11 +76,11 @@ def _input(value: Value) -> str:
     return _name(value.node.name) + ("" if port == "0" else f":{port if port.isdecimal() else json.dumps(port)}")
 
 
-def attr_text(value: Any) -> str:
+def attr_text(value: Any, most: int = _SHOWN_ELEMENTS) -> str:
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(attr_text, value))}]"
     if isinstance(value, Tensor):
-        return f"{value.dtype}[{', '.join(map(str, value.shape))}]{{{_elements(value)}}}"
+        return f"{value.dtype}[{', '.join(map(str, value.shape))}]{{{_elements(value, most)}}}"
     if isinstance(value, ShapeAttr):
         return "<*>" if value.dims is None else f"<{', '.join('?' if d is None else str(d) for d in value.dims)}>"
     if isinstance(value, FunctionRef):
@@ -80,7 +97,7 @@ def attr_text(value: Any) -> str:
     return str(value)
 
 
-def _elements(tensor: Tensor) -> str:
+def _elements(tensor: Tensor, most: int) -> str:
     """All elements of a small tensor, the one value of a uniform tensor, and "..." for any other."""
     try:
         array = None if tensor.dtype in HANDLES else tensor.numpy()
@@ -88,7 +105,7 @@ def _elements(tensor: Tensor) -> str:
         array = None
     if array is not None and array.size > 1 and (single := single_value(array)) is not None:
         array = single
-    if array is None or array.size > _SHOWN_ELEMENTS:
+    if array is None or array.size > most:
         return "..."
     if tensor.dtype in (DType.string, DType.bool):
         return ", ".join(map(attr_text, array.ravel().tolist()))

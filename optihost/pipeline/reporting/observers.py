@@ -8,28 +8,43 @@ from pathlib import Path
 from typing import Any, Literal
 
 from optihost.errors import os_errors
+from optihost.io.formats import files
+from optihost.ir.graph import text
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.reporting.changes import details, find
 
-_DUMPED = re.compile(r"\d{3,}-[\w.-]*\.pb")
+_DUMPED = re.compile(r"\d{3,}-[\w.-]*\.(pb|graph)")
 _MAX_BOXES, _MAX_INPUTS = 12, 4
 
 
 class Dump:
     """Saves the graph as it starts, and after each pass that changed it."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(folder)
+    def __init__(self, folder: str | os.PathLike[str], as_text: bool) -> None:
+        self._folder, self._as_text = Path(folder), as_text
         with os_errors(f"cannot dump to {folder}"):
-            earlier = [
-                int(path.name.split("-")[0]) for path in self._folder.glob("*.pb") if _DUMPED.fullmatch(path.name)
-            ]
+            earlier = [int(path.name.split("-")[0]) for path in self._folder.glob("*") if _DUMPED.fullmatch(path.name)]
         self._next = max(earlier, default=-1) + 1  # nothing in the folder is ever overwritten
         self._graph: Graph | None = None
 
-    def _save(self, graph: Graph, label: str) -> None:
-        graph.save(self._folder / f"{self._next:03}-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)[:80]}.pb")
+    def _path(self, label: str, suffix: str) -> Path:
         self._next += 1
+        return self._folder / f"{self._next - 1:03}-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)[:80]}{suffix}"
+
+    def _save(self, graph: Graph, label: str, shapes: bool = True) -> Path:
+        if not self._as_text:
+            graph.save(path := self._path(label, ".pb"))
+            return path
+        written = "".join(f"{line}\n" for line in text.lines(graph, as_file=True, shapes=shapes))
+        files.write(path := self._path(label, ".graph"), [written.encode()])
+        return path
+
+    def save_failed(self, name: str, graph: Graph | bytes) -> Path:
+        """Save what an optimizer gave back and a check refused. Its bytes may be no graph at all."""
+        if isinstance(graph, Graph):
+            return self._save(graph, f"{name}-failed", shapes=False)
+        files.write(path := self._path(f"{name}-failed", ".pb"), [graph])
+        return path
 
     def optihost_before_pass(self, graph: Graph) -> None:
         if graph is not self._graph:

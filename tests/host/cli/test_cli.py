@@ -20,7 +20,7 @@ def model(tmp_path):
 
 
 def test_optimize_prints_the_table_and_names_the_terminal_nodes(model, tmp_path):
-    done = support.cli("optimize", model, "-o", tmp_path / "out.pbtxt", "--report", tmp_path / "report.json")
+    done = support.cli("optimize", model, "-v", "-o", tmp_path / "out.pbtxt", "--report", tmp_path / "report.json")
     assert (done.returncode, done.stderr) == (0, "")
     report = optihost.Report.load(tmp_path / "report.json")
     assert json.loads((tmp_path / "report.json").read_text())["version"] == 1
@@ -68,9 +68,7 @@ def test_inspect(model):
     found = json.loads(support.cli("inspect", model, "--json").stdout)
     assert found["inputs"] == [{"name": "image", "op": "Placeholder", "dtype": "float32", "shape": [None, 16, 16, 3]}]
     assert [(each["name"], each["shape"]) for each in found["outputs"]] == [("scores", [None, 10])]
-    assert (
-        sum(found["ops"].values()) == found["nodes"] == len(support.cli("inspect", model, "--text").stdout.splitlines())
-    )
+    assert sum(found["ops"].values()) == found["nodes"] == support.cli("inspect", model, "--text").stdout.count(" = ")
     assert "[?, 16, 16, 3]" in support.cli("inspect", model).stdout
 
 
@@ -78,7 +76,7 @@ def test_names_from_a_model_stay_text(tmp_path):
     Graph.parse('"\\u001b[2J[red]x" = Placeholder(dtype=float32)\ny = "[/b]\\u001b"("\\u001b[2J[red]x")').save(
         tmp_path / "in.pb"
     )
-    for arguments in (["inspect"], ["inspect", "--text"], ["optimize", "-o", "out.pb"]):
+    for arguments in (["inspect"], ["inspect", "--text"], ["optimize", "-v", "-o", "out.pb"]):
         done = support.cli(*arguments, "in.pb", cwd=tmp_path)
         assert done.returncode == 0 and "\x1b" not in done.stdout and "[/b]" in done.stdout
 
