@@ -13,7 +13,7 @@ test: $(VENV)/.test tests/tfjs/node_modules
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --durations 10
 
 quick: $(VENV)/.test
-	$(BIN)/pytest -q tests/test_layout.py tests/released tests/optimizers/test_every_rule.py tests/docs/test_reference.py
+	$(BIN)/pytest -q tests/test_layout.py tests/host/kernels/test_shipped.py tests/released tests/optimizers/test_every_rule.py tests/docs/test_reference.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""`optihost.warmup`: compiles ahead of time all that a run would otherwise wait for."""
+"""Compiling all kernels ahead of time: for `optihost.warmup`, and when the package is built."""
 
 import compileall
 import importlib.util
@@ -48,9 +48,14 @@ def f(a: float32):
 
 
 def warmup() -> None:
-    """Compile the kernels, or load them from the cache, and use them from now on for graphs of any size."""
+    """Load the kernels, compile any that the installation lacks, and use them from now on for graphs of any size."""
     _write_bytecode()
     jit.prefer_compiled()
+    run_every_kernel()
+
+
+def run_every_kernel() -> None:
+    """Call each kernel with the kinds of arguments that it really gets. The build ships what this compiles."""
     optimize(demo_model())
     optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called:0", "w"])
     for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):

@@ -1,93 +1,72 @@
-"""Kernels' machine code on disk. A file that is missing, damaged or cannot be written only costs a compile."""
+"""Kernels' machine code on disk: what came with the package, and the user's cache.
+
+A file that is missing, damaged, not trusted or cannot be written only costs time.
+"""
 
 import contextlib
 import functools
-import importlib.util
-import json
 import os
 import platform
 import sys
-import types
+import tempfile
 from pathlib import Path
-from typing import Any
 
-from optihost.errors import InputError
-from optihost.io.formats import files, provenance, replacing
 from optihost.kernels.machine_code import Code, Kinds
+from optihost.kernels.sources import Source, digest_of
 
-_KERNELS = Path(__file__).parent
+SHIPPED = Path(__file__).with_name("compiled")
+"""The build fills it. Whoever can write there can also change the Python beside it, so it is trusted as that is."""
 _CHECKSUM = 8
-_hash = importlib.util.source_hash
-"""What Python tells a changed source by. It differs between releases, and unlike hashlib it does not load OpenSSL."""
 
 
-def helpers_of(function: Any) -> dict[str, Any]:
-    """The sources of the helpers that a function calls, by the names that it uses."""
-    scope = function.__globals__
-    named = {name: scope[name] for name in function.__code__.co_names if name in scope}
-    return {
-        name: value.compiled_from
-        for name, value in named.items()
-        if isinstance(value, types.FunctionType) and hasattr(value, "compiled_from")
-    }
-
-
-@functools.cache
-def _digest(path: Path) -> bytes:
-    sources = sorted(path.glob("*.py")) if path.is_dir() else [path]
-    return _hash(b"".join(file.read_bytes() for file in sources))
-
-
-def _folders() -> list[Path]:
-    """Where to look, in order. A folder's name covers these sources, and so the format of the files in it."""
-    name = f"optihost-{sys.platform}-{platform.machine()}-{_digest(_KERNELS).hex()}"
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen, name)]
+def folder() -> Path:
     own = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return [_KERNELS / "__pycache__" / name, Path(own or os.path.expanduser("~/.cache"), name)]
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or own or os.path.expanduser("~/.cache"), "optihost-kernels")
 
 
-@functools.cache
-def is_warm() -> bool:
-    """Whether an earlier run has left any kernels."""
-    try:
-        return any(map(os.path.isdir, _folders()))
-    except OSError:
-        return False
-
-
-def _name(function: Any, kinds: Kinds) -> str:
-    """It changes with the file of any helper that the kernel reaches. Raises OSError if there is no such file."""
-    reached, pending = {function}, [function]
-    while pending:
-        fresh = set(helpers_of(pending.pop()).values()) - reached
-        reached |= fresh
-        pending += fresh
-    if any(each.__closure__ for each in reached):
-        raise OSError("its code depends on more than its source")
-    sources = {Path(name) for name in {each.__code__.co_filename for each in reached}}
-    digests = sorted(_digest(path) for path in sources if path.parent != _KERNELS)
-    described = f"{function.__module__} {function.__code__.co_firstlineno} {kinds}".encode()
-    return f"{function.__name__}-{_hash(b''.join([*digests, described])).hex()}.code"
-
-
-def read(function: Any, kinds: Kinds) -> Code | None:
-    with contextlib.suppress(OSError):
-        name = _name(function, kinds)
-        for folder in _folders():
-            with contextlib.suppress(OSError):
-                data = (folder / name).read_bytes()
-                if _hash(data[_CHECKSUM:]) == data[:_CHECKSUM]:
-                    header, _, object_file = data[_CHECKSUM:].partition(b"\n")
-                    return Code(**json.loads(header), object_file=object_file)
+def read(source: Source, kinds: Kinds) -> Code | None:
+    for place in (SHIPPED, folder()):
+        with contextlib.suppress(OSError):
+            path = place / _name(source, kinds)
+            if place is not SHIPPED:
+                _check_trust(place.stat())
+            with path.open("rb") as file:
+                if place is not SHIPPED:
+                    _check_trust(os.fstat(file.fileno()))
+                checksum, data = file.read(_CHECKSUM), file.read()
+            if checksum == digest_of(path.name.encode() + data):
+                symbol, results, object_file = data.split(b"\n", 2)
+                return Code(symbol.decode(), results.decode(), object_file)
     return None
 
 
-def write(function: Any, kinds: Kinds, code: Code) -> None:
-    header = json.dumps({"symbol": code.symbol, "results": code.results, "is_tuple": code.is_tuple})
-    data = header.encode() + b"\n" + code.object_file
-    # The cache is no part of the run's result, and other users may share it.
-    with contextlib.suppress(OSError), replacing.before_swap(None), provenance.applied(provenance.Provenance()):
-        for folder in _folders():
-            with contextlib.suppress(InputError):
-                return files.write(folder / _name(function, kinds), [_hash(data), data])
+def write(source: Source, kinds: Kinds, code: Code) -> None:
+    data = f"{code.symbol}\n{code.results}\n".encode() + code.object_file
+    with contextlib.suppress(OSError):
+        path = folder() / _name(source, kinds)
+        path.parent.mkdir(0o755, parents=True, exist_ok=True)
+        _check_trust(path.parent.stat())
+        with tempfile.TemporaryDirectory(dir=path.parent) as private:
+            draft = Path(private, path.name)
+            draft.touch(0o644)
+            draft.write_bytes(digest_of(path.name.encode() + data) + data)
+            draft.replace(path)
+
+
+def _check_trust(status: os.stat_result) -> None:
+    """Windows has no such owners and modes. There the user's cache is private by its place."""
+    if sys.platform != "win32" and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022):
+        raise PermissionError("another user could have written it")
+
+
+def _name(source: Source, kinds: Kinds) -> str:
+    """The code stands alone and has a calling convention of our own, so the versions of numba and LLVM are left out."""
+    if source.digest is None:
+        raise OSError("its code depends on more than can be seen")
+    return f"{source.function.__name__}-{digest_of(_compiler() + source.digest + repr(kinds).encode()).hex()}.code"
+
+
+@functools.cache
+def _compiler() -> bytes:
+    texts = [Path(__file__).with_name(name).read_bytes() for name in ("compiling.py", "machine_code.py")]
+    return digest_of(b"".join([*texts, f"{sys.platform} {platform.machine()} {sys.maxsize}".encode()]))

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from optihost.kernels import linking
-
 Kinds: TypeAlias = tuple[Any, ...]
 """For each argument: int, bool, an `ArrayKind`, a `TablesKind`, or None for anything else."""
 ArrayKind: TypeAlias = tuple[str, int, bool]
@@ -27,8 +25,7 @@ _described: dict[tuple[Any, ...], tuple[Any, bytes, list[Any]]] = {}
 class Code(NamedTuple):
     symbol: str
     results: str
-    """The `struct` format of what the kernel returns, in words. It is empty for None."""
-    is_tuple: bool
+    """The `struct` format of what the kernel returns, in words. It is empty for None, and in brackets for a tuple."""
     object_file: bytes
 
 
@@ -98,7 +95,7 @@ def target_machine() -> Any:
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
     relocation = "static" if target.name.startswith("x86") else "pic" if target.name.startswith("ppc") else "default"
-    return target.create_target_machine(opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
+    return target.create_target_machine(opt=2, reloc=relocation, codemodel="jitdefault", jit=True)
 
 
 @functools.cache
@@ -108,7 +105,18 @@ def _engine() -> Any:
     return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
 
 
-def _link_with_llvm(code: Code) -> int:
+def can_run() -> bool:
+    """Whether LLVM loads here and may make memory executable. systemd's MemoryDenyWriteExecute forbids that."""
+    try:
+        from llvmlite import binding
+
+        binding.check_jit_execution()
+    except (OSError, MemoryError):  # the second is from ctypes, which makes code for llvmlite's callbacks
+        return False
+    return True
+
+
+def _load(code: Code) -> int:
     from llvmlite import binding
 
     engine = _engine()
@@ -119,22 +127,21 @@ def _link_with_llvm(code: Code) -> int:
     return address
 
 
-# numba's convention: a status comes back, and the first two arguments are places for a result and for an exception.
-_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+"""It takes the frame and a place for the results, and returns whether the kernel raised an exception."""
 
 
 class Entry:
     """Loaded machine code. It runs without the interpreter's lock."""
 
     def __init__(self, code: Code, name: str) -> None:
-        self._function = _PROTOTYPE(linking.link(code.object_file, code.symbol) or _link_with_llvm(code))
-        self._results, self._is_tuple, self._name = struct.Struct(f"16x{code.results}"), code.is_tuple, name
+        self._function, self._name = _PROTOTYPE(_load(code)), name
+        self._results, self._is_tuple = struct.Struct(code.results.strip("()")), code.results.startswith("(")
         self._scratch = ctypes.c_int64 * (self._results.size // 8)
 
     def __call__(self, frame: bytes) -> Any:
         scratch = self._scratch()
-        start = ctypes.addressof(scratch)
-        if self._function(start, start + 8, frame, start + 16):
+        if self._function(frame, scratch):
             raise self._failure()
         results = self._results.unpack(scratch)
         return results if self._is_tuple else results[0] if results else None
@@ -142,10 +149,10 @@ class Entry:
     def bound(self, frame: bytes, count: int, arrays: Any) -> Callable[..., Any]:
         """A call for one thread, with `count` more integers after this frame. It keeps the frame's `arrays` alive."""
         function, pack, unpack, scratch = self._function, _WORDS[count], self._results.unpack, self._scratch()
-        places = [ctypes.c_void_p(ctypes.addressof(scratch) + offset) for offset in (0, 8, 16)]
+        place = ctypes.c_void_p(ctypes.addressof(scratch))
 
         def call(*numbers: int, _alive: Any = arrays) -> Any:
-            if function(places[0], places[1], frame + pack(*numbers), places[2]):
+            if function(frame + pack(*numbers), place):
                 raise self._failure()
             results = unpack(scratch)
             return results if self._is_tuple else results[0] if results else None

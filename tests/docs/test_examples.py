@@ -96,7 +96,7 @@ def test_the_kernel_runs_interpreted_from_the_command_line(tmp_path):
     assert lines(optihost.Graph.load(tmp_path / "out.pb")) == COLLAPSED
 
 
-# OPTIHOST_JIT=always would also compile all of the host's kernels into the empty cache, which takes a minute.
+# OPTIHOST_JIT=always would also compile all of the host's kernels into the empty cache, which takes a while.
 COMPILE_ONLY_THE_PLUGIN = """
 import sys
 from optihost.cli import main

@@ -9,7 +9,7 @@ from optihost.cli import helping
 
 @click.command("warmup", cls=helping.Command)
 def command() -> None:
-    """Compile the numba kernels and the Python sources and cache them, so that later runs do not wait."""
+    """Compile and cache the kernels and the Python sources. Only an editable install lacks them."""
     import optihost
 
     started = time.monotonic()

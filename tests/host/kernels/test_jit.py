@@ -1,18 +1,18 @@
 """A kernel gives the same answer however it runs, and its cache may be in any state."""
 
-import ctypes
-import platform
+import functools
+import itertools
+import os
 import runpy
 import subprocess
 import sys
+import types
 
-import numba
 import numpy as np
 import pytest
 import support
-from llvmlite import binding
 
-from optihost.kernels import code_cache, compiling, jit, linking, machine_code
+from optihost.kernels import compiling, jit
 
 SOURCE = """
 from typing import NamedTuple
@@ -41,7 +41,11 @@ def first(values):
 
 @kernel
 def allocates(values):
-    return len(np.zeros(len(values)))
+    return len(np.zeros(scaled(len(values), 1)))
+
+@kernel
+def untyped(values):
+    return int(repr(object)[:0] + "3")
 """
 CHILD = (
     "import runpy, sys, numpy; print(runpy.run_path(sys.argv[1])['first'](numpy.int32([7])), 'numba' in sys.modules)"
@@ -52,7 +56,7 @@ CHILD = (
 def source(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("NUMBA_BOUNDSCHECK", raising=False)
-    for name, value in {"mode": "always", "compiled": False, "loaded": False}.items():
+    for name, value in {"mode": "always", "is_eager": False, "loads": False, "interpreted": 0.0}.items():
         monkeypatch.setattr(jit._state, name, value)
     (tmp_path / "mine.py").write_text(SOURCE)
     return str(tmp_path / "mine.py")
@@ -61,14 +65,16 @@ def source(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     names, real = [], compiling.machine_code_of
-    monkeypatch.setattr(compiling, "machine_code_of", lambda f, kinds: names.append(f.__name__) or real(f, kinds))
+
+    def noted(source, kinds):
+        names.append(source.function.__name__)
+        return real(source, kinds)
+
+    monkeypatch.setattr(compiling, "machine_code_of", noted)
     return names
 
 
-@pytest.mark.parametrize("needs_llvm", [False, True])
-def test_machine_code_does_what_python_does(source, monkeypatch, needs_llvm):
-    if needs_llvm:
-        monkeypatch.setattr(linking, "link", lambda *_: None)
+def test_machine_code_does_what_python_does(source, monkeypatch):
     module = runpy.run_path(source)
     values = np.frombuffer(np.int32([2**30, -5, 9]).tobytes(), np.int32)  # read-only, and it overflows 32 bits
     found = {}
@@ -82,38 +88,6 @@ def test_machine_code_does_what_python_does(source, monkeypatch, needs_llvm):
     assert len(module["total"]._entries) == 1
     with pytest.raises(RuntimeError, match="kernel total raised"):
         module["total"](values, pairs[0], 0)
-
-
-@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="LLVM links the code elsewhere")
-def test_linking_patches_addresses_and_leaves_outside_symbols_to_llvm():
-    def linked(text):
-        found = linking.link(machine_code.target_machine().emit_object(binding.parse_assembly(text)), "f")
-        return found and ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(found)
-
-    look_up = linked("""
-        @table = internal constant [3 x i64] [i64 5, i64 6, i64 7]
-        define internal i64 @first(i64 %index) noinline nounwind {
-          %place = getelementptr i64, ptr @table, i64 %index
-          %value = load i64, ptr %place
-          ret i64 %value
-        }
-        define i64 @f(i64 %index) nounwind {
-          %value = call i64 @first(i64 %index)
-          ret i64 %value
-        }""")
-    assert [look_up(index) for index in range(3)] == [5, 6, 7]
-    assert not linked("declare i64 @g()  define i64 @f() nounwind { %value = call i64 @g()  ret i64 %value }")
-    assert not linked("@n = global i64 0  define void @f(i64 %value) nounwind { store i64 %value, ptr @n  ret void }")
-
-
-def test_numba_still_compiles_without_its_runtime(source):
-    """That takes its private option `_nrt`. If numba ignored it, kernels would still run, but none could be cached."""
-    module = runpy.run_path(source)
-    pair = module["Pair"](np.uint8([0]), np.zeros((1, 2), np.int64))
-    kinds, _ = machine_code.describe((np.int32([1]), pair, 1, True))
-    assert compiling.machine_code_of(module["total"].__wrapped__, kinds) is not None
-    with pytest.raises(numba.TypingError, match="zeros"):  # an allocation needs the runtime
-        numba.njit([(numba.int32[::1],)], **compiling._BARE)(module["allocates"].__wrapped__)
 
 
 def test_what_cannot_stand_alone_runs_in_numba(source):
@@ -140,18 +114,119 @@ def test_a_cache_that_cannot_be_written(source, tmp_path):
 def test_an_edit_is_noticed(source, tmp_path):
     assert runpy.run_path(source)["first"](np.int32([7, 8])) == 7
     (tmp_path / "mine.py").write_text(SOURCE.replace("values[0]", "values[1]"))
-    code_cache._digest.cache_clear()  # as in a new process
     assert runpy.run_path(source)["first"](np.int32([7, 8])) == 8
+
+
+@pytest.mark.parametrize(
+    ("imports", "use", "values"),
+    [
+        ("from limits import LIMIT", "LIMIT", (1, 3)),
+        ("import limits", "limits.LIMIT", (1, 3)),
+        ("from limits import LIMIT", "LIMIT[0]", ((1, 2), (3, 2))),
+        ("from limits import LIMIT", "LIMIT[0]", (np.int32([1]), np.int32([3]))),
+        ("from limits import LIMIT\n@helper\ndef f(): return LIMIT", "f()", (1, 3)),
+        ("from limits import LIMIT\n@helper\ndef f(n=LIMIT): return n", "f()", (1, 3)),
+        ("from limits import LIMIT\nf = (lambda n: helper(lambda: n))(LIMIT)", "f()", (1, 3)),
+        ("from limits import LIMIT", "sum([LIMIT for _ in range(1)])", (1, 3)),
+        ("import enum, limits\nKind = enum.IntEnum('Kind', {'A': limits.LIMIT})", "Kind.A.value", (1, 3)),
+    ],
+)
+def test_a_cached_kernel_follows_its_constants(source, tmp_path, monkeypatch, imports, use, values):
+    (tmp_path / "mine.py").write_text(f"{SOURCE}\n{imports}\n@kernel\ndef limit(values): return {use}")
+    found = []
+    for value in values:
+        monkeypatch.setitem(sys.modules, "limits", types.ModuleType("limits"))
+        sys.modules["limits"].LIMIT = value
+        found.append(runpy.run_path(source)["limit"](np.int32([7])))
+    assert found == [1, 3]
+
+
+def test_an_edit_leaves_other_kernels_cached(source, compiles, tmp_path):
+    for text in (SOURCE, "# Lines move.\n" + SOURCE.replace("value * factor", "value + factor")):
+        (tmp_path / "mine.py").write_text(text)
+        assert runpy.run_path(source)["first"](np.int32([7])) == 7
+    assert compiles == ["first"]
+
+
+def give_away(path):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    os.chown(path, 12345, -1)
+
+
+@pytest.mark.parametrize("what", ["cache/*", "cache/*/*"])
+@pytest.mark.parametrize("expose", [lambda path: path.chmod(0o775), lambda path: path.chmod(0o757), give_away])
+def test_code_that_another_user_can_write_is_not_run(source, compiles, tmp_path, what, expose):
+    runpy.run_path(source)["first"](np.int32([7]))
+    expose(*tmp_path.glob(what))
+    assert runpy.run_path(source)["first"](np.int32([7])) == 7
+    assert compiles == ["first", "first"]
+
+
+def test_the_cache_works_under_a_generous_umask(source, compiles):
+    before = os.umask(0)
+    try:
+        assert [runpy.run_path(source)["first"](np.int32([7])) for _ in range(2)] == [7, 7]
+    finally:
+        os.umask(before)
+    assert compiles == ["first"]
 
 
 def test_a_middling_graph_uses_the_cache_but_never_waits_for_a_compile(source, compiles, monkeypatch):
     runpy.run_path(source)["first"](np.int32([7]))
     monkeypatch.setattr(jit._state, "mode", "auto")
-    monkeypatch.setattr(code_cache, "is_warm", code_cache.is_warm.__wrapped__)
     first = runpy.run_path(source)["first"]
-    for values, loaded in ((np.int32([7]), 0), (np.int32([7] * jit.LOAD_FROM), 1), (np.int64([7] * jit.LOAD_FROM), 1)):
+    for values, loaded in ((np.int32([7]), 0), (np.int32([7] * jit.LOAD_FROM), 1), (np.int64([7] * 50_000), 1)):
         assert (first(values), len(first._entries)) == (7, loaded)
     assert compiles == ["first"]
+
+
+@pytest.fixture
+def slow_clock(source, monkeypatch):
+    """Each interpreted call seems to take a millisecond."""
+    monkeypatch.setattr(jit._state, "mode", "auto")
+    monkeypatch.setattr(jit, "time", types.SimpleNamespace(thread_time=itertools.count(0, 0.001).__next__))
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_kernel_is_compiled_once_interpreting_has_cost_as_much(source, compiles, slow_clock, is_bound):
+    total, pair = (module := runpy.run_path(source))["total"], module["Pair"](np.uint8([0]), np.zeros((1, 2), np.int64))
+    arguments = np.int32([4]), pair
+    call = total._bound(1, *arguments) if is_bound else functools.partial(total, *arguments)
+    assert {call(2, 1) for _ in range(40)} == {(6, True)} and not compiles
+    assert {call(2, 1) for _ in range(400)} == {(6, True)} and compiles == ["total"]
+    assert total._interpreted < 0.2
+
+
+def test_one_huge_call_is_compiled_at_once(source, compiles, slow_clock):
+    assert runpy.run_path(source)["first"](np.full(jit.COMPILE_FROM, 7)) == 7
+    assert compiles == ["first"]
+
+
+def test_what_numba_refuses_is_interpreted_unless_compiling_was_asked_for(source, monkeypatch, caplog):
+    with pytest.raises(compiling.CannotCompile):
+        runpy.run_path(source)["untyped"](np.int32([7]))
+    monkeypatch.setattr(jit._state, "mode", "auto")
+    untyped = runpy.run_path(source)["untyped"]
+    assert [untyped(np.zeros(jit.COMPILE_FROM)) for _ in range(2)] == [3, 3]
+    assert caplog.text.count("cannot compile the kernel untyped") == 1
+
+
+FORBID_EXECUTABLE_MEMORY = "import ctypes; ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) and exit(77)"  # PR_SET_MDWE
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it calls prctl")
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("obstacle", [FORBID_EXECUTABLE_MEMORY, "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'"])
+def test_where_machine_code_may_not_run_kernels_are_interpreted(source, obstacle, is_cached):
+    if is_cached:
+        runpy.run_path(source)["first"](np.int32([7]))
+    program = f"{obstacle}\nfrom optihost.kernels import jit\njit.read_mode()\n{CHILD}\nassert jit._state.interpreted"
+    env = support.environment(OPTIHOST_JIT="always")
+    done = subprocess.run([sys.executable, "-c", program, source], env=env, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip("this Linux cannot forbid executable memory")
+    assert (done.returncode, done.stdout) == (0, "7 False\n"), done.stderr
 
 
 def test_two_first_compiles_at_once_and_then_no_numba(source):

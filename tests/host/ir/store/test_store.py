@@ -1,8 +1,5 @@
 """Reading and writing: everything survives, in both kernel modes."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import support
@@ -190,18 +187,6 @@ def test_text_form_reads_back():
     assert Graph.parse(graph.to_text()).to_text() == graph.to_text()
     assert graph["c"].tensor.numpy().tolist() == [1 + 2j, -0.5j]
     assert graph["s"].tensor.numpy().tolist() == [b"a\n", b""]
-
-
-def test_warmup_leaves_no_kernel_to_compile(monkeypatch):
-    monkeypatch.setenv("OPTIHOST_JIT", "auto")
-    program = """
-import gc, optihost
-from optihost.kernels.jit import Kernel
-optihost.warmup()
-kernels = [each for each in gc.get_objects() if type(each) is Kernel]
-assert len(kernels) > 20 and not (cold := [each.__name__ for each in kernels if not each._entries]), cold
-"""
-    subprocess.run([sys.executable, "-P", "-c", program], check=True)
 
 
 def test_a_graph_with_large_weights_is_written_whole():
