@@ -69,4 +69,16 @@ def dependent_switches(count: int) -> tuple[Graph, list[str]]:
     return _graph(*lines, f"y = Neg({value})")
 
 
-SHAPES = {shape.__name__: shape for shape in (wide_call, many_loops, dependent_ifs, dependent_switches)}
+def dependent_shapes(count: int) -> tuple[Graph, list[str]]:
+    """Conditionals of Switch and Merge, each decided by the shape that the one before gives."""
+    lines, value = [], "x"
+    for i in range(count):
+        lines += [f"size{i} = Size({value})", f"p{i} = Greater(size{i}, 2)", f"s{i} = Switch({value}, p{i})"]
+        lines += [f"longer{i} = Tile(s{i}, [2])", f"same{i} = Tanh(s{i}:1)", f"out{i} = Merge(longer{i}, same{i})"]
+        value = f"out{i}"
+    return _graph(*lines, f"y = Neg({value})")
+
+
+SHAPES = {
+    shape.__name__: shape for shape in (wide_call, many_loops, dependent_ifs, dependent_switches, dependent_shapes)
+}

@@ -26,6 +26,7 @@ from optihost.models import model as models
 from optihost.models.base import Model
 from optihost.models.serving import jax
 from optihost.pipeline.clock import Clock
+from optihost.pipeline.garbage import rarely_collected
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import Plugin
 from optihost.pipeline.reporting.costs import Costs, Shapes
@@ -50,6 +51,7 @@ def optimize(model: Any, **options: Any) -> "Result":
 
 
 @provenance.tracked()
+@rarely_collected()
 def run(model: Any, task: Task, make: "Callable[[Any, Task], Result] | None" = None) -> "Result":
     """Fetch the model, and `build` its result. `make` stands in for that, to build it several times or by a script."""
     with contextlib.ExitStack() as copies:

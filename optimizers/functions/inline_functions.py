@@ -38,7 +38,7 @@ class Options:
     tiny: int = 1
     """Always inline a function of at most this many nodes, unless it holds weights or calls another."""
     max_nodes: int = 1_000_000
-    """Refuse the model if `all` or `tiny` would add more nodes than this."""
+    """Refuse the model if `all`, `tiny` or the target would add more nodes than this."""
 
 
 class _Bodies:
@@ -91,6 +91,10 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
         candidates = [each for each in candidates if not companions[each.name] and not bodies.gradients[each.scope]]
     if options.all:
         movable = [each for each in candidates if any(map(inliner.can_inline, users[each.name]))]
+        _check_growth(movable, bodies, users, options.max_nodes)
+    elif wants_none:
+        free = [each for each in candidates if each.name not in needed and not bodies.memories[each.scope]]
+        movable = [each for each in free if all(map(inliner.can_inline, users[each.name]))]
         _check_growth(movable, bodies, users, options.max_nodes)
     gone, growth, waiting = set[str](), 0, dict[Node, str]()
 

@@ -26,7 +26,8 @@ def unused_ends(family: Family, effects: Effects, used: Collection[int]) -> tupl
     # All branches return the same positions, and a loop's argument is the result of the iteration before.
     tied: dict[Node, tuple[Node, ...]] = {}
     for ends in zip(*results, *(arguments if conditions else ()), strict=True):
-        tied |= dict.fromkeys(ends, ends[: len(results)])
+        tied |= dict.fromkeys(ends, ends[:1])  # by way of the first, because a family may have thousands
+        tied[ends[0]] = ends[: len(results)]
     needed = closure(roots, lambda node: (*node.predecessors, *tied.get(node, ())))
     idle_results = {index for index, node in enumerate(results[0]) if node not in needed}
     idle_arguments = {index for index, ends in enumerate(zip(*arguments, strict=True)) if needed.isdisjoint(ends)}

@@ -16,6 +16,7 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis import rules
 from optihost.ir.analysis.calls import CallIndex, decode
+from optihost.ir.analysis.contexts import Contexts
 from optihost.ir.analysis.outcomes import Outcomes
 from optihost.ir.store.settle import scope_rows, settle
 from optihost.ir.store.store import Store
@@ -36,6 +37,7 @@ _VARIABLE_OPS = ("VarHandleOp", "ReadVariableOp", "ResourceGather")
 
 MAX_CALL_DEPTH = 24
 MAX_LOOP_ROUNDS = 8
+_UNUSUAL = c.OPAQUE | c.MALFORMED | c.SEALED
 _FEW_ROWS = 4  # they are interpreted sooner than a kernel is called
 
 
@@ -49,6 +51,7 @@ class Inference:
         self._tensor_count = self._form_count = 0
         self._suspects: set[int] = set()  # the forms that may put other ops in doubt
         self._open_answers: dict[int, list[Fact]] = {}
+        self._merge_questions: list[int] | None = []  # None once a Switch has had a known predicate
         self._sizes: dict[tuple[int, ...], Size] = {}
         self._swept = (NONE, NONE)  # the store's version and values_version
         self._trusted = False
@@ -134,6 +137,7 @@ class Inference:
         if (doubted := self._doubted_ops()) != self._doubted:
             self._doubted, self._known, self._tensor_count, self._form_count = doubted, Outcomes(), 0, 0
             self._open_answers.clear()
+            self._merge_questions = []
             self._cover()
         self._summaries.clear()
         self._budget = 4 * len(store.order) + 20_000
@@ -245,6 +249,8 @@ class Inference:
                 continue
             if status == memo.ASKS:
                 self._answer(node, question)
+                if store.form_of(node).traits & (c.SWITCH | c.MERGE):
+                    self._follow_branch(node, question, whole)
             elif not whole:
                 self._assign(node, self._restrict(node, []))
             elif store.form_of(node).traits & c.MERGE:
@@ -314,6 +320,31 @@ class Inference:
         if key not in self._sizes:
             self._sizes[key] = Size._fresh(f"{self._store.name(node)}{f':{port}' if port else ''}[{axis}]")
         return self._sizes[key]
+
+    def _follow_branch(self, node: int, question: int, whole: bool) -> None:
+        """A Merge gives only what its live inputs give, so a known predicate may tell its shape, and that the next one.
+
+        Such an answer depends on more than its question. So from the first known predicate on, each Merge asks anew.
+        """
+        store, known, form = self._store, self._known, self._store.form_of(node)
+        inputs = known.inputs(question)
+        if form.traits & c.SWITCH and self._merge_questions is not None and inputs and inputs[-1].ints:
+            known.tables.questions[self._merge_questions, memo.ANSWER], self._merge_questions = memo.UNANSWERED, None
+        if form.op != "Merge" or len(set(inputs)) < 2 or store.view.nodes[node, c.FLAGS] & _UNUSUAL:
+            return
+        if self._merge_questions is not None:
+            self._merge_questions.append(question)
+            return
+        known.view.questions[question, memo.ANSWER], known.view.state[node, memo.QUESTION] = memo.PER_NODE, NONE
+        if whole and (live := [self.output(*each) for each in store.sources(node) if not self._is_dead(*each)]):
+            self._assign(node, rules.infer(store, form, live))
+
+    def _is_dead(self, node: int, port: int) -> bool:
+        contexts = self._store.derived(Contexts)
+        for predicate, output, branch in contexts.decisions(contexts.of(node, port)):
+            if (fact := self.output(predicate, output)).shape == () and fact.ints == (1 - branch,):
+                return True
+        return False
 
     # v1 loops: assume that a loop's variable keeps the shape it enters with, and give up what the body contradicts.
 

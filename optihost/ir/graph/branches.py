@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from optihost.io.formats.tensors import Array
+from optihost.ir.analysis.contexts import Contexts
 from optihost.ir.graph.effects import Effects
-from optihost.ir.store.op_index import op_index
+from optihost.ir.store.settle import settle
 from optihost.ir.store.store import Store
 from optihost.kernels import branches as kernels
 from optihost.kernels import tables as c
@@ -21,16 +22,11 @@ class Branches:
 
     def __init__(self, store: Store, can_raise: Callable[[int], bool]) -> None:
         self._can_raise = can_raise
-        switches = op_index(store).rows(("Switch", "RefSwitch"))
-        self._store, self._order = store, store.order
-        count = len(store.nodes)
-        self._state = np.zeros((count, 3), np.int32)
-        self._tree = np.zeros((4 * len(store.order) + 1, 6), np.int32)
-        self._known = np.zeros(count, bool)
+        settle(store)
+        self._store, self._order, self._contexts = store, store.order, store.derived(Contexts)
+        self._state, self._tree = self._contexts.state, self._contexts.tree
+        self._known = np.zeros(len(store.nodes), bool)
         self._known[store.order] = True
-        two_way = np.zeros(count, np.int32)
-        two_way[switches] = 1
-        kernels.find_contexts(store.tables, store.order, two_way, self._state, self._tree)
 
     @property
     def contexts(self) -> Array:
@@ -44,23 +40,18 @@ class Branches:
     def context(self, source: "Node | Value") -> int:
         """When a node runs, or when a value is live."""
         if hasattr(source, "row"):
-            return int(self._state[source.row, kernels.CONTEXT])
-        outputs = int(self._state[source.node.row, kernels.OUTPUT_CONTEXT])
-        return outputs + source.port if outputs else self.context(source.node)
+            return self._contexts.of(source.row)
+        return self._contexts.of(source.node.row, source.port)
 
     def implies(self, inner: int, outer: int) -> bool:
         """Whether the second context is live whenever the first is."""
-        return kernels.implies(self._tree, inner, outer)
+        return kernels.implies(self._tree.data, inner, outer)
 
     def decisions(self, source: "Node | Value") -> "list[tuple[Value, int]]":
         """The predicates that are known whenever a node runs or a value is live, with their values, innermost first."""
-        found, context = [], self.context(source)
         graph = cast("Node", getattr(source, "node", source)).graph
-        for _ in range(min(self._tree[context, kernels.LEVEL], kernels.MAX_STEPS)):
-            context, _, branch, predicate, port, _ = self._tree[context].tolist()
-            if branch != c.NONE:
-                found.append((graph._value(predicate, port), branch))
-        return found
+        decided = self._contexts.decisions(self.context(source))
+        return [(graph._value(predicate, port), branch) for predicate, port, branch in decided]
 
     def idle_controls(self) -> Array:
         """The rows of the control edges that neither order an effect nor decide whether a node runs.

@@ -261,3 +261,28 @@ def test_constants_in_the_place_of_variables_are_repaired():
     result = optihost.optimize(optihost.Graph.parse(broken), outputs=["y"])
     for feed in BOTH:
         assert_same(tf_run(UPDATING, feed, ["y"], ["init"]), tf_run(result, feed, ["y"]))
+
+
+def chain_of_shapes(count, shape):
+    """Each conditional doubles a short vector, and halves a long one."""
+    text, value = [f"x = Placeholder(dtype=float32, shape=<{shape}>)"], "x"
+    for i in range(count):
+        text += [f"size{i} = Size({value})", f"p{i} = Greater(size{i}, 4)", f"s{i} = Switch({value}, p{i})"]
+        text += [f"long{i} = Tile(s{i}, [2])", f"short{i} = StridedSlice(s{i}:1, [0], [0], [2], end_mask=1)"]
+        text += [f"merged{i} = Merge(long{i}, short{i})", f"out{i} = Sin(merged{i})"]
+        value = f"out{i}"
+    return "\n".join([*text, f"y = Neg({value})"])
+
+
+def test_a_chain_of_conditionals_that_shapes_decide_is_folded_in_one_round():
+    graph = check(chain_of_shapes(30, 3), X, ["y"], passes=["fold_branches"], max_rounds=2)
+    assert not {"Switch", "Merge"} & graph.op_counts().keys()
+    assert (graph.op_counts()["Tile"], graph.op_counts()["StridedSlice"]) == (15, 15)
+
+
+def test_a_merge_has_the_shape_of_its_live_input_only_if_the_other_is_sure_to_be_dead():
+    assert optihost.Graph.parse(chain_of_shapes(3, 3))["y"].output.shape == (6,)
+    assert optihost.Graph.parse(chain_of_shapes(3, "?"))["y"].output.fact.static_shape is None
+    for fed in ("p1", "long1"):
+        result = optihost.optimize(optihost.Graph.parse(chain_of_shapes(3, 3)), inputs=["x", fed], passes=[])
+        assert result.graph["y"].output.fact.static_shape is None

@@ -276,6 +276,13 @@ def test_calls_that_double_never_grow_the_model_unasked():
         optimized(chain(4, 2), settings=ALL | {"inline_functions.max_nodes": 5})
 
 
+@pytest.mark.parametrize("target", ["tfjs", "onnx"])
+def test_calls_that_double_are_refused_at_once_for_a_reader_that_wants_none(target):
+    with pytest.raises(optihost.InputError, match="more than 1,000,000 nodes"):
+        optimized(chain(41, 2), target=target)
+    assert optimized(chain(4, 2), target=target).op_counts()["Neg"] == 8
+
+
 def test_an_argument_may_come_from_an_unknown_op():
     graph = """
         x = Mystery()
