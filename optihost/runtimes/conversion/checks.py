@@ -15,6 +15,7 @@ from optihost.errors import InputError
 from optihost.hooks import Role
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import DType
+from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.calls import Call
 from optihost.ir.graph.graph import Graph
@@ -24,11 +25,20 @@ from optihost.models.freezing.reach import Reach
 from optihost.pipeline.plugins import flag_for
 
 _CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2", "EnsureShape")
+_LOOKUPS = ("Gather", "GatherV2", "GatherNd")
 
 
 def find(reach: Reach) -> list[Node]:
-    """The checks that can fail."""
-    return [node for node in reach.nodes(*_CHECKS) if not _always_holds(node)]
+    """The checks that can fail. A lookup is one if it runs only for the sake of a control edge."""
+    lookups = [node for node in reach.nodes(*_LOOKUPS) if _gives_nothing(node) and node.can_raise]
+    return [node for node in reach.nodes(*_CHECKS) if not _always_holds(node)] + lookups
+
+
+def _gives_nothing(node: Node) -> bool:
+    """Whether it has control users, and its value reaches no result and no other check."""
+    users = closure([node], lambda each: each.users)
+    is_read = any(not each.is_pure or each.op in (*_CHECKS, "_Retval") or each.output.is_fetched for each in users)
+    return not is_read and any(each.control_users for each in users)
 
 
 def _always_holds(check: Node) -> bool:
@@ -219,6 +229,9 @@ def _condition(build: Builder, check: Node) -> Value:
     x = check.inputs[0]
     if check.op == "Assert":
         return x
+    if check.op in _LOOKUPS:  # it holds whatever was looked up, and no converter can tell
+        rows = build.Reshape(check.output, [-1])
+        return build.GreaterEqual(build.Sum(build.Cast(build.Equal(rows, rows), DstT=DType.int32), 0), 0)
     if check.op != "EnsureShape":
         x = x if x.dtype in (DType.float32, DType.float64) else build.Cast(x, DstT=DType.float32)
         return build.All(build.IsFinite(build.Reshape(x, [-1])), 0)

@@ -83,3 +83,9 @@ def test_an_output_that_reads_no_input_does_not_keep_the_old_batch(tmp_path):
         optihost.optimize(tmp_path, signatures="with_state", input_shapes={"x": [3, 4]})
     result = optihost.optimize(tmp_path, signatures="with_labels", as_graph=True, input_shapes={"x": [3, 4]})
     assert result.graph["y"].output.shape == (3, 4)
+
+
+def test_a_state_that_ignores_the_examples_does_not_keep_the_old_batch():
+    graph = optihost.Graph.parse("x: float32<2, 3>; top = Max(x, [0, 1]); y = Mul(top, float32[2, 4]{1.5})")
+    with pytest.raises(optihost.InputError, match="first axis keeps the old size"):
+        optihost.optimize(graph, outputs="y", input_shapes={"x": [6, 3]})

@@ -1,7 +1,7 @@
 """What is known while some axes of the inputs change: the old shapes, and where in each tensor those axes are."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -9,6 +9,10 @@ from optihost.ir.graph.functions import Function
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.ops.facts import Dim, Size
+
+Dims: TypeAlias = tuple[int | None, ...]
+Changes: TypeAlias = Mapping[Value, tuple[Dims, Dims]]
+"""The old shape and the new one of each input."""
 
 STAND_IN = 1_000_003
 """A prime that takes the place of a size which was open all along."""

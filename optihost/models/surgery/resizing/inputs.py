@@ -2,22 +2,17 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from optihost.errors import InputError
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import Interface, find_value, forget_shapes, pin_inputs, split_name
-from optihost.models.surgery.resizing.change import Change, Misfit, Part, Trace
+from optihost.models.surgery.resizing.change import Change, Changes, Misfit, Part, Trace
 from optihost.models.surgery.resizing.following import follow
 from optihost.models.surgery.resizing.outputs import refuse_stored_outputs
 from optihost.models.surgery.resizing.recurrent import with_known_lengths
 from optihost.ops.facts import known_sizes
-
-Dims: TypeAlias = tuple[int | None, ...]
-Changes: TypeAlias = Mapping[Value, tuple[Dims, Dims]]
-"""The old shape and the new one of each input."""
 
 _MULTIPLES = (2, 3, 5, 7)
 """Shapes are inferred with an open size at a multiple of the old one. Inputs that share an axis must grow alike."""
@@ -98,9 +93,7 @@ def _attempt(graph: Graph, changes: Changes, roots: list[Node], fetched: list[Va
             with with_known_lengths(graph):
                 for stage in _stages(changes):
                     _resize(graph, stage, changes, roots)
-            old_sizes = {a for old, new in changes.values() for a, b in zip(old, new, strict=True) if a and a != b}
-            lengths = {a for old, new in changes.values() for a, b in zip(old[1:], new[1:], strict=True) if a != b}
-            refuse_stored_outputs(fetched, {size: size not in lengths for size in old_sizes})
+            refuse_stored_outputs(fetched, changes)
             trial.keep()
     except Misfit as misfit:
         return misfit

@@ -1,18 +1,18 @@
-"""Finds an output that reads no input. What an exporter computes from a fixed shape alone, it stores as a constant."""
+"""Finds an output that has not followed. What an exporter computes from a fixed shape alone, it stores as a constant."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from optihost.io.formats.dtypes import DType
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Value
-from optihost.models.surgery.resizing.change import Misfit, sizes_of
+from optihost.models.surgery.resizing.change import Changes, Misfit, sizes_of
 from optihost.ops.traits import Trait
 
 
-def refuse_stored_outputs(outputs: Iterable[Value], old_sizes: Mapping[int, bool]) -> None:
-    """Raises Misfit for one that may have been made for an old size. Each size comes with whether it is of a batch."""
+def refuse_stored_outputs(outputs: Iterable[Value], changes: Changes) -> None:
+    """Raises Misfit for one that may have been made for an old size. Call it once the sizes have changed."""
 
     @functools.cache
     def read_arguments(function: Function, port: int) -> list[int]:
@@ -26,12 +26,16 @@ def refuse_stored_outputs(outputs: Iterable[Value], old_sizes: Mapping[int, bool
         passed = [call.arguments[index] for each in call.callees for index in read_arguments(each, value.port)]
         return [*passed, *node.inputs[: call.skipped]]
 
+    sizes = [(axis, *pair) for old, new in changes.values() for axis, pair in enumerate(zip(old, new, strict=True))]
+    batches = {old for axis, old, new in sizes if axis == 0 and old != new}
+    lengths = {old for axis, old, new in sizes if axis > 0 and old != new}
     for value in outputs:
-        sizes = sizes_of(value) or ()
-        has_old_size = any(size in (sizes[:1] if is_batch else sizes) for size, is_batch in old_sizes.items())
-        may_be_table = value.dtype is not DType.string and not all(old_sizes.values())
-        is_suspect = has_old_size or may_be_table
-        if is_suspect and not any(
-            each.is_fed or each.node.has(Trait.PLACEHOLDER) for each in closure([value], sources)
-        ):
-            raise Misfit(value.node, "gives an output that reads no input, and may have been made for the old size")
+        shape = sizes_of(value) or ()
+        has_old_batch = bool(shape) and shape[0] in batches
+        may_be_table = bool(lengths) and (value.dtype is not DType.string or not lengths.isdisjoint(shape))
+        if has_old_batch or may_be_table:
+            inputs = {each for each in closure([value], sources) if each.is_fed or each.node.has(Trait.PLACEHOLDER)}
+            if not inputs:
+                raise Misfit(value.node, "gives an output that reads no input, and may have been made for the old size")
+            if has_old_batch and any(old[0] != new[0] for each, (old, new) in changes.items() if each in inputs):
+                raise Misfit(value.node, "gives an output whose first axis keeps the old size")

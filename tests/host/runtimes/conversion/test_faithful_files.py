@@ -64,6 +64,15 @@ def test_every_check_fails_in_the_runtime_too(target):
             run(path, x=np.float32(np.where(np.arange(6) == bad, -1, 4)))
 
 
+@both
+def test_a_lookup_that_only_a_control_edge_reaches_still_fails(target):
+    graph = optihost.Graph.parse("x: int32<2>; check = GatherV2([1.0, 2.0], x, 0); y = Neg(x, ^check)")
+    optihost.optimize(graph, outputs="y").save(path := f"out.{target}")
+    assert run(path, x=np.int32([0, 1]))["y"].tolist() == [0, -1]
+    with pytest.raises(runtimes.Refusal):
+        run(path, x=np.int32([0, 2]))
+
+
 def graph_mode_check(monkeypatch):
     monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
     with tf.Graph().as_default() as graph:
