@@ -27,13 +27,13 @@ R = TypeVar("R")
 T = TypeVar("T", bound=tuple[Any, ...])
 F = TypeVar("F", bound=Callable[..., Any])
 
-LOAD_FROM = 400
+LOAD_FROM = 800
 """The node count from which loading machine code is quicker than interpreting."""
 COMPILE_FROM = 200_000
 """The count of rows from which a single call pays for compiling. Both costs grow with a kernel's length."""
 
 # What each step costs, in seconds.
-_LOADING_LLVM = 0.03
+_LOADING_LLVM = 0.04
 _STARTING_NUMBA = 0.5
 _COMPILING_A_BYTE = 0.0002
 

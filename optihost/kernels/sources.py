@@ -61,7 +61,7 @@ class Source:
 
     def _tell(self, value: Any, modules: tuple[Any, ...] = ()) -> Any:
         """A value as plain data, which is the same in every process."""
-        if value is None or type(value) in (int, bool, float, str, bytes):
+        if value is None or type(value) in (int, bool, float, str, bytes, slice):
             return value
         if helper_source(value):
             return ["helper"]

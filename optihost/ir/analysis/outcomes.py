@@ -59,7 +59,8 @@ class Outcomes:
         if counts[memo.QUESTION_COUNT] == len(self.tables.questions):
             self._grow("questions", max(counts[memo.QUESTION_COUNT] + 1, _FIRST_QUESTIONS))
             slots = np.full(2 * len(self.tables.questions), NONE, np.int32)
-            memo.rehash_questions(self.tables.questions, counts[memo.QUESTION_COUNT], slots)
+            count = counts[memo.QUESTION_COUNT]
+            memo.rehash_questions.run(count, self.tables.questions, count, slots)
             self._adopt(self.tables._replace(slots=slots))
 
     def number(self, facts: Sequence[Fact]) -> int:

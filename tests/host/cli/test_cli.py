@@ -115,5 +115,12 @@ def test_an_ordinary_run_imports_only_what_it_needs(model, tmp_path):
     done = support.cli("optimize", model, "-o", tmp_path / "out.pb", env={"PYTHONVERBOSE": "1", "OPTIHOST_JIT": "auto"})
     imported = {line.split("'")[1] for line in done.stderr.splitlines() if line.startswith("import '")}
     assert done.returncode == 0 and "optihost_optimizers.cleanup.prune" in imported
-    assert not imported & {"numba", "llvmlite", "rich", "optihost.models.freezing", "optihost_optimizers.edits"}
+    assert not imported & {"numba", "rich", "optihost.models.freezing", "optihost_optimizers.edits"}
     assert not imported & {"optihost.models.meta_graph", "optihost_optimizers.control_flow.simplify_loops"}
+
+
+def test_a_small_graph_does_not_load_llvm(tmp_path):
+    optihost.Graph.parse("x: float32<2>; y = Mul(x, 1.0)").save(tmp_path / "in.pb")
+    env = {"PYTHONVERBOSE": "1", "OPTIHOST_JIT": "auto"}
+    done = support.cli("optimize", tmp_path / "in.pb", "-o", tmp_path / "out.pb", env=env)
+    assert done.returncode == 0 and "import 'numpy'" in done.stderr and "import 'llvmlite" not in done.stderr
