@@ -70,6 +70,7 @@ if TYPE_CHECKING:
     from optihost.pipeline.options import Options as Options
     from optihost.pipeline.reporting.report import PassRecord as PassRecord
     from optihost.pipeline.reporting.report import Report as Report
+    from optihost.pipeline.reporting.rules import RuleRecord as RuleRecord
     from optihost.pipeline.reporting.tuning import Attempt as Attempt
     from optihost.pipeline.reporting.tuning import Tuning as Tuning
     from optihost.pipeline.workers.native import run_grappler as run_grappler

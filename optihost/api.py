@@ -29,6 +29,7 @@ from optihost.pipeline.clock import Clock
 from optihost.pipeline.garbage import rarely_collected
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import Plugin
+from optihost.pipeline.reporting import rules
 from optihost.pipeline.reporting.costs import Costs, Shapes
 from optihost.pipeline.reporting.report import Report, Totals
 from optihost.pipeline.runner import Runner
@@ -238,13 +239,15 @@ def _samples(*arguments: Any) -> Any:
 def _report(
     model: Model, runners: Sequence[Runner], before: Totals, seconds: float, costs: Costs, observers: Sequence[Any]
 ) -> Report:
+    passes = [record for runner in runners for record in runner.records]
     return Report(
         before=dataclasses.replace(before, bytes=model.original_bytes),
         after=_totals(model, model.size()),
         seconds=seconds,
         inputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.inputs)),
         outputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.outputs)),
-        passes=[record for runner in runners for record in runner.records],
+        passes=passes,
+        rules=rules.records(passes, (runner.tallies for runner in runners), before.ops),
         warnings=list(dict.fromkeys(line for runner in runners for line in runner.item._warnings)),
         notes=list(dict.fromkeys([*model.notes, *(line for runner in runners for line in runner.item._notes)])),
         figures={title: figure for runner in runners for title, figure in runner.item._figures.items()},

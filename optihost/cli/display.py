@@ -95,6 +95,8 @@ def next_step(options: Mapping[str, Any], *, is_converted: bool) -> str:
 
 def summary(report: "Report", advice: str = "", *, with_ops: bool = False) -> None:
     """What was gained, and what the optimizers had to say."""
+    from optihost.pipeline.reporting import rules
+
     _gains(report)
     if with_ops:
         line("")
@@ -103,7 +105,7 @@ def summary(report: "Report", advice: str = "", *, with_ops: bool = False) -> No
     line(f"time: {report.seconds:.2f} s, for {rewrites:,} rewrites in {len(report.passes)} passes")
     for title, figure in report.figures.items():
         _figure(title, figure)
-    for note in report.notes:
+    for note in (*rules.lines(report.rules), *report.notes):
         line(note)
     if advice:
         line(f"next: {advice}")
@@ -157,9 +159,11 @@ def _figure(title: str, figure: Any, limit: int | None = _SHOWN_ROWS) -> None:
 
 def brief(destination: str, report: "Report") -> None:
     """One model among several."""
+    from optihost.pipeline.reporting import rules
+
     before, after = report.before, report.after
     line(f"wrote {destination}: {before.nodes:,} -> {after.nodes:,} nodes, {before.bytes:,} -> {after.bytes:,} bytes")
-    for note in report.notes:
+    for note in (*rules.lines(report.rules), *report.notes):
         line(f"  {note}")
 
 

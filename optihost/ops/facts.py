@@ -50,6 +50,13 @@ class Size:
         """How many symbols it multiplies."""
         return sum(power for _, power in self._powers)
 
+    def __mul__(self, other: "int | Size") -> "int | Size":
+        is_size = isinstance(other, Size) or (isinstance(other, int) and other >= 0)
+        result = product((self, other)) if is_size else None
+        return NotImplemented if result is None else result
+
+    __rmul__ = __mul__
+
     def __hash__(self) -> int:
         return self._hash
 

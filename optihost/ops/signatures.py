@@ -70,6 +70,11 @@ class Signature:
         )
 
     @functools.cached_property
+    def _has_several_outputs(self) -> bool:
+        """Or a list of them, of whatever length."""
+        return len(self.outputs) > 1 or any(each.number_attr or each.type_list_attr for each in self.outputs)
+
+    @functools.cached_property
     def _encoded_defaults(self) -> Mapping[str, bytes]:
         given = (attr for attr in self.proto.attr if attr.HasField("default_value"))
         return {attr.name: attr.default_value.SerializeToString(deterministic=True) for attr in given}

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.handles import Node
 from optihost.patterns.matching import Captures, Search
 
@@ -27,6 +30,11 @@ def match_attrs(
                 search.miss(depth, node, f"has {name}={actual!r}, not {describe(wanted)}")
             return None
     return found
+
+
+def as_wanted(given: Any) -> Any:
+    """`np.float32` can be called, and would pass for a predicate that every type satisfies."""
+    return DType.of(given) if isinstance(given, type) and issubclass(given, np.generic) else given
 
 
 def is_wanted(actual: Any, wanted: Any) -> bool:

@@ -11,18 +11,17 @@ from optihost.errors import EditError
 from optihost.ir.graph import wiring
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.replacing import note_refusal
 from optihost.kernels.tables import TARGET
+from optihost.patterns import supervision
 from optihost.patterns.candidates import root_ops, root_parts
 from optihost.patterns.matching import Captures, Search
 from optihost.patterns.roots import can_replace, further_roots
+from optihost.patterns.supervision import Declined as _Declined
 from optihost.patterns.syntax import Pattern
 
 _CONTEXT = ("build", "root", "item", "options")
 _QUIET = Search()
-
-
-class _Declined(NamedTuple):
-    reason: str
 
 
 class Proposal(NamedTuple):
@@ -35,7 +34,7 @@ class Proposal(NamedTuple):
 
 
 def decline(reason: str) -> Any:
-    """What a rule's function returns, in place of None, to have `explain` say why it does not fire."""
+    """What a rule's function returns, in place of None, to have the summary and `explain` say why it does not fire."""
     return _Declined(reason)
 
 
@@ -61,7 +60,10 @@ class Rule:
                 raise TypeError(f"each pattern of rule {self.name!r} must share a capture with one before it")
             names |= each._names
         if unknown := set(self._parameters) - names - set(_CONTEXT):
-            raise TypeError(f"rule {self.name!r} takes {min(unknown)!r}, which its pattern does not capture")
+            known = ", ".join([*sorted(names - {"_"}), *_CONTEXT])
+            raise TypeError(
+                f"rule {self.name!r} takes {min(unknown)!r}, which its pattern does not capture. It may take: {known}"
+            )
         self._needs = set(self._parameters) - names
 
     @functools.cached_property
@@ -94,6 +96,8 @@ class Rule:
 
     def _call(self, found: Captures, context: Captures, build: Builder, root: Node) -> Any:
         given = {**context, "build": build, "root": root, **found}
+        if root.graph._counter.tallies is not None:
+            return supervision.ask(self, root, map(given.get, self._parameters))
         return self._function(*map(given.get, self._parameters))
 
     def _first_result(self, node: Node, context: Captures, build: Builder) -> Any:
@@ -128,13 +132,17 @@ class Rule:
                 if can_replace(roots, [_values(each) for each in results], found, build._first_row):
                     yield Proposal(build, roots, results, found)
                 else:
-                    search.miss(
-                        2**31, node, "and its partner cannot be computed together: one may not run, or needs the other"
-                    )
+                    why = "and its partner cannot be computed together: one may not run, or needs the other"
+                    search.miss(2**31, node, why)
+                    note_refusal(node, self.name, f"the node {why}")
             build.discard()
 
     def _apply(self, proposal: Proposal) -> bool:
         """Put a proposal in place, if the editor agrees."""
+        is_builtin = proposal.build.graph._counter.tallies is None
+        return self._commit(proposal) if is_builtin else supervision.fire(self, proposal)
+
+    def _commit(self, proposal: Proposal) -> bool:
         graph, first = proposal.build.graph, proposal.roots[0]
         if len(proposal.roots) == 1:
             return graph.replace(first, proposal.results[0], rule=self.name, same_values=self._same_values)
@@ -175,4 +183,7 @@ def rule(
     `local="shapes"` also promises that it does not read the elements of a float constant. Its groups are then larger.
     `same_values=False` says that the replacement computes something else.
     """
+    for each in (pattern, *others):
+        if not isinstance(each, Pattern):
+            raise TypeError("`rule` takes a pattern with its inputs, as in @rule(op.Relu(var.x))")
     return lambda function: Rule(pattern, function, local, same_values, others)

@@ -16,7 +16,8 @@ from optihost.kernels.tables import NONE
 from optihost.patterns.candidates import Prefilter
 from optihost.patterns.groups import decide_groups
 from optihost.patterns.matching import Captures, matched_nodes
-from optihost.patterns.mistakes import mistakes
+from optihost.patterns.misses import note_misses
+from optihost.patterns.mistakes import check_rules, mistakes
 from optihost.patterns.rules import Proposal, Rule
 
 _MAX_FOLLOW_UPS = 8
@@ -28,6 +29,7 @@ _NO_RULES: frozenset[Hashable] = frozenset()
 
 def rules(*chosen: Rule) -> Callable[..., None]:
     """An in-place optimizer that applies these rules: `optihost_optimize = rules(first, second)`."""
+    check_rules(chosen)
     ops = functools.cache(lambda: frozenset().union(*(each._root_ops for each in chosen)))
     prefilter = functools.cache(lambda: Prefilter([(each.pattern, len(each._patterns) > 1) for each in chosen]))
 
@@ -40,6 +42,8 @@ def rules(*chosen: Rule) -> Callable[..., None]:
                     warn(f"a pattern of rule {each.name!r} cannot match: {mistake}")
         if present := [op for op in op_index(graph._store).op_counts if op in ops() or op in graph._store.custom_ops]:
             _Sweep(graph, chosen, prefilter(), {"item": item, "options": options}).run(graph.rows(*present))
+        if graph._counter.tallies is not None:
+            note_misses(chosen, graph)
 
     return optihost_optimize
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from optihost.kernels import links
 from optihost.kernels.tables import COMMUTATIVE, FLAGS, FORM, OPAQUE, PURE, SPECIAL
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
-from optihost.patterns.attributes import Attr, describe, is_wanted, match_attrs
+from optihost.patterns.attributes import Attr, as_wanted, describe, is_wanted, match_attrs
 from optihost.patterns.matching import LATE, Captures, Match, Search, with_node
 from optihost.patterns.numbers import is_number, may_broadcast
 from optihost.patterns.op_names import OpNames
@@ -84,6 +84,11 @@ class Pattern:
 
     def __ror__(self, other: Operand) -> "Pattern":
         return Either((as_pattern(other), self))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a pattern is neither true nor false. Write `p | q` for either, and `.where(f)` for a condition"
+        )
 
     __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to the pattern
     __add__, __radd__ = _binary("Add", "AddV2")
@@ -264,7 +269,7 @@ class Op(Pattern):
         return node.op in self.ops or any(map(node.has, self._traits))
 
     def having(self, **attrs: Any) -> "Op":
-        return dataclasses.replace(self, attrs={**self.attrs, **attrs})
+        return dataclasses.replace(self, attrs={**self.attrs, **{k: as_wanted(v) for k, v in attrs.items()}})
 
     def optional(self) -> Pattern:
         """Match this, or else what its first input matches. What only this would have captured is then None."""
@@ -393,6 +398,8 @@ def match_all(
 
 def literal(value: Any) -> Pattern:
     """Matches a constant that acts as this number, or that has the shape and the elements of this list."""
+    if isinstance(value, Value):
+        raise TypeError("`op` writes a pattern. To add a node, take `build` as a parameter and write build.Relu(x)")
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"an input of a pattern is a pattern, a number or a list of numbers, not {value!r}")
@@ -423,11 +430,16 @@ class _Namespace(Generic[T]):
             raise AttributeError(name)
         return self.__make(name)
 
+    def __repr__(self) -> str:
+        return "a capture without a name. Write one, as in var.x or const.w"
+
 
 class _Ops(OpNames):
     def __call__(self, *ops: str | Trait) -> Callable[..., Op]:
         """`op("Add", "AddV2")(x, y)` matches any of several ops, and `op(Trait.UNARY)(x)` any op with that trait."""
-        return lambda *inputs, **attrs: Op(ops, tuple(map(as_part, inputs)), attrs)
+        return lambda *inputs, **attrs: Op(
+            ops, tuple(map(as_part, inputs)), {k: as_wanted(v) for k, v in attrs.items()}
+        )
 
 
 op = _Ops()

@@ -82,7 +82,11 @@ class Plugin:
         for hook, caller in vars(self.hook).items():
             if hook not in _HOOKS and any(not each.optionalhook for each in caller.get_hookimpls()):
                 raise InputError(f"plugin {origin}: there is no hook {hook!r}.{suggest(hook, _HOOKS)}")
+        if isinstance(getattr(source, "optihost_optimize", None), Rule | list | tuple):
+            raise InputError(f"plugin {origin}: write optihost_optimize = rules(first_rule, second_rule)")
         if not any(map(self.implements, _HOOKS)):
+            if found := [name for name, each in getattr(source, "__dict__", {}).items() if isinstance(each, Rule)]:
+                raise InputError(f"plugin {origin} has no hook. Add optihost_optimize = rules({', '.join(found)})")
             raise InputError(f"plugin {origin} implements no hook. Give it a function named optihost_optimize.")
         described = described or _checked(self.ask("optihost_describe") or Optimizer(), origin)
         self.name = described.name or name

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from optihost.ir.graph.counter import RewriteCounter
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface
 from optihost.ir.graph.rollback import Moment, reread
+from optihost.ir.graph.tally import Tally
 from optihost.ops.info import ops_with
 from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.traits import Trait
@@ -66,6 +68,7 @@ class Runner:
         self.records: list[PassRecord] = []
         self.save_failed: Callable[[str, Graph | bytes], Path] | None = None
         """For a dump: it is given the optimizer's name and the graph that failed a check."""
+        self.tallies: dict[str, defaultdict[str, Tally]] = {}  # for each plugin that has run, by rule
         self._contract = Contract(graph, interface)
         hooks = ("optihost_before_pass", "optihost_after_pass")
         self._observers = {hook: [plugin for plugin in observers if plugin.implements(hook)] for hook in hooks}
@@ -138,6 +141,7 @@ class Runner:
         counter.history, counter.visits = self._histories.setdefault(step, {}), self._visits.setdefault(step, {})
         if not step.plugin.is_builtin:
             counter.warn = lambda message: item.warn(f"optimizer {step.name!r}: {message}")
+            counter.tallies = self.tallies.setdefault(step.name, defaultdict(Tally))
         described = step.plugin.description
         if described.within_profile and (not described.targets or item.target in described.targets):
             counter.profile = item.profile
@@ -149,6 +153,7 @@ class Runner:
             if not step.keep_going and not (step.is_optional and os.environ.get("OPTIHOST_STRICT", "0") in ("", "0")):
                 raise
             before.restore()
+            self.tallies.pop(step.name, None)
             error, counter = failure.reason, RewriteCounter()
             item.warn(f"{failure}. It was rolled back.")
         self._calls[step] = self.options.max_rounds if error else self._calls.get(step, 0) + 1

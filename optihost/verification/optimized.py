@@ -22,6 +22,8 @@ def check(source: Any, model: Model, task: Task, notes: list[str]) -> Verificati
         reference = Reference(original, compared, hard=True)
         with reference.written(model) as written:
             verification = reference.compare(written)
+    if verification.failures:
+        verification.notes.append("To find the rewrite at fault, run `optihost bisect` with the same model and flags.")
     if verification.status != "passed":
         raise VerificationError(verification)
     keras_model.check(verification, source, task)

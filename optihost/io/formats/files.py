@@ -158,7 +158,12 @@ def binary_message(source: Any, kind: str) -> tuple[Piece, str]:
     if message_name(source) == kind:
         return serialize(source, name), name
     if not is_path and not isinstance(source, bytes | bytearray | memoryview):
-        raise InputError(f"a model is a path, bytes or a GraphDef message, not {type(source).__name__}")
+        advice = ""
+        if hasattr(source, "as_graph_def"):
+            advice = ". Give its as_graph_def()"
+        elif any(each.__module__.startswith(("keras", "tf_keras", "tensorflow")) for each in type(source).__mro__):
+            advice = '. For a Keras model, a tf.Module or a tf.function, write optihost.export(model, "folder")'
+        raise InputError(f"a model is a path, bytes or a GraphDef message, not {type(source).__name__}{advice}")
     data = read(Path(source)) if is_path else bytes(source)
     if (text := as_text(data, name)) is not None:
         data = serialize(parse_text(text, protos.message_class(kind), name), name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from optihost.errors import EditError, suggest
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Tensor
-from optihost.ir.graph import guards, wiring
+from optihost.ir.graph import guards, open_sizes, wiring
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.op_methods import OpMethods
 from optihost.kernels import links, single
@@ -42,6 +42,8 @@ class Builder(OpMethods):
 
     def node(self, op: str, /, *inputs: Any, name: str | None = None, after: Sequence[Node] = (), **attrs: Any) -> Node:
         """Add a node. An input that is not a `Value` becomes a constant, and a list argument is a list.
+
+        An open `Size`, alone or in a shape, is read when the graph runs, from a nearby value that has it.
 
         `name` gets a suffix if it is taken. `after` are control inputs.
         """
@@ -92,7 +94,7 @@ class Builder(OpMethods):
         original = store.form_of(node.row)
         types = [run.dtype for run in original.inputs or () for _ in range(run.length)]
         types = types if len(types) == len(inputs) and not attrs else [DType.unknown] * len(inputs)
-        values = [self._value(given, dtype or None) for given, dtype in zip(inputs, types, strict=True)]
+        values = [self._value(given, dtype or None, inputs) for given, dtype in zip(inputs, types, strict=True)]
         form = store.changed_form(node._cell(c.FORM), original.op, attrs) if attrs else node._cell(c.FORM)
         copied = self._add(form, values, name, after)
         nodes = store.view.nodes
@@ -145,9 +147,11 @@ class Builder(OpMethods):
                 break
         return wiring.control_source(store, *sources[0])
 
-    def _value(self, given: Any, dtype: DType | None) -> Value:
+    def _value(self, given: Any, dtype: DType | None, beside: Sequence[Any] = ()) -> Value:
         if isinstance(given, Value):
             return given
+        if open_sizes.is_open(given):
+            return open_sizes.operand(self, given, dtype, beside)
         return given.output if isinstance(given, Node) else self.constant(given, dtype)
 
     def _bind(self, signature: Signature, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Value]:
@@ -165,7 +169,9 @@ class Builder(OpMethods):
                     attrs[argument.type_attr] = dtype
                     break
         for argument, group in groups:
-            bound = [each if isinstance(each, Value) else self._bind_one(argument, each, attrs) for each in group]
+            bound = [
+                each if isinstance(each, Value) else self._bind_one(argument, each, attrs, inputs) for each in group
+            ]
             if argument.number_attr:
                 attrs[argument.number_attr] = len(bound)
             elif argument.type_list_attr:
@@ -174,10 +180,10 @@ class Builder(OpMethods):
         _require_attrs(signature, attrs)
         return values
 
-    def _bind_one(self, argument: Argument, given: Any, attrs: dict[str, Any]) -> Value:
+    def _bind_one(self, argument: Argument, given: Any, attrs: dict[str, Any], beside: Sequence[Any]) -> Value:
         dtype = attrs.get(argument.type_attr) if argument.type_attr else argument.dtype
         dtype = getattr(dtype, "type", dtype) if hasattr(dtype, "WhichOneof") else dtype  # one of `stored_attrs`
-        value = self._value(given, None if dtype is None or dtype is DType.unknown else DType.of(dtype))
+        value = self._value(given, None if dtype is None or dtype is DType.unknown else DType.of(dtype), beside)
         if argument.type_attr and value.dtype:
             attrs.setdefault(argument.type_attr, value.dtype)
         return value

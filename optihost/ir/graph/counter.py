@@ -1,10 +1,11 @@
 """Counts an optimizer's rewrites by rule, and is the place where a run can be stopped or cut short."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from optihost.ir.analysis.needs import NeededInputs
+from optihost.ir.graph.tally import Tally
 from optihost.ops.targets.profile import TargetProfile
 
 
@@ -26,6 +27,10 @@ class RewriteCounter:
         self.needed_inputs: NeededInputs | None = None
         self.has_built = False  # whether it has described a node of its own, and not only moved or copied some
         self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked
+        self.tallies: defaultdict[str, Tally] | None = None  # by rule. Set with `warn`, and it outlasts one call
+        self.sites: set[Hashable] = (
+            set()
+        )  # each of a plugin's rules with a node, and what it matched when it fired there
         self.untrusted: set[str] = set()  # the rules that claimed the same values and changed a shape
         self.has_changed_values = False
         # By function and node, the rules that must not fire there again. It outlasts one call of the optimizer.

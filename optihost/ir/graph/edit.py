@@ -13,7 +13,7 @@ from optihost.ir.graph import batches, guards, wiring
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.functions import Function
 from optihost.ir.graph.handles import Node, Value
-from optihost.ir.graph.replacing import Become, Replace, Replacement
+from optihost.ir.graph.replacing import Become, Replace, Replacement, note_refusal
 from optihost.ir.graph.wiring import Output
 from optihost.kernels import tables as c
 
@@ -170,6 +170,8 @@ class Edit:
             with graph.rewrite(self._rule, self._at):
                 self._apply()
             self.done = graph._store.version != version
+        else:
+            note_refusal(self._at, self._rule)
         return self.done
 
     def _is_allowed(self) -> bool:

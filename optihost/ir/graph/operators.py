@@ -1,24 +1,33 @@
 """Python's operators on a `Value`. They add nodes with the builder of the rule or the `with` block that they are in."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from optihost.errors import EditError
 from optihost.io.formats.dtypes import DType
 
 if TYPE_CHECKING:
+    from optihost.ir.graph.builder import Builder
     from optihost.ir.graph.handles import Value
 
 
-def _build(op: str, value: Any, *operands: Any) -> "Value":
-    build = value.node.graph._open_builder
+def _builder(value: Any) -> "Builder":
+    build: Builder | None = value.node.graph._open_builder
     if build is None:
         raise EditError(f"an operator on {value.name!r} needs a rule's function, or `with graph.builder(node):`")
+    return build
+
+
+def _build(op: str, value: Any, *operands: Any) -> "Value":
     if op == "AddV2" and value.dtype is DType.string:
         op = "Add"
     if op == "MatMul" and not all(_rank(each) == 2 for each in operands):
         op = "BatchMatMulV2"
-    result: Value = build.node(op, *operands).output
+    result = _builder(value).node(op, *operands).output
+    if result.dtype is DType.bool:
+        from optihost.ir.graph.results import Comparison
+
+        return Comparison(result.node, 0)
     return result
 
 
@@ -58,3 +67,20 @@ class Operators:
     __or__, __ror__ = _binary("LogicalOr"), _reflected("LogicalOr")
     __lt__, __le__ = _binary("Less"), _binary("LessEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterEqual")
+
+    def __getitem__(self: Any, index: Any) -> "Value":
+        from optihost.ir.graph.slicing import sliced
+
+        return sliced(_builder(self), self, index)
+
+    def __iter__(self: Any) -> Iterator["Value"]:
+        raise TypeError(
+            f"{self.name!r} is one value, not a list. Write [x] for a list of one, x.node.outputs for all outputs of "
+            "its node, or build.Unpack(x, num=2) for its rows."
+        )
+
+    def __array__(self: Any, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.name!r} is a value of the graph, not an array. Capture a constant's array with const.w, or read "
+            "x.constant. To compute with the value, use `build` and Python's operators."
+        )

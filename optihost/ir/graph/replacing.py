@@ -25,7 +25,11 @@ class Replace(NamedTuple):
         values = [by] if isinstance(by, Value) else by.outputs if isinstance(by, Node) else by
         is_single = node.graph._store.form_of(node.row).output_count == 1
         ports = [0] if is_single else [value.port for value in node.outputs]
-        pairs = [(port, (value.node.row, value.port)) for port, value in zip(ports, values, strict=False) if value]
+        pairs = [
+            (port, (value.node.row, value.port))
+            for port, value in zip(ports, values, strict=False)
+            if value is not None
+        ]
         return cls(node, pairs, [effect.row for effect in effects])
 
     def is_allowed(self, same_values: bool) -> bool:
@@ -95,4 +99,27 @@ class Become(NamedTuple):
 
 
 def commit(step: Replace | Become, rule: str, same_values: bool) -> bool:
-    return bool(step.node.graph._counter.allowance()) and step.is_allowed(same_values) and step.apply(rule, same_values)
+    graph = step.node.graph
+    if not graph._counter.allowance():
+        return False
+    if not step.is_allowed(same_values):
+        note_refusal(step.node, rule)
+    elif step.apply(rule, same_values):
+        return True
+    else:
+        note_refusal(step.node, rule, "it is the node itself, lacks an output that is used, or replaces an unused node")
+    return False
+
+
+def note_refusal(node: Node, rule: str, why: str = "") -> None:
+    """Keep for the report why the editor has refused a plugin's edit. Without a reason, it was one of the guards."""
+    counter = node.graph._counter
+    if counter.tallies is None or not node.is_alive:
+        return
+    if node.is_opaque:
+        why = "the node is fed or preserved, reads a v1 variable, or has an attribute that protects it"
+    elif not why and counter.profile:
+        why = "the target lacks a new op, a gradient would be lost, or an output would need a further input"
+    elif not why:
+        why = "a preserved node would change, or an output would need a further input, which takes same_values=False"
+    counter.tallies[rule].decline(f"the editor refused the replacement: {why}", node.graph._place(node.row))

@@ -15,6 +15,7 @@ from optihost.ir.analysis.rules import _REFUSALS
 from optihost.ir.graph import references
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface
+from optihost.ir.graph.tally import Tally
 from optihost.ops.custom import CustomOp
 from optihost.ops.facts import Symbol
 from optihost.ops.targets.profile import TargetProfile
@@ -66,6 +67,7 @@ class Situation(NamedTuple):
 class Outcome:
     graph_buf: bytes | None = None
     counted: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tallies: dict[str, Tally] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -163,6 +165,7 @@ def optimize(address: Address, situation: Situation, values: dict[str, Any], lim
         if runner.run(Step(plugin, plugin.configure(values)), limit).status == "changed":
             outcome.graph_buf = runner.graph.to_bytes()
         outcome.counted = {name: getattr(runner.graph._counter, name) for name in ("total", "counts", "first", "last")}
+        outcome.tallies = runner.tallies[plugin.name]
     return outcome
 
 

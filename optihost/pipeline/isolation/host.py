@@ -127,6 +127,8 @@ class _Remote(Plugin):
     def _optimize(self, graph_buf: bytes, graph: Graph, item: Item, options: Any) -> bytes | None:
         outcome = self._run("optimize", graph_buf, graph, item, options or {}, graph._counter.limit)
         vars(graph._counter).update(outcome.counted)
+        assert graph._counter.tallies is not None
+        graph._counter.tallies.update(outcome.tallies)
         return outcome.graph_buf
 
     def _alternatives(self, graph: Graph, item: Item, report: Report) -> list[Alternative]:

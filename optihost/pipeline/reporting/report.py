@@ -12,6 +12,7 @@ from optihost.errors import InputError
 from optihost.io.formats import files, provenance
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.reporting.costs import Costs
+from optihost.pipeline.reporting.rules import RuleRecord
 
 if TYPE_CHECKING:
     from optihost.pipeline.reporting.observers import Illustration
@@ -64,6 +65,8 @@ class Report:
     """What plugins gave to `item.figure`, by title."""
     verification: dict[str, Any] | None = None
     """What verification found, as plain data. None if it did not run."""
+    rules: list[RuleRecord] = field(default_factory=list)
+    """How often each of the plugins' rules fired, and why any never did."""
     _illustrations: "Sequence[Illustration]" = field(default=(), repr=False, compare=False)
     """What the HTML page draws, if the run had `illustrate=True`. JSON leaves it out."""
     _costs: Costs = field(default_factory=Costs, repr=False, compare=False)
@@ -103,6 +106,7 @@ class Report:
                 raise InputError(f"{path} is a report of version {version}, and needs a newer optihost")
             data |= {side: Totals(**data[side]) for side in ("before", "after")}
             data["passes"] = [PassRecord(**record) for record in data["passes"]]
+            data["rules"] = [RuleRecord(**record) for record in data.get("rules", ())]
             costs = Costs.of(data.pop("cost", None))
             with provenance.tracked() as sources:
                 sources.note([Path(path)])

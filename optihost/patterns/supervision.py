@@ -1,0 +1,96 @@
+"""What is done for a plugin's rule and not for a built-in's: its answers are checked and noted, and it cannot run away."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from optihost.errors import EditError
+from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.results import Outputs
+from optihost.patterns.matching import matched_nodes
+
+if TYPE_CHECKING:
+    from optihost.patterns.rules import Proposal, Rule
+
+_RETURNS = "Return what replaces the node, such as `x` or `build.Relu6(x)`, or None to leave it."
+
+
+class Declined(NamedTuple):
+    reason: str
+
+
+def ask(rule: "Rule", root: Node, arguments: Iterable[Any]) -> Any:
+    """Call a rule's function."""
+    counter = root.graph._counter
+    assert counter.tallies is not None
+    edits = counter.total
+    try:
+        result = rule._function(*arguments)
+    except AttributeError as error:
+        if isinstance(error.obj, Value) and (error.name == "numpy" or hasattr(np.ndarray, str(error.name))):
+            error.args = (f"{error}. `var.w` captures a value of the graph, and `const.w` a constant's array",)
+        raise
+    if counter.total != edits:
+        counter.tallies[rule.name].has_acted = True
+    if result is None or type(result) is Declined:
+        reason = "its function returned None" if result is None else str(result.reason)
+        counter.tallies[rule.name].decline(reason, root.graph._place(root.row))
+    elif type(result) is Outputs and [each.dtype for each in result] == [each.dtype for each in root.outputs]:
+        return list(result) if len(rule._patterns) == 1 else result
+    elif not isinstance(result, Value):
+        _check_result(rule, root, result)
+    return result
+
+
+def _check_result(rule: "Rule", root: Node, result: Any) -> None:
+    if isinstance(result, tuple | list):
+        if len(rule._patterns) == 1 and len(result) > len(root.outputs):
+            raise EditError(
+                f"rule {rule.name!r} returned {len(result)} values, and a {root.op} has {len(root.outputs)}. "
+                "For a constant, return a NumPy array."
+            )
+        for each in result:
+            if each is not None and not isinstance(each, tuple | list):
+                _check_result(rule, root, each)
+    elif isinstance(result, str):
+        raise EditError(f"rule {rule.name!r} returned a string. To give a reason, return decline({result!r}).")
+    elif isinstance(result, bool) or (isinstance(result, np.bool_) and root.output.dtype.name != "bool"):
+        raise EditError(f"rule {rule.name!r} returned {result}. {_RETURNS}")
+    elif not isinstance(result, Value | Node | np.ndarray | np.generic):
+        if isinstance(result, int | float):
+            advice = f"For a constant, return an array of the node's shape, or build.Fill(x.shape, {result!r})."
+            raise EditError(f"rule {rule.name!r} returned the number {result!r}. {advice}")
+        raise EditError(f"rule {rule.name!r} returned an object of type {type(result).__name__}. {_RETURNS}")
+
+
+def fire(rule: "Rule", proposal: "Proposal") -> bool:
+    """Put a proposal in place, unless the rule has fired there on the same ops and inputs, but for their constants.
+
+    That is its own result, and each further time would change the constants again.
+    """
+    root = proposal.roots[0]
+    graph, counter = root.graph, root.graph._counter
+    assert counter.tallies is not None and counter.warn is not None
+    if not rule._same_values:  # the sweep shows such a rule its own result only if that has fewer nodes
+        return rule._commit(proposal)
+    stopped = counter.tallies[rule.name].stopped
+    nodes = matched_nodes(proposal.found)
+    read = (value for node in nodes for value in node.inputs if value.node not in nodes and value.node.op != "Const")
+    site = (
+        rule,
+        root.row,
+        tuple(sorted(node.op for node in nodes)),
+        frozenset((each.node.row, each.port) for each in read),
+    )
+    if site in counter.sites or (stopped and graph._place(root.row) in stopped):
+        if not stopped:
+            counter.warn(
+                f"rule {rule.name!r} would keep firing at {root.name!r}, and was stopped. If it changes what the graph "
+                "computes, give it same_values=False. Otherwise have it return None for its own result."
+            )
+        stopped.add(graph._place(root.row))
+        return False
+    if has_fired := rule._commit(proposal):
+        counter.sites.add(site)
+    return has_fired
