@@ -26,22 +26,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import optihost
-from optihost import Array, Builder, DType, Graph, Item, Node, Tensor, Trait, Value, ops_with, shapes
+from optihost import Array, Builder, DType, Graph, Item, Node, Tensor, Value, shapes
 from optihost.patterns import const, op, rule, rules, var
 
 from ..reading.operands import is_read_otherwise, replace_chain, sole_user
 from ..reading.products import LINEAR_OPS, TRANSPOSED, Linear, Side, read_linear
-from ..reading.steps import BATCH_NORMS, BIAS_ADDS, SCALES, SHIFTS, Step, narrowed, read_step
+from ..reading.steps import BIAS_ADDS, SCALES, SHIFTS, Step, narrowed, read_step
+from ._followed import RESHAPES, followed_layers
 
-_RESHAPES = ops_with(Trait.RESHAPE) | {"BatchToSpaceND"}
-"""A run may pass through these if they leave the last axis alone."""
 _GUARD = 2.0**-16
 """A scalar this much smaller than what it is added to was put there to be added last."""
 _LARGEST_SHIFT = 2.0**100
 """Less than the last digit of the largest float32. A sum that such a shift brings into range was in range already."""
 
-_layer = op(*LINEAR_OPS)(...).named("linear").through(*_RESHAPES, *BIAS_ADDS)
-_MORE_THAN_A_BIAS = op(*SCALES, *SHIFTS)(_layer, const._).either_way() | op(*BATCH_NORMS)(_layer, const._, ...)
 _product = op(*SCALES)(var._, const._).named("product")
 _activated = op.Relu(op(*SHIFTS, *BIAS_ADDS)(_product, const._).named("addition").optional()).named("relu")
 
@@ -65,16 +62,39 @@ class _Run(NamedTuple):
         return self.all_steps[: self.length]
 
 
+class _Plan(NamedTuple):
+    """What a run becomes, apart from the weights."""
+
+    linear: Linear
+    run: _Run
+    bias: Array | None
+    freed: int
+    """The bytes of the constants that go, less those of the bias."""
+    is_plain: bool
+    """Whether the bias must not be a BiasAdd."""
+    is_in_place: bool
+    """Whether nobody else sees the product or the weights, as in the usual layer."""
+
+
 def fold_following(graph: Graph, options: Options, wanted: Callable[[list[Step]], bool]) -> None:
     """After each linear op, fold the longest run that is safe and `wanted`, or else the shifts before its first scale."""
-    layers = dict.fromkeys(match["linear"] for match in _MORE_THAN_A_BIAS.find(graph))
-    for node in graph.worklist("layers", list(layers)):
+    usual: list[list[_Plan]] = []
+    for node in graph.worklist("layers", followed_layers(graph)):
         if (linear := read_linear(node)) is None:
             continue
         runs = [run for run in _runs(linear) if _stays_in_range(run, linear.weights.dtype)]
-        for run in runs[-1:] + [run for run in runs[:-1] if run.scale is None][-1:]:
-            if wanted(run.steps) and not _is_bias(run, linear) and _fold(linear, run, options):
-                break
+        runs = runs[-1:] + [run for run in runs[:-1] if run.scale is None][-1:]
+        plans = [_plan(linear, run) for run in runs if wanted(run.steps) and not _is_bias(run, linear)]
+        plans = [plan for plan in plans if plan.freed + options.max_growth >= 0]
+        if plans and all(plan.is_in_place for plan in plans):
+            usual.append(plans)
+        else:
+            _fold_first(plans, options)
+    # These do not affect each other. Going through all the weights at once keeps the rest in the processor's cache.
+    scaled = [_weights_for(plans[0], options) for plans in usual]
+    for (first, *others), weights in zip(usual, scaled, strict=True):
+        if not _fold(first, weights):
+            _fold_first(others, options)
 
 
 def _runs(linear: Linear) -> Iterator[_Run]:
@@ -95,7 +115,7 @@ def _runs(linear: Linear) -> Iterator[_Run]:
 
 
 def _keeps_channels(node: Node, side: Side) -> bool:
-    shape = node.output.shape if node.op in _RESHAPES and node.is_pure and list(side.axes) == [-1] else None
+    shape = node.output.shape if node.op in RESHAPES and node.is_pure and list(side.axes) == [-1] else None
     if shape is None or len(shape) < 2 or shape[-1] != side.size(-1):
         return False
     block = node.inputs[1].fact.static_shape if node.op == "BatchToSpaceND" else (0,)
@@ -141,25 +161,40 @@ def _is_bias(run: _Run, linear: Linear) -> bool:
     return linear.after.bias_axis(np.shape(np.asarray(run.shift))) is None
 
 
-def _fold(linear: Linear, run: _Run, options: Options) -> bool:
-    old, root, side = linear.weights, run.steps[-1].node, linear.after
+def _plan(linear: Linear, run: _Run) -> _Plan:
+    old = linear.weights
     bias = None if run.shift is None else run.shift.astype(old.dtype.numpy)
     freed = _freed_bytes(run.steps) - (0 if bias is None else bias.nbytes)
-    weights = None if run.scale is None else _scaled(old, side, run.scale, freed, options)
-    if freed + options.max_growth < 0 or (weights is None) != (run.scale is None):
+    is_in_place = bias is not None and all(step.constants for step in run.steps)
+    is_in_place = is_in_place and (run.scale is None or old.node.use_count == 1)
+    return _Plan(linear, run, bias, freed, _may_hide_groups(linear, run), is_in_place)
+
+
+def _weights_for(plan: _Plan, options: Options) -> Tensor | None:
+    linear, scale = plan.linear, plan.run.scale
+    return None if scale is None else _scaled(linear.weights, linear.after, scale, plan.freed, options)
+
+
+def _fold_first(plans: list[_Plan], options: Options) -> None:
+    for plan in plans:
+        if _fold(plan, _weights_for(plan, options)):
+            return
+
+
+def _fold(plan: _Plan, weights: Tensor | None) -> bool:
+    linear, run, bias, _, is_plain, is_in_place = plan
+    old, root, side = linear.weights, run.steps[-1].node, linear.after
+    if (weights is None) != (run.scale is None):
         return False
-    reshapes = [step.node for step in run.steps if not step.constants]
-    is_plain = _may_hide_groups(linear, run)
     with root.graph.edit("into_linear", root) as edit:
-        if bias is not None and not reshapes and (weights is None or old.node.use_count == 1):
-            # This is the usual layer. Nobody else sees its product or its weights, so they change in place.
+        if is_in_place and bias is not None:
             name, addend, attrs = _addition(bias, side, is_plain)
             edit.become(root, name, [linear.node.output, addend], **attrs)
             if weights is not None:
                 edit.change(old.node, tensor=weights)
         else:
             result = edit.build.copy(linear.node, linear.inputs(linear.data, old if weights is None else weights))
-            for node in reshapes:
+            for node in (step.node for step in run.steps if not step.constants):
                 result = edit.build.copy(node, [result, *node.inputs[1:]])
                 side = side._replace(rank=node.output.fact.rank)
             if bias is not None:
@@ -194,9 +229,8 @@ def _scaled(weights: Value, side: Side, scale: Array, freed: int, options: Optio
     factor, tiny = side.spread(scale).astype(old.dtype), np.finfo(old.dtype).tiny
     if old.nbytes > room + freed or np.count_nonzero(np.abs(factor) >= tiny) != np.count_nonzero(scale):
         return None
-    new = old.copy().reshape(
-        side.view
-    )  # weights in a file are rarely aligned, and are multiplied slowly where they lie
+    # Weights in a file are rarely aligned, and are multiplied slowly where they lie.
+    new = old.copy().reshape(side.view)
     try:
         with np.errstate(under="raise"):
             new *= factor

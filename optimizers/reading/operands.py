@@ -83,8 +83,10 @@ def is_read_otherwise(weights: Value) -> bool:
 
     Equal copies are stored once in the end. They stay equal only if each is rewritten the same way, or none is.
     """
+    if not (copies := copies_of(weights)):
+        return False
     ops = {user.op for user in weights.users}
-    return any(user.op not in ops for node in copies_of(weights) for user in node.users)
+    return any(user.op not in ops for node in copies for user in node.users)
 
 
 def copies_of(weights: Value) -> list[Node]:
