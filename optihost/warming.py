@@ -9,8 +9,8 @@ from optihost.ir.graph.graph import Graph
 from optihost.kernels import jit
 from optihost.pipeline.plugins import BUILTIN_MODULE
 
-# What the demo model lacks: a dead node, control edges, a v1 branch, a v1 loop, a size that is read twice, a call
-# with a result that nothing reads, and a plain call.
+# What the demo model lacks: a dead node, control edges, an idle check, a v1 branch, a v1 loop, a size that is read
+# twice, a call with a result that nothing reads, and a plain call.
 _CONTROL_FLOW = """
 x = Placeholder(dtype=float32)
 dead = Exp(x)
@@ -36,7 +36,9 @@ same_size = Shape(sums)
 z = ConcatV2(size, same_size, 0)
 called = f(x)
 plain = g(x)
-w = Sin(plain)
+pair = Placeholder(dtype=float32, shape=<2>)
+idle = AddV2(pair, pair, ^checked)
+w = Sin(plain, ^idle)
 def g(a: float32):
     r = Cos(a)
     return r

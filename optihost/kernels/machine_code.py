@@ -18,6 +18,7 @@ ArrayKind: TypeAlias = tuple[str, int, bool]
 """An array's type code, its rank, and whether it may be written."""
 
 _WORDS = [struct.Struct(f"{count}q").pack for count in range(66)]
+_INT32 = np.dtype("i")
 _first_byte = ctypes.c_char.from_buffer
 _described: dict[tuple[Any, ...], tuple[Any, bytes, list[Any]]] = {}
 
@@ -51,6 +52,8 @@ def describe(arguments: tuple[Any, ...]) -> tuple[Kinds, bytes]:
 
 def _array(array: Any) -> tuple[ArrayKind | None, bytes]:
     flags, dtype, rank = array.flags, array.dtype, array.ndim
+    if dtype is _INT32 and flags.carray and array.size:  # the usual kind, told quickly
+        return ("i", rank, True), _WORDS[1 + rank](ctypes.addressof(_first_byte(array)), *array.shape)
     if not (flags.c_contiguous and flags.aligned and dtype.isbuiltin == 1 and dtype.kind in "biuf"):
         return None, b""
     # Of the two ways to an address, the first is several times as quick.

@@ -4,7 +4,7 @@ What does not fit in an integer lies in the tables' spare room: bytes at the end
 PORT of the next free edges.
 """
 
-from optihost.kernels.editing import clear_inputs, disconnect
+from optihost.kernels.editing import bypass, clear_inputs, disconnect, dissolve
 from optihost.kernels.jit import helper, kernel
 from optihost.kernels.links import attach, named, new_edge, new_node
 from optihost.kernels.order import derive
@@ -63,6 +63,17 @@ def set_inputs(t: Tables, node: int, count: int) -> bool:
     clear_inputs(t, node)
     _take_inputs(t, node, count)
     return True
+
+
+@kernel
+def bypass_node(t: Tables, control_edges: Ints, node: int, replacement: int, port: int) -> int:
+    return bypass(t, node, replacement, port, control_edges)
+
+
+@kernel
+def dissolve_node(t: Tables, control_edges: Ints, node: int, most_users: int) -> int:
+    """Dissolve a node that is known not to be a check."""
+    return dissolve(t, node, most_users, control_edges, True)
 
 
 @kernel

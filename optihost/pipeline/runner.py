@@ -262,8 +262,14 @@ def _wakes(graph: Graph, wakes_on: Sequence[str | Trait]) -> bool:
     """Whether the graph has something for an optimizer to work on."""
     if not wakes_on or ("functions" in wakes_on and len(graph.functions)):
         return True
-    ops = [each for each in wakes_on if isinstance(each, str)]
-    for trait in (each for each in wakes_on if isinstance(each, Trait)):
-        ops += ops_with(trait)
-        ops += [op.name for op in graph._custom_ops if (found := graph.signature(op.name)) and found.traits & trait]
-    return len(graph.rows(*ops)) > 0
+    present = graph._ops()
+    for each in wakes_on:
+        if isinstance(each, str):
+            if each in present:
+                return True
+        elif not present.isdisjoint(ops_with(each)) or any(
+            op.name in present and (found := graph.signature(op.name)) and found.traits & each
+            for op in graph._custom_ops
+        ):
+            return True
+    return False

@@ -13,7 +13,7 @@ After:
 
 import numpy as np
 
-from optihost import Array, Graph, Tensor
+from optihost import Array, Graph, Node, Tensor
 from optihost.kernels import (
     ALL_PORTS,
     CANONICAL,
@@ -131,11 +131,11 @@ def find_duplicates(t: Tables, order: Ints, contents: Ints, slots: Ints, first: 
 def _number_contents(graph: Graph) -> Array:
     """For each node, a number that constants share exactly when they have the same type, shape and bits."""
     rows, nodes = graph.rows("Const"), graph.tables.nodes
-    _, firsts, inverse = np.unique(nodes[rows, TENSOR], return_index=True, return_inverse=True)
-    numbers: dict[Tensor | None, int] = {}
-    found = [numbers.setdefault(graph.node(row).tensor, index) for index, row in enumerate(rows[firsts].tolist())]
+    tensors, numbers = nodes[rows, TENSOR].tolist(), dict[Tensor | None, int]()
+    examples = dict(zip(tensors, rows.tolist(), strict=True))
+    found = {tensor: numbers.setdefault(Node(graph, row).tensor, tensor) for tensor, row in examples.items()}
     contents = np.zeros(len(nodes), np.int32)
-    contents[rows] = np.array(found, np.int32)[inverse]
+    contents[rows] = [found[tensor] for tensor in tensors]
     return contents
 
 

@@ -96,16 +96,15 @@ def _sink(graph: Graph, node: Node, perm: Permutation) -> None:
     build.discard()
 
 
-def move_transposes(graph: Graph, absorbs: Callable[[Node], bool], *, exact: bool) -> bool:
-    """Change the layout of each region for which that pays. Returns whether there was one.
-
-    The caller then merges the transposes that are left in a row, and those after a node that `absorbs` one.
-    """
+def _plans(
+    transposes: list[Node], absorbs: Callable[[Node], bool], exact: bool
+) -> list[tuple[list[Node], Permutation]]:
+    """The regions for which another layout pays."""
     plans: list[tuple[list[Node], Permutation]] = []
     tried: set[tuple[Node, Permutation]] = set()
     taken: set[Node] = set()
     can_join = functools.cache(functools.partial(_can_join, exact=exact))
-    for transpose in graph.nodes("Transpose"):
+    for transpose in transposes:
         if (order := permutation(transpose)) is None or is_identity(order):
             continue
         for start, perm in [*((user, order) for user in transpose.users), (transpose.inputs[0].node, invert(order))]:
@@ -120,11 +119,21 @@ def move_transposes(graph: Graph, absorbs: Callable[[Node], bool], *, exact: boo
                     after = {user for node in region for user in node.users if user.op == "Transpose"}
                     taken.update(region, (each.inputs[0].node for each in before), *(each.users for each in after))
                     break
+    return plans
+
+
+def move_transposes(graph: Graph, absorbs: Callable[[Node], bool], *, exact: bool) -> bool:
+    """Change the layout of each region for which that pays. Returns whether there was one.
+
+    The caller then merges the transposes that are left in a row, and those after a node that `absorbs` one.
+    """
     moved = False
-    for nodes, perm in plans:
-        with graph.rewrite("move_transpose", nodes[0]) as allowed:
-            if allowed:
-                for node in nodes:
-                    _sink(graph, node, perm)
-                moved = True
+    # Regions are shared between transposes, so the search is one turn.
+    for rows in graph.worklist("regions", [tuple(graph.rows("Transpose").tolist())]):
+        for nodes, perm in _plans(list(map(graph.node, rows)), absorbs, exact):
+            with graph.rewrite("move_transpose", nodes[0]) as allowed:
+                if allowed:
+                    for node in nodes:
+                        _sink(graph, node, perm)
+                    moved = True
     return moved

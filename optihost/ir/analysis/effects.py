@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.calls import decode
-from optihost.ir.analysis.closure import closure
 from optihost.ir.store.store import Store
 from optihost.kernels import tables as c
 
@@ -60,12 +59,30 @@ def _feeding_only(store: Store, rows: list[int]) -> list[int]:
     return rows
 
 
-def _computing(store: Store, rows: Array) -> set[int]:
-    """These nodes, and all that their values are computed from."""
-    return set(closure(rows.tolist(), lambda row: (source for source, _ in store.sources(row))))
+def _computing(store: Store, rows: Array, known: Set[int] = frozenset()) -> set[int]:
+    """These nodes, and all that their values are computed from, up to the `known` ones."""
+    nodes, edges, found = store.view.nodes, store.view.edges, set(pending := rows.tolist())
+    for row in pending:
+        for edge in range(first := nodes[row, c.FIRST_INPUT], first + nodes[row, c.INPUTS]):
+            if (source := edges[edge, c.SOURCE]) not in found and source not in known:
+                found.add(source)
+                pending.append(source)
+    return found
 
 
 def own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
+    """The `Effect` of each row of a settled store. It is kept until the next edit, so do not write to it."""
+    kept = store.derived(_place_for_levels)
+    if not kept or len(kept[0]) != len(store.nodes):
+        kept[:] = [_own_levels(store, can_raise)]
+    return kept[0]
+
+
+def _place_for_levels(store: Store) -> list[Array]:
+    return []
+
+
+def _own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     nodes, edges = store.nodes, store.edges
     # Each look at a column of a large table reads all of the table, so the flags are copied out.
     flags, traits = nodes[:, c.FLAGS].copy(), store.tables.forms[:, c.TRAITS].take(nodes[:, c.FORM])
@@ -79,7 +96,7 @@ def own_levels(store: Store, can_raise: Callable[[int], bool]) -> Array:
     exits = np.flatnonzero((traits & c.EXIT != 0) & (flags & c.DEAD == 0))
     is_read = (nodes[exits, c.USES] > 0) | (flags[exits] & c.KEPT != 0)
     if len(unread := exits[has_control_users[exits] & ~is_read]):
-        has_control_users[list(_computing(store, unread) - _computing(store, exits[is_read]))] = True
+        has_control_users[list(_computing(store, unread, _computing(store, exits[is_read])))] = True
     is_variable = traits & c.REFERENCE != 0
     is_variable[is_variable] = nodes[is_variable, c.INPUTS] == 0
     levels = np.zeros(len(nodes), np.int8)

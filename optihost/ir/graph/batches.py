@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 
 def replace_all(graph: "Graph", rows: Array, by: Array, ports: Array | int, rule: str) -> Array:
-    replacements = graph._rows(np.broadcast_to(by, rows.shape))
-    ports = np.broadcast_to(ports, rows.shape).astype(np.int32)
-    if len(ports) and ports[ports != c.ALL_PORTS].min(initial=0) < 0:
+    if not len(rows):
+        return np.zeros(0, bool)
+    replacements, ports = graph._rows(np.full(rows.shape, by)), np.full(rows.shape, ports, np.int32)
+    if ports[ports != c.ALL_PORTS].min(initial=0) < 0:
         raise EditError("a port is an output's number, or ALL_PORTS")
     allowed = _allowed_bypasses(graph, rows, replacements, ports)
     rows, replacements, ports = rows[allowed], replacements[allowed], ports[allowed]
@@ -40,7 +41,7 @@ def _allowed_bypasses(graph: "Graph", rows: Array, replacements: Array, ports: A
             (table[:, c.INPUTS] > index) & (edges[edge, c.SOURCE] == replacements) & (edges[edge, c.PORT] == ports)
         )
     if graph._counter.keeps_gradients:
-        is_own &= store.tables.forms[table[:, c.FORM], c.OP] == store.intern(b"Identity", c.TEXT_KIND)
+        is_own &= store.tables.forms[table[:, c.FORM], c.OP] == store.word("Identity")
     for index in np.flatnonzero(~is_own & (ports != c.ALL_PORTS)).tolist():
         value = (int(replacements[index]), int(ports[index]))
         allowed[index] = guards.allow_values(graph, int(rows[index]), [(0, value)], (), True)
@@ -65,6 +66,8 @@ def replace_by_constants(graph: "Graph", rows: Array, tensors: Sequence[Tensor],
 
 
 def dissolve(graph: "Graph", rows: Array, rule: str) -> Array:
+    if not len(rows):
+        return np.zeros(0, bool)
     done = _in_batches(graph, rule, rows, lambda part: graph._editor.dissolve_all(rows[part]))
     # The kernel goes by ops alone. What is known of a node's inputs may show that it is no check after all.
     pending = rows[~done].tolist()

@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import numpy as np
-
 from optihost.errors import InputError
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
@@ -77,21 +75,21 @@ class Contract:
 def check_nodes(graph: Graph, before: Moment, is_builtin: bool, warn: Callable[[str], None]) -> None:
     """Raise InputError for a node that TensorFlow would not load, unless the graph had such a fault before the pass."""
     store = graph._store
-    changed = before.changed_rows()
-    old = functools.cache(before.as_graph)
+    if not len(changed := before.changed_rows()) and is_builtin:
+        return
     for fault, row in _attribute_faults(graph, changed).items():
-        if fault not in _attribute_faults(old(), old().rows()):
+        if fault not in _attribute_faults(before.graph, before.graph.rows()):
             raise InputError(f"{store.describe(row)} would not load: {fault}")
     # Inference takes a sweep, which a built-in that has only moved or copied nodes is spared.
     if graph._counter.has_built or not is_builtin:
         for op, row in _misfits(graph, changed).items():
             # In a branch that never runs, shapes need not fit, and a rewrite there may move the clash to another op.
-            if not (earlier := _misfits(old(), old().rows())) or not (is_builtin or op in earlier):
+            if not (earlier := _misfits(before.graph, before.graph.rows())) or not (is_builtin or op in earlier):
                 shapes = " and ".join(_shown(value.shape) for value in graph.node(row).inputs)
                 raise InputError(f"{store.describe(row)} would not load: the shapes {shapes} do not fit this {op}")
     if not is_builtin:
         for op in op_index(store).op_counts:
-            if store.signature(op) is None and (near := _one_letter_from(op)) and not len(old().rows(op)):
+            if store.signature(op) is None and (near := _one_letter_from(op)) and not len(before.graph.rows(op)):
                 warn(f"it wrote the unknown op {op!r}. Did you mean {near!r}? Declare a custom op with optihost_ops.")
 
 
@@ -99,9 +97,8 @@ def _attribute_faults(graph: Graph, rows: Array) -> dict[str, int]:
     """Each fault, with a node that has it."""
     store = graph._store
     rows = rows[store.nodes[rows, c.FLAGS] & c.SEALED == 0]
-    examples = np.full(len(store.forms), c.NONE)
-    examples[store.nodes[rows, c.FORM]] = rows
-    forms = {store.form_of(row): row for row in examples[examples != c.NONE].tolist()}
+    examples = dict(zip(store.nodes[rows, c.FORM].tolist(), rows.tolist(), strict=True))
+    forms = {store.forms[form]: examples[form] for form in sorted(examples)}
     return {
         fault: row for form, row in forms.items() if form.op not in store.functions and (fault := attribute_fault(form))
     }
@@ -112,7 +109,7 @@ def _misfits(graph: Graph, rows: Array) -> dict[str, int]:
     store, found = graph._store, dict[str, int]()
     rows = rows[(store.nodes[rows, c.INPUTS] > 0) & (store.nodes[rows, c.FLAGS] & (c.MALFORMED | c.SEALED) == 0)]
     forms = store.tables.forms[store.nodes[rows, c.FORM]]
-    rows = rows[(forms[:, c.TRAITS] & _NO_SHAPE_RULE == 0) & (forms[:, c.OP] != store.intern(b"Identity", c.TEXT_KIND))]
+    rows = rows[(forms[:, c.TRAITS] & _NO_SHAPE_RULE == 0) & (forms[:, c.OP] != store.word("Identity"))]
     if len(rows):
         for row in dict(zip(graph._inference.keys(rows, ignores_floats=True), rows.tolist(), strict=True)).values():
             if not shapes_fit(store.form_of(row), [value.fact for value in graph.node(row).inputs]):

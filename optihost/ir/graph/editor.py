@@ -191,7 +191,7 @@ class Editor:
 
     def _bypass(self, node: int, value: Output) -> int:
         store = self.store
-        while (verdict := editing.bypass(store.view, node, *value, store.spare_controls.data)) == editing.NEEDS_EDGES:
+        while (verdict := store.bound(single.bypass_node, store.spare_controls)(node, *value)) == editing.NEEDS_EDGES:
             store.reserve(edges=len(store.view.edges))
         return verdict
 
@@ -327,7 +327,7 @@ class Editor:
                 f"cannot replace {store.describe(rows[index])} by {store.name(replacements[index])!r}: it is of another type"
             )
         done: Array = verdicts == editing.DONE
-        identity = store.intern(b"Identity", c.TEXT_KIND)
+        identity = store.word("Identity")
         rest = (verdicts == editing.NEEDS_NODE) & (ports != c.ALL_PORTS)
         rest &= store.tables.forms[store.nodes[rows, c.FORM], c.OP] != identity
         for index in np.flatnonzero(rest).tolist():
@@ -394,7 +394,7 @@ class Editor:
             return None
         sources = [source for source, _ in store.sources(node)]
         while (
-            verdict := editing.dissolve(store.view, node, _MOST_CONTROL_USERS, store.spare_controls.data, True)
+            verdict := store.bound(single.dissolve_node, store.spare_controls)(node, _MOST_CONTROL_USERS)
         ) == editing.NEEDS_EDGES:
             store.reserve(edges=len(store.view.edges))
         self.collect()

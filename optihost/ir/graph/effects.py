@@ -27,7 +27,7 @@ class Effects:
     def __init__(self, store: Store, can_raise: Callable[[int], bool]) -> None:
         settle(store)
         self._store, self._order, self._calls = store, store.order, call_index(store)
-        self.levels: Array = own_levels(store, can_raise)
+        self.levels: Array = own_levels(store, can_raise).copy()
         """The `Effect` of each row of the node table. Here any call acts, whatever it calls."""
 
     def of(self, subject: "Node | Function") -> Effect:

@@ -164,6 +164,9 @@ class Graph:
         """Each op with its attributes that some node has."""
         return [self._store.forms[form] for form in op_index(self._store).forms_in_use]
 
+    def _ops(self) -> KeysView[str]:
+        return op_index(self._store).op_counts.keys()
+
     def _has_form(self, test: Callable[[Form], bool]) -> Array:
         """A mask over rows: those whose op and attributes pass a test."""
         return np.array([test(form) for form in self._store.forms], bool).take(self._store.nodes[:, c.FORM])
@@ -565,8 +568,9 @@ class Graph:
     def _count(self, rule: str, rows: Sequence[int] | Array) -> None:
         if len(rows):
             self._store.version += 1
-            first = self._place(rows[0])
-            self._counter.add(rule, len(rows), first, first if len(rows) == 1 else self._place(rows[-1]))
+            if not self._counter.depth:
+                first = self._place(rows[0])
+                self._counter.add(rule, len(rows), first, first if len(rows) == 1 else self._place(rows[-1]))
 
 
 def _count_ends(store: Store) -> int:

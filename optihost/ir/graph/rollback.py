@@ -1,5 +1,7 @@
 """Putting other content into a graph: what it was before a pass, or the bytes that a pass has returned."""
 
+import functools
+
 import numpy as np
 
 from optihost.errors import InputError
@@ -17,18 +19,19 @@ class Moment:
     """A graph as it once was."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._stamp, self.assigned = graph, graph._stamp, dict(graph._assigned)
+        self._graph, self._version, self.assigned = graph, graph._store.version, dict(graph._assigned)
         self._snapshot = Snapshot(graph._store)
 
     @property
     def is_now(self) -> bool:
-        settle(self._graph._store)
-        return self._graph._stamp == self._stamp
+        settle(store := self._graph._store)
+        return store is self._snapshot.store and store.version == self._version
 
     def restore(self) -> None:
         self._graph._use(self._snapshot.restore(self._snapshot.store))
 
-    def as_graph(self) -> Graph:
+    @functools.cached_property
+    def graph(self) -> Graph:
         """A copy of what it was, which leaves the graph as it is now."""
         graph, earlier = self._graph, Graph()
         earlier._preserved_functions, earlier._argument_shapes = graph._preserved_functions, graph._argument_shapes

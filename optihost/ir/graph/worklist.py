@@ -20,6 +20,8 @@ T = TypeVar("T", bound=Hashable)
 
 _ROWS_FOR_A_TURN = 300
 """Writing the journal for this many rows takes as long as a short turn."""
+_OTHER_TURNS = 10
+"""Other loops share that work."""
 
 
 class _Visit(NamedTuple):
@@ -32,7 +34,8 @@ class _Visit(NamedTuple):
 
 def worklist(graph: "Graph", name: Hashable, items: Sequence[T]) -> Iterator[T]:
     store, counter = graph._store, graph._counter
-    if counter.visits is None or graph._rows_read is not None or len(items) * _ROWS_FOR_A_TURN < len(store.nodes):
+    pays = len(items) and (len(items) + _OTHER_TURNS) * _ROWS_FOR_A_TURN >= len(store.nodes)
+    if not pays or counter.visits is None or graph._rows_read is not None:
         yield from items
         return
     journal, last, version = graph._journal, counter.visits.get(name), store.version

@@ -4,13 +4,12 @@ import copy
 
 import numpy as np
 
+from optihost.io.formats import protos
 from optihost.ir.store.store import Store
 from optihost.kernels import tables as c
 
-_FIELDS = (
-    *("functions", "scope_names", "library", "name_counts", "fetched_ports", "assigned"),
-    *("version", "settled_version", "settled_rows"),
-)
+_CONTAINERS = ("functions", "scope_names", "name_counts", "fetched_ports", "assigned")
+_NUMBERS = ("version", "settled_version", "settled_rows")
 
 
 class Snapshot:
@@ -19,7 +18,9 @@ class Snapshot:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.nodes, self._edges, self._order = store.nodes.copy(), store.edges.copy(), store.order
-        self._fields = {name: copy.copy(getattr(store, name)) for name in _FIELDS}
+        self._fields = {name: getattr(store, name).copy() for name in _CONTAINERS}
+        self._fields |= {name: getattr(store, name) for name in _NUMBERS}
+        self._library = store.library.SerializeToString()
         self._tensors = dict(store._tensors)
 
     def restore(self, store: Store) -> Store:
@@ -33,6 +34,7 @@ class Snapshot:
         live = np.flatnonzero(store.nodes[:, c.FLAGS] & c.DEAD == 0)
         store.tables.strings[store.nodes[live, c.NAME], c.OWNER] = live
         vars(store).update({name: copy.copy(value) for name, value in self._fields.items()}, order=self._order)
+        store.library = protos.FunctionDefLibrary.FromString(self._library)
         store._tensors.update(self._tensors)
         store.values_version += 1
         store.forget_derived()

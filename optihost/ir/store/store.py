@@ -85,7 +85,8 @@ class Store:
         self._constant_forms: dict[DType, int] = {}
         self._forms_of: dict[str, list[int]] = {}
         self._canonical: dict[Any, int] = {}
-        self._op_strings: dict[str, int] = {}
+        self._words: dict[str, int] = {}
+        self._name_strings: dict[tuple[str, int], int] = {}
         self._attr_values: dict[bytes, Any] = {}
         self._run_rows: dict[tuple[Any, ...], tuple[int, int]] = {}
         self._tensors: dict[int, Tensor] = {}
@@ -183,6 +184,12 @@ class Store:
         self.put_spare_bytes(data)
         return self.bound(single.intern_spare)(len(data), kind)
 
+    def word(self, text: str) -> int:
+        """The string for an op's or an output's name."""
+        if text not in self._words:
+            self._words[text] = self.intern(text.encode(), c.TEXT_KIND)
+        return self._words[text]
+
     def put_spare_bytes(self, data: bytes) -> None:
         """Write bytes after the end of the pool, for a kernel to make a string of."""
         view = self.view
@@ -212,9 +219,12 @@ class Store:
     def find(self, name: str, scope: int = 0) -> int:
         """The row of the live node with this name, or NONE."""
         self.surveys += 1
-        data = name.encode(errors="replace")
-        string = strings.lookup(self.view, data, 0, len(data), scope)
-        return NONE if string == NONE else links.named(self.view, string)
+        if (string := self._name_strings.get((name, scope))) is None:
+            data = name.encode(errors="replace")
+            if (string := strings.lookup(self.view, data, 0, len(data), scope)) == NONE:
+                return NONE
+            self._name_strings[name, scope] = string
+        return links.named(self.view, string)
 
     def names(self, scope: int = 0) -> list[str]:
         live = (self.nodes[:, c.SCOPE] == scope) & (self.nodes[:, c.FLAGS] & c.DEAD == 0)
@@ -223,8 +233,15 @@ class Store:
     def sources(self, node: int) -> list[tuple[int, int]]:
         """The node and the port of each data input."""
         nodes, edges = self.view.nodes, self.view.edges
-        first = nodes[node, c.FIRST_INPUT]
-        return [(edges[edge, c.SOURCE], edges[edge, c.PORT]) for edge in range(first, first + nodes[node, c.INPUTS])]
+        first, count = nodes[node, c.FIRST_INPUT], nodes[node, c.INPUTS]
+        if count <= 1:  # a comprehension takes longer to start than one or two inputs take to read
+            return [(edges[first, c.SOURCE], edges[first, c.PORT])] if count else []
+        if count == 2:
+            return [
+                (edges[first, c.SOURCE], edges[first, c.PORT]),
+                (edges[first + 1, c.SOURCE], edges[first + 1, c.PORT]),
+            ]
+        return [(edges[edge, c.SOURCE], edges[edge, c.PORT]) for edge in range(first, first + count)]
 
     def listed(self, node: int, head: int) -> list[int]:
         """The edges in a node's list of controls, colocations or uses."""
@@ -313,9 +330,7 @@ class Store:
         proto = forms.decode(self.string(table[row, c.ENCODING]))
         op = proto.op
         form = Form(proto, self.signature(op), op in self.functions, self._attr_values)
-        if op not in self._op_strings:
-            self._op_strings[op] = self.intern(op.encode(), c.TEXT_KIND)
-        table[row, c.OP], table[row, c.TRAITS] = self._op_strings[op], form.traits
+        table[row, c.OP], table[row, c.TRAITS] = self.word(op), form.traits
         table[row, c.CANONICAL] = self._canonical.setdefault(form.identity, row)
         table[row, c.FIRST_INPUT_RUN], table[row, c.INPUT_COUNT] = self._runs(form.inputs, labelled=False)
         table[row, c.FIRST_OUTPUT_RUN], table[row, c.OUTPUT_COUNT] = self._runs(form.outputs, labelled=True)
@@ -336,7 +351,7 @@ class Store:
         self.reserve(runs=len(runs))
         port, keys = 0, []
         for row, run in enumerate(runs, first):
-            label = self.intern(run.label.encode(), c.TEXT_KIND) if labelled else c.EMPTY
+            label = self.word(run.label) if labelled else c.EMPTY
             table = self.view.runs
             table[row, c.LABEL], table[row, c.FIRST_INDEX] = label, run.first_index
             table[row, c.LENGTH], table[row, c.DTYPE], table[row, c.FIRST_PORT] = run.length, run.dtype, port
@@ -375,9 +390,9 @@ class Store:
         count = self.view.counts[c.TENSOR_COUNT]
         unused = np.zeros(count + 1, bool)  # the last stands for NONE
         unused[:count] = self.tables.tensors[:count, c.INLINE] == NONE
-        unused[self.tables.nodes[:, c.TENSOR].take(self.order)] = False
-        for row in unused.nonzero()[0].tolist():
-            self._tensors.pop(row, None)
+        unused[self.tables.nodes[self.order, c.TENSOR]] = False
+        for row in self._tensors.keys() & unused.nonzero()[0].tolist():
+            del self._tensors[row]
 
 
 def _key(op: str, attrs: Mapping[str, Any]) -> tuple[Any, ...] | None:
