@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from optihost.ir.graph.identities import readers as readers
     from optihost.ir.graph.inlining import Inliner as Inliner
     from optihost.ir.graph.library import Library as Library
+    from optihost.ir.graph.model_editor import ModelEditor as ModelEditor
+    from optihost.ir.graph.model_editor import SignatureEditor as SignatureEditor
     from optihost.ir.graph.partition import Partition as Partition
     from optihost.ir.graph.regions import Region as Region
     from optihost.ir.graph.variables import Variable as Variable

@@ -86,6 +86,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
     for runner, part in zip(runners, model.parts, strict=True):
         runner.item._sampler = functools.partial(_samples, model, part, task)
         runner.save_failed = next((each.save_failed for each in observers if hasattr(each, "save_failed")), None)
+        runner.open_model = functools.partial(_open_model, model, part)
         for line in part.warnings:
             runner.item.warn(line)
         if script is None:
@@ -228,6 +229,12 @@ def _observers(task: Task) -> list[Any]:
         *([Dump(task.checks.dump, task.checks.dump_text)] if task.checks.dump else []),
         *([Illustrator()] if task.checks.illustrate else []),
     ]
+
+
+def _open_model(*arguments: Any) -> Any:
+    from optihost.models import editing
+
+    return editing.open_model(*arguments)
 
 
 def _samples(*arguments: Any) -> Any:

@@ -7,7 +7,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from optihost.errors import InputError
 from optihost.io.formats import files, outputs
@@ -38,6 +38,14 @@ class Part(Protocol):
     """Whether it was given an interface that the original cannot be run with: cut, resized or renamed."""
 
 
+class Break(NamedTuple):
+    """The model on each side of an optimizer that changed its interface. Neither has been finished."""
+
+    optimizer: str
+    before: "Model"
+    after: "Model"
+
+
 class Model(abc.ABC):
     parts: Sequence[Part]
     original_bytes: int
@@ -48,6 +56,8 @@ class Model(abc.ABC):
     """The SavedModel that it was taken from, which has its assets."""
     skipped: Sequence["Skipped"] = ()
     """What its graphs were read without."""
+    breaks: Sequence["Break"] = ()
+    """Each time that an optimizer gave it another interface."""
 
     @property
     def graph(self) -> Graph:
@@ -98,6 +108,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def copy(self) -> "Model":
         """One that can be prepared for another format, and leaves this one as it is."""
+
+    def snapshot(self) -> "Model":
+        """The prepared model as it is now. It shares the weights, and can be finished and written on its own."""
+        return self.copy()
 
     @abc.abstractmethod
     def to_meta_graph(self) -> "MetaGraph":
@@ -201,7 +215,7 @@ class ConvertedModel(GraphModel):
 
     def __init__(self, model: GraphModel, output: outputs.Format, content: bytes) -> None:
         super().__init__(model.parts[0], model.original_bytes, model.origin)
-        self.format, self._content = output, content
+        self.format, self._content, self.breaks = output, content, model.breaks
 
     def pieces(self) -> list[Piece]:
         return [self._content]

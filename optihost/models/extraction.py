@@ -60,7 +60,7 @@ def extract(meta: MetaGraph, checkpoint: Checkpoint | None, task: Task, order: S
     fetches = {key: find_value(graph, spec.name, "output") for key, spec in signature.outputs.items()}
     control_inputs = {name: [graph[split_name(node)[0]] for node in nodes] for name, nodes in steps.items()}
     kept = {key: graph[split_name(key)[0]] for key in (*named.inputs, *named.outputs, *named.preserve)}
-    namer = _Namer(graph, meta.notes, [node for key, node in kept.items() if key not in named.inputs or not feeds])
+    namer = Namer(graph, meta.notes, [node for key, node in kept.items() if key not in named.inputs or not feeds])
     placed = {
         value: namer.input(key, value, signature.inputs[key].dtype)
         for value, key in {v: k for k, v in reversed(feeds.items())}.items()
@@ -113,7 +113,7 @@ def as_node_name(key: str) -> str:
     return re.sub(r"^(?![A-Za-z0-9.])", "x", re.sub(r"[^A-Za-z0-9_.\-/]", "_", key))
 
 
-class _Namer:
+class Namer:
     """Gives nodes the names that a signature's keys ask for, and moves whatever had those names out of the way."""
 
     def __init__(self, graph: Graph, notes: list[str], fixed: list[Node]) -> None:

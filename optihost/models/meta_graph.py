@@ -1,6 +1,7 @@
 """A MetaGraphDef: a graph, and the signatures, collections, saver and objects that say what of it must stay."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterable, Sequence
 
@@ -58,7 +59,14 @@ class MetaGraph:
         """Those of the signatures that were not kept."""
         self.optional_inputs: set[str] = set()
         """Tensors that are in a signature only because its outputs seemed to need them."""
+        self.moved_inputs: dict[str, dict[str, str | None]] = {}
+        """For each signature that an optimizer has changed, the key that each old input has now, if it has one."""
         objects.check(self.objects, graph)
+
+    def copy(self) -> "MetaGraph":
+        other = copy.copy(self)
+        other.proto, other.graph, other.notes = copy.deepcopy(self.proto), self.graph.copy(), []
+        return other
 
     @property
     def tags(self) -> tuple[str, ...]:

@@ -1,9 +1,10 @@
 """The models whose checkpoint lies apart from them: a .meta file, and a GraphDef that comes with one."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from optihost.errors import InputError
 from optihost.io.formats import outputs
@@ -85,14 +86,18 @@ class MetaModel(Model):
     def _becomes_graph(self, output: outputs.Format) -> bool:
         return output.holds is Holds.GRAPH
 
-    def _show_variables(self) -> None:
+    @property
+    def checkpoint_refusal(self) -> str:
+        """Why the result can have no new checkpoint, if it cannot."""
+        if not isinstance(self.checkpoint, Bundle | Revision | None):
+            return "the checkpoint is in a format that optihost only reads"
         has_own = self.format is outputs.SAVED_MODEL
-        refusal = "" if has_own else "a .meta file has no checkpoint of its own. Write a SavedModel"
-        if not isinstance(self.checkpoint, Bundle | Revision):
-            refusal = "the checkpoint is in a format that optihost only reads"
+        return "" if has_own else "a .meta file has no checkpoint of its own. Write a SavedModel"
+
+    def _show_variables(self) -> None:
         for meta in self.parts:
             if self.checkpoint is not None:
-                meta.graph._variable_source = CheckpointValues(meta, self.checkpoint, refusal)
+                meta.graph._variable_source = CheckpointValues(meta, self.checkpoint, self.checkpoint_refusal)
 
     def rename(self, names: Mapping[str, str]) -> None:
         keys = keys_of(self.parts)
@@ -130,6 +135,13 @@ class MetaModel(Model):
         """Its only meta graph as it is now, with no interface bound."""
         other = MetaModel(b"".join(self.only().pieces()), self.source, self.graph._custom_ops)
         other.checkpoint, other.origin, other.parts[0].named = self.checkpoint, self._with_assets, self.only().named
+        return other
+
+    def snapshot(self) -> Self:
+        other = copy.copy(self)
+        other.parts, other.breaks = [meta.copy() for meta in self.parts], ()
+        other._guards = [guards.moved_to(meta) for guards, meta in zip(self._guards, other.parts, strict=False)]
+        other._show_variables()
         return other
 
     def to_meta_graph(self) -> MetaGraph:

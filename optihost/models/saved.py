@@ -1,8 +1,10 @@
 """A SavedModel: meta graphs in a folder, with a checkpoint of their own."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 from google.protobuf.message import DecodeError
 
@@ -123,6 +125,18 @@ class SavedModel(MetaModel):
         self.checkpoint = checkpoint
         self.contents.replace_checkpoint(checkpoint)
 
+    def revise_variables(self, checkpoint: Revision) -> None:
+        """Take the checkpoint of a model that has gained, lost or resized variables."""
+        self.contents.files.pop("keras_metadata.pb", None)  # Keras would rebuild the old layers from it
+        self._replace_checkpoint(checkpoint)
+        self._show_variables()
+
+    def snapshot(self) -> Self:
+        other = super().snapshot()
+        other.contents = copy.copy(self.contents)
+        other.contents.files = dict(self.contents.files)
+        return other
+
     def finish(self, task: Task) -> None:
         to_checkpoint = task.pipeline.weights == "checkpoint"
         self.parts[0].drop_idle_inputs()
@@ -171,8 +185,9 @@ class SavedModel(MetaModel):
         """Rewrite the warm-up requests if the signatures have changed, and leave out those that a guard would refuse."""
         if self.contents.files.get(warmup_requests.FILE) is None:
             return
-        change = warmup.Change(self._accepted, warmup.accepted(self.parts), self._renamed)
-        is_same = change.new == change.old and not change.renamed
+        moved = warmup.served(self.parts).moved_inputs
+        change = warmup.Change(self._accepted, warmup.accepted(self.parts), self._renamed, moved)
+        is_same = change.new == change.old and not change.renamed and not moved
         try:
             logs = self.warmup_requests()
         except InputError:

@@ -8,6 +8,7 @@ A fully convolutional model takes images of any size. For the default target, in
 height and width, so that no optimizer can rely on them, and the guard leaves them open.
 """
 
+import copy
 import enum
 import functools
 import re
@@ -53,6 +54,12 @@ class ShapeGuards:
         self._needs: dict[str, list[str]] = {}
         """For each input, the outputs that needed it before the optimizers ran."""
         self._unchanged: object = None
+
+    def moved_to(self, meta: MetaGraph) -> "ShapeGuards":
+        """The same guards for a copy of the meta graph."""
+        other = copy.copy(self)
+        other._meta = meta
+        return other
 
     def study(self) -> None:
         """Look at the graph as the optimizers are about to get it."""

@@ -21,9 +21,13 @@ class Accepted:
     """The inputs whose guards take other shapes than the declared one."""
 
 
+def served(metas: Sequence[MetaGraph]) -> MetaGraph:
+    """The meta graph that a server loads."""
+    return next((each for each in metas if each.tags == ("serve",)), metas[0])
+
+
 def accepted(metas: Sequence[MetaGraph]) -> dict[str, Accepted]:
-    """The signatures of the meta graph that a server loads."""
-    meta = next((each for each in metas if each.tags == ("serve",)), metas[0])
+    meta = served(metas)
     reshaped = reshaped_inputs(meta.graph)
     return {
         name: Accepted(
@@ -44,6 +48,8 @@ class Change:
     old: Mapping[str, Accepted]
     new: Mapping[str, Accepted]
     renamed: Mapping[str, str]
+    moved: Mapping[str, Mapping[str, str | None]]
+    """What optimizers have then made of the inputs of some signatures."""
 
     def follow(self, log: Message) -> bool:
         """Rewrite a PredictionLog. False if the new model would not take it."""
@@ -64,7 +70,7 @@ class Change:
     def _is_unchanged(self, request: Message) -> bool:
         """A request of examples has no keys to rewrite: the server has fixed ones for it."""
         name = request.model_spec.signature_name or DEFAULT_KEY
-        return name in self.new and self.new[name] == self.old.get(name)
+        return name in self.new and name not in self.moved and self.new[name] == self.old.get(name)
 
     def _follow_predict(self, request: Message) -> bool:
         name = request.model_spec.signature_name or DEFAULT_KEY
@@ -74,8 +80,10 @@ class Change:
         values = {key: value.SerializeToString(deterministic=True) for key, value in request.inputs.items()}
         request.inputs.clear()
         for old_key, value in values.items():
-            if (key := self.renamed.get(old_key, old_key)) not in new.inputs:
-                continue  # it was pinned to a value
+            renamed = self.renamed.get(old_key, old_key)
+            key = self.moved[name].get(renamed) if name in self.moved else renamed
+            if key is None or key not in new.inputs:
+                continue  # it was pinned to a value, or removed
             request.inputs[key].ParseFromString(value)
             is_reshaped = key in new.reshaped and new.inputs[key] == old.inputs.get(old_key)
             if not is_reshaped and not fits(dims(request.inputs[key].tensor_shape), new.inputs[key]):

@@ -7,6 +7,7 @@ import pluggy
 
 from optihost.hooks import Alternative, Optimizer
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.model_editor import ModelEditor
 from optihost.ops.custom import CustomOp
 from optihost.ops.targets.profile import TargetProfile
 from optihost.pipeline.item import Item
@@ -16,11 +17,14 @@ hookspec = pluggy.HookspecMarker("optihost")
 
 
 @hookspec(firstresult=True)
-def optihost_optimize(graph_buf: bytes, graph: Graph, item: Item, options: Any) -> bytes | Graph | None:
+def optihost_optimize(
+    graph_buf: bytes, graph: Graph, item: Item, options: Any, model: ModelEditor
+) -> bytes | Graph | None:
     """Optimize the graph. Take only the arguments that you need.
 
     With `graph_buf`, a binary GraphDef, return the new one, or None for no change. With `graph`, edit it in place,
-    or return another `Graph` to take its place.
+    or return another `Graph` to take its place. Taking `model` declares that it may change the model's inputs,
+    outputs and variables.
     """
 
 

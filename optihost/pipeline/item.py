@@ -47,17 +47,11 @@ class Item:
     def __init__(
         self, graph: Graph, interface: Interface, options: Pipeline, profile: TargetProfile, clock: Clock | None = None
     ) -> None:
-        def nodes(*names: str) -> tuple[str, ...]:
-            return tuple(dict.fromkeys(split_name(name)[0] for name in names))
-
-        self.inputs, self.outputs = interface.inputs, interface.outputs
-        self.feed, self.fetch = nodes(*interface.inputs), nodes(*interface.outputs)
-        self.nodes_to_preserve = nodes(*interface.outputs, *interface.inputs, *interface.preserve)
-        self.functions_to_preserve = interface.functions
+        self._describe(interface)
         self.target, self.fast_math, self.trainable = options.target, options.fast_math, interface.trainable
         self.freeze = options.freeze
         self.device_types = frozenset(_device_type(device, options.device_type) for device in graph._devices())
-        self._graph, self._interface, self._options = graph, interface, options
+        self._graph, self._options = graph, options
         self._clock = clock or Clock()
         self._warnings: list[str] = []
         self._notes: list[str] = []
@@ -65,6 +59,15 @@ class Item:
         self.profile = profile._for_model(graph.op_counts(), graph.producer)
         self._sampler: Callable[[Sequence[Value], int], Iterator[tuple[Value, Array]]] | None = None
         self._allow_present_ops()
+
+    def _describe(self, interface: Interface) -> None:
+        def nodes(*names: str) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(split_name(name)[0] for name in names))
+
+        self._interface, self.inputs, self.outputs = interface, interface.inputs, interface.outputs
+        self.feed, self.fetch = nodes(*interface.inputs), nodes(*interface.outputs)
+        self.nodes_to_preserve = nodes(*interface.outputs, *interface.inputs, *interface.preserve)
+        self.functions_to_preserve = interface.functions
 
     def _allow_present_ops(self) -> None:
         """Let the profile allow all that the graph now holds."""

@@ -112,6 +112,11 @@ class Plugin:
     def is_optimizer(self) -> bool:
         return self.implements("optihost_optimize")
 
+    @property
+    def takes_model(self) -> bool:
+        """Whether it may change the model's interface and its variables. No built-in does, so none is loaded to ask."""
+        return not self.is_builtin and "model" in self.loaded.arguments
+
     def ask(self, hook: str, **arguments: Any) -> Any:
         """Call one of the hooks that need no graph."""
         if not self.implements(hook):

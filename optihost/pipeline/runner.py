@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from optihost.errors import Cancelled, InputError, OptihostError, OptimizerError
+from optihost.errors import Cancelled, EditError, InputError, OptihostError, OptimizerError
 from optihost.hooks import Phase
 from optihost.ir.graph.contract import Contract, check_nodes
 from optihost.ir.graph.counter import RewriteCounter
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface
+from optihost.ir.graph.model_editor import Changes, ModelEditor
 from optihost.ir.graph.rollback import Moment, reread
 from optihost.ir.graph.tally import Tally
 from optihost.ops.info import ops_with
@@ -69,6 +70,8 @@ class Runner:
         self.save_failed: Callable[[str, Graph | bytes], Path] | None = None
         """For a dump: it is given the optimizer's name and the graph that failed a check."""
         self.tallies: dict[str, defaultdict[str, Tally]] = {}  # for each plugin that has run, by rule
+        self.open_model: Callable[[str], Changes] | None = None
+        """Starts the turn of an optimizer that takes `model`, given its name."""
         self._contract = Contract(graph, interface)
         hooks = ("optihost_before_pass", "optihost_after_pass")
         self._observers = {hook: [plugin for plugin in observers if plugin.implements(hook)] for hook in hooks}
@@ -146,9 +149,10 @@ class Runner:
         if described.within_profile and (not described.targets or item.target in described.targets):
             counter.profile = item.profile
             counter.keeps_gradients = item.trainable
+        attempt = self._attempt_on_model if step.plugin.takes_model else self._attempt
         changed, error, before = False, None, self._take_snapshot()
         try:
-            changed = _wakes(graph, described.wakes_on) and self._attempt(step)
+            changed = _wakes(graph, described.wakes_on) and attempt(step)
         except OptimizerError as failure:
             if not step.keep_going and not (step.is_optional and os.environ.get("OPTIHOST_STRICT", "0") in ("", "0")):
                 raise
@@ -186,15 +190,35 @@ class Runner:
             self._snapshot = Moment(self.graph)
         return self._snapshot
 
-    def _attempt(self, step: Step) -> bool:
+    def _attempt_on_model(self, step: Step) -> bool:
+        """All that it does is one rewrite, because a part of it would leave no model that runs."""
+        if self.open_model is None:
+            raise OptimizerError(step.name, "it takes `model`, and there is none under --isolate or inside TensorFlow")
+        if self.options.serialize_each:
+            self._reparse(self.graph.to_bytes())
+        with self.graph._rewrite(step.name, ("", "")) as allowed:
+            if not allowed:
+                return False
+            changes = self.open_model(step.name)
+            changed = self._attempt(step, changes.editor)
+            try:
+                interface = changes.commit()
+            except (InputError, EditError) as error:
+                raise OptimizerError(step.name, str(error)) from None
+        if interface is not None:
+            self.interface, self._contract = interface, Contract(self.graph, interface)
+            self.item._describe(interface)
+        return changed or interface is not None
+
+    def _attempt(self, step: Step, model: ModelEditor | None = None) -> bool:
         """Call the hook and check what comes back. Returns whether the graph has changed."""
         graph = self.graph
-        if self.options.serialize_each:
+        if self.options.serialize_each and model is None:  # an editor holds nodes of the graph as it is
             self._reparse(graph.to_bytes())
         before = self._take_snapshot()
         graph._inference.expire()
         given = graph.to_bytes() if "graph_buf" in step.plugin.loaded.arguments else None
-        answer = self._call(step, given)
+        answer = self._call(step, given, model)
         try:
             if isinstance(answer, Graph):
                 if answer is not graph and (data := answer.to_bytes()) != graph.to_bytes():
@@ -226,9 +250,9 @@ class Runner:
             return ""
         return f" (its graph is in {path})"
 
-    def _call(self, step: Step, given: bytes | None) -> Any:
+    def _call(self, step: Step, given: bytes | None, model: ModelEditor | None) -> Any:
         try:
-            return step.plugin.optimize(step.options, graph_buf=given, graph=self.graph, item=self.item)
+            return step.plugin.optimize(step.options, graph_buf=given, graph=self.graph, item=self.item, model=model)
         except (Cancelled, OptimizerError):
             raise
         except (Exception, SystemExit) as error:

@@ -10,6 +10,7 @@ from optihost.io.formats import protos
 from optihost.io.formats.protos import Message
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface, split_name
+from optihost.ir.graph.model_editor import ModelEditor
 from optihost.ops.custom import DefinedOp
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
@@ -34,8 +35,8 @@ class _LiveRunner(Runner):
         super().__init__(*arguments)
         self._known = self._faults()
 
-    def _attempt(self, step: Step) -> bool:
-        changed = super()._attempt(step)
+    def _attempt(self, step: Step, model: ModelEditor | None = None) -> bool:
+        changed = super()._attempt(step, model)
         if changed and (faults := self._faults() - self._known):
             raise OptimizerError(step.name, min(faults))
         return changed

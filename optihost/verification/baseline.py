@@ -141,7 +141,7 @@ class Baseline:
                         return [f"The second model has lost a check: it answers where the original raises {why}"]
         return []
 
-    def compare_gradients(self, other: Subject, *, is_trainable: bool) -> Verification:
+    def compare_gradients(self, other: Subject, *, is_trainable: bool, same_variables: bool) -> Verification:
         """For a model whose values agree. Only `tf.saved_model.load` gives a model that can be trained."""
         if OBJECTS not in self._loaders(other, []):
             return Verification()
@@ -155,7 +155,14 @@ class Baseline:
         if not calls:
             return Verification()
         rounding = max(self._rounding.values())
-        return gradients.compare(self.original, other, list(calls.values()), rounding, is_trainable=is_trainable)
+        return gradients.compare(
+            self.original,
+            other,
+            list(calls.values()),
+            rounding,
+            is_trainable=is_trainable,
+            same_variables=same_variables,
+        )
 
     def compare_converted(self, program: Program) -> Verification:
         """All requests go to the one loaded program, so state that it keeps and the original does not will show."""

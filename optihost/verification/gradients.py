@@ -76,11 +76,16 @@ def compare(
     rounding: float,
     *,
     is_trainable: bool,
+    same_variables: bool = True,
 ) -> Verification:
-    """Each call is a request with the outputs that agree. Unless it `is_trainable`, `other` may have been frozen."""
+    """Each call is a request with the outputs that agree. Unless it `is_trainable`, `other` may have been frozen.
+
+    Unless they have the `same_variables`, those that were removed or resized are left out.
+    """
     verification, tolerance, count = Verification(), max(TOLERANCE, 5 * rounding), 0
     with runtime.plain_functions():
         first, second = _Model(original), _Model(other)
+        left_out = set() if same_variables else _changed(first, second)
         for request, outputs in calls:
             if not (
                 is_trainable or (first.variables.keys() == second.variables.keys() and second.reads_variables(request))
@@ -94,7 +99,7 @@ def compare(
             expected = {
                 key: each
                 for key, each in expected.items()
-                if key.removeprefix("the input ") not in request.endpoint.pinned
+                if key.removeprefix("the input ") not in request.endpoint.pinned and key not in left_out
             }
             try:
                 problems = _problems(expected, second.gradients(request, outputs), tolerance) if expected else []
@@ -108,6 +113,15 @@ def compare(
     if count and not verification.failures:
         verification.notes.append(f"The gradients agree too: {count:,} compared")
     return verification
+
+
+def _changed(first: _Model, second: _Model) -> set[str]:
+    """Variables of one name are told apart by their order, so they count as changed together."""
+
+    def shapes(model: _Model, name: str) -> list[Any]:
+        return [each.shape for each in model.variables.values() if each.name == name]
+
+    return {key for key, each in first.variables.items() if shapes(first, each.name) != shapes(second, each.name)}
 
 
 def _problems(expected: dict[str, Array], actual: dict[str, Array | None], tolerance: float) -> list[str]:

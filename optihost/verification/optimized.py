@@ -1,14 +1,14 @@
 """Verifying a model that has just been optimized, and is still in memory, against its source."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError
 from optihost.io.formats import outputs
 from optihost.models import model as models
-from optihost.models.base import Model
+from optihost.models.base import Break, Model
 from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.verification import keras_model
@@ -34,6 +34,8 @@ def check(source: Any, model: Model, task: Task, notes: list[str]) -> Verificati
 @contextlib.contextmanager
 def comparable(source: Any, model: Model, task: Task, notes: list[str]) -> Iterator[tuple[Any, Task]]:
     """What to verify against, and the task to call it by. After surgery, the source has another interface."""
+    if model.breaks:
+        source, task = _check_up_to_last_break(source, model.breaks, task, notes)
     if not isinstance(source, Model) and not any(part.is_altered for part in model.parts):
         yield source, task
         return
@@ -57,6 +59,38 @@ def comparable(source: Any, model: Model, task: Task, notes: list[str]) -> Itera
                 unresized = copies.enter_context(unoptimized(surgery.variant(input_shapes={})).written())
                 notes.extend(_check_new_batch(unresized, path, compared))
         yield path, compared
+
+
+def _check_up_to_last_break(source: Any, breaks: Sequence[Break], task: Task, notes: list[str]) -> tuple[Model, Task]:
+    """Verify each stretch of the run that ends where a plugin changes the interface. Returns where the last one starts.
+
+    Supplied inputs are used for each interface that they fit, and must fit one. Raises VerificationError.
+    """
+    were_used = False
+    for optimizer, before, after in breaks:
+        before.finish(task)
+        with comparable(source, before, task, notes) as (original, compared):
+            is_fit = _takes_supplied(original, compared)
+            compared = compared if is_fit else compared.variant(verify_inputs=None)
+            reference = Reference(original, compared, timed=False, hard=True)
+            with reference.written(before) as written:
+                verification = reference.compare(written)
+        if verification.failures:
+            raise VerificationError(verification)
+        notes.append(f"{optimizer} changed the interface, so its own work was not verified, only the steps around it.")
+        after.finish(task)
+        source, task, were_used = after, after.remaining(task), were_used or is_fit
+    if were_used:
+        with source.written() as path:
+            task = task if _takes_supplied(path, task) else task.variant(verify_inputs=None)
+    return source, task
+
+
+def _takes_supplied(source: Any, task: Task) -> bool:
+    try:
+        return bool(task.checks.verify_inputs and Reference(source, task, timed=False).baseline())
+    except InputError:
+        return False
 
 
 def _check_new_batch(original: Path, resized: Path, task: Task) -> list[str]:

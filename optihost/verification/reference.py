@@ -116,8 +116,11 @@ class Reference:
             verification = self.baselines[original].compare(other)
             keeps_gradients = (self._hard or self._may_be_pinned) and not (task.pipeline.freeze or is_lossy(task))
             if keeps_gradients and not self._custom_ops.has_evaluators and verification.status == "passed":
+                same = not any(plugin.takes_model for plugin in task.plan.plugins)
                 verification._extend(
-                    self.baselines[original].compare_gradients(other, is_trainable=not self._may_be_pinned)
+                    self.baselines[original].compare_gradients(
+                        other, is_trainable=not self._may_be_pinned, same_variables=same
+                    )
                 )
         for each in new_batches:
             verification._extend(batches.compare(original, other, each, task, self._supplied))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from random_models.server import Server
 
 from optihost.models import model as models
 
@@ -29,6 +30,27 @@ def called(path, calls, tags=("serve",)):
     model = tf.saved_model.load(str(path), list(tags))
     results = [model.signatures[name](**{k: tf.constant(v) for k, v in inputs.items()}) for name, inputs in calls]
     return [{key: value.numpy() for key, value in result.items()} for result in results]
+
+
+def answer(path, **inputs):
+    """What serving_default gives, once the C++ loader and tf.saved_model.load have agreed on it."""
+    [expected] = called(path, [("serving_default", inputs)])
+    with Server(path, grappler=True) as server:
+        assert server.inputs.keys() == inputs.keys() and server.outputs.keys() == expected.keys()
+        actual = server.run({key: np.asarray(value) for key, value in inputs.items()}, list(expected))
+    for key, value in expected.items():
+        if actual[key].dtype.kind == "f":
+            np.testing.assert_allclose(actual[key], value, rtol=1e-4, atol=1e-5)
+        else:
+            np.testing.assert_array_equal(actual[key], value)
+    return expected
+
+
+def saved_shapes(path):
+    """Those of the float tensors in the checkpoint."""
+    reader = tf.train.load_checkpoint(str(path / "variables/variables"))
+    floats = [key for key, dtype in reader.get_variable_to_dtype_map().items() if dtype.is_floating]
+    return sorted(tuple(reader.get_variable_to_shape_map()[key]) for key in floats)
 
 
 def assert_alike(original, optimized, *calls, tags=("serve",)):

@@ -145,7 +145,9 @@ class Editor:
         if new_port == 0 and may_absorb and self.is_fresh(replacement) and replacement not in effects:
             self._absorb(node, replacement, effects)
             return True
-        if port == 0 and not effects and self._bypass(node, value) == editing.DONE:
+        # The kernel would give the users a control edge from a guarded input, and so keep that running.
+        is_quick = port == 0 and not effects and not self._frees_guarded_input(node, replacement)
+        if is_quick and self._bypass(node, value) == editing.DONE:
             return True
         if is_tied or (store.form_of(node).op == "Identity" and store.sources(node) == [value] and not effects):
             return False
@@ -267,7 +269,7 @@ class Editor:
     def _dependencies_to_keep(self, node: int, kept: Collection[Output] = ()) -> list[Output]:
         """What a node's replacement, which reads `kept`, has to depend on.
 
-        Those are the node's inputs, but for the pure ones that go with it. A control edge would make checks of those.
+        Those are its inputs, but for the pure ones and reads that go with it. A control edge would make checks of those.
         """
         view = self.store.view
         if not view.nodes[node, c.FLAGS] & c.GUARDED:
@@ -283,7 +285,7 @@ class Editor:
                     found.append((source, port))
                     lost[source] += port >= 0
                     is_last = port >= 0 and lost[source] == view.nodes[source, c.USES] and source not in staying
-                    if is_last and may_grow and len(going) < editing.MAX_CONTROLS and self._goes_when_unused(source):
+                    if is_last and may_grow and self._goes_when_unused(source):
                         going.append(source)
                 edge = links.next_wait(view, row, edge)
         gone = set(going)
@@ -296,8 +298,20 @@ class Editor:
 
     def _goes_when_unused(self, node: int) -> bool:
         view = self.store.view
+        if self.store.form_of(node).op == "ReadVariableOp":  # a control edge only says when its value is taken
+            return bool(view.nodes[node, c.SCOPE] or not view.nodes[node, c.FLAGS] & c.KEPT)
         return (
             links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not self._has_control_users(node)
+        )
+
+    def _frees_guarded_input(self, node: int, replacement: int) -> bool:
+        nodes = self.store.view.nodes
+        if not nodes[node, c.FLAGS] & c.GUARDED or not links.is_pure(self.store.view, node):
+            return False
+        read = Counter(row for row, _ in self.store.sources(node) if row != replacement)
+        return any(
+            nodes[row, c.FLAGS] & c.GUARDED and nodes[row, c.USES] == count and self._goes_when_unused(row)
+            for row, count in read.items()
         )
 
     def _set_controls(self, node: int, controls: list[Output]) -> None:

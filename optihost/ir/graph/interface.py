@@ -84,6 +84,11 @@ def hold(graph: Graph, nodes: Iterable[Node]) -> None:
     flags[[node.row for node in nodes]] |= c.KEPT | c.FETCHED
 
 
+def keep(node: Node) -> None:
+    """Have the editor keep one more node, and its name, until the next `hold` or `release`."""
+    node.graph._store.view.nodes[node.row, c.FLAGS] |= c.KEPT
+
+
 def release(graph: Graph) -> None:
     """Undo `Interface.bind`."""
     hold(graph, [])
@@ -168,11 +173,15 @@ def forget_shapes(value: Value) -> None:
         if not function.is_generic:
             function._forget_shapes()
             nodes += function.nodes()
+    forget_node_shapes(nodes)
+
+
+def forget_node_shapes(nodes: Iterable[Node]) -> None:
     for node in nodes:
         attrs: dict[str, Any] = {"_output_shapes": None}
         if node.call and (shapes := node.attrs.get("output_shapes")):
             attrs["output_shapes"] = [shape if shape.dims == () else ShapeAttr(None) for shape in shapes]
-        graph.update(node, attrs=attrs, same_values=True)
+        node.graph.update(node, attrs=attrs, same_values=True)
 
 
 def _narrowed(value: Value, dims: Sequence[int | None]) -> tuple[int | None, ...]:

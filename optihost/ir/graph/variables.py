@@ -60,6 +60,11 @@ class Variable:
         """The nodes, in every function, that read or write it. Calls that only pass it on, and the saver, do not count."""
         return self._source.users(self.name)
 
+    @property
+    def is_read(self) -> bool:
+        """Whether one of its `users` gives a value that another node takes."""
+        return any(user.users or any(value.is_fetched for value in user.outputs) for user in self.users)
+
     def numpy(self) -> Array:
         """The elements of `tensor`, read-only."""
         return self.tensor.numpy()
@@ -69,14 +74,20 @@ class Variable:
 
     def assign(self, value: Any, *, rule: str = "assign_variable") -> None:
         """Give it another value, of the same shape, in the result's checkpoint. Every user will see that."""
+        self._assign(value, rule)
+
+    def _assign(self, value: Any, rule: str, *, any_shape: bool = False) -> None:
         if self._source.refusal:
             raise EditError(f"cannot give the variable {self.name!r} a new value: {self._source.refusal}")
         graph, old, given = self.graph, self.tensor, Tensor(value).dtype
         if (given is DType.string) != (old.dtype is DType.string) or (given.is_float and old.dtype.numpy.kind in "iub"):
             raise EditError(f"the variable {self.name!r} holds {old.dtype}, not {given}")
         new = Tensor(Tensor(value, old.dtype).numpy().copy(), old.dtype)  # the caller may go on to change its array
-        if new.shape != old.shape:
-            raise EditError(f"the variable {self.name!r} has the shape {list(old.shape)}, not {list(new.shape)}")
+        if new.shape != old.shape and not any_shape:
+            raise EditError(
+                f"the variable {self.name!r} has the shape {list(old.shape)}, not {list(new.shape)}. "
+                "model.resize_variable gives it another"
+            )
         if new != old and graph._counter.allowance():
             graph._store.assigned[self.name] = new
             graph._store.version += 1

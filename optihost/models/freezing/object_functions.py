@@ -21,18 +21,19 @@ class ObjectFunctions:
         for variable, origin in origins.items():
             for place in origin.places:
                 by_key.setdefault(place.key, []).append(variable)
-        self._variables: dict[int, Variable] = {}
+        self.variables: dict[int, Variable] = {}
+        """The variable behind each object that is one."""
         for index, record in self.records.items():
             sharing = [variable for each in record.attributes for variable in by_key.get(each.checkpoint_key, ())]
             if found.nodes[index].HasField("variable") and len(sharing) == 1:
-                self._variables[index] = sharing[0]
+                self.variables[index] = sharing[0]
         self.bound: dict[tuple[str, int], Variable] = {}
         """The variable that the loader passes as each argument of a function."""
         for name, function in found.concrete_functions.items():
             first = len(meta.graph.functions[name].signature.inputs) - len(function.bound_inputs)
             for index, each in enumerate(function.bound_inputs, first):
-                if each in self._variables:
-                    self.bound[name, index] = self._variables[each]
+                if each in self.variables:
+                    self.bound[name, index] = self.variables[each]
         self.copies = _copies(meta, checkpoint, origins, self.bound) if checkpoint else {}
         """For each second copy of a variable, that variable. `bound` has the variable in place of its copy."""
         self.bound = {place: self.copies.get(variable, variable) for place, variable in self.bound.items()}
@@ -52,12 +53,12 @@ class ObjectFunctions:
 
     def needs_any(self, name: str, variables: Collection[Variable]) -> bool:
         bound = self._objects.concrete_functions[name].bound_inputs
-        return any(self._variables.get(each) in variables for each in bound)
+        return any(self.variables.get(each) in variables for each in bound)
 
     def restrict(self, functions: Collection[str], gone: Collection[Variable]) -> list[str]:
         """Take out all other functions, and these variables. Returns the model's methods that are lost."""
         found = self._objects
-        ids = [index for index, variable in self._variables.items() if variable in gone]
+        ids = [index for index, variable in self.variables.items() if variable in gone]
         ids += [index for index, node in enumerate(found.nodes) if node.HasField("captured_tensor")]
         objects.remove(found, ids, found.concrete_functions.keys() - set(functions))
         objects.forget_classes(found)

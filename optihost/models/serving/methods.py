@@ -85,7 +85,7 @@ def _add(meta: MetaGraph, checkpoint: Checkpoint | None, key: str, method: str, 
     input_specs = {name: taken[index] for name, index in inputs.items()}
     output_specs = {name: given[index] for name, index in outputs.items()}
     _add_call(meta, key, wrapper, input_specs, output_specs, captured)
-    _add_object(found, key, wrapper, input_specs, output_specs, found.concrete_functions[trace].bound_inputs)
+    add_object(found, key, wrapper, input_specs, output_specs, found.concrete_functions[trace].bound_inputs)
 
 
 def _by_key(names: list[str], prefix: str, count: int) -> dict[str, int]:
@@ -95,13 +95,19 @@ def _by_key(names: list[str], prefix: str, count: int) -> dict[str, int]:
     return {name: names.index(name) for name in sorted(names)}
 
 
-def _captured(meta: MetaGraph, checkpoint: Checkpoint | None, trace: str) -> list[Value] | None:
-    """The top-level tensors of the objects that a function is bound to. None if one has no such tensor."""
+def passed_objects(meta: MetaGraph) -> list[tuple[int, Value]]:
+    """The ids of the objects that top-level calls pass to functions, each with the tensor that stands for it."""
     graph, found = meta.graph, meta.objects
-    values: dict[int, Value] = {}
+    pairs: list[tuple[int, Value]] = []
     for node in graph.nodes("StatefulPartitionedCall", "PartitionedCall", top_level=True):  # these fill the tables
         if (name := node.called_functions[0]) in found.concrete_functions:
-            values |= zip(reversed(found.concrete_functions[name].bound_inputs), reversed(node.inputs), strict=False)
+            pairs += zip(reversed(found.concrete_functions[name].bound_inputs), reversed(node.inputs), strict=False)
+    return pairs
+
+
+def _captured(meta: MetaGraph, checkpoint: Checkpoint | None, trace: str) -> list[Value] | None:
+    """The top-level tensors of the objects that a function is bound to. None if one has no such tensor."""
+    graph, found, values = meta.graph, meta.objects, dict(passed_objects(meta))
     handles = {variable_of(node): node.output for node in graph.nodes("VarHandleOp", top_level=True)}
     variables = ObjectFunctions(meta, checkpoint, Saver(meta).origins).bound
     bound = list(found.concrete_functions[trace].bound_inputs)
@@ -136,7 +142,7 @@ def _add_call(
             infos[name].tensor_shape.CopyFrom(spec.shape)
 
 
-def _add_object(
+def add_object(
     found: Message,
     key: str,
     function: str,

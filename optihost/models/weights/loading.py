@@ -7,6 +7,7 @@ from optihost.io.formats import protos
 from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.dtypes import DType
+from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Tensor
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import find_node, find_value
@@ -30,37 +31,45 @@ class Weight:
     key: str
     """What the checkpoint has it under."""
     tensor: Tensor
+    is_trainable: bool = False
 
 
-def object_key(number: int) -> str:
-    return f"{_HOLDER}/{number}/.ATTRIBUTES/{_VALUE}"
+def object_key(number: int, holder_name: str = _HOLDER) -> str:
+    return f"{holder_name}/{number}/.ATTRIBUTES/{_VALUE}"
 
 
-def add_objects(meta: MetaGraph, weights: Sequence[Weight]) -> dict[Weight, int]:
-    """Add a variable to the object graph for each weight. Returns their ids."""
+def add_objects(meta: MetaGraph, weights: Sequence[Weight], holder_name: str = _HOLDER) -> dict[Weight, int]:
+    """Add a variable to the object graph for each weight, under one child of the root. Returns their ids."""
     nodes, ids = meta.objects.nodes, {}
-    holder = next((child.node_id for child in nodes[0].children if child.local_name == _HOLDER), len(nodes))
+    holder = next((child.node_id for child in nodes[0].children if child.local_name == holder_name), len(nodes))
     if holder == len(nodes):
         nodes.add(user_object=objects.PLAIN_OBJECT)
-        nodes[0].children.add(node_id=holder, local_name=_HOLDER)
+        nodes[0].children.add(node_id=holder, local_name=holder_name)
     # A function refers to its variables only weakly, and may outlive the model that `tf.saved_model.load` gave.
     for node in nodes:
         if objects.functions_of(node) and all(child.node_id != holder for child in node.children):
-            node.children.add(node_id=holder, local_name=_HOLDER)
+            node.children.add(node_id=holder, local_name=holder_name)
     for weight in weights:
         ids[weight] = len(nodes)
         nodes[holder].children.add(node_id=len(nodes), local_name=str(weight.number))
         variable = nodes.add(variable={"dtype": int(weight.tensor.dtype), "name": weight.name}).variable
+        variable.trainable = weight.is_trainable
         set_shape(variable.shape, weight.tensor.shape)
     return ids
 
 
-def compact_objects(meta: MetaGraph, old: Checkpoint | None, ids: Mapping[Weight, int]) -> bytes:
-    """Drop the objects that freezing has emptied. Returns the checkpoint's object graph for the rest."""
+def saved_records(meta: MetaGraph, old: Checkpoint | None, ids: Mapping[Weight, int]) -> dict[int, Message]:
+    """What the checkpoint holds of each object, the new weights included."""
     records = objects.match_checkpoint(meta.objects, objects.read_saved(old)) if old else {}
     record = protos.message_class("TrackableObjectGraph.TrackableObject")
     for weight, index in ids.items():
         records[index] = record(attributes=[{"name": _VALUE, "full_name": weight.name, "checkpoint_key": weight.key}])
+    return records
+
+
+def compact_objects(meta: MetaGraph, old: Checkpoint | None, ids: Mapping[Weight, int]) -> bytes:
+    """Drop the objects that freezing has emptied. Returns the checkpoint's object graph for the rest."""
+    records = saved_records(meta, old, ids)
     renumbered = objects.compact(meta.objects)
     kept = {renumbered[index]: each for index, each in records.items() if index in renumbered}
     return objects.checkpoint_graph(meta.objects, kept)
@@ -97,7 +106,7 @@ def add_to_saver(
     ]
     reads = [] if has_saver and meta.objects.nodes else _read_all(variables, None)
     if not meta.objects.nodes:
-        _add_to_collection(meta, list(variables.values()), assignments, reads)
+        _add_to_collection(meta, variables, assignments, reads)
     if save is not None:
         tensors = [*save.inputs[3:], *_read_all(handles[scope_of(save)], save)]
         entries = [*listed_tensors(save), *(Origin(weight.key) for weight in variables)]
@@ -123,10 +132,13 @@ def _read_all(handles: Mapping[Weight, Value], beside: Node | None) -> list[Valu
     ]
 
 
-def _add_to_collection(meta: MetaGraph, handles: list[Value], assignments: list[Node], reads: list[Value]) -> None:
+def _add_to_collection(
+    meta: MetaGraph, handles: Mapping[Weight, Value], assignments: list[Node], reads: list[Value]
+) -> None:
     """`tf.saved_model.load` gives a TF1 model variables of its own only if they are listed here."""
     definition = protos.message_class("VariableDef")
-    for handle, assignment, read in zip(handles, assignments, reads, strict=True):
+    for (weight, handle), assignment, read in zip(handles.items(), assignments, reads, strict=True):
         names = {"variable_name": handle.name, "initializer_name": assignment.name, "snapshot_name": read.name}
-        entry = definition(**names, is_resource=True).SerializeToString()
-        meta.proto.collection_def["variables"].bytes_list.value.append(entry)
+        entry = definition(**names, is_resource=True, trainable=weight.is_trainable).SerializeToString()
+        for key in ("variables", "trainable_variables") if weight.is_trainable else ("variables",):
+            meta.proto.collection_def[key].bytes_list.value.append(entry)

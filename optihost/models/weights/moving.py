@@ -43,7 +43,7 @@ def large_constants(graph: Graph) -> dict[Node, Tensor]:
 
 def move_to_checkpoint(metas: Sequence[MetaGraph], old: Checkpoint | None) -> Revision | None:
     """Returns the new checkpoint, which has all of `old` too. None if there is nothing to move."""
-    routes = [_routes(meta) for meta in metas]
+    routes = [find_routes(meta) for meta in metas]
     constants = [_movable(meta, each) for meta, each in zip(metas, routes, strict=True)]
     weights = _name_weights(metas, constants, old)
     if not weights:
@@ -54,7 +54,7 @@ def move_to_checkpoint(metas: Sequence[MetaGraph], old: Checkpoint | None) -> Re
         used = list(weights.values()) if meta.objects.nodes else [weights[t] for t in dict.fromkeys(found.values())]
         if used:
             ids = loading.add_objects(meta, used) if meta.objects.nodes else {}
-            _read_variables(meta, each, {node: weights[tensor] for node, tensor in found.items()}, used, ids)
+            read_variables(meta, each, {node: weights[tensor] for node, tensor in found.items()}, used, ids)
         if meta.objects.nodes and OBJECT_GRAPH_KEY not in added:
             added[OBJECT_GRAPH_KEY] = Tensor(loading.compact_objects(meta, old, ids))
         meta.derive_interface(trainable=False)
@@ -64,7 +64,7 @@ def move_to_checkpoint(metas: Sequence[MetaGraph], old: Checkpoint | None) -> Re
     return Revision(old, old.types if old else (), added)
 
 
-def _routes(meta: MetaGraph) -> Routes:
+def find_routes(meta: MetaGraph) -> Routes:
     interface = meta.interface
     # The object graph is the only outside caller, and it is changed together with its functions.
     dataclasses.replace(interface, functions=()).bind(meta.graph)
@@ -113,7 +113,7 @@ def _name_weights(
     return weights
 
 
-def _read_variables(
+def read_variables(
     meta: MetaGraph, routes: Routes, constants: dict[Node, Weight], used: list[Weight], ids: dict[Weight, int]
 ) -> None:
     graph = meta.graph
