@@ -5,7 +5,9 @@ import copy
 import functools
 import importlib
 import inspect
+import math
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -22,17 +24,26 @@ from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import keras_inference
 
 _KERAS_PACKAGES = ("keras", "tf_keras")
+_EPOCH = re.compile(r"\{epoch(:[^{}]*)?\}")
+_DIRECTIONS = {"min": r"loss|error|entropy|(^|_)r?m[as]p?e$", "max": r"acc|auc|precision|recall|f1|iou"}
 _SAVING = threading.RLock()
 """TensorFlow swaps the warning filters as it saves. Two threads that do so at once leave all warnings off."""
 
 
 def export(
-    model: Any, path: str | os.PathLike[str], *, input_signature: Any = None, tune: bool = False, **options: Any
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    input_signature: Any = None,
+    save_options: Any = None,
+    tune: bool = False,
+    **options: Any,
 ) -> Report:
-    """Export a Keras 3 or tf-keras model, a `tf.Module` or a `tf.function`, and optimize it. The suffix picks the format.
+    """Export a Keras 3 or tf-keras model or `ExportArchive`, a `tf.Module` or a `tf.function`, and optimize it.
 
-    The keywords are those of `optimize`, but `freeze` is on by default, and a SavedModel then keeps its large weights
-    in its checkpoint. `signatures` may also be what `tf.saved_model.save` takes: a function, or functions by name.
+    The suffix picks the format. `save_options` is a `tf.saved_model.SaveOptions` for the export.
+    The other keywords are those of `optimize`, but `freeze` is on by default, and a SavedModel then keeps its large
+    weights in its checkpoint. `signatures` may also be what `tf.saved_model.save` takes: a function, or functions by name.
     `input_signature` lists a `tf.TensorSpec` for each argument, and is needed where the model does not know its inputs.
     With `tune`, the model goes through `optihost.tune` in place of `optimize`.
     """
@@ -50,7 +61,7 @@ def export(
         private = stack.enter_context(tempfile.TemporaryDirectory(prefix="optihost-", ignore_cleanup_errors=True))
         folder = os.path.join(private, "model")  # a result is as private as its source's own folder
         with _SAVING:
-            original = _save(model, folder, input_signature, functions)
+            original = _save(model, folder, input_signature, functions, save_options)
         if original:
             stack.enter_context(keras_inference.exported_from(original, folder))
         stack.enter_context(provenance.reading(mapped=True))  # nobody else can change this source
@@ -71,32 +82,51 @@ def _checked(path: str | os.PathLike[str], options: dict[str, Any]) -> Task:
     return task
 
 
-def _save(model: Any, folder: str, input_signature: Any, signatures: Any) -> keras_inference.Original | None:
+def _save(
+    model: Any, folder: str, input_signature: Any, signatures: Any, options: Any
+) -> keras_inference.Original | None:
     """Write a SavedModel. Of a Keras model, return how to ask the model itself."""
     try:
         tf = importlib.import_module("tensorflow")
     except ImportError:
         raise InputError("export needs TensorFlow. Run: pip install 'optihost[tensorflow]'") from None
+    if not isinstance(options, tf.saved_model.SaveOptions | None):
+        raise InputError(f"save_options takes a tf.saved_model.SaveOptions, not {type(options).__name__}")
     packages = [sys.modules[name] for name in _KERAS_PACKAGES if name in sys.modules]
     keras = next((each for each in packages if isinstance(model, each.layers.Layer)), None)
     if keras is not None and signatures is None:
         inference = keras_inference.Inference(keras, model, _listed(input_signature))
-        inference.save(folder)
+        inference.save(folder, options)
         return inference.answers
-    if isinstance(model, tf.types.experimental.Callable):
+    if (package := _archive_package(model)) is not None:
+        if input_signature is not None or signatures is not None:
+            raise InputError("an ExportArchive has its own endpoints. Leave out input_signature and signatures.")
+        try:
+            keras_inference.write_archive(package, model, folder, options)
+        except ValueError as error:
+            raise InputError(f"Keras cannot export this archive: {error}") from error
+    elif isinstance(model, tf.types.experimental.Callable):
         function = _typed(tf, model, input_signature)
         root = tf.Module()
         root.serve = function
         concrete = function.get_concrete_function() if hasattr(function, "get_concrete_function") else function
         root.captured = _captured(concrete)
-        tf.saved_model.save(root, folder, signatures or function)
+        tf.saved_model.save(root, folder, signatures or function, options)
     elif isinstance(model, tf.__internal__.tracking.Trackable):
         if signatures is None and input_signature is not None:
             model = copy.copy(model)  # it is about to get a typed method
-        tf.saved_model.save(model, folder, signatures or _default_signature(tf, model, input_signature))
+        tf.saved_model.save(model, folder, signatures or _default_signature(tf, model, input_signature), options)
     else:
-        raise InputError(f"export takes a Keras model, a tf.Module or a tf.function, not {type(model).__name__}")
+        raise InputError(
+            f"export takes a Keras model or archive, a tf.Module or a tf.function, not {type(model).__name__}"
+        )
     return None
+
+
+def _archive_package(model: Any) -> Any:
+    """The Keras whose ExportArchive this is, if it is one. In Keras 3 its class depends on the backend."""
+    names = (kind.__module__.partition(".")[0] for kind in type(model).__mro__ if hasattr(kind, "write_out"))
+    return next((sys.modules[name] for name in names if name in _KERAS_PACKAGES), None)
 
 
 def _listed(input_signature: Any) -> Any:
@@ -147,20 +177,63 @@ def _captured(concrete: Any) -> list[Any]:
     return [*concrete.variables, *(owner() for owner in owners if owner is not None and owner() is not None)]
 
 
-def ExportCallback(path: str | os.PathLike[str], **options: Any) -> Any:
-    """A callback for Keras 3 or tf-keras that calls `export` when training ends. Its `report` is then the result.
+def ExportCallback(
+    path: str | os.PathLike[str],
+    *,
+    save_best_only: bool = False,
+    monitor: str = "val_loss",
+    mode: str = "auto",
+    **options: Any,
+) -> Any:
+    """A callback for Keras 3 or tf-keras that calls `export`. Its `report` is that of the last export.
 
-    It waits for the other callbacks, so it exports the weights that `fit` leaves.
+    By default it exports the weights that `fit` leaves, after all other callbacks. If the path has `{epoch}`, it exports
+    after each epoch, which counts from 1. With `save_best_only`, it does so after each epoch in which the metric `monitor`
+    is the best so far: the "min" or the "max", as `mode` or else the metric's name says.
     """
+    best = _Best(monitor, mode) if save_best_only else None
     ours = {
         name: value
         for name, value in options.items()
-        if name not in ("input_signature", "tune") and not _holds_functions(value)
+        if name not in ("input_signature", "save_options", "tune") and not _holds_functions(value)
     }
-    _checked(path, ours)
+    _checked(_for_epoch(path, 1), ours)
     # tf-keras accepts only callbacks with its own private methods, while Keras 3 needs a model property.
     packages = tuple(name for name in _KERAS_PACKAGES if name in sys.modules) or _KERAS_PACKAGES[:1]
-    return _callback_class(packages)(path, options)
+    return _callback_class(packages)(path, options, best)
+
+
+def _for_epoch(path: str | os.PathLike[str], epoch: int) -> str:
+    try:
+        return _EPOCH.sub(lambda found: found[0].format(epoch=epoch), os.fspath(path))
+    except ValueError as error:
+        raise InputError(f"cannot put the epoch into {path}: {error}") from None
+
+
+class _Best:
+    """Follows a metric from epoch to epoch."""
+
+    def __init__(self, monitor: str, mode: str) -> None:
+        if mode == "auto":
+            mode = next((name for name, words in _DIRECTIONS.items() if re.search(words, monitor.lower())), mode)
+        if mode not in _DIRECTIONS:
+            raise InputError(f'say whether the best {monitor} is the lowest or the highest, with mode="min" or "max"')
+        self._monitor, self._sign = monitor, 1 if mode == "min" else -1
+        self._lowest = math.inf
+
+    def is_beaten(self, logs: Mapping[str, Any]) -> bool:
+        if self._monitor not in logs:
+            if self._monitor.startswith("val_") and not any(name.startswith("val_") for name in logs):
+                return False  # validation may come in a later epoch
+            raise InputError(f"there is no metric {self._monitor!r} to monitor. There are: {', '.join(logs)}")
+        value = self._sign * float(logs[self._monitor])
+        if is_better := value < self._lowest:
+            self._lowest = value
+        return is_better
+
+    def check_seen(self) -> None:
+        if self._lowest == math.inf:
+            raise InputError(f"nothing was exported, because no epoch gave a finite {self._monitor}")
 
 
 @functools.cache
@@ -170,17 +243,26 @@ def _callback_class(packages: tuple[str, ...]) -> Any:
     class Callback(*dict.fromkeys(bases)):  # type: ignore[misc]
         model: Any = None
 
-        def __init__(self, path: str | os.PathLike[str], options: dict[str, Any]) -> None:
+        def __init__(self, path: str | os.PathLike[str], options: dict[str, Any], best: _Best | None) -> None:
             for base in bases:
                 base.__init__(self)
-            self.path, self.options = path, options
+            self.path, self.options, self._best = path, options, best
+            self._is_by_epoch = bool(best or _EPOCH.search(os.fspath(path)))
             self.report: Report | None = None
 
         def set_model(self, model: Any) -> None:
             self.model = model
 
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            if self._is_by_epoch and (self._best is None or self._best.is_beaten(logs or {})):
+                self.report = export(self.model, _for_epoch(self.path, epoch + 1), **self.options)
+
         def on_train_end(self, logs: Any = None) -> None:
             """Keras calls its callbacks in order, and a later one may still change the weights. So queue up last."""
+            if self._best:
+                self._best.check_seen()
+            if self._is_by_epoch:
+                return None
             owner = _running_callbacks()
             if owner is None or owner.callbacks[-1] is self:
                 return self._export()

@@ -8,6 +8,7 @@ from support import ROOT
 from support.saved_models import answer, ops, saved_shapes, weights
 
 import optihost
+from optihost.measuring.tuning import choices
 
 JPEG, LORA, PRUNE, FACTOR = EXAMPLES = [
     ROOT / "examples" / f"{name}.py" for name in ("jpeg_to_labels", "merge_lora", "prune_channels", "factor_dense")
@@ -117,8 +118,11 @@ def test_only_a_layer_that_the_budget_allows_is_factored(tmp_path, target):
         assert_trains(out, x)
 
 
-def test_tune_measures_the_factored_model(tmp_path):
+def test_tune_measures_the_factored_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        choices, "offered", lambda start, real=choices.offered: real(start)[:1]
+    )  # the built-in ones follow
     nearly_of_low_rank().export(tmp_path / "in", verbose=False)
-    attempts = optihost.tune(tmp_path / "in", plugins=[FACTOR], tolerance=0.05, budget=6).tuning.attempts
+    attempts = optihost.tune(tmp_path / "in", plugins=[FACTOR], tolerance=0.05, budget=600).tuning.attempts
     [attempt] = [each for each in attempts if each.name == "factored dense layers"]
     assert attempt.gain is not None, attempt

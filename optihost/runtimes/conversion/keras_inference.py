@@ -25,6 +25,17 @@ def exported_from(original: Original, folder: str) -> Iterator[None]:
         del ORIGINALS[folder]
 
 
+def write_archive(keras: Any, archive: Any, folder: str, options: Any) -> None:
+    """Write an ExportArchive of the package `keras`. `options` are TensorFlow's SaveOptions, or None."""
+    was_interactive = keras.utils.is_interactive_logging_enabled()
+    keras.utils.disable_interactive_logging()  # for this thread. Keras would announce the temporary folder.
+    try:
+        archive.write_out(folder, options=options)
+    finally:
+        if was_interactive:
+            keras.utils.enable_interactive_logging()
+
+
 class Inference:
     """A model of the package `keras`, which is Keras 3 or tf-keras."""
 
@@ -37,18 +48,12 @@ class Inference:
         self._tf = importlib.import_module("tensorflow")
         self._backend = keras.backend.backend()
 
-    def save(self, folder: str) -> None:
+    def save(self, folder: str, options: Any = None) -> None:
         """Write a SavedModel as Keras's `export` does. That passes no `training`, which leaves augmentation on."""
-        utils = self._keras.utils
-        was_interactive = utils.is_interactive_logging_enabled()
-        utils.disable_interactive_logging()  # for this thread. Keras would announce the temporary folder.
         try:
-            self._archive()[0].write_out(folder)
+            write_archive(self._keras, self._archive()[0], folder, options)
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"Keras cannot export this model: {error}") from error
-        finally:
-            if was_interactive:
-                utils.enable_interactive_logging()
 
     def answers(self, requests: list[Arrays]) -> Answers:
         """Call the model eagerly, with the keys of its export's signature. Its state is left as it was."""

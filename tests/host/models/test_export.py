@@ -139,3 +139,60 @@ def test_threads_leave_printing_and_warnings_on(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda index: optihost.export(models[index], tmp_path / str(index), verify=True), range(3)))
     assert (sys.stdout, warnings.filters) == before
+
+
+def scored_training(callback, scores):
+    """Epoch n sets the only weight to n, and gives the nth score as val_loss and as val_acc. None is no validation."""
+    import keras
+
+    class Script(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.model.set_weights([np.float32([[epoch + 1]])])
+            if scores[epoch] is not None:
+                logs.update(val_loss=scores[epoch], val_acc=scores[epoch])
+
+    model = keras.Sequential([keras.Input((1,), name="x"), keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(np.ones((1, 1)), np.ones((1, 1)), epochs=len(scores), verbose=0, callbacks=[Script(), callback])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "epochs"),
+    [
+        ("{epoch}", {}, {"1": 1, "2": 2, "3": 3, "4": 4, "5": 5}),
+        ("{epoch:02}", {"save_best_only": True}, {"03": 3, "04": 4}),
+        ("{best}", {"save_best_only": True, "monitor": "val_acc"}, {"{best}": 5}),
+    ],
+)
+def test_the_callback_writes_each_epoch_or_the_best(tmp_path, name, options, epochs):
+    scored_training(optihost.ExportCallback(tmp_path / name, **options), [None, np.nan, 2.0, 1.0, 3.0])
+    call = [("serving_default", {"x": np.ones((1, 1), "float32")})]
+    assert {each.name: served(each, call)[0]["output_0"].item() for each in tmp_path.iterdir()} == epochs
+
+
+def test_the_callback_says_what_it_cannot_monitor(tmp_path):
+    with pytest.raises(optihost.InputError, match='mode="min" or "max"'):
+        optihost.ExportCallback(tmp_path / "out", save_best_only=True, monitor="val_score")
+    with pytest.raises(optihost.InputError, match=r"no metric 'val_mse'.*val_loss"):
+        scored_training(optihost.ExportCallback(tmp_path / "out", save_best_only=True, monitor="val_mse"), [1.0])
+    with pytest.raises(optihost.InputError, match="nothing was exported"):
+        scored_training(optihost.ExportCallback(tmp_path / "out", save_best_only=True), [None])
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_an_archive_keeps_its_endpoints_and_is_saved_with_the_options(tmp_path, capsys, package):
+    keras = pytest.importorskip(package)
+    model, x = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]), weights(2, 3)
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("plain", lambda x: {"y": model(x)}, [spec(None, 3)])
+    archive.add_endpoint("twice", lambda x: {"y": 2 * model(x)}, [spec(None, 3)])
+    options = tf.saved_model.SaveOptions(save_debug_info=True)
+    optihost.export(archive, tmp_path / "out", save_options=options)
+
+    got = served(tmp_path / "out", [(name, {"x": x}) for name in ("serving_default", "twice")])
+    np.testing.assert_allclose([each["y"] for each in got], [model(x), 2 * model(x)], atol=1e-5)
+    assert (tmp_path / "out/debug/saved_model_debug_info.pb").exists()
+    assert not capsys.readouterr().out
+    with pytest.raises(optihost.InputError, match="own endpoints"):
+        optihost.export(archive, tmp_path / "out", input_signature=[spec(None, 3)])
