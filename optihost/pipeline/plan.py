@@ -189,6 +189,12 @@ class Plan:
         described = (plugin.description for plugin in self._chosen)
         return max(((each.tolerance, str(each.name)) for each in described if each.tolerance), default=None)
 
+    @property
+    def disabled_roles(self) -> set[str]:
+        """The roles of the optimizers that a plugin disables."""
+        plugins = (plugin for plugin in self._chosen if not plugin.is_builtin)
+        return {role for plugin in plugins for other in self._unwanted[plugin] for role in other.description.roles}
+
     def chosen_for(self, role: Role) -> list[Step]:
         """Those of the run's optimizers that have a role, for a job outside the pipeline."""
         return [

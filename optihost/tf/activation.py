@@ -17,6 +17,7 @@ from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import explain
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.workers.importing import require_tensorflow
+from optihost.tf.fusion import Fusion
 
 if TYPE_CHECKING:
     from optihost.tf.registration import Registration
@@ -32,6 +33,7 @@ class _Block(NamedTuple):
     plan: Plan
     records: list[PassRecord]
     device_type: str
+    fusion: Fusion
 
 
 class _Host:
@@ -55,7 +57,7 @@ class _Host:
                 handler = functools.partial(self._handle, block.device_type)
                 self._registrations[block.device_type] = Registration(block.device_type, handler)
             if not self._blocks:
-                self._interception = calls.intercept(self._current)
+                self._interception = calls.intercept(self._current, self._fusion)
             number = next(self._numbers)
             self._use({**self._blocks, number: block})
             return number
@@ -75,6 +77,9 @@ class _Host:
         """What a plugin itself runs in TensorFlow is outside all blocks."""
         return () if threading.get_ident() in self._busy else tuple(self._blocks)
 
+    def _fusion(self, numbers: tuple[int, ...]) -> Fusion:
+        return max((block.fusion for number, block in self._blocks.items() if number in numbers), default=Fusion.FIRST)
+
     def _shut_down(self) -> None:
         """The interpreter must not end under a thread that TensorFlow has sent into Python."""
         with self._changed:
@@ -93,7 +98,7 @@ class _Host:
                 return None
             self._busy.add(threading.get_ident())
         try:
-            return live.optimize(data, preserve, fetch, plans)
+            return live.optimize(data, preserve, fetch, plans, calls.postponed_fusion() if tag else None)
         except KeyboardInterrupt:
             _report("optihost was interrupted, and left a graph as it was")
             threading.Timer(0.01, _thread.interrupt_main).start()  # it cannot be raised through TensorFlow
@@ -134,7 +139,7 @@ def activate(**options: Any) -> Iterator[list[PassRecord]]:
     plan = Plan(Options(**options, keep_going=True))
     plan.custom_ops()  # a bad declaration is an error here, and not a warning for each graph
     require_tensorflow("optihost.tf.activate")
-    block = _Block(plan, [], plan.options.device_type.upper())
+    block = _Block(plan, [], plan.options.device_type.upper(), Fusion.wanted_by(plan))
     number = _host.open(block)
     try:
         yield block.records

@@ -15,12 +15,16 @@ import tensorflow as tf
 from tensorflow.python.client import session
 from tensorflow.python.eager import context
 
+from optihost.tf.fusion import Fusion
+
 _ANY_SIZE = -1  # by default Grappler skips a graph of fewer than four nodes
 _last = threading.local()
 
 
-def intercept(current: Callable[[], tuple[int, ...]]) -> contextlib.ExitStack:
-    """Until the stack is closed, tag function calls with the numbers of the `current` blocks."""
+def intercept(
+    current: Callable[[], tuple[int, ...]], fusion: Callable[[tuple[int, ...]], Fusion]
+) -> contextlib.ExitStack:
+    """Until the stack is closed, tag function calls with the numbers of the `current` blocks, and hold back `fusion`."""
     as_attrs, start_session = context.FunctionCallOptions.as_attrs, session.BaseSession.__init__
 
     def tagged_attrs(self: Any) -> Any:
@@ -29,13 +33,19 @@ def intercept(current: Callable[[], tuple[int, ...]]) -> contextlib.ExitStack:
             _last.blocks = blocks = current()
             caller = sys._getframe(1)
             is_call = caller.f_code is context.Context.call_function.__code__
-            if blocks and not (is_call and _is_seeded(tf.compat.as_str(caller.f_locals["name"]))):
-                attrs["config_proto"] = _tagged(attrs["config_proto"], blocks)
+            name, _last.postponed = tf.compat.as_str(caller.f_locals["name"]) if blocks and is_call else "", None
+            if blocks and not (name and _has(name, _is_seeded)):
+                config, wanted = attrs["config_proto"], fusion(blocks)
+                # Grappler leaves unfused what is yet to be differentiated, and does not tell a plugin which that is.
+                if wanted is Fusion.AFTERWARDS and name and _fuses(config) and not _has(name, _differentiates):
+                    _last.postponed = config
+                attrs["config_proto"] = _tagged(config, blocks, wanted is Fusion.NEVER or _last.postponed is not None)
         return attrs
 
     def start_any_size(self: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
         if config is None or isinstance(config, tf.compat.v1.ConfigProto):
-            config = _any_size((context.context().config if config is None else config).SerializeToString())
+            serialized = (context.context().config if config is None else config).SerializeToString()
+            config = _adjusted(serialized, fusion(current()) is Fusion.NEVER)
         start_session(self, target, graph, config)
 
     undo = contextlib.ExitStack()
@@ -53,30 +63,51 @@ def tag_of_this_call() -> tuple[int, ...] | None:
     return None if frame is None else getattr(_last, "blocks", ())
 
 
+def postponed_fusion() -> bytes | None:
+    """The configuration of this thread's last function call, if Grappler has been kept from fusing for the time being."""
+    return getattr(_last, "postponed", None)
+
+
+def _is_seeded(node: Any) -> bool:
+    return any(key in node.attr and node.attr[key].i for key in ("seed", "seed2"))
+
+
+def _differentiates(node: Any) -> bool:
+    return bool(node.op == "SymbolicGradient")
+
+
 @functools.lru_cache(maxsize=4096)
-def _is_seeded(name: str) -> bool:
-    """Whether a function, or one that it calls, has a random op with a seed. No two functions get the same name."""
+def _has(name: str, is_wanted: Callable[[Any], bool]) -> bool:
+    """Whether a function, or one that it calls, has such a node. No two functions get the same name."""
     runtime = context.context()
     if not runtime.has_function(name):
         return False
     callees = set()
     for node in runtime.get_function_def(name).node_def:
-        if any(key in node.attr and node.attr[key].i for key in ("seed", "seed2")):
+        if is_wanted(node):
             return True
         callees |= {node.op, *(each.name for attr in node.attr.values() for each in (attr.func, *attr.list.func))}
-    return any(map(_is_seeded, callees - {name, ""}))
+    return any(_has(callee, is_wanted) for callee in callees - {name, ""})
 
 
-def _any_size(serialized: bytes) -> Any:
+@functools.lru_cache(maxsize=64)
+def _fuses(serialized: bytes) -> bool:
+    rewriter = tf.compat.v1.ConfigProto.FromString(serialized).graph_options.rewrite_options
+    return rewriter.remapping != rewriter.OFF and not rewriter.optimizers
+
+
+def _adjusted(serialized: bytes, stays_unfused: bool) -> Any:
     config = tf.compat.v1.ConfigProto.FromString(serialized)
     rewriter = config.graph_options.rewrite_options
     rewriter.min_graph_nodes = rewriter.min_graph_nodes or _ANY_SIZE
+    if stays_unfused:
+        rewriter.remapping = rewriter.OFF
     return config
 
 
 @functools.lru_cache(maxsize=64)
-def _tagged(serialized: bytes, blocks: tuple[int, ...]) -> Any:
-    config = _any_size(serialized)
+def _tagged(serialized: bytes, blocks: tuple[int, ...], stays_unfused: bool) -> Any:
+    config = _adjusted(serialized, stays_unfused)
     # Grappler passes over a custom optimizer that it does not know.
     config.graph_options.rewrite_options.custom_optimizers.add(name=f"optihost{list(blocks)}")
     return config.SerializeToString(deterministic=True)

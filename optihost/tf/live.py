@@ -17,6 +17,7 @@ from optihost.ops.traits import Trait
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner, Step
+from optihost.tf.fusion import fused
 
 _ARGUMENTS = ("_Arg", "_DeviceArg")
 _ENDS = (*_ARGUMENTS, "_Retval", "_DeviceRetval")
@@ -56,9 +57,16 @@ class _LiveRunner(Runner):
 
 
 def optimize(
-    data: bytes, preserve: Sequence[str], fetch: Sequence[str], plans: Sequence[tuple[Plan, list[PassRecord]]]
+    data: bytes,
+    preserve: Sequence[str],
+    fetch: Sequence[str],
+    plans: Sequence[tuple[Plan, list[PassRecord]]],
+    postponed: bytes | None = None,
 ) -> bytes | None:
-    """Run each plan in turn, adding to its records. None if none of them changed the graph."""
+    """Run each plan in turn, adding to its records. None if nothing has changed the graph.
+
+    `postponed` is the configuration under which Grappler would have fused ops before, and is now to do so afterwards.
+    """
     given = protos.GraphDef.FromString(data)
     if any(_DONE in node.attr for node in given.node):
         return None
@@ -76,10 +84,13 @@ def optimize(
         records += runner.records
         if any(record.status == "changed" for record in runner.records):
             data, changed = runner.graph.to_bytes(), True
-    if not changed:
+    if not changed and postponed is None:
         return None
     result = protos.GraphDef.FromString(data)
-    _complete(result, given)
+    _complete(result, given, changed)
+    if postponed is not None and (kept := [*interface.outputs, *interface.preserve]):
+        result = fused(result, kept, postponed)
+        _complete(result, given, changed)
     result.library.CopyFrom(library)
     answer: bytes = result.SerializeToString(deterministic=True)
     return answer
@@ -107,7 +118,7 @@ def _interface(graph: Message, preserve: Sequence[str], fetch: Sequence[str]) ->
     )
 
 
-def _complete(result: Message, given: Message) -> None:
+def _complete(result: Message, given: Message, changed: bool) -> None:
     """Give every node its default attributes and a device: TensorFlow is past the stage at which it adds them."""
     is_function = any(node.op in _ENDS for node in given.node)
     before = {node.name: node.device for node in given.node}
@@ -122,6 +133,6 @@ def _complete(result: Message, given: Message) -> None:
         for attr in signature.attr if signature else ():
             if attr.name not in node.attr and attr.HasField("default_value"):
                 node.attr[attr.name].ParseFromString(attr.default_value.SerializeToString())
-        if is_function and node.op not in _ENDS:
+        if changed and is_function and node.op not in _ENDS:
             node.attr[_DONE].b = True
     result.versions.CopyFrom(given.versions)

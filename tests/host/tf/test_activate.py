@@ -338,3 +338,64 @@ def test_the_manuals_example_logs_nothing_afterwards_and_exits_with_a_block_open
     done = python(example + textwrap.dedent(ending), tmp_path, TF_CPP_MIN_LOG_LEVEL="0")
     assert (done.returncode, done.stdout.split()) == (0, ["0.0", "1.0", "0.0", "finished"]), done.stderr
     assert "AFTER\nEND\n" in done.stderr
+
+
+class Look:
+    def __init__(self, **description):
+        self.seen, self.description = set(), description
+
+    def optihost_describe(self):
+        return optihost.Optimizer(**self.description)
+
+    def optihost_optimize(self, graph):
+        self.seen.update(graph.op_counts())
+
+
+@rule(op.Relu(var.x), same_values=False)
+def cap(build, x):
+    return build.Relu6(x)
+
+
+def ops_that_run(function, *arguments):
+    from tensorflow.python.eager import context
+
+    with context.collect_graphs(optimized=True) as graphs:
+        result = function(*arguments)
+    return result, {node.op for graph in graphs for node in graph.node}
+
+
+def is_fused(ops):
+    return any("FusedMatMul" in each for each in ops)
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_plugin_sees_a_layer_and_grappler_fuses_it_afterwards(in_a_loop):
+    w, b, x = tf.Variable(tf.eye(4) * 9), tf.Variable(tf.zeros(4)), tf.ones((2, 4))
+
+    def layer(x):
+        return tf.nn.relu(tf.nn.bias_add(x @ w, b))
+
+    def loop(x):
+        return tf.while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, layer(x)), (0, x))[1]
+
+    function = tf.function(loop if in_a_loop else layer)
+    with activate(plugins=[cap]):
+        result, ops = ops_that_run(function, x)
+    assert (result.numpy() == 6).all() and is_fused(ops)
+    for look, sees_it, ends_fused in [
+        (Look(), True, True),
+        (Look(phase=optihost.Phase.FINISH), False, True),
+        (Look(disables=["fuse_activations"]), True, False),
+    ]:
+        with activate(plugins=[look]):
+            result, ops = ops_that_run(function, x)
+        assert ("Relu" in look.seen, is_fused(ops)) == (sees_it, ends_fused)
+        np.testing.assert_array_equal(result, function(x))
+
+
+def test_a_new_session_is_not_fused_if_a_plugin_disables_that():
+    look = Look(disables=["fuse_activations"])
+    with activate(plugins=[look]), tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder("float32", (2, 2))
+        session.run(-tf.nn.relu(tf.nn.bias_add(x @ x, [1.0, 2.0])), {x: np.eye(2)})
+    assert "Relu" in look.seen
