@@ -267,7 +267,18 @@ def _idle_plugins(plan: Plan, report: Report) -> list[str]:
     """A plugin whose pattern never matches, or that needs a setting to do anything, would otherwise pass for a success."""
     ran, acted = ({each.name for each in report.passes if each.status != other} for other in (None, "unchanged"))
     idle = (plugin.name for plugin in plan.plugins if not plugin.is_builtin and plugin.name in ran - acted)
-    return [f"The plugin {name} ran and changed nothing" for name in idle]
+    notes = [f"The plugin {name} ran and changed nothing" for name in idle]
+    busy = {plugin.origin for plugin in plan.given if plugin.name in ran}  # a bundle may have a member for each target
+    for plugin in plan.plugins:
+        described = plugin.description
+        if plugin.is_optimizer and not plugin.is_builtin and described.default and plugin.origin not in busy:
+            if described.targets and plan.options.target not in described.targets:
+                notes.append(
+                    f"The plugin {plugin.name} did not run: it is for --target {' or '.join(described.targets)}"
+                )
+            elif described.fast_math and not plan.options.fast_math:
+                notes.append(f"The plugin {plugin.name} did not run: it needs --fast-math")
+    return notes
 
 
 def _totals(model: Model, size: int) -> Totals:

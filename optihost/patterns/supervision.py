@@ -15,6 +15,13 @@ if TYPE_CHECKING:
 
 _RETURNS = "Return what replaces the node, such as `x` or `build.Relu6(x)`, or None to leave it."
 
+_ADVICE = {
+    "'Size'": "That size is open: test for isinstance(size, int), or compute with build.Shape(x)[axis]",
+    "'Node'": "A node's value is node.output",
+    "'Value'": "`var.w` captures a value of the graph, `const.w` a constant's array, and `scalar.w` a number",
+    "make a tensor of array([None": "For an open size, write -1 or x.shape[0]",
+}
+
 
 class Declined(NamedTuple):
     reason: str
@@ -27,9 +34,9 @@ def ask(rule: "Rule", root: Node, arguments: Iterable[Any]) -> Any:
     edits = counter.total
     try:
         result = rule._function(*arguments)
-    except AttributeError as error:
-        if isinstance(error.obj, Value) and (error.name == "numpy" or hasattr(np.ndarray, str(error.name))):
-            error.args = (f"{error}. `var.w` captures a value of the graph, and `const.w` a constant's array",)
+    except (AttributeError, TypeError) as error:
+        if advice := _advice(error):
+            error.args = (f"{error}. {advice}",)
         raise
     if counter.total != edits:
         counter.tallies[rule.name].has_acted = True
@@ -41,6 +48,19 @@ def ask(rule: "Rule", root: Node, arguments: Iterable[Any]) -> Any:
     elif not isinstance(result, Value):
         _check_result(rule, root, result)
     return result
+
+
+def _advice(error: AttributeError | TypeError) -> str | None:
+    """What to write, if one of Python's own errors comes of taking a value, a node or a size for something else."""
+    if isinstance(error, AttributeError):
+        name = str(error.name)
+        if isinstance(error.obj, Value) and hasattr(Node, name):
+            return f"Write x.node.{name}"
+        if isinstance(error.obj, Node) and hasattr(Value, name):
+            return f"Write node.output.{name}"
+        is_for_arrays = isinstance(error.obj, Value) and (name == "numpy" or hasattr(np.ndarray, name))
+        return _ADVICE["'Value'"] if is_for_arrays else None
+    return next((advice for word, advice in _ADVICE.items() if word in str(error)), None)
 
 
 def _check_result(rule: "Rule", root: Node, result: Any) -> None:

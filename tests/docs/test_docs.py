@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import pytest
 from support import ROOT
-from support.manual import FENCE, Reader, blocks, examples, follow, page, run
+from support.manual import FENCE, blocks, examples, follow, page, run
 
 import optihost
 from optihost import kernels, patterns
@@ -43,7 +43,9 @@ def folder(tmp_path, monkeypatch):
 
 # The tests of these pages' subjects follow them, because they bring a model or look at the results.
 FOLLOWED_ELSEWHERE = {"export.md", "migration.md", "native.md", "targets.md", "tensorflow.md", "weights.md"}
-PAGES = sorted({path.name for path in (ROOT / "docs").glob("*.md") if examples(path.name)} - FOLLOWED_ELSEWHERE)
+PAGES = sorted(
+    {path.name for path in (ROOT / "docs").glob("*.md") if examples(path.name)} - {"plugins.md", *FOLLOWED_ELSEWHERE}
+)
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -51,12 +53,14 @@ def test_the_examples_run(name, folder):
     follow(name)
 
 
-def test_the_guides_first_plugin_does_what_it_says(folder):
-    Reader().python(blocks("plugins.md", "python")[0][1])
-    run("demo", "--original", "model.pb")
-    counts = optihost.optimize("model.pb", passes=[], plugins=["old_add.py"]).graph.op_counts()
-    assert "AddV2" not in counts
-    assert counts["Add"] == optihost.Graph.load("model.pb").op_counts()["AddV2"]
+def test_the_guide_runs_on_a_keras_export_and_prints_what_it_shows(folder):
+    printed = follow("plugins.md")
+    shown = [text for _, text in blocks("plugins.md", "text") if text.startswith("rule ")]
+    assert len(shown) == 3
+    for text in shown:
+        assert re.search(".*".join(map(re.escape, text.split("..."))), printed), printed
+    before, after = (optihost.optimize("model", plugins=given).graph.op_counts() for given in ([], ["old_add.py"]))
+    assert "AddV2" not in after and after["Add"] >= before["AddV2"] > 0
 
 
 @pytest.mark.parametrize("file", ["fuse_swish.py", "collapse_relus.py"])

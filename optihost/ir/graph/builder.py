@@ -68,7 +68,13 @@ class Builder(OpMethods):
             )
         else:
             values = [self._value(given, None) for given in inputs]
-        return store.form_row(op, attrs), values, NONE
+        try:
+            return store.form_row(op, attrs), values, NONE
+        except TypeError:
+            for name, kind in signature.attr_types.items() if signature else ():
+                if kind.startswith("list") and isinstance(attrs.get(name), int | float):
+                    raise EditError(f"the {name} of {op} is a list, such as one number for each axis") from None
+            raise
 
     def constant(self, value: Any, dtype: Any = None, *, name: str | None = None, after: Sequence[Node] = ()) -> Value:
         """Add a Const for an array, a number, a list, a `Tensor`, or another framework's tensor (over DLPack)."""

@@ -139,3 +139,14 @@ def test_a_rule_that_would_keep_firing_is_stopped_and_named(phase):
     with pytest.warns(OptihostWarning, match="rule 'halve' would keep firing at 's'.*same_values=False"):
         result = optihost.optimize(dense(), outputs="y", plugins=[plugin])
     assert result.graph.nodes("MatMul")[0].inputs[1].constant[0, 0] == 0.5 and not result.report.notes
+
+
+@pytest.mark.parametrize(
+    ("description", "why"),
+    [({"targets": ["onnx"]}, "it is for --target onnx"), ({"fast_math": True}, "it needs --fast-math")],
+)
+def test_a_plugin_that_does_not_run_is_told_why(description, why):
+    plugin = SimpleNamespace(optihost_optimize=rules(), optihost_describe=lambda: Optimizer(name="p", **description))
+    assert optihost.optimize(dense(), outputs="y", plugins=[plugin]).report.notes == [
+        f"The plugin p did not run: {why}"
+    ]
