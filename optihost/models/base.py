@@ -148,6 +148,8 @@ class Plain:
         """If it was a signature, the keys of each input and output node, whose name may have had to differ."""
         self.signature: str | None = None
         """The key by which that signature was asked for."""
+        self.joined: dict[str, tuple[str, str]] = {}
+        """If it was several signatures, the signature and the key that each of its keys stands for."""
         self.assets: dict[str, str] = {}
         """The name of the asset whose path each of these inputs takes."""
         self.warnings: list[str] = []

@@ -24,8 +24,8 @@ from optihost.pipeline.task import Task
 RESTORE, INITIALIZE = "init_all_variables", "init_all_tables"
 
 
-def choose_signature(meta: MetaGraph, asked: Sequence[str]) -> None:
-    """Leave one signature, or none if the user has named tensors instead."""
+def choose_signature(meta: MetaGraph, asked: Sequence[str], may_be_several: bool) -> None:
+    """Leave one signature or those that the format may hold, or none if the user has named tensors instead."""
     keys = list(meta.signatures)
     if meta.named.outputs and not asked and not inner_names(meta):
         keys = []
@@ -33,8 +33,9 @@ def choose_signature(meta: MetaGraph, asked: Sequence[str]) -> None:
         keys = [DEFAULT_KEY]
     elif not keys:
         raise InputError("this model has no signature, so name the GraphDef's outputs with --outputs")
-    if len(keys) > 1:
-        raise InputError(f"a GraphDef holds one signature. Choose with --signature from: {', '.join(keys)}")
+    if len(keys) > 1 and (not may_be_several or meta.named.inputs or meta.named.outputs):
+        reason = "a cut is for one signature" if may_be_several else "a GraphDef holds one signature"
+        raise InputError(f"{reason}. Choose with --signature from: {', '.join(keys)}")
     meta.proto.ClearField("object_graph_def")
     meta.keep_signatures(keys)
 

@@ -18,6 +18,7 @@ from optihost.models import key_order, meta_graph
 from optihost.models.base import GraphModel, Model, named_in, refuse, selection_of
 from optihost.models.extraction import choose_signature, extract, refuse_variables
 from optihost.models.freezing import Leftovers, dropped_tables, freeze
+from optihost.models.joining import join_signatures
 from optihost.models.meta_graph import MetaGraph, select_signatures
 from optihost.models.pinning import has_input, pin
 from optihost.models.restoring import with_saver
@@ -112,15 +113,19 @@ class MetaModel(Model):
         meta, selection = self.only(), task.selection
         remove_guards(meta.graph)
         orders = {name: key_order.of_inputs(meta, signature) for name, signature in meta.signatures.items()}
-        choose_signature(meta, selection.signatures)
-        order = [selection.rename.get(key, key) for name in meta.signatures for key in orders[name]]
+        converter = task.output.converter
+        choose_signature(meta, selection.signatures, converter is not None and converter.holds_signatures)
+        orders = {name: [selection.rename.get(key, key) for key in orders[name]] for name in meta.signatures}
         _pin_and_cut(meta, task)
         by_key = {old: new for old, new in selection.rename.items() if old in keys_of([meta])}
         rename_keys(meta, by_key)
         meta.is_altered |= bool(by_key)
         if not freezes:
             refuse_variables(meta)
+        joined = join_signatures(meta, orders) if len(orders) > 1 else {}
+        order = list(joined) or [key for keys in orders.values() for key in keys]
         model = GraphModel(extract(meta, self.checkpoint, task, order), self.original_bytes, self._with_assets)
+        model.parts[0].joined = joined
         return model.rename({old: new for old, new in selection.rename.items() if old not in by_key})
 
     @property

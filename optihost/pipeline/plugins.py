@@ -319,7 +319,12 @@ def _load_builtins() -> list[Plugin]:
 
 def flag_for(role: Role) -> str:
     """For a message: how to turn on the built-ins with this role."""
-    return "--enable " + ",".join(plugin.name for plugin in builtins() if role in plugin.description.roles)
+    return "--enable " + ",".join(with_role(role))
+
+
+def with_role(role: Role) -> list[str]:
+    """The names of the built-ins with this role."""
+    return [plugin.name for plugin in builtins() if role in plugin.description.roles]
 
 
 def third_party() -> tuple[list[Plugin], list[str]]:

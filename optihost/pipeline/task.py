@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optihost.errors import InputError, require_modules
+from optihost.hooks import Role
 from optihost.io.formats import outputs
 from optihost.io.formats.outputs import Format
 from optihost.pipeline.clock import Clock
@@ -21,6 +22,7 @@ from optihost.pipeline.options import (
     flag_of,
 )
 from optihost.pipeline.plan import Imported, Plan
+from optihost.pipeline.plugins import with_role
 
 
 class Task(NamedTuple):
@@ -86,6 +88,8 @@ class Task(NamedTuple):
         if converter:
             require_modules(f"writing {output.name}", converter.extra, *converter.modules)
             pipeline = dataclasses.replace(pipeline, target=converter.target, freeze=True)
+        if self.conversion.fused_lstm:
+            pipeline = dataclasses.replace(pipeline, enable=(*pipeline.enable, *with_role(Role.KEEPS_STATE)))
         return self._replace(pipeline=pipeline, output=output)
 
     def variant(self, **options: Any) -> "Task":

@@ -36,7 +36,25 @@ def _refusals(*, depends_on_inputs: bool) -> Iterator[None]:
         raise Refusal(" ".join(str(error).split())[:600], depends_on_inputs) from None
 
 
+def _in_steps(value: Array, details: Any) -> Array:
+    """A float for an input that takes 8 bits."""
+    array, (step, zero) = np.asarray(value), details["quantization"] if details else (0, 0)
+    if not step or array.dtype.kind != "f" or np.dtype(details["dtype"]).kind == "f":
+        return array
+    limits = np.iinfo(details["dtype"])
+    return np.asarray(np.clip(np.rint(array / step) + zero, limits.min, limits.max), details["dtype"])
+
+
+def _in_floats(value: Array, details: Any) -> Array:
+    array, (step, zero) = as_array(value), details["quantization"]
+    return (
+        np.asarray((array.astype(np.float32) - zero) * step, np.float32) if step and array.dtype.kind in "iu" else array
+    )
+
+
 class LiteProgram:
+    """It is called with floats and answers with them, also where the file's ends are in 8 bits."""
+
     runtime = "LiteRT"
     resets_state = False
     """Whether each call starts afresh, as the user of a fused LSTM has to arrange."""
@@ -66,16 +84,19 @@ class LiteProgram:
                 interpreter.reset_all_variables()
             self._has_run = True
             if signature is not None:
-                results = interpreter.get_signature_runner(signature)(**{k: np.asarray(v) for k, v in values.items()})
-                return {name: as_array(result) for name, result in results.items()}
-            indices = {name: each["index"] for name, each in self._details(None).items()}
+                runner = interpreter.get_signature_runner(signature)
+                inputs, outputs = runner.get_input_details(), runner.get_output_details()
+                results = runner(**{name: _in_steps(value, inputs.get(name)) for name, value in values.items()})
+                return {name: _in_floats(result, outputs[name]) for name, result in results.items()}
+            inputs = self._details(None)
+            indices = {name: each["index"] for name, each in inputs.items()}
             for name, index in indices.items():
                 interpreter.resize_tensor_input(index, np.shape(values[name]))
             interpreter.allocate_tensors()
             for name, index in indices.items():
-                interpreter.set_tensor(index, np.asarray(values[name]))
+                interpreter.set_tensor(index, _in_steps(values[name], inputs[name]))
             interpreter.invoke()
             return {
-                each["name"]: as_array(interpreter.get_tensor(each["index"]))
+                each["name"]: _in_floats(interpreter.get_tensor(each["index"]), each)
                 for each in interpreter.get_output_details()
             }

@@ -16,6 +16,7 @@ from optihost.io.formats import outputs
 from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
 from optihost.models.base import ConvertedModel, GraphModel, Model
+from optihost.models.wording import listed
 from optihost.pipeline.item import Item
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner
@@ -26,9 +27,6 @@ from optihost.verification.quantizing.converted import quantize
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError
 
-_QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize", "Dequantize")
-_QUANTIZED_TOLERANCE = 0.25
-"""A converter may compute in 8 bits where a model has quantizers, and a last digit may move a value by a whole level."""
 _BEFORE_QUANTIZING = 1e-3
 """The float file that a quantizer starts from must leave nearly all of the tolerance to that."""
 
@@ -39,13 +37,14 @@ def convert(
     """The converted file, and what its check found. Raises VerificationError if it gives other values."""
     assert isinstance(model, GraphModel)
     found: list[Verification] = []
-    is_quantized = any(op.startswith(_QUANTIZERS) for op in model.graph.op_counts())
     given, tolerance = task.checks.verify_inputs, task.checks.tolerance
     if quantizes := task.plan.chosen_for(Role.QUANTIZES):
         tolerance = tolerance and min(tolerance, _BEFORE_QUANTIZING)
+    elif tolerance is None and task.plan.chosen_for(Role.CALIBRATES):  # it is the converter that rounds the weights
+        tolerance = (task.plan.lossiest or (None,))[0]
     checking = {
         "verify_inputs": os.path.abspath(given) if isinstance(given, str | os.PathLike) else given and dict(given),
-        "tolerance": max(tolerance or 0, _QUANTIZED_TOLERANCE) if is_quantized else tolerance,
+        "tolerance": tolerance,
     }
 
     def check(request: GraphRequest | SavedRequest, path: Path) -> None:
@@ -66,7 +65,10 @@ def convert(
     def complete(request: GraphRequest | SavedRequest, path: Path) -> None:
         check(request, path)
         if quantizes:
+            in_float = path.read_bytes() if task.conversion.integer_ends else None
             quantize(request, path, task, item, checking["verify_inputs"])
+            if in_float is not None and in_float == path.read_bytes():
+                raise InputError(f"--integer-ends needs a model in 8 bits, and {item._warnings[-1]}")
             for each in found:
                 each.notes.append("These figures are for the float file, before it was quantized.")
 
@@ -102,8 +104,15 @@ def compare(request: GraphRequest | SavedRequest, path: Path, options: dict[str,
     """The worker's side of the check."""
     from optihost.runtimes.conversion.as_saved import as_saved_model
 
+    if request.options.tensorflow_ops:
+        from optihost.runtimes.conversion.to_tflite import tensorflow_ops
+
+        if ops := tensorflow_ops(path.read_bytes()):
+            return Verification(
+                notes=[f"it needs the Flex delegate for {listed(ops, 8)}, and LiteRT's package has none"]
+            )
     saved = as_saved_model(request)
-    task = Task.of(options | {"tags": saved.tags, "signatures": [saved.signature]})
+    task = Task.of(options | {"tags": saved.tags, "signatures": saved.signatures})
     try:
         reference = Reference(saved.path, task, timed=False, hard=True)
         reference.resets_state = isinstance(request, GraphRequest) and request.may_keep_state

@@ -1,7 +1,7 @@
 """The verdict on one output of one call, and on an output over all its calls."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from optihost.pipeline.task import Task
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.runtimes.tensorflow.survey import Reach
-from optihost.verification import noise, scales
+from optihost.verification import noise, scales, steps
 from optihost.verification.inputs.hard import Rigor
 from optihost.verification.requests import Request
 from optihost.verification.results import TOLERANCES, OutputCheck, difference, is_inexact
@@ -49,6 +49,12 @@ class Judge:
         self._usual: dict[tuple[str | None, str], list[tuple[float, float]]] = {}
         """For each output, the smallest scale and the largest value of each ordinary call."""
         self._noise: dict[tuple[str | None, str], Arrays] = {}
+        self._steps: Mapping[tuple[str | None, str], float] = {}
+
+    def allow_steps(self, requests: Sequence[Request]) -> None:
+        """For a second model that may compute in integers where the original has quantizers."""
+        if self._task.checks.tolerance is None:
+            self._steps = steps.measure(self._original, requests)
 
     def learn_scales(self, answers: Iterable[tuple[Request, Arrays | Refusal]]) -> None:
         """Note how large each output of the original usually is."""
@@ -90,13 +96,15 @@ class Judge:
         if tolerance is None:
             tolerance = max(self.default_tolerance(request, expected), self._lossy[0] if self._lossy else 0.0)
         scale = self._scales(request, key, expected) if is_inexact(expected) else None
+        if step := self._steps.get((request.endpoint.signature, key), 0.0):
+            tolerance = max(tolerance, step if scale is None or not scale.size else step / float(scale.min()))
         error, problem = difference(expected, actual, tolerance, scale)
         if problem and request.hardship and (allowed := self._noise_of(request).get(key)) is not None:
             if expected.dtype == actual.dtype and not allowed.shape and np.isinf(allowed):
                 return verdict("unchecked", "rounding decides it in the original")
             if allowed.shape == expected.shape:
                 error, problem = difference(expected, actual, tolerance, scale, allowed)
-        if error and not (problem or request.hardship or is_lossy(self._task)) and scale is not None:
+        if error and not (problem or step or request.hardship or is_lossy(self._task)) and scale is not None:
             error, problem = self._by_itself(request, key, expected, actual, tolerance) or (error, problem)
         if not problem and expected.size and is_inexact(expected) and np.isnan(expected).all():
             return verdict("unchecked", "it is all NaN in the original")

@@ -8,7 +8,7 @@ from typing import Any
 from optihost.errors import InputError
 from optihost.io.formats import outputs
 from optihost.models import model as models
-from optihost.models.base import Break, Model
+from optihost.models.base import Break, Model, Plain
 from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.verification import keras_model
@@ -52,6 +52,10 @@ def comparable(source: Any, model: Model, task: Task, notes: list[str]) -> Itera
         notes.append("The original was given the same cuts, shapes and names, to verify the optimizing.")
         stays_frozen = task.pipeline.freeze and task.output.holds is not outputs.Holds.ANY_MODEL
         surgery = task.variant(freeze=stays_frozen, weights="graph")
+        if any(
+            isinstance(part, Plain) and part.joined for part in model.parts
+        ):  # only a SavedModel has several signatures
+            surgery = surgery.variant(freeze=False, output=outputs.AS_READ)
         altered = unoptimized(surgery)
         path, compared = copies.enter_context(altered.written()), altered.remaining(task)
         if task.selection.input_shapes:

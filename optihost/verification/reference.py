@@ -22,7 +22,7 @@ from optihost.runtimes.tensorflow import functions, runtime, subjects
 from optihost.runtimes.tensorflow.custom_ops import CustomOps
 from optihost.runtimes.tensorflow.probes import Probes
 from optihost.runtimes.tensorflow.subjects import Subject
-from optihost.verification import batches
+from optihost.verification import batches, steps
 from optihost.verification.baseline import Baseline, cannot_run
 from optihost.verification.inputs import read_supplied
 from optihost.verification.inputs.hard import Rigor
@@ -170,7 +170,9 @@ class Reference:
             signatures=self._task.selection.signatures or shared or self._default_signature(original),
             input_shapes=shapes | dict(self._task.selection.input_shapes),
         )
-        return self._alone(original, selection, rigor=self._rigor(is_converted=True)).compare_converted(program)
+        # A quantizer clips a hard input, so that little is left to compare.
+        rigor = Rigor.ORDINARY if steps.has_quantizers(original) else self._rigor(is_converted=True)
+        return self._alone(original, selection, rigor=rigor).compare_converted(program)
 
     def _default_signature(self, original: Subject) -> list[str]:
         """What a flat graph is made of, if the user has named no signature."""

@@ -2,7 +2,7 @@
 
 An exact GELU in any spelling gets the one that Keras exports. AddN becomes AddV2, which can be quantized and delegated.
 Softplus, Expm1 and Log1p get formulas that neither overflow nor lose their digits, as the converter's own do.
-Image patches become lookups and a transpose.
+Image patches become lookups and a transpose. A FakeQuant of other than 8 bits becomes arithmetic.
 Tensor lists and loops get the static shapes that follow from the inputs', so pin the batch with `--input-shape`.
 
 Before:
@@ -29,7 +29,7 @@ from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Trait, Value,
 from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..reading.operands import is_real
-from ._faulty_ops import last_update_wins, softplus, suppression
+from ._faulty_ops import last_update_wins, other_widths, softplus, suppression
 from ._missing_ops import clip, exact_gelu, expm1, has_sound_erf, log1p, negative_zero
 from ._tensor_lists import written_shape
 from ._windows import image_patches
@@ -86,6 +86,7 @@ _apply_rules = rules(
     log1p,
     negative_zero,
     image_patches,
+    other_widths,
     static_elements,
     static_reads,
 )

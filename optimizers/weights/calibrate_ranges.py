@@ -5,7 +5,7 @@ dataset. Until then the marks round as int8 will, so `--verify` shows the error 
 
 It runs the model in TensorFlow, on the inputs of `--verify-inputs`. The marks go on the float32 inputs of convolutions,
 products and residual sums, and on their results after any bias and Relu. A tensor that no sample reaches, or that is not
-always finite, gets none.
+always finite, gets none. Nor does one that has a quantizer already.
 
 Flags: --verify-inputs samples.npz
 Before:
@@ -27,9 +27,10 @@ from typing import Literal
 
 import numpy as np
 
-from optihost import Array, DType, Graph, Item, Node, Trait, Value, composites, ops_with, shapes
+from optihost import Array, DType, Graph, Item, Node, Trait, Value, composites, ops_with, origin, shapes
 
 _MARK = "FakeQuantWithMinMaxVars"
+_QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
 _DROPPED_BITS = 17  # a histogram's bucket is a float32 without these, so it is narrower than 2% of its value
 
 
@@ -91,15 +92,29 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
 def _activations(graph: Graph) -> list[Value]:
     found: list[Value] = []
     for node in graph.nodes(*ops_with(Trait.PRODUCT | Trait.CONVOLUTION | Trait.ADD)):
-        varying = [value for value in node.inputs if value.tensor is None and value.node.op != "ReadVariableOp"]
+        varying = [value for value in node.inputs if not _is_weight(value)]
         is_residual = len(varying) == 2 and shapes.same(*varying)
         if node.is_pure and (is_residual or not node.has(Trait.BINARY)):
             found += [*varying, _end_of_layer(node)]
     return [
         value
         for value in dict.fromkeys(found)
-        if value.dtype is DType.float32 and _MARK not in {value.node.op, *(user.op for user in value.users)}
+        if value.dtype is DType.float32
+        and not any(node.op.startswith(_QUANTIZERS) for node in (origin(value).node, *value.users))
     ]
+
+
+def _is_weight(value: Value) -> bool:
+    """Also one that is rounded, widened or rearranged on its way."""
+    while value.node.is_pure and value.node.inputs and not value.node.loop_depth and not _is_stored(value):
+        if not all(map(_is_stored, value.node.inputs[1:])):
+            return False
+        value = value.node.inputs[0]
+    return _is_stored(value)
+
+
+def _is_stored(value: Value) -> bool:
+    return value.tensor is not None or value.node.op == "ReadVariableOp"
 
 
 def _end_of_layer(node: Node) -> Value:

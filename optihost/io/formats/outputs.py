@@ -42,6 +42,8 @@ class Converter(NamedTuple):
     quantizers: str | None = None
     """Gives the runtime's own quantizers for a float file, as runtimes/quantizers.py describes."""
     holds_variables: bool = False
+    holds_signatures: bool = False
+    """Whether one file may have several."""
     has_own_names: bool = False
     """Whether an input and an output may have one name without being one tensor."""
 
@@ -88,7 +90,9 @@ _TFLITE = Converter(
     "optihost.runtimes.conversion.to_tflite:convert",
     "optihost.runtimes.litert:load",
     options=("integer_ends", "tensorflow_ops", "fused_lstm"),
+    quantizers="optihost.runtimes.conversion.tflite.quantizers:quantizers",
     holds_variables=True,
+    holds_signatures=True,
     has_own_names=True,
 )
 FORMATS = [

@@ -18,7 +18,8 @@ def as_saved_model(request: GraphRequest | SavedRequest) -> SavedRequest:
     if not folder.exists():
         _write(request, folder)
     ends = list(request.inputs), list(request.outputs)
-    return SavedRequest(str(folder), ["serve"], request.signature, *ends, request.options)
+    others = tuple(map(as_saved_model, request.others))
+    return SavedRequest(str(folder), ["serve"], request.signature, *ends, request.options, others)
 
 
 def _write(request: GraphRequest, folder: Path) -> None:
@@ -31,8 +32,9 @@ def _write(request: GraphRequest, folder: Path) -> None:
         # The TFLite converter drops an initializer that reads a file, and leaves its table empty.
         initializers = [tables.add_import(meta.graph_def, name, *each) for name, each in found.items()]
         initializers += [name for name in request.initializers if name == RESTORE]
-        ends = [*request.inputs.values(), *request.outputs.values(), *initializers]
-        meta.graph_def.CopyFrom(tables.needed(meta.graph_def, ends))
+        sides = (side for each in (request, *request.others) for side in (each.inputs, each.outputs))
+        ends = [tensor for side in sides for tensor in side.values()]
+        meta.graph_def.CopyFrom(tables.needed(meta.graph_def, [*ends, *initializers]))
     if initializers:
         name = "initialize"
         while any(node.name == name for node in meta.graph_def.node):
@@ -45,9 +47,10 @@ def _write(request: GraphRequest, folder: Path) -> None:
 
 
 def _describe(meta: Any, request: GraphRequest) -> None:
-    signature = meta.signature_def[request.signature]
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(meta.graph_def, name="")
-        for infos, tensors in ((signature.inputs, request.inputs), (signature.outputs, request.outputs)):
-            for key, name in tensors.items():
-                infos[key].CopyFrom(tf.compat.v1.saved_model.build_tensor_info(graph.get_tensor_by_name(name)))
+        for each in (request, *request.others):
+            signature = meta.signature_def[each.signature]
+            for infos, tensors in ((signature.inputs, each.inputs), (signature.outputs, each.outputs)):
+                for key, name in tensors.items():
+                    infos[key].CopyFrom(tf.compat.v1.saved_model.build_tensor_info(graph.get_tensor_by_name(name)))

@@ -110,7 +110,14 @@ class Inference:
         if self._input_signature is not None:
             return self._input_signature
         if not self._keras.Model.__module__.startswith("tf_keras"):
-            return importlib.import_module("keras.src.export.export_utils").get_input_signature(model)
+            specs = importlib.import_module("keras.src.export.export_utils").get_input_signature(model)
+            # Keras opens the batch size, though a stateful layer has a state for each row of a fixed batch.
+            if getattr(model, "inputs", None) and any(getattr(each, "stateful", 0) for each in model._flatten_layers()):
+                batch = model.inputs[0].shape[0]
+                return self._keras.tree.map_structure(
+                    lambda spec: tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype, spec.name), specs
+                )
+            return specs
         if model.inputs:
             specs = [tf.TensorSpec(each.shape, each.dtype, each.name) for each in model.inputs]
             return specs if len(specs) == 1 else [specs]

@@ -16,16 +16,22 @@ class GraphRequest:
     initializers: list[str]
     """The nodes that fill its tables and variables."""
     signature: str
-    is_calibrated: bool = False
-    """Whether its FakeQuant ops are there to make the arithmetic 8-bit."""
+    has_ranges: bool = False
+    """Whether it has FakeQuant ops, from which the arithmetic can be made 8-bit."""
     may_keep_state: bool = False
     """Whether the user has asked for an op that keeps state which the model does not have."""
     options: Conversion = field(default_factory=Conversion)
+    others: tuple["GraphRequest", ...] = ()
+    """Further signatures of the same graph, for a format that holds several."""
+    will_be_quantized: bool = False
+    """Whether the file is only the float one that the format's quantizers start from."""
+    has_small_weights: bool = False
+    """Whether weights are stored in 8 or 16 bits, as they must be in the result."""
 
 
 @dataclass(frozen=True)
 class SavedRequest:
-    """One signature of a SavedModel."""
+    """One signature of a SavedModel. The fields are as in a `GraphRequest`."""
 
     path: str
     tags: list[str]
@@ -34,3 +40,9 @@ class SavedRequest:
     """Its keys, in the order that the result is to have."""
     outputs: list[str]
     options: Conversion = field(default_factory=Conversion)
+    others: tuple["SavedRequest", ...] = ()
+    will_be_quantized: bool = False
+
+    @property
+    def signatures(self) -> list[str]:
+        return [each.signature for each in (self, *self.others)]

@@ -2,36 +2,24 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.python.convert_phase import ConverterError
 
 from optihost.errors import InputError
-from optihost.hooks import Role
-from optihost.pipeline.plugins import flag_for
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion.as_saved import as_saved_model
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
+from optihost.runtimes.conversion.tflite import small_weights
 from optihost.runtimes.conversion.worker import gist
 
 
 def convert(request: GraphRequest | SavedRequest, destination: str) -> bool:
     """Returns whether the result writes to a variable."""
-    # Only from a SavedModel does the converter write a signature, and the code that fills tables and variables.
-    saved = as_saved_model(request)
-    converter = tf.lite.TFLiteConverter.from_saved_model(saved.path, [saved.signature], set(saved.tags))
-    if isinstance(request, GraphRequest) and request.is_calibrated:
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-    try:
-        content = converter.convert()
-    except ConverterError as error:
-        raise InputError(_explain(str(error))) from None
-    Path(destination).write_bytes(_in_order(content, saved))
-    try:
-        load_converted(destination)
-    except Refusal as refusal:
-        raise InputError(f"LiteRT does not load what the converter made of it: {refusal}") from None
+    is_final = not request.will_be_quantized
+    content = translate(request, in_8_bits=is_final and isinstance(request, GraphRequest) and request.has_ranges)
     model = schema.Model.GetRootAs(content)
     codes = {model.OperatorCodes(index).BuiltinCode() for index in range(model.OperatorCodesLength())}
     if schema.BuiltinOperator.HASHTABLE_FIND in codes and schema.BuiltinOperator.HASHTABLE_IMPORT not in codes:
@@ -41,33 +29,95 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> bool:
     ):
         raise InputError(
             "the converter writes an LSTM that keeps its state from call to call. "
-            f"If you reset that yourself, add {flag_for(Role.KEEPS_STATE)}"
+            "If you reset that yourself, add --fused-lstm"
         )
+    write(content, request, Path(destination), is_final=is_final)
     return schema.BuiltinOperator.ASSIGN_VARIABLE in codes
 
 
-def _in_order(content: bytes, request: SavedRequest) -> bytearray:
-    """Apps address tensors by position, and the converter lists them in no order. The signature is not affected."""
+def translate(request: GraphRequest | SavedRequest, *, in_8_bits: bool = False) -> bytes:
+    """In 8 bits, the converter uses the model's ranges. If that has none, it scales rows in each request."""
+    # Only from a SavedModel does the converter write a signature, and the code that fills tables and variables.
+    saved, options = as_saved_model(request), request.options
+    converter = tf.lite.TFLiteConverter.from_saved_model(saved.path, saved.signatures, set(saved.tags))
+    if options.tensorflow_ops:
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    if in_8_bits:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.inference_input_type = converter.inference_output_type = tf.as_dtype(
+            options.integer_ends or "float32"
+        )
+    try:
+        try:
+            return bytes(converter.convert())
+        except ConverterError as error:
+            if not (options.tensorflow_ops and _is_about_lists(str(error))):
+                raise
+            converter._experimental_lower_tensor_list_ops = False
+            return bytes(converter.convert())
+    except ConverterError as error:
+        raise InputError(_explain(str(error))) from None
+
+
+def write(content: bytes, request: GraphRequest | SavedRequest, path: Path, *, is_final: bool = True) -> None:
+    """Write what the converter or its quantizer has made, with all that was asked for. Raises InputError."""
+    if isinstance(request, GraphRequest) and request.has_small_weights:
+        content = small_weights.narrowed(content)
     ordered = bytearray(content)
     model = schema.Model.GetRootAs(ordered)
-    signature = model.SignatureDefs(0)
-    subgraph = model.Subgraphs(signature.SubgraphIndex())
-    for keys, tensors, entries in (
-        (request.inputs, subgraph.InputsAsNumpy(), map(signature.Inputs, range(signature.InputsLength()))),
-        (request.outputs, subgraph.OutputsAsNumpy(), map(signature.Outputs, range(signature.OutputsLength()))),
-    ):
-        by_key = {entry.Name().decode(): entry.TensorIndex() for entry in entries}
+    signatures = {
+        each.SignatureKey().decode(): each for each in map(model.SignatureDefs, range(model.SignatureDefsLength()))
+    }
+    for each in (request, *request.others):
+        subgraph = model.Subgraphs(signatures[each.signature].SubgraphIndex())
+        _put_in_order(signatures[each.signature], subgraph, each)
+        if is_final and request.options.integer_ends:
+            _check_integer_ends(signatures[each.signature], subgraph)
+    path.write_bytes(ordered)
+    if not tensorflow_ops(content):
+        try:
+            load_converted(path)
+        except Refusal as refusal:
+            raise InputError(f"LiteRT does not load what the converter made of it: {refusal}") from None
+
+
+def tensorflow_ops(content: bytes) -> list[str]:
+    """Those that a file holds, for want of builtins."""
+    model = schema.Model.GetRootAs(content)
+    codes = (model.OperatorCodes(index).CustomCode() or b"" for index in range(model.OperatorCodesLength()))
+    return [code.decode().removeprefix("Flex") for code in codes if code.startswith(b"Flex")]
+
+
+def _ends(signature: Any) -> list[dict[str, int]]:
+    """The tensor of each input's key, and of each output's."""
+    sides = ((signature.Inputs, signature.InputsLength()), (signature.Outputs, signature.OutputsLength()))
+    return [{each.Name().decode(): each.TensorIndex() for each in map(entry, range(count))} for entry, count in sides]
+
+
+def _put_in_order(signature: Any, subgraph: Any, request: GraphRequest | SavedRequest) -> None:
+    """Apps address tensors by position, and the converter lists them in no order. The signature is not affected."""
+    places = subgraph.InputsAsNumpy(), subgraph.OutputsAsNumpy()
+    for keys, tensors, by_key in zip((request.inputs, request.outputs), places, _ends(signature), strict=True):
         if by_key.keys() != set(keys):
             raise InputError(f"the converter gives it the tensors {sorted(by_key)}, in place of {sorted(keys)}")
         if keys:
             tensors[:] = [by_key[key] for key in keys]  # a view of the bytes
-    return ordered
+
+
+def _check_integer_ends(signature: Any, subgraph: Any) -> None:
+    for key, index in (pair for side in _ends(signature) for pair in side.items()):
+        if subgraph.Tensors(index).Type() == schema.TensorType.FLOAT32:
+            raise InputError(f"{key!r} is not computed with in 8 bits, so --integer-ends cannot make it an integer")
+
+
+def _is_about_lists(message: str) -> bool:
+    return "TensorList" in message and ("static" in message or "element_shape" in message)
 
 
 def _explain(message: str) -> str:
     if ops := re.findall(r"(?m)^(?:TF Select|Custom) ops: (.*)", message):
         return f"TFLite has no builtin for {', '.join(ops)}"
-    if "TensorList" in message and ("static" in message or "element_shape" in message):
+    if _is_about_lists(message):
         return "the TFLite converter needs static shapes inside a loop"
     errors = re.findall(r"error: (?:loc\(.*\): )?(.*)", message)
     return f"the TFLite converter says: {gist(errors[0] if errors else message)}"

@@ -88,7 +88,7 @@ class _Session:
         from optihost.runtimes.conversion.as_saved import as_saved_model
 
         saved = as_saved_model(request)
-        task = Task.of({"verify_inputs": inputs, "tags": saved.tags, "signatures": [saved.signature]})
+        task = Task.of({"verify_inputs": inputs, "tags": saved.tags, "signatures": saved.signatures})
         self._split = samples.split(subjects.load(saved.path, task)[0], task)
         self._float = self._last = load_converted(self._path, threads=1)
         calibration = [

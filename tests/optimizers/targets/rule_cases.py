@@ -46,6 +46,9 @@ CASES = {
         'y = ExtractImagePatches(x, ksizes=[1, 2, 3, 1], strides=[1, 2, 2, 1], rates=[1, 1, 1, 1], padding="SAME")',
         {"inputs": ["x", "y"]},
     ),
+    "other_widths": Case(
+        "lower_for_tflite", "x: float32<8>; y = FakeQuantWithMinMaxVars(x, -1.1, 3.0, num_bits=4)", ("=4", "=8")
+    ),
     "real_arithmetic": Case(
         "lower_spectra",
         "x: float32<8>; n = Neg(x); c = Complex(x, n); d = Conj(c); y = Imag(d)",
