@@ -44,6 +44,8 @@ class Break(NamedTuple):
     optimizer: str
     before: "Model"
     after: "Model"
+    keeps_old: bool
+    """Whether it only added outputs, so that the old ones can still be compared."""
 
 
 class Model(abc.ABC):

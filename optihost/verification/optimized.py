@@ -71,26 +71,30 @@ def _check_up_to_last_break(source: Any, breaks: Sequence[Break], task: Task, no
     Supplied inputs are used for each interface that they fit, and must fit one. Raises VerificationError.
     """
     were_used = False
-    for optimizer, before, after in breaks:
-        before.finish(task)
-        with comparable(source, before, task, notes) as (original, compared):
-            is_fit = _takes_supplied(original, compared)
+    for optimizer, before, after, keeps_old in breaks:
+        after.finish(task)
+        if not keeps_old:
+            before.finish(task)
+        end = after if keeps_old else before
+        with comparable(source, end, task, notes) as (original, compared):
+            is_fit = takes_supplied(original, compared)
             compared = compared if is_fit else compared.variant(verify_inputs=None)
             reference = Reference(original, compared, timed=False, hard=True)
-            with reference.written(before) as written:
+            with reference.written(end) as written:
                 verification = reference.compare(written)
         if verification.failures:
             raise VerificationError(verification)
-        notes.append(f"{optimizer} changed the interface, so its own work was not verified, only the steps around it.")
-        after.finish(task)
+        unchecked = "added outputs, which" if keeps_old else "changed the interface, so its work"
+        notes.append(f"{optimizer} {unchecked} could not be compared with the original. All other steps were verified.")
         source, task, were_used = after, after.remaining(task), were_used or is_fit
     if were_used:
         with source.written() as path:
-            task = task if _takes_supplied(path, task) else task.variant(verify_inputs=None)
+            task = task if takes_supplied(path, task) else task.variant(verify_inputs=None)
     return source, task
 
 
-def _takes_supplied(source: Any, task: Task) -> bool:
+def takes_supplied(source: Any, task: Task) -> bool:
+    """Whether the user has supplied inputs, and a model takes them."""
     try:
         return bool(task.checks.verify_inputs and Reference(source, task, timed=False).baseline())
     except InputError:

@@ -40,12 +40,15 @@ def command(context: click.Context, /, source: str, folder: Path, **flags: Any) 
         locations.note_model(task.checks.verify_inputs)  # a reproducer holds real inputs, and values from assets
         sources.include(sources.with_data())
         bisection = Bisection(local, task)
-        culprit = bisection.culprit() if bisection.final.failures else None
+        culprit = bisection.culprit() if bisection.final.failures and not bisection.remodeler else None
         for text in (culprit.verification if culprit else bisection.final).lines():
             line(text)
         if not bisection.final.failures:
             line("No pass makes verification fail.")
             return
+        if bisection.remodeler:
+            line(f"first wrong pass: {bisection.remodeler} (it changes the whole model in one step)")
+            context.exit(1)
         if culprit is None:
             line("It fails before any pass has run, so the fault is in reading, pinning or freezing the model.")
             context.exit(1)

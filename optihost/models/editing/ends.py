@@ -12,6 +12,11 @@ def has_new_ends(signature: SignatureEditor) -> bool:
     return any(dict(ends) != ends.original for ends in signature._ends)
 
 
+def only_adds_outputs(signature: SignatureEditor) -> bool:
+    inputs, outputs = signature._ends
+    return dict(inputs) == inputs.original and outputs.original.items() <= dict(outputs).items()
+
+
 def check(name: str, signature: SignatureEditor, supplied: Collection[Node]) -> None:
     """Raise InputError unless a request can be answered. `supplied` are the placeholders that no request has to feed."""
     if not signature.outputs:

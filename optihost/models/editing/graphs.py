@@ -69,7 +69,8 @@ class GraphChanges:
         if part.keys:
             part.keys = {_name(value): [key] for key, value in (*inputs.items(), *outputs.items())}
         part.notes += [*notes, ends.described(self._name, signature)]
-        self._model.breaks = [*self._model.breaks, Break(self._optimizer, self._before, self._model.snapshot())]
+        made = Break(self._optimizer, self._before, self._model.snapshot(), ends.only_adds_outputs(signature))
+        self._model.breaks = [*self._model.breaks, made]
         return part.interface
 
 

@@ -116,7 +116,8 @@ class MetaGraphChanges:
             self._follow_inputs(name, signature)
             meta.notes.append(ends.described(name, signature))
         if changed:
-            model.breaks = [*model.breaks, Break(self._optimizer, self._before, model.snapshot())]
+            keeps_old = not reshaped and all(map(ends.only_adds_outputs, changed.values()))
+            model.breaks = [*model.breaks, Break(self._optimizer, self._before, model.snapshot(), keeps_old)]
         return True
 
     def _follow_inputs(self, name: str, signature: SignatureEditor) -> None:

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from click.testing import CliRunner
 from support import tf_run
 from support.saved_models import answer, ops, saved_shapes, spec, v1, weights
 
 import optihost
+from optihost.cli import cli
 from optihost.io.formats import warmup_requests
 from optihost.patterns import op, scalar, var, variable
 
@@ -238,6 +240,45 @@ def test_verification_finds_a_fault_on_either_side_of_a_new_interface(models, ph
 
     with pytest.raises(optihost.VerificationError):
         optihost.optimize(models / "module", plugins=[new_ends, Fault()], verify=True)
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_a_plugin_that_only_adds_an_output_is_held_to_the_old_ones(models, as_graph):
+    def adds(graph, model):
+        first(model).outputs["negated"] = first(model).build.Neg(first(model).outputs["y"])
+
+    def adds_and_breaks(graph, model):
+        adds(graph, model)
+        graph.update(graph.nodes("Relu")[0], op="Tanh")
+
+    options = {"verify": True, "freeze": True, "as_graph": as_graph}
+    checked = optihost.optimize(models / "module", plugins=[adds], **options).verification.outputs
+    assert {each.name.removesuffix(":0") for each in checked} == {"y", "negated"}
+    with pytest.raises(optihost.VerificationError):
+        optihost.optimize(models / "module", plugins=[adds_and_breaks], **options)
+
+
+PLUGINS = {
+    "renames": "def optihost_optimize(model):\n"
+    "    inputs = model.signatures['serving_default'].inputs\n"
+    "    inputs['z'] = inputs.pop('x')",
+    "squashes": "def optihost_optimize(graph):\n    graph.update(graph.nodes('Relu')[0], op='Tanh')",
+    "swaps": "def optihost_optimize(graph, model):\n"
+    "    [node] = graph.nodes('BiasAdd')\n"
+    "    graph.update(node, inputs=[node.inputs[0], model.add_variable('ones', [1.0] * 4, node)])",
+}
+
+
+@pytest.mark.parametrize(
+    ("names", "culprit"),
+    [(["renames", "squashes"], "squashes"), (["squashes", "renames"], "squashes"), (["renames", "swaps"], "swaps")],
+)
+def test_bisect_searches_on_both_sides_of_a_new_interface(models, tmp_path, names, culprit):
+    for name in names:
+        (tmp_path / f"{name}.py").write_text(PLUGINS[name])
+    flags = [f"--plugin={tmp_path / name}.py" for name in names]
+    done = CliRunner().invoke(cli, ["bisect", str(models / "module"), "-o", str(tmp_path / "out"), *flags])
+    assert done.exit_code == 1 and f"first wrong pass: {culprit} " in done.output, (done.output, done.exception)
 
 
 def test_supplied_inputs_may_fit_either_interface_but_must_fit_one(models):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import tf_run
-from support.saved_models import VARIABLE_OPS, assert_alike, called, ops, served, spec, weights
+from support.saved_models import VARIABLE_OPS, answer, assert_alike, called, ops, saved_shapes, served, spec, weights
 
 import optihost
 from optihost.io.formats import protos
@@ -48,6 +48,20 @@ def export(path, difference=0.0):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return export(tmp_path_factory.mktemp("older") / "model")
+
+
+def test_both_copies_of_a_variable_are_resized_or_removed(model, tmp_path):
+    def change(graph, model):
+        _, node = graph.nodes("MatMul")
+        first, second = (each.inputs[1].variable for each in graph.nodes("MatMul"))
+        model.resize_variable(first, FIRST[:, :2])
+        graph.update(node, inputs=[node.inputs[0], model.add_variable("new", SECOND[:2], node)])
+        model.remove_variable(second)
+
+    optihost.optimize(model, plugins=[change]).save(out := tmp_path / "out")
+    expected = np.tanh(np.tanh(X @ FIRST[:, :2]) @ SECOND[:2]) + 1
+    np.testing.assert_allclose(answer(out, x=X)["output_0"], expected, atol=1e-5)
+    assert [shape for shape in saved_shapes(out) if shape] == [(2, 3), (3, 2), (3, 2)]
 
 
 @pytest.mark.parametrize("options", [{"freeze": True}, {"target": "serving"}])
