@@ -7,6 +7,7 @@ import os
 from optihost.api import demo_model, optimize
 from optihost.ir.graph.graph import Graph
 from optihost.kernels import jit
+from optihost.patterns.bulk import MANY
 from optihost.pipeline.plugins import BUILTIN_MODULE
 
 # What the demo model lacks: a dead node, control edges, an idle check, a v1 branch, a v1 loop, a size that is read
@@ -47,6 +48,10 @@ def f(a: float32):
     unread = Sin(a)
     return r, unread
 """
+# Enough matches of one rule for it to be replayed.
+_ALIKE = "n0 = Placeholder(dtype=float32)\n" + "".join(
+    f"n{each + 1} = Maximum(n{each}, n{each})\n" for each in range(MANY)
+)
 
 
 def warmup() -> None:
@@ -62,6 +67,7 @@ def run_every_kernel() -> None:
     optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called:0", "w"])
     for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):
         region.outline()
+    optimize(Graph.parse(_ALIKE), outputs=[f"n{MANY}"], passes=["simplify_arithmetic"])
 
 
 def _write_bytecode() -> None:

@@ -209,6 +209,11 @@ def dissolve(t: Tables, node: int, most_users: int, control_edges: Ints, cannot_
 @kernel
 def collect(t: Tables, control_edges: Ints) -> int:
     """Dissolve the released nodes, and what that frees in turn."""
+    return collect_released(t, control_edges)
+
+
+@helper
+def collect_released(t: Tables, control_edges: Ints) -> int:
     while t.counts[WORK] != NONE:
         node = t.counts[WORK]
         t.counts[WORK] = t.nodes[node, NEXT_WORK]

@@ -121,8 +121,26 @@ def find_matches(
     are those from `starts[form]` up to `starts[form + 1]`. `found` is scratch for one program.
     Returns whether a hit rests on a tensor that is WANTED. The caller then fills in its row of `numbers` and asks again.
     """
+    return mark_matches(t, rows, 0, len(rows), hits, suits, starts, programs, numbers, steps, found)
+
+
+@helper
+def mark_matches(
+    t: Tables,
+    rows: Ints,
+    start: int,
+    end: int,
+    hits: Ints,
+    suits: Ints,
+    starts: Ints,
+    programs: Ints,
+    numbers: Ints,
+    steps: Ints,
+    found: Ints,
+) -> bool:
+    """`find_matches` for a part of `rows`."""
     asks = False
-    for index in range(len(rows)):
+    for index in range(start, end):
         node = rows[index]
         form = t.nodes[node, FORM]
         # Most programs fail at one of the first two inputs, which are read only once for all of them.

@@ -48,6 +48,7 @@ class _Known:
 
     by_form: _ByForm
     numbers: Array
+    found: Array
 
 
 def root_parts(pattern: Pattern) -> list[Op]:
@@ -143,15 +144,16 @@ class Prefilter:
     def _known_of(self, store: Store) -> _Known:
         if (known := self._known.get(store)) is None:
             numbers = np.zeros((1, len(self._numbers) or 1), np.uint8)
-            known = self._known[store] = _Known(self._by_form(store, None), numbers)
+            known = self._known[store] = _Known(self._by_form(store, None), numbers, np.empty(self._longest, np.int32))
         elif len(known.by_form.suits) != len(store.forms):
             known.by_form = self._by_form(store, known.by_form)
         if self._numbers and (count := store.view.counts[TENSOR_COUNT]) > len(known.numbers):
             known.numbers = np.concatenate([known.numbers, np.zeros((count, len(self._numbers)), np.uint8)])
         return known
 
-    def _read_numbers(self, store: Store, numbers: Array) -> None:
+    def read_numbers(self, store: Store) -> None:
         """Fill in the rows of the tensors that the kernel has asked about."""
+        numbers = self._known[store].numbers
         asked = np.flatnonzero(numbers[:, 0] == k.WANTED)
         numbers[asked] = k.UNFIT
         for row in asked.tolist():
@@ -162,13 +164,17 @@ class Prefilter:
                     if wanted is None or is_number(number + 0.0, tensor.dtype, wanted + 0.0, tolerance):
                         numbers[row, column] = k.FIT
 
+    def arguments(self, store: Store) -> tuple[Array, ...]:
+        """What the kernel takes after the hits."""
+        known = self._known_of(store)
+        return *known.by_form, known.numbers, self._step_table, known.found
+
     def hits(self, store: Store, rows: Array) -> Array:
         """For each row and each pattern, whether the pattern may match there."""
-        known, found = self._known_of(store), np.empty(self._longest, np.int32)
         while True:
             hits = np.zeros((len(rows), self._rule_count), np.uint8)
-            if k.find_matches(store.tables, rows, hits, *known.by_form, known.numbers, self._step_table, found):
-                self._read_numbers(store, known.numbers)
+            if k.find_matches(store.tables, rows, hits, *self.arguments(store)):
+                self.read_numbers(store)
             else:
                 return hits
 

@@ -22,6 +22,9 @@ def is_number(number: float, dtype: DType, wanted: float, tolerance: float) -> b
 
 def may_broadcast(constant: Value, user: Node) -> bool:
     """Whether an elementwise op may give a larger result for this operand than it would for a scalar."""
+    # A scalar's own tensor spares inferring shapes, which a rule that changes values would set off at every match.
+    if (tensor := constant.tensor) is not None and not tensor.shape:
+        return False
     if shapes.fits(constant, ()) or not (user.has(Trait.ELEMENTWISE) or user.op not in signatures.table()):
         return False
     return not any(other.number is None and shapes.fits(constant, other) for other in user.inputs)

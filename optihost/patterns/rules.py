@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -70,6 +70,11 @@ class Rule:
     def _root_ops(self) -> frozenset[str]:
         return root_ops(self.pattern)
 
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        """What stays the same for a rule that its plugin makes anew in each round."""
+        return self.name, getattr(self._function, "__code__", None), self._root_ops
+
     def explain(self, node: Node, item: Any = None, options: Any = None) -> str | None:
         """Why the pattern does not match at a node, or the reason that the function gives to `decline`. Else None.
 
@@ -108,13 +113,19 @@ class Rule:
         return None
 
     def _proposals(
-        self, node: Node, context: Captures, search: Search = _QUIET, *, silent_too: bool = False
+        self,
+        node: Node,
+        context: Captures,
+        search: Search = _QUIET,
+        *,
+        silent_too: bool = False,
+        builder: Callable[[Node], Builder] | None = None,
     ) -> Iterator[Proposal]:
         """What the function builds for each match. With `silent_too`, also where it declines and gives no reason."""
         graph = node.graph
         for roots, found in self._matches(node, search):
             uses = node.use_count
-            with graph.builder(node) as build:
+            with (builder or graph.builder)(node) as build:
                 result = self._call(found, context, build, node)
             if type(result) is _Declined:
                 search.miss(2**31, None, result.reason)

@@ -95,14 +95,7 @@ def fire(rule: "Rule", proposal: "Proposal") -> bool:
     if not rule._same_values:  # the sweep shows such a rule its own result only if that has fewer nodes
         return rule._commit(proposal)
     stopped = counter.tallies[rule.name].stopped
-    nodes = matched_nodes(proposal.found)
-    read = (value for node in nodes for value in node.inputs if value.node not in nodes and value.node.op != "Const")
-    site = (
-        rule,
-        root.row,
-        tuple(sorted(node.op for node in nodes)),
-        frozenset((each.node.row, each.port) for each in read),
-    )
+    site = (rule, root.row, *site_of(proposal))
     if site in counter.sites or (stopped and graph._place(root.row) in stopped):
         if not stopped:
             counter.warn(
@@ -114,3 +107,10 @@ def fire(rule: "Rule", proposal: "Proposal") -> bool:
     if has_fired := rule._commit(proposal):
         counter.sites.add(site)
     return has_fired
+
+
+def site_of(proposal: "Proposal") -> tuple[tuple[str, ...], frozenset[tuple[int, int]]]:
+    """The ops of a match, and the outputs that it reads which are not constants."""
+    nodes = matched_nodes(proposal.found)
+    read = (value for node in nodes for value in node.inputs if value.node not in nodes and value.node.op != "Const")
+    return tuple(sorted(node.op for node in nodes)), frozenset((each.node.row, each.port) for each in read)

@@ -9,21 +9,21 @@ import numpy as np
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
+from optihost.ir.graph.recipes import NotingBuilder
 from optihost.ir.store.op_index import op_index
 from optihost.ir.store.settle import settle
 from optihost.kernels import tables as c
+from optihost.kernels.replaying import MAX_FOLLOW_UPS, WIDE
 from optihost.kernels.tables import NONE
+from optihost.patterns.bulk import BulkSweep, repeatable
 from optihost.patterns.candidates import Prefilter
 from optihost.patterns.groups import decide_groups
 from optihost.patterns.matching import Captures, matched_nodes
 from optihost.patterns.misses import note_misses
 from optihost.patterns.mistakes import check_rules, mistakes
 from optihost.patterns.rules import Proposal, Rule
+from optihost.patterns.traces import Recorder
 
-_MAX_FOLLOW_UPS = 8
-"""How many users of a rewritten node are tried at once, and how often one node is. Any more wait for the next round."""
-_WIDE = 32
-"""A user with more inputs is tried again once, at the end, and not each time that one of them is rewritten."""
 _NO_RULES: frozenset[Hashable] = frozenset()
 
 
@@ -36,6 +36,8 @@ def rules(*chosen: Rule) -> Callable[..., None]:
     def optihost_optimize(graph: Graph, item: Any, options: Any) -> None:
         if not isinstance(graph, Graph):
             raise TypeError("in a class, write optihost_optimize = staticmethod(rules(...))")
+        if (tallies := graph._counter.tallies) is not None:
+            tallies.update({each.name: tallies[each.name] for each in chosen})  # the report lists them in this order
         if warn := graph._counter.warn:
             for each in chosen:
                 for mistake in (mistake for pattern in each._patterns for mistake in mistakes(pattern, graph)):
@@ -60,6 +62,9 @@ class _Sweep:
         hits = self._prefilter.hits(self._graph._store, rows)
         if decide_groups(self._graph, self._rules, rows, hits, self._context):
             rows, hits = self._after_bypasses(rows, hits)
+        if readings := repeatable(self._rules, hits, self._context):
+            BulkSweep(self._graph, self._rules, self._prefilter, readings, self._rewrite).run(rows, hits)
+            return
         listed = self._listed(rows, hits)
         # A plugin's rule may read more than the graph, or have side effects, so it is asked in every round.
         for row, candidates in listed if self._graph._counter.warn else self._graph.worklist(self._rules, listed):
@@ -92,27 +97,32 @@ class _Sweep:
         rewrites: dict[Node, int] = {}
         while pending:
             node, candidates = pending.pop()
-            if not node.is_alive or rewrites.get(node, 0) == _MAX_FOLLOW_UPS:
+            if not node.is_alive or rewrites.get(node, 0) == MAX_FOLLOW_UPS:
                 continue
             for each in candidates:
                 if (users := self._rewrite(each, node)) is not None:
                     rewrites[node] = rewrites.get(node, 0) + 1
-                    self._postponed.update((user, None) for user in users if user._cell(c.INPUTS) > _WIDE)
+                    self._postponed.update((user, None) for user in users if user._cell(c.INPUTS) > WIDE)
                     listed = self._follow_ups(
                         [*(user for user in reversed(users) if user not in self._postponed), node]
                     )
                     pending += [(Node(self._graph, row), rules) for row, rules in listed]
                     break
 
-    def _rewrite(self, rule: Rule, node: Node) -> list[Node] | None:
+    def _rewrite(self, rule: Rule, node: Node, recorder: Recorder | None = None) -> list[Node] | None:
         """Fire at a node, if the rule can. Returns the users that the node had, if they are few."""
         graph, history = self._graph, self._graph._counter.history
         earlier = history.get(graph._place(node.row), _NO_RULES) if history else _NO_RULES
-        if (not node.use_count and node.is_pure) or (earlier and _key(rule) in earlier):
+        if (not node.use_count and node.is_pure) or (earlier and rule._key in earlier):
             return None
-        is_single = len(rule._patterns) == 1
-        for proposal in rule._proposals(node, self._context) if is_single else self._sorted_proposals(rule, node):
-            users = node.users if node.use_count <= _MAX_FOLLOW_UPS else []
+        if len(rule._patterns) == 1:
+            proposals = rule._proposals(node, self._context, builder=NotingBuilder if recorder else None)
+        else:
+            proposals = self._sorted_proposals(rule, node)
+        for proposal in proposals:
+            if recorder:
+                recorder.see(proposal)
+            users = node.users if node.use_count <= MAX_FOLLOW_UPS else []
             rows = range(proposal.build._first_row, graph._store.view.counts[c.NODE_COUNT])
             built = [new for row in rows if (new := Node(graph, row)).is_alive and new.op != "Const"]
             replaced = matched_nodes(proposal.found) if built else []
@@ -120,7 +130,7 @@ class _Sweep:
             if rule._apply(proposal):
                 proposal.build.discard()
                 if built and not self._shrinks(rule, built, replaced, sources):
-                    earlier |= {_key(rule)}
+                    earlier |= {rule._key}
                 for each in (*built, *proposal.roots) if earlier and built else ():
                     if each.is_alive:
                         history[graph._place(each.row)] = earlier
@@ -148,8 +158,3 @@ class _Sweep:
         """
         gone = {source for source in sources if not source.is_alive and source.op != "Const"}
         return len(built) - len(gone.union(replaced)) < rule._same_values
-
-
-def _key(rule: Rule) -> Hashable:
-    """What stays the same for a rule that its plugin makes anew in each round."""
-    return rule.name, getattr(rule._function, "__code__", None), rule._root_ops

@@ -82,9 +82,38 @@ class Inference:
                 return fact
         return self.output(node, port)
 
+    @property
+    def is_current(self) -> bool:
+        """Whether `fact` would answer without a new sweep."""
+        return self._trusted and self._swept[1] == self._store.values_version
+
+    @property
+    def numbering(self) -> Outcomes:
+        """The numbers in `state` keep their meaning for as long as this is the same."""
+        return self._known
+
+    @property
+    def state(self) -> Any:
+        """A view of what has been inferred for each node."""
+        return self._known.view.state
+
+    def state_of_all(self) -> Array:
+        """`state` for a kernel that adds nodes: it has a row for each spare one too."""
+        if len(self._known.view.state) < len(self._store.view.nodes):
+            self._known.cover(len(self._store.view.nodes), 0, 0)
+        state: Array = self._known.tables.state
+        return state
+
+    def is_shared(self, node: int) -> bool:
+        """Whether any other node with this one's form, tensor and inputs' facts would have its facts."""
+        state, questions = self._known.view.state, self._known.view.questions
+        if (question := state[node, memo.QUESTION]) == NONE:
+            return bool(self._store.view.nodes[node, c.TENSOR] != NONE)
+        return bool(questions[question, memo.ANSWER] == state[node, memo.OUTCOME])
+
     def carry_over(self, node: int, outputs: Sequence[tuple[int, int]]) -> None:
         """Give a new call the facts of the outputs that it stands for. Only a new sweep would look into it."""
-        if self._trusted and self._swept[1] == self._store.values_version:
+        if self.is_current:
             facts = [self.fact(*output) for output in outputs]
             self._cover()
             self._assign(node, facts)

@@ -28,9 +28,7 @@ class RewriteCounter:
         self.has_built = False  # whether it has described a node of its own, and not only moved or copied some
         self.warn: Callable[[str], None] | None = None  # set for a plugin, whose patterns and claims are then checked
         self.tallies: defaultdict[str, Tally] | None = None  # by rule. Set with `warn`, and it outlasts one call
-        self.sites: set[Hashable] = (
-            set()
-        )  # each of a plugin's rules with a node, and what it matched when it fired there
+        self.sites: set[tuple[Any, ...]] = set()  # a plugin's rule, a row, and what it matched when it fired there
         self.untrusted: set[str] = set()  # the rules that claimed the same values and changed a shape
         self.has_changed_values = False
         # By function and node, the rules that must not fire there again. It outlasts one call of the optimizer.

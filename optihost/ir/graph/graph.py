@@ -86,6 +86,7 @@ class Graph:
         # What the present turn of a worklist has read:
         self._rows_read: list[int] | None = None
         self._facts_read: list[tuple[int, int, Fact]] | None = None
+        self._tensors_read: list[int] | None = None  # by their nodes, while a try of a rule is recorded
         self.__dict__.pop("_inference", None)
 
     @classmethod

@@ -46,6 +46,7 @@ class Node:
         return self.row
 
     def __repr__(self) -> str:
+        self.graph._store.surveys += 1  # so that a rule which reads a name in this way is called for each match
         return f"<Node {self.name!r} {self.op}>"
 
     @property
@@ -212,6 +213,8 @@ class Node:
     def tensor(self) -> Tensor | None:
         """What a Const stores, even if it is fed. `Value.constant` tells what may be relied on."""
         row = self._cell(c.TENSOR)
+        if self.graph._tensors_read is not None:
+            self.graph._tensors_read.append(self.row)
         return None if row == NONE else self.graph._store.tensor(row)
 
     @property
@@ -336,6 +339,7 @@ class Value(Operators):
         return hash((self.node.row, self.port))
 
     def __repr__(self) -> str:
+        self.node.graph._store.surveys += 1
         return f"<Value {self.name!r} {self.dtype}>"
 
     @property
@@ -385,6 +389,8 @@ class Value(Operators):
         if nodes[row, c.TENSOR] == NONE or nodes[row, c.FLAGS] & c.OPAQUE:
             return None
         tensor = store.tensor(nodes[row, c.TENSOR])
+        if self.node.graph._tensors_read is not None:
+            self.node.graph._tensors_read.append(row)
         is_plain = tensor.dtype is store.forms[nodes[row, c.FORM]].first_type and tensor.dtype not in HANDLES
         return tensor if is_plain and not tensor._spreads else None
 

@@ -1,0 +1,260 @@
+"""Runs a sweep in a kernel, which does again what a rule has done at a node that reads the same.
+
+The result is that of calling the rule at each node. Python tries whatever no trace covers, and records new traces.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
+from optihost.ir.graph.recipes import MAX_OLD_NODES, RecipeBook, extended, make_room
+from optihost.kernels import jit
+from optihost.kernels import replaying as k
+from optihost.kernels import tables as c
+from optihost.kernels.tables import NONE
+from optihost.patterns.candidates import Prefilter
+from optihost.patterns.matching import Captures
+from optihost.patterns.purity import Reading
+from optihost.patterns.rules import Rule
+from optihost.patterns.traces import Recorder, Trace
+
+MANY = 24
+"""With fewer candidates for each rule, recording takes longer than it saves."""
+_FREE_RECORDINGS = 4
+"""Past these, a rule earns recordings by its replays, and otherwise gets one now and then."""
+_MAX_TRACES = 64
+"""For one rule. They are tried in turn."""
+_LOG_ROWS = 2048
+
+
+class Try(Protocol):
+    def __call__(self, rule: Rule, node: Node, recorder: Recorder | None = None) -> list[Node] | None: ...
+
+
+def repeatable(rules: Sequence[Rule], hits: Array, context: Captures) -> dict[int, Reading]:
+    """By their columns, the rules that have many candidates and need not be called for each."""
+    columns = np.flatnonzero(np.count_nonzero(hits, axis=0) >= MANY).tolist() if len(hits) >= MANY else []
+    if any(len(rule._patterns) > 1 for rule in rules):  # such a rule edits nodes that the kernel is not told of
+        return {}
+    readings = {column: Reading(rules[column], context) for column in columns}
+    return {column: reading for column, reading in readings.items() if reading.is_repeatable}
+
+
+class BulkSweep:
+    def __init__(
+        self, graph: Graph, rules: Sequence[Rule], prefilter: Prefilter, readings: dict[int, Reading], try_rule: Try
+    ) -> None:
+        self._graph, self._rules, self._prefilter, self._readings, self._try = (
+            graph,
+            rules,
+            prefilter,
+            readings,
+            try_rule,
+        )
+        self._histories: list[frozenset[Hashable] | None] = [None, frozenset()]
+        self._asks, self._recordings, self._replays = Counter[int](), Counter[int](), Counter[int]()
+        self._bound: tuple[tuple[int, ...], Callable[[], int]] | None = None
+        self._adopt(
+            k.Sweep(
+                pending=np.zeros(0, np.int32),
+                hits=np.zeros((0, len(rules)), np.uint8),
+                marks=np.zeros((0, k.MARK_COLUMNS), np.int32),
+                users=np.zeros(k.MAX_FOLLOW_UPS, np.int32),
+                log=np.empty((_LOG_ROWS, k.LOG_COLUMNS + MAX_OLD_NODES), np.int32),
+                counts=np.zeros(k.SWEEP_COUNTS, np.int64),
+            )
+        )
+        self._sweep.counts[[k.FIRED, k.USER_COUNT, k.UNFILTERED]] = NONE
+        self._forget_traces()
+
+    def _adopt(self, sweep: k.Sweep) -> None:
+        self._sweep, self._view = sweep, jit.views(sweep)
+
+    def _forget_traces(self) -> None:
+        self._basis, self._book = self._present_basis(), RecipeBook()
+        self._traces: list[tuple[int, Trace]] = []
+        self._known: set[Hashable] = set()
+        self._tables = k.Traces(
+            latest=np.full(len(self._rules), NONE, np.int32),
+            traces=np.zeros((0, k.TRACE_COLUMNS), np.int32),
+            slots=np.zeros((0, k.SLOT_COLUMNS), np.int32),
+            results=np.zeros((0, k.RESULT_COLUMNS), np.int32),
+        )
+
+    def _present_basis(self) -> tuple[Any, ...]:
+        """What traces rest on. Settling lets go of the tensors that no node has, which a recipe may name."""
+        graph, store = self._graph, self._graph._store
+        return store, store.settled_version, graph._inference.numbering, len(graph._counter.untrusted)
+
+    def run(self, rows: Array, hits: Array) -> None:
+        counter = self._graph._counter
+        self._grow(0)
+        self._sweep.marks[[site[1] for site in counter.sites], k.LAST_TURN] = NONE
+        if counter.history:
+            self._sweep.marks[:, k.HISTORY] = k.UNREAD
+        self._work_through(rows, hits)
+        store, places = self._graph._store, self._sweep.marks[:, k.POSTPONED]
+        rows = np.flatnonzero(places).astype(np.int32)
+        rows = rows[np.argsort(places[rows])]
+        if len(rows := rows[store.nodes[rows, c.FLAGS] & c.DEAD == 0]):
+            self._work_through(rows, self._prefilter.hits(store, rows))
+
+    def _work_through(self, rows: Array, hits: Array) -> None:
+        listed = np.flatnonzero(hits.any(axis=1))[::-1]
+        self._grow(len(listed))
+        self._sweep.pending[: len(listed)], self._sweep.hits[: len(listed)] = rows[listed], hits[listed]
+        counts = self._view.counts
+        counts[k.HEIGHT] = counts[k.FLOOR] = len(listed)
+        for row in rows[listed].tolist() if self._graph._counter.history else ():
+            self._read_history(row)
+        while True:
+            status = self._replay()
+            if counts[k.LOGGED] and counts[k.FIRED] == NONE:
+                self._count()
+            if status == k.FINISHED:
+                return
+            if status == k.ASKS:
+                self._ask(counts[k.ASKED_RULE], Node(self._graph, self._view.pending[counts[k.HEIGHT] - 1]))
+            elif status == k.NEEDS_NUMBERS:
+                self._prefilter.read_numbers(self._graph._store)
+            elif status == k.NEEDS_EDGES_TO_COLLECT:
+                self._graph._editor.collect()
+            else:
+                make_room(self._graph._store)
+
+    def _grow(self, height: int) -> None:
+        sweep, nodes = self._sweep, len(self._graph._store.view.nodes)
+        if len(sweep.marks) < nodes:
+            more = np.zeros((nodes - len(sweep.marks), k.MARK_COLUMNS), np.int32)
+            more[:, k.HISTORY] = k.NO_HISTORY
+            sweep = sweep._replace(marks=np.concatenate([sweep.marks, more]))
+        if len(sweep.pending) <= (needed := height + k.MAX_FOLLOW_UPS):
+            hits = np.resize(sweep.hits, (2 * needed, len(self._rules)))
+            sweep = sweep._replace(pending=np.resize(sweep.pending, 2 * needed), hits=hits)
+        if sweep is not self._sweep:
+            self._adopt(sweep)
+
+    def _replay(self) -> int:
+        graph, store, counts = self._graph, self._graph._store, self._view.counts
+        self._grow(counts[k.HEIGHT])
+        counts[k.ALLOWED], counts[k.FACTS_HOLD] = graph._counter.allowance(_LOG_ROWS), graph._inference.is_current
+        arguments = (store.tables, self._sweep, self._tables, self._book.tables, graph._inference.state_of_all())
+        arguments += (store.spare_controls, *self._prefilter.arguments(store))  # type: ignore[assignment]
+        key = tuple(map(id, arguments))
+        if self._bound is None or self._bound[0] != key:
+            self._bound = key, k.replay._bound(len(store.nodes), *arguments)
+            self._arguments = arguments  # so that no other object can get one of these ids
+        return self._bound[1]()
+
+    def _read_history(self, row: int) -> int:
+        history = self._graph._counter.history
+        number = self._history_number(history.get(self._graph._place(row), frozenset())) if history else k.NO_HISTORY
+        self._view.marks[row, k.HISTORY] = number
+        return number
+
+    def _history_number(self, rules: frozenset[Hashable]) -> int:
+        if rules not in self._histories:
+            self._histories.append(rules)
+        return self._histories.index(rules)
+
+    def _ask(self, column: int, node: Node) -> None:
+        """Try a rule in Python."""
+        graph, rule, reading = self._graph, self._rules[column], self._readings.get(column)
+        first_new, history = graph._store.view.counts[c.NODE_COUNT], self._read_history(node.row)
+        self._asks[column] += 1
+        recorder = None
+        if reading and self._is_worth_recording(column):
+            self._recordings[column] += 1
+            with Recorder(rule, node, reading.counts_uses) as recorder:
+                users = self._try(rule, node, recorder)
+        else:
+            users = self._try(rule, node)
+        if not reading and not all(each.still_holds() for each in self._readings.values()):
+            self._readings = {column: each for column, each in self._readings.items() if each.still_holds()}
+            self._forget_traces()
+        if self._basis != self._present_basis():
+            self._forget_traces()
+        elif recorder and (trace := recorder.trace) and bool(trace.bypass or trace.recipe) == (users is not None):
+            self._keep(column, trace, history)
+        if users is not None:
+            self._grow(0)
+            for row in (node.row, *range(first_new, graph._store.view.counts[c.NODE_COUNT])):
+                self._read_history(row)
+            self._view.counts[k.USER_COUNT] = len(users)
+            for index, user in enumerate(users):
+                self._view.users[index] = user.row
+
+    def _is_worth_recording(self, column: int) -> bool:
+        asks, recordings = self._asks[column], self._recordings[column]
+        return recordings < _FREE_RECORDINGS + self._replays[column] + asks // 32
+
+    def _keep(self, column: int, trace: Trace, history: int) -> None:
+        rule, old = self._rules[column], self._tables
+        if (column, trace, history) in self._known or sum(each == column for each, _ in self._traces) == _MAX_TRACES:
+            return
+        self._known.add((column, trace, history))
+        row = [0] * k.TRACE_COLUMNS
+        row[k.EARLIER_TRACE], row[k.OLD_HISTORY] = old.latest[column], history
+        row[k.FIRST_SLOT], row[k.SLOTS] = len(old.slots), len(trace.slots)
+        row[k.READS_FACTS] = any(slot[k.SLOT_OUTCOME] != NONE for slot in trace.slots)
+        row[k.CHANGES_VALUES] = not rule._same_values or rule.name in self._graph._counter.untrusted
+        row[k.ONLY_FIRST], row[k.NEW_HISTORY] = trace.site is not None, NONE
+        if trace.bypass:
+            row[k.ACTION], (row[k.BYPASS_SLOT], row[k.BYPASS_PORT]) = k.BYPASS, trace.bypass
+        if trace.recipe:
+            row[k.ACTION], row[k.FIRST_STEP] = k.BUILD, self._book.add(trace.recipe)
+            row[k.STEPS], row[k.WRAPS] = len(trace.recipe.steps), trace.recipe.wraps
+        if trace.growth is not None:
+            barred = (self._histories[history] or frozenset()) | {rule._key}
+            row[k.GROWTH], row[k.NEW_HISTORY] = trace.growth, self._history_number(barred)
+        old.latest[column] = len(self._traces)
+        self._traces.append((column, trace))
+        self._tables = old._replace(
+            traces=extended(old.traces, [row]),
+            slots=extended(old.slots, trace.slots),
+            results=extended(old.results, trace.results),
+        )
+
+    def _count(self) -> None:
+        """Enter what the kernel has done in the books that a try in Python keeps."""
+        log = self._sweep.log[: self._view.counts[k.LOGGED]]
+        self._view.counts[k.LOGGED], start = 0, 0
+        for number, run in itertools.groupby(log[:, k.LOGGED_TRACE].tolist()):
+            end = start + len(list(run))
+            self._count_run(number, log[start:end])
+            start = end
+
+    def _count_run(self, number: int, log: Array) -> None:
+        graph, store, counter = self._graph, self._graph._store, self._graph._counter
+        (column, trace), roots = self._traces[number], log[:, k.LOG_COLUMNS].tolist()
+        rule = self._rules[column]
+        self._replays[column] += len(log)
+        for reason, root in itertools.product(trace.reasons, roots if counter.tallies is not None else ()):
+            counter.tallies[rule.name].decline(reason, graph._place(root))  # type: ignore[index]
+        if not trace.bypass and not trace.recipe:
+            return
+        graph._count(rule.name, roots)
+        graph._editor.end_edit()
+        if self._tables.traces[number, k.CHANGES_VALUES]:
+            store.values_version += 1
+            counter.has_changed_values = True
+        if trace.site:
+            ops, read = trace.site
+            for found in log[:, k.LOG_COLUMNS : k.LOG_COLUMNS + len(trace.slots)].tolist():
+                counter.sites.add((rule, found[0], ops, frozenset([(found[slot], port) for slot, port in read])))
+        if not trace.recipe:
+            return
+        for root in roots if trace.recipe.numbered else ():
+            trace.recipe.note_names(store, root)
+        steps = [step for step, result in enumerate(trace.results) if result[k.RESULT_TENSOR] == NONE]
+        rows = np.column_stack([log[:, k.LOG_COLUMNS], log[:, [k.LOGGED_FIRST_NEW]] + np.array(steps, np.int32)])
+        histories = np.broadcast_to(log[:, [k.LOGGED_HISTORY]], rows.shape)
+        is_noted = (histories != k.NO_HISTORY) & (store.nodes[rows, c.FLAGS] & c.DEAD == 0)
+        for row, history in zip(rows[is_noted].tolist(), histories[is_noted].tolist(), strict=True):
+            counter.history[graph._place(row)] = self._histories[history] or frozenset()

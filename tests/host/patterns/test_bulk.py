@@ -1,0 +1,249 @@
+"""A rule is called once for each group of alike matches where nobody can tell, and for each match where they can."""
+
+import itertools
+import random
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from support import check
+
+import optihost
+from optihost.ir.graph.counter import RewriteCounter
+from optihost.patterns import bulk, const, decline, op, rule, rules, scalar, var
+from optihost.patterns.rules import Rule
+
+LAYERS = 60
+FEEDS = {"x": np.arange(6, dtype=np.float32).reshape(2, 3) / 8}
+
+
+def chain(layer, start="Neg(x)"):
+    body = [f"n{index + 1} = {layer(f'n{index}', index)}" for index in range(LAYERS)]
+    return "\n".join(["x = Placeholder(dtype=float32, shape=<2, 3>)", f"n0 = {start}", *body, f"y = Neg(n{LAYERS})"])
+
+
+TANHS = chain(lambda x, index: f"Tanh({x})")
+SCALED = chain(lambda x, index: f"Mul({x}, float32[3]{{1, 0.5, {1 + index / 64}}})" if index % 2 else f"Sin({x})")
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Runs rules in bulk and for each match, holds the results to each other, and gives the graph and the bulk's calls."""
+    calls, call = [], Rule._call
+    monkeypatch.setattr(Rule, "_call", lambda *arguments: calls.append(1) or call(*arguments))
+
+    def run(text, *chosen, outputs=("y",)):
+        plugin = type("Plugin", (), {"__name__": "ours", "optihost_optimize": staticmethod(rules(*chosen))})()
+        outcomes = []
+        for many in (10**9, 24):
+            monkeypatch.setattr(bulk, "MANY", many)
+            calls.clear()
+            result = optihost.optimize(optihost.Graph.parse(text), outputs=outputs, passes=["ours"], plugins=[plugin])
+            report = result.report
+            outcomes.append((result.to_bytes(), report.rules, report.warnings, [p.rewrites for p in report.passes]))
+        assert outcomes[0] == outcomes[1]
+        return result.graph, len(calls)
+
+    return run
+
+
+@rule(op.Tanh(var.x))
+def spell_out(build, x):
+    return 2 * build.Sigmoid(2 * x) - 1
+
+
+@rule(op.Tanh(var.x), same_values=False)
+def clip_after(build, root):
+    return build.Relu(root.output)
+
+
+@rule(op.Tanh(op.Tanh(var.x)), same_values=False)
+def once(build, x):
+    return build.Tanh(x)
+
+
+@rule(op.Tanh(var.x), same_values=False)
+def drop(x):
+    return x
+
+
+@rule(op.Tanh(var.x))
+def only_vectors(build, x):
+    return build.Sin(x) if x.fact.rank == 1 else decline("it is no vector")
+
+
+@pytest.mark.parametrize("start", ["Neg(x)", 'CheckNumerics(x, message="")'])
+@pytest.mark.parametrize(
+    ("chosen", "op_name", "count"),
+    [(spell_out, "Sigmoid", LAYERS), (clip_after, "Relu", LAYERS), (drop, "Tanh", 0), (only_vectors, "Tanh", LAYERS)],
+)
+def test_a_rule_is_called_for_a_few_of_its_matches(both_ways, start, chosen, op_name, count):
+    graph, calls = both_ways(chain(lambda x, index: f"Tanh({x})", start), chosen)
+    assert graph.op_counts().get(op_name, 0) == count
+    assert calls <= 6
+
+
+def test_matches_that_overlap_are_taken_in_the_same_order(both_ways):
+    graph, _ = both_ways(TANHS, once)
+    assert graph.op_counts()["Tanh"] == 1
+
+
+def test_the_replayed_nodes_compute_the_same():
+    graph = check(TANHS, FEEDS, plugins=[spell_out], passes=["spell_out"], exact=False)
+    assert "Tanh" not in graph.op_counts()
+
+
+def test_control_edges_devices_and_fetched_nodes_are_looked_after(both_ways):
+    def layer(x, index):
+        extra = {3: ", ^guard", 5: ', device="/cpu:0"'}.get(index % 7, "")
+        return f"Tanh({x}{extra})"
+
+    text = chain(layer).replace("n0 = ", 'guard = CheckNumerics(x, message="")\nn0 = ')
+    for chosen in (spell_out, clip_after, drop, once):
+        graph, _ = both_ways(text, chosen, outputs=["y", "n30", "n31"])
+        assert graph["guard"].control_users
+        assert "n30" in graph
+
+
+def test_shapes_and_numbers_keep_groups_apart(both_ways):
+    @rule(op.Mul(var.x, scalar.s), same_values=False)
+    def add_instead(x, s):
+        return x + s if s > 1 else None
+
+    graph, calls = both_ways(chain(lambda x, index: f"Mul({x}, {index % 3}.0)"), add_instead)
+    assert graph.op_counts()["AddV2"] == LAYERS // 3
+    assert calls < LAYERS / 2
+
+    halves = chain(lambda x, index: f"Tanh({x})" if index != 40 else f"Reshape({x}, [6])")
+    graph, calls = both_ways(halves, only_vectors)
+    assert graph.op_counts()["Sin"] == LAYERS - 41
+    assert calls < 12
+
+
+seen, count, LIMITS, counter = [], 0, {"Tanh": 1}, itertools.count()
+
+
+def appends(build, x):
+    seen.append(1)
+
+
+def counts(build, x):
+    global count
+    count += 1
+
+
+def calls_what_counts(build, x):
+    return counts(build, x)
+
+
+def writes_a_table(root):
+    table = LIMITS
+    table[root.op] += 1
+
+
+def advances(build, x):
+    return next(counter) < 0 or None
+
+
+def prints(x):
+    print(end="")
+
+
+def draws(x):
+    return None if random.random() + np.random.rand() < 3 else x
+
+
+def imports(x):
+    import os  # noqa: F401
+
+
+def writes(x):
+    sys.stdout.write("")
+
+
+def reads_a_name(build, root, x):
+    return build.Sin(x) if root.name.endswith("7") else None
+
+
+def formats_a_handle(build, root, x):
+    return build.Sin(x) if "7" in f"{root}" else None
+
+
+def reads_a_name_by_string(build, root, x):
+    return build.Sin(x) if getattr(root, "name").endswith("7") else None  # noqa: B009
+
+
+def reads_users(build, root, x):
+    return build.Sin(x) if root.users[0].op == "Neg" else None
+
+
+def reads_the_graph(build, x):
+    return build.Sin(x) if "n3" in build.graph else None
+
+
+def names_its_node(build, x):
+    return build.Sin(build.Cos(x, name="inner"))
+
+
+def notes(item):
+    item.note("seen")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(appends, counts, calls_what_counts, writes_a_table, advances, prints, draws, imports, writes, notes),
+        *(reads_a_name, formats_a_handle, reads_a_name_by_string, reads_users, reads_the_graph, names_its_node),
+    ],
+)
+def test_a_rule_that_could_tell_is_called_for_each_match(both_ways, function):
+    _, calls = both_ways(TANHS, rule(op.Tanh(var.x), same_values=False)(function))
+    assert calls >= LAYERS
+
+
+def test_a_condition_with_a_side_effect_is_asked_at_each_match(both_ways):
+    asked = []
+    both_ways(TANHS, rule(op.Tanh(var.x.where(asked.append)))(spell_out._function))
+    assert {value.node.name for value in asked} == {f"n{index}" for index in range(LAYERS)}
+
+
+def test_a_name_that_another_rule_assigns_is_read_again(both_ways):
+    is_on = False
+
+    @rule(op.Sin(var.x))
+    def switch(root):
+        nonlocal is_on
+        is_on = root.name > "n4"
+
+    @rule(op.Mul(var.x, var._), same_values=False)
+    def when_on(build, x):
+        return build.Cos(x) if is_on else None
+
+    graph, _ = both_ways(SCALED, switch, when_on)
+    assert 0 < graph.op_counts()["Cos"] < LAYERS / 2
+
+
+@pytest.mark.parametrize("limit", [0, 1, 17, LAYERS + 1])
+def test_bisecting_counts_each_replayed_rewrite(limit):
+    graph = optihost.Graph.parse(TANHS)
+    graph._counter = RewriteCounter(limit=limit)
+    rules(spell_out)(graph, None, None)
+    done = min(limit, LAYERS)
+    assert [node.name for node in graph.nodes("Tanh")] == [f"n{index + 1}" for index in range(done, LAYERS)]
+    assert graph._counter.total == done
+    assert graph._counter.last == (("spell_out", "", f"n{done}") if done else None)
+
+
+def test_options_are_read_only_if_they_cannot_change():
+    @dataclass(frozen=True)
+    class Options:
+        slope: object
+
+    @rule(op.Tanh(var.x), same_values=False)
+    def leaky(build, options, x):
+        return build.LeakyRelu(x, alpha=options.slope)
+
+    hits = np.ones((LAYERS, 1))
+    assert bulk.repeatable([leaky], hits, {"options": Options(0.5)})
+    assert not bulk.repeatable([leaky], hits, {"options": Options(random.Random())})
