@@ -67,7 +67,7 @@ def run_every_kernel() -> None:
     optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called:0", "w"])
     for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):
         region.outline()
-    optimize(Graph.parse(_ALIKE), outputs=[f"n{MANY}"], passes=["simplify_arithmetic"])
+    optimize(Graph.parse(_ALIKE), outputs=[f"n{MANY}"])
 
 
 def _write_bytecode() -> None:

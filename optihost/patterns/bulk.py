@@ -184,6 +184,8 @@ class BulkSweep:
             self._keep(column, trace, history)
         if users is not None:
             self._grow(0)
+            if reading and graph._inference.is_current and node.is_alive:
+                graph._inference.fact(node.row, 0)  # the kernel cannot infer it, and the next match may well read it
             for row in (node.row, *range(first_new, graph._store.view.counts[c.NODE_COUNT])):
                 self._read_history(row)
             self._view.counts[k.USER_COUNT] = len(users)

@@ -1,7 +1,7 @@
 """Whether a rule may be left uncalled where it would read the same again. Its bytecode tells.
 
-It may if its functions can reach nothing but their arguments, values that they cannot change, and functions that are known to
-only compute. They must also name no attribute that leads from a match to the rest of the graph. Anything else is doubt.
+It may if its functions can reach nothing but their arguments, values that they cannot change, and functions that are
+known to only compute. They must also name no attribute that leads from a match to the rest of the graph.
 """
 
 import builtins
@@ -23,7 +23,7 @@ from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.handles import Node, Value
 from optihost.ops.facts import Fact, Size
 from optihost.ops.info import OpInfo, op_info, ops_with
-from optihost.ops.targets.profile import Preference
+from optihost.ops.targets.preferences import Preference
 from optihost.ops.traits import Trait
 from optihost.patterns.compounds import Element
 from optihost.patterns.matching import Captures
@@ -212,9 +212,7 @@ def _uses(code: types.CodeType) -> _Uses | None:
             elif step.opname in _READS_AN_ATTRIBUTE:
                 path = None
                 uses.attributes.add(step.argval)
-            elif step.opcode in dis.hasname or step.opname in _DOUBTFUL:
-                return None
-            elif step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars:
+            elif step.opcode in dis.hasname or step.opname in _DOUBTFUL or _assigns_outside(step, code):
                 return None
             elif step.opname in _WRITES_AN_ITEM or (step.opname == "BINARY_OP" and step.argrepr.endswith("=")):
                 path = None
@@ -222,3 +220,7 @@ def _uses(code: types.CodeType) -> _Uses | None:
             elif step.opname != "EXTENDED_ARG" or step.is_jump_target:
                 path = None
     return uses
+
+
+def _assigns_outside(step: dis.Instruction, code: types.CodeType) -> bool:
+    return step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars

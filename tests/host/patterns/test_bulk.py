@@ -11,7 +11,7 @@ from support import check
 
 import optihost
 from optihost.ir.graph.counter import RewriteCounter
-from optihost.patterns import bulk, const, decline, op, rule, rules, scalar, var
+from optihost.patterns import bulk, decline, op, rule, rules, scalar, var
 from optihost.patterns.rules import Rule
 
 LAYERS = 60
@@ -90,7 +90,7 @@ def test_matches_that_overlap_are_taken_in_the_same_order(both_ways):
 
 
 def test_the_replayed_nodes_compute_the_same():
-    graph = check(TANHS, FEEDS, plugins=[spell_out], passes=["spell_out"], exact=False)
+    graph = check(TANHS, FEEDS, plugins=[spell_out], passes=["spell_out"], tolerance=1e-4)
     assert "Tanh" not in graph.op_counts()
 
 
