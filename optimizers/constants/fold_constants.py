@@ -38,6 +38,7 @@ from optihost.kernels import (
 )
 
 from ._evaluation import Cone
+from ._weighing import worthwhile
 
 _INT32, _INT64, _BOOL = int(DType.int32), int(DType.int64), int(DType.bool)
 _CONSTANT, _FOLDABLE, _INTEGRAL = 1, 2, 3
@@ -105,7 +106,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
         spared[_widening_rows(graph) if options.max_growth <= Options.max_growth else []] = True
         if item.profile.wants(Preference.QUANTIZERS):
             spared[graph.rows(*(op for op in graph.op_counts() if op.startswith(_QUANTIZERS)), "")] = True
-        folds = Cone(graph, rows[~spared[rows]]).worthwhile(options.max_growth)
+        folds = worthwhile(Cone(graph, rows[~spared[rows]]), options.max_growth)
         single = {node.row: tensors[0] for node, tensors in folds if len(tensors) == 1 and tensors[0] is not None}
         graph.replace_by_constants(np.array(list(single), np.int32), list(single.values()), rule="evaluate")
         for node, tensors in (fold for fold in folds if fold[0].row not in single):

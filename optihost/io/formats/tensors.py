@@ -125,13 +125,14 @@ class Tensor:
         return self._array
 
     def _decode(self) -> Array:
-        kind, size = self.dtype.numpy, self.size
-        if self._head.tensor_shape.unknown_rank or min(self.shape, default=0) < 0:
+        kind, shape = self.dtype.numpy, self.shape
+        if self._head.tensor_shape.unknown_rank or (shape and min(shape) < 0):
             raise ValueError("its shape is not fully known")
         if len(self._content):
             if self.dtype is DType.string:
-                return _unpack_strings(self._content, size).reshape(self.shape)
-            return np.frombuffer(self._content, kind).reshape(self.shape)
+                return _unpack_strings(self._content, self.size).reshape(shape)
+            return np.frombuffer(self._content, kind).reshape(shape)
+        size = self.size
         stored = _listed(self._head, self.dtype)[:size]
         if len(stored) == size:
             return stored.reshape(self.shape)
