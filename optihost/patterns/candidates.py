@@ -129,12 +129,15 @@ class Prefilter:
         suits, done = np.zeros((len(store.forms), len(self._parts)), np.uint8), 0 if known is None else len(known.suits)
         if known is not None:
             suits[:done] = known.suits
-        cells = suits.data
+        cells, parts_of, custom_ops = suits.data, self._parts_of, store.custom_ops
         for row, form in enumerate(store.forms[done:], done):
-            columns = self._parts_of.get(form.op, [])
-            if form.op in store.custom_ops and form.signature:
+            columns: Sequence[int] = parts_of.get(form.op, ())
+            if custom_ops and form.op in custom_ops and form.signature:
                 traits = form.signature.traits
-                columns = columns + [i for i, part in enumerate(self._parts) if any(traits & t for t in part._traits)]
+                columns = [
+                    *columns,
+                    *(i for i, part in enumerate(self._parts) if any(traits & t for t in part._traits)),
+                ]
             for column in columns:
                 cells[row, column] = self._parts[column]._admits(form)
         forms, programs = np.nonzero(suits[:, self._step_table[self._programs[:, k.FIRST_STEP], k.PART]])

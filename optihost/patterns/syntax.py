@@ -317,7 +317,9 @@ class Op(Pattern):
 
     def _admits(self, form: Form) -> bool:
         """Whether nodes of one of its ops can match, as far as their attributes tell."""
-        return not form.traits & SPECIAL and all(
+        if form.traits & SPECIAL or not self.attrs:
+            return not form.traits & SPECIAL
+        return all(
             isinstance(wanted, Attr) or is_wanted(form.attrs.get(name), wanted) for name, wanted in self.attrs.items()
         )
 

@@ -1,5 +1,6 @@
 """Simplifies loops that are made of Enter, Merge, Switch, NextIteration and Exit."""
 
+from collections import Counter
 from collections.abc import Hashable
 
 from optihost import Branches, Effect, Effects, Frame, Function, Graph, LoopVariable, Node, Value, closure, origin
@@ -36,10 +37,10 @@ def simplify_frames(graph: Graph) -> None:
         if not (_may_simplify(variables, entering) and all(_is_usual(each, condition, branches) for each in variables)):
             continue
         variables = _merge_equal(graph, variables)
-        invariant = [v for v in variables if _step(v) == v.current]
+        invariant = {v: None for v in variables if _step(v) == v.current}
         # A control edge from a variable that the condition reads makes nothing run that did not have to.
         tested = closure([condition], lambda n: () if n.op in ("Merge", "Enter") else (v.node for v in n.inputs))
-        leaders = [v for v in variables if v.merge in tested and _step(v) != v.current]
+        leaders = [v for v in variables if v.merge in tested and v not in invariant]
         if not leaders:
             continue
         leader = next((v for v in leaders if _pivot(v)), leaders[0])
@@ -82,10 +83,10 @@ def _step(variable: LoopVariable) -> Value:
 def _merge_equal(graph: Graph, variables: list[LoopVariable]) -> list[LoopVariable]:
     """Keep one of the variables that start equal and take the same step, such as a loop's counter and its time."""
     firsts: dict[Hashable, LoopVariable] = {}
-    kept = []
+    kept, starts = [], Counter(variable.enter.inputs[0] for variable in variables)
     for variable in sorted(variables, key=lambda variable: not variable.merge.control_users):
         step = _step(variable)
-        if not (step.node.is_pure and _is_free(variable)):
+        if starts[variable.enter.inputs[0]] < 2 or not (step.node.is_pure and _is_free(variable)):
             kept.append(variable)
             continue
         current = variable.current

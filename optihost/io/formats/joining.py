@@ -44,5 +44,7 @@ def join(pieces: Sequence[Piece]) -> bytes:
     count = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     bounds = [size * index // count for index in range(count + 1)]
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(fill, bounds, bounds[1:]))
+        others = pool.map(fill, bounds[1:], bounds[2:])
+        fill(*bounds[:2])
+        list(others)
     return joined

@@ -283,7 +283,7 @@ class Inference:
             elif not whole:
                 self._assign(node, self._restrict(node, []))
             elif store.form_of(node).traits & c.MERGE:
-                self._assign(node, self._restrict(node, self._loop_head(node)))
+                self._enter_loop(node)
             else:
                 self._assign(node, self._restrict(node, self._call(node)))
             index += 1
@@ -377,17 +377,21 @@ class Inference:
 
     # v1 loops: assume that a loop's variable keeps the shape it enters with, and give up what the body contradicts.
 
-    def _loop_head(self, node: int) -> list[Fact]:
-        store = self._store
+    def _enter_loop(self, node: int) -> None:
+        store, known = self._store, self._known
         sources = [output for output in store.sources(node) if not is_back_edge(store.view, output[0], node)]
-        dtype = store.form_of(node).output_type(0)
-        joined = self._loop_heads.get(node)
-        for source, port in sources:
-            _, shape, _, content = self.output(source, port)
-            entering = Fact(dtype, shape, None, content)
-            joined = entering if joined is None else common(entering, joined)
-        self._loop_heads[node] = head = rules.conform(dtype, joined)
-        return [head, *[Fact(other, ()) for other in rules.output_types(store.form_of(node))[1:]]]
+        entering, joined = [self.output(*source) for source in sources], self._loop_heads.get(node)
+        key = (node, store.view.nodes[node, c.FORM], store.view.nodes[node, c.FLAGS] & c.OPAQUE, joined, *entering)
+        if store.view.nodes[node, c.FLAGS] & c.OPAQUE or key not in known.loop_heads:
+            dtype, *others = rules.output_types(store.form_of(node)) or [DType.unknown]
+            for _, shape, _, content in entering:
+                fact = Fact(dtype, shape, None, content)
+                joined = fact if joined is None else common(fact, joined)
+            self._loop_heads[node] = head = rules.conform(dtype, joined)
+            self._assign(node, self._restrict(node, [head, *[Fact(other, ()) for other in others]]))
+            known.loop_heads[key] = head, known.view.state[node, memo.OUTCOME]
+        else:
+            self._loop_heads[node], known.view.state[node, memo.OUTCOME] = known.loop_heads[key]
 
     def _widen_loops(self, give_up: bool) -> bool:
         store, before = self._store, dict(self._loop_heads)

@@ -20,6 +20,8 @@ class Outcomes:
         self.facts = [Fact()]
         self._fact_numbers = {Fact(): memo.NO_FACT}
         self._outcomes: dict[tuple[Fact, ...], int] = {}
+        self.loop_heads: dict[Hashable, tuple[Fact, int]] = {}
+        """The fact and the outcome of a v1 loop's Merge, by all that they follow from."""
         self.decisions: dict[Hashable, Any] = {}
         """What others have concluded from these numbers, which mean nothing once the tables are gone."""
         self._adopt(

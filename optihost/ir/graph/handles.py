@@ -11,7 +11,7 @@ from optihost.io.formats.tensors import Array, Tensor, single_number
 from optihost.ir.analysis import checks, effects
 from optihost.ir.graph.operators import Operators
 from optihost.ir.graph.variables import Variable
-from optihost.ir.store import writer
+from optihost.ir.store import forms, writer
 from optihost.ir.store.forms import Form
 from optihost.kernels import editing, links
 from optihost.kernels import tables as c
@@ -84,7 +84,8 @@ class Node:
     @property
     def stored_attrs(self) -> Mapping[str, Message]:
         """The AttrValue messages behind `attrs`, without the defaults. Any edit accepts them as attribute values."""
-        stored: Mapping[str, Message] = self.graph._store.form_of(self.row).proto.attr
+        # The caller gets a copy, because a message can be changed, and other graphs share the form.
+        stored: Mapping[str, Message] = forms.decode(self._form.proto.SerializeToString()).attr
         return stored
 
     @property

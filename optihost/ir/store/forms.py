@@ -1,6 +1,7 @@
 """A form is an op with its attributes. Thousands of nodes share one, so Python decodes each just once."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -12,9 +13,11 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
 from optihost.kernels.tables import CALLS, SPECIAL
 from optihost.ops.safety import traits_of
-from optihost.ops.signatures import MAX_INPUTS, Signature, expand
+from optihost.ops.signatures import MAX_INPUTS, Signature, expand, standard
 
 _OP_FIELD, _ATTR_FIELD = 2, 5
+LONGEST_SHARED = 256
+"""The most bytes of a form that graphs share."""
 _RENUMBERED = {"_read_only_resource_inputs": "list(int)", "_num_original_outputs": "int"}
 """The attributes of a call that no signature declares, and that edits compute with. One of another type is not shown."""
 
@@ -83,6 +86,20 @@ class Form:
         index = bisect.bisect_right(self._run_ends, port)
         run = (self.outputs or [])[index]
         return f"{run.label}:{run.first_index + port - (self._run_ends[index] - run.length)}"
+
+
+@functools.lru_cache(maxsize=2048)
+def shared(encoding: bytes) -> Form | None:
+    """The form, if it is of one of TensorFlow's ops and means the same in any graph that has no function of that name.
+
+    Most of a model's forms are those of every other, and a run reads its graph again after each plugin that gives bytes.
+    """
+    proto = decode(encoding)
+    if (signature := standard(proto.op)) is None or "func" in signature.attr_types.values():
+        return None
+    form = Form(proto, signature, False, {})
+    is_mutable = form.traits & CALLS or any(hasattr(value, "WhichOneof") for value in form.attrs.values())
+    return None if is_mutable else form
 
 
 _PYTHON_TYPES: dict[str, type] = {

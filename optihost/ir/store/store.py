@@ -327,10 +327,12 @@ class Store:
 
     def _fill_form(self, row: int) -> Form:
         table = self.view.forms  # nothing here adds a form, so this table stays
-        proto = forms.decode(self.string(table[row, c.ENCODING]))
-        op = proto.op
-        form = Form(proto, self.signature(op), op in self.functions, self._attr_values)
-        table[row, c.OP], table[row, c.TRAITS] = self.word(op), form.traits
+        encoding = self.string(table[row, c.ENCODING])
+        form = forms.shared(encoding) if len(encoding) <= forms.LONGEST_SHARED else None
+        if form is None or form.op in self.functions:
+            proto = forms.decode(encoding)
+            form = Form(proto, self.signature(proto.op), proto.op in self.functions, self._attr_values)
+        table[row, c.OP], table[row, c.TRAITS] = self.word(form.op), form.traits
         table[row, c.CANONICAL] = self._canonical.setdefault(form.identity, row)
         table[row, c.FIRST_INPUT_RUN], table[row, c.INPUT_COUNT] = self._runs(form.inputs, labelled=False)
         table[row, c.FIRST_OUTPUT_RUN], table[row, c.OUTPUT_COUNT] = self._runs(form.outputs, labelled=True)

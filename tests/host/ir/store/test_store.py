@@ -202,3 +202,14 @@ def test_the_short_forms_give_the_same_graph():
         n = Placeholder(dtype=int32)
         y = CheckNumerics(x, message=";")"""
     assert Graph.parse(short).to_bytes() == Graph.parse(long).to_bytes()
+
+
+def test_graphs_that_share_a_form_do_not_see_what_is_done_to_the_other():
+    text = "x: float32<2, 2>; y = MatMul(x, x, transpose_a=true)"
+    stored = Graph.parse(text)["y"].stored_attrs
+    stored["transpose_a"].b = False
+    stored["unheard_of"].i = 1
+    other = Graph.parse(text)
+    other.update(other["y"], attrs={"transpose_b": True})
+    assert dict(other["y"].attrs) == dict(Graph.parse(text.replace("true", "true, transpose_b=true"))["y"].attrs)
+    assert other["y"].attrs["transpose_a"] and "unheard_of" not in other["y"].attrs
