@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from optihost.hooks import Alternative as Alternative
     from optihost.hooks import Optimizer as Optimizer
     from optihost.hooks import Phase as Phase
+    from optihost.hooks import Quantization as Quantization
     from optihost.hooks import Role as Role
     from optihost.hooks import hookimpl as hookimpl
     from optihost.io.formats.attrs import FunctionRef as FunctionRef

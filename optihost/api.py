@@ -85,6 +85,8 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
     costs.note("before", model.graph, model.main_outputs(), shapes := _supplied_shapes(model, task))
     for runner, part in zip(runners, model.parts, strict=True):
         runner.item._sampler = functools.partial(_samples, model, part, task)
+        runner.item._quantizer = functools.partial(_quantize, model, part, task)
+        runner.item.has_samples = bool(task.checks.verify_inputs)
         runner.save_failed = next((each.save_failed for each in observers if hasattr(each, "save_failed")), None)
         runner.open_model = functools.partial(_open_model, model, part)
         for line in part.warnings:
@@ -241,6 +243,12 @@ def _samples(*arguments: Any) -> Any:
     from optihost.verification import calibration
 
     return calibration.samples(*arguments)
+
+
+def _quantize(*arguments: Any) -> None:
+    from optihost.verification.quantizing import served
+
+    served.quantize(*arguments)
 
 
 def _report(

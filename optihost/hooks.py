@@ -1,7 +1,7 @@
 """How a plugin marks its hooks and describes its optimizer. pipeline/hookspecs.py lists the hooks."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -120,3 +120,16 @@ class Alternative:
         for name in ("enable", "disable"):
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What `Item.quantize` takes: one way to make layers compute with fewer bits."""
+
+    name: str
+    layers: Mapping[str, float]
+    """The name and the rough work of each layer that it can rewrite, in the order in which they run."""
+    unsuited: Mapping[str, str]
+    """Other layers that stay in float, each with the reason, for the report."""
+    rewrite: Callable[[Any, Any, frozenset[str]], None]
+    """Takes the graph or a copy of it, its `Item`, and the names of the layers to rewrite."""

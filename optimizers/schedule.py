@@ -182,7 +182,7 @@ SCHEDULE = [
     # Functions are compared once their bodies no longer change.
     lower(900, "functions.merge_functions", wakes_on=["functions"], roles=["function_optimization"]),
     # A layer is quantized with all that has been folded into it, and before any float kernel is named for it.
-    finish(780, "weights.int8_arithmetic", default=False, tolerance=0.05, roles=[Role.QUANTIZES]),
+    finish(780, "targets.int8_arithmetic", default=False, tolerance=0.05, roles=[Role.QUANTIZES]),
     # No other optimizer knows these kernels, so they are named when the graph is final, while weights are constants.
     finish(790, "targets.use_onednn", default=False),
     # The longest chain is tried before its parts.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from optihost.errors import InputError, OptihostWarning
+from optihost.hooks import Quantization
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
@@ -41,6 +42,8 @@ class Item:
     """Whether the result is asked for frozen, as it is for serving."""
     trainable: bool
     """Whether gradients may yet be taken through the graph, so that what only they would notice must stay too."""
+    has_samples: bool
+    """Whether the user has given sample inputs, on which `samples` can run the model."""
     device_types: frozenset[str]
     """The kinds of device that the graph's nodes run on, such as "CPU"."""
 
@@ -57,7 +60,9 @@ class Item:
         self._notes: list[str] = []
         self._figures: dict[str, Any] = {}
         self.profile = profile._for_model(graph.op_counts(), graph.producer)
-        self._sampler: Callable[[Sequence[Value], int], Iterator[tuple[Value, Array]]] | None = None
+        self._sampler: Callable[[Sequence[Value], int, bool], Iterator[tuple[Value, Array]]] | None = None
+        self._quantizer: Callable[[Item, Sequence[Quantization], Sequence[str]], None] | None = None
+        self.has_samples = False
         self._allow_present_ops()
 
     def _describe(self, interface: Interface) -> None:
@@ -92,16 +97,27 @@ class Item:
         """The inferred type, shape and elements of each output of a top-level node."""
         return [value.fact for value in self._graph[node].outputs]
 
-    def samples(self, values: Sequence[Value], batch_size: int = 16) -> Iterator[tuple[Value, Array]]:
+    def samples(self, values: Sequence[Value], batch_size: int = 16, *, held_out: bool = True) -> Iterator[tuple[Value, Array]]:
         """Run the graph as it is now on the user's sample inputs, and give these values as they are computed.
 
         Only one batch's arrays exist at a time. A value in a loop comes once for each iteration.
+        With `held_out=False`, the samples on which `quantize` measures the error are left out.
         """
         if self._sampler is None:
             raise InputError("item.samples cannot run the model under --isolate or inside TensorFlow")
-        for sample in self._sampler(values, batch_size):
+        for sample in self._sampler(values, batch_size, held_out):
             self.check_cancelled()
             yield sample
+
+    def quantize(self, ways: Sequence[Quantization], exclude: Sequence[str] = ()) -> None:
+        """Rewrite the graph in the fastest of these ways, with as many layers as the tolerance allows, and report that.
+
+        Candidates are run and timed in TensorFlow. If none is faster than float, the graph stays as it is. Layers whose
+        names match a glob of `exclude` stay too.
+        """
+        if self._quantizer is None:
+            raise InputError("item.quantize cannot run the model under --isolate or inside TensorFlow")
+        self._quantizer(self, ways, exclude)
 
     @property
     def seconds_left(self) -> float | None:

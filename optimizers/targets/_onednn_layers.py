@@ -1,6 +1,7 @@
 """A convolution or a product together with all that one of oneDNN's kernels can do after it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,8 +56,17 @@ class Layer:
     apart: str | None = None
     """An activation that the node had fused, and that must follow the kernel as an op of its own."""
 
+    @property
+    def is_product(self) -> bool:
+        return self.kernel == _PRODUCT
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.kernel == _DEPTHWISE
+
     @staticmethod
-    def at(node: Node, fast_math: bool) -> "Layer | None":
+    def at(node: Node, fast_math: bool, only: Collection[str] | None = None) -> "Layer | None":
+        """`only` limits the steps that it takes in, beyond those that the node has fused."""
         weights = node.inputs[1].tensor if len(node.inputs) > 1 else None
         if weights is None or not weights.size:
             return None
@@ -69,7 +79,7 @@ class Layer:
                 return None
             layer.steps, layer.apart = layer.steps[:-1], layer.steps[-1]
             return layer
-        while layer.take_step():
+        while layer.take_step(only):
             pass
         return layer
 
@@ -97,7 +107,7 @@ class Layer:
             self.root, self.bias = addition, bias
         return True
 
-    def take_step(self) -> bool:
+    def take_step(self, only: Collection[str] | None) -> bool:
         before, user = self.root, self._next()
         is_view = (
             user is not None
@@ -108,7 +118,8 @@ class Layer:
         if user and is_view:
             self.root = user
         step, last = self._following()
-        if last is None or (*self.steps, step) not in _STEPS[self.kernel] or (step in _INEXACT and not self.fast_math):
+        is_allowed = (only is None or step in only) and (self.fast_math or step not in _INEXACT)
+        if last is None or (*self.steps, step) not in _STEPS[self.kernel] or not is_allowed:
             self.root = before
             return False
         if step == "Add":
@@ -144,7 +155,7 @@ class Layer:
 
     def _build_kernel(self, build: Builder) -> Value:
         width, residual = math.prod(self.units), self.residual
-        x = whole = self.x if self.order == sorted(self.order) else build.Transpose(self.x, self.order)
+        x = whole = self.ordered(build, self.x)
         if self.rows is not None:
             x = build.Reshape(x, [-1, (self.weights.shape or ())[0]])
         if residual and (self.rows is not None or self.reshape):
@@ -156,8 +167,14 @@ class Layer:
             y = build.node(self.kernel, x, self.weights, extras, [], num_args=len(extras), **attrs).output
         else:
             y = build.node(self.kernel, x, self.weights, extras, **attrs).output
-        if self.kernel != _PRODUCT:
-            return _right_when_empty(build, y)
+        return self.shaped(build, y, whole) if self.is_product else right_when_empty(build, y)
+
+    def ordered(self, build: Builder, x: Value) -> Value:
+        """The input with the summed axes last."""
+        return x if self.order == sorted(self.order) else build.Transpose(x, self.order)
+
+    def shaped(self, build: Builder, y: Value, whole: Value) -> Value:
+        """A kernel's result in the shape of the root. `whole` is what `ordered` gave."""
         if self.reshape:
             return build.Reshape(y, self.reshape.inputs[1])
         if self.rows is None:
@@ -171,7 +188,7 @@ class Layer:
         return build.Transpose(y, self.last_order) if self.last_order else y
 
 
-def _right_when_empty(build: Builder, y: Value) -> Value:
+def right_when_empty(build: Builder, y: Value) -> Value:
     """Where the result of a convolution is empty, the kernel gives it the shape of its input."""
     (x, filters), attrs = y.node.inputs[:2], y.node.attrs
     if shapes.same(x, y) or 0 not in (y.fact.static_shape or [0]):
@@ -179,7 +196,7 @@ def _right_when_empty(build: Builder, y: Value) -> Value:
     # The shape is computed in each request, because a server lets through sizes other than the declared ones.
     *window, depth, units = filters.fact.static_shape or ()
     padding = np.reshape(attrs.get("explicit_paddings") or [0] * 8, (4, 2)).sum(1)
-    gained = 0 if y.node.op == _DEPTHWISE else units - depth
+    gained = 0 if "Depthwise" in y.node.op else units - depth
     lost = [1, *([1, 1] if attrs["padding"] == "SAME" else window), 1 - gained]
     shape = build.AddV2(build.Shape(x), (padding + attrs["strides"] - lost).tolist())
     shape = build.TruncateDiv(shape, list(attrs["strides"])) if max(attrs["strides"]) > 1 else shape

@@ -20,7 +20,7 @@ After:
     y = _MklNativeFusedMatMul(x, w, b, _kernel="MklNameChangeOp", fused_ops=["BiasAdd", "Relu"], is_filter_const=true)
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,13 +56,16 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     if not item.profile.wants(Preference.CPU_KERNELS) or item.trainable or item.device_types != {"CPU"}:
         item.warn("use_onednn did nothing: it needs --target serving or tensorflow, a frozen model, and only CPUs")
         return
+    name_kernels(graph, item, options.kinds, item.fast_math)
 
+
+def name_kernels(graph: Graph, item: Item, kinds: Collection[str], fast_math: bool) -> None:
     def nodes(kind: str, *ops: str) -> Iterable[Node]:
-        return cpu_nodes(graph, item, *ops or KINDS[kind]) if kind in options.kinds else ()
+        return cpu_nodes(graph, item, *ops or KINDS[kind]) if kind in kinds else ()
 
     for kind in ("convolutions", "depthwise_convolutions", "products"):
         for node in nodes(kind):
-            if layer := Layer.at(node, item.fast_math):
+            if layer := Layer.at(node, fast_math):
                 with graph.edit("onednn_layer", layer.root) as edit:
                     edit.replace(layer.root, layer.build(edit.build))
     for node in nodes("batched_products"):
@@ -71,7 +74,7 @@ def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
             attrs = {name: node.attrs[name] for name in ("adj_x", "adj_y", "equation") if name in node.attrs}
             _name_kernel(node.output, f"_Mkl{node.op}", inputs, attrs | KERNEL)
     for node in nodes("normalizations", "Softmax"):
-        if item.fast_math and 1 <= (node.output.fact.rank or 0) <= 5:
+        if fast_math and 1 <= (node.output.fact.rank or 0) <= 5:
             _name_kernel(node.output, "_MklSoftmax", node.inputs, KERNEL)
     for norm in map(composites.LayerNorm.around, nodes("normalizations", *composites.LayerNorm.anchors)):
         if norm and (inputs := _norm_inputs(norm)):

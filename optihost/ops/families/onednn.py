@@ -1,4 +1,4 @@
-"""oneDNN's kernels, which `use_onednn` names in a graph. Each has the shapes and the arithmetic of an ordinary op."""
+"""oneDNN's kernels, which optimizers may name in a graph. Each has the shapes and the arithmetic of an ordinary op."""
 
 from optihost.ops.registry import resembles
 
@@ -10,3 +10,6 @@ resembles("_MklEinsum", "Einsum", inputs=2)
 resembles("_MklSoftmax", "Softmax", inputs=1)
 resembles("_MklLayerNorm", "Softmax", inputs=1)
 resembles("_MklSwish", "Sigmoid", inputs=1)
+resembles("_FusedQuantizedConv2D", "Conv2D", inputs=2)
+resembles("_FusedQuantizedDepthwiseConv2D", "DepthwiseConv2dNative", inputs=2)
+resembles("_MklQuantizeV2", "QuantizeV2", inputs=3)

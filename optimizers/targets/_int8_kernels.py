@@ -1,0 +1,338 @@
+"""Writes layers with oneDNN's 8-bit convolution, the one integer kernel of TensorFlow that is fast on every x86 processor.
+
+The kernel knows no zero point. So a tensor is kept as bytes that count up from the low end of its range, and that end is
+carried in the biases before and after it. Between two such layers no float is computed.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value
+
+from ._int8_layers import CLIPS, Coding, Survey, layer_nodes, marked, own_coding
+from ._onednn_layers import Layer, right_when_empty
+
+_UNSIGNED = Coding(1.0, 128)
+"""How a row is stored once it has been scaled to lie between -127 and 127."""
+_WINDOW = ("strides", "padding", "explicit_paddings")
+_LEAST_SPAN = 0.05
+"""TensorFlow's quantizer may widen a range that is narrower."""
+
+
+class _Bytes(NamedTuple):
+    value: Value
+    """Of uint8."""
+    coding: Coding
+
+
+@dataclasses.dataclass
+class _Planned:
+    layer: Layer
+    given: Coding | None
+    """That of its input. None if each row is scaled in the request."""
+    result: Coding | None
+    mean: Array | None
+    gives_bytes: bool = False
+
+
+class Rewriter:
+    def __init__(self, survey: Survey, graph: Graph, item: Item, chosen: Collection[str]) -> None:
+        self._survey, self._graph = survey, graph
+        self._planned: dict[Value, _Planned] = {}
+        """By the result of each layer, in the order in which they run."""
+        self._copies: dict[Value, tuple[Node, Value]] = {}
+        """For each value that can be computed on bytes, its node and that node's input as they were."""
+        self._floats: dict[Value, Value] = {}
+        """What has replaced each layer's result."""
+        self._bytes: dict[Value, _Bytes] = {}
+        self._decoding: list[Node] = []
+        """The nodes that make floats of those bytes."""
+        self._rows: dict[tuple[Any, ...], tuple[Value, Value]] = {}
+        nodes = [node for name, node in layer_nodes(graph, item).items() if name in chosen]
+        self._lookups = [node for node in nodes if node.op == "GatherV2"]
+        for node in nodes:
+            if node.op != "GatherV2":
+                self._plan(node)
+
+    def run(self) -> None:
+        for result, planned in self._planned.items():
+            known, rows = dict(self._bytes), dict(self._rows)
+            with self._graph.edit("int8_layer", result.node) as edit:
+                self._floats[result] = self._build(edit.build, result, planned)
+                edit.replace(result.node, self._floats[result])
+            if not edit.done:
+                self._bytes, self._rows = known, rows
+        # A float that only control edges lead from would still be computed, perhaps while its bytes are overwritten.
+        for node in reversed(self._decoding):
+            if node.is_alive and not node.output.users and not node.is_preserved:
+                self._graph.dissolve(np.array([node.row]), rule="int8_layer")
+        for node in self._lookups:
+            _look_up_bytes(node)
+
+    def _plan(self, node: Node) -> None:
+        layer = Layer.at(node, True, (*CLIPS, "Add"))
+        assert layer is not None
+        if layer.residual and not self._may_add(layer):
+            layer = Layer.at(node, True, CLIPS)
+            assert layer is not None
+        given = own_coding(layer.x) if layer.is_product else self._survey.coding(layer.x)
+        result = self._survey.coding(layer.root.output) if given and set(layer.steps) <= {*CLIPS, "Add"} else None
+        planned = _Planned(layer, given, result, self._survey.mean(layer), gives_bytes=layer.residual is not None)
+        if given and (own := _mark_after(layer)):
+            layer.root, planned.result, planned.gives_bytes = layer.root.users[0], own, True
+        for value in filter(None, (given and layer.x, layer.residual)):
+            if (earlier := self._planned.get(self._source(value))) and earlier.result:
+                earlier.gives_bytes = True
+        self._planned[layer.root.output] = planned
+
+    def _source(self, value: Value) -> Value:
+        """The value before any ops that only move or choose elements. Each of them makes a copy."""
+        while value not in self._planned and _copies_elements(value.node):
+            self._copies[value] = value.node, value.node.inputs[0]
+            value = value.node.inputs[0]
+        return value
+
+    def _may_add(self, layer: Layer) -> bool:
+        """The kernel overwrites the residual, so all else that reads it must have run."""
+        residual = layer.residual
+        assert residual is not None
+        earlier = self._planned.get(self._source(residual))
+        if layer.is_product or residual == layer.x or residual.is_fetched or not (earlier and earlier.result):
+            return False
+        upstream = self._graph.upstream([layer.x.node], _needs_its_inputs)
+        later = [user for user in residual.users if user not in upstream]
+        return len(later) == 1 and self._survey.coding(layer.root.output) is not None
+
+    def _float(self, value: Value) -> Value:
+        new = self._floats.get(value)
+        return new if new is not None and new.node.is_alive else value
+
+    def _known(self, build: Builder, value: Value) -> _Bytes | None:
+        """A value as bytes, if an earlier layer has left it or its source so."""
+        if value in self._bytes and self._bytes[value].value.node.is_alive:
+            return self._bytes[value]
+        if value not in self._copies or (source := self._known(build, self._copies[value][1])) is None:
+            return None
+        self._bytes[value] = _Bytes(_copy_on_bytes(build, self._copies[value][0], source), source.coding)
+        return self._bytes[value]
+
+    def _as_bytes(self, build: Builder, value: Value, coding: Coding) -> _Bytes:
+        if (found := self._known(build, value)) is None:
+            found = self._bytes[value] = _Bytes(_quantized(build, self._float(value), coding), coding)
+        return found
+
+    def _build(self, build: Builder, result: Value, planned: _Planned) -> Value:
+        layer = planned.layer
+        kernel = _Kernel(layer, planned.mean)
+        if planned.given is None:
+            return self._with_scaled_rows(build, layer, kernel)
+        x, given = self._as_bytes(build, layer.x, planned.given)
+        whole = layer.ordered(build, x)
+        attrs: dict[str, Any] = {name: value for name, value in layer.attrs.items() if name in _WINDOW}
+        if layer.is_product:
+            x = build.Reshape(whole, [1, 1, -1, kernel.depth])
+        elif given.zero and (padded := _padded(build, x, given.zero, kernel.levels.shape[:2], attrs)):
+            x, attrs = padded, {"strides": attrs["strides"], "padding": "VALID"}
+        if planned.gives_bytes and (coding := planned.result):
+            residual = layer.residual
+            summand = self._as_bytes(build, residual, self._coding_of(residual)) if residual else None
+            y = layer.shaped(build, kernel.to_bytes(build, _Bytes(x, given), coding, summand, attrs), whole)
+            self._bytes[result] = _Bytes(y, coding)
+            steps = [y, levels := build.Cast(y, DstT=DType.float32), scaled := build.Mul(levels, coding.step)]
+            steps += [build.AddV2(scaled, coding.low)] if coding.zero else []
+            self._decoding += [each.node for each in steps]
+            return steps[-1]
+        is_clipped = layer.steps == ("Relu",)
+        sums, unit = kernel.to_sums(build, _Bytes(x, given), kernel.bias, is_clipped, attrs)
+        y = layer.shaped(build, build.Mul(sums, unit), whole)
+        return y if is_clipped else _activated(build, layer, y)
+
+    def _coding_of(self, residual: Value) -> Coding:
+        source = residual
+        while source not in self._planned:
+            source = self._copies[source][1]
+        coding = self._planned[source].result
+        assert coding is not None
+        return coding
+
+    def _with_scaled_rows(self, build: Builder, layer: Layer, kernel: "_Kernel") -> Value:
+        """Each row has a range of its own. The kernel's ranges stay constant, since it compiles anew for each."""
+        whole = layer.ordered(build, self._float(layer.x))
+        key = (layer.x, tuple(layer.order), kernel.depth)
+        if key not in self._rows or not self._rows[key][0].node.is_alive:
+            rows = build.Reshape(whole, [-1, kernel.depth])
+            largest = build.Maximum(build.Max(build.Abs(rows), 1, keep_dims=True), 1e-30)
+            # The cast rounds down.
+            levels = build.AddV2(build.Mul(rows, build.RealDiv(127.0, largest)), _UNSIGNED.zero + 0.5)
+            self._rows[key] = build.Reshape(build.Cast(levels, DstT=DType.uint8), [1, 1, -1, kernel.depth]), largest
+        x, largest = self._rows[key]
+        sums, unit = kernel.to_sums(build, _Bytes(x, _UNSIGNED), np.zeros_like(kernel.bias), False, {})
+        y = build.BiasAdd(build.Mul(sums, build.Mul(largest, unit / 127)), kernel.bias.astype(np.float32))
+        return _activated(build, layer, layer.shaped(build, y, whole))
+
+
+def _mark_after(layer: Layer) -> Coding | None:
+    """The model's own rounding of the layer's result, if its ends also do the work of the layer's activation."""
+    root = layer.root
+    own = marked(root.users[0]) if root.use_count == 1 and root.users and not root.output.is_fetched else None
+    if own is None or not set(layer.steps) <= {*CLIPS, "Add"} or (own.zero and set(CLIPS) & set(layer.steps)):
+        return None
+    return None if "Relu6" in layer.steps and own.span > 6 + own.step else own
+
+
+def _copies_elements(node: Node) -> bool:
+    if not node.is_pure or node.control_inputs or any(each.constant is None for each in node.inputs[1:]):
+        return False
+    if node.op == "Pad":
+        return bool(np.any(node.inputs[1].constant))
+    if node.op == "MaxPool":
+        return bool(node.attrs["data_format"] == "NHWC" and node.attrs["padding"] != "EXPLICIT")
+    return node.op == "GatherV2"
+
+
+def _needs_its_inputs(node: Node) -> bool:
+    """Whether its result proves that they were computed, even once TensorFlow has inlined calls and folded shapes."""
+    is_plain = node.is_pure and not node.called_functions and not node.has(Trait.MERGE)
+    return is_plain and node.op not in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+
+
+def _copy_on_bytes(build: Builder, node: Node, source: _Bytes) -> Value:
+    others = [each.constant for each in node.inputs[1:]]
+    if node.op == "Pad":
+        return build.PadV2(source.value, others[0], np.uint8(source.coding.zero))
+    attrs = {name: node.attrs[name] for name in ("ksize", "strides", "padding", "batch_dims") if name in node.attrs}
+    return build.node(node.op, source.value, *others, **attrs).output
+
+
+def _bitcast(build: Builder, value: Value, dtype: DType) -> Value:
+    if value.node.op == "Bitcast" and value.node.inputs[0].dtype is dtype:
+        return value.node.inputs[0]
+    return build.Bitcast(value, type=dtype)
+
+
+def _quantized(build: Builder, x: Value, coding: Coding) -> Value:
+    x = x.node.inputs[0] if marked(x.node) == coding else x
+    x, span = build.AddV2(x, -coding.low) if coding.zero else x, coding.span
+    if span < _LEAST_SPAN:
+        x, span = build.Mul(x, 1 / span), 1.0
+    attrs: dict[str, Any] = {"T": DType.quint8, "round_mode": "HALF_TO_EVEN", "_kernel": "QuantizedMklOp"}
+    return _bitcast(build, build.node("_MklQuantizeV2", x, 0.0, span, **attrs).outputs[0], DType.uint8)
+
+
+def _padded(build: Builder, x: Value, zero: int, window: tuple[int, ...], attrs: dict[str, Any]) -> Value | None:
+    """The kernel would pad with the low end of the range. None if it pads nothing."""
+    if attrs["padding"] == "VALID" or (attrs["padding"] == "SAME" and max(window) == 1):
+        return None
+    if attrs["padding"] == "EXPLICIT":
+        return build.PadV2(x, np.reshape(attrs["explicit_paddings"], (4, 2)).tolist(), np.uint8(zero))
+    reach = [0, window[0] - 1, window[1] - 1, 0]
+    if max(attrs["strides"]) == 1:
+        return build.PadV2(x, [[each // 2, each - each // 2] for each in reach], np.uint8(zero))
+    total = build.Maximum(build.Sub(reach, build.FloorMod(build.Sub(build.Shape(x), 1), list(attrs["strides"]))), 0)
+    return build.PadV2(x, build.FloorDiv(build.AddV2(build.ExpandDims(total, 1), [0, 1]), 2), np.uint8(zero))
+
+
+def _activated(build: Builder, layer: Layer, y: Value) -> Value:
+    for step in layer.steps:
+        if step == "LeakyRelu":
+            y = build.LeakyRelu(y, alpha=layer.attrs["leakyrelu_alpha"])
+        else:
+            y = build.node(step, y).output
+    return y
+
+
+class _Kernel:
+    """A layer's weights in 8 bits, with a step for each output channel."""
+
+    def __init__(self, layer: Layer, mean: Array | None) -> None:
+        exact = layer.weights.constant if isinstance(layer.weights, Value) else layer.weights
+        assert exact is not None
+        self._layer, self._width = layer, math.prod(layer.units)
+        if layer.is_product:
+            exact = (exact.T if layer.attrs.get("transpose_b") else exact)[None, None]
+        self.depth = exact.shape[2]
+        matrix = exact.reshape(-1, self._width)
+        self._steps = _steps(matrix, is_paired=not layer.is_depthwise, is_even=self.depth % 2 == 0)
+        levels = np.rint(matrix / self._steps)
+        self.levels = levels.astype(np.int8).reshape(exact.shape)
+        self._totals = levels.sum(0, np.float64) * self._steps
+        self.bias = np.zeros(self._width) if layer.bias is None else layer.bias.ravel().astype(np.float64)
+        if mean is not None:  # rounding the weights shifts each channel's mean, and the bias shifts it back
+            lost = (matrix - levels * self._steps).reshape(-1, *exact.shape[2:]).sum(0)
+            self.bias += mean * lost[:, 0] if layer.is_depthwise else mean @ lost
+
+    def to_bytes(
+        self, build: Builder, x: _Bytes, coding: Coding, summand: _Bytes | None, attrs: dict[str, Any]
+    ) -> Value:
+        """The ends of the range do the work of a Relu or a Relu6."""
+        bias = self.bias - coding.low + (summand.coding.low if summand else 0)
+        steps = ["Sum", "Relu", "Requantize"] if summand else ["Relu", "Requantize"]
+        spans = [*([summand.coding.span] if summand else []), coding.span]
+        y = self._call(build, x, bias, [summand.value] if summand else [], spans, steps, attrs)
+        return _bitcast(build, y, DType.uint8)
+
+    def to_sums(
+        self, build: Builder, x: _Bytes, bias: Array, is_clipped: bool, attrs: dict[str, Any]
+    ) -> tuple[Value, float]:
+        """The result as whole floats, and what each unit of them stands for."""
+        y = self._call(build, x, bias, [], [], ["Relu"] if is_clipped else [], attrs)
+        return build.Cast(_bitcast(build, y, DType.int32), DstT=DType.float32), x.coding.step * float(self._steps.max())
+
+    def _call(
+        self,
+        build: Builder,
+        x: _Bytes,
+        bias: Array,
+        summands: list[Value],
+        spans: list[float],
+        steps: list[str],
+        attrs: dict[str, Any],
+    ) -> Value:
+        result, limits = DType.quint8 if spans else DType.qint32, build.constant(127 * self._steps)
+        inputs = [
+            _bitcast(build, x.value, DType.quint8),
+            _bitcast(build, build.constant(self.levels), DType.qint8),
+            build.constant((bias + x.coding.low * self._totals).astype(np.float32)),
+            *(_bitcast(build, each, DType.quint8) for each in summands),
+            *(build.constant(np.float32(end)) for end in (0, x.coding.span)),
+            *(limits, limits),  # only their magnitude counts
+            *(build.constant(np.float32(end)) for span in spans for end in (0, span)),
+        ]
+        types: dict[str, Any] = {"Tinput": DType.quint8, "Tbias": DType.float32, "Tsummand": result, "out_type": result}
+        y = build.node(
+            "_FusedQuantizedDepthwiseConv2D" if self._layer.is_depthwise else "_FusedQuantizedConv2D",
+            [],
+            inputs,
+            Thost_outputs=[result, DType.float32, DType.float32],
+            fused_ops=["BiasAdd", *steps],
+            **types,
+            **(attrs or {"strides": [1, 1, 1, 1], "padding": "VALID"}),
+        ).outputs[0]
+        return build.Reshape(y, [-1, self._width]) if self._layer.is_product else right_when_empty(build, y)
+
+
+def _steps(matrix: Array, *, is_paired: bool, is_even: bool) -> Array:
+    """Without VNNI, a processor adds the products of two neighbouring channels in 16 bits.
+
+    That cannot overflow while two such weights add up to at most 128. If one of them is negative, it is 127 times 255
+    at most. Rounding each weight may add a half.
+    """
+    largest = np.abs(matrix).max(0)
+    if is_paired:
+        largest = np.maximum(largest, np.abs(matrix[::2] + matrix[1::2]).max(0)) if is_even else 2 * largest
+    return np.asarray(np.maximum(largest, max(1e-6 * float(largest.max()), 1e-20)) / 127, np.float32)
+
+
+def _look_up_bytes(node: Node) -> None:
+    """An embedding is stored with a step for each row. Only the rows that a request needs become floats."""
+    table, indices, axis = node.inputs[0].constant, *node.inputs[1:]
+    assert table is not None
+    steps = np.maximum(np.abs(table).max(1, keepdims=True), np.float32(1e-30)) / np.float32(127)
+    with node.graph.edit("int8_embedding", node) as edit:
+        build = edit.build
+        rows = build.Cast(build.GatherV2(np.rint(table / steps).astype(np.int8), indices, axis), DstT=DType.float32)
+        edit.replace(node, build.Mul(rows, build.GatherV2(steps, indices, axis)))
