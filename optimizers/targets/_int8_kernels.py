@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Item, Node, Trait, Value
+from optihost import Array, Builder, DType, Graph, Item, Node, Value
 
 from ._int8_layers import CLIPS, Coding, Survey, layer_nodes, marked, own_coding
 from ._onednn_layers import Layer, right_when_empty
@@ -36,6 +36,8 @@ class _Planned:
     """That of its input. None if each row is scaled in the request."""
     result: Coding | None
     mean: Array | None
+    sizes: list[int] | None
+    """Those of one example's result, if they are known."""
     gives_bytes: bool = False
 
 
@@ -49,8 +51,6 @@ class Rewriter:
         self._floats: dict[Value, Value] = {}
         """What has replaced each layer's result."""
         self._bytes: dict[Value, _Bytes] = {}
-        self._decoding: list[Node] = []
-        """The nodes that make floats of those bytes."""
         self._rows: dict[tuple[Any, ...], tuple[Value, Value]] = {}
         nodes = [node for name, node in layer_nodes(graph, item).items() if name in chosen]
         self._lookups = [node for node in nodes if node.op == "GatherV2"]
@@ -66,10 +66,9 @@ class Rewriter:
                 edit.replace(result.node, self._floats[result])
             if not edit.done:
                 self._bytes, self._rows = known, rows
-        # A float that only control edges lead from would still be computed, perhaps while its bytes are overwritten.
-        for node in reversed(self._decoding):
-            if node.is_alive and not node.output.users and not node.is_preserved:
-                self._graph.dissolve(np.array([node.row]), rule="int8_layer")
+        for result, found in self._bytes.items():
+            if result in self._floats:
+                _drop_if_unread(self._float(result).node, found.value.node)
         for node in self._lookups:
             _look_up_bytes(node)
 
@@ -81,7 +80,9 @@ class Rewriter:
             assert layer is not None
         given = own_coding(layer.x) if layer.is_product else self._survey.coding(layer.x)
         result = self._survey.coding(layer.root.output) if given and set(layer.steps) <= {*CLIPS, "Add"} else None
-        planned = _Planned(layer, given, result, self._survey.mean(layer), gives_bytes=layer.residual is not None)
+        sizes = [size for size in (node.output.shape or ())[1:] if isinstance(size, int) and size > 0]
+        known = sizes if len(sizes) == 3 else None
+        planned = _Planned(layer, given, result, self._survey.mean(layer), known, layer.residual is not None)
         if given and (own := _mark_after(layer)):
             layer.root, planned.result, planned.gives_bytes = layer.root.users[0], own, True
         for value in filter(None, (given and layer.x, layer.residual)):
@@ -90,22 +91,16 @@ class Rewriter:
         self._planned[layer.root.output] = planned
 
     def _source(self, value: Value) -> Value:
-        """The value before any ops that only move or choose elements. Each of them makes a copy."""
+        """The value before any ops that only move or choose elements."""
         while value not in self._planned and _copies_elements(value.node):
             self._copies[value] = value.node, value.node.inputs[0]
             value = value.node.inputs[0]
         return value
 
     def _may_add(self, layer: Layer) -> bool:
-        """The kernel overwrites the residual, so all else that reads it must have run."""
-        residual = layer.residual
-        assert residual is not None
-        earlier = self._planned.get(self._source(residual))
-        if layer.is_product or residual == layer.x or residual.is_fetched or not (earlier and earlier.result):
-            return False
-        upstream = self._graph.upstream([layer.x.node], _needs_its_inputs)
-        later = [user for user in residual.users if user not in upstream]
-        return len(later) == 1 and self._survey.coding(layer.root.output) is not None
+        """Whether the kernel can add the residual, which an earlier layer must leave as bytes."""
+        earlier = self._planned.get(self._source(layer.residual)) if layer.residual and not layer.is_product else None
+        return bool(earlier and earlier.result and self._survey.coding(layer.root.output))
 
     def _float(self, value: Value) -> Value:
         new = self._floats.get(value)
@@ -127,7 +122,7 @@ class Rewriter:
 
     def _build(self, build: Builder, result: Value, planned: _Planned) -> Value:
         layer = planned.layer
-        kernel = _Kernel(layer, planned.mean)
+        kernel = _Kernel(planned)
         if planned.given is None:
             return self._with_scaled_rows(build, layer, kernel)
         x, given = self._as_bytes(build, layer.x, planned.given)
@@ -142,10 +137,8 @@ class Rewriter:
             summand = self._as_bytes(build, residual, self._coding_of(residual)) if residual else None
             y = layer.shaped(build, kernel.to_bytes(build, _Bytes(x, given), coding, summand, attrs), whole)
             self._bytes[result] = _Bytes(y, coding)
-            steps = [y, levels := build.Cast(y, DstT=DType.float32), scaled := build.Mul(levels, coding.step)]
-            steps += [build.AddV2(scaled, coding.low)] if coding.zero else []
-            self._decoding += [each.node for each in steps]
-            return steps[-1]
+            y = build.Mul(build.Cast(y, DstT=DType.float32), coding.step)
+            return build.AddV2(y, coding.low) if coding.zero else y
         is_clipped = layer.steps == ("Relu",)
         sums, unit = kernel.to_sums(build, _Bytes(x, given), kernel.bias, is_clipped, attrs)
         y = layer.shaped(build, build.Mul(sums, unit), whole)
@@ -187,17 +180,21 @@ def _mark_after(layer: Layer) -> Coding | None:
 def _copies_elements(node: Node) -> bool:
     if not node.is_pure or node.control_inputs or any(each.constant is None for each in node.inputs[1:]):
         return False
-    if node.op == "Pad":
-        return bool(np.any(node.inputs[1].constant))
     if node.op == "MaxPool":
         return bool(node.attrs["data_format"] == "NHWC" and node.attrs["padding"] != "EXPLICIT")
-    return node.op == "GatherV2"
+    return node.op in ("Pad", "GatherV2")
 
 
-def _needs_its_inputs(node: Node) -> bool:
-    """Whether its result proves that they were computed, even once TensorFlow has inlined calls and folded shapes."""
-    is_plain = node.is_pure and not node.called_functions and not node.has(Trait.MERGE)
-    return is_plain and node.op not in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+def _drop_if_unread(floats: Node, source: Node) -> None:
+    """The editor keeps a control edge from a float that a later layer no longer reads, and it would still be computed."""
+    if floats.is_alive and source.is_alive and not floats.output.users and not floats.is_preserved:
+        with floats.graph.edit("int8_layer", floats) as edit:
+            edit.move_control_users({floats: source})
+            edit.remove(floats.graph.upstream([floats], lambda node: node != source and _is_read_once(node)))
+
+
+def _is_read_once(node: Node) -> bool:
+    return node.use_count == 1 and node.op in ("Const", "Mul", "Cast") and not node.is_preserved
 
 
 def _copy_on_bytes(build: Builder, node: Node, source: _Bytes) -> Value:
@@ -248,7 +245,8 @@ def _activated(build: Builder, layer: Layer, y: Value) -> Value:
 class _Kernel:
     """A layer's weights in 8 bits, with a step for each output channel."""
 
-    def __init__(self, layer: Layer, mean: Array | None) -> None:
+    def __init__(self, planned: _Planned) -> None:
+        layer, mean, self._sizes = planned.layer, planned.mean, planned.sizes
         exact = layer.weights.constant if isinstance(layer.weights, Value) else layer.weights
         assert exact is not None
         self._layer, self._width = layer, math.prod(layer.units)
@@ -272,7 +270,9 @@ class _Kernel:
         bias = self.bias - coding.low + (summand.coding.low if summand else 0)
         steps = ["Sum", "Relu", "Requantize"] if summand else ["Relu", "Requantize"]
         spans = [*([summand.coding.span] if summand else []), coding.span]
-        y = self._call(build, x, bias, [summand.value] if summand else [], spans, steps, attrs)
+        # The kernel writes its result over the summand, and ends the process if anything else still holds that.
+        copies = [build.DeepCopy(summand.value)] if summand else []
+        y = self._call(build, x, bias, copies, spans, steps, attrs)
         return _bitcast(build, y, DType.uint8)
 
     def to_sums(
@@ -312,7 +312,12 @@ class _Kernel:
             **types,
             **(attrs or {"strides": [1, 1, 1, 1], "padding": "VALID"}),
         ).outputs[0]
-        return build.Reshape(y, [-1, self._width]) if self._layer.is_product else right_when_empty(build, y)
+        if self._layer.is_product:
+            return build.Reshape(y, [-1, self._width])
+        if self._sizes is None:
+            return right_when_empty(build, y)
+        # The same repair as that, with no arithmetic in each request.
+        return build.node("Reshape", y, [-1, *self._sizes], _grappler_do_not_remove=True).output
 
 
 def _steps(matrix: Array, *, is_paired: bool, is_even: bool) -> Array:
@@ -332,7 +337,7 @@ def _look_up_bytes(node: Node) -> None:
     table, indices, axis = node.inputs[0].constant, *node.inputs[1:]
     assert table is not None
     steps = np.maximum(np.abs(table).max(1, keepdims=True), np.float32(1e-30)) / np.float32(127)
-    with node.graph.edit("int8_embedding", node) as edit:
+    with node.graph.edit("int8_layer", node) as edit:
         build = edit.build
         rows = build.Cast(build.GatherV2(np.rint(table / steps).astype(np.int8), indices, axis), DstT=DType.float32)
         edit.replace(node, build.Mul(rows, build.GatherV2(steps, indices, axis)))

@@ -43,6 +43,8 @@ class Layer:
     attrs: dict[str, Any] = field(default_factory=dict)
     rows: int | None = None
     """For a product that is not of matrices: how many of the first axes of `x` are its rows."""
+    leading: list[int] = field(default_factory=list)
+    """Their sizes, with -1 for an open one."""
     order: list[int] = field(default_factory=list)
     """How `x` must be transposed first."""
     last_order: list[int] = field(default_factory=list)
@@ -179,9 +181,8 @@ class Layer:
             return build.Reshape(y, self.reshape.inputs[1])
         if self.rows is None:
             return y
-        sizes = [size if isinstance(size, int) else -1 for size in (whole.shape or ())[: self.rows]]
-        if sizes.count(-1) <= 1 and 0 not in sizes:
-            y = build.Reshape(y, [*sizes, *self.units])
+        if self.leading.count(-1) <= 1 and 0 not in self.leading:
+            y = build.Reshape(y, [*self.leading, *self.units])
         else:
             leading = build.Slice(build.Shape(whole), [0], [self.rows])
             y = build.Reshape(y, build.ConcatV2([leading, list(self.units)], 0))
@@ -233,4 +234,5 @@ def _product(node: Node, sizes: tuple[int, ...]) -> Layer | None:
     order, rows, last_order = contraction
     summed = len(order) - rows
     matrix = weights if len(sizes) == 2 else weights.constant.reshape(math.prod(sizes[:summed]), -1)
-    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], rows=rows, order=order, last_order=last_order)
+    leading = [size if isinstance(size := (x.shape or ())[axis], int) else -1 for axis in order[:rows]]
+    return Layer(_PRODUCT, node, x, matrix, sizes[summed:], {}, rows, leading, order, last_order)

@@ -51,7 +51,7 @@ def _rewrite(survey: Survey, graph: Graph, item: Item, chosen: Collection[str]) 
     for gelu in map(composites.Gelu.around, cpu_nodes(graph, item, "Erfc")):
         if gelu and gelu.is_private:
             # Erfc is ten times as slow as Erf, for digits that 8 bits do not have.
-            with graph.edit("gelu_with_erf", gelu.output.node) as edit:
+            with graph.edit("int8_layer", gelu.output.node) as edit:
                 build = edit.build
                 gate = build.AddV2(build.Mul(build.Erf(build.Mul(gelu.x, 0.5**0.5)), 0.5), 0.5)
                 edit.replace(gelu.output.node, build.Mul(gelu.x, gate))

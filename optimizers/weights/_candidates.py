@@ -73,5 +73,7 @@ class Candidates:
 
 def _is_scale(node: Node) -> bool:
     """Whether it holds the scales of weights that are in 8 bits already."""
+    if any(user.op.startswith("_FusedQuantized") for user in node.users):
+        return True
     factors = (value.node for user in node.users if user.op == "Mul" for value in user.inputs)
     return any(f.op == "Cast" and f.attrs.get("SrcT") is DType.int8 and f.inputs[0].tensor is not None for f in factors)

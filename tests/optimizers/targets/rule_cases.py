@@ -1,4 +1,7 @@
+import numpy as np
 from support.rewrite_cases import Case
+
+import optihost
 
 IMAGE = "x: float32<1, 8, 8, 1>; w: float32<2, 2, 1, 1>; "
 DILATED = 'y = Conv2D(x, w, strides=[1, 1, 1, 1], padding="SAME", dilations=[1, 2, 2, 1])'
@@ -159,3 +162,16 @@ CASES |= {
         "use_onednn", "x: float32<2>; y = Softmax(x)", ("float32", "float64"), ONEDNN | {"fast_math": True}
     ),
 }
+
+
+def wide_layers():
+    weights = np.random.default_rng(0).normal(size=(1024, 1024)).astype("float32")
+    return optihost.Graph.parse("x: float32<?, 128, 1024>; y = BatchMatMulV2(x, w)", w=weights)
+
+
+CASES["int8_layer"] = Case(
+    "int8_arithmetic",
+    wide_layers,
+    {"settings": {"int8_arithmetic.exclude": ["*"]}},
+    ONEDNN | {"verify_inputs": {"x": np.random.default_rng(1).normal(size=(2, 128, 1024)).astype("float32")}},
+)
