@@ -27,6 +27,7 @@ from optihost.models.base import Model
 from optihost.models.serving import jax
 from optihost.pipeline.clock import Clock
 from optihost.pipeline.garbage import rarely_collected
+from optihost.pipeline.options import RUN_BY_TENSORFLOW
 from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import Plugin
 from optihost.pipeline.reporting import rules
@@ -105,6 +106,8 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
 
         fallback = conversion.as_exported(source, task, model.graph, runners[0].records)
         model, verification = conversion.convert(model, task, fallback, runners[0].item)
+    elif task.pipeline.target not in RUN_BY_TENSORFLOW and (steps := plan.chosen_for(Role.QUANTIZES)):
+        runners[0].item.warn(f"{steps[0].name} takes effect only when the result is written as .onnx or .tflite")
     report = _report(model, runners, before, seconds, costs, observers)
     report.notes.extend([*_idle_plugins(plan, report), *jax.remarks(model.graph)])
 

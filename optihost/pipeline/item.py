@@ -97,7 +97,9 @@ class Item:
         """The inferred type, shape and elements of each output of a top-level node."""
         return [value.fact for value in self._graph[node].outputs]
 
-    def samples(self, values: Sequence[Value], batch_size: int = 16, *, held_out: bool = True) -> Iterator[tuple[Value, Array]]:
+    def samples(
+        self, values: Sequence[Value], batch_size: int = 16, *, held_out: bool = True
+    ) -> Iterator[tuple[Value, Array]]:
         """Run the graph as it is now on the user's sample inputs, and give these values as they are computed.
 
         Only one batch's arrays exist at a time. A value in a loop comes once for each iteration.

@@ -235,10 +235,8 @@ def _padded(build: Builder, x: Value, zero: int, window: tuple[int, ...], attrs:
 
 def _activated(build: Builder, layer: Layer, y: Value) -> Value:
     for step in layer.steps:
-        if step == "LeakyRelu":
-            y = build.LeakyRelu(y, alpha=layer.attrs["leakyrelu_alpha"])
-        else:
-            y = build.node(step, y).output
+        attrs = {"alpha": layer.attrs["leakyrelu_alpha"]} if step == "LeakyRelu" else {}
+        y = build.node(step, y, **attrs).output
     return y
 
 

@@ -4,7 +4,7 @@ The samples of `--verify-inputs` calibrate it, unless the model was trained with
 layers stay in float, so that the error on other samples is within `--tolerance`. If the result would be slower than float
 on this processor, all of it stays in float. A converted file is quantized by its runtime's own tools.
 
-Flags: --target onnx
+Flags: --target onnx --verify-inputs samples.npz
 Before:
     x = Placeholder(dtype=float32, shape=<?, 2>)  # a converted file is quantized only after the conversion
     y = Relu(x)

@@ -187,9 +187,12 @@ def test_sums_do_not_overflow_without_vnni(tmp_path):
     in_8_bits(graph, {"x": samples}).save(tmp_path / "small.pb")
     graph.save(tmp_path / "float.pb")
     np.savez(tmp_path / "x.npz", x=samples)
-    command = "-m optihost verify float.pb small.pb --outputs y --verify-inputs x.npz --tolerance 0.01".split()
+    command = "-m optihost verify float.pb small.pb --outputs y --verify-inputs x.npz --tolerance 0.01"
     done = subprocess.run(
-        [sys.executable, *command], cwd=tmp_path, env=environment(ONEDNN_MAX_CPU_ISA="AVX2"), capture_output=True
+        [sys.executable, *command.split()],
+        cwd=tmp_path,
+        env=environment(ONEDNN_MAX_CPU_ISA="AVX2"),
+        capture_output=True,
     )
     assert done.returncode == 0, done
 
