@@ -190,7 +190,7 @@ class Pipeline(_Record):
     isolate: bool = option(Type.SWITCH, False, "Run plugins [in a worker process](native.md#isolating-python-plugins).")
     keep_going: bool = option(Type.SWITCH, False, "Roll back an optimizer that fails, with a warning.")
     serialize_each: bool = option(Type.SWITCH, False, "Write the graph and parse it again between all optimizers.")
-    max_rounds: int = option(Type.COUNT, 12, "The most times that one optimizer is called.", "N")
+    max_rounds: int = option(Type.COUNT, 12, "The most times that one optimizer is repeated.", "N")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -26,7 +26,7 @@ def model(tmp_path, monkeypatch):
 def unconverted(monkeypatch):
     """A converted file then holds the GraphDef that its converter would have been given."""
 
-    def convert(model, task, fallback):
+    def convert(model, task, fallback, item):
         return ConvertedModel(model, task.output, model.graph.to_bytes()), None
 
     monkeypatch.setattr(conversion, "convert", convert)
