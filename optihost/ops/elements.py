@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
-from optihost.ops.facts import MAX_ELEMENTS, Dim, Fact, Shape
+from optihost.ops.facts import MAX_ELEMENTS, Dim, Fact, Shape, is_tracked
 from optihost.ops.registry import Unfoldable
 
 
 def is_small(shape: Shape) -> bool:
-    sizes = Fact(shape=shape).static_shape
-    return sizes is not None and math.prod(sizes) <= MAX_ELEMENTS
+    return is_tracked(DType.int32, shape)
 
 
 def boxed(fact: Fact) -> Array:

@@ -38,6 +38,8 @@ def decide_groups(graph: Graph, rules: Sequence[Rule], rows: Array, hits: Array,
 
     `hits` has a row for each of `rows` and a column for each rule. Returns whether any node was bypassed.
     """
+    if np.count_nonzero(hits) < _FEW:
+        return False
     columns = [column for column, count in enumerate(np.count_nonzero(hits, axis=0)) if count and rules[column]._local]
     if not columns or len(asked := np.flatnonzero(hits[:, columns].any(axis=1))) < _FEW:
         return False

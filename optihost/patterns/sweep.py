@@ -60,6 +60,8 @@ class _Sweep:
 
     def run(self, rows: Array) -> None:
         hits = self._prefilter.hits(self._graph._store, rows)
+        if not np.count_nonzero(hits):
+            return
         if decide_groups(self._graph, self._rules, rows, hits, self._context):
             rows, hits = self._after_bypasses(rows, hits)
         if readings := repeatable(self._rules, hits, self._context):

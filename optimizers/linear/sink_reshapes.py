@@ -32,7 +32,8 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         return  # the converters know a layer as it was exported
     # For TensorFlow's kernels a dense layer loses its reshapes altogether.
     fuses = item.profile.wants(Preference.CPU_KERNELS)
-    for reshape in [match.root for match in (_CONVOLUTION if fuses else _PRODUCT).find(graph)]:
+    matches = (_CONVOLUTION if fuses else _PRODUCT).find(graph)
+    for reshape in graph.worklist("reshapes", [match.root for match in matches]):
         tail = _tail(reshape) if reshape.is_alive else []
         if tail and (fuses or ((user := sole_user(tail[-1])) and user.has(Trait.RESHAPE))):
             build, moved = graph.builder(tail[-1]), {reshape.output: reshape.inputs[0]}

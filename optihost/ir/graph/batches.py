@@ -22,7 +22,9 @@ def replace_all(graph: "Graph", rows: Array, by: Array, ports: Array | int, rule
     replacements, ports = graph._rows(np.full(rows.shape, by)), np.full(rows.shape, ports, np.int32)
     if ports[ports != c.ALL_PORTS].min(initial=0) < 0:
         raise EditError("a port is an output's number, or ALL_PORTS")
-    allowed = _allowed_bypasses(graph, rows, replacements, ports)
+    allowed = ports == c.ALL_PORTS
+    if np.count_nonzero(allowed) < len(rows):
+        allowed = _allowed_bypasses(graph, rows, replacements, ports)
     rows, replacements, ports = rows[allowed], replacements[allowed], ports[allowed]
     allowed[allowed] = _in_batches(
         graph, rule, rows, lambda part: graph._editor.replace_all(rows[part], replacements[part], ports[part])

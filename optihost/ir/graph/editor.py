@@ -336,11 +336,14 @@ class Editor:
             index := editing.bypass_all(store.tables, rows, replacements, ports, index, store.spare_controls, verdicts)
         ) < len(rows):
             store.reserve(edges=len(store.view.edges))
+        done: Array = verdicts == editing.DONE
+        if np.count_nonzero(done) == len(rows):
+            self.collect()
+            return done
         for index in np.flatnonzero(verdicts == editing.WRONG_TYPE)[:1].tolist():
             raise EditError(
                 f"cannot replace {store.describe(rows[index])} by {store.name(replacements[index])!r}: it is of another type"
             )
-        done: Array = verdicts == editing.DONE
         identity = store.word("Identity")
         rest = (verdicts == editing.NEEDS_NODE) & (ports != c.ALL_PORTS)
         rest &= store.tables.forms[store.nodes[rows, c.FORM], c.OP] != identity

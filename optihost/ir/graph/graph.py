@@ -558,7 +558,7 @@ class Graph:
 
     def _rows(self, rows: Any) -> Array:
         checked = np.array(rows, np.int32).reshape(-1)
-        if len(checked) and not 0 <= checked.min() <= checked.max() < len(self._store.nodes):
+        if np.count_nonzero(checked.view(np.uint32) >= self._store.view.counts[c.NODE_COUNT]):  # or negative
             raise EditError("these are not all rows of the node table")
         return checked
 
