@@ -1,4 +1,4 @@
-"""Drop the arguments and results that internal functions do not need, and calls that are unused or repeated.
+"""Drop the arguments and results that internal functions do not need, unused reads, and unused or repeated calls.
 
 The branches of an If or a Case are trimmed together. A function that is called from outside the graph keeps its
 signature. A call goes only if its function has no side effect, and merges with another only if it reads no state either.
@@ -35,6 +35,7 @@ def optihost_optimize(graph: Graph) -> None:
     if not graph.functions:
         return
     _trim_control_results(graph)
+    _remove_reads(graph)
     _remove_calls(graph)
     families, effects = [family for family in graph.call_graph.families() if not family.conditions], graph.effects
     # Unused results spread from callers to callees, and unused arguments back again.
@@ -78,6 +79,13 @@ def _trim_control_results(graph: Graph) -> None:
         controls = [each for node in passed for each in node.predecessors if each.is_guarded and each not in passed]
         with graph.edit("idle_control_result", nodes[0]) as edit:
             edit.move_control_results(function, nodes, controls)
+
+
+def _remove_reads(graph: Graph) -> None:
+    """A traced function has its results wait for every read, also for one that a rewrite has left without a user."""
+    for read in graph.nodes("ReadVariableOp"):
+        if read.use_count == read.is_preserved and read.is_alive and read.function and not read.function.is_unit:
+            graph.become(read, "NoOp", rule="unused_read")
 
 
 def _remove_calls(graph: Graph) -> None:

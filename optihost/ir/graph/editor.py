@@ -277,6 +277,7 @@ class Editor:
         is_merge = links.traits_of(view, node) & c.MERGE  # it never needed all of its data inputs
         staying, going, lost, found = {row for row, _ in kept}, [node], Counter[int](), []
         may_grow = not self._has_control_users(node) and links.is_pure(view, node)
+        gone, lost_controls = {node}, Counter[int]()
         for row in going:
             edge = links.first_wait(view, row)
             while edge != NONE:
@@ -284,11 +285,17 @@ class Editor:
                 if dependencies.matters(view, edge) and not (is_merge and port >= 0):
                     found.append((source, port))
                     lost[source] += port >= 0
-                    is_last = port >= 0 and lost[source] == view.nodes[source, c.USES] and source not in staying
-                    if is_last and may_grow and self._goes_when_unused(source):
+                    lost_controls[source] += port == c.CONTROL
+                    is_last = 0 < lost[source] == view.nodes[source, c.USES] and source not in staying
+                    if (
+                        is_last
+                        and may_grow
+                        and source not in gone
+                        and self._goes_when_unused(source, lost_controls[source])
+                    ):
                         going.append(source)
+                        gone.add(source)
                 edge = links.next_wait(view, row, edge)
-        gone = set(going)
         return [output for output in found if output[0] not in gone]
 
     def _has_control_users(self, node: int) -> bool:
@@ -296,13 +303,13 @@ class Editor:
         is_control_result = view.nodes[node, c.SCOPE] and view.nodes[node, c.FLAGS] & c.KEPT
         return bool(is_control_result or editing.count_uses(view, node, c.CONTROL, 1))
 
-    def _goes_when_unused(self, node: int) -> bool:
+    def _goes_when_unused(self, node: int, lost_controls: int = 0) -> bool:
+        """`lost_controls` of its control users go too. Their edges made no check of it, as its value went the same way."""
         view = self.store.view
         if self.store.form_of(node).op == "ReadVariableOp":  # a control edge only says when its value is taken
             return bool(view.nodes[node, c.SCOPE] or not view.nodes[node, c.FLAGS] & c.KEPT)
-        return (
-            links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not self._has_control_users(node)
-        )
+        is_awaited = editing.count_uses(view, node, c.CONTROL, lost_controls + 1) > lost_controls
+        return links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not is_awaited
 
     def _frees_guarded_input(self, node: int, replacement: int) -> bool:
         nodes = self.store.view.nodes

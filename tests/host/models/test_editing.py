@@ -13,7 +13,7 @@ from support.saved_models import answer, ops, saved_shapes, spec, v1, weights
 import optihost
 from optihost.cli import cli
 from optihost.io.formats import warmup_requests
-from optihost.patterns import op, scalar, var, variable
+from optihost.patterns import op, rule, scalar, var, variable
 
 X, W, B = weights(2, 3), weights(3, 4), weights(4)
 Y = np.maximum(X @ W + B, 0)
@@ -196,6 +196,23 @@ def test_a_replaced_adapter_is_no_longer_computed_or_read(tmp_path):
     result = run(tmp_path / "in", drop, tmp_path / "out")
     assert ops(tmp_path / "out")["MatMul"] == 1
     assert [node.output.variable.name for node in result.graph.nodes("ReadVariableOp") if node.function] == ["w"]
+
+
+def test_so_is_one_beside_each_layer_of_a_deep_model(tmp_path):
+    """Its shape arithmetic has left control edges among its nodes, and the result waits for each of its reads."""
+
+    def layers(m, x):
+        for _ in range(12):
+            x = tf.tensordot(x, m.square, 1) - tf.tensordot(tf.tensordot(x, m.down, 1), m.up, 1)
+        return x
+
+    m = module_of(layers, spec(None, None, 3))
+    m.square, m.down, m.up = (tf.Variable(weights(*shape)) for shape in ((3, 3), (3, 2), (2, 3)))
+    tf.saved_model.save(m, tmp_path / "in", m.f)
+    drop = rule(op.Sub(var.x, var._), same_values=False)(lambda x: x)
+    result = optihost.optimize(tmp_path / "in", plugins=[drop])
+    assert result.report.after.ops["MatMul"] == 12
+    assert {node.output.variable.shape for node in result.graph.nodes("ReadVariableOp") if node.function} == {(3, 3)}
 
 
 def first(model):

@@ -10,6 +10,9 @@ READS = (
     X + 'v = VarHandleOp(dtype=float32, shape=<2>, shared_name="v"); y = StatefulPartitionedCall(v, x, f=&f); '
     "def f(h: resource, a: float32):; idle = ReadVariableOp(h, dtype=float32); r = Neg(a); return r, ^idle"
 )
+WAITS = READS.partition("idle =")[0] + (
+    "write = AssignVariableOp(h, a); idle = ReadVariableOp(h, ^write, dtype=float32); r = Neg(a, ^idle); return r"
+)
 
 CASES = {
     "inline_call": Case("inline_functions", CALL, ("a: float32", "a: float32, _noinline=true")),
@@ -33,5 +36,6 @@ CASES = {
     "repeated_call": Case(
         "trim_functions", OUTER + INNER + "r = Sub(one, two); return r", ("Neg(a)", "RandomUniform([2], dtype=float32)")
     ),
+    "unused_read": Case("trim_functions", WAITS, ("a, ^idle", "idle")),
     "unused_call": Case("trim_functions", OUTER + INNER + "return a", WITH_CHECK),
 }
