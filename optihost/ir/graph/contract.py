@@ -8,7 +8,7 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.validity import attribute_fault, shapes_fit
 from optihost.ir.graph.graph import Graph
-from optihost.ir.graph.interface import Interface, split_name
+from optihost.ir.graph.interface import Interface, release, split_name
 from optihost.ir.graph.rollback import Moment
 from optihost.ir.store.op_index import op_index
 from optihost.kernels import tables as c
@@ -85,12 +85,28 @@ def check_nodes(graph: Graph, before: Moment, is_builtin: bool, warn: Callable[[
         for op, row in _misfits(graph, changed).items():
             # In a branch that never runs, shapes need not fit, and a rewrite there may move the clash to another op.
             if not (earlier := _misfits(before.graph, before.graph.rows())) or not (is_builtin or op in earlier):
-                shapes = " and ".join(_shown(value.shape) for value in graph.node(row).inputs)
-                raise InputError(f"{store.describe(row)} would not load: the shapes {shapes} do not fit this {op}")
+                raise InputError(_clash(graph, op, row))
     if not is_builtin:
         for op in op_index(store).op_counts:
             if store.signature(op) is None and (near := _one_letter_from(op)) and not len(before.graph.rows(op)):
                 warn(f"it wrote the unknown op {op!r}. Did you mean {near!r}? Declare a custom op with optihost_ops.")
+
+
+def check_variable_shapes(graph: Graph, before: Graph) -> None:
+    """Raise InputError for a node that does not fit the shapes that the variables declare, unless one did not before."""
+
+    def clashes(original: Graph) -> dict[str, str]:
+        release(copy := original.copy())  # so that a function's arguments are inferred from its calls
+        with copy._trusting_variables():
+            return {op: _clash(copy, op, row) for op, row in _misfits(copy, copy.rows()).items()}
+
+    if (found := clashes(graph)) and (new := found.keys() - clashes(before).keys()):
+        raise InputError(found[min(new)])
+
+
+def _clash(graph: Graph, op: str, row: int) -> str:
+    shapes = " and ".join(_shown(value.shape) for value in graph.node(row).inputs)
+    return f"{graph._store.describe(row)} would not load: the shapes {shapes} do not fit this {op}"
 
 
 def _attribute_faults(graph: Graph, rows: Array) -> dict[str, int]:

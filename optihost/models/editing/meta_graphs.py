@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from optihost.errors import InputError
 from optihost.io.formats.checkpoint_writer import Revision
+from optihost.ir.graph.contract import check_variable_shapes
 from optihost.ir.graph.handles import Value
 from optihost.ir.graph.interface import Interface, find_node, find_value, release
 from optihost.ir.graph.model_editor import ModelEditor, SignatureEditor
@@ -100,6 +101,8 @@ class MetaGraphChanges:
         prune(meta)
         if removed:
             checkpoint = variables.remove(meta, checkpoint, removed)
+        if added or resized:
+            check_variable_shapes(graph, self._before.graph)
         graph._count("model", graph.order[:1])
 
         # Nothing fails from here on.

@@ -229,6 +229,7 @@ MISTAKES = {
     "inside a function": lambda graph, model: first(model).outputs.update(z=graph.nodes("Relu")[0].output),
     "'b': .*still uses its value": lambda graph, model: model.remove_variable(graph.variables["b"]),
     "another of that name": lambda model: first(model).outputs.update(z=model.add_variable("b", 1.0)),
+    "do not fit this BiasAdd": lambda graph, model: model.resize_variable(graph.variables["b"], B[:2]),
     "takes a Variable": lambda model: model.remove_variable("b"),
 }
 
