@@ -22,7 +22,7 @@ def replace_all(graph: "Graph", rows: Array, by: Array, ports: Array | int, rule
     replacements, ports = graph._rows(np.full(rows.shape, by)), np.full(rows.shape, ports, np.int32)
     if ports[ports != c.ALL_PORTS].min(initial=0) < 0:
         raise EditError("a port is an output's number, or ALL_PORTS")
-    allowed = ports == c.ALL_PORTS
+    allowed: Array = ports == c.ALL_PORTS
     if np.count_nonzero(allowed) < len(rows):
         allowed = _allowed_bypasses(graph, rows, replacements, ports)
     rows, replacements, ports = rows[allowed], replacements[allowed], ports[allowed]
