@@ -6,7 +6,7 @@ import os
 
 from optihost.api import demo_model, optimize
 from optihost.ir.graph.graph import Graph
-from optihost.kernels import jit
+from optihost.kernels import Batch, Tables, input_of, jit, replace
 from optihost.patterns.bulk import MANY
 from optihost.pipeline.plugins import BUILTIN_MODULE
 
@@ -68,6 +68,12 @@ def run_every_kernel() -> None:
     for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):
         region.outline()
     optimize(Graph.parse(_ALIKE), outputs=[f"n{MANY}"])
+    graph = Graph.parse(_ALIKE)
+    graph.run_kernel(_take_first_input, graph["n1"].row)
+
+
+def _take_first_input(t: Tables, batch: Batch, node: int) -> None:
+    replace(batch, node, input_of(t, node, 0))
 
 
 def _write_bytecode() -> None:

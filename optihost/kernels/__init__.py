@@ -3,6 +3,21 @@
 from optihost.kernels.dependencies import SEARCH_EDGES, begin_search, covers, expect, matters, note, search
 from optihost.kernels.jit import helper, kernel
 from optihost.kernels.links import first_wait, is_fed, is_pure, next_wait, output_type, traits_of
+from optihost.kernels.requests import (
+    Batch,
+    add_node,
+    add_number,
+    attribute_of,
+    code_of,
+    constant_element,
+    constant_rank,
+    input_of,
+    is_same,
+    node_of,
+    op_of,
+    replace,
+    set_attribute,
+)
 from optihost.kernels.strings import mix
 from optihost.kernels.tables import *
 
@@ -69,21 +84,34 @@ __all__ = [
     "TRAITS",
     "UNKNOWN",
     "USES",
+    "Batch",
     "Ints",
     "Tables",
+    "add_node",
+    "add_number",
+    "attribute_of",
     "begin_search",
+    "code_of",
+    "constant_element",
+    "constant_rank",
     "covers",
     "expect",
     "first_wait",
     "helper",
+    "input_of",
     "is_fed",
     "is_pure",
+    "is_same",
     "kernel",
     "matters",
     "mix",
     "next_wait",
+    "node_of",
     "note",
+    "op_of",
     "output_type",
+    "replace",
     "search",
+    "set_attribute",
     "traits_of",
 ]

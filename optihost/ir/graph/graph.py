@@ -475,6 +475,18 @@ class Graph:
         """
         return batches.replace_all(self, self._rows(rows), by, ports, rule)
 
+    def run_kernel(
+        self, kernel: Callable[..., Any], *arguments: Any, rule: str = "replace", same_values: bool = True
+    ) -> int:
+        """Call `kernel(tables, batch, *arguments)`, and make the replacements that it asks for. Returns how many were made.
+
+        The kernel sees the graph as it was before any of them, and may be called twice. Each goes through the guards of
+        `replace`, in order, and is left out if an earlier one has removed a node that it names.
+        """
+        from optihost.ir.graph.requests import run_kernel
+
+        return run_kernel(self, kernel, arguments, rule, same_values)
+
     def replace_by_constants(self, rows: Array, tensors: Sequence[Tensor], *, rule: str = "replace") -> Array:
         """`replace` the first output of each of many pure nodes by a constant, compiled. Returns which were replaced."""
         return batches.replace_by_constants(self, self._rows(rows), tensors, rule)
