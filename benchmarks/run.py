@@ -18,6 +18,7 @@ import growth_layout
 import growth_linear
 import numpy as np
 import peers
+import plugin_rules
 import production_models
 import served_models
 import serving
@@ -169,6 +170,12 @@ def growth(names: list[str], rounds: int) -> Iterator[Row]:
         }
 
 
+def rules(names: list[str], rounds: int) -> Iterator[Row]:
+    """A plugin rewrites 25,000 of 100,000 nodes, bytes to bytes, beside a loop over the protobuf that checks nothing."""
+    for name in names:
+        yield {"model": name} | plugin_rules.compare(name, rounds)
+
+
 def served(case: Case, rounds: int) -> Row:
     """`--target serving` beside the original SavedModel: one thread, Grappler on, CPU time."""
     with tempfile.TemporaryDirectory() as folder:
@@ -213,6 +220,7 @@ SUITES: dict[Callable[..., Any], list[str]] = {
     batched: ["recurrent", "forecast", "ranking", "transformed", "bag_of_words", "keywords"],
     ceiling: list(served_models.MODELS),
     growth: list(GROWING),
+    rules: list(plugin_rules.CASES),
     scaling: list(shapes.SHAPES),
 }
 
@@ -247,8 +255,8 @@ def main() -> None:
         print(f"\n### {suite.__name__}\n\n{suite.__doc__}\n")
         if suite is scaling:
             show(scaling(arguments.models, names, arguments.rounds))
-        elif suite is growth:
-            show(growth(names, arguments.rounds))
+        elif suite in (growth, rules):
+            show(suite(names, arguments.rounds))
         else:
             is_served = suite in (served, production, batched, ceiling)
             folder = arguments.models

@@ -63,7 +63,7 @@ def test_the_guide_runs_on_a_keras_export_and_prints_what_it_shows(folder):
     assert "AddV2" not in after and after["Add"] >= before["AddV2"] > 0
 
 
-@pytest.mark.parametrize("file", ["fuse_swish.py", "collapse_relus.py"])
+@pytest.mark.parametrize("file", ["fuse_swish.py", "multiply_cubes.py"])
 def test_the_guide_shows_the_examples_as_they_are(file):
     assert ("python", f"# {file}\n{(ROOT / 'examples' / file).read_text()}") in blocks("plugins.md")
 

@@ -85,6 +85,14 @@ def test_a_relu_after_a_fed_one_stays():
     assert lines(graph)[-2:] == ["b = Relu(a)", "y = Neg(b)"]
 
 
+@pytest.mark.parametrize("mode", ["never", "always"])
+def test_cubes_become_products(monkeypatch, mode):
+    monkeypatch.setenv("OPTIHOST_JIT", mode)
+    text = "x: float32<4>; a = Pow(x, 3.0); b = Pow(a, 3.0); c = Pow(b, 4.0); y = Pow(c, float32[1, 1]{3.0})"
+    graph = check(text, {"x": X / 2}, passes=[], plugins=[ROOT / "examples/multiply_cubes.py"], tolerance=1e-5)
+    assert [graph[name].op for name in "abcy"] == ["Mul", "Mul", "Pow", "Pow"]
+
+
 def collapse(folder):
     optihost.Graph.parse(REPEATED).save(folder / "in.pb")
     return ["optimize", folder / "in.pb", "-o", folder / "out.pb", "--passes", "collapse_relus", "--plugin", RELUS]

@@ -5,6 +5,7 @@ A kernel makes the others from the first one's recipe.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -102,7 +103,7 @@ class _Replacements:
         self._plans = np.array(plans, np.int32).reshape(-1, k.PLAN_COLUMNS + width)
         self._tensors = np.full((len(plans), building.MAX_STEPS), NONE, np.int32)
         self._groups = np.zeros((len(self._keys), k.GROUP_COLUMNS), np.int32)
-        self._ports = np.zeros(0, np.int32)
+        self._ports, self._sizes = np.zeros(0, np.int32), Counter(groups)
 
     def _group(self, rows: list[list[int]], start: int, end: int) -> int:
         """The number of a replacement's group: those with the same requests, for values of the same types."""
@@ -171,7 +172,7 @@ class _Replacements:
         # Whether gradients survive depends on more of the graph than a group shares.
         is_new = not self._groups[group, k.OLD_NODES] and not (counter.keeps_gradients and self._same_values)
         places = {value.node.row: place for place, value in enumerate([node.output, *old])}
-        is_new = is_new and len(places) == 1 + len(old) <= MAX_OLD_NODES
+        is_new = is_new and self._sizes[group] > 2 and len(places) == 1 + len(old) <= MAX_OLD_NODES
         is_bypass = result.node.row < build._first_row
         recipe = build.recipe((result.node.row, 0), places, len(places)) if is_new and not is_bypass else None
         has_fired = graph.replace(node, result, rule=self._rule, same_values=self._same_values)

@@ -14,7 +14,7 @@ from optihost.ir.graph.counter import RewriteCounter
 from optihost.patterns import bulk, decline, op, rule, rules, scalar, var
 from optihost.patterns.rules import Rule
 
-LAYERS = 60
+LAYERS = 75
 FEEDS = {"x": np.arange(6, dtype=np.float32).reshape(2, 3) / 8}
 
 
@@ -84,6 +84,16 @@ def test_a_rule_is_called_for_a_few_of_its_matches(both_ways, start, chosen, op_
     assert calls <= 6
 
 
+def test_a_guarded_node_that_goes_with_the_root_leaves_no_control_edge(both_ways):
+    @rule(op.Sin(op.Tanh(var.x)), same_values=False)
+    def drop_both(x):
+        return x
+
+    text = chain(lambda x, index: f"{('Tanh', 'Sin', 'Cos')[index % 3]}({x})", 'CheckNumerics(x, message="")')
+    graph, _ = both_ways(text, drop_both)
+    assert not any(node.control_inputs for node in graph)
+
+
 def test_matches_that_overlap_are_taken_in_the_same_order(both_ways):
     graph, _ = both_ways(TANHS, once)
     assert graph.op_counts()["Tanh"] == 1
@@ -96,8 +106,7 @@ def test_the_replayed_nodes_compute_the_same():
 
 def test_control_edges_devices_and_fetched_nodes_are_looked_after(both_ways):
     def layer(x, index):
-        extra = {3: ", ^guard", 5: ', device="/cpu:0"'}.get(index % 7, "")
-        return f"Tanh({x}{extra})"
+        return f"Tanh({x}{', ^guard' * (index % 7 == 3)})" + ' @ "/cpu:0"' * (index % 7 == 5)
 
     text = chain(layer).replace("n0 = ", 'guard = CheckNumerics(x, message="")\nn0 = ')
     for chosen in (spell_out, clip_after, drop, once):

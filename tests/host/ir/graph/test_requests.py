@@ -39,8 +39,8 @@ def chain(layer):
 
 
 def leaky(x, y, index):
-    extra = {4: ", ^guard", 6: ', device="/cpu:0"'}.get(index % 10, "")
-    return f"{y} = LeakyRelu({x}{extra}, alpha={0.5 + index / 128})"
+    control, device = ", ^guard" * (index % 10 == 4), ' @ "/cpu:0"' * (index % 10 == 6)
+    return f"{y} = LeakyRelu({x}{control}, alpha={0.5 + index // 15 / 4}){device}"
 
 
 def spelled(x, y, index):
@@ -101,7 +101,7 @@ def test_a_kernel_reads_a_constant_and_sets_an_attribute(monkeypatch, mode, by_t
 def test_a_kernel_reads_an_attribute_and_asks_for_a_constant():
     graph = check(chain(leaky), FEEDS, plugins=[plugin(spell_out)], passes=["ours"])
     assert "LeakyRelu" not in graph.op_counts()
-    assert [node.name for node in graph["guard"].control_users] == ["n5", "n15", "n25"]
+    assert graph["n5"].control_inputs == [graph["guard"]]
     assert graph["n7"].device == graph["n7/Mul"].device == "/cpu:0"
 
 
