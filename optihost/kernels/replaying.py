@@ -28,6 +28,7 @@ class Traces(NamedTuple):
     traces: Ints
     slots: Ints
     results: Ints  # for each step of the recipes: its tensor, and what inference made of it
+    own: Ints  # lists of entries, each with the tensors that one node has for a trace
 
 
 MAX_FOLLOW_UPS = 8
@@ -50,7 +51,8 @@ SWEEP_COUNTS = 11
 LAST_TURN, REWRITES = range(2)
 POSTPONED = 2  # its place among the wide users, from 1
 HISTORY = 3  # a number for the rules that must not fire there
-MARK_COLUMNS = 4
+FIRST_ENTRY = 4  # in `own`, or 0
+MARK_COLUMNS = 5
 UNREAD, NO_HISTORY = range(2)
 
 # log. After these columns come the nodes of the trace's slots
@@ -65,7 +67,8 @@ FIRST_STEP, STEPS, WRAPS = range(7, 10)
 BYPASS_SLOT, BYPASS_PORT, CHANGES_VALUES = range(10, 13)
 NEW_HISTORY = 13  # for a rewrite that does not shrink the graph. NONE if it builds only constants
 GROWTH = 14  # it shrinks the graph if more than this many of the root's inputs go
-TRACE_COLUMNS = 15
+HAS_OWN_TENSORS = 15  # whether it fits only the nodes that have an entry for it
+TRACE_COLUMNS = 16
 DECLINE, BYPASS, BUILD = range(3)
 
 # slots
@@ -73,28 +76,42 @@ PARENT, INPUT, SLOT_PORT = range(3)  # the edge that leads to it
 SAME_AS = 3  # the first slot that has this node
 SLOT_FORM, SLOT_FLAGS, SLOT_FED, SLOT_INPUTS = range(4, 8)
 SLOT_USES, MOST_USES = 8, 9  # any more uses count as MOST_USES
-SLOT_TENSOR = 10  # a row, NONE or ANY_TENSOR
+SLOT_TENSOR = 10  # a row, NONE, ANY_TENSOR or OWN_TENSOR
 SLOT_OUTCOME = 11  # NONE if its facts were not read
 MAY_GO = 12  # whether it counts against GROWTH
 SLOT_COLUMNS = 13
-ANY_TENSOR = -2
+ANY_TENSOR, OWN_TENSOR = -2, -3
 COMPARED_FLAGS = KEPT | FETCHED | ARGUMENT | SEALED | MALFORMED | OPAQUE | GUARDED
 
 # results
 RESULT_TENSOR, RESULT_OUTCOME, RESULT_QUESTION = range(3)
 RESULT_COLUMNS = 3
 
+# An entry in `own`. After these words comes a tensor for each slot, and then one for each step
+NEXT_ENTRY, ENTRY_TRACE = range(2)
+ENTRY_HEAD = 2
+
 # Why a sweep stopped.
 FINISHED, ASKS, NEEDS_ROOM, NEEDS_NUMBERS, NEEDS_EDGES_TO_COLLECT = range(5)
 
 
 @helper
-def _fits(t: Tables, slots: Ints, first: int, count: int, state: Ints, found: Ints) -> bool:
+def _entry_of(s: Sweep, known: Traces, trace: int, node: int) -> int:
+    entry: int = s.marks[node, FIRST_ENTRY] if known.traces[trace, HAS_OWN_TENSORS] else 0
+    while entry and known.own[entry + ENTRY_TRACE] != trace:
+        entry = known.own[entry + NEXT_ENTRY]
+    return entry
+
+
+@helper
+def _fits(t: Tables, s: Sweep, known: Traces, trace: int, state: Ints, found: Ints) -> bool:
     """Whether a trace's slots describe the root in `found[0]`. If so, `found` has the node of each."""
-    nodes, node = t.nodes, found[0]
+    nodes, slots, node, entry = t.nodes, known.slots, found[0], _entry_of(s, known, trace, found[0])
+    if known.traces[trace, HAS_OWN_TENSORS] and not entry:
+        return False
     t.counts[STAMP] += 1
-    for index in range(count):
-        slot = first + index
+    for index in range(known.traces[trace, SLOTS]):
+        slot = known.traces[trace, FIRST_SLOT] + index
         if index:
             edge = nodes[found[slots[slot, PARENT]], FIRST_INPUT] + slots[slot, INPUT]
             found[index] = node = t.edges[edge, SOURCE]
@@ -103,6 +120,7 @@ def _fits(t: Tables, slots: Ints, first: int, count: int, state: Ints, found: In
         if nodes[node, MARK] != t.counts[STAMP]:
             nodes[node, MARK], nodes[node, VIA] = t.counts[STAMP], index
         form, tensor, outcome = nodes[node, FORM], nodes[node, TENSOR], slots[slot, SLOT_OUTCOME]
+        wanted = known.own[entry + ENTRY_HEAD + index] if entry else slots[slot, SLOT_TENSOR]
         if (
             form != slots[slot, SLOT_FORM]
             or nodes[node, VIA] != slots[slot, SAME_AS]
@@ -110,7 +128,7 @@ def _fits(t: Tables, slots: Ints, first: int, count: int, state: Ints, found: In
             or nodes[node, FED] != slots[slot, SLOT_FED]
             or nodes[node, INPUTS] != slots[slot, SLOT_INPUTS]
             or min(nodes[node, USES], slots[slot, MOST_USES]) != slots[slot, SLOT_USES]
-            or (tensor == NONE if slots[slot, SLOT_TENSOR] == ANY_TENSOR else tensor != slots[slot, SLOT_TENSOR])
+            or (tensor == NONE if wanted == ANY_TENSOR else tensor != wanted)
             or (outcome != NONE and (state[node, INFERRED_FORM] != form or state[node, OUTCOME] != outcome))
         ):
             return False
@@ -124,7 +142,7 @@ def _find_trace(t: Tables, s: Sweep, known: Traces, rule: int, state: Ints, foun
     while trace != NONE:
         is_open = traces[trace, OLD_HISTORY] == s.marks[found[0], HISTORY]
         is_open = is_open and traces[trace, READS_FACTS] <= s.counts[FACTS_HOLD]
-        if is_open and _fits(t, known.slots, traces[trace, FIRST_SLOT], traces[trace, SLOTS], state, found):
+        if is_open and _fits(t, s, known, trace, state, found):
             break
         trace = traces[trace, EARLIER_TRACE]
     return trace
@@ -155,8 +173,10 @@ def _fire(t: Tables, s: Sweep, known: Traces, r: Recipes, trace: int, state: Int
         return False
     users, first_new, first_string = _list_users(t, root, s.users), t.counts[NODE_COUNT], t.counts[STRING_COUNT]
     first, steps, result = traces[trace, FIRST_STEP], traces[trace, STEPS], root
+    entry = _entry_of(s, known, trace, root)
     for index in range(steps):
-        r.tensors[index] = known.results[first + index, RESULT_TENSOR]
+        own = entry + ENTRY_HEAD + traces[trace, SLOTS] + index
+        r.tensors[index] = known.own[own] if entry else known.results[first + index, RESULT_TENSOR]
     if traces[trace, ACTION] == BYPASS:
         result = r.found[traces[trace, BYPASS_SLOT]]
         if not bypass_plainly(t, root, result, traces[trace, BYPASS_PORT], control_edges):

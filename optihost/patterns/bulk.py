@@ -3,8 +3,9 @@
 The result is that of calling the rule at each node. Python tries whatever no trace covers, and records new traces.
 """
 
+import functools
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ from optihost.kernels import replaying as k
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
 from optihost.patterns.candidates import Prefilter
+from optihost.patterns.layers import Layers
 from optihost.patterns.matching import Captures
 from optihost.patterns.purity import Reading
 from optihost.patterns.rules import Rule
@@ -31,6 +33,10 @@ _FREE_RECORDINGS = 4
 _MAX_TRACES = 64
 """For one rule. They are tried in turn."""
 _LOG_ROWS = 2048
+_WINDOW = 4096
+"""How many of the next candidates are searched for alike layers."""
+_MAX_GROUPS = 4
+"""How often a root's constants are computed for a group, which it may then turn out not to fit."""
 
 
 class Try(Protocol):
@@ -59,6 +65,8 @@ class BulkSweep:
         )
         self._histories: list[frozenset[Hashable] | None] = [None, frozenset()]
         self._asks, self._recordings, self._replays = Counter[int](), Counter[int](), Counter[int]()
+        self._groups: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by column and root
+        self._apart: set[int] = set()  # the columns of the rules that take constants one at a time
         self._bound: tuple[tuple[int, ...], Callable[[], int]] | None = None
         self._adopt(
             k.Sweep(
@@ -79,12 +87,14 @@ class BulkSweep:
     def _forget_traces(self) -> None:
         self._basis, self._book = self._present_basis(), RecipeBook()
         self._traces: list[tuple[int, Trace]] = []
-        self._known: set[Hashable] = set()
+        self._known: dict[Hashable, int] = {}
+        self._sweep.marks[:, k.FIRST_ENTRY] = 0
         self._tables = k.Traces(
             latest=np.full(len(self._rules), NONE, np.int32),
             traces=np.zeros((0, k.TRACE_COLUMNS), np.int32),
             slots=np.zeros((0, k.SLOT_COLUMNS), np.int32),
             results=np.zeros((0, k.RESULT_COLUMNS), np.int32),
+            own=np.zeros(1, np.int32),
         )
 
     def _present_basis(self) -> tuple[Any, ...]:
@@ -171,8 +181,13 @@ class BulkSweep:
         recorder = None
         if reading and self._is_worth_recording(column):
             self._recordings[column] += 1
-            with Recorder(rule, node, reading.counts_uses) as recorder:
+            others = None if column in self._apart else functools.partial(self._next_roots, column, node.row)
+            with Recorder(rule, node, reading.counts_uses, others) as recorder:
                 users = self._try(rule, node, recorder)
+            if recorder.layers:
+                self._groups[column].update(recorder.layers.roots.tolist())
+            if recorder.is_apart or (recorder.layers and recorder.trace and not recorder.own_tensors):
+                self._apart.add(column)
         else:
             users = self._try(rule, node)
         if not reading and not all(each.still_holds() for each in self._readings.values()):
@@ -181,7 +196,9 @@ class BulkSweep:
         if self._basis != self._present_basis():
             self._forget_traces()
         elif recorder and (trace := recorder.trace) and bool(trace.bypass or trace.recipe) == (users is not None):
-            self._keep(column, trace, history)
+            number = self._keep(column, trace, history)
+            if number is not None and recorder.layers and recorder.own_tensors:
+                self._enter(number, recorder.layers, recorder.own_tensors)
         if users is not None:
             self._grow(0)
             if reading and graph._inference.is_current and node.is_alive:
@@ -196,15 +213,36 @@ class BulkSweep:
         asks, recordings = self._asks[column], self._recordings[column]
         return recordings < _FREE_RECORDINGS + self._replays[column] + asks // 32
 
-    def _keep(self, column: int, trace: Trace, history: int) -> None:
+    def _next_roots(self, column: int, first: int) -> Array:
+        """A root, and the candidates after it whose constants have not been computed too often already."""
+        height, groups = self._view.counts[k.HEIGHT], self._groups[column]
+        part = slice(max(height - _WINDOW, 0), height)
+        rows = self._sweep.pending[part][self._sweep.hits[part, column] != 0][::-1]
+        rows = rows[self._graph._store.nodes[rows, c.FLAGS] & c.DEAD == 0]
+        return np.array(
+            list(dict.fromkeys([first, *(row for row in rows.tolist() if groups[row] < _MAX_GROUPS)])), np.int32
+        )
+
+    def _enter(self, trace: int, layers: Layers, tensors: dict[int, list[int]]) -> None:
+        """Give each root of a group its own tensors for a trace."""
+        marks, words, start = self._view.marks, list[int](), len(self._tables.own)
+        for root, member in zip(layers.roots.tolist(), layers.member_of.tolist(), strict=True):
+            if member in tensors:
+                following, marks[root, k.FIRST_ENTRY] = marks[root, k.FIRST_ENTRY], start + len(words)
+                words += (following, trace, *tensors[member])
+        self._tables = self._tables._replace(own=np.concatenate([self._tables.own, np.array(words, np.int32)]))
+
+    def _keep(self, column: int, trace: Trace, history: int) -> int | None:
+        """The trace's number, unless the rule has too many."""
         rule, old = self._rules[column], self._tables
         if (column, trace, history) in self._known or sum(each == column for each, _ in self._traces) == _MAX_TRACES:
-            return
-        self._known.add((column, trace, history))
+            return self._known.get((column, trace, history))
+        self._known[column, trace, history] = len(self._traces)
         row = [0] * k.TRACE_COLUMNS
         row[k.EARLIER_TRACE], row[k.OLD_HISTORY] = old.latest[column], history
         row[k.FIRST_SLOT], row[k.SLOTS] = len(old.slots), len(trace.slots)
         row[k.READS_FACTS] = any(slot[k.SLOT_OUTCOME] != NONE for slot in trace.slots)
+        row[k.HAS_OWN_TENSORS] = any(slot[k.SLOT_TENSOR] == k.OWN_TENSOR for slot in trace.slots)
         row[k.CHANGES_VALUES] = not rule._same_values or rule.name in self._graph._counter.untrusted
         row[k.ONLY_FIRST], row[k.NEW_HISTORY] = trace.site is not None, NONE
         if trace.bypass:
@@ -222,6 +260,7 @@ class BulkSweep:
             slots=extended(old.slots, trace.slots),
             results=extended(old.results, trace.results),
         )
+        return len(self._traces) - 1
 
     def _count(self) -> None:
         """Enter what the kernel has done in the books that a try in Python keeps."""

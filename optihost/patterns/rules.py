@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from optihost.patterns.matching import Captures, Search
 from optihost.patterns.roots import can_replace, further_roots
 from optihost.patterns.supervision import Declined as _Declined
 from optihost.patterns.syntax import Pattern
+
+if TYPE_CHECKING:
+    from optihost.patterns.traces import Recorder
 
 _CONTEXT = ("build", "root", "item", "options")
 _QUIET = Search()
@@ -119,14 +122,14 @@ class Rule:
         search: Search = _QUIET,
         *,
         silent_too: bool = False,
-        builder: Callable[[Node], Builder] | None = None,
+        recorder: "Recorder | None" = None,
     ) -> Iterator[Proposal]:
         """What the function builds for each match. With `silent_too`, also where it declines and gives no reason."""
         graph = node.graph
         for roots, found in self._matches(node, search):
             uses = node.use_count
-            with (builder or graph.builder)(node) as build:
-                result = self._call(found, context, build, node)
+            with recorder.builder() if recorder else graph.builder(node) as build:
+                result = recorder.call(found, context) if recorder else self._call(found, context, build, node)
             if type(result) is _Declined:
                 search.miss(2**31, None, result.reason)
             elif result is None:

@@ -9,7 +9,6 @@ import numpy as np
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
-from optihost.ir.graph.recipes import NotingBuilder
 from optihost.ir.store.op_index import op_index
 from optihost.ir.store.settle import settle
 from optihost.kernels import tables as c
@@ -118,7 +117,7 @@ class _Sweep:
         if (not node.use_count and node.is_pure) or (earlier and rule._key in earlier):
             return None
         if len(rule._patterns) == 1:
-            proposals = rule._proposals(node, self._context, builder=NotingBuilder if recorder else None)
+            proposals = rule._proposals(node, self._context, recorder=recorder)
         else:
             proposals = self._sorted_proposals(rule, node)
         for proposal in proposals:

@@ -1,8 +1,14 @@
 """Records one try of a rule at one node: all that it read, and what came of it."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.recipes import MAX_OLD_NODES, NotingBuilder, Recipe
 from optihost.ir.graph.wiring import Output
@@ -10,10 +16,12 @@ from optihost.kernels import memo
 from optihost.kernels import replaying as k
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
-from optihost.ops.facts import Fact
+from optihost.ops.facts import TRACKED, Fact
 from optihost.patterns import supervision
-from optihost.patterns.matching import matched_nodes
+from optihost.patterns.layers import Layers, find_layers
+from optihost.patterns.matching import Captures, matched_nodes
 from optihost.patterns.rules import Proposal, Rule
+from optihost.patterns.together import Each, EachBuilder, NotTogether, is_plain_capture
 
 
 class Trace(NamedTuple):
@@ -25,7 +33,7 @@ class Trace(NamedTuple):
     bypass: tuple[int, int] | None = None
     """The slot and the port that take the root's place."""
     recipe: Recipe | None = None
-    results: tuple[tuple[int, int, int], ...] = ()
+    results: tuple[tuple[int, ...], ...] = ()
     growth: int | None = None
     """None if it builds only constants."""
     site: tuple[Hashable, frozenset[tuple[int, int]]] | None = None
@@ -35,10 +43,16 @@ class Trace(NamedTuple):
 class Recorder:
     """Watches a try, within its `with` block. Afterwards `trace` is None unless it can be done again from that."""
 
-    def __init__(self, rule: Rule, root: Node, counts_uses: bool) -> None:
+    def __init__(self, rule: Rule, root: Node, counts_uses: bool, others: Callable[[], Array] | None) -> None:
+        """`others` gives the roots, this one first, whose constants may be computed in the same call."""
         self._rule, self._root, self._counts_uses = rule, root, counts_uses
         self.trace: Trace | None = None
-        self._has_proposed = False
+        self.layers: Layers | None = None
+        self.own_tensors: dict[int, list[int]] = {}
+        """For each member of `layers` that the trace holds for, its tensor for each slot and each step."""
+        self.is_apart = False
+        """Whether the function has turned out to need its constants one at a time."""
+        self._others, self._has_proposed = others, False
 
     def __enter__(self) -> "Recorder":
         graph = self._root.graph
@@ -57,7 +71,7 @@ class Recorder:
         graph = self._root.graph
         is_idle = self._activity() == self._before and graph._store.view.counts[c.NODE_COUNT] == self._first_new
         if kind is None and is_idle and not self._has_proposed and self._lay_out():
-            self.trace = Trace(self._slots(), self._reasons())
+            self.trace = self._share(Trace(self._slots(), self._reasons()))
         (graph._rows_read, graph._facts_read), graph._tensors_read = self._outer, None
         if self._tally:
             for reason, places in self._tally.declined.items():
@@ -71,11 +85,73 @@ class Recorder:
     def _reasons(self) -> tuple[str, ...]:
         return tuple(self._tally.declined) if self._tally else ()
 
+    def builder(self) -> Builder:
+        self._build = EachBuilder(self._root)
+        return self._build
+
+    def call(self, found: Captures, context: Captures) -> Any:
+        """Call the rule's function for a match. The first call is for the other layers too, if there are any."""
+        rule, root, store, build = self._rule, self._root, self._root.graph._store, self._build
+        others, self._others = self._others, None
+        self.layers = self._find_layers(found, others) if others else None
+        if self.layers:
+            name_counts = store.name_counts.copy()
+            with contextlib.suppress(NotTogether, Exception):  # an error of its own is raised by the plain call
+                result = rule._call({**found, **self.layers.captures}, context, build, root)
+                if result is None or type(result) is Each or isinstance(result, Value | Node | supervision.Declined):
+                    return result
+            build.discard()
+            store.name_counts, self.layers, self.is_apart = name_counts, None, True
+        return rule._call(found, context, build, root)
+
+    def _find_layers(self, found: Captures, others: Callable[[], Array]) -> Layers | None:
+        rule, graph, captured = self._rule, self._root.graph, {}
+        names = [name for name in rule._parameters if type(found.get(name)) is np.ndarray]
+        if not names or not self._lay_out():
+            return None
+        graph._rows_read = graph._tensors_read = None
+        for name in (name for name in names if is_plain_capture(rule.pattern, name)):
+            rows = [row for row in self._tensors if graph._value(row, 0).constant is found[name]]
+            if len(rows) == 1:
+                captured[name] = self._places[rows[0]]
+        self._layer_edges = self._edges
+        layers = find_layers(graph, self._edges, captured, others()) if captured else None
+        graph._rows_read, graph._tensors_read = self._rows, self._tensors
+        return layers
+
     def see(self, proposal: Proposal) -> None:
         """Note a proposal before it is put in place. A second one means that the editor has refused the first."""
         is_first, self._has_proposed = not self._has_proposed, True
         is_fresh = is_first and proposal.build._first_row == self._first_new and self._activity() == self._before
-        self.trace = self._rewrite(proposal) if is_fresh else None
+        trace = self._rewrite(proposal) if is_fresh else None
+        self.trace = trace and self._share(trace)
+
+    def _share(self, trace: Trace) -> Trace:
+        """Leave open the tensors that a call has taken and made for many layers, unless anything else has read them."""
+        if (layers := self.layers) is None:
+            return trace
+        build, given = self._build, [self._layer_edges[place][2] for place in layers.places]
+        has_values = self._facts and any(Node(build.graph, row).output.dtype in TRACKED for row in build.constants)
+        if has_values or any(self._tensors.count(row) != (row in given) for row in (*given, *build.constants)):
+            return trace
+        slots, results = [list(each) for each in trace.slots], [list(each) for each in trace.results]
+        places = [[place for place, edge in enumerate(self._edges) if edge[2] == row] for row in given]
+        fixed = [*(slot[k.SLOT_TENSOR] for slot in slots), *(result[k.RESULT_TENSOR] for result in results)]
+        for member, tensors in zip(layers.group.members, layers.tensors[layers.group.members].tolist(), strict=True):
+            own = fixed.copy()
+            for same, tensor in zip(places, tensors, strict=True):
+                for place in same:
+                    own[place] = tensor
+            made = {row: build.tensor_of(row, member) for row in build.constants}
+            for row, tensor in made.items():
+                own[len(slots) + row - self._first_new] = tensor
+            if NONE not in made.values():
+                self.own_tensors[member] = own
+        for place in itertools.chain(*places):
+            slots[place][k.SLOT_TENSOR] = k.OWN_TENSOR
+        for row in build.constants:
+            results[row - self._first_new][k.RESULT_TENSOR] = k.OWN_TENSOR
+        return trace._replace(slots=tuple(map(tuple, slots)), results=tuple(map(tuple, results)))
 
     def _rewrite(self, proposal: Proposal) -> Trace | None:
         rule, root, build, graph = self._rule, self._root, proposal.build, self._root.graph

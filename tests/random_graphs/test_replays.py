@@ -8,7 +8,7 @@ import pytest
 
 import optihost
 from optihost import Trait
-from optihost.patterns import bulk, const, decline, op, rest, rule, rules, scalar, var
+from optihost.patterns import bulk, const, decline, layers, op, rest, rule, rules, scalar, var
 from random_graphs.generator import generate
 from random_graphs.judge import optimize
 
@@ -128,6 +128,7 @@ def compare_with_each_match(seeds, monkeypatch):
 
     monkeypatch.setattr(bulk.BulkSweep, "_count_run", counted)
     monkeypatch.setattr(bulk, "_FREE_RECORDINGS", 1000)
+    monkeypatch.setattr(layers, "FEW", 2)
     for seed in seeds:
         case, outcomes = repeated(generate(seed), seed), []
         plugins = PLUGINS[seed % len(PLUGINS)]

@@ -200,7 +200,9 @@ class Inference:
             fresh = nodes[(nodes[:, c.TENSOR] >= self._tensor_count) & (nodes[:, c.FLAGS] & c.DEAD == 0), c.TENSOR]
             inline = np.flatnonzero(store.tables.tensors[self._tensor_count : count, c.INLINE] != NONE)
             by_shape: dict[tuple[DType, tuple[int, ...]], int] = {}
-            for row in {*fresh.tolist(), *(inline + self._tensor_count).tolist()}:
+            # A rule in bulk makes tensors ahead of the nodes that are to have them.
+            waiting = filter(store._tensors.__contains__, range(self._tensor_count, count))
+            for row in {*fresh.tolist(), *waiting, *(inline + self._tensor_count).tolist()}:
                 tensor = store.tensor(row)
                 if (kind := (tensor.dtype, tensor.shape)) not in by_shape or tensor.dtype in TRACKED:
                     by_shape[kind] = known.number([rules.constant(tensor)])

@@ -11,7 +11,7 @@ from support import check
 
 import optihost
 from optihost.ir.graph.counter import RewriteCounter
-from optihost.patterns import bulk, decline, op, rule, rules, scalar, var
+from optihost.patterns import bulk, const, decline, op, rule, rules, scalar, var
 from optihost.patterns.rules import Rule
 
 LAYERS = 75
@@ -128,6 +128,82 @@ def test_shapes_and_numbers_keep_groups_apart(both_ways):
     graph, calls = both_ways(halves, only_vectors)
     assert graph.op_counts()["Sin"] == LAYERS - 41
     assert calls < 12
+
+
+def halved(x, c):
+    return x * (c / 2)
+
+
+def normalized(build, x, c):
+    scale = np.sqrt((c**2).sum(keepdims=True)).astype(c.dtype)
+    return build.Mul(x * scale, np.stack([c[::-1], 1 - c]) / scale)
+
+
+def only_large(build, x, c):
+    return build.RealDiv(x, 1 / c) if c.max() > 1.25 and isinstance(c, np.ndarray) else decline("it is small")
+
+
+def as_constant(c):
+    return np.broadcast_to(np.exp(c), (2, 3))
+
+
+def as_attribute(build, x, c):
+    return build.LeakyRelu(x, alpha=float(c[-1]))
+
+
+def as_array(build, x, c):
+    return build.Sub(build.Sub(x, 1.0) + 2.0, np.array(c))
+
+
+def in_place(build, x, c):
+    c = c.copy()
+    c *= 3
+    return x - c
+
+
+def into_a_buffer(build, x, c):
+    return x - np.clip(c, 0, 9, np.zeros(c.shape, c.dtype))
+
+
+def read_again(build, root, x, c):
+    return x - (c + root.inputs[1].constant)
+
+
+def of_another_size(build, x, c):
+    return x - (c[c > 1.25] if c[2] > 1.25 else c)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_together"),
+    [
+        *((each, True) for each in (halved, normalized, only_large, as_constant, of_another_size)),
+        *((each, False) for each in (as_attribute, as_array, in_place, into_a_buffer, read_again)),
+    ],
+)
+def test_the_constants_of_alike_layers_are_computed_in_one_call(both_ways, function, is_together):
+    _, calls = both_ways(SCALED, rule(op.Mul(var.x, const.c), same_values=False)(function))
+    assert (calls < 10) == is_together
+
+
+def test_a_condition_on_a_constant_is_asked_for_each_layer(both_ways):
+    graph, _ = both_ways(
+        SCALED, rule(op.Mul(var.x, const.c.where(lambda c: c[2] < 1.5)), same_values=False)(as_constant)
+    )
+    assert graph.op_counts()["Mul"] == LAYERS // 2 - 16
+
+
+def test_large_constants_that_were_made_ahead_have_their_shapes(both_ways):
+    @rule(op.Mul(var.x, const.c))
+    def widen(build, x, c):
+        return build.Maximum(x * np.tile(c, (40, 1, 1)), x)
+
+    @rule(op.Sin(var.x))
+    def by_name(build, root, x):
+        return build.Cos(x) if root.name and x.shape == (40, 2, 3) else None
+
+    text = SCALED.replace("shape=<2, 3>", "shape=<40, 2, 3>")
+    graph, _ = both_ways(text, widen, by_name)
+    assert "Sin" not in graph.op_counts()
 
 
 seen, count, LIMITS, counter = [], 0, {"Tanh": 1}, itertools.count()
