@@ -56,8 +56,8 @@ MARK_COLUMNS = 5
 UNREAD, NO_HISTORY = range(2)
 
 # log. After these columns come the nodes of the trace's slots
-LOGGED_TRACE, LOGGED_FIRST_NEW, LOGGED_HISTORY = range(3)
-LOG_COLUMNS = 3
+LOGGED_TRACE, LOGGED_FIRST_NEW = range(2)
+LOG_COLUMNS = 2
 
 # traces
 EARLIER_TRACE, FIRST_SLOT, SLOTS, OLD_HISTORY, READS_FACTS = range(5)
@@ -209,7 +209,7 @@ def _write_history(t: Tables, s: Sweep, known: Traces, trace: int, found: Ints) 
             growth -= 1
     history = traces[trace, OLD_HISTORY] if growth < 0 else traces[trace, NEW_HISTORY]
     if traces[trace, NEW_HISTORY] != NONE and history != NO_HISTORY:
-        s.log[entry, LOGGED_HISTORY] = s.marks[found[0], HISTORY] = history
+        s.marks[found[0], HISTORY] = history
         for node in range(s.log[entry, LOGGED_FIRST_NEW], t.counts[NODE_COUNT]):
             if t.nodes[node, TENSOR] == NONE:
                 s.marks[node, HISTORY] = history
@@ -298,8 +298,7 @@ def replay(
         if trace == NONE:
             return ASKS
         entry = counts[LOGGED]
-        s.log[entry, LOGGED_TRACE], s.log[entry, LOGGED_HISTORY] = trace, NO_HISTORY
-        s.log[entry, LOGGED_FIRST_NEW] = t.counts[NODE_COUNT]
+        s.log[entry, LOGGED_TRACE], s.log[entry, LOGGED_FIRST_NEW] = trace, t.counts[NODE_COUNT]
         for index in range(known.traces[trace, SLOTS]):
             s.log[entry, LOG_COLUMNS + index] = r.found[index]
         if known.traces[trace, ACTION] != DECLINE and not _fire(t, s, known, r, trace, state, control_edges):

@@ -5,6 +5,7 @@ The result is that of calling the rule at each node. Python tries whatever no tr
 
 import functools
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
@@ -195,7 +196,7 @@ class BulkSweep:
             self._forget_traces()
         if self._basis != self._present_basis():
             self._forget_traces()
-        elif recorder and (trace := recorder.trace) and bool(trace.bypass or trace.recipe) == (users is not None):
+        elif recorder and (trace := recorder.trace) and trace.fires == (users is not None):
             number = self._keep(column, trace, history)
             if number is not None and recorder.layers and recorder.own_tensors:
                 self._enter(number, recorder.layers, recorder.own_tensors)
@@ -264,38 +265,41 @@ class BulkSweep:
 
     def _count(self) -> None:
         """Enter what the kernel has done in the books that a try in Python keeps."""
-        log = self._sweep.log[: self._view.counts[k.LOGGED]]
-        self._view.counts[k.LOGGED], start = 0, 0
-        for number, run in itertools.groupby(log[:, k.LOGGED_TRACE].tolist()):
-            end = start + len(list(run))
-            self._count_run(number, log[start:end])
-            start = end
+        graph, log = self._graph, self._sweep.log[: self._view.counts[k.LOGGED]]
+        self._view.counts[k.LOGGED], numbers = 0, log[:, k.LOGGED_TRACE].tolist()
+        for number in dict.fromkeys(numbers):
+            self._note_replays(number, log[log[:, k.LOGGED_TRACE] == number])
+        names = [self._rules[column].name if trace.fires else None for column, trace in self._traces]
+        fired = [
+            (name, root)
+            for number, root in zip(numbers, log[:, k.LOG_COLUMNS].tolist(), strict=True)
+            if (name := names[number])
+        ]
+        for name, run in itertools.groupby(fired, operator.itemgetter(0)):
+            graph._count(name, [root for _, root in run])
+            graph._editor.end_edit()
 
-    def _count_run(self, number: int, log: Array) -> None:
+    def _note_replays(self, number: int, log: Array) -> None:
         graph, store, counter = self._graph, self._graph._store, self._graph._counter
         (column, trace), roots = self._traces[number], log[:, k.LOG_COLUMNS].tolist()
         rule = self._rules[column]
         self._replays[column] += len(log)
-        for reason, root in itertools.product(trace.reasons, roots if counter.tallies is not None else ()):
-            counter.tallies[rule.name].decline(reason, graph._place(root))  # type: ignore[index]
-        if not trace.bypass and not trace.recipe:
-            return
-        graph._count(rule.name, roots)
-        graph._editor.end_edit()
-        if self._tables.traces[number, k.CHANGES_VALUES]:
+        if counter.tallies is not None:
+            for reason, root in itertools.product(trace.reasons, roots):
+                counter.tallies[rule.name].decline(reason, graph._place(root))
+        if trace.fires and self._tables.traces[number, k.CHANGES_VALUES]:
             store.values_version += 1
             counter.has_changed_values = True
         if trace.site:
             ops, read = trace.site
             for found in log[:, k.LOG_COLUMNS : k.LOG_COLUMNS + len(trace.slots)].tolist():
                 counter.sites.add((rule, found[0], ops, frozenset([(found[slot], port) for slot, port in read])))
-        if not trace.recipe:
-            return
-        for root in roots if trace.recipe.numbered else ():
-            trace.recipe.note_names(store, root)
-        steps = [step for step, result in enumerate(trace.results) if result[k.RESULT_TENSOR] == NONE]
-        rows = np.column_stack([log[:, k.LOG_COLUMNS], log[:, [k.LOGGED_FIRST_NEW]] + np.array(steps, np.int32)])
-        histories = np.broadcast_to(log[:, [k.LOGGED_HISTORY]], rows.shape)
-        is_noted = (histories != k.NO_HISTORY) & (store.nodes[rows, c.FLAGS] & c.DEAD == 0)
-        for row, history in zip(rows[is_noted].tolist(), histories[is_noted].tolist(), strict=True):
-            counter.history[graph._place(row)] = self._histories[history] or frozenset()
+        if trace.recipe and trace.recipe.numbered:
+            for root in roots:
+                trace.recipe.note_names(store, root)
+        if trace.growth is not None:
+            rows = np.append(log[:, k.LOG_COLUMNS], log[:, [k.LOGGED_FIRST_NEW]] + np.arange(len(trace.results)))
+            histories = self._sweep.marks[rows, k.HISTORY]
+            is_barred = (histories > k.NO_HISTORY) & (store.nodes[rows, c.FLAGS] & c.DEAD == 0)
+            for row, history in zip(rows[is_barred].tolist(), histories[is_barred].tolist(), strict=True):
+                counter.history[graph._place(row)] = self._histories[history] or frozenset()

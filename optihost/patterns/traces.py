@@ -39,6 +39,10 @@ class Trace(NamedTuple):
     site: tuple[Hashable, frozenset[tuple[int, int]]] | None = None
     """For `supervision`: the matched ops, and what they read, by slot."""
 
+    @property
+    def fires(self) -> bool:
+        return bool(self.bypass or self.recipe)
+
 
 class Recorder:
     """Watches a try, within its `with` block. Afterwards `trace` is None unless it can be done again from that."""

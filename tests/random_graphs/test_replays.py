@@ -119,14 +119,14 @@ def outcome(case, **more):
 
 
 def compare_with_each_match(seeds, monkeypatch):
-    replays, count_run = Counter(), bulk.BulkSweep._count_run
+    replays, note = Counter(), bulk.BulkSweep._note_replays
 
     def counted(sweep, number, log):
         column, trace = sweep._traces[number]
-        replays[sweep._rules[column].name, bool(trace.recipe or trace.bypass)] += len(log)
-        count_run(sweep, number, log)
+        replays[sweep._rules[column].name, trace.fires] += len(log)
+        note(sweep, number, log)
 
-    monkeypatch.setattr(bulk.BulkSweep, "_count_run", counted)
+    monkeypatch.setattr(bulk.BulkSweep, "_note_replays", counted)
     monkeypatch.setattr(bulk, "_FREE_RECORDINGS", 1000)
     monkeypatch.setattr(layers, "FEW", 2)
     for seed in seeds:
