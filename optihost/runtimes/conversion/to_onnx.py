@@ -1,8 +1,9 @@
 """Running tf2onnx. This module is imported only in the worker."""
 
+import json
 import logging
 import math
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,24 @@ import tensorflow as tf
 from tf2onnx import optimizer, shape_inference, tf_loader, tf_utils, tfonnx, utils
 
 from optihost.errors import InputError
+from optihost.io.formats.dtypes import DType
+from optihost.ir.graph.graph import Graph
+from optihost.models.wording import listed
+from optihost.pipeline.options import Conversion
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion import tables
+from optihost.runtimes.conversion.onnx_forms import marks, rewriting, storage
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.runtimes.conversion.worker import gist
+from optihost.runtimes.onnx import CHANNELS_FIRST, channels_first_order
 
 OPSET = 18
+"""The default, which is also the last that tf2onnx writes."""
+_OLDEST_OPSET = 11
 
 _LARGE, _HUGE = 2**14, 2**22
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-_WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "MatMul")
+_WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "GRU", "LSTM", "MatMul")
 
 # tf2onnx takes an input of unknown rank for a scalar, and would then fold its Shape and its Rank to wrong values.
 # It also gives one branch of a SelectV2 the shape of the other, though they may broadcast.
@@ -56,14 +65,21 @@ def _choose_floats(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
+    options, narrow_types = request.options, set[DType]()
+    opset = options.opset or OPSET
+    if not _OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+        raise InputError(f"--opset takes {_OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset}")
     if isinstance(request, SavedRequest):
         graph, inputs, outputs, filled, names = tf_loader.from_saved_model(
             request.path, None, None, request.tags or "", [request.signature],
             return_initialized_tables=True, return_tensors_to_rename=True,
         )  # fmt: skip
     else:
-        graph = tf.compat.v1.GraphDef.FromString(Path(request.path).read_bytes())
         inputs, outputs = list(request.inputs.values()), list(request.outputs.values())
+        graph = Graph.load(request.path)
+        narrow_types = storage.widen(graph)
+        rewriting.rewrite(graph, inputs + outputs, request.initializers, opset, options.onnxruntime_ops)
+        graph = tf.compat.v1.GraphDef.FromString(graph.to_bytes())
         names = {tensor: key for key, tensor in (*request.inputs.items(), *request.outputs.items())}
         found = tables.contents(graph, request.initializers)
         filled = {node.attr["shared_name"].s: found[node.name] for node in graph.node if node.name in found}
@@ -73,9 +89,11 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
             with tf.Graph().as_default():
                 graph = tf_loader.tf_optimize(inputs, outputs, graph)
     model = _translate(
-        graph, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=filled
+        graph, options, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=filled
     )
     del graph
+    if narrow_types:
+        storage.narrow(model.graph, narrow_types)
     for ends, keys in ((model.graph.input, list(request.inputs)), (model.graph.output, list(request.outputs))):
         ends.sort(key=lambda end, keys=keys: keys.index(end.name) if end.name in keys else len(keys))
     onnx.save(model, destination)
@@ -102,7 +120,8 @@ class _UnconvertedOps(logging.Handler):
             self.ops.setdefault(op, f"node {arguments[0]!r}: {gist(str(record.exc_info[1]))}")
 
 
-def _translate(graph: Any, **settings: Any) -> Any:
+def _translate(graph: Any, options: Conversion, **settings: Any) -> Any:
+    opset = options.opset or OPSET
     # With its weights taken out, the graph is cheap to copy, which TensorFlow and tf2onnx do many times.
     weights = tf_utils.compress_graph_def(graph)
     unconverted, log = _UnconvertedOps(), logging.getLogger("tf2onnx")
@@ -114,8 +133,8 @@ def _translate(graph: Any, **settings: Any) -> Any:
             converted = tfonnx.process_tf_graph(
                 imported,
                 continue_on_error=True,
-                opset=OPSET,
-                custom_rewriter=[_choose_floats],
+                opset=min(opset, OPSET),
+                custom_rewriter=[_choose_floats, marks.unpack],
                 custom_op_handlers={"FloorMod": (_floor_mod, [])},
                 const_node_values=weights,
                 **settings,
@@ -129,8 +148,12 @@ def _translate(graph: Any, **settings: Any) -> Any:
         found = ", ".join(f"{op} ({where})" for op, where in unconverted.ops.items())
         raise InputError(f"tf2onnx cannot convert {found}")
     del weights
+    _put_channels_first(converted, options.channels_first)
     held = _take_weights(converted)
     model = optimizer.optimize_graph(converted).make_model("converted by optihost")
+    model = _at_opset(model, opset)
+    if options.channels_first:
+        model.metadata_props.add(key=CHANNELS_FIRST, value=json.dumps(options.channels_first))
     inputs = [each for each in model.graph.input if each.name not in held]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
@@ -138,6 +161,52 @@ def _translate(graph: Any, **settings: Any) -> Any:
         name, array = held.popitem()
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model
+
+
+def _put_channels_first(graph: Any, names: Sequence[str]) -> None:
+    """The transposes that this adds cancel those around the convolutions."""
+    for name in dict.fromkeys(names):
+        ends = list(dict.fromkeys([*graph.input_names, *graph.outputs]))
+        if name not in ends:
+            raise InputError(f"--channels-first names {name!r}, but the inputs and outputs are {listed(ends, 10)}")
+        shape = graph.get_shape(name)
+        if shape is None or len(shape) < 3:
+            raise InputError(f"--channels-first needs three or more axes, and {name!r} is not known to have them")
+        order = channels_first_order(len(shape))
+        if name in graph.input_names:
+            turned = graph.insert_new_node_on_output("Transpose", name, perm=np.argsort(order).tolist())
+            graph.set_shape(turned.output[0], shape)
+        else:
+            end = graph.get_node_by_output(name)  # tf2onnx puts an Identity before each output
+            turned = graph.insert_new_node_on_input(end, "Transpose", end.input[0], perm=order)
+            graph.set_shape(turned.output[0], [shape[axis] for axis in order])
+        graph.set_shape(name, [shape[axis] for axis in order])
+
+
+def _at_opset(model: Any, opset: int) -> Any:
+    """The model at that opset, with the domains that its ops need."""
+    domains = {node.domain for node in _all_nodes(model.graph)}
+    needed = [
+        onnx.helper.make_opsetid(each, 1) for each in (marks.RUNTIME_DOMAIN, marks.LATER_DOMAIN) if each in domains
+    ]
+    model.opset_import.extend(needed)
+    if opset <= OPSET:
+        return model
+    model = onnx.version_converter.convert_version(model, opset)
+    for node in _all_nodes(model.graph):
+        node.domain = node.domain.removeprefix(marks.LATER_DOMAIN)
+    imports = [each for each in model.opset_import if each.domain != marks.LATER_DOMAIN]
+    del model.opset_import[:]
+    model.opset_import.extend(imports)
+    model.ir_version = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    return model
+
+
+def _all_nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g)
 
 
 def _take_weights(graph: Any) -> dict[str, Any]:
