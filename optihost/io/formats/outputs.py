@@ -82,6 +82,7 @@ _ONNX = Converter(
     "optihost.runtimes.conversion.to_onnx:convert",
     "optihost.runtimes.onnx:load",
     options=("opset", "channels_first", "onnxruntime_ops"),
+    quantizers="optihost.runtimes.conversion.onnx_forms.eight_bits:quantizers",
 )
 _TFLITE = Converter(
     "tflite",

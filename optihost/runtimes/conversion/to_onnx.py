@@ -80,6 +80,8 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
         narrow_types = storage.widen(graph)
         rewriting.rewrite(graph, inputs + outputs, request.initializers, opset, options.onnxruntime_ops)
         graph = tf.compat.v1.GraphDef.FromString(graph.to_bytes())
+        for node in _node_defs(graph):
+            marks.declare_shapes(node)
         names = {tensor: key for key, tensor in (*request.inputs.items(), *request.outputs.items())}
         found = tables.contents(graph, request.initializers)
         filled = {node.attr["shared_name"].s: found[node.name] for node in graph.node if node.name in found}
@@ -88,6 +90,7 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
         if graph.library.function or any(node.op in ("Switch", "Enter") for node in graph.node):
             with tf.Graph().as_default():
                 graph = tf_loader.tf_optimize(inputs, outputs, graph)
+            _forget_moved_shapes(graph)
     model = _translate(
         graph, options, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=filled
     )
@@ -102,6 +105,17 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
         load_converted(destination)
     except Refusal as refusal:
         raise InputError(f"ONNX Runtime does not load what tf2onnx made of it: {refusal}") from None
+
+
+def _node_defs(graph: Any) -> list[Any]:
+    return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+
+
+def _forget_moved_shapes(graph: Any) -> None:
+    """Grappler swaps the operands of nested sums and products to join their constants, and leaves their old shapes."""
+    for node in _node_defs(graph):
+        if node.op in ("Add", "AddV2", "BiasAdd", "Sub", "Mul", "RealDiv", "Div"):
+            node.attr.pop("_output_shapes", None)
 
 
 class _UnconvertedOps(logging.Handler):

@@ -1,6 +1,7 @@
 """The loop of an LSTM or a GRU as ONNX's one op, with any initial state, and a mask of any pattern."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.handles import Value
 from optihost.ir.graph.identities import origin
+from optihost.ops.facts import Size
 from optihost.runtimes.conversion.onnx_forms import marks
+
+Dim = int | Size | None
 
 
 class _Unfit(Exception):
@@ -19,12 +23,12 @@ class _Unfit(Exception):
 
 def fused(loop: Loop) -> dict[Value, Value]:
     """For each result of the loop that is used, what can take its place. Empty if the loop has to stay."""
-    cells = sorted([*Lstm.within(loop), *Gru.within(loop)], key=lambda cell: cell.output.node.position)
+    cells: list[Lstm | Gru] = [*Lstm.within(loop), *Gru.within(loop)]
     if not cells:
         return {}
     fusion = _Fusion(loop)
     try:
-        for cell in cells:
+        for cell in sorted(cells, key=lambda cell: cell.output.node.position):
             fusion.add(cell)
         return fusion.results()
     except _Unfit:
@@ -44,13 +48,13 @@ class _Fusion:
         self._stacked: dict[Value, Value] = {}
         """For a value of the body, its values in all steps."""
         self._finals: dict[Value | None, Value] = {}
-        self._sizes: dict[Value, tuple[object, ...]] = {}
+        self._sizes: dict[Value, tuple[Dim, ...]] = {}
         """The shapes of the stacked values, which nothing infers through an ONNX op."""
 
     def add(self, cell: Lstm | Gru) -> None:
         build, hidden = self.build, cell.hidden
         states = [hidden, cell.cell] if isinstance(cell, Lstm) else [hidden]
-        x = self._stacked.get(cell.x) or self._sequence(cell.x)  # type: ignore[arg-type]
+        x = self._stacked[cell.x] if cell.x in self._stacked else self._sequence(cell.x)
         shape, state_shape = self._sizes.get(x) or x.shape or (), hidden.initial.shape or ()
         if x.dtype is not DType.float32 or (len(shape), len(state_shape)) != (3, 2) or not _share_a_mask(states):
             raise _Unfit
@@ -163,14 +167,14 @@ class _Fusion:
         return self.build.LogicalNot(kept) if state.holds_on else kept
 
     def _with_one_batch(
-        self, x: Value, batch: object, kept: Value | None, initials: list[Value], units: int
-    ) -> tuple[Value, Value | None, list[Value], object]:
+        self, x: Value, batch: Dim, kept: Value | None, initials: list[Value], units: int
+    ) -> tuple[Value, Value | None, list[Value], Dim]:
         """The loop broadcasts a batch of one, which the op does not."""
         build = self.build
         if any((each.shape or ())[1:] != (units,) for each in initials):
             raise _Unfit
         places = [*((each, 0) for each in initials), *([(kept, 1)] if kept else [])]
-        others = [(each, axis) for each, axis in places if not shapes.same([(each.shape or ())[axis]], [batch])]  # type: ignore[list-item]
+        others = [(each, axis) for each, axis in places if not shapes.same([(each.shape or ())[axis]], [batch])]
         if not others:
             return x, kept, initials, batch
         depth = (self._sizes.get(x) or x.shape or ())[2]
@@ -199,9 +203,10 @@ class _Fusion:
         """For each step, the state after the last kept step up to it."""
         return self._rows(self.build.ConcatV2([self.build.ExpandDims(initial, 0), packed], 0), counts, units)
 
-    def _weights(self, cell: Lstm | Gru, depth: int, units: int) -> tuple[list[Array], list[Array], dict[str, int]]:
+    def _weights(self, cell: Lstm | Gru, depth: int, units: int) -> tuple[list[Array], list[Array], dict[str, Any]]:
         """The op's W, R and B, its peepholes if it has any, and its other attributes."""
         gates: Sequence[Gate]
+        inner: Sequence[Part]
         if isinstance(cell, Lstm):
             gates, inner, attrs = (cell.input_gate, cell.output_gate, cell.forget_gate, cell.candidate), (), {}
         else:
@@ -209,7 +214,7 @@ class _Fusion:
                 (cell.update_gate, cell.reset_gate, cell.candidate),
                 {"linear_before_reset": int(cell.reset_after)},
             )
-            inner = cell.recurrent_biases  # type: ignore[assignment]
+            inner = cell.recurrent_biases
         kernel = np.concatenate([self._array(gate.kernel, (depth, units)).T for gate in gates])
         recurrent = np.concatenate([self._array(gate.recurrent, (units, units)).T for gate in gates])
         biases = [
@@ -223,11 +228,20 @@ class _Fusion:
         )
 
     def _array(self, part: Part | None, *allowed: tuple[int, ...]) -> Array:
-        whole = None if part is None else self._loop.outside(part.value).constant
+        whole = None if part is None else self._constant(part.value)
         array = None if part is None or whole is None else part.of(whole)
         if array is None or array.shape not in allowed:
             raise _Unfit
         return array
+
+    def _constant(self, value: Value) -> Array | None:
+        """Keras cuts its weights apart in every step."""
+        value = self._loop.outside(value)
+        if value.constant is not None or not self._loop.is_invariant(value):
+            return value.constant
+        arrays = [array for each in value.node.inputs if (array := self._constant(each)) is not None]
+        results = value.node.graph.evaluate(value.node, arrays) if len(arrays) == len(value.node.inputs) else None
+        return None if results is None else results[value.port]
 
     def _sum(self, parts: Sequence[Part], units: int) -> Array:
         total = np.zeros(units, np.float32)

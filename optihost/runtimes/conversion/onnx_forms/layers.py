@@ -1,6 +1,7 @@
 """Layer norms, GELUs, attention and pools. Each function gives what can take the place of a layer's output, or None."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -29,21 +30,23 @@ def layer_norm(norm: LayerNorm, opset: int) -> Value | None:
     if len(row) < count or len(parameters) < len(given):
         return None
     gamma, beta = (np.broadcast_to(each.reshape(each.shape[-count:]), row).copy() for each in parameters)
-    attrs = {"axis": -count, "epsilon": float(norm.epsilon)}
-    return marks.onnx_node(_builder(norm.output), "LayerNormalization", [norm.x, gamma, beta], [shape], **attrs)[0]  # type: ignore[arg-type]
+    build, epsilon = _builder(norm.output), float(norm.epsilon)
+    return marks.onnx_node(build, "LayerNormalization", [norm.x, gamma, beta], [shape], axis=-count, epsilon=epsilon)[0]
 
 
 def gelu(layer: Gelu, opset: int) -> Value | None:
     """Before it was an op, ONNX Runtime knew it by these spellings."""
     build, x = _builder(layer.output), layer.x
-    if opset >= GELU_OPSET and x.shape is not None:
+    if x.shape is None:
+        return None
+    if opset >= GELU_OPSET:
         kind = "tanh" if layer.approximate else "none"
         return marks.onnx_node(build, "Gelu", [x], [x.shape], domain=marks.LATER_DOMAIN, approximate=kind)[0]
     if layer.approximate:
         cubic = build.AddV2(x, build.Mul(build.Pow(x, 3.0), 0.044715))
         gate = build.Tanh(build.Mul(cubic, math.sqrt(2 / math.pi)))
-    else:
-        gate = build.Erf(build.RealDiv(x, math.sqrt(2)))
+    else:  # Grappler would make a product of TensorFlow's division
+        gate = build.Erf(marks.onnx_node(build, "Div", [x, np.array(math.sqrt(2), np.float32)], [x.shape])[0])
     return build.Mul(build.Mul(x, 0.5), build.AddV2(gate, 1.0))
 
 
@@ -52,7 +55,7 @@ def attention(layer: Attention, opset: int, onnxruntime_ops: bool) -> Value | No
     operands = [(layer.query, layer.query_axes), (layer.key, layer.key_axes), (layer.value, layer.value_axes)]
     if any(len(each.shape or ()) != 4 for each, _ in operands):
         return None
-    q, k, v = ([(each.shape or ())[axis] for axis in axes] for each, axes in operands)
+    q, k, v = (list[Any]((each.shape or ())[axis] for axis in axes) for each, axes in operands)
     if not all(isinstance(size, int) and size for size in (q[1], q[3], v[3])):
         return None
     if not (shapes.same(q[:2], k[:2]) and shapes.same(q[:2], v[:2]) and q[3] == k[3]):
@@ -64,25 +67,21 @@ def attention(layer: Attention, opset: int, onnxruntime_ops: bool) -> Value | No
         return _plain_attention(build, layer)
     if len(layer.masks) > 1 or any(mask.value.shape is None or len(mask.value.shape) > 4 for mask in layer.masks):
         return None
-    rows = []  # each is (batch, length, heads * depth)
-    for (each, axes), (batch, heads, length, depth) in zip(operands, (q, k, v), strict=True):
+    inputs: list[Value | None] = []  # each operand as (batch, length, heads * depth)
+    for (each, axes), (batch, _, length, depth) in zip(operands, (q, k, v), strict=True):
         by_head = transposed(build, each, [axes[0], axes[2], axes[1], axes[3]])
-        rows.append(marks.reshaped(build, by_head, [batch, length, heads * depth], 2))  # type: ignore[operator]
-    bias = None
-    for mask in layer.masks:  # the kernels broadcast it only over the batch and the heads
-        sizes = [1, 1, *(marks.size_of(build, each, axes[2]) for each, axes in operands[:2])]
-        bias = marks.expanded(build, mask.value if mask.kind == "add" else build.Neg(mask.value), sizes, [None] * 4)  # type: ignore[arg-type]
-    shape, scale = [(q[0], q[2], None)], float(layer.scale)
+        inputs.append(marks.reshaped(build, by_head, [batch, length, q[1] * depth], 2))
+    attrs: dict[str, Any]
     if opset >= ATTENTION_OPSET:
-        heads_of = {"q_num_heads": q[1], "kv_num_heads": q[1]}
-        [y] = marks.onnx_node(
-            build, "Attention", [*rows, bias], shape, domain=marks.LATER_DOMAIN, scale=scale, **heads_of
-        )  # type: ignore[arg-type]
+        op, attrs = "Attention", {"domain": marks.LATER_DOMAIN, "q_num_heads": q[1], "kv_num_heads": q[1]}
     else:
-        inputs = [*rows, None, None, bias]
-        [y] = marks.onnx_node(
-            build, "MultiHeadAttention", inputs, shape, domain=marks.RUNTIME_DOMAIN, scale=scale, num_heads=q[1]
-        )
+        op, attrs = "MultiHeadAttention", {"domain": marks.RUNTIME_DOMAIN, "num_heads": q[1]}
+        inputs += [None, None]
+    for mask in layer.masks:  # the kernels broadcast it only over the batch and the heads
+        queries, keys = (marks.size_of(build, each, axes[2]) for each, axes in operands[:2])
+        added = mask.value if mask.kind == "add" else build.Neg(mask.value)
+        inputs.append(marks.expanded(build, added, [1, 1, queries, keys], [None] * 4))
+    [y] = marks.onnx_node(build, op, inputs, [(q[0], q[2], None)], scale=float(layer.scale), **attrs)
     y = marks.reshaped(build, y, [q[0], q[2], q[1], v[3]], 2)
     return transposed(build, y, [(0, 2, 1, 3)[axis] for axis in np.argsort(layer.output_axes)])
 

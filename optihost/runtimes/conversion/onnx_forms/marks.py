@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.builder import Builder
@@ -35,15 +34,9 @@ def onnx_node(
     """The outputs, which have these shapes. None stands for an optional input that is left out."""
     given = [each if isinstance(each, Value) else build.constant(each) for each in inputs if each is not None]
     gaps = [index for index, each in enumerate(inputs) if each is None]
-    node = build.node(
-        _CARRIER,
-        given,
-        name=op,
-        token=_PREFIX + json.dumps([op, domain, gaps, attrs]),
-        Tout=[dtype] * len(shapes),
-        _output_shapes=[ShapeAttr(tuple(size if isinstance(size, int) else None for size in each)) for each in shapes],
-    )
-    return list(node.outputs)
+    known = [[size if isinstance(size, int) else -1 for size in each] for each in shapes]
+    token = _PREFIX + json.dumps([op, domain, gaps, attrs, known])
+    return list(build.node(_CARRIER, given, name=op, token=token, Tout=[dtype] * len(shapes)).outputs)
 
 
 def reshaped(build: Builder, x: Value, shape: Sizes, kept: int) -> Value:
@@ -62,13 +55,24 @@ def size_of(build: Builder, x: Value, axis: int) -> Value:
     return build.GatherV2(build.Shape(x), axis, 0)
 
 
+def declare_shapes(node: Any) -> None:
+    """If a NodeDef is a carrier, tell TensorFlow its shapes. tf2onnx needs them for the ops that follow."""
+    token = node.attr["token"].s.decode(errors="replace") if node.op == _CARRIER else ""
+    if token.startswith(_PREFIX):
+        node.attr.pop("_output_shapes", None)
+        for sizes in json.loads(token.removeprefix(_PREFIX))[-1]:
+            shape = node.attr["_output_shapes"].list.shape.add()
+            for size in sizes:
+                shape.dim.add(size=size)
+
+
 def unpack(graph: Any, nodes: list[Any]) -> list[Any]:
     """A rewriter for tf2onnx, which turns each carrier into its op."""
     for node in nodes:
         token = node.get_attr_str("token") if node.type == _CARRIER else ""
         if not token.startswith(_PREFIX):
             continue
-        node.type, node.domain, gaps, attrs = json.loads(token.removeprefix(_PREFIX))
+        node.type, node.domain, gaps, attrs, _ = json.loads(token.removeprefix(_PREFIX))
         node.attr.clear()
         for name, value in attrs.items():
             node.set_attr(name, value)

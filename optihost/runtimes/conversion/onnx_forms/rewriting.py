@@ -17,6 +17,9 @@ from optihost.runtimes.conversion.onnx_forms import cells, layers, products
 
 Kind = TypeVar("Kind", bound=Composite)
 
+_KEPT_APART = "_grappler_do_not_dedup"
+"""Two loops' equal lists have this for tf2onnx's sake, and it hides them from `Loop`."""
+
 
 def rewrite(graph: Graph, ends: Collection[str], roots: Collection[str], opset: int, onnxruntime_ops: bool) -> None:
     """`ends` are the tensors that are fed and fetched, and `roots` other nodes that have to stay."""
@@ -34,7 +37,13 @@ def rewrite(graph: Graph, ends: Collection[str], roots: Collection[str], opset: 
 
     # Some of TensorFlow's own ops come first. No shape is inferred through ONNX's, so those go in all at once.
     replace([pair for node in graph.nodes("Einsum") if (pair := products.as_dense(node))])
+    apart = [node for node in graph.nodes("TensorListReserve") if node.attrs.get(_KEPT_APART)]
+    for node in apart:
+        graph.update(node, attrs={_KEPT_APART: None}, same_values=True)
     replace(list(_forms(graph, opset, onnxruntime_ops)))
+    for node in apart:
+        if node.is_alive:
+            graph.update(node, attrs={_KEPT_APART: True}, same_values=True)
     for node in graph.nodes():
         if node.row >= given and node.function is not None:  # in ONNX a name must differ from all those outside
             graph.update(node, name=f"{node.name}/{node.row}")

@@ -22,7 +22,7 @@ _ROUNDING = 1e-4  # of one step
 
 def widen(graph: Graph) -> set[DType]:
     """Turn each narrow weight into a constant of float32. Returns the types that they had."""
-    found = set()
+    found = set[DType]()
     for node in graph.nodes("Cast", "Dequantize"):
         stored = node.inputs[0].dtype
         if stored in (DType.int8, DType.quint8, DType.float16) and node.output.dtype is DType.float32:
