@@ -80,8 +80,6 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
         narrow_types = storage.widen(graph)
         rewriting.rewrite(graph, inputs + outputs, request.initializers, opset, options.onnxruntime_ops)
         graph = tf.compat.v1.GraphDef.FromString(graph.to_bytes())
-        for node in _node_defs(graph):
-            marks.declare_shapes(node)
         names = {tensor: key for key, tensor in (*request.inputs.items(), *request.outputs.items())}
         found = tables.contents(graph, request.initializers)
         filled = {node.attr["shared_name"].s: found[node.name] for node in graph.node if node.name in found}
@@ -91,6 +89,8 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
             with tf.Graph().as_default():
                 graph = tf_loader.tf_optimize(inputs, outputs, graph)
             _forget_moved_shapes(graph)
+        for node in _node_defs(graph):
+            marks.declare_shapes(node)
     model = _translate(
         graph, options, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=filled
     )

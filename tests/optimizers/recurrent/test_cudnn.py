@@ -53,3 +53,16 @@ def test_the_outputs_past_a_length_are_zeros():
     result = optihost.optimize(optihost.Graph.parse(text), outputs=["y"], target="tensorflow")
     [y] = tf_run(result, {"x": np.ones((3, 2, 1), "float32")}, ["y"])
     assert (y[..., 0] != 0).tolist() == [[True, True], [True, False], [True, False]]
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_they_are_single_ops_in_onnx(tmp_path, is_masked):
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    model = exported_on_a_gpu(tmp_path / "in", "cuda", is_masked=is_masked)
+    content = optihost.optimize(tmp_path / "in", target="onnx", convert=True, verify=False).to_bytes()
+    assert {"LSTM", "GRU", "Loop"} & {node.op_type for node in onnx.load_from_string(content).graph.node} == {
+        "LSTM",
+        "GRU",
+    }
+    x = (X * (np.arange(6) < np.array([[6], [1], [4]]))[..., None]).astype("float32")
+    np.testing.assert_allclose(onnxruntime.InferenceSession(content).run(None, {"x": x})[0], model(x), atol=1e-5)

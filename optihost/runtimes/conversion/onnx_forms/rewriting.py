@@ -9,7 +9,7 @@ from optihost import composites
 from optihost.composites import Attention, Composite, Gelu, LayerNorm, Loop
 from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.graph import Graph
-from optihost.ir.graph.handles import Value
+from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import find_value
 from optihost.ops.info import ops_with
 from optihost.ops.traits import Trait
@@ -28,11 +28,16 @@ def rewrite(graph: Graph, ends: Collection[str], roots: Collection[str], opset: 
     given = graph.order.max() + 1
 
     def replace(pairs: list[tuple[Value, Value]]) -> None:
+        loops = {old.node.inputs[0].node if old.node.op == "TensorListStack" else old.node for old, _ in pairs}
         for old, new in reversed(pairs):
             if old not in named:
                 graph.reroute(old, new, same_values=True)
             elif len(old.node.outputs) == 1:
                 graph.update(old.node, op="Identity", inputs=[new], attrs={"T": old.dtype}, keep_attrs=False)
+        # A control edge would keep a loop that has been replaced.
+        for loop in loops:
+            if loop.has(Trait.WHILE):
+                _empty_if_unread([*(user for user in loop.users if user.op == "TensorListStack"), loop], named)
         _prune(graph, kept)
 
     # Some of TensorFlow's own ops come first. No shape is inferred through ONNX's, so those go in all at once.
@@ -69,6 +74,12 @@ def _forms(graph: Graph, opset: int, onnxruntime_ops: bool) -> Iterator[tuple[Va
 def _is_plain_float(value: Value) -> bool:
     """tf2onnx finds a loop of Switch and Merge by its exact nodes."""
     return value.dtype is DType.float32 and not value.node.loop_depth
+
+
+def _empty_if_unread(nodes: list[Node], named: set[Value]) -> None:
+    for node in dict.fromkeys(nodes):
+        if not any(each.users or each in named for each in node.outputs):
+            node.graph.update(node, op="NoOp", inputs=[], keep_attrs=False)
 
 
 def _prune(graph: Graph, kept: np.ndarray) -> None:
