@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Item, Node, Value
+from optihost import Array, Builder, DType, Graph, Item, Node, Value, closure
 
 from ._int8_layers import CLIPS, Coding, Survey, layer_nodes, marked, own_coding
 from ._onednn_layers import Layer, right_when_empty
@@ -59,16 +59,19 @@ class Rewriter:
                 self._plan(node)
 
     def run(self) -> None:
+        rewritten = []
         for result, planned in self._planned.items():
             known, rows = dict(self._bytes), dict(self._rows)
             with self._graph.edit("int8_layer", result.node) as edit:
                 self._floats[result] = self._build(edit.build, result, planned)
                 edit.replace(result.node, self._floats[result])
-            if not edit.done:
+            if edit.done:
+                rewritten.append(result)
+            else:
                 self._bytes, self._rows = known, rows
-        for result, found in self._bytes.items():
-            if result in self._floats:
-                _drop_if_unread(self._float(result).node, found.value.node)
+        for result in rewritten:
+            if self._planned[result].gives_bytes:
+                _drop_if_unread(self._float(result).node, self._bytes[result].value.node)
         for node in self._lookups:
             _look_up_bytes(node)
 
@@ -190,11 +193,7 @@ def _drop_if_unread(floats: Node, source: Node) -> None:
     if floats.is_alive and source.is_alive and not floats.output.users and not floats.is_preserved:
         with floats.graph.edit("int8_layer", floats) as edit:
             edit.move_control_users({floats: source})
-            edit.remove(floats.graph.upstream([floats], lambda node: node != source and _is_read_once(node)))
-
-
-def _is_read_once(node: Node) -> bool:
-    return node.use_count == 1 and node.op in ("Const", "Mul", "Cast") and not node.is_preserved
+            edit.remove(closure([floats], lambda node: (each.node for each in node.inputs if each.node != source)))
 
 
 def _copy_on_bytes(build: Builder, node: Node, source: _Bytes) -> Value:

@@ -93,6 +93,12 @@ NETWORKS = {
     ),
     "residual": (RESIDUAL + f"y = {conv('a', 'g')}", 4, 1),
     "residual of a float layer": (FIRST + f"h = Tanh(s); k = {conv('h')}; a = AddV2(k, s); y = Relu(a)", 2, 1),
+    "gated": (
+        FIRST
+        + f"t = Tanh(s); m = Mul(t, s); k = {conv('m', 'g')}; e = Mul(k, k); h = {conv('e', 'g')}; y = {conv('h')}",
+        4,
+        0,
+    ),
     "residual that is read later": (RESIDUAL + "y = Sub(a, s)", 3, 1),
     "residual that is the input": (FIRST + f"k = {conv('s')}; y = AddV2(k, s)", 2, 1),
     "tiny values": (f"t = Mul(x, 0.0001); y = {conv('t')}", 1, 0),
