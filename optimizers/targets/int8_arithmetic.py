@@ -2,7 +2,8 @@
 
 The samples of `--verify-inputs` calibrate it, unless the model was trained with ranges of its own. The most sensitive
 layers stay in float, so that the error on other samples is within `--tolerance`. If the result would be slower than float
-on this processor, all of it stays in float. A converted file is quantized by its runtime's own tools, so its graph stays as it is.
+on this processor, all of it stays in float. A converted file is quantized by its runtime's own tools, so its graph
+stays as it is.
 
 Flags: --target onnx --verify-inputs samples.npz
 Before:
