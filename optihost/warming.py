@@ -50,7 +50,7 @@ def f(a: float32):
 """
 # Enough matches of one rule for it to be replayed.
 _ALIKE = "n0 = Placeholder(dtype=float32)\n" + "".join(
-    f"n{each + 1} = Maximum(n{each}, n{each})\n" for each in range(MANY)
+    f"n{each + 1} = Maximum(n{each}, n{each})\n" for each in range(2 * MANY)
 )
 
 
@@ -67,7 +67,7 @@ def run_every_kernel() -> None:
     optimize(Graph.parse(_CONTROL_FLOW), outputs=["y", "z", "called:0", "w"])
     for region in Graph.parse(_CONTROL_FLOW).partition(["Exp"]):
         region.outline()
-    optimize(Graph.parse(_ALIKE), outputs=[f"n{MANY}"])
+    optimize(Graph.parse(_ALIKE), outputs=[f"n{2 * MANY}"])
     graph = Graph.parse(_ALIKE)
     graph.run_kernel(_take_first_input, graph["n1"].row)
 

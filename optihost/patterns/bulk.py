@@ -16,7 +16,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.ir.graph.recipes import MAX_OLD_NODES, RecipeBook, extended, make_room
-from optihost.kernels import jit
+from optihost.kernels import jit, memo
 from optihost.kernels import replaying as k
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
@@ -29,6 +29,10 @@ from optihost.patterns.traces import Recorder, Trace
 
 MANY = 24
 """With fewer candidates for each rule, recording takes longer than it saves."""
+_CALLS_FOR_A_TRACE = 4
+"""Recording a try takes as long as this many plain ones."""
+_SLOWDOWN = 1
+"""What going by way of the kernel adds to a try that is not replayed, as a share of a short one."""
 _FREE_RECORDINGS = 4
 """Past these, a rule earns recordings by its replays, and otherwise gets one now and then."""
 _MAX_TRACES = 64
@@ -44,26 +48,34 @@ class Try(Protocol):
     def __call__(self, rule: Rule, node: Node, recorder: Recorder | None = None) -> list[Node] | None: ...
 
 
-def repeatable(rules: Sequence[Rule], hits: Array, context: Captures) -> dict[int, Reading]:
-    """By their columns, the rules that have many candidates and need not be called for each."""
-    columns = np.flatnonzero(np.count_nonzero(hits, axis=0) >= MANY).tolist() if len(hits) >= MANY else []
-    if any(len(rule._patterns) > 1 for rule in rules):  # such a rule edits nodes that the kernel is not told of
+def repeatable(graph: Graph, rules: Sequence[Rule], rows: Array, hits: Array, context: Captures) -> dict[int, Reading]:
+    """By their columns, the rules that need not be called for each candidate. Empty if that would save too little."""
+    # A rule with several roots edits nodes that the kernel is not told of.
+    if len(rows) < MANY or any(len(rule._patterns) > 1 for rule in rules):
         return {}
-    readings = {column: Reading(rules[column], context) for column in columns}
-    return {column: reading for column, reading in readings.items() if reading.is_repeatable}
+    counts, readings, saved = np.count_nonzero(hits, axis=0), {}, 0
+    for column in np.flatnonzero(counts >= MANY).tolist():
+        if (reading := Reading(rules[column], context)).is_repeatable:
+            groups = _count_groups(graph, rows[hits[:, column] != 0], reading.reads_facts)
+            if (gain := counts[column] - _CALLS_FOR_A_TRACE * groups) > 0:
+                readings[column], saved = reading, saved + gain
+    return readings if saved >= MANY + _SLOWDOWN * (counts.sum() - saved) else {}
+
+
+def _count_groups(graph: Graph, rows: Array, by_facts: bool) -> int:
+    """A guess at how many traces these candidates take."""
+    kinds = graph._store.nodes[rows, c.FORM].astype(np.int64)
+    if by_facts and graph._inference.is_current:
+        kinds = kinds << 32 | graph._inference.state_of_all()[rows, memo.QUESTION] + 1
+    return len(set(kinds.tolist()))
 
 
 class BulkSweep:
     def __init__(
-        self, graph: Graph, rules: Sequence[Rule], prefilter: Prefilter, readings: dict[int, Reading], try_rule: Try
+        self, graph: Graph, rules: Sequence[Rule], prefilter: Prefilter, context: Captures, try_rule: Try
     ) -> None:
-        self._graph, self._rules, self._prefilter, self._readings, self._try = (
-            graph,
-            rules,
-            prefilter,
-            readings,
-            try_rule,
-        )
+        self._graph, self._rules, self._prefilter, self._context, self._try = graph, rules, prefilter, context, try_rule
+        self._readings: dict[int, Reading] = {}
         self._histories: list[frozenset[Hashable] | None] = [None, frozenset()]
         self._asks, self._recordings, self._replays = Counter[int](), Counter[int](), Counter[int]()
         self._groups: defaultdict[int, Counter[int]] = defaultdict(Counter)  # by column and root
@@ -103,8 +115,8 @@ class BulkSweep:
         graph, store = self._graph, self._graph._store
         return store, store.settled_version, graph._inference.numbering, len(graph._counter.untrusted)
 
-    def run(self, rows: Array, hits: Array) -> None:
-        counter = self._graph._counter
+    def run(self, rows: Array, hits: Array, readings: dict[int, Reading]) -> None:
+        counter, self._readings = self._graph._counter, readings
         self._grow(0)
         self._sweep.marks[[site[1] for site in counter.sites], k.LAST_TURN] = NONE
         if counter.history:
@@ -179,6 +191,9 @@ class BulkSweep:
         graph, rule, reading = self._graph, self._rules[column], self._readings.get(column)
         first_new, history = graph._store.view.counts[c.NODE_COUNT], self._read_history(node.row)
         self._asks[column] += 1
+        # A rule may get its matches only from what others have built.
+        if not reading and self._asks[column] == MANY and (late := Reading(rule, self._context)).is_repeatable:
+            reading = self._readings[column] = late
         recorder = None
         if reading and self._is_worth_recording(column):
             self._recordings[column] += 1

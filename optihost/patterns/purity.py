@@ -130,7 +130,7 @@ class Reading:
         self._attributes: set[str] = set()
         self._fields: set[str] = set()
         self._seen: set[int] = set()
-        self._reaches_a_table = False
+        self._reaches_a_table = self._calls_shapes = False
         self._bindings: list[tuple[Callable[[], Any], Any]] = []
         parts = [rule._function, rule.pattern, *([context["options"]] if "options" in rule._needs else [])]
         is_plain = all(map(self._is_plain, parts))
@@ -138,6 +138,7 @@ class Reading:
         unknown = self._attributes - _ATTRIBUTES - (self._fields - _BEYOND_A_MATCH - _ESCAPES)
         self.is_repeatable = is_plain and all(name[0].isupper() for name in unknown)  # those are the builder's ops
         self.counts_uses = "use_count" in self._attributes
+        self.reads_facts = self._calls_shapes or not self._attributes.isdisjoint(("fact", "shape", "can_raise"))
 
     def still_holds(self) -> bool:
         """Whether the names that it reads stand for the same values. Another rule may assign to them."""
@@ -157,6 +158,7 @@ class Reading:
             tests = [part for part in value._parts() if isinstance(part, Pattern) or callable(part)]
             return kind is not Element and all(map(self._is_plain, (*value._conditions, *tests)))
         if kind is types.FunctionType:
+            self._calls_shapes |= value.__module__ == shapes.__name__
             return value.__module__ == shapes.__name__ or self._is_plain_function(value)
         if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
             names = {field.name for field in dataclasses.fields(value)}

@@ -63,8 +63,8 @@ class _Sweep:
             return
         if decide_groups(self._graph, self._rules, rows, hits, self._context):
             rows, hits = self._after_bypasses(rows, hits)
-        if readings := repeatable(self._rules, hits, self._context):
-            BulkSweep(self._graph, self._rules, self._prefilter, readings, self._rewrite).run(rows, hits)
+        if readings := repeatable(self._graph, self._rules, rows, hits, self._context):
+            BulkSweep(self._graph, self._rules, self._prefilter, self._context, self._rewrite).run(rows, hits, readings)
             return
         listed = self._listed(rows, hits)
         # A plugin's rule may read more than the graph, or have side effects, so it is asked in every round.

@@ -12,6 +12,7 @@ from support import check
 import optihost
 from optihost.ir.graph.counter import RewriteCounter
 from optihost.patterns import bulk, const, decline, op, rule, rules, scalar, var
+from optihost.patterns.purity import Reading
 from optihost.patterns.rules import Rule
 
 LAYERS = 75
@@ -32,6 +33,8 @@ def both_ways(monkeypatch):
     """Runs rules in bulk and for each match, holds the results to each other, and gives the graph and the bulk's calls."""
     calls, call = [], Rule._call
     monkeypatch.setattr(Rule, "_call", lambda *arguments: calls.append(1) or call(*arguments))
+
+    monkeypatch.setattr(bulk, "_SLOWDOWN", 0)
 
     def run(text, *chosen, outputs=("y",)):
         plugin = type("Plugin", (), {"__name__": "ours", "optihost_optimize": staticmethod(rules(*chosen))})()
@@ -113,6 +116,46 @@ def test_control_edges_devices_and_fetched_nodes_are_looked_after(both_ways):
         graph, _ = both_ways(text, chosen, outputs=["y", "n30", "n31"])
         assert graph["guard"].control_users
         assert "n30" in graph
+
+
+IN_A_FUNCTION = "\n".join(
+    [
+        "x = Placeholder(dtype=float32, shape=<2, 3>)\ny = f(x)\ndef f(n0: float32):",
+        *(f"    n{index + 1} = Tanh(n{index})" for index in range(LAYERS)),
+        f"    return n{LAYERS}",
+    ]
+)
+IN_A_LOOP = "\n".join(
+    [
+        'x = Placeholder(dtype=float32, shape=<>); enter = Enter(x, frame_name="loop"); head = Merge(enter, next)',
+        "limit = Const(9.0, ^head); below = Less(head, limit); go = LoopCond(below); turn = Switch(head, go)",
+        "n0 = Identity(turn:1)",
+        *(f"n{index + 1} = Tanh(n{index})" for index in range(LAYERS)),
+        f"next = NextIteration(n{LAYERS}); y = Exit(turn)",
+    ]
+)
+
+
+@pytest.mark.parametrize("chosen", [spell_out, clip_after, drop])
+def test_in_a_function_and_in_a_v1_loop(both_ways, chosen):
+    assert both_ways(IN_A_FUNCTION, chosen)[1] <= 6
+    graph, calls = both_ways(IN_A_LOOP, chosen)
+    assert all(node.loop_depth == 1 for node in graph.nodes("Const"))
+    assert calls >= LAYERS if chosen is spell_out else calls <= 6  # its constants need the editor, for their pivots
+
+
+def test_a_wide_user_is_tried_once_at_the_end(both_ways):
+    @rule(op.AddN(...), same_values=False)
+    def first_only(root):
+        return root.inputs[0] if all(value.node.op == "Sub" for value in root.inputs) else None
+
+    names = [f"n{index}" for index in range(LAYERS)]
+    text = (
+        "x: float32<2>;"
+        + "".join(f"{name} = Tanh(x);" for name in names)
+        + f"all = AddN({', '.join(names)}); y = Neg(all)"
+    )
+    assert "AddN" not in both_ways(text, spell_out, first_only)[0].op_counts()
 
 
 def test_shapes_and_numbers_keep_groups_apart(both_ways):
@@ -329,6 +372,5 @@ def test_options_are_read_only_if_they_cannot_change():
     def leaky(build, options, x):
         return build.LeakyRelu(x, alpha=options.slope)
 
-    hits = np.ones((LAYERS, 1))
-    assert bulk.repeatable([leaky], hits, {"options": Options(0.5)})
-    assert not bulk.repeatable([leaky], hits, {"options": Options(random.Random())})
+    assert Reading(leaky, {"options": Options(0.5)}).is_repeatable
+    assert not Reading(leaky, {"options": Options(random.Random())}).is_repeatable
