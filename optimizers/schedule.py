@@ -191,6 +191,8 @@ SCHEDULE = [
     finish(804, "edits.fuse_pad_and_conv", default=False),
     # Folding would write the BiasAdd again.
     finish(840, "linear.keep_groups_unfused", targets=["portable", "tensorflow"], wakes_on=["Conv2D"]),
+    # The mark would keep every other optimizer away from the Reshape.
+    finish(845, "linear.keep_reshapes_apart", targets=["portable", "tensorflow"], wakes_on=["Reshape"]),
     # A slice is added once no pass would move it back into the weights.
     finish(850, "linear.stagger_weights", targets=["tensorflow"]),
     # Activations are measured while the weights are still exact.

@@ -88,6 +88,12 @@ CASES = {
         IMAGE.replace("8, 2>", "8, 4>") + f"c = Conv2D(x, w, {PLAIN}); y = BiasAdd(c, b)",
         ("8, 4>", "8, 2>"),
     ),
+    "keep_reshape": Case(
+        "keep_reshapes_apart",
+        "x: float32<?, 4>; s = Shape(x); n = GatherV2(s, 0, 0); r = Reshape(x, [-1, 2, 2]); t = Pack(n, -1, 2); "
+        "y = Reshape(r, t)",
+        ("n, -1, 2", "n, 2, 2"),
+    ),
     "resize_first": Case(
         "resize_first",
         "x: uint8<1, ?, ?, 3>; c = Cast(x, DstT=float32); s = Mul(c, 0.3); y = ResizeBilinear(s, [2, 2])",
