@@ -32,7 +32,7 @@ from optihost.pipeline.plan import Plan
 from optihost.pipeline.plugins import Plugin
 from optihost.pipeline.reporting import rules
 from optihost.pipeline.reporting.costs import Costs, Shapes
-from optihost.pipeline.reporting.report import Report, Totals
+from optihost.pipeline.reporting.report import Report, Totals, model_name
 from optihost.pipeline.runner import Runner
 from optihost.pipeline.task import Task
 from optihost.runtimes.fetching import fetch
@@ -60,7 +60,7 @@ def run(model: Any, task: Task, make: "Callable[[Any, Task], Result] | None" = N
         notes: list[str] = []
         source, task = copies.enter_context(fetch(model, task, notes))
         result = (make or build)(source, task)
-        result.report.notes[:0] = notes
+        result.report = dataclasses.replace(result.report, model=model_name(model), notes=notes + result.report.notes)
         # In a command, a SavedModel's other files are copied only when it is saved.
         weakref.finalize(result, copies.pop_all().close)
     return result
@@ -77,6 +77,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         model = models.read(source, plan.custom_ops(), task)
         before = _totals(model, 0)
         model = models.prepare(model, task)
+    prepared_nodes = sum(len(part.graph) for part in model.parts) + sum(each.ops.total() for each in model.skipped)
 
     # Optimize.
     runners = [
@@ -108,7 +109,7 @@ def build(source: Any, task: Task, script: Callable[[Runner], None] | None = Non
         model, verification = conversion.convert(model, task, fallback, runners[0].item)
     elif task.pipeline.target not in RUN_BY_TENSORFLOW and (steps := plan.chosen_for(Role.QUANTIZES)):
         runners[0].item.warn(f"{steps[0].name} takes effect only when the result is written as .onnx or .tflite")
-    report = _report(model, runners, before, seconds, costs, observers)
+    report = _report(model, runners, before, prepared_nodes, seconds, costs, observers)
     report.notes.extend([*_idle_plugins(plan, report), *jax.remarks(model.graph)])
 
     # Verify.
@@ -255,12 +256,19 @@ def _quantize(*arguments: Any) -> None:
 
 
 def _report(
-    model: Model, runners: Sequence[Runner], before: Totals, seconds: float, costs: Costs, observers: Sequence[Any]
+    model: Model,
+    runners: Sequence[Runner],
+    before: Totals,
+    prepared_nodes: int,
+    seconds: float,
+    costs: Costs,
+    observers: Sequence[Any],
 ) -> Report:
     passes = [record for runner in runners for record in runner.records]
     return Report(
         before=dataclasses.replace(before, bytes=model.original_bytes),
         after=_totals(model, model.size()),
+        prepared_nodes=prepared_nodes,
         seconds=seconds,
         inputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.inputs)),
         outputs=list(dict.fromkeys(name for part in model.parts for name in part.interface.outputs)),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -67,7 +68,8 @@ def export(
         stack.enter_context(provenance.reading(mapped=True))  # nobody else can change this source
         result = tuning.run(folder, options, output) if tune else api.run(folder, Task.of(options, output))
         result.save(path)
-    return result.report
+    name = getattr(model, "name", None) or getattr(model, "__name__", None)  # the folder was only a stop on the way
+    return dataclasses.replace(result.report, model=name if isinstance(name, str) else type(model).__name__)
 
 
 def _holds_functions(signatures: Any) -> bool:

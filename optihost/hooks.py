@@ -110,7 +110,7 @@ class Alternative:
     options: Mapping[str, Any] = field(default_factory=dict)
     """Values for `weights` and `fast_math`."""
     lossy: bool = False
-    """Whether it is tried only if the user gives a tolerance."""
+    """Whether it is tried only if the user gives a tolerance or a metric."""
     needs: str = ""
     """What a machine must have to run the result, such as "the kernels in libmine.so"."""
     order: int = 0

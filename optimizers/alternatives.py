@@ -22,6 +22,8 @@ def offer(graph: Graph, item: Item, report: Report) -> Iterator[Alternative]:
     if item.profile.wants(Preference.CPU_KERNELS) and not item.trainable:
         yield from _onednn(graph, report)
         yield from _xla(report)
+        if item.has_samples:
+            yield Alternative("8-bit arithmetic", enable=["int8_arithmetic"], lossy=True, needs=_NEEDS_ONEDNN, order=90)
     changed = dict.fromkeys(record.name for record in report.passes if record.status == "changed")
     for name in changed:
         if name in _FOR_SPEED_ALONE:

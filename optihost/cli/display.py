@@ -66,13 +66,9 @@ def _unwrapped(headings: list[str], groups: list[list[list[str]]], numeric: Sequ
     return head + "\n".join("".join(map(spaced, group)) for group in groups)
 
 
-def amount(number: float, unit: str) -> str:
-    scales = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1} if unit != "s" else {"": 1, "m": 1e-3, "µ": 1e-6}
-    prefix = next((each for each, size in scales.items() if number >= 0.9995 * size), list(scales)[-1])
-    return f"{number / scales[prefix]:.3g} {prefix}{unit}"
-
-
 def _gains(report: "Report") -> None:
+    from optihost.pipeline.reporting.figures import amount
+
     def gain(label: str, old: int, new: int, unit: str) -> None:
         sides = [amount(each, unit) if unit else f"{each:,}" for each in (old, new)]
         share = round(100 * (new - old) / old) if old else 0

@@ -11,7 +11,7 @@ import enum
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -258,6 +258,12 @@ class Measuring(_Record):
     )
     max_memory: float | None = option(
         Type.NUMBER, None, "The most memory that a tuned result may take. Default: 1.5 times the original's.", "MB"
+    )
+    metric: str | os.PathLike[str] | Callable[[Any], float] | None = option(
+        Type.PATH, None, "A Python file that [scores the answers](tune.md#your-own-metric), for `tune`.", "FILE"
+    )
+    max_loss: float | None = option(
+        Type.NUMBER, None, "How far below the original's a tuned result's score may be. Default: 0.", "X"
     )
 
     @property

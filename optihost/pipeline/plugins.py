@@ -362,25 +362,25 @@ def load(given: Any, check: Callable[[], None] = lambda: None, name: str | None 
         return _expand(Library(Path(text), name, [plugin.description for plugin in builtins()], check), name, text)
     with _loading:
         if _is_path(given):
-            return _expand(_import_file(Path(text)), name, text)
+            return _expand(import_file(Path(text)), name, text)
         for entry in installed():
             if text in (entry.entry.name, entry.entry.value):
                 return entry.plugins
         return _expand(_import_module(text), name, text)
 
 
-def _import_file(path: Path) -> types.ModuleType:
+def import_file(path: Path, what: str = "plugin") -> types.ModuleType:
     import hashlib
 
     file = path / "__init__.py" if path.is_dir() else path
     if not file.is_file():
         near = suggest(path.name, (other.name for other in path.parent.glob("*.py")))
-        raise InputError(f"plugin {path}: no such file.{near}")
+        raise InputError(f"{what} {path}: no such file.{near}")
     # A name of its own, so that a plugin called json.py or optimizers.py hides no module.
     name = f"optihost_plugin_{hashlib.sha256(os.fsencode(file.resolve())).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, file.resolve())
     if spec is None:
-        raise InputError(f"plugin {path} is not a Python file")
+        raise InputError(f"{what} {path} is not a Python file")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     folder = str(path.resolve().parent)
     if folder not in sys.path:
@@ -388,7 +388,7 @@ def _import_file(path: Path) -> types.ModuleType:
     try:
         exec(compile(file.read_bytes(), str(file.resolve()), "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"plugin {path} cannot be imported: {explain(error)}") from error
+        raise InputError(f"{what} {path} cannot be imported: {explain(error)}") from error
     return module
 
 

@@ -50,6 +50,9 @@ class Served(Fork):
     def answers(self, seconds: float | None = None) -> list[Arrays | Refusal]:
         return list(self.call("answers", seconds=seconds))
 
+    def answer(self, signature: str | None, values: Arrays) -> Arrays:
+        return dict(self.call("answer", signature, values, seconds=2 * runtime.TIMEOUT))
+
     def choose_timed(self, positions: Sequence[int]) -> None:
         self.call("choose_timed", positions)
 

@@ -176,10 +176,16 @@ class Baseline:
             verification.latencies += self._latencies(SESSION, seconds, program.runtime)
         return verification
 
-    def compare_answers(self, answers: list[Arrays | Refusal], label: str) -> Verification:
+    def compare_answers(self, answers: list[Arrays | Refusal], label: str, tolerance: float | None) -> Verification:
         """`answers` are another model's to `requests`, in order and from its initial state."""
+        self._judge.tolerance = tolerance
         with runtime.quiet():
             return self._conclude(_Answers(answers), label)
+
+    def answers_of(self, signature: str | None) -> list[Arrays]:
+        """What the original gives for the requests to one signature."""
+        pairs = zip(self.requests, self._expected_of(SESSION).results, strict=True)
+        return [answer for each, answer in pairs if each.endpoint.signature == signature and isinstance(answer, dict)]
 
     def _conclude(self, actual: _Answers, label: str, rest: _Resume | None = None) -> Verification:
         verification = Verification(notes=list(self.notes))

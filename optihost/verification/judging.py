@@ -44,6 +44,7 @@ class Judge:
         """`rounding` has the tolerance of the coarsest type that each signature computes in."""
         self._original, self._task, self._rounding = original, task, rounding
         self._lossy = task.plan.lossiest
+        self.tolerance = task.checks.tolerance
         self.random: set[tuple[str | None, str, str, str]] = set()
         """The `Request.place` of each output that the original does not reproduce."""
         self._usual: dict[tuple[str | None, str], list[tuple[float, float]]] = {}
@@ -92,7 +93,7 @@ class Judge:
         places = {request.place(key), dataclasses.replace(request, hardship="").place(key)}
         if places & self.random and expected.dtype == actual.dtype:
             return verdict("unchecked", "it is random in the original")
-        tolerance = self._task.checks.tolerance
+        tolerance = self.tolerance
         if tolerance is None:
             tolerance = max(self.default_tolerance(request, expected), self._lossy[0] if self._lossy else 0.0)
         scale = self._scales(request, key, expected) if is_inexact(expected) else None

@@ -214,7 +214,7 @@ class Chooser:
         supplied = self._supplied.of_signature(endpoint.signature)
         return (batch | pinned for batch in supplied.batches(specs, endpoint.key_for, rows))
 
-    def stream(self, endpoint: Endpoint, rows: int) -> Iterator[Arrays]:
+    def stream(self, endpoint: Endpoint, rows: int | None) -> Iterator[Arrays]:
         """All the supplied values that fit an endpoint, in batches, each completed with drawn ones."""
         specs = self.specs(endpoint)
         drawn: dict[tuple[tuple[int, ...], ...], Arrays] = {}
@@ -224,6 +224,10 @@ class Chooser:
                 with loaders.start(loaders.SESSION, self._original, [endpoint]) as call:
                     drawn[shapes] = self._first_accepted(call, endpoint, specs, batch).draw(0)
             yield batch | drawn.get(shapes, {})
+
+    def filler_rows(self, endpoint: Endpoint) -> int:
+        """How many rows at the end of `stream` only repeat samples, to fill a batch of a fixed size."""
+        return self._supplied.of_signature(endpoint.signature).filler_rows(self.specs(endpoint), endpoint.key_for)
 
     def _first_accepted(self, call: Caller, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> _Recipe:
         """Outputs that are all numbers tell most, so a style that gives NaN or infinity is only the fallback."""

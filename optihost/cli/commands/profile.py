@@ -67,10 +67,13 @@ def command(model: str, other: str | None, as_json: bool, report: str | None, li
 
 
 def _show(profiles: "list[Profile]", limit: int | None) -> None:
+    if len(profiles) == 2:
+        _matches(profiles[0], limit)
+        print()
     for heading, shares in (
         ("op", [each.by_op() for each in profiles]),
         ("layer", [each.by_layer() for each in profiles]),
-        ("node", [each.by_node() for each in profiles]),
+        ("node", [each.by_node() if len(profiles) == 1 else each._by_origin() for each in profiles]),
     ):
         if len(profiles) == 1:
             _shares(heading, shares[0], limit)
@@ -122,7 +125,7 @@ def _shares(heading: str, shares: "list[Share]", limit: int | None) -> None:
     rows = [
         [
             share.name,
-            share.op if heading == "node" else share.nodes,
+            share.op + f" ({share.was})" * bool(share.was) if heading == "node" else share.nodes,
             *([_amount(share.seconds, "s"), f"{(share.seconds or 0) / total:.1%}"] if total else []),
             _amount(share.flops, "FLOP"),
             _amount(share.bytes, "B"),
@@ -131,6 +134,15 @@ def _shares(heading: str, shares: "list[Share]", limit: int | None) -> None:
     ]
     headings = [heading, "op" if heading == "node" else "nodes", *(["time", "share"] if total else [])]
     display.table([*headings, "arithmetic", "bytes moved"], rows, numeric=range(1 + (heading == "node"), 6))
+
+
+def _matches(first: "Profile", limit: int | None) -> None:
+    label, field, unit = ("arithmetic", "flops", "FLOP") if first.seconds is None else ("time", "seconds", "s")
+    rows = [
+        [*each.ops, each.places, *(_amount(number, unit) for number in getattr(each, field))]
+        for each in first._matches[:limit]
+    ]
+    display.table(["ops in A", "are in B", "places", f"{label} A", f"{label} B"], rows, numeric=(2, 3, 4))
 
 
 def _compared(heading: str, *sides: "list[Share]", limit: int | None, is_timed: bool) -> None:
@@ -145,4 +157,6 @@ def _compared(heading: str, *sides: "list[Share]", limit: int | None, is_timed: 
 
 
 def _amount(number: float | None, unit: str) -> str:
-    return display.amount(number, unit) if number else ""
+    from optihost.pipeline.reporting.figures import amount
+
+    return amount(number, unit) if number else ""

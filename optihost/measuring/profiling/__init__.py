@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import statistics
 import tempfile
 import time
@@ -11,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from optihost import api
-from optihost.errors import InputError, without_secrets
+from optihost.errors import InputError
 from optihost.io.formats import provenance
 from optihost.ir.graph.interface import find_value
 from optihost.measuring.profiling.flat_model import EntryPoint, FlatModel, entry_point
+from optihost.measuring.profiling.matching import match
 from optihost.measuring.profiling.results import Profile
+from optihost.pipeline.reporting.report import model_name
 from optihost.pipeline.task import Task
 from optihost.pipeline.workers.process import Crashed
 from optihost.runtimes import Refusal
@@ -50,7 +51,7 @@ def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
             paths.append(str(path))
         elif other is not None:
             paths.append(as_path(stack.enter_context(fetch(other, task))[0], folder / "second"))
-        labels = [_label(model, "the model"), _label(other, "the other model")]
+        labels = [model_name(model) or "the model", model_name(other) or "the other model"]
         first, *rest = (_joined(*each) for each in _profiles(paths, labels, task))
     first.batches = [first, *rest] if task.measuring.batch_sizes else []
     first._require_speedup(task.measuring.min_speedup)
@@ -60,12 +61,8 @@ def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
 def _joined(first: Profile, second: Profile | None = None) -> Profile:
     if second is not None:
         first.other, first._groups = second, first._groups | second._groups
-        second._groups = first._groups
+        second._groups, first._matches = first._groups, match(first.nodes, second.nodes)
     return first
-
-
-def _label(model: Any, default: str) -> str:
-    return without_secrets(os.fspath(model)) if isinstance(model, str | os.PathLike) else default
 
 
 def _profiles(paths: list[str], labels: list[str], task: Task) -> Iterator[list[Profile]]:

@@ -11,6 +11,7 @@ from optihost.errors import InputError
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import Interface, find_value, pin_inputs, split_name
+from optihost.measuring.profiling.matching import note_origins
 from optihost.measuring.profiling.results import Profile, Share
 from optihost.models import model as models
 from optihost.models.meta_model import MetaModel
@@ -111,7 +112,7 @@ class FlatModel:
 
     def add_times(self, trace: Mapping[str, NodeTime]) -> None:
         """Give each node its time. One that ran in no trace has been folded, fused into its user, or not taken."""
-        count, fused = len(self.nodes), set()
+        count, fused = len(self.nodes), dict[int, int]()  # each node that ran in a fused one, and that one
         for traced, time in trace.items():
             name = ""
             for part in _BODY_SCOPE.split(_CALL_SCOPE.sub("", traced)):
@@ -124,14 +125,17 @@ class FlatModel:
                 node = self.nodes[place]
                 node.seconds = (node.seconds or 0.0) + time.seconds
                 if node.op != time.op and time.op.startswith(("_Fused", "_Mkl")):
-                    node.op = time.op
-                    fused.add(place)
+                    node._stored_op, node.op, fused[place] = node.op, time.op, place
         for place in reversed(range(count)):
             for source in self.nodes[place]._inputs if place in fused else ():
                 absorbed = self.nodes[source]
-                if absorbed.seconds is None and absorbed.flops:
-                    absorbed.op = self.nodes[place].op
-                    fused.add(source)
+                if absorbed.seconds is None and absorbed.flops and source not in fused:
+                    absorbed._stored_op, absorbed.op, fused[source] = absorbed.op, self.nodes[place].op, fused[place]
+        parts: dict[int, list[Share]] = {}
+        for place in sorted(fused):
+            parts.setdefault(fused[place], []).append(self.nodes[place])
+        for place, nodes in parts.items():
+            note_origins(self.nodes[place], nodes)
 
     def _find(self, name: str) -> int | None:
         if name in self._by_name:

@@ -49,6 +49,7 @@ def _data(profile: "Profile") -> dict[str, Any]:
             round(node.flops),
             round(node.bytes),
             node._inputs,
+            printable(node.was),
         ]
         for node in profile.nodes
     ]
@@ -56,4 +57,7 @@ def _data(profile: "Profile") -> dict[str, Any]:
         name: [share._data(False) | {"name": printable(share.name)} for share in shares[:_TABLE_ROWS]]
         for name, shares in (("by_op", profile.by_op()), ("by_layer", profile.by_layer()))
     }
+    tables["matches"] = [
+        vars(each) | {"ops": list(map(printable, each.ops))} for each in profile._matches[:_TABLE_ROWS]
+    ]
     return profile._summary() | tables | {"ops": list(map(printable, ops)), "nodes": nodes}

@@ -10,6 +10,7 @@ from typing import Any
 
 from optihost.errors import InputError
 from optihost.io.formats import files, provenance
+from optihost.measuring.profiling.matching import Match
 from optihost.measuring.speedups import require_speedup
 
 FORMAT_VERSION = 1
@@ -29,9 +30,15 @@ class Share:
     flops: float = 0
     bytes: float = 0
     _inputs: list[int] = field(default_factory=list, repr=False)
+    was: str = ""
+    """For a fused node: the ops whose work it does. In the second of two models, they are those of the first."""
+    _stored_op: str = field(default="", repr=False)
+    """What the file has, if another op ran."""
+    _stands_for: str = field(default="", repr=False)
+    """For a fused node: the name of the one with most arithmetic among those that it was."""
 
     def _data(self, is_node: bool) -> dict[str, Any]:
-        kind = {"op": self.op} if is_node else {"nodes": self.nodes}
+        kind: dict[str, Any] = {"op": self.op, "was": self.was} if is_node else {"nodes": self.nodes}
         return {"name": self.name, **kind, "seconds": self.seconds, "flops": self.flops, "bytes": self.bytes}
 
 
@@ -62,6 +69,7 @@ class Profile:
     """With `batch_sizes`, the profile at each of them. This one is the first."""
     _groups: set[str] = field(default_factory=set, repr=False)
     """The name scopes that hold layers. Two models that are compared have the same ones."""
+    _matches: list[Match] = field(default_factory=list, repr=False, compare=False)
     _provenance: provenance.Provenance = field(default_factory=provenance.current, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -91,13 +99,17 @@ class Profile:
         """The same for layers: the outermost name scopes that are not a large part of the model."""
 
         def layer(node: Share) -> str:
-            scopes = list(_scopes(node.name))
+            scopes = list(_scopes(node._stands_for or node.name))
             return next((scope for scope in scopes if scope not in self._groups), scopes[-1] if scopes else "(top)")
 
         return self._grouped(layer)
 
     def by_node(self) -> list[Share]:
         return sorted(self.nodes, key=_costliest_first)
+
+    def _by_origin(self) -> list[Share]:
+        """The nodes, with a fused one under the name of its main part, so that two models can be set side by side."""
+        return self._grouped(lambda node: node._stands_for or node.name)
 
     def _grouped(self, key: Callable[[Share], str]) -> list[Share]:
         groups: dict[str, Share] = {}

@@ -5,22 +5,23 @@ from collections.abc import Iterable
 from typing import Any
 
 from optihost.api import Result
-from optihost.hooks import Alternative
+from optihost.hooks import Alternative, Role
 from optihost.pipeline import plugins, settings
 from optihost.pipeline.item import Item
 from optihost.pipeline.options import Options
 
 
-def offered(start: Result) -> list[Alternative]:
+def offered(start: Result, allows_lossy: bool) -> list[Alternative]:
     """What the built-ins and the run's plugins suggest for a model as `start` has it, most promising first."""
     task, part = start._task, start._model.parts[0]
     plan = task.plan
     item = Item(part.graph, part.interface, task.pipeline, plan.profile)
+    item.has_samples = bool(task.checks.verify_inputs)
     found: dict[str, Alternative] = {}
     for plugin in dict.fromkeys([*plugins.builtins(optimizers_only=False), *plan.plugins, *plan.given]):
         for each in plugin.alternatives(part.graph, item, start.report):
             found.setdefault(each.name, each)
-    usable = (each for each in found.values() if task.checks.tolerance is not None or not each.lossy)
+    usable = (each for each in found.values() if allows_lossy or not each.lossy)
     return sorted(usable, key=lambda each: each.order)
 
 
@@ -34,6 +35,11 @@ def contradicts(alternative: Alternative, given: dict[str, Any]) -> bool:
         or any(given.get(key, value) != value for key, value in alternative.options.items())
         or any(values.keys() & theirs.get(name, {}).keys() for name, values in ours.items())
     )
+
+
+def quantizes(enabled: Iterable[str]) -> bool:
+    """Whether one of these optimizers chooses its layers by the samples and the tolerance."""
+    return bool(_normalized(enabled) & _normalized(plugins.with_role(Role.QUANTIZES)))
 
 
 def without(options: Options, names: Iterable[str]) -> Options:

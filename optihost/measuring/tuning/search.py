@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import math
 import shutil
 import tempfile
 import time
@@ -16,8 +17,10 @@ from optihost.errors import Cancelled, InputError, OptihostError, OptihostWarnin
 from optihost.hooks import Alternative
 from optihost.io.formats.outputs import Holds
 from optihost.measuring.tuning import choices
+from optihost.measuring.tuning.metric import Function, Metric, MetricError
 from optihost.measuring.tuning.race import Outcome, combined, race
 from optihost.pipeline.options import Options
+from optihost.pipeline.reporting.figures import EIGHT_BITS
 from optihost.pipeline.reporting.progress import report_progress
 from optihost.pipeline.reporting.tuning import Attempt
 from optihost.pipeline.task import Task
@@ -32,6 +35,8 @@ from optihost.verification.reference import Reference
 
 _MEMORY_RATIO = 1.5
 _MEMORY_SLACK = 25e6  # bytes by which two runs of a small model differ
+_LOOSEST, _TIGHTENINGS = 1.0, 3
+"""The tolerance with which a quantizer starts if only a metric bounds it, and how often it may then try again."""
 
 
 @dataclass
@@ -46,6 +51,9 @@ class Candidate:
     """Over the original."""
     gains: dict[int | None, float] = field(default_factory=dict)
     """The same at each batch size. None stands for that of the inputs."""
+    is_lossy: bool = False
+    """Whether it has a lossy alternative in it."""
+    score: float | None = None
     start: Start | None = None
     verification: Verification | None = None
     served: Served | None = None
@@ -59,8 +67,10 @@ class Candidate:
 class Search:
     """Use it as a context manager, which ends its processes and removes its files."""
 
-    def __init__(self, source: Any, options: Options, task: Task) -> None:
+    def __init__(self, source: Any, options: Options, task: Task, function: Function | None = None) -> None:
         """Each candidate is `options` with some changes. `task` is what they are as they stand."""
+        self._function = function
+        self.metric: Metric | None = None
         self._source, self._options, self._task = source, options, task
         self._check, self._ends = task.clock.check, time.monotonic() + options.budget
         self._stack = contextlib.ExitStack()
@@ -84,7 +94,8 @@ class Search:
             "--target serving" if self._options.weights == "checkpoint" else "as optimize", self._options
         )
         assert first.result is not None
-        offered = [each for each in choices.offered(first.result) if not choices.contradicts(each, given)]
+        allows_lossy = self._options.tolerance is not None or self._function is not None
+        offered = [each for each in choices.offered(first.result, allows_lossy) if not choices.contradicts(each, given)]
         # An optimizer that wins only on some models is measured even if the user has enabled it.
         plain = choices.without(self._options, (name for each in offered for name in each.enable if not each.lossy))
         if plain.enable != self._options.enable:
@@ -103,11 +114,12 @@ class Search:
                 longest = time.monotonic() - started if self.attempts[-1].gain else longest
         return self.best if self.best.result else self._unoptimized(plain, given, attempt)
 
-    def verify(self, result: api.Result) -> Verification:
+    def verify(self, candidate: Candidate) -> Verification:
         """What `optimize --verify` checks: every meta graph, through both loaders. The search has served only one."""
         report_progress("verifying the result")
-        is_asked = bool(self._task.checks.verify)
-        task = self._compared._replace(pipeline=result._task.pipeline)
+        is_asked, result = bool(self._task.checks.verify), candidate.result
+        assert result is not None
+        task = self._compared._replace(pipeline=result._task.pipeline).variant(tolerance=self._tolerance(candidate))
         reference = Reference(self._original, task, timed=False, hard=is_asked)
         with reference.written(result._model) as written:
             verification = reference.compare(written)
@@ -115,12 +127,16 @@ class Search:
             raise VerificationError(verification)
         return verification
 
+    def _tolerance(self, candidate: Candidate) -> float | None:
+        """With none given, the metric alone says what a lossy candidate may lose. Shapes and NaN are still compared."""
+        return math.inf if candidate.is_lossy and self._options.tolerance is None else self._options.tolerance
+
     def _build(self, name: str, options: Options, seconds: float | None = None) -> Candidate:
         report_progress(f"{name}: optimizing")
         self._check()
         with no_warnings(OptihostWarning):  # only the winner's are shown
             quiet = {"verify": False, "dump": None, "warmup_requests": False, "deadline": seconds or options.deadline}
-            local = {"checkpoint": self._task.source.checkpoint}
+            local = {"checkpoint": self._task.source.checkpoint, "metric": None}
             result = api.build(self._source, Task.of(vars(options) | quiet | local, self._task.output))
         return Candidate(name, options, result, list(result.report.warnings))
 
@@ -137,6 +153,8 @@ class Search:
         try:
             served = self._start(self.best, as_path(source, self._folder / "original"), None)
             served.answers()
+            if self._function:
+                self._start_scoring(self._function, served, len(first.result._model.parts))
             seconds = geometric_mean(self._least_seconds(served, rows) for rows in self._options._batches)
             peak = served.peak_bytes()
         except (Crashed, Refusal) as error:
@@ -146,6 +164,18 @@ class Search:
             self._max_bytes = self._options.max_memory * 1e6
         elif peak is not None:
             self._max_bytes = _MEMORY_RATIO * peak + _MEMORY_SLACK
+
+    def _start_scoring(self, function: Function, original: Served, meta_graphs: int) -> None:
+        self.metric = metric = Metric(function, self._baseline, self._compared, original)
+        self.best.score = metric.of_original
+        if self._options.tolerance is None and (metric.unseen or meta_graphs > 1):
+            others, flag = (
+                (", ".join(metric.unseen), "--signature") if metric.unseen else ("other meta graphs", "--tags")
+            )
+            raise InputError(
+                f"the metric scores {metric.signature}, so nothing bounds the loss of {others}. "
+                f"Give --tolerance too, or keep only one with {flag}."
+            )
 
     def _start(self, candidate: Candidate, path: Any, seconds: float | None) -> Served:
         candidate.served = Served(self._check, self._max_bytes)
@@ -159,6 +189,25 @@ class Search:
         return candidate.served
 
     def _try(self, alternative: Alternative, base: Candidate) -> None:
+        """A quantizer that loses too much tries again with two thirds of its error, and so leaves more layers in float."""
+        if not choices.quantizes(alternative.enable):
+            self._try_once(alternative, base)
+            return
+        tolerance = _LOOSEST if self._options.tolerance is None else self._options.tolerance
+        name = alternative.name
+        for _ in range(1 + _TIGHTENINGS):
+            bounded = dataclasses.replace(
+                alternative, name=name, options={**alternative.options, "tolerance": tolerance}
+            )
+            result = self._try_once(bounded, base)
+            is_too_rough = self.attempts[-1].status in ("differs", "loses too much")
+            error = result.report.figures.get(EIGHT_BITS, {}).get("error") if result else None
+            if not (is_too_rough and error and time.monotonic() < self._ends):
+                return
+            tolerance = float(f"{error * 2 / 3:.2g}")
+            name = f"{alternative.name}, within {tolerance:g}"
+
+    def _try_once(self, alternative: Alternative, base: Candidate) -> api.Result | None:
         try:
             options = choices.applied(base.options, alternative)
             candidate = self._build(alternative.name, options, self._seconds_left)
@@ -166,12 +215,15 @@ class Search:
             self._check()
             detail = "it ran out of time" if isinstance(error, Cancelled) else str(error)
             self.attempts.append(Attempt(name=alternative.name, status="failed", detail=detail))
-            return
+            return None
         if candidate.digest == base.digest:
-            self.attempts.append(Attempt(name=alternative.name, status="no change"))
-            return
+            why = next((line for line in candidate.warned if line not in base.warned), "")
+            self.attempts.append(Attempt(name=alternative.name, status="no change", detail=why))
+            return None
         candidate.needs = list(dict.fromkeys(filter(None, [*base.needs, alternative.needs])))
+        candidate.is_lossy = base.is_lossy or alternative.lossy
         self._attempt(candidate, self._seconds_left)
+        return candidate.result
 
     @property
     def _seconds_left(self) -> float:
@@ -181,7 +233,7 @@ class Search:
         self._stack.enter_context(candidate.resources)
         try:
             attempt = self._compete(candidate, seconds, must_gain)
-        except Cancelled:
+        except (Cancelled, MetricError):
             raise
         except (Crashed, Refusal, OptihostError) as error:
             attempt = Attempt(name=candidate.name, status="failed", detail=str(error))
@@ -202,11 +254,18 @@ class Search:
         candidate.result.save(path := folder / f"model{candidate.result._model.format.suffix}")
         served = self._start(candidate, path, seconds)
         report_progress(f"{candidate.name}: verifying")
-        candidate.verification = self._baseline.compare_answers(served.answers(seconds), "as served")
+        candidate.verification = self._baseline.compare_answers(
+            served.answers(seconds), "as served", self._tolerance(candidate)
+        )
         if failures := candidate.verification.failures:
             return Attempt(name=candidate.name, status="differs", detail=f"{failures[0].name}: {failures[0].detail}")
         if must_gain and not candidate.verification.checked:
             return Attempt(name=candidate.name, status="failed", detail="none of its outputs can be verified")
+        if self.metric:
+            report_progress(f"{candidate.name}: scoring")
+            candidate.score = self.metric.score(served, candidate.name)
+            if objection := self.metric.objection(candidate.score):
+                return Attempt(name=candidate.name, status="loses too much", detail=objection, score=candidate.score)
         report_progress(f"{candidate.name}: timing")
         outcomes = {rows: self._race(self.best.served, served, rows) for rows in self._options._batches}
         candidate.gains = {rows: self.best.gains.get(rows, 1.0) * each.gain for rows, each in outcomes.items()}
@@ -233,7 +292,7 @@ class Search:
 
     def _measured(self, candidate: Candidate, status: Any, **numbers: Any) -> Attempt:
         first = candidate.start.first_answer_seconds if candidate.start else None
-        return Attempt(name=candidate.name, status=status, first_answer_seconds=first, **numbers)
+        return Attempt(name=candidate.name, status=status, first_answer_seconds=first, score=candidate.score, **numbers)
 
     def _note_compilation(self, winner: Candidate) -> None:
         """XLA compiles in the first request, so its cost is how much longer that request has become."""

@@ -50,7 +50,7 @@ def draw(boxes: Sequence[Box], unmatched: str) -> str:
             f'<g class="{kind}" transform="translate({x} {y})"><title>{text(box.name[:300])}</title>'
             f'<rect width="{_WIDTH}" height="{_HEIGHT}" rx="6"/>'
             f'<text class="op" x="{_WIDTH // 2}" y="16">{text(_end(box.op, 19))}</text>'
-            f'<text x="{_WIDTH // 2}" y="30">{text(_end(box.note or box.name, 22))}</text></g>'
+            f'<text x="{_WIDTH // 2}" y="30">{text(_end(box.note or box.name, 21))}</text></g>'
         )
     return f'<svg role="img" viewBox="0 0 {width} {height}" width="{width}">{"".join(parts)}</svg>'
 

@@ -9,6 +9,9 @@ import numpy as np
 
 from optihost.errors import OptihostError
 
+EIGHT_BITS, FLOAT_LAYERS = "8-bit arithmetic", "Layers in float"
+"""The titles of what the search for 8-bit layers reports."""
+
 
 def plain(value: Any) -> Any:
     """A copy made of what JSON has. A number that is not finite becomes None."""
@@ -43,6 +46,12 @@ def as_table(figure: Any) -> Table | None:
         headings = list(dict.fromkeys(key for row in figure for key in row))
         return Table(headings, [[row.get(key) for key in headings] for row in figure])
     return None
+
+
+def amount(number: float, unit: str) -> str:
+    scales = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1} if unit != "s" else {"": 1, "m": 1e-3, "µ": 1e-6}
+    prefix = next((each for each, size in scales.items() if number >= 0.9995 * size), list(scales)[-1])
+    return f"{number / scales[prefix]:.3g} {prefix}{unit}"
 
 
 def spelled(value: Any) -> str:

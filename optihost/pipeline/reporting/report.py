@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from optihost.errors import InputError
+from optihost.errors import InputError, without_secrets
 from optihost.io.formats import files, provenance
 from optihost.ir.graph.graph import Graph
 from optihost.pipeline.reporting.costs import Costs
@@ -18,6 +19,17 @@ if TYPE_CHECKING:
     from optihost.pipeline.reporting.observers import Illustration
 
 FORMAT_VERSION = 1
+
+
+def model_name(model: Any) -> str | None:
+    """A path or a URL as it may be shown to others: with no password, no query and no home folder."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    name = os.fspath(model)
+    if "://" in name:
+        return re.split("[?#]", without_secrets(name))[0]
+    home = os.path.expanduser("~") + os.sep  # the shell has put it where the user typed ~
+    return f"~{os.sep}{name.removeprefix(home)}" if name.startswith(home) else "standard input" if name == "-" else name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +79,10 @@ class Report:
     """What verification found, as plain data. None if it did not run."""
     rules: list[RuleRecord] = field(default_factory=list)
     """How often each of the plugins' rules fired, and why any never did."""
+    model: str | None = None
+    """What the user called the model. None for one that was in memory."""
+    prepared_nodes: int | None = None
+    """How many nodes the first optimizer saw, after selecting and freezing."""
     _illustrations: "Sequence[Illustration]" = field(default=(), repr=False, compare=False)
     """What the HTML page draws, if the run had `illustrate=True`. JSON leaves it out."""
     _costs: Costs = field(default_factory=Costs, repr=False, compare=False)

@@ -76,9 +76,14 @@ def lines(rules: Iterable[RuleRecord]) -> Iterator[str]:
             yield f"{title} fired {'once' if rule.fired == 1 else f'{rule.fired:,} times'}"
             continue
         yield f"{title} never fired"
-        if rule.nearest_miss:
-            yield f"  nearest miss: {rule.nearest_miss}"
-        for reason, count in rule.declined.items():
-            yield f"  declined at {count:,} node{'s' * (count > 1)}: {reason}"
-        for hint in rule.hints:
-            yield f"  hint: {hint}"
+        yield from (f"  {line}" for line in reasons(rule))
+
+
+def reasons(rule: RuleRecord) -> Iterator[str]:
+    """Why it did not fire, or not more often."""
+    if rule.nearest_miss:
+        yield f"nearest miss: {rule.nearest_miss}"
+    for reason, count in rule.declined.items():
+        yield f"declined at {count:,} node{'s' * (count > 1)}: {reason}"
+    for hint in rule.hints:
+        yield f"hint: {hint}"

@@ -2,6 +2,7 @@
 
 import os
 import types
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,18 +20,21 @@ class Attempt:
     """One candidate: the best so far, with one alternative added."""
 
     name: str
-    status: Literal["kept", "slower", "no clear gain", "no change", "differs", "failed", "not tried"]
+    status: Literal["kept", "slower", "no clear gain", "no change", "differs", "loses too much", "failed", "not tried"]
     detail: str = ""
     gain: float | None = None
     """How many times as fast it was as the best before it."""
     seconds: float | None = None
     first_answer_seconds: float | None = None
     peak_bytes: int | None = None
+    score: float | None = None
+    """What the user's metric gave it."""
 
-    def _row(self) -> dict[str, Any]:
+    def _row(self, is_scored: bool) -> dict[str, Any]:
         return {
             "candidate": self.name,
             "result": ": ".join(filter(None, (self.status, self.detail))),
+            **({"metric": self.score} if is_scored else {}),
             "gain": self.gain and round(self.gain, 2),
             "request (ms)": self.seconds and self.seconds * 1e3,
             "first answer (s)": self.first_answer_seconds and round(self.first_answer_seconds, 2),
@@ -57,6 +61,8 @@ class Tuning:
             kind = declarations(Options)[key].type
             if kind is Type.CODE:
                 table[key] = [_relative(name, folder) for name in plugin_names(value)]
+            elif kind is Type.PATH and isinstance(value, Mapping):
+                raise InputError(f"a settings file can name only a file as {key}, not arrays")
             elif kind is Type.PATH and "://" not in table[key]:
                 table[key] = os.path.relpath(value, folder)
             elif kind is Type.SHAPES:
@@ -66,9 +72,10 @@ class Tuning:
         files.write(Path(path), [tomli_w.dumps(table).encode()])
 
 
-def keywords(options: Options) -> dict[str, Any]:
+def keywords(options: Options, is_calibrated: bool) -> dict[str, Any]:
     """Those of the options that shape the result, and are not at their defaults."""
     names = [name for record in (Source, Selection, Pipeline) for name in declarations(record)]
+    names += ["verify_inputs", "tolerance"] if is_calibrated else []
     chosen, defaults = vars(options), vars(Options())
     return {
         name: chosen[name]

@@ -83,6 +83,13 @@ class Server:
         """The results of all the requests. Ask before anything is timed, since timing changes a model's state."""
         return [self._first, *(self._answer(*request) for request in self._requests[1:])]
 
+    def answer(self, signature: str | None, values: Arrays) -> Arrays:
+        """The result of one further request, to a signature that has had some."""
+        answer = self._answer(next(each for each, _ in self._requests if each.signature == signature), values)
+        if isinstance(answer, Refusal):
+            raise answer
+        return answer
+
     def _answer(self, endpoint: Endpoint, values: Arrays) -> Arrays | Refusal:
         try:
             with runtime.refusals():

@@ -85,6 +85,11 @@ class Named:
                 key: _checked(specs[key], _part(specs[key], array, steps[key], index)) for key, array in arrays.items()
             }
 
+    def filler_rows(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> int:
+        arrays = {key: _typed(specs[key], each) for key, each in self._by_key(specs, key_for).items()}
+        steps = ((array, _rows_per_part(specs[key], array, None)) for key, array in arrays.items())
+        return max((-len(array) % step for array, step in steps if step), default=0)
+
 
 class Requests:
     """A server's requests. Each is a call of its own, of the signature that it names or else of any that it fits."""
@@ -113,6 +118,9 @@ class Requests:
                 raise InputError(f"one request has values for {', '.join(wanted)}, but in another, {problem}")
             yield from each.batches(specs, key_for, rows) if keys else ()
 
+    def filler_rows(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> int:
+        return self._each[-1].filler_rows(specs, key_for)
+
 
 class Records:
     """A TFRecord file. Its records go to a model's one string input, or their features to the inputs of those names."""
@@ -137,8 +145,7 @@ class Records:
 
     def batches(self, specs: Mapping[str, Spec], key_for: KeyFinder, rows: int | None = None) -> Iterator[Arrays]:
         wanted = [specs[key] for key in self.keys(specs, key_for)]
-        fixed = [1 if spec.shape == () else spec.shape[0] for spec in wanted if spec.shape is not None]
-        size = min(filter(None, fixed), default=None)
+        size = _fixed_rows(wanted)
         is_parsed_here = any(map(key_for, _features(self._first)))
         with localize(self._location) as path:
             stream, is_first = records.read(path, str(self._location)), True
@@ -152,6 +159,11 @@ class Records:
                     for spec in wanted
                 }
                 yield {spec.key: self._stacked(spec, columns[spec.key]) for spec in wanted}
+
+    def filler_rows(self, specs: Mapping[str, Spec], key_for: KeyFinder) -> int:
+        size = _fixed_rows([specs[key] for key in self.keys(specs, key_for)]) or 1
+        with localize(self._location) as path:
+            return -sum(1 for _ in records.read(path, str(self._location))) % size
 
     def _stacked(self, spec: Spec, rows: list[Any]) -> Array:
         if None in rows or len(set(map(len, rows))) > 1:
@@ -230,6 +242,11 @@ def _features(record: bytes) -> dict[str, list[Any]]:
         return {}
     kinds = {name: feature.WhichOneof("kind") for name, feature in features.items()}
     return {name: list(getattr(features[name], kind).value) for name, kind in kinds.items() if kind}
+
+
+def _fixed_rows(specs: list[Spec]) -> int | None:
+    fixed = [1 if spec.shape == () else spec.shape[0] for spec in specs if spec.shape is not None]
+    return min(filter(None, fixed), default=None)
 
 
 def _rows_per_part(spec: Spec, array: Array, rows: int | None) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from optihost.models.wording import counted
 from optihost.pipeline.item import Item
+from optihost.pipeline.reporting.figures import EIGHT_BITS, FLOAT_LAYERS
 from optihost.pipeline.task import Task
 from optihost.verification.quantizing.search import Backend, Choice, search
 
@@ -30,9 +31,9 @@ def choose(backend: Backend, item: Item, task: Task, exclude: Sequence[str], hel
         "tolerance": tolerance,
         "candidates": choice.candidates,
     }
-    item.figure("8-bit arithmetic", figures)
+    item.figure(EIGHT_BITS, figures)
     if choice.in_float:
-        item.figure("Layers in float", [{"layer": name, "reason": why} for name, why in choice.in_float.items()])
+        item.figure(FLOAT_LAYERS, [{"layer": name, "reason": why} for name, why in choice.in_float.items()])
     if choice.failure:
         item.warn(f"the model stays in float, because {choice.failure}")
     else:

@@ -1,6 +1,6 @@
 // Draws the members of one scope, and what they read from outside it. dagre places them.
 
-const BOX = { width: 168, height: 38 };
+const BOX = { width: 188, height: 38 };
 const MAX_OUTSIDE = 8;
 const MAX_EDGES = 400;
 

@@ -10,8 +10,9 @@ const CARDS = [
 ];
 const FLAME = { rows: 5, height: 24, narrowest: 0.002 };
 const MAX_ROWS = 200;
+const LARGE_SHARE = 1 / 3;
 const isTimed = models[0].seconds !== null;
-const state = { model: 0, metric: isTimed ? "seconds" : "flops", grouping: "by_op", scope: null, chosen: null, zoom: 1 };
+const state = { model: 0, metric: isTimed ? "seconds" : "flops", grouping: models[1] ? "matches" : "by_op", scope: null, chosen: null, zoom: 1 };
 
 const byId = (id) => document.getElementById(id);
 const tree = () => (trees[state.model] ??= scopeTree(models[state.model]));
@@ -32,7 +33,9 @@ function amount(number, unit) {
 const kind = (item) => item.op ?? `${item.count.toLocaleString("en")} node${item.count === 1 ? "" : "s"}`;
 const caption = (item) => [kind(item), amount(item[state.metric], UNITS[state.metric])].filter(Boolean).join(" · ");
 const title = (item) => (item.first ? `${item.name}/${item.label}` : item.name || "the whole model");
-const describe = (item) => [title(item), kind(item), ...METRICS.map((key) => amount(item[key], UNITS[key]))].filter(Boolean).join(" · ");
+const origin = (item) => (item.was ? `${item.op} (was ${item.was})` : kind(item));
+const dearest = (scope) => scope.members.reduce((best, each) => (each[state.metric] > best[state.metric] ? each : best));
+const describe = (item) => [title(item), origin(item), ...METRICS.map((key) => amount(item[key], UNITS[key]))].filter(Boolean).join(" · ");
 const heat = (share) => `color-mix(in srgb, var(--hot) ${Math.round(85 * Math.sqrt(Math.min(share, 1) || 0))}%, var(--card))`;
 
 function go(item) {
@@ -64,13 +67,17 @@ function showModel() {
   const threads = model.threads && `${model.threads} thread${model.threads === 1 ? "" : "s"}`;
   byId("about").textContent = [model.model, model.signature, inputs, threads, ...model.notes].filter(Boolean).join(" · ");
   const cards = CARDS.filter(([, key]) => model[key] !== null).map(([label, key, unit]) => {
-    const compared = other?.[key] ? [element("small", {}, `${(model[key] / other[key]).toFixed(2)} of ${"BA"[state.model]}`)] : [];
+    const compared = other?.[key] ? [element("small", {}, `${Math.round((100 * model[key]) / other[key])}% of ${"BA"[state.model]}`)] : [];
     return element("div", {}, element("small", {}, label), element("b", {}, amount(model[key], unit) || "0"), ...compared);
   });
   byId("cards").replaceChildren(...cards);
-  // Exporters put nearly all of a model into one scope, and its members are what a reader has come for.
+  // A scope with a small share is only marked, since opening it would hide most of what a reader has come for.
   const { root } = tree();
-  go(root.members.find((member) => member.members && member.count > 0.8 * root.count) ?? root);
+  const isLarge = (item) => item.members && item[state.metric] > LARGE_SHARE * root[state.metric];
+  state.scope = root;
+  while (isLarge(dearest(state.scope))) state.scope = dearest(state.scope);
+  state.chosen = dearest(state.scope);
+  showScope();
 }
 
 function showScope() {
@@ -109,8 +116,8 @@ function showFlame() {
 }
 
 function showGraph() {
-  const dearest = Math.max(...state.scope.members.map((member) => member[state.metric]));
-  const colour = (item) => heat(item[state.metric] / dearest);
+  const most = dearest(state.scope)[state.metric];
+  const colour = (item) => heat(item[state.metric] / most);
   const view = { ...state, tree: tree(), showsWeights: byId("weights").checked, describe, caption, colour, go };
   const { width, leftOut } = drawGraph(byId("graph"), view);
   const canvas = byId("canvas");
@@ -128,9 +135,21 @@ function zoom(scale) {
   byId("graph").style.width = `${state.width * scale}px`;
 }
 
+const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+
+function showMatches() {
+  const { metric } = state;
+  const sorted = [...models[0].matches].sort((a, b) => Math.max(...b[metric]) - Math.max(...a[metric]));
+  const rows = sorted.map(({ ops: [old, now], places, [metric]: amounts }) =>
+    row("td", [old === now ? old : `${old} → ${now}`, String(places), ...amounts.map((each) => amount(each, UNITS[metric]))]));
+  byId("table").replaceChildren(row("th", ["ops in A → in B", "places", "in A", "in B"]), ...rows);
+}
+
 function showTable() {
-  tabs("groupings", "grouping", [["by_op", "ops"], ["by_layer", "layers"], ["by_node", "nodes in this scope"]], showTable);
+  const groupings = [["matches", "A → B"], ["by_op", "ops"], ["by_layer", "layers"], ["by_node", "nodes in this scope"]];
+  tabs("groupings", "grouping", groupings.slice(models[1] ? 0 : 1), showTable);
   const { scope, metric, grouping } = state;
+  if (grouping === "matches") return showMatches();
   const isNodes = grouping === "by_node";
   const all = isNodes ? tree().walk.slice(scope.place, scope.place + scope.count) : [...models[state.model][grouping]];
   const shown = all.sort((a, b) => b[metric] - a[metric]).slice(0, MAX_ROWS);
@@ -138,11 +157,11 @@ function showTable() {
   const others = other && new Map(other.map((share) => [share.name, share]));
   const keys = METRICS.slice(isTimed ? 0 : 1);
   const labels = ["time", "arithmetic", "bytes moved"].slice(isTimed ? 0 : 1);
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
   const rows = shown.map((item) => {
     const compared = others ? [amount(others.get(item.name)?.[metric], UNITS[metric])] : [];
     const name = item.name.startsWith(`${scope.name}/`) ? item.name.slice(scope.name.length + 1) : item.name;
     const made = row("td", [name, item.op ?? String(item.nodes), ...keys.map((key) => amount(item[key], UNITS[key])), ...compared]);
+    if (item.was) made.children[1].append(element("small", {}, `was ${item.was}`));
     const end = `${(100 * item[metric]) / (shown[0][metric] || 1)}%`;
     made.firstChild.style.background = `linear-gradient(to right, ${heat(0.25)} ${end}, transparent ${end})`;
     return Object.assign(made, { className: "link", onclick: () => (isNodes ? go(item) : search(item.name, true)) });
@@ -154,7 +173,7 @@ function showTable() {
 function search(text, isTyped = false) {
   if (isTyped) byId("search").value = text;
   const words = text.toLowerCase().split(/\s+/).filter(Boolean);
-  const matches = (leaf) => words.every((word) => (leaf.text ??= `${leaf.name} ${leaf.op}`.toLowerCase()).includes(word));
+  const matches = (leaf) => words.every((word) => (leaf.text ??= `${leaf.name} ${leaf.op} ${leaf.was}`.toLowerCase()).includes(word));
   const found = words.length ? tree().leaves.filter(matches).sort((a, b) => b[state.metric] - a[state.metric]) : [];
   const buttons = found.slice(0, 50).map((leaf) => element("button", { onclick: () => go(leaf) }, `${leaf.name} · ${caption(leaf)}`));
   const count = element("small", {}, `${found.length.toLocaleString("en")} found`);

@@ -9,7 +9,7 @@ const WEIGHT_OPS = new Set(["Const", "VarHandleOp", "ReadVariableOp", "VariableV
 // Returns the root and the leaves. A leaf is a node of the model, and `place` is its position in a walk of the tree.
 function scopeTree(model) {
   const root = { label: "all", name: "", members: [], scopes: new Map() };
-  const leaves = model.nodes.map(([name, op, seconds, flops, bytes, inputs]) => {
+  const leaves = model.nodes.map(([name, op, seconds, flops, bytes, inputs, was]) => {
     const parts = name.split("/");
     const label = parts.splice(Math.min(parts.length - 1, MAX_DEPTH)).join("/");
     let scope = root;
@@ -21,7 +21,7 @@ function scopeTree(model) {
       }
       scope = scope.scopes.get(part);
     }
-    const leaf = { label, name, op: model.ops[op], seconds, flops, bytes, inputs, count: 1 };
+    const leaf = { label, name, op: model.ops[op], seconds, flops, bytes, inputs, was, count: 1 };
     leaf.isWeight = WEIGHT_OPS.has(leaf.op);
     scope.members.push(leaf);
     return leaf;

@@ -54,6 +54,24 @@ def test_time_and_arithmetic_meet_on_the_same_nodes_ops_and_layers(compared):
         assert sys.platform != "linux" or profile.peak_bytes > 0
 
 
+def test_a_fused_op_is_matched_to_what_it_was(compared):
+    [by_grappler], [by_us] = ([node for node in side.nodes if node.was] for side in (compared, compared.other))
+    assert by_grappler.op == by_us.op == "_FusedMatMul" and by_grappler.was.startswith("MatMul + BiasAdd")
+    assert by_us.was == "MatMul + BiasAdd + Relu"
+    for side, profile in enumerate((compared, compared.other)):
+        total = sum(node.seconds or 0 for node in profile.nodes)
+        assert sum(each.seconds[side] for each in compared._matches) == pytest.approx(total)
+
+
+def test_a_fused_op_counts_for_the_layer_of_its_main_part(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    text = 'x: float32<4, 8>; "one/p" = MatMul(x, w); s = BiasAdd("one/p", b); "two/r" = Relu(s); y = Tanh("two/r")'
+    graph = Graph.parse(text, w=np.arange(64, dtype="float32").reshape(8, 8), b=np.arange(8, dtype="float32"))
+    found = optihost.profile(graph, optihost.optimize(graph, target="tensorflow"))
+    assert found._matches[0].ops == ("MatMul + BiasAdd + Relu", "_FusedMatMul")
+    assert found.by_layer()[0].name == found.other.by_layer()[0].name == "one"
+
+
 def test_the_json_is_as_documented(compared):
     data = json.loads(compared.to_json())
     assert (data["format"], data["version"], len(data["models"])) == ("optihost-profile", 1, 2)
@@ -115,6 +133,8 @@ def labels(page):
 
 def test_the_page_opens_scope_by_scope_and_compares(compared, show):
     page = show(compared)
+    assert "loop" in page.inner_text("#path") and "MatMul" in page.inner_text("#details")
+    page.locator("#path button").first.click()
     assert {"x", "dense", "loop"} <= set(labels(page)) and "of B" in page.inner_text("#cards")
     widths = [page.locator(f"#flame div[title^='{name} ']").first.bounding_box()["width"] for name in ("dense", "loop")]
     assert 0 < widths[0] < widths[1]

@@ -1,0 +1,124 @@
+"""The user's own measure of a model's answers, such as its accuracy on labelled samples."""
+
+import math
+import os
+import reprlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optihost.errors import InputError
+from optihost.io.formats.tensors import Array
+from optihost.models.signatures import DEFAULT_KEY
+from optihost.pipeline import plugins
+from optihost.pipeline.options import Options
+from optihost.pipeline.task import Task
+from optihost.runtimes import Arrays
+from optihost.runtimes.served import Served
+from optihost.runtimes.tensorflow import runtime
+from optihost.verification.baseline import Baseline
+from optihost.verification.inputs import read_supplied
+from optihost.verification.requests import Chooser
+
+_ROUNDING = 1e-6  # the share of a score that may be lost unasked, as a lossless rewrite rounds differently
+
+Function = Callable[[Arrays], Any]
+
+
+class MetricError(InputError):
+    """The metric is at fault, and not a candidate, so the search ends."""
+
+
+def load(options: Options) -> Function | None:
+    given = options.metric
+    if given is None:
+        if options.max_loss is not None:
+            raise InputError("--max-loss needs --metric FILE, whose score it bounds")
+        return None
+    if not options.verify_inputs:
+        raise InputError("--metric needs the samples that it scores. Give them with --verify-inputs FILE.")
+    if options.max_loss is not None and not (isinstance(options.max_loss, int | float) and options.max_loss >= 0):
+        raise InputError(f"--max-loss takes a number of at least 0, not {options.max_loss!r}")
+    if callable(given):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"metric takes a function or a Python file, not {reprlib.repr(given)}")
+    function: Function | None = getattr(plugins.import_file(Path(given), "the metric"), "metric", None)
+    if not callable(function):
+        raise InputError(f"{given} must define a function metric(outputs) that returns a number, higher for better")
+    return function
+
+
+class Metric:
+    def __init__(self, function: Function, baseline: Baseline, task: Task, original: Served) -> None:
+        """Scores the original, on the default signature if that takes the samples, and else on the first that does."""
+        self._function, self._max_loss = function, task.measuring.max_loss or 0.0
+        self._supplied = read_supplied(task.checks.verify_inputs)
+        self._chooser = Chooser(baseline.original, task.selection, self._supplied)
+        served = {each.endpoint.signature: each.endpoint for each in baseline.requests}.values()
+        with runtime.quiet():
+            fitting = [each for each in served if any(self._chooser.stream(each, None))]
+        if not fitting:
+            raise InputError("--metric needs samples, and none of those in --verify-inputs fits an input")
+        self._endpoint = own = min(fitting, key=lambda each: each.signature != DEFAULT_KEY)
+        # Exporters often store one function under two signatures.
+        self.unseen = [str(each.signature) for each in served if not self._is_same(baseline, each.signature)]
+        """The signatures that answer something else than the one that is scored."""
+        self.signature = own.signature
+        self.of_original = self.score(original, "the original")
+        if math.isinf(self.of_original):
+            raise MetricError(f"the metric returned {self.of_original} for the original, and must give a finite number")
+
+    def _is_same(self, baseline: Baseline, signature: str | None) -> bool:
+        mine, theirs = (baseline.answers_of(each) for each in (self._endpoint.signature, signature))
+        return len(mine) == len(theirs) and all(
+            a.keys() == b.keys() and all(np.array_equal(a[key], b[key]) for key in a)
+            for a, b in zip(mine, theirs, strict=True)
+        )
+
+    def score(self, served: Served, name: str) -> float:
+        """Raises Refusal if the model does not answer a sample."""
+        return self._score(self._answers(served), name)
+
+    def objection(self, score: float) -> str:
+        """Why a model with this score may not be kept. Empty if it may."""
+        loss = self.of_original - score
+        if loss <= self._max_loss + _ROUNDING * abs(self.of_original):
+            return ""
+        return f"{loss:.3g}, and --max-loss is {self._max_loss:g}"
+
+    def _answers(self, served: Served) -> Arrays:
+        """To every sample, once and in order."""
+        with runtime.quiet():
+            batches = self._chooser.stream(self._endpoint, None)
+            answers = [served.answer(self._endpoint.signature, values) for values in batches]
+            filler = self._chooser.filler_rows(self._endpoint)
+        joined = {key: _joined([each[key] for each in answers]) for key in answers[0]}
+        # Rows that only filled a fixed batch are no samples.
+        return {
+            key: array[:-filler] if filler and answers[-1][key].ndim and len(answers[-1][key]) > filler else array
+            for key, array in joined.items()
+        }
+
+    def _score(self, outputs: Arrays, name: str) -> float:
+        shapes = ", ".join(f"{key!r}: {list(array.shape)}" for key, array in outputs.items())
+        try:
+            score = self._function(outputs)
+        except (Exception, SystemExit) as error:
+            raise MetricError(f"the metric failed for {name}: {plugins.explain(error)}. It got {{{shapes}}}") from error
+        number = np.asarray(score if hasattr(score, "__float__") else None)
+        if number.shape or number.dtype.kind not in "iuf" or np.isnan(number) or number == math.inf:
+            raise MetricError(f"the metric returned {reprlib.repr(score)} for {name}, and must return one number")
+        return float(number)
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    """Along the first axis. Rows of different shapes make an array of arrays."""
+    if len(parts) == 1:
+        return parts[0]
+    rows = [np.atleast_1d(part) for part in parts]
+    if len({each.shape[1:] for each in rows}) == 1:
+        return np.concatenate(rows)
+    return np.fromiter((row for each in rows for row in each), object)
