@@ -89,7 +89,7 @@ SCHEDULE = [
     # A layer's shapes show once the calls around it are inlined.
     simplify(
         43,
-        "targets.prepare_fused_lstms",
+        "recurrent.prepare_fused_lstms",
         targets=["tflite"],
         default=False,
         disables=["choose_implementations"],

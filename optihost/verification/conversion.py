@@ -21,7 +21,7 @@ from optihost.pipeline.item import Item
 from optihost.pipeline.reporting.report import PassRecord
 from optihost.pipeline.runner import Runner
 from optihost.pipeline.task import Task
-from optihost.runtimes.conversion import converting, worker
+from optihost.runtimes.conversion import converting, requesting, worker
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.verification.quantizing.converted import quantize
 from optihost.verification.reference import Reference
@@ -38,8 +38,9 @@ def convert(
     assert isinstance(model, GraphModel)
     found: list[Verification] = []
     given, tolerance = task.checks.verify_inputs, task.checks.tolerance
+    has_ranges = requesting.has_ranges(model.graph)
     if quantizes := task.plan.chosen_for(Role.QUANTIZES):
-        tolerance = tolerance and min(tolerance, _BEFORE_QUANTIZING)
+        tolerance = None if has_ranges else tolerance and min(tolerance, _BEFORE_QUANTIZING)
     elif tolerance is None and task.plan.chosen_for(Role.CALIBRATES):  # it is the converter that rounds the weights
         tolerance = (task.plan.lossiest or (None,))[0]
     checking = {
@@ -66,7 +67,11 @@ def convert(
         check(request, path)
         if quantizes:
             in_float = path.read_bytes() if task.conversion.integer_ends else None
-            quantize(request, path, task, item, checking["verify_inputs"])
+            searching = task
+            if has_ranges and task.checks.tolerance is None:  # the check has measured what the model's own steps do
+                steps = (output.tolerance or 0.0 for each in found for output in each.outputs)
+                searching = task.variant(tolerance=max([(task.plan.lossiest or (0.0,))[0], *steps]))
+            quantize(request, path, searching, item, checking["verify_inputs"])
             if in_float is not None and in_float == path.read_bytes():
                 raise InputError(f"--integer-ends needs a model in 8 bits, and {item._warnings[-1]}")
             for each in found:

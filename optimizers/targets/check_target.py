@@ -75,6 +75,8 @@ def _check_ops(graph: Graph, item: Item, message: str) -> None:
             continue
         if profile.wants(Preference.FUNCTIONAL_CONTROL_FLOW):  # the converters drop a node such as an Assert
             nodes = [node for node in nodes if node.use_count and node.outputs]
+        if item.target == "tflite":  # its converter has a body of its own for a marked layer
+            nodes = [node for node in nodes if not (node.function and "api_implements" in node.function.attrs)]
         if profile.wants(Preference.ERFC_GELU) and kind.op in ("Erf", "Erfc"):
             nodes = [node for node in nodes if not composites.Gelu.around(node)]
         if nodes:

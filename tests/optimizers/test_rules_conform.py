@@ -26,9 +26,9 @@ NOT_RUN = {
     "recurrent-cudnn_as_loop": "the original has no CPU kernel",
     "targets-spectrogram": "the original computes in float64, so an element near zero has other digits",
     "targets-mfcc": "the original computes in float64, so an element near zero has other digits",
-    "targets-allow_state": "only a converter runs the stand-in for a layer",
-    "targets-sequence_shape": "only a converter runs the stand-in for a layer",
-    "targets-open_layer": "only a converter runs the stand-in for a layer",
+    "recurrent-allow_state": "only a converter runs the stand-in for a layer",
+    "recurrent-sequence_shape": "only a converter runs the stand-in for a layer",
+    "recurrent-open_layer": "only a converter runs the stand-in for a layer",
 }
 """Their folders' own tests compare these rules on whole models."""
 ALLOWED = {

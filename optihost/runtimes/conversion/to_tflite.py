@@ -24,9 +24,13 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> bool:
     codes = {model.OperatorCodes(index).BuiltinCode() for index in range(model.OperatorCodesLength())}
     if schema.BuiltinOperator.HASHTABLE_FIND in codes and schema.BuiltinOperator.HASHTABLE_IMPORT not in codes:
         raise InputError("the converter leaves its lookup tables empty")
-    if schema.BuiltinOperator.UNIDIRECTIONAL_SEQUENCE_LSTM in codes and not (
-        isinstance(request, GraphRequest) and request.may_keep_state
-    ):
+    has_fused_lstm = schema.BuiltinOperator.UNIDIRECTIONAL_SEQUENCE_LSTM in codes
+    if request.options.fused_lstm and not has_fused_lstm:
+        raise InputError(
+            "--fused-lstm found no LSTM for that op. It needs every size pinned with --input-shape, "
+            "the usual activations, states that start at zero, and no mask"
+        )
+    if has_fused_lstm and not (isinstance(request, GraphRequest) and request.may_keep_state):
         raise InputError(
             "the converter writes an LSTM that keeps its state from call to call. "
             "If you reset that yourself, add --fused-lstm"

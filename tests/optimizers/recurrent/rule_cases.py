@@ -27,6 +27,11 @@ _LSTM = """
     i = Sigmoid(gates); f = Sigmoid(gates:1); g = Tanh(gates:2); o = Sigmoid(gates:3)
     kept = Mul(f, c); added = Mul(i, g); new_c = AddV2(kept, added); squashed = Tanh(new_c); new_h = Mul(o, squashed)
 """
+_LAYER = """
+    x: float32<1, 3, 2>; h: float32<1, 2>; c = PartitionedCall(x, h, h, h, h, h, f=&layer); y = Neg(c:1)
+    def layer(a: float32, b: float32, c: float32, d: float32, e: float32, f: float32, MARKS):
+    s = Cast(b, DstT=int32); r = Tile(a, s); return b, r
+""".replace("MARKS", 'api_implements="lstm_1", api_preferred_device="CPU"')
 _SUM = "new_c = Tanh(now); new_h = AddV2(new_c, h)"
 
 
@@ -62,6 +67,17 @@ CASES = {
         _FOR_TENSORFLOW,
     ),
     "block_lstm": Case("fuse_lstms", _loop(_LSTM), _loop(_LSTM.replace("Tanh(new_c)", "Relu(new_c)")), _FOR_TENSORFLOW),
+    "sequence_shape": Case("prepare_fused_lstms", _LAYER, ("<1, 3", "<?, 3")),
+    "allow_state": Case("prepare_fused_lstms", _LAYER, ("<1, 3", "<?, 3"), {"target": "tflite"}),
+    "open_layer": Case("prepare_fused_lstms", _LAYER.replace("lstm", "gru"), ("gru", "lstm")),
+    "marked_lstm": Case(
+        "prepare_fused_lstms",
+        lambda: Graph.parse(
+            _LOOP.format(length=3, cell=_LSTM).replace("start: float32<1, 2>", "start = Const(float32[1, 2]{0.0})")
+        ),
+        _loop(_LSTM, 3),
+        {"target": "tflite"},
+    ),
     "lean_loop": Case(
         "streamline_loops",
         _loop(_SUM),

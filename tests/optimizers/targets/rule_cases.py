@@ -132,11 +132,6 @@ FILLING = """
     def step(i: int32, rows: variant, x: float32):; j = AddV2(i, 1); r = TensorListSetItem(rows, i, x); return j, r, x
     def test(i: int32, rows: variant, x: float32):; r = Less(i, 2); return r
 """
-LAYER = """
-    x: float32<1, 3, 2>; h: float32<1, 2>; c = PartitionedCall(x, h, h, h, h, h, f=&layer); y = Neg(c:1)
-    def layer(a: float32, b: float32, c: float32, d: float32, e: float32, f: float32, MARKS):
-    s = Cast(b, DstT=int32); r = Tile(a, s); return b, r
-""".replace("MARKS", 'api_implements="lstm_1", api_preferred_device="CPU"')
 GELU = "x: float32<2>; s = Mul(x, 0.70710678); e = Erf(s); g = AddV2(e, 1.0); p = Mul(x, g); y = Mul(p, 0.5)"
 DENSE = "x: float32<?, 2>; w = Const(float32[2, 2]{1, 2, 3, 4}); b = Const(float32[2]{1, 2}); "
 ONEDNN = {"target": "tensorflow"}
@@ -153,9 +148,6 @@ CASES |= {
     "static_reads": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),
     "loop_shapes": Case("lower_for_tflite", LOOP, ("<2>", "<?>")),
     "gelu": Case("lower_for_tflite", GELU, ("0.70710678", "0.7")),
-    "sequence_shape": Case("prepare_fused_lstms", LAYER, ("<1, 3", "<?, 3")),
-    "allow_state": Case("prepare_fused_lstms", LAYER, ("<1, 3", "<?, 3"), {"target": "tflite"}),
-    "open_layer": Case("prepare_fused_lstms", LAYER.replace("lstm", "gru"), ("gru", "lstm")),
     "unfuse": Case("unfuse_ops", DENSE + 'y = _FusedMatMul(x, w, b, fused_ops=["BiasAdd", "Relu"])', ("Relu", "Other")),
     "onednn_layer": Case("use_onednn", DENSE + "p = MatMul(x, w); y = BiasAdd(p, b)", {"target": "portable"}, ONEDNN),
     "onednn_kernel": Case(

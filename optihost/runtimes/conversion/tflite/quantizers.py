@@ -36,13 +36,16 @@ def quantizers(request: GraphRequest | SavedRequest, float_file: Path, samples: 
         return [own]
     is_narrowed = isinstance(request, GraphRequest) and request.has_small_weights
     content = to_tflite.translate(request) if is_narrowed else float_file.read_bytes()
-    layers = list(_layers(LiteFile(content), FLOAT))
+    file = LiteFile(content)
+    layers = list(_layers(file, FLOAT))
+    # The calibrator crashes in a loop, and cannot run TensorFlow's ops.
+    is_plain = len(file.model.subgraphs) == len(file.model.signatureDefs) and not to_tflite.tensorflow_ops(content)
     offered: list[Quantizer] = []
-    if request.options.integer_ends or any(each.op in _CONVOLUTIONS for each in layers):
+    if is_plain and (request.options.integer_ends or any(each.op in _CONVOLUTIONS for each in layers)):
         offered.append(_Calibrated(request, content, samples))
     in_products = sum(_work(each) for each in layers if each.op in _PRODUCTS)
     has_few_convolutions = 10 * in_products > sum(map(_work, layers))
-    if not request.options.integer_ends and has_few_convolutions:
+    if layers and not request.options.integer_ends and (has_few_convolutions or not offered):
         offered.append(_Dynamic(request, content))
     return offered
 
@@ -147,12 +150,22 @@ class _Calibrated:
                 in_8_bits.update(each.outputs)
         return [name_of(tensor) for each in operators for tensor in each.outputs if tensor not in in_8_bits]
 
+    def _with_ranges_for_the_rest(self, in_float: set[str]) -> bytes:
+        """The quantizer rounds around some ops that it is told to leave. It cannot where it has no range."""
+        file = LiteFile(self._calibrated)
+        in_8_bits = (each for each in file.operators() if in_float.isdisjoint(map(name_of, each.outputs)))
+        needed = {tensor for each in in_8_bits for tensor in (*each.inputs, *each.outputs)}
+        for graph in file.model.subgraphs:
+            for tensor in set(graph.tensors) - needed:
+                if name_of(tensor) in in_float:
+                    tensor.quantization = None
+        return file.to_bytes()
+
     def write(self, chosen: Collection[str], path: Path) -> None:
-        ends = tf.as_dtype(self._request.options.integer_ends or "float32")
+        ends, in_float = tf.as_dtype(self._request.options.integer_ends or "float32"), self._in_float(chosen)
         try:
-            content = mlir_quantize(
-                self._calibrated, input_data_type=ends, output_data_type=ends, denylisted_nodes=self._in_float(chosen)
-            )
+            ranged = self._with_ranges_for_the_rest(set(in_float))
+            content = mlir_quantize(ranged, input_data_type=ends, output_data_type=ends, denylisted_nodes=in_float)
         except (RuntimeError, ValueError) as error:
             raise Refusal(f"TFLite's quantizer says: {gist(str(error))}", False) from None
         _write(content, self._request, path)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 
 import numpy as np
 import pytest
@@ -135,7 +136,7 @@ def test_integer_ends_are_refused_where_the_model_is_in_float():
 
 
 def candidates(request, path, samples):
-    """In the worker: for each quantizer, the layers' types and the error with each half of the layers, and with all."""
+    """For each quantizer, with one layer, the others and all: how many are in 8 bits, and whether the error is small."""
     from optihost.runtimes.conversion.tflite import files, quantizers
 
     found = {}
@@ -173,6 +174,19 @@ def test_a_quantizer_takes_only_the_chosen_layers(kind, monkeypatch):
     monkeypatch.setattr("optihost.verification.conversion.quantize", try_them)
     convert(enable="int8_arithmetic", verify_inputs={"x": inputs[0]})
     assert found == {kind: [(1, True), (2, True), (3, True)]}
+
+
+def test_a_model_with_a_loop_is_not_given_to_the_calibrator_which_would_crash():
+    kernel, dense = normal(3, 16, 64, scale=0.1), normal(64, 64, scale=0.1)
+    save(
+        lambda x: tf.scan(lambda h, row: tf.tanh(h[None] @ dense + row)[0], tf.nn.conv1d(x, kernel, 1, "SAME")[0]),
+        1,
+        200,
+        16,
+    )
+    with warnings.catch_warnings(action="ignore", category=OptihostWarning):  # it may be no faster on this processor
+        result = convert(enable="int8_arithmetic", verify_inputs={"x": normal(4, 200, 16)}, verify=True)
+    assert result.report.figures["8-bit arithmetic"]["candidates"] >= 1
 
 
 def test_signatures_share_their_weights_and_their_state():
@@ -220,6 +234,20 @@ def test_a_stateful_keras_file_carries_its_state():
     program, steps = runtimes.load_converted("out.tflite"), normal(3, 2, 1, 4)
     answers = [program.run("serving_default", {"x": x})["output_0"] for x in steps]
     np.testing.assert_allclose(answers, [model(x) for x in steps], atol=1e-5)
+
+
+def test_the_lstms_of_keras_3_are_fused_if_that_is_asked_for():
+    layers = pytest.importorskip("keras").layers
+    stack = [layers.Bidirectional(layers.LSTM(4, return_sequences=True)), layers.LSTM(5), layers.Dense(2)]
+    model, x = pytest.importorskip("keras").Sequential([layers.Input((6, 3), name="x"), *stack]), normal(2, 6, 3)
+    model.export("model", verbose=False)
+    assert convert(fused_lstm=True, input_shapes={"x": x.shape}, verify=True).verification.checked
+    ops = [each["op_name"] for each in interpreter()._get_ops_details()]
+    assert ops.count("UNIDIRECTIONAL_SEQUENCE_LSTM") == 3 and "WHILE" not in ops
+    np.testing.assert_allclose(run(x), model(x), atol=1e-5)
+    save(tf.tanh, 3)
+    with pytest.raises(InputError, match="found no LSTM"):
+        convert(fused_lstm=True)
 
 
 def test_ops_of_tensorflow_are_kept_if_that_is_asked_for():

@@ -1,8 +1,9 @@
-"""Have the TFLite converter write each tf-keras LSTM as one fused op, which keeps its state from call to call.
+"""Have the TFLite converter write each LSTM as one fused op, which keeps its state from call to call.
 
 Call `interpreter.reset_all_variables()` before each sequence.
 The converter knows an LSTM by its function's `api_implements`, and fuses it if its shapes are static and it has no mask.
-Any other recurrent layer stays a loop. It loses the mark, so that it is inlined and the pinned shapes reach it.
+A loop without that mark gets it, if its states also start at zero. Any other recurrent layer stays a loop, and loses the
+mark, so that it is inlined and the pinned shapes reach it. `--fused-lstm` turns this on.
 
 Flags: --target tflite
 Before:
@@ -20,6 +21,8 @@ After:
 """
 
 from optihost import Graph, Item, Node
+
+from ._marked_lstms import mark_loops
 
 _MARKS = ("api_implements", "api_preferred_device", "forward_function_name", "backward_function_name")
 _UNMASKED_ARGUMENTS = 6  # the sequence, two states, two kernels and a bias
@@ -50,6 +53,7 @@ def _allow_state(graph: Graph, call: Node) -> None:
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
+    mark_loops(graph, item)
     marked = [name for name in graph.functions if graph.functions[name].attrs.get("api_preferred_device") == "CPU"]
     if item.trainable or not marked:
         return
