@@ -63,7 +63,10 @@ def traits_of(signature: Signature | None, attrs: Mapping[str, Any], is_function
             traits |= t.CALLS
         if name == "_kernel" and value == "MklNameChangeOp" and signature and signature.name.startswith("_Mkl"):
             continue  # such an op has no other kernel, so this chooses nothing
-        if name == "_grappler_do_not_remove" and signature and signature.name == "Reshape":
+        if signature and (signature.name, name) in (
+            ("Reshape", "_grappler_do_not_remove"),
+            ("_MklQuantizeV2", "_kernel"),
+        ):
             traits |= t.OWN_GRADIENT  # like a node with its own gradient, it is opaque but its shape can be inferred
         elif name.startswith("_"):
             traits |= t.SPECIAL if _SPECIAL_ATTRS.match(name) else 0

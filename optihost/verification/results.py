@@ -36,7 +36,8 @@ class OutputCheck:
     """The signature and the loader, if the model has any."""
 
     def line(self) -> str:
-        parts = [f"error {self.error:.2g} (allowed {self.tolerance:.2g})"] if self.error is not None else []
+        allowed = "no limit" if self.tolerance == np.inf else f"allowed {self.tolerance or 0:.2g}"
+        parts = [f"error {self.error:.2g} ({allowed})"] if self.error is not None else []
         place = f" [{self.where}]" if self.where else ""
         status = "FAILED" if self.status == "failed" else self.status
         return printable(f"  {status:9} {self.name}{place}: {'; '.join(filter(None, [*parts, self.detail]))}")

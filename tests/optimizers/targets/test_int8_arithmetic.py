@@ -125,6 +125,7 @@ def test_convolutions(name, shape):
 def test_no_float_is_computed_between_layers(shape):
     result = in_8_bits(parsed(shape, NETWORKS["residual"][0]), inputs(shape, 8))
     assert len(result.nodes("Cast")) == len(result.nodes("_MklQuantizeV2")) == 1
+    assert result.nodes("_MklQuantizeV2")[0].outputs[0].shape is not None  # or the cost would leave layers out
 
 
 @pytest.mark.parametrize(
