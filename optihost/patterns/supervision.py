@@ -8,6 +8,7 @@ import numpy as np
 from optihost.errors import EditError
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.results import Outputs
+from optihost.kernels.tables import NODE_COUNT
 from optihost.patterns.matching import matched_nodes
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ _ADVICE = {
     "'Value'": "`var.w` captures a value of the graph, `const.w` a constant's array, and `scalar.w` a number",
     "make a tensor of array([None": "For an open size, write -1 or x.shape[0]",
 }
+
+_BUILT_AS = {"Add": "AddV2", "Div": "RealDiv"} | dict.fromkeys(
+    ("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"), "MatMul"
+)
+"""An operator in a pattern matches all of these, so a rule that builds another of them meets its own result."""
 
 
 class Declined(NamedTuple):
@@ -92,15 +98,17 @@ def fire(rule: "Rule", proposal: "Proposal") -> bool:
     root = proposal.roots[0]
     graph, counter = root.graph, root.graph._counter
     assert counter.tallies is not None and counter.warn is not None
-    if not rule._same_values:  # the sweep shows such a rule its own result only if that has fewer nodes
+    # The sweep shows a rule that changes values its own result only if that has fewer nodes.
+    if not rule._same_values or (matched := site_of(proposal)) is None:
         return rule._commit(proposal)
     stopped = counter.tallies[rule.name].stopped
-    site = (rule, root.row, *site_of(proposal))
+    site = (rule, root.row, *matched)
     if site in counter.sites or (stopped and graph._place(root.row) in stopped):
         if not stopped:
             counter.warn(
                 f"rule {rule.name!r} would keep firing at {root.name!r}, and was stopped. If it changes what the graph "
-                "computes, give it same_values=False. Otherwise have it return None for its own result."
+                "computes, give it same_values=False. Otherwise have it do all of its work at once, "
+                "and return None for its own result."
             )
         stopped.add(graph._place(root.row))
         return False
@@ -109,8 +117,25 @@ def fire(rule: "Rule", proposal: "Proposal") -> bool:
     return has_fired
 
 
-def site_of(proposal: "Proposal") -> tuple[tuple[str, ...], frozenset[tuple[int, int]]]:
-    """The ops of a match, and the outputs that it reads which are not constants."""
-    nodes = matched_nodes(proposal.found)
+def site_of(proposal: "Proposal") -> tuple[tuple[str, ...], frozenset[tuple[int, int]]] | None:
+    """The ops of a match, and the outputs that it reads which are not constants.
+
+    None if the replacement has fewer inputs or axes than the match. That cannot go on for ever.
+    """
+    nodes, graph = matched_nodes(proposal.found), proposal.build.graph
+    rows = range(proposal.build._first_row, graph._store.view.counts[NODE_COUNT])
+    built = [node for row in rows if (node := Node(graph, row)).is_alive and node.op != "Const"]
+    if _kinds(built) == _kinds(nodes) and _extent(built) < _extent(nodes):
+        return None
     read = (value for node in nodes for value in node.inputs if value.node not in nodes and value.node.op != "Const")
-    return tuple(sorted(node.op for node in nodes)), frozenset((each.node.row, each.port) for each in read)
+    return _kinds(nodes), frozenset((each.node.row, each.port) for each in read)
+
+
+def _kinds(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(sorted(_BUILT_AS.get(node.op, node.op) for node in nodes))
+
+
+def _extent(nodes: Iterable[Node]) -> int:
+    """How many inputs these nodes have. A list of integers counts by its length, and weights do not."""
+    inputs = [value.tensor for node in nodes for value in node.inputs]
+    return len(inputs) + sum(each.size for each in inputs if each and each.dtype.is_integer and len(each.shape) == 1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
@@ -26,6 +27,13 @@ Operand: TypeAlias = "Pattern | float | Sequence[Any] | np.ndarray[Any, Any]"
 """A pattern, or a literal."""
 
 _MAX_SEEN_THROUGH = 8
+
+
+def _multiplies_by_a_matrix(equation: str) -> bool:
+    """As in "abk,kn->abn", which is what a dense layer on a sequence becomes."""
+    found = re.fullmatch(r"((?:\.\.\.)?\w+)(\w),\2(\w)->\1\3", equation)
+    letters = "".join(found.groups()).lstrip(".") if found else ""
+    return len(set(letters)) == len(letters) > 0
 
 
 def _binary(*ops: str) -> tuple[Callable[[Any, Operand], "Op"], Callable[[Any, Operand], "Op"]]:
@@ -104,7 +112,8 @@ class Pattern:
 
     def __matmul__(self, other: Operand) -> "Pattern":
         batched = op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")(self, other, adj_x=False, adj_y=False)
-        return op.MatMul(self, other, transpose_a=False, transpose_b=False) | batched
+        spelled_out = op.Einsum(self, other, equation=_multiplies_by_a_matrix)
+        return op.MatMul(self, other, transpose_a=False, transpose_b=False) | batched | spelled_out
 
     def __neg__(self) -> "Op":
         return op.Neg(self)

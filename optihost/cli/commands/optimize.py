@@ -99,7 +99,7 @@ def _print_pipeline(options: dict[str, Any], destination: str | None) -> None:
 def _check_commas(sources: tuple[str, ...], flags: dict[str, Any]) -> None:
     """The shell splits `--outputs a, b` at the space, which makes `b` a second model."""
     lists = [text for value in flags.values() if isinstance(value, tuple) for text in value]
-    strays = [each for each in sources if re.fullmatch(r",.*|.*,|[-\d,?]+", each) and not os.path.exists(each)]
+    strays = [each for each in sources if re.fullmatch(r",.*|.*,|(?!-$)[-\d,?]+", each) and not os.path.exists(each)]
     if broken := [text for text in lists if text.endswith(",")] + strays:
         raise InputError(
             f"a list is split by a space at {broken[0]!r}, so its other part would be read as a model. "

@@ -103,7 +103,8 @@ def find_model(source: str | os.PathLike[str], notes: list[str] | None = None) -
         else:
             path = layouts.model_at(root)
         if notes is not None and root in path.parents:
-            notes.append(f"The model is {path.relative_to(root).as_posix()} in {without_secrets(os.fspath(source))}.")
+            shown = "standard input" if source == "-" else without_secrets(os.fspath(source))
+            notes.append(f"The model is {path.relative_to(root).as_posix()} in {shown}.")
         yield given if path == Path(given) else str(path)
 
 

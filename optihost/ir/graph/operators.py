@@ -21,6 +21,10 @@ def _builder(value: Any) -> "Builder":
 def _build(op: str, value: Any, *operands: Any) -> "Value":
     if op == "AddV2" and value.dtype is DType.string:
         op = "Add"
+    if op == "RealDiv" and value.dtype.is_integer:
+        raise EditError(f"{value.name!r} is an integer, which has no `/`. Write `//`, or build.Cast it to a float.")
+    if op == "MatMul" and 1 in map(_rank, operands):
+        raise EditError(f"`@` on {value.name!r} needs matrices. Make a vector one, as in (x @ v[:, None])[..., 0].")
     if op == "MatMul" and not all(_rank(each) == 2 for each in operands):
         op = "BatchMatMulV2"
     result = _builder(value).node(op, *operands).output

@@ -82,6 +82,8 @@ def _read_header(line: Line) -> _Body:
     body = _Body(line.name())
 
     def argument() -> None:
+        if line.take("..."):
+            line.fail(f"the function {body.name!r} takes attributes from its calls, which were left out of the text")
         if line.peek(1)[1] == "=":
             body.attrs.update([line.keyword()])
             return
@@ -165,7 +167,8 @@ class _Writer:
             body.ends.line.fail(str(error))
         nodes = [node for node in body.nodes.values() if node.op != "_Arg"]
         function.node_def.extend(self._node(body, node) for node in nodes)
-        function.signature.is_stateful = any((s := self._signature(n.op, depth)) and s.is_stateful for n in nodes)
+        # TensorFlow merges equal calls of a stateless function, and an unknown op may have state.
+        function.signature.is_stateful = any(not (s := self._signature(n.op, depth)) or s.is_stateful for n in nodes)
         self.graph.library.function.append(function)
         return Signature._of(function.signature)
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from optihost.errors import InputError
 from optihost.io.formats.attrs import FunctionRef, ShapeAttr
-from optihost.io.formats.dtypes import HANDLES, DType
+from optihost.io.formats.dtypes import FLOATS, HANDLES, DType
 from optihost.io.formats.tensors import Tensor, single_value
 from optihost.ir.graph.handles import Node, Value
 from optihost.ops.facts import known_sizes
@@ -32,6 +34,8 @@ def lines(graph: "Graph", *, as_file: bool = False, shapes: bool = False, most: 
         parts = [f"{_name(value.node.name)}: {value.dtype}" for value in function.arguments]
         if as_file:
             parts += [f"{_name(name)}={attr_text(value)}" for name, value in sorted(function.attrs.items())]
+            if function.signature.attr_types:
+                parts.append("...")  # what each call gives it has no spelling, and the reader refuses this
         yield ""
         yield f"def {_name(function.name)}({', '.join(parts)}):"
         yield from ("    " + line(node) for node in function.nodes())
@@ -109,4 +113,14 @@ def _elements(tensor: Tensor, most: int) -> str:
         return "..."
     if tensor.dtype in (DType.string, DType.bool):
         return ", ".join(map(attr_text, array.ravel().tolist()))
-    return ", ".join(str(element).strip("()") for element in array.ravel())
+    numbers = array.ravel()
+    texts = [str(element).strip("()") for element in numbers]
+    if any("nan" in text for text in texts):
+        # A NaN has bits of its own, which a Bitcast can read.
+        if tensor.dtype in FLOATS:
+            signs = np.signbit(numbers)
+            texts = ["-nan" if text == "nan" and sign else text for text, sign in zip(texts, signs, strict=True)]
+        read = float if tensor.dtype in FLOATS else complex
+        if np.array(list(map(read, texts)), numbers.dtype).tobytes() != numbers.tobytes():
+            return "..."
+    return ", ".join(texts)

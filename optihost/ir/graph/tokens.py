@@ -13,7 +13,7 @@ from optihost.errors import InputError
 from optihost.io.formats import protos
 from optihost.io.formats.attrs import FunctionRef, ShapeAttr
 from optihost.io.formats.dtypes import FLOATS, INTEGERS, DType
-from optihost.io.formats.tensors import Tensor
+from optihost.io.formats.tensors import Array, Tensor
 
 T = TypeVar("T")
 
@@ -24,6 +24,12 @@ _TOKEN = re.compile(
     re.ASCII,
 )
 _MAX_NESTING = 32
+
+
+def _as_bytes(strings: Array) -> Array:
+    """A byte that is no part of UTF-8 is written as a lone surrogate."""
+    items = [each.encode(errors="surrogateescape") if isinstance(each, str) else each for each in strings.flat]
+    return np.array(items, object).reshape(strings.shape)
 
 
 class Reference(NamedTuple):
@@ -159,7 +165,7 @@ class Line:
             return literal
         try:
             if dtype is DType.string:
-                return Tensor(np.array(literal, object))
+                return Tensor(_as_bytes(np.array(literal, object)))
             if dtype in INTEGERS or dtype in FLOATS:
                 with np.errstate(over="ignore"):
                     return Tensor(np.array(literal, dtype.numpy))

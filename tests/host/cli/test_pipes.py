@@ -125,3 +125,32 @@ def test_one_optimizer_is_shown_with_its_options():
 def test_the_shell_completes(words, start, wanted):
     found = ShellComplete(cli, {}, "optihost", "_OPTIHOST_COMPLETE").get_completions(words.split(), start)
     assert [(each.type, each.value) for each in found] == wanted
+
+
+def floats(*bits):
+    return np.array(bits, np.uint32).view(np.float32)
+
+
+@pytest.mark.parametrize(
+    "array", [floats(0x7FC00000, 0xFFC00000, 0x80000000), np.array([b"\x82\xff\0", "é".encode(), b""], object)]
+)
+def test_the_text_form_keeps_every_bit(array):
+    Graph.parse("y = Identity(w)", w=array).save("in.pb")
+    run("optimize in.pb -o out.graph --passes prune")
+    run("optimize out.graph -o out.pb --passes prune")
+    assert Graph.load("out.pb")["w"].tensor == Graph.load("in.pb")["w"].tensor
+
+
+def test_what_the_text_form_cannot_spell_is_refused(tmp_path):
+    Graph.parse("y = Identity(w)", w=floats(0x7FC00001, 0)).save("packed.pb")
+    generic = Graph.parse("x: float32; y = f(x)\ndef f(a: float32):\n  r = LeakyRelu(a, alpha=$slope)\n  return r")
+    proto = generic.to_proto()
+    proto.library.function[0].signature.attr.add(name="slope", type="float", default_value={"f": 3})
+    Graph.load(proto).save("generic.pb")
+    for name in ("packed.pb", "generic.pb"):
+        assert "cannot hold this graph" in run(f"optimize {name} -o out.graph --passes prune", 2)
+        assert "left out of the text" in run("inspect -", 2, input=run(f"inspect {name} --text"))
+
+
+def test_a_function_with_an_unknown_op_stays_stateful():
+    assert Graph.parse("f = f()\ndef f():\n  a = MyCounter()\n  return ^a").functions["f"].signature.is_stateful

@@ -44,6 +44,12 @@ def for_relu(function):
         (lambda build, x: build.MaxPool(x, ksize=2, strides=2, padding="SAME"), "ksize of MaxPool is a list"),
         (lambda x: x[[0, 1]], "GatherV2"),
         (lambda x: x[x > 0], "sliced by integers"),
+        (lambda x: x[..., ...], "only once"),
+        (lambda x: x[::0], "step cannot be 0"),
+        (lambda x: x[0, 0, 0, 0, 0], "axes, and not 5"),
+        (lambda x: x[None, ..., -99], "has no position -99"),
+        (lambda build, x: build.Shape(x) / 2, "is an integer, which has no `/`"),
+        (lambda x: x @ np.ones(4, np.float32), "needs matrices"),
     ],
 )
 def test_a_mistake_in_a_rules_function(function, said):

@@ -9,7 +9,7 @@ from support.manual import run as command
 
 import optihost
 from optihost import Graph, OptihostWarning, Optimizer, Phase, Report
-from optihost.patterns import const, decline, misses, op, rule, rules, var, variable
+from optihost.patterns import const, decline, misses, op, rest, rule, rules, var, variable
 
 x = var.x
 DENSE = """
@@ -150,3 +150,45 @@ def test_a_plugin_that_does_not_run_is_told_why(description, why):
     assert optihost.optimize(dense(), outputs="y", plugins=[plugin]).report.notes == [
         f"The plugin p did not run: {why}"
     ]
+
+
+@rule(op.AddN(rest.parts))
+def drop_one_zero(build, parts):
+    return next((build.AddN(parts[:i] + parts[i + 1 :]) for i, part in enumerate(parts) if part.number == 0), None)
+
+
+@rule(op.Sum(x, const.axes, keep_dims=True))
+def drop_one_axis(build, x, axes):
+    return build.Sum(x, axes[1:], keep_dims=True) if x.shape[axes[0]] == 1 else None
+
+
+@pytest.mark.parametrize(
+    ("each", "line"), [(drop_one_zero, "AddN(s, 0.0, 0.0, s)"), (drop_one_axis, "Sum(x, [0, 1, 2], keep_dims=true)")]
+)
+def test_a_rule_that_makes_progress_at_one_node_is_not_stopped(each, line):
+    graph = Graph.parse(f"s: float32<>; x: float32<1, 1, 3>; y = {line}")
+    report = optihost.optimize(graph, outputs="y", passes=[], plugins=[each]).report
+    assert report.rules[0].fired == 2 and not report.warnings
+
+
+@pytest.mark.parametrize(
+    ("equation", "fired"),
+    [("abk,kn->abn", 1), ("...bk,kn->...bn", 1), ("abk,nk->abn", 0), ("abk,kn->ban", 0), ("aak,kn->aan", 0)],
+)
+def test_a_product_is_matched_when_it_is_spelled_as_an_einsum(equation, fired):
+    @rule(x @ const.w, same_values=False)
+    def plain(x, w):
+        return x @ w
+
+    graph = Graph.parse(f'x: float32<2, 2, 2>; y = Einsum(x, float32[2, 2]{{1, 2, 3, 4}}, equation="{equation}")')
+    assert optihost.optimize(graph, outputs="y", passes=[], plugins=[plain]).report.rules[0].fired == fired
+
+
+def test_a_rule_is_stopped_though_it_builds_another_spelling():
+    @rule(x + const.c)
+    def halve(x, c):
+        return x + c / 2
+
+    with pytest.warns(OptihostWarning, match="would keep firing"):
+        result = optihost.optimize(Graph.parse("x: float32; y = Add(x, 8.0)"), passes=[], plugins=[halve])
+    assert result.graph["y"].inputs[1].number == 4
