@@ -158,12 +158,14 @@ class Reading:
             tests = [part for part in value._parts() if isinstance(part, Pattern) or callable(part)]
             return kind is not Element and all(map(self._is_plain, (*value._conditions, *tests)))
         if kind is types.FunctionType:
-            self._calls_shapes |= value.__module__ == shapes.__name__
-            return value.__module__ == shapes.__name__ or self._is_plain_function(value)
+            if value.__globals__ is vars(shapes):
+                self._calls_shapes = True
+                return True
+            return vars(value).keys() <= {"__wrapped__"} and self._is_plain_function(value)
         if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
             names = {field.name for field in dataclasses.fields(value)}
             self._fields |= names
-            return _public(kind) <= names and all(self._is_plain(getattr(value, name)) for name in names)
+            return _is_only_fields(kind, names) and all(self._is_plain(getattr(value, name)) for name in names)
         return False
 
     def _is_plain_function(self, function: types.FunctionType) -> bool:
@@ -190,6 +192,21 @@ class Reading:
 
 
 _MISSING = object()
+_OF_A_DATACLASS = {
+    "__init__",
+    "__post_init__",
+    "__repr__",
+    "__eq__",
+    "__hash__",
+    "__setattr__",
+    "__delattr__",
+    "__replace__",
+}
+
+
+def _is_only_fields(kind: type, fields: set[str]) -> bool:
+    methods = {name for base in kind.__mro__[:-1] for name, each in vars(base).items() if callable(each)}
+    return _public(kind) <= fields and methods <= _OF_A_DATACLASS
 
 
 def _contents(cell: types.CellType) -> Any:

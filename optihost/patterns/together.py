@@ -26,11 +26,17 @@ class Group:
 
     def __init__(self, count: int) -> None:
         self.members = list(range(count))
+        self.has_failed = False
+        """Whether it has raised. The function may have caught that, and gone a way that no plain call would."""
+
+    def fail(self) -> NoReturn:
+        self.has_failed = True
+        raise NotTogether
 
     def apply(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Call a function for each member. Arrays come back as an `Each`, and anything else is the first member's."""
         if "out" in keywords:
-            raise NotTogether
+            self.fail()
         results: dict[int, Any] = {}
         columns = [each._arrays if type(each) is Each else None for each in arguments]
         is_flat = not _has_each([*keywords.values(), *(each for each in arguments if type(each) is not Each)])
@@ -45,15 +51,15 @@ class Group:
                     results[member] = function(*own, **{name: _own(each, member) for name, each in keywords.items()})
             except Exception:
                 if not member:
-                    raise
+                    self.fail()
         first = results[0]
         if any(first is each for each in arguments):  # one array has been written for all of them
-            raise NotTogether
+            self.fail()
         if isinstance(first, np.ndarray | np.generic):
             self.members = [member for member, each in results.items() if type(each) is type(first)]
             return Each(self, results)
         if not _is_simple(first):
-            raise NotTogether
+            self.fail()
         # Unlike `==`, the text tells 0.0 from -0.0, and 1 from True.
         self.members = [member for member, each in results.items() if each is first or repr(each) == repr(first)]
         return first
@@ -96,7 +102,7 @@ class Each:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
         if method == "at":
-            raise NotTogether
+            self._group.fail()
         return self._group.apply(getattr(ufunc, method), *arguments, **keywords)
 
     def __array_function__(self, function: Any, _kinds: Any, arguments: Any, keywords: Any) -> Any:
@@ -106,7 +112,7 @@ class Each:
         return (self._group.apply(operator.getitem, self, index) for index in range(self._group.apply(len, self)))
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotTogether
+        self._group.fail()
 
     __array__ = __dlpack__ = __hash__ = __repr__ = __str__ = __format__ = __setitem__ = _refuse
 

@@ -102,7 +102,10 @@ class Recorder:
             name_counts = store.name_counts.copy()
             with contextlib.suppress(NotTogether, Exception):  # an error of its own is raised by the plain call
                 result = rule._call({**found, **self.layers.captures}, context, build, root)
-                if result is None or type(result) is Each or isinstance(result, Value | Node | supervision.Declined):
+                is_whole = (
+                    result is None or type(result) is Each or isinstance(result, Value | Node | supervision.Declined)
+                )
+                if is_whole and not self.layers.group.has_failed:
                     return result
             build.discard()
             store.name_counts, self.layers, self.is_apart = name_counts, None, True

@@ -208,6 +208,13 @@ def into_a_buffer(build, x, c):
     return x - np.clip(c, 0, 9, np.zeros(c.shape, c.dtype))
 
 
+def catches_everything(build, x, c):
+    try:
+        return x - np.array(c)
+    except:  # noqa: E722
+        return x + c
+
+
 def read_again(build, root, x, c):
     return x - (c + root.inputs[1].constant)
 
@@ -220,7 +227,7 @@ def of_another_size(build, x, c):
     ("function", "is_together"),
     [
         *((each, True) for each in (halved, normalized, only_large, as_constant, of_another_size)),
-        *((each, False) for each in (as_attribute, as_array, in_place, into_a_buffer, read_again)),
+        *((each, False) for each in (as_attribute, as_array, in_place, into_a_buffer, catches_everything, read_again)),
     ],
 )
 def test_the_constants_of_alike_layers_are_computed_in_one_call(both_ways, function, is_together):
@@ -274,6 +281,26 @@ def advances(build, x):
     return next(counter) < 0 or None
 
 
+def keeps_a_list_on_itself(x):
+    keeps_a_list_on_itself.items.append(1)
+
+
+keeps_a_list_on_itself.items = []
+
+
+@dataclass(frozen=True)
+class Dice:
+    def __call__(self):
+        return random.random()
+
+
+DICE = Dice()
+
+
+def calls_an_object(x):
+    DICE()
+
+
 def prints(x):
     print(end="")
 
@@ -322,6 +349,7 @@ def notes(item):
     "function",
     [
         *(appends, counts, calls_what_counts, writes_a_table, advances, prints, draws, imports, writes, notes),
+        *(keeps_a_list_on_itself, calls_an_object),
         *(reads_a_name, formats_a_handle, reads_a_name_by_string, reads_users, reads_the_graph, names_its_node),
     ],
 )
