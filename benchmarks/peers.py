@@ -19,15 +19,14 @@ from tensorflow.python.grappler import tf_optimizer
 v1 = tf.compat.v1
 
 
-def grappler(data: bytes, kept: Sequence[str], only: Sequence[str] = ()) -> Any:
-    """Grappler at its defaults, or with only these of its passes."""
+def grappler(data: bytes, kept: Sequence[str]) -> Any:
+    """Grappler at its defaults."""
     meta = v1.MetaGraphDef()
     meta.graph_def.ParseFromString(data)
     meta.collection_def["train_op"].node_list.value.extend(name.split(":")[0] for name in kept)
     config = v1.ConfigProto()
     rewrites = config.graph_options.rewrite_options
     rewrites.min_graph_nodes = rewrites.meta_optimizer_timeout_ms = -1
-    rewrites.optimizers.extend(only)
     return tf_optimizer.OptimizeGraph(config, meta)
 
 

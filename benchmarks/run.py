@@ -35,6 +35,7 @@ OPTIHOST = [sys.executable, "-P", "-m", "optihost"]
 PEER = [sys.executable, str(HERE / "peers.py")]
 RECIPE = "strip_unused_nodes remove_nodes(op=Identity, op=CheckNumerics) fold_constants(ignore_errors=true) "
 RECIPE += "fold_batch_norms fold_old_batch_norms"
+HEAVY = (*workloads.CNNS, "attention", "classifier", "next_token", "detector", "unet", "convnext", "quantization_aware")
 
 # A child's peak memory starts at its parent's, so a small Python stands between TensorFlow and it.
 PEAK = """import resource, subprocess, sys
@@ -76,21 +77,15 @@ def nodes(ours: bytes, theirs: bytes) -> Row:
     return {"nodes left": len(optihost.Graph(ours)), "by peer": len(optihost.Graph(theirs))}
 
 
-def library(case: Case, rounds: int, passes: Any = None, only: tuple[str, ...] = ()) -> Row:
+def library(case: Case, rounds: int) -> Row:
     """Bytes to bytes in a warm process, beside Grappler."""
     data, (inputs, outputs) = case["path"].read_bytes(), ends(case)
     row, ours, theirs = race(
-        lambda: optihost.optimize(data, inputs=inputs, outputs=outputs, passes=passes).to_bytes(),
-        lambda: peers.grappler(data, inputs + outputs, only).SerializeToString(),
+        lambda: optihost.optimize(data, inputs=inputs, outputs=outputs).to_bytes(),
+        lambda: peers.grappler(data, inputs + outputs).SerializeToString(),
         rounds,
     )
     return row | nodes(ours, theirs)
-
-
-def cleanup(case: Case, rounds: int) -> Row:
-    """Only pruning, dependencies and common subgraphs, beside the same passes of Grappler."""
-    passes = ["prune", "remove_controls", "remove_identities", "merge_duplicates"]
-    return library(case, rounds, passes, ("pruning", "dependency", "common_subgraph_elimination"))
 
 
 def processes(ours: list[Any], theirs: list[Any], rounds: int) -> Row:
@@ -176,11 +171,22 @@ def rules(names: list[str], rounds: int) -> Iterator[Row]:
         yield {"model": name} | plugin_rules.compare(name, rounds)
 
 
+def _at_large_batch(case: Case, other: Path, rounds: int) -> Row:
+    """128 examples, as a server makes of many requests, or 16 of a heavy model."""
+    if case["name"] == "interest":  # its request is one user's candidates
+        return {}
+    size = 16 if case["name"] in HEAVY else 128
+    rows = {key: np.resize(x, (size, *x.shape[1:])) for key, x in np.load(case["request"]).items()}
+    np.savez(request := other.with_name("batch.npz"), **rows)
+    return {"large batch": serving.compare(case["path"], other, request, rounds)["times as fast"]}
+
+
 def served(case: Case, rounds: int) -> Row:
     """`--target serving` beside the original SavedModel: one thread, Grappler on, CPU time."""
     with tempfile.TemporaryDirectory() as folder:
-        optihost.optimize(case["path"], target="serving").save(Path(folder, "model"))
-        return serving.compare(case["path"], Path(folder, "model"), case["request"], 10 * rounds)
+        optihost.optimize(case["path"], target="serving").save(out := Path(folder, "model"))
+        row = serving.compare(case["path"], out, case["request"], 10 * rounds)
+        return row | _at_large_batch(case, out, rounds if case["name"] in HEAVY else 5 * rounds)
 
 
 def production(case: Case, rounds: int) -> Row:
@@ -188,12 +194,22 @@ def production(case: Case, rounds: int) -> Row:
     return served(case, rounds)
 
 
-def batched(case: Case, rounds: int) -> Row:
-    """The same at a batch of 128, as a server makes of many requests."""
+def _in_eight_bits(case: Case, folder: str) -> list[Any]:
+    """The flags. The request is random numbers, so each of the 32 samples is a shuffle of it."""
+    shuffle = np.random.default_rng(0).permutation
+    request = np.load(case["request"]).items()
+    samples = {key: np.concatenate([shuffle(x.ravel()).reshape(x.shape) for _ in range(32)]) for key, x in request}
+    np.savez(path := Path(folder, "samples.npz"), **samples)
+    return ["--enable", "int8_arithmetic", "--verify-inputs", path, "--tolerance", "0.1"]
+
+
+def eight_bits(case: Case, rounds: int) -> Row:
+    """`--target serving --enable int8_arithmetic`, with a tolerance of 0.1, beside the original SavedModel."""
     with tempfile.TemporaryDirectory() as folder:
-        rows = {key: np.resize(x, (128, *x.shape[1:])) for key, x in np.load(case["request"]).items()}
-        np.savez(request := Path(folder, "request.npz"), **rows)
-        return served(case | {"request": request}, rounds)
+        out, flags = Path(folder, "model"), _in_eight_bits(case, folder)
+        subprocess.run([*OPTIHOST, "optimize", case["path"], "-o", out, "-q", "--target=serving", *flags], check=True)
+        row = serving.compare(case["path"], out, case["request"], 10 * rounds)
+        return row | _at_large_batch(case, out, rounds)
 
 
 def ceiling(case: Case, rounds: int) -> Row:
@@ -211,13 +227,12 @@ def ceiling(case: Case, rounds: int) -> Row:
 
 SUITES: dict[Callable[..., Any], list[str]] = {
     library: [*workloads.MODELS, *workloads.LARGE],
-    cleanup: ["blocks_100k"],
     command: [*workloads.MODELS, *workloads.LARGE],
     freeze: ["ResNet50"],
     transform: list(workloads.CNNS),
     served: list(served_models.MODELS),
     production: list(production_models.MODELS),
-    batched: ["recurrent", "forecast", "ranking", "transformed", "bag_of_words", "keywords"],
+    eight_bits: [*workloads.CNNS[:3], "attention", "classifier"],
     ceiling: list(served_models.MODELS),
     growth: list(GROWING),
     rules: list(plugin_rules.CASES),
@@ -226,7 +241,7 @@ SUITES: dict[Callable[..., Any], list[str]] = {
 
 
 def show(rows: Iterator[Row]) -> None:
-    ratios: dict[str, list[float]] = {"times as fast": [], "times as soon": []}
+    ratios: dict[str, list[float]] = {"times as fast": [], "times as soon": [], "large batch": []}
     for index, row in enumerate(rows):
         if index == 0:
             print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
@@ -258,7 +273,7 @@ def main() -> None:
         elif suite in (growth, rules):
             show(suite(names, arguments.rounds))
         else:
-            is_served = suite in (served, production, batched, ceiling)
+            is_served = suite in (served, production, eight_bits, ceiling)
             folder = arguments.models
             cases = served_models.cases(folder, names, arguments.keras) if is_served else workloads.cases(folder, names)
             show({"model": case["name"]} | suite(case, arguments.rounds) for case in cases)
