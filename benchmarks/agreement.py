@@ -70,7 +70,9 @@ def reranker(folder, photographs):
     specs = {key: tf.TensorSpec([None, None], tf.int32) for key in ("ids", "mask", "types")}
     path = export(folder / "reranker", "TFAutoModelForSequenceClassification", RERANKER, call, **specs)
     tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(RERANKER)
-    members = (each for name in LIBRARY for each in inspect.getmembers(importlib.import_module(name), inspect.isfunction))
+    members = (
+        each for name in LIBRARY for each in inspect.getmembers(importlib.import_module(name), inspect.isfunction)
+    )
     summaries = {name: each.__doc__ for name, each in members if each.__doc__ and name[0] != "_"}
     requests = [
         request(name, [summaries[name], *random.sample(list(summaries.values()), PASSAGES - 1)])
@@ -82,7 +84,9 @@ def reranker(folder, photographs):
 def scores(path, requests):
     if path.suffix:
         program = load_converted(path)
-        return np.stack([program.run(next(iter(program.signatures), None), each)["scores"].ravel() for each in requests])
+        return np.stack(
+            [program.run(next(iter(program.signatures), None), each)["scores"].ravel() for each in requests]
+        )
     model = tf.saved_model.load(str(path))
     return np.stack([model.signatures["serving_default"](**each)["scores"].numpy().ravel() for each in requests])
 
@@ -100,16 +104,24 @@ def main():
     print("| Model | Result | Same best answer | Error | Layers in 8 bits | Speed |\n|---|---|---|---|---|---|")
     for name in arguments.models.split(","):
         random.seed(0)
-        source, samples, requests = {"resnet": resnet, "reranker": reranker}[name](arguments.folder, arguments.photographs)
+        source, samples, requests = {"resnet": resnet, "reranker": reranker}[name](
+            arguments.folder, arguments.photographs
+        )
         expected = scores(source, requests)
         for kind in arguments.kinds.split(","):
             options = {"enable": ["int8_arithmetic"], "verify_inputs": samples, "tolerance": arguments.tolerance}
             result = optihost.optimize(source, target=kind, convert=kind != "serving", **options)
             result.save(path := arguments.folder / (f"{name}_served" if kind == "serving" else f"{name}.{kind}"))
             actual, found = scores(path, requests), result.report.figures["8-bit arithmetic"]
-            same, error = (expected.argmax(1) == actual.argmax(1)).sum(), abs(actual - expected).max() / abs(expected).max()
+            same, error = (
+                (expected.argmax(1) == actual.argmax(1)).sum(),
+                abs(actual - expected).max() / abs(expected).max(),
+            )
             layers = f"{found['layers_in_8_bits']} of {found['layers_in_8_bits'] + found['layers_in_float']}"
-            print(f"| {name} | {kind} | {same} of {len(requests)} | {error:.2g} | {layers} | {found['speed']:.2f} |", flush=True)
+            print(
+                f"| {name} | {kind} | {same} of {len(requests)} | {error:.2g} | {layers} | {found['speed']:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

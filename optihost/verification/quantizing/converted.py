@@ -82,7 +82,6 @@ def serve(path: Path, method: str, arguments: tuple[Any, ...]) -> Any:
 class _Session:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._files: dict[tuple[int, frozenset[str]], Path] = {}
 
     def start(self, function: str, request: GraphRequest | SavedRequest, inputs: Any) -> tuple[list[Form], int, str]:
         from optihost.runtimes.conversion.as_saved import as_saved_model
@@ -101,11 +100,15 @@ class _Session:
     def load(self, form: int, chosen: frozenset[str]) -> tuple[int, list[Arrays]]:
         path = self._path
         if chosen:
-            path = self._files[form, chosen] = path.with_stem(f"candidate_{len(self._files)}")
+            path = self._file(form)
             self._quantizers[form].write(chosen, path)
             self._last = load_converted(path, threads=1)
         call = converted.caller(self._program(chosen))
         return path.stat().st_size, [call(each.endpoint, each.values) for each in self._split.tried]
+
+    def _file(self, form: int) -> Path:
+        """It holds the form's last candidate, which is the only one that the search can choose."""
+        return self._path.with_stem(f"candidate_{form}")
 
     def _program(self, chosen: frozenset[str]) -> Program:
         return self._last if chosen else self._float
@@ -126,4 +129,4 @@ class _Session:
     def finish(self, form: int, chosen: frozenset[str]) -> None:
         del _sessions[self._path]
         if chosen:
-            self._path.write_bytes(self._files[form, chosen].read_bytes())
+            self._path.write_bytes(self._file(form).read_bytes())

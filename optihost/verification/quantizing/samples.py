@@ -1,7 +1,6 @@
 """Splits the user's samples into those that ranges are calibrated on, and those that the error is measured on."""
 
-import itertools
-from collections.abc import Sequence
+import random
 from typing import NamedTuple
 
 from optihost.errors import InputError
@@ -13,7 +12,7 @@ from optihost.verification.inputs import read_supplied
 from optihost.verification.requests import Chooser, Request
 
 _WANTED, _MOST, _MOST_ROWS = 32, 64, 16
-"""Rows are grouped to make about 32 requests of a signature. Of more than 64 requests, so many are taken, evenly."""
+"""Rows are grouped to make about 32 requests of a signature. Of more than 64 requests, so many are taken."""
 _HELD_OUT_OF = 4
 _PROBES = 4
 _DRAWN = 8
@@ -58,23 +57,24 @@ def split(subject: Subject, task: Task) -> Split:
                 "8-bit arithmetic needs at least two samples in --verify-inputs, to calibrate on and to check on. "
                 f"Give {_WANTED} or more."
             )
-        calibration = [each for at, each in enumerate(requests) if at % _HELD_OUT_OF != 1]
+        count = -(-len(requests) // _HELD_OUT_OF)
+        calibration = requests[count:] or requests
         result.calibration.extend(calibration)
-        result.held_out.extend(requests[1::_HELD_OUT_OF] or requests)
-        result.probes.extend(_evenly(calibration, _PROBES))
+        result.held_out.extend(requests[:count])
+        result.probes.extend(calibration[:_PROBES])
     if not result.held_out:
         raise InputError("8-bit arithmetic needs samples, and none of those in --verify-inputs fits an input")
     return result
 
 
 def _supplied(chooser: Chooser, endpoint: Endpoint) -> list[Request]:
+    """In a random order that is always the same. Samples are often sorted, or come in groups of a fixed size."""
+
     def count(rows: int) -> int:
         return sum(1 for _ in chooser.given(endpoint, chooser.specs(endpoint), rows))
 
     rows = min(max(count(1) // _WANTED, 1), _MOST_ROWS)
-    batches = itertools.islice(chooser.stream(endpoint, rows), 0, None, max(-(-count(rows) // _MOST), 1))
-    return [Request(endpoint, values) for values in batches]
-
-
-def _evenly(requests: Sequence[Request], count: int) -> Sequence[Request]:
-    return requests[:: max(-(-len(requests) // count), 1)]
+    total = count(rows)
+    order = random.Random(0).sample(range(total), min(total, _MOST))
+    taken = {at: values for at, values in enumerate(chooser.stream(endpoint, rows)) if at in order}
+    return [Request(endpoint, taken[at]) for at in order if at in taken]

@@ -88,7 +88,7 @@ class _Group(NamedTuple):
 
 
 def search(backend: Backend, tolerance: float, exclude: Sequence[str] = ()) -> Choice:
-    """`exclude` has glob patterns for the layers that must stay in float."""
+    """`exclude` has glob patterns for the layers that must stay in float. The choice is the last candidate of its form."""
     searches = [_Search(backend, form, tolerance, exclude) for form in range(len(backend.forms))]
     if not searches:
         return Choice(0, frozenset(), {}, failure="it has no layer that can compute in 8 bits")

@@ -5,7 +5,11 @@ import types
 import numpy as np
 import pytest
 
+import optihost
+from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
+from optihost.runtimes.tensorflow import subjects
+from optihost.verification.quantizing import samples
 from optihost.verification.quantizing.search import Form, search
 
 NAMES = [f"layer_{number}" for number in range(48)]
@@ -80,3 +84,13 @@ def test_excluded_layers_stay():
 
 def test_a_form_that_does_not_run_says_why():
     assert "no kernel" in search(Made(broken=["layer_3"]), 0.05).failure
+
+
+def test_samples_that_come_in_groups_are_held_out_from_all_over():
+    graph = optihost.Graph.parse("x: float32<?, 1>; y = Neg(x)")
+    task = Task.of({"verify_inputs": {"x": np.arange(32.0)[:, None]}})
+    found = samples.split(subjects.load(graph, task)[0], task)
+    calibration, held_out, probes = ({each.values["x"].item() for each in part} for part in found)
+    assert (len(held_out), calibration) == (8, set(range(32)) - held_out)
+    assert probes <= calibration
+    assert len({each % 4 for each in held_out}) > 2
