@@ -2,7 +2,8 @@
 
 A turn of the loop that leaves the graph alone is remembered with all that it read: each node that it had a handle on,
 and each fact that it asked for. While those stay the same it would do the same again, so it is left out. A turn that
-tries an edit, or asks about the whole graph, is always taken again.
+tries an edit, or asks about the whole graph, is always taken again. A loop that does edit is not remembered at all:
+its edits touch most of what it has read, so that would cost more than it saves.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -38,16 +39,15 @@ def worklist(graph: "Graph", name: Hashable, items: Sequence[T]) -> Iterator[T]:
     if not pays or counter.visits is None or graph._rows_read is not None:
         yield from items
         return
-    journal, last, version = graph._journal, counter.visits.get(name), store.version
-    visit = counter.visits[name] = _Visit(journal, journal.now(), {})
+    journal, last, version = graph._journal, counter.visits.pop(name, None), store.version
     earlier = last.idle_turns if last and last.journal is journal else {}
-    is_edited = journal.edited_since(last.time).__getitem__ if last else bool
-    for item in items:
-        # After an edit of its own, the journal is behind.
-        if store.version == version and (read := earlier.get(item)) and not any(map(is_edited, read[0])):
+    is_edited = journal.edited_since(last.time).__getitem__ if last and earlier else bool
+    idle_turns, rest = {}, iter(items)
+    for item in rest:
+        if (read := earlier.get(item)) and not any(map(is_edited, read[0])):
             fact_of = graph._inference.fact
             if all(fact_of(row, port) == fact for row, port, fact in read[1]):
-                visit.idle_turns[item] = read
+                idle_turns[item] = read
                 continue
         before = _activity(graph)
         read = graph._rows_read, graph._facts_read = [item.row] if isinstance(item, Node) else [], []
@@ -55,8 +55,13 @@ def worklist(graph: "Graph", name: Hashable, items: Sequence[T]) -> Iterator[T]:
             yield item
         finally:
             graph._rows_read = graph._facts_read = None
+        if store.version != version or graph._journal is not journal:
+            yield from rest
+            return
         if before == _activity(graph):
-            visit.idle_turns[item] = read
+            idle_turns[item] = read
+    if idle_turns:
+        counter.visits[name] = _Visit(journal, journal.now(), idle_turns)
 
 
 def _activity(graph: "Graph") -> tuple[int, ...]:

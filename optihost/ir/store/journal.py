@@ -36,5 +36,6 @@ class Journal:
         return self._time
 
     def edited_since(self, time: int) -> bytes:
-        """For each row, whether the node, its inputs or its users have changed between `time` and the last `now`."""
+        """For each row, whether the node, its inputs or its users have changed after a time."""
+        self.now()
         return (self._edited_at[:-1] > time).tobytes()
