@@ -201,7 +201,7 @@ class Conversion(_Record):
     channels_first: Sequence[str] = option(
         Type.NAMES, (), "ONNX: inputs and outputs whose last axis moves to second place, as from NHWC to NCHW."
     )
-    onnxruntime_ops: bool = option(Type.SWITCH, False, "ONNX: allow ops that only ONNX Runtime has.")
+    onnxruntime_ops: bool = option(Type.SWITCH, False, "ONNX: write attention as ONNX Runtime's own op.")
     integer_ends: str | None = option(
         Type.TEXT, None, "TFLite: the type of an 8-bit model's inputs and outputs.", choices=("int8", "uint8")
     )

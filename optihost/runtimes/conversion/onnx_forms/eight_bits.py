@@ -17,8 +17,10 @@ import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization.calibrate import TensorData, TensorsData
 
+from optihost.errors import InputError
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes import onnx as runtime
+from optihost.runtimes.conversion.onnx_forms import biases
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.runtimes.conversion.worker import gist
 from optihost.runtimes.quantizers import Quantizer, Sample
@@ -29,6 +31,7 @@ _CLIPS = ("Relu", "Clip")
 _REARRANGES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "MaxPool")
 _LINKS = (*_CLIPS, *_REARRANGES, "Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", "AveragePool", "GlobalAveragePool")
 """Between two 8-bit convolutions, these run in 8 bits too."""
+_LEAST_OPSET = 13
 _LEAST_WEIGHTS = 256
 """With fewer, a product saves less than it takes to quantize its input."""
 
@@ -36,6 +39,8 @@ Range = tuple[float, float]
 
 
 def quantizers(request: GraphRequest | SavedRequest, float_file: Path, samples: Sequence[Sample]) -> list[Quantizer]:
+    if (request.options.opset or _LEAST_OPSET) < _LEAST_OPSET:
+        raise InputError(f"a scale for each channel needs --opset {_LEAST_OPSET} or later")
     return [_Quantizer(float_file, samples)]
 
 
@@ -58,8 +63,12 @@ class _Quantizer:
             name: TensorData(lowest=np.float32(low), highest=np.float32(high))
             for name, (low, high) in self._own.items()
         }
+        self._means: Arrays = {}
         if self._convolutions and not self._own:
-            self._ranges = _calibrated(float_file, samples)
+            program = runtime.load(float_file)
+            feeds = [program.feeds(each.values) for each in samples]
+            self._ranges = _calibrated(float_file, feeds)
+            self._means = biases.input_means(self._model, self._convolutions, feeds)
 
     def _work_or_reason(self, node: Any) -> int | str | None:
         """A layer's work, or why it stays in float. None for any other node."""
@@ -120,6 +129,8 @@ class _Quantizer:
         for node in nodes:
             if (clip := self._clip_after(node)) and clip.output[0] in ranges:
                 ranges[node.output[0]] = ranges[clip.output[0]]
+        means = {name: mean for name, mean in self._means.items() if name in convolutions}
+        exact = biases.separate(model.graph, means)
         quantizer = quantization.QDQQuantizer(
             model,
             per_channel=True,
@@ -135,6 +146,7 @@ class _Quantizer:
         for name in self._own:  # the model rounds there, whichever layers are chosen
             quantizer.quantize_activation_tensor(name)
         quantizer.quantize_model()
+        biases.correct(quantizer.model.model.graph, exact, means)
         quantizer.model.topological_sort()
         return quantizer.model.model
 
@@ -176,10 +188,9 @@ class _Feeds(quantization.CalibrationDataReader):  # type: ignore[misc]
         return next(self._feeds, None)
 
 
-def _calibrated(float_file: Path, samples: Sequence[Sample]) -> dict[str, Any]:
-    program = runtime.load(float_file)
+def _calibrated(float_file: Path, feeds: Sequence[Arrays]) -> dict[str, Any]:
     calibrator = quantization.create_calibrator(float_file, ["Conv", *_LINKS], float_file.with_stem("calibrating"))
-    calibrator.collect_data(_Feeds([program.feeds(each.values) for each in samples]))
+    calibrator.collect_data(_Feeds(feeds))
     return dict(calibrator.compute_data().data)
 
 

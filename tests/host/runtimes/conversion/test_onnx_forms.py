@@ -179,9 +179,11 @@ def test_narrow_weights_stay_narrow(tmp_path_factory, name, share):
 def eight_bits(path, samples):
     """The file with every layer in 8 bits, which the search would keep only if it is faster here."""
     from optihost.runtimes.conversion.onnx_forms import eight_bits
+    from optihost.runtimes.conversion.requests import SavedRequest
     from optihost.runtimes.quantizers import Sample
 
-    [quantizer] = eight_bits.quantizers(None, path, [Sample(None, {"x": each}) for each in samples])
+    request = SavedRequest("", [], "", [], [])
+    [quantizer] = eight_bits.quantizers(request, path, [Sample(None, {"x": each}) for each in samples])
     quantizer.write(quantizer.layers, "out.onnx")
     return quantizer
 
@@ -232,3 +234,13 @@ def test_a_quantization_aware_model_keeps_its_ranges(tmp_path):
     assert ops_as_run()["QLinearConv"] == 1
     x = normal(2, 8, 8, 4)
     assert error(run(x=x)[0], tf_run(graph, {"x": x}, ["y"])[0]) < 0.03
+
+
+def test_a_bias_makes_up_for_the_rounding_of_its_weights(tmp_path):
+    weights = np.full((1, 1, 64, 4), 0.007, "float32")  # under half a step, so each is rounded to 0
+    weights[0, 0, 0] = 1
+    text = 'x = Placeholder(dtype=float32, shape=<?, 4, 4, 64>)\ny = Conv2D(x, w, strides=[1, 1, 1, 1], padding="SAME")'
+    convert(Graph.parse(text, w=weights).to_bytes(), outputs=["y"], verify=False)
+    samples = RANDOM.uniform(0.5, 1, (8, 2, 4, 4, 64)).astype("float32")
+    eight_bits((tmp_path / "out.onnx").rename("float.onnx"), samples)
+    assert error(run(x=samples[0])[0], samples[0] @ weights[0, 0]) < 0.05
