@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
 
 T = TypeVar("T", bound=Hashable)
+_Reads = tuple[list[int], list[tuple[int, int, Fact]]]
+"""The rows that a turn has read, and the row, the port and the fact for each value that it has asked about."""
 
 _ROWS_FOR_A_TURN = 300
 """Writing the journal for this many rows takes as long as a short turn."""
@@ -30,7 +32,7 @@ class _Visit(NamedTuple):
 
     journal: Journal
     time: int
-    idle_turns: dict[Hashable, tuple[list[int], list[tuple[int, int, Fact]]]]
+    idle_turns: dict[Hashable, _Reads]
 
 
 def worklist(graph: "Graph", name: Hashable, items: Sequence[T]) -> Iterator[T]:
@@ -42,7 +44,8 @@ def worklist(graph: "Graph", name: Hashable, items: Sequence[T]) -> Iterator[T]:
     journal, last, version = graph._journal, counter.visits.pop(name, None), store.version
     earlier = last.idle_turns if last and last.journal is journal else {}
     is_edited = journal.edited_since(last.time).__getitem__ if last and earlier else bool
-    idle_turns, rest = {}, iter(items)
+    idle_turns: dict[Hashable, _Reads] = {}
+    rest = iter(items)
     for item in rest:
         if (read := earlier.get(item)) and not any(map(is_edited, read[0])):
             fact_of = graph._inference.fact
