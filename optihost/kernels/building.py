@@ -7,7 +7,7 @@ caller goes to the editor.
 from typing import NamedTuple
 
 from optihost.kernels.dependencies import SEARCH_EDGES, begin_search, covers, matters, note, search
-from optihost.kernels.editing import DONE, bypass, clear_inputs, count_uses, disconnect
+from optihost.kernels.editing import clear_inputs, count_uses, disconnect
 from optihost.kernels.jit import helper
 from optihost.kernels.links import attach, detach, is_pure, named, new_edge, new_node, traits_of
 from optihost.kernels.order import derive
@@ -164,14 +164,3 @@ def build_in_place(t: Tables, r: Recipes, first: int, count: int, old: int, wrap
     for index in range(built):
         disconnect(t, r.found[old + built - 1 - index])
     return False
-
-
-@helper
-def bypass_plainly(t: Tables, root: int, source: int, port: int, control_edges: Ints) -> bool:
-    """Give a root's users an old value, unless a guarded input may go with the root. That is for the editor."""
-    nodes = t.nodes
-    for edge in range(nodes[root, FIRST_INPUT], nodes[root, FIRST_INPUT] + nodes[root, INPUTS]):
-        other = t.edges[edge, SOURCE]
-        if other != source and nodes[other, FLAGS] & GUARDED and nodes[other, USES] <= nodes[root, INPUTS]:
-            return False
-    return bypass(t, root, source, port, control_edges) == DONE

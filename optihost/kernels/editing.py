@@ -259,6 +259,18 @@ def _check_bypass(t: Tables, node: int, replacement: int, port: int) -> int:
 
 
 @helper
+def _may_free_input(t: Tables, node: int, control_edges: Ints, count: int) -> bool:
+    """Whether one of these edges is from an input that may go with the node. A control edge would keep that running."""
+    for index in range(count):
+        edge = control_edges[index]
+        source = t.edges[edge, SOURCE]
+        is_own = t.edges[edge, PORT] >= 0 and t.nodes[source, USES] <= t.nodes[node, INPUTS]
+        if is_own and traits_of(t, source) & (PURE | HARMLESS):
+            return True
+    return False
+
+
+@helper
 def bypass(t: Tables, node: int, replacement: int, port: int, control_edges: Ints) -> int:
     """Give the users of a node's first output another value, or with ALL_PORTS all of its users an equal node."""
     nodes, edges = t.nodes, t.edges
@@ -278,6 +290,7 @@ def bypass(t: Tables, node: int, replacement: int, port: int, control_edges: Int
             port == ALL_PORTS
             or not _can_hand_on(t, control_edges, count)
             or (count > 1 and uses * count > MAX_CONTROLS)
+            or _may_free_input(t, node, control_edges, count)
         ):
             return NEEDS_NODE
         edge = nodes[node, FIRST_USE]

@@ -6,8 +6,8 @@ kernel visits nodes in the same order as patterns/sweep.py, and stops for Python
 
 from typing import NamedTuple
 
-from optihost.kernels.building import Recipes, build_in_place, bypass_plainly, has_room, is_plain_root
-from optihost.kernels.editing import DONE, collect_released
+from optihost.kernels.building import Recipes, build_in_place, has_room, is_plain_root
+from optihost.kernels.editing import DONE, bypass, collect_released
 from optihost.kernels.jit import helper, kernel
 from optihost.kernels.memo import INFERRED_FORM, OUTCOME, QUESTION
 from optihost.kernels.prefilter import mark_matches
@@ -179,7 +179,7 @@ def _fire(t: Tables, s: Sweep, known: Traces, r: Recipes, trace: int, state: Int
         r.tensors[index] = known.own[own] if entry else known.results[first + index, RESULT_TENSOR]
     if traces[trace, ACTION] == BYPASS:
         result = r.found[traces[trace, BYPASS_SLOT]]
-        if not bypass_plainly(t, root, result, traces[trace, BYPASS_PORT], control_edges):
+        if bypass(t, root, result, traces[trace, BYPASS_PORT], control_edges) != DONE:
             return False
     elif not build_in_place(t, r, first, steps, traces[trace, SLOTS], traces[trace, WRAPS]):
         return False

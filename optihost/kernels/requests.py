@@ -7,9 +7,9 @@ import math
 import zlib
 from typing import NamedTuple
 
-from optihost.kernels.building import Recipes, build_in_place, bypass_plainly, has_room, is_plain_root
+from optihost.kernels.building import Recipes, build_in_place, has_room, is_plain_root
 from optihost.kernels.dependencies import SEARCH_EDGES, begin_search, covers, expect, search
-from optihost.kernels.editing import collect_released
+from optihost.kernels.editing import DONE, bypass, collect_released
 from optihost.kernels.jit import helper, kernel
 from optihost.kernels.tables import *
 
@@ -191,7 +191,7 @@ def follow_plans(
         if steps:
             if not build_in_place(t, r, groups[group, FIRST_STEP], steps, old, 0):
                 return index
-        elif bypass_plainly(t, root, r.found[1], ports[first_port + 1], control_edges):
+        elif bypass(t, root, r.found[1], ports[first_port + 1], control_edges) == DONE:
             t.nodes[r.found[1], FLAGS] |= stale
         else:
             return index

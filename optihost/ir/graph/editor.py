@@ -145,9 +145,7 @@ class Editor:
         if new_port == 0 and may_absorb and self.is_fresh(replacement) and replacement not in effects:
             self._absorb(node, replacement, effects)
             return True
-        # The kernel would give the users a control edge from a guarded input, and so keep that running.
-        is_quick = port == 0 and not effects and not self._frees_guarded_input(node, replacement)
-        if is_quick and self._bypass(node, value) == editing.DONE:
+        if port == 0 and not effects and self._bypass(node, value) == editing.DONE:
             return True
         if is_tied or (store.form_of(node).op == "Identity" and store.sources(node) == [value] and not effects):
             return False
@@ -303,23 +301,13 @@ class Editor:
         is_control_result = view.nodes[node, c.SCOPE] and view.nodes[node, c.FLAGS] & c.KEPT
         return bool(is_control_result or editing.count_uses(view, node, c.CONTROL, 1))
 
-    def _goes_when_unused(self, node: int, lost_controls: int = 0) -> bool:
+    def _goes_when_unused(self, node: int, lost_controls: int) -> bool:
         """`lost_controls` of its control users go too. Their edges made no check of it, as its value went the same way."""
         view = self.store.view
         if self.store.form_of(node).op == "ReadVariableOp":  # a control edge only says when its value is taken
             return bool(view.nodes[node, c.SCOPE] or not view.nodes[node, c.FLAGS] & c.KEPT)
         is_awaited = editing.count_uses(view, node, c.CONTROL, lost_controls + 1) > lost_controls
         return links.is_pure(view, node) and not view.nodes[node, c.FLAGS] & c.KEPT and not is_awaited
-
-    def _frees_guarded_input(self, node: int, replacement: int) -> bool:
-        nodes = self.store.view.nodes
-        if not nodes[node, c.FLAGS] & c.GUARDED or not links.is_pure(self.store.view, node):
-            return False
-        read = Counter(row for row, _ in self.store.sources(node) if row != replacement)
-        return any(
-            nodes[row, c.FLAGS] & c.GUARDED and nodes[row, c.USES] == count and self._goes_when_unused(row)
-            for row, count in read.items()
-        )
 
     def _set_controls(self, node: int, controls: list[Output]) -> None:
         """Set a node's control inputs to those of `controls` that its data inputs do not imply."""
@@ -351,10 +339,13 @@ class Editor:
             raise EditError(
                 f"cannot replace {store.describe(rows[index])} by {store.name(replacements[index])!r}: it is of another type"
             )
-        identity = store.word("Identity")
-        rest = (verdicts == editing.NEEDS_NODE) & (ports != c.ALL_PORTS)
-        rest &= store.tables.forms[store.nodes[rows, c.FORM], c.OP] != identity
-        for index in np.flatnonzero(rest).tolist():
+        rest = np.flatnonzero((verdicts == editing.NEEDS_NODE) & (ports != c.ALL_PORTS))
+        table = store.nodes[rows[rest]]
+        is_identity = store.tables.forms[table[:, c.FORM], c.OP] == store.word("Identity")
+        is_identity[is_identity] = (
+            store.tables.edges[table[is_identity, c.FIRST_INPUT], c.SOURCE] == replacements[rest[is_identity]]
+        )
+        for index in rest[~is_identity].tolist():  # the others are already what would be left in their place
             node, replacement = int(rows[index]), int(replacements[index])
             value = self._current((replacement, int(ports[index])))
             if store.form_of(node).output_count == 1:
