@@ -24,17 +24,17 @@ def optihost_alternatives() -> list[optihost.Alternative]:
 
 
 def optihost_optimize(graph: optihost.Graph, model: optihost.ModelEditor, options: Options) -> None:
-    factored = set()
+    written, factored = {each for each in graph.variables.values() if each.is_written}, set()
     for match in DENSE.find(graph):
         w, root, build = match["w"], match.root, graph.builder(match.root)
         u, s, v = np.linalg.svd(np.asarray(w), full_matrices=False)
         rank = max(1, np.sum(np.cumsum(s[::-1] ** 2) > options.error**2 * np.sum(s**2)))
-        if rank * sum(w.shape) < np.prod(w.shape):
-            name = w.name if isinstance(w, optihost.Variable) else root.name
+        old = {w} if isinstance(w, optihost.Variable) else set()
+        if rank * sum(w.shape) < np.prod(w.shape) and not old & written:  # the factors would not follow a write
+            name = w.name if old else root.name
             left = model.add_variable(f"{name}/left", u[:, :rank] * np.sqrt(s[:rank]), beside=root)
             right = model.add_variable(f"{name}/right", np.sqrt(s[:rank, None]) * v[:rank], beside=root)
             graph.replace(root, build.MatMul(build.MatMul(match["x"], left), right), same_values=False)
-            factored |= {w} if isinstance(w, optihost.Variable) else set()
-    for old in factored:
-        if not old.is_read:  # another layer may share it
-            model.remove_variable(old)
+            factored |= old
+    for unread in [each for each in factored if not each.is_read]:  # another layer may share one
+        model.remove_variable(unread)

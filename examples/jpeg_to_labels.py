@@ -18,10 +18,14 @@ def optihost_describe() -> optihost.Optimizer:
 
 
 def optihost_optimize(graph: optihost.Graph, model: optihost.ModelEditor, options: Options) -> None:
-    names = Path(options.labels).read_text(encoding="utf-8").splitlines()
+    names = Path(options.labels).read_text(encoding="utf-8-sig").rstrip().splitlines()
     for signature in model.signatures.values():
         [image], [scores], build = signature.inputs.values(), signature.outputs.values(), signature.build
-        _, height, width, channels = image.declared_shape or ()
+        batch, height, width, channels = image.declared_shape or ()
+        if batch not in (None, 1) or None in (height, width) or channels not in (1, 3) or not image.dtype.is_float:
+            raise ValueError(f"it needs float images of one size, channels last: {image.dtype} {image.declared_shape}")
+        if (shape := model.shapes([scores])[scores] or ())[1:] != (len(names),):  # one line more would shift them all
+            raise ValueError(f"{options.labels} has {len(names)} labels, but the scores have the shape {shape}")
 
         jpeg = build.Placeholder(dtype=optihost.DType.string, shape=(), name="jpeg")
         pixels = build.ExpandDims(build.DecodeJpeg(jpeg, channels=channels), 0)

@@ -11,8 +11,9 @@ from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array, Tensor
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
+from optihost.kernels.tables import PURE
 from optihost.models import collections
-from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, variable_of
+from optihost.models.freezing.handles import READS, VARIABLE_OPS, Handles, Variable, variable_of
 from optihost.models.freezing.object_functions import ObjectFunctions
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Origin, Saver
@@ -60,6 +61,9 @@ class CheckpointValues:
     def users(self, name: str) -> list[Node]:
         meta, trace = self._meta_ref(), self._trace(None)
         return list(map(meta.graph.node, trace.user_rows(("", name)))) if meta and trace else []
+
+    def is_written(self, name: str) -> bool:
+        return any(node.op not in READS and not node._form.traits & PURE for node in self.users(name))
 
     def behind(self, value: Value) -> str | None:
         while value.node.op in ("Identity", "ReadVariableOp") and not value.is_fed and value.node.inputs:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import ROOT
-from support.saved_models import answer, ops, saved_shapes, weights
+from support.saved_models import answer, assert_alike, ops, saved_shapes, spec, weights
 
 import optihost
 from optihost.measuring.tuning import choices
@@ -54,7 +54,7 @@ def test_an_example_is_short(example):
 @TARGETS
 def test_a_classifier_takes_jpeg_bytes_and_gives_labels(tmp_path, target):
     model = built((8, 8, 3), L.Conv2D(4, 3, activation="relu"), L.Flatten(), L.Dense(9, "softmax"))
-    (labels := tmp_path / "labels.txt").write_text("\n".join(names := list("abcdefghi")))
+    (labels := tmp_path / "labels.txt").write_text("\n".join(names := list("abcdefghi")) + "\n\n", "utf-8-sig")
     settings = {"jpeg_to_labels.labels": str(labels), "jpeg_to_labels.top": 3, "jpeg_to_labels.scale": 1 / 255}
     out = optimized(model, tmp_path, JPEG, target, settings=settings, verify=True, warmup_requests=True)
 
@@ -96,6 +96,60 @@ def test_dead_channels_go_and_the_rest_is_fine_tuned(tmp_path, target):
     assert {(3, 3, 20, 8), (128, 38), (38, 40), (40, 32)} <= set(saved_shapes(out))
     if target == "portable":
         assert_trains(out, x)
+
+
+def saved(path, body, values, shape):
+    """A module with these variables, and a function that saves it, with any further signatures."""
+    m = tf.Module()
+    m.v = [tf.Variable(each) for each in values]
+    m.f = tf.function(lambda x: body(x, *m.v), input_signature=[spec(None, *shape)], autograph=False)
+    return m, lambda **others: tf.saved_model.save(m, path, {"serving_default": m.f, **others})
+
+
+@pytest.mark.parametrize(
+    ("plugin", "body", "values"),
+    [
+        (LORA, lambda x, w, a, b: x @ (w + a @ b), [weights(16, 5), weights(16, 2), weights(2, 5)]),
+        (FACTOR, lambda x, w: x @ w, [weights(16, 1) @ weights(1, 16)]),
+    ],
+)
+def test_weights_that_the_model_changes_are_not_copied(tmp_path, plugin, body, values):
+    m, save = saved(tmp_path / "in", body, values, [16])
+    save(put=tf.function(lambda x: m.v[-1].assign(x), input_signature=[spec(*values[-1].shape)], autograph=False))
+    optihost.optimize(tmp_path / "in", plugins=[plugin], enable=[plugin.stem]).save(tmp_path / "out")
+    calls = ("put", {"x": values[-1] + 1}), ("serving_default", {"x": weights(2, 16)})
+    assert_alike(tmp_path / "in", tmp_path / "out", *calls)
+
+
+def test_two_adapters_of_one_convolution_are_merged(tmp_path):
+    def both(x, w, a, b, c):
+        return tf.nn.conv2d(x, w + a @ b, 1, "SAME") * tf.nn.conv2d(x, w + 2 * (a @ c), 1, "SAME")
+
+    saved(tmp_path / "in", both, [weights(2, 2, 3, 5), weights(2, 2, 3, 2), weights(2, 5), -weights(2, 5)], [4, 4, 3])[
+        1
+    ]()
+    optihost.optimize(tmp_path / "in", plugins=[LORA]).save(tmp_path / "out")
+    assert_alike(tmp_path / "in", tmp_path / "out", ("serving_default", {"x": weights(2, 4, 4, 3) * 8}))
+    assert saved_shapes(tmp_path / "out") == [(2, 2, 3, 5)] * 2
+
+
+def test_a_convolution_in_groups_keeps_its_channels(tmp_path):
+    def layers(x, first, bias, second):
+        return tf.nn.conv2d(tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, first, 1, "SAME"), bias)), second, 1, "SAME")
+
+    first, bias = weights(1, 1, 2, 8), np.ones(8, "float32")
+    first[..., :2] = bias[:2] = 0
+    saved(tmp_path / "in", layers, [first, bias, weights(1, 1, 8, 3)], [2, 2, 4])[1]()
+    optihost.optimize(tmp_path / "in", plugins=[PRUNE]).save(tmp_path / "out")
+    assert saved_shapes(tmp_path / "out") == saved_shapes(tmp_path / "in")
+
+
+@pytest.mark.parametrize(("shape", "message"), [((4, 4, 3), "has 10 labels"), ((3, 8, 8), "channels last")])
+def test_labels_or_images_that_do_not_fit_are_refused(tmp_path, shape, message):
+    (labels := tmp_path / "labels.txt").write_text("\n".join(["background", *"abcdefghi"]))
+    model, settings = built(shape, L.Flatten(), L.Dense(9)), {"jpeg_to_labels.labels": str(labels)}
+    with pytest.raises(optihost.OptimizerError, match=message):
+        optimized(model, tmp_path, JPEG, "portable", settings=settings)
 
 
 def nearly_of_low_rank():

@@ -1,7 +1,7 @@
 """`ModelEditor`: the changes that an optimizer asks for in the model around a graph. `models/editing` makes them."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -12,8 +12,9 @@ from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.inlining import Inliner
-from optihost.ir.graph.interface import Interface, keep
+from optihost.ir.graph.interface import Interface, keep, release
 from optihost.ir.graph.variables import Variable
+from optihost.ops.facts import Shape, known_sizes
 
 NEW_VARIABLE, IS_TRAINABLE = "_new_variable", "_is_trainable"
 """The attributes of a Const that stands for a new variable until its optimizer returns. Edits carry them along."""
@@ -136,6 +137,15 @@ class ModelEditor:
         self.signatures = MappingProxyType(dict(signatures))
         self._graph, self._is_frozen, self._refusal = graph, is_frozen, refusal
         self._removed: dict[str, None] = {}
+
+    def shapes(self, values: Iterable[Value]) -> dict[Value, Shape]:
+        """Each value's shape, if the variables have the shapes that they declare. `Value.shape` does not rely on those.
+
+        It goes through the whole graph, so ask for all values at once.
+        """
+        release(graph := self._graph.copy())  # nothing is inferred of a variable that a collection preserves
+        with graph._trusting_variables():
+            return {value: known_sizes(graph._value(value.node.row, value.port).shape) for value in values}
 
     def add_variable(self, name: str, value: Any, beside: Node | None = None, *, trainable: bool = True) -> Value:
         """A read of a new variable, beside a node or else at the top level. In a frozen model it is a constant.

@@ -26,6 +26,8 @@ class VariableSource(Protocol):
 
     def users(self, name: str) -> "list[Node]": ...
 
+    def is_written(self, name: str) -> bool: ...
+
     def behind(self, value: "Value") -> str | None: ...
 
 
@@ -64,6 +66,11 @@ class Variable:
     def is_read(self) -> bool:
         """Whether one of its `users` gives a value that another node takes."""
         return any(user.users or any(value.is_fetched for value in user.outputs) for user in self.users)
+
+    @property
+    def is_written(self) -> bool:
+        """Whether a signature, a saved function or a training op may change it. A copy of its value would not follow."""
+        return self._source.is_written(self.name)
 
     def numpy(self) -> Array:
         """The elements of `tensor`, read-only."""

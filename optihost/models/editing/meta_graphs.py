@@ -7,7 +7,7 @@ from optihost.errors import InputError
 from optihost.io.formats.checkpoint_writer import Revision
 from optihost.ir.graph.contract import check_variable_shapes
 from optihost.ir.graph.handles import Value
-from optihost.ir.graph.interface import Interface, find_node, find_value, release
+from optihost.ir.graph.interface import Interface, find_node, find_value
 from optihost.ir.graph.model_editor import ModelEditor, SignatureEditor
 from optihost.models import collections, objects, signatures
 from optihost.models.base import Break
@@ -20,7 +20,7 @@ from optihost.models.saved import SavedModel
 from optihost.models.serving.methods import passed_objects
 from optihost.models.signatures import TensorSpec
 from optihost.models.wording import counted
-from optihost.ops.facts import Shape, known_sizes
+from optihost.ops.facts import Shape
 
 
 class MetaGraphChanges:
@@ -33,22 +33,19 @@ class MetaGraphChanges:
             for name, each in meta.signatures.items()
         }
         self._wiring = {name: _wiring(each) for name, each in self._signatures.items()}
-        self._shapes = self._output_shapes()
         self._passed = {value: index for index, value in passed_objects(meta)}
         refusal = model.checkpoint_refusal
         if len(model.parts) > 1:
             refusal = "the meta graphs share one checkpoint. Choose one with --tags"
         self.editor = ModelEditor(graph, self._signatures, is_frozen=not meta.interface.trainable, refusal=refusal)
+        self._shapes = self._output_shapes()
 
     def _values(self, specs: dict[str, TensorSpec]) -> dict[str, Value]:
         return {key: find_value(self._meta.graph, spec.name, "tensor") for key, spec in specs.items()}
 
     def _output_shapes(self) -> dict[Value, Shape]:
         values = [value for each in self._signatures.values() for value in each.outputs.values()]
-        release(graph := self._meta.graph.copy())  # nothing is inferred of a variable that a collection preserves
-        with graph._trusting_variables():
-            alive = (value for value in values if value.node.is_alive)
-            return {value: known_sizes(graph._value(value.node.row, value.port).shape) for value in alive}
+        return self.editor.shapes(value for value in values if value.node.is_alive)
 
     def commit(self) -> Interface | None:
         meta, graph = self._meta, self._meta.graph
@@ -70,6 +67,8 @@ class MetaGraphChanges:
     def _commit(self) -> bool:
         model, meta, graph = self._model, self._meta, self._meta.graph
         added, resized, removed = variables.added(graph), variables.resized(graph), list(self.editor._removed)
+        slots = variables.slots(meta, model.checkpoint, [*resized, *removed])
+        removed += [name for name in slots if name not in resized and name not in removed]
         checkpoint = variables.resize(meta, model.checkpoint, resized) if resized else model.checkpoint
         shapes = self._output_shapes()
         reshaped = {value for value, shape in shapes.items() if _clash(shape, self._shapes.get(value))}

@@ -101,6 +101,16 @@ class _Uses:
         return {web: self.names[each] for web in webs for each in web.variables if each in self.names}
 
 
+def slots(meta: MetaGraph, checkpoint: Checkpoint | None, names: Collection[str]) -> list[str]:
+    """The variables in which an optimizer keeps its state for these, such as Adam's moments."""
+    listed = [slot for node in meta.objects.nodes for slot in node.slot_variables]
+    if not (listed and names):
+        return []
+    uses = _Uses(meta, checkpoint, names)
+    found = [slot.slot_variable_node_id for slot in listed if slot.original_variable_node_id in uses.objects]
+    return [uses.functions.variables[index][1] for index in found if index in uses.functions.variables]
+
+
 def resize(meta: MetaGraph, checkpoint: Checkpoint | None, tensors: Mapping[str, Tensor]) -> Revision:
     graph, uses = meta.graph, _Uses(meta, checkpoint, tensors)
     for variable, name in uses.names.items():

@@ -184,14 +184,52 @@ def test_resized_variables_give_an_output_another_width(models, tmp_path, kind):
     assert declared.shape.is_compatible_with([2, 2])
 
 
-def test_a_replaced_adapter_is_no_longer_computed_or_read(tmp_path):
+@KINDS
+def test_restoring_and_initializing_are_no_writes(models, tmp_path, kind):
+    seen = {}
+
+    def look(graph):
+        seen.update({each.shape: each.is_written for each in graph.variables.values() if each.is_read})
+
+    optihost.optimize(models / kind, plugins=[look])
+    assert seen[3, 4] is seen[(4,)] is False
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_optimizers_slots_go_with_the_old_shape(tmp_path, trains):
+    m = module_of(lambda m, x: x @ m.w)
+    m.adam = tf_keras.optimizers.legacy.Adam()
+    m.adam.apply_gradients((tf.ones_like(each), each) for each in (m.w, m.b))
+    if trains:
+        m.train = tf.function(lambda: m.adam.apply_gradients([(m.w * 2, m.w)]) and None, [], autograph=False)
+    tf.saved_model.save(m, tmp_path / "in", m.f)
+
+    def shrink(graph, model):
+        assert graph.variables["w"].is_written == trains
+        model.resize_variable(graph.variables["w"], W[:, :2])
+        model.remove_variable(graph.variables["b"])
+
+    if trains:
+        with pytest.raises(optihost.OptimizerError, match="ResourceApplyAdam uses it"):
+            run(tmp_path / "in", shrink, tmp_path / "out")
+    else:
+        run(tmp_path / "in", shrink, tmp_path / "out")
+        assert [shape for shape in saved_shapes(tmp_path / "out") if shape] == [(3, 2)]
+        np.testing.assert_allclose(answer(tmp_path / "out", x=X)["y"], X @ W[:, :2], atol=1e-6)
+
+
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_a_replaced_adapter_is_no_longer_computed_or_read(tmp_path, in_bulk):
     m = module_of(lambda m, x: x @ (m.w + 2.0 * (m.down @ m.up)))
     m.down, m.up = tf.Variable(weights(3, 1)), tf.Variable(weights(1, 4))
     tf.saved_model.save(m, tmp_path / "in", m.f)
 
     def drop(graph):
         for match in (var.w + scalar.s * op.MatMul(variable.a, variable.b)).find(graph):
-            graph.replace(match.root, match["w"], same_values=False)
+            if in_bulk:
+                assert graph.replace_all(np.array([match.root.row]), np.array([match["w"].node.row])).all()
+            else:
+                graph.replace(match.root, match["w"], same_values=False)
 
     result = run(tmp_path / "in", drop, tmp_path / "out")
     assert ops(tmp_path / "out")["MatMul"] == 1
