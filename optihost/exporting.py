@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import json
+import logging
 import math
 import os
 import re
@@ -13,17 +15,21 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from optihost import api
-from optihost.errors import InputError
+from optihost.errors import InputError, without_secrets
 from optihost.io import locations
-from optihost.io.formats import outputs, provenance
+from optihost.io.formats import files, outputs, provenance
 from optihost.pipeline.options import SERVING
 from optihost.pipeline.reporting.report import Report
 from optihost.pipeline.task import Task
 from optihost.runtimes.conversion import keras_inference
 
+log = logging.getLogger("optihost")
 _KERAS_PACKAGES = ("keras", "tf_keras")
 _EPOCH = re.compile(r"\{epoch(:[^{}]*)?\}")
 _DIRECTIONS = {"min": r"loss|error|entropy|(^|_)r?m[as]p?e$", "max": r"acc|auc|precision|recall|f1|iou"}
@@ -191,9 +197,10 @@ def ExportCallback(
 
     By default it exports the weights that `fit` leaves, after all other callbacks. If the path has `{epoch}`, it exports
     after each epoch, which counts from 1. With `save_best_only`, it does so after each epoch in which the metric `monitor`
-    is the best so far: the "min" or the "max", as `mode` or else the metric's name says.
+    is the best so far: the "min" or the "max", as `mode` or else the metric's name says. That goes on across restarts.
+    Weights that are not finite are never exported.
     """
-    best = _Best(monitor, mode) if save_best_only else None
+    best = _Best(monitor, mode, path) if save_best_only else None
     ours = {
         name: value
         for name, value in options.items()
@@ -213,29 +220,64 @@ def _for_epoch(path: str | os.PathLike[str], epoch: int) -> str:
 
 
 class _Best:
-    """Follows a metric from epoch to epoch."""
+    """Follows a metric from epoch to epoch, and through a hidden file beside the export from one training to the next."""
 
-    def __init__(self, monitor: str, mode: str) -> None:
+    def __init__(self, monitor: str, mode: str, path: str | os.PathLike[str]) -> None:
         if mode == "auto":
             mode = next((name for name, words in _DIRECTIONS.items() if re.search(words, monitor.lower())), mode)
         if mode not in _DIRECTIONS:
             raise InputError(f'say whether the best {monitor} is the lowest or the highest, with mode="min" or "max"')
-        self._monitor, self._sign = monitor, 1 if mode == "min" else -1
+        self._monitor, self._sign, self._path = monitor, 1 if mode == "min" else -1, path
+        before, *after = _EPOCH.split(os.fspath(path).rstrip("/"))[::2]
+        name = os.path.basename(before)
+        self._record = f"{before.removesuffix(name)}.{'epoch'.join([name, *after]).replace('/', '-')}.best.json"
         self._lowest = math.inf
+
+    def resume(self) -> None:
+        """Take up the score of an earlier training's export, if that is still there."""
+        self._lowest = math.inf
+        if not locations.existing([self._record]):
+            return
+        with locations.localize(self._record) as local:
+            try:
+                record = json.loads(Path(local).read_bytes())
+                epoch, score = int(record["epoch"]), float(record["scores"].get(self._monitor, math.nan))
+            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+                raise InputError(f"cannot read the best score from {without_secrets(self._record)}: {error}") from None
+        if math.isfinite(score) and locations.existing([kept := _for_epoch(self._path, epoch)]):
+            self._lowest = self._sign * score
+            message = "%s stays until its %s of %g is beaten. Remove it to start afresh."
+            log.warning(message, without_secrets(kept), self._monitor, score)
 
     def is_beaten(self, logs: Mapping[str, Any]) -> bool:
         if self._monitor not in logs:
             if self._monitor.startswith("val_") and not any(name.startswith("val_") for name in logs):
                 return False  # validation may come in a later epoch
             raise InputError(f"there is no metric {self._monitor!r} to monitor. There are: {', '.join(logs)}")
-        value = self._sign * float(logs[self._monitor])
-        if is_better := value < self._lowest:
-            self._lowest = value
-        return is_better
+        return -math.inf < self._sign * float(logs[self._monitor]) < self._lowest
+
+    def note_exported(self, epoch: int, logs: Mapping[str, Any]) -> None:
+        score = float(logs[self._monitor])
+        self._lowest, text = self._sign * score, json.dumps({"epoch": epoch, "scores": {self._monitor: score}})
+        locations.publish(lambda local: files.write(Path(local), [text.encode()]), self._record)
 
     def check_seen(self) -> None:
         if self._lowest == math.inf:
             raise InputError(f"nothing was exported, because no epoch gave a finite {self._monitor}")
+
+
+def _check_no_versions(path: str | os.PathLike[str]) -> None:
+    """A new training would replace an earlier one's versions, while a server went on answering with the highest."""
+    parts = _EPOCH.split(os.fspath(path))[::2]
+    if len(parts) > 1 and (found := locations.existing(parts)):
+        raise InputError(
+            f"{without_secrets(found[-1])} is already there, and this training starts at epoch 1. "
+            "Export to another folder, or give fit the initial_epoch to go on from."
+        )
+
+
+def _has_diverged(model: Any) -> bool:
+    return not all(np.isfinite(each.numpy()).all() for each in model.trainable_weights if "float" in str(each.dtype))
 
 
 @functools.cache
@@ -255,9 +297,22 @@ def _callback_class(packages: tuple[str, ...]) -> Any:
         def set_model(self, model: Any) -> None:
             self.model = model
 
+        def on_train_begin(self, logs: Any = None) -> None:
+            if self._best:
+                self._best.resume()
+
+        def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+            if epoch == 0:
+                _check_no_versions(self.path)
+
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-            if self._is_by_epoch and (self._best is None or self._best.is_beaten(logs or {})):
-                self.report = export(self.model, _for_epoch(self.path, epoch + 1), **self.options)
+            if not self._is_by_epoch or (self._best and not self._best.is_beaten(logs or {})):
+                return
+            if _has_diverged(self.model):  # another callback may yet restore it
+                return log.warning("Epoch %d is not exported, because its weights are not finite.", epoch + 1)
+            self.report = export(self.model, _for_epoch(self.path, epoch + 1), **self.options)
+            if self._best:
+                self._best.note_exported(epoch + 1, logs)
 
         def on_train_end(self, logs: Any = None) -> None:
             """Keras calls its callbacks in order, and a later one may still change the weights. So queue up last."""
@@ -279,6 +334,8 @@ def _callback_class(packages: tuple[str, ...]) -> Any:
             owner.callbacks.append(last)
 
         def _export(self) -> None:
+            if _has_diverged(self.model):
+                raise InputError("nothing was exported, because training has left weights that are not finite")
             self.report = export(self.model, self.path, **self.options)
 
     return Callback

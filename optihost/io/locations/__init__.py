@@ -1,6 +1,7 @@
 """Finding a model where it lies, and putting a result where it should go. The readers and writers see only local paths."""
 
 from optihost.io.locations.destinations import check_destination as check_destination
+from optihost.io.locations.destinations import existing as existing
 from optihost.io.locations.destinations import is_stdout as is_stdout
 from optihost.io.locations.destinations import publish as publish
 from optihost.io.locations.destinations import reserve_stdout as reserve_stdout

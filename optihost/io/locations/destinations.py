@@ -1,10 +1,12 @@
 """Putting a result at a path, at a URL or on standard output."""
 
 import contextlib
+import glob
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
@@ -69,6 +71,19 @@ def _stream(file: Path) -> None:
                     block = block[stream.write(block) or 0 :]
         stream.flush()
     replacing.announce_swap()
+
+
+def existing(parts: Sequence[str]) -> list[str]:
+    """The paths or URLs that there are with these parts, and a number between each two."""
+    pattern = "[0-9]*".join(map(glob.escape, [os.path.expanduser(parts[0]), *parts[1:]])).rstrip("/")
+    if urls.is_url(pattern):
+        with urls.failures("read", parts[0]):
+            store, path = urls.connect(pattern)
+            found = [store.unstrip_protocol(each) for each in store.glob(path)]
+    else:
+        found = glob.glob(pattern)
+    ending = r"\d+".join(map(re.escape, [os.path.basename(parts[0]), *parts[1:]])).rstrip("/")
+    return sorted(each for each in found if re.search(f"{ending}$", each))
 
 
 def check_destination(destination: str, *, may_be_folder: bool = True) -> None:

@@ -21,6 +21,8 @@ def note_model(source: Any) -> None:
     """Call this before the model is fetched. The folders above what was named do not count."""
     if isinstance(known := getattr(source, "_provenance", None), provenance.Provenance):
         provenance.current().include(known)
+    if isinstance(source, str) and source == "-":  # it counts if the shell has opened a file for it
+        return provenance.current().note([Path("/dev/stdin")])
     if (given := _local(source)) is None:
         return
     sources = provenance.current()

@@ -36,6 +36,15 @@ def test_one_command_feeds_the_next():
     assert text.splitlines()[-1] == "z = Identity(x)  # float32<?, 3>"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no modes")
+def test_a_private_file_on_standard_input_gives_private_results(tmp_path):
+    (tmp_path / "in.graph").chmod(0o600)
+    with open("in.graph") as file:
+        words = "-m optihost optimize - -o out.graph --dump steps --dump-text"
+        subprocess.run([sys.executable, *words.split()], stdin=file, capture_output=True, check=True, umask=0o022)
+    assert {each.stat().st_mode & 0o777 for each in tmp_path.rglob("*.graph")} == {0o600}
+
+
 @pytest.mark.parametrize(
     ("data", "message"), [("", "standard input is empty"), ("x: float32\ny = Neg(w)", "standard input: line 2")]
 )

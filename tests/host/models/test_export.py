@@ -1,3 +1,4 @@
+import shutil
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -141,19 +142,20 @@ def test_threads_leave_printing_and_warnings_on(tmp_path):
     assert (sys.stdout, warnings.filters) == before
 
 
-def scored_training(callback, scores):
+def scored_training(callback, scores, start=0, scale=1):
     """Epoch n sets the only weight to n, and gives the nth score as val_loss and as val_acc. None is no validation."""
     import keras
 
     class Script(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
-            self.model.set_weights([np.float32([[epoch + 1]])])
+            self.model.set_weights([np.float32([[(epoch + 1) * scale]])])
             if scores[epoch] is not None:
                 logs.update(val_loss=scores[epoch], val_acc=scores[epoch])
 
     model = keras.Sequential([keras.Input((1,), name="x"), keras.layers.Dense(1, use_bias=False)])
     model.compile("sgd", "mse", run_eagerly=True)
-    model.fit(np.ones((1, 1)), np.ones((1, 1)), epochs=len(scores), verbose=0, callbacks=[Script(), callback])
+    x = np.ones((1, 1))
+    model.fit(x, x, epochs=len(scores), initial_epoch=start, verbose=0, callbacks=[Script(), callback])
 
 
 @pytest.mark.parametrize(
@@ -167,7 +169,35 @@ def scored_training(callback, scores):
 def test_the_callback_writes_each_epoch_or_the_best(tmp_path, name, options, epochs):
     scored_training(optihost.ExportCallback(tmp_path / name, **options), [None, np.nan, 2.0, 1.0, 3.0])
     call = [("serving_default", {"x": np.ones((1, 1), "float32")})]
-    assert {each.name: served(each, call)[0]["output_0"].item() for each in tmp_path.iterdir()} == epochs
+    assert {each.name: served(each, call)[0]["output_0"].item() for each in tmp_path.glob("[!.]*")} == epochs
+
+
+@pytest.mark.parametrize("store", ["", "file://"])
+def test_the_best_export_outlasts_a_restart(tmp_path, store):
+    def weight_after(scores, start=0):
+        scored_training(optihost.ExportCallback(f"{store}{tmp_path}/[a]", save_best_only=True), scores, start)
+        return served(tmp_path / "[a]", [("serving_default", {"x": [[1.0]]})])[0]["output_0"].item()
+
+    assert weight_after([-np.inf, 2.0]) == 2
+    assert weight_after([None, None, 3.0], start=2) == weight_after([3.0]) == 2
+    shutil.rmtree(tmp_path / "[a]")
+    assert weight_after([3.0]) == 1
+
+
+def test_a_new_training_leaves_the_versions_of_another(tmp_path):
+    (tmp_path / "1-notes").mkdir()
+    scored_training(callback := optihost.ExportCallback(tmp_path / "{epoch}"), [None])
+    with pytest.raises(optihost.InputError, match=r"1 is already there.*initial_epoch"):
+        scored_training(callback, [None])
+    scored_training(callback, [None, None], start=1)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["1", "1-notes", "2"]
+
+
+def test_a_model_that_has_diverged_is_not_exported(tmp_path):
+    scored_training(optihost.ExportCallback(tmp_path / "{epoch}"), [None], scale=np.nan)
+    with pytest.raises(optihost.InputError, match="not finite"):
+        scored_training(optihost.ExportCallback(tmp_path / "out"), [None], scale=np.nan)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_callback_says_what_it_cannot_monitor(tmp_path):
