@@ -15,6 +15,8 @@ from optihost.verification import keras_model
 from optihost.verification.reference import Reference
 from optihost.verification.results import Verification, VerificationError
 
+_BISECT = "To find the rewrite at fault, run `optihost bisect` with the same model and flags."
+
 
 def check(source: Any, model: Model, task: Task, notes: list[str]) -> Verification:
     """Raises VerificationError unless the two agree. `notes` gets the lines for the report."""
@@ -23,7 +25,7 @@ def check(source: Any, model: Model, task: Task, notes: list[str]) -> Verificati
         with reference.written(model) as written:
             verification = reference.compare(written)
     if verification.failures:
-        verification.notes.append("To find the rewrite at fault, run `optihost bisect` with the same model and flags.")
+        verification.notes.append(_BISECT)
     if verification.status != "passed":
         raise VerificationError(verification)
     keras_model.check(verification, source, task)
@@ -83,6 +85,7 @@ def _check_up_to_last_break(source: Any, breaks: Sequence[Break], task: Task, no
             with reference.written(end) as written:
                 verification = reference.compare(written)
         if verification.failures:
+            verification.notes.append(_BISECT)
             raise VerificationError(verification)
         unchecked = "added outputs, which" if keeps_old else "changed the interface, so its work"
         notes.append(f"{optimizer} {unchecked} could not be compared with the original. All other steps were verified.")

@@ -174,7 +174,7 @@ def test_only_a_layer_that_the_budget_allows_is_factored(tmp_path, target):
 
 def test_tune_measures_the_factored_model(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        choices, "offered", lambda start, real=choices.offered: real(start)[:1]
+        choices, "offered", lambda *given, real=choices.offered, **named: real(*given, **named)[:1]
     )  # the built-in ones follow
     nearly_of_low_rank().export(tmp_path / "in", verbose=False)
     attempts = optihost.tune(tmp_path / "in", plugins=[FACTOR], tolerance=0.05, budget=600).tuning.attempts

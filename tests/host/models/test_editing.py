@@ -294,7 +294,7 @@ def test_verification_finds_a_fault_on_either_side_of_a_new_interface(models, ph
         def optihost_optimize(self, graph):
             graph.update(graph.nodes("Relu")[0], op="Tanh")
 
-    with pytest.raises(optihost.VerificationError):
+    with pytest.raises(optihost.VerificationError, match="optihost bisect"):
         optihost.optimize(models / "module", plugins=[new_ends, Fault()], verify=True)
 
 
