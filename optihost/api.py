@@ -43,11 +43,10 @@ if TYPE_CHECKING:
 
 
 def optimize(model: Any, **options: Any) -> "Result":
-    """Optimize a model. The keywords are the fields of `Options`.
+    """Optimize a model, and return a `Result`. The keywords are the fields of `Options`.
 
-    The model is a path or a URL, as the command takes it, or a GraphDef's bytes or message.
-    Raises InputError for a bad model or option, OptimizerError if an optimizer fails, VerificationError if `verify` finds
-    a difference, and Cancelled if told to stop.
+    The model is a path or a URL, as the command takes it, a GraphDef's bytes, a GraphDef or MetaGraphDef message, or a
+    `Graph`. It is not changed. Several threads may call this at once.
     """
     return run(model, Task.of(options))
 
@@ -143,7 +142,10 @@ def _supplied_shapes(model: Model, task: Task) -> Shapes:
 
 
 class Result:
-    """An optimized model. It holds all that it needs, so the original may change or go."""
+    """An optimized model that has not been written yet.
+
+    It holds its weights and assets, so the original may change or go.
+    """
 
     def __init__(self, model: Model, report: Report, options: Task) -> None:
         self._model, self._task = model, options
@@ -152,9 +154,9 @@ class Result:
             part.graph._provenance = self._provenance
         self.report = report
         self.verification: Verification | None = None
-        """What `verify=True` found."""
+        """The `Verification` if the result was verified, and otherwise None."""
         self.tuning: Tuning | None = None
-        """What `tune` tried and chose."""
+        """The `Tuning` if the result came from `tune`, and otherwise None."""
 
     def _note(self, verification: "Verification | None") -> None:
         if verification is not None:

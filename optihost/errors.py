@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 
 
 class OptihostError(Exception):
-    """The base of every deliberate error. Its message is complete without a traceback."""
+    """The base of every deliberate error.
+
+    Its message is complete without a traceback, and `exit_status` is the command's.
+    """
 
     exit_status = 1
 
@@ -21,11 +24,11 @@ class InputError(OptihostError):
 
 
 class EditError(OptihostError):
-    """An optimizer asked for an edit that makes no sense, such as one that changes a value's type."""
+    """An edit makes no sense, such as one that changes a value's type. Uncaught, it becomes an `OptimizerError`."""
 
 
 class OptimizerError(OptihostError):
-    """An optimizer raised, or its result failed the host's checks."""
+    """An optimizer raised, or its result failed the host's checks. It has the `optimizer` and the `reason`."""
 
     def __init__(self, optimizer: str, reason: str) -> None:
         super().__init__(optimizer, reason)
@@ -41,7 +44,7 @@ class Cancelled(OptihostError):
 
 
 class OptihostWarning(UserWarning):
-    """Something went wrong and the run went on, as when `keep_going` rolls an optimizer back."""
+    """The category of optihost's warnings, as when `keep_going` rolls an optimizer back."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

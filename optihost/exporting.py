@@ -48,11 +48,11 @@ def export(
 ) -> Report:
     """Export a Keras 3 or tf-keras model or `ExportArchive`, a `tf.Module` or a `tf.function`, and optimize it.
 
-    The suffix picks the format. `save_options` is a `tf.saved_model.SaveOptions` for the export.
-    The other keywords are those of `optimize`, but `freeze` is on by default, and a SavedModel then keeps its large
-    weights in its checkpoint. `signatures` may also be what `tf.saved_model.save` takes: a function, or functions by name.
-    `input_signature` lists a `tf.TensorSpec` for each argument, and is needed where the model does not know its inputs.
-    With `tune`, the model goes through `optihost.tune` in place of `optimize`.
+    The suffix picks the format. `save_options` is a `tf.saved_model.SaveOptions` for the export. The other keywords are
+    those of `optimize`, but `freeze` is on by default, and a SavedModel then keeps its large weights in its checkpoint.
+    `signatures` may also be what `tf.saved_model.save` takes: a function, or functions by name. `input_signature` lists
+    a `tf.TensorSpec` for each argument, and is needed where the model does not know its inputs. With `tune`, the model
+    goes through `optihost.tune` in place of `optimize`. Returns the `Report`.
     """
     functions = options.pop("signatures") if _holds_functions(options.get("signatures")) else None
     options = {"freeze": True} | options

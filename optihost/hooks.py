@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from optihost.ops.traits import Trait
 
 hookimpl = pluggy.HookimplMarker("optihost")
+"""A decorator that marks a function as a hook."""
 
 
 class Phase(enum.StrEnum):
@@ -50,17 +51,20 @@ class Role(enum.StrEnum):
     KEEPS_STATE = enum.auto()
     """It is suggested when a converter writes a layer that keeps state from call to call, which it permits."""
     IDEMPOTENT = enum.auto()
-    """It leaves its own work alone, so it runs again on what is new when a result is saved as a graph or converted."""
+    """It leaves its own work alone, so it runs again when `Result.save` makes a graph or converts.
+
+    It then sees what is new, such as weights that are frozen only at that point.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """What `optihost_describe` returns."""
+    """What `optihost_describe` returns. An optimizer is named if the user lists it in `--enable` or `--passes`."""
 
     name: str | None = None
-    """By default, that of its file or module."""
+    """Its name in flags, reports and errors. By default, that of its file or module."""
     summary: str | None = None
-    """By default, the first line of its docstring."""
+    """What `optihost list` shows. By default, the first line of its docstring."""
     phase: Phase | None = None
     """By default REWRITE, or FINISH if it takes `graph_buf`. It decides how often it runs, wherever it is placed."""
     order: int = 1000
@@ -68,25 +72,28 @@ class Optimizer:
     options: type | None = None
     """A dataclass with a default for each field. `--set NAME.FIELD=VALUE` fills it, and the hook gets it as `options`."""
     default: bool = True
-    """For a built-in or a member of a bundle: whether it runs without being named."""
+    """If false, it runs only when named, even though it is loaded."""
     targets: Sequence[str] = ()
     """If not empty, it runs without being named only for these targets."""
     fast_math: bool = False
     """Whether it runs without being named only under `--fast-math`."""
     device_type: str | None = None
-    """Such as "GPU". It is skipped for a graph with no node on such a device."""
+    """Such as "GPU". If no node is on such a device, it is skipped with a warning."""
     disables: Sequence[str] = ()
     """Optimizers to leave out when this one runs, unless the user names them."""
     before: Sequence[str] = ()
-    """Optimizers that it must run before, if they run. It moves into an earlier phase where that takes one."""
+    """Optimizers that it must run before, if they run.
+
+    It moves no further than necessary, into another phase if need be. An order given with `--passes` takes precedence.
+    """
     after: Sequence[str] = ()
-    """Optimizers that it must run after, if they run. It moves into a later phase where that takes one."""
+    """The same for optimizers that it must run after."""
     requires: Sequence[str] = ()
-    """Optimizers that run whenever it does, and before it unless `before` names them too."""
+    """Optimizers that run whenever it does, and before it unless `before` names them too. They cannot be disabled."""
     within_profile: bool = False
     """Whether its safe edits are held to the target's profile, and in a model that can be trained, to its gradients."""
     checks_nodes: bool = False
-    """Whether it sees to its nodes' attributes and shapes itself, so that the host does not check them."""
+    """If true, the host does not check its nodes' attributes and shapes, as when a later step repairs them."""
     wakes_on: "Sequence[str | Trait]" = ()
     """If not empty, it is called only for a graph that has one of these ops or traits, or "functions"."""
     tolerance: float | None = None
@@ -94,7 +101,10 @@ class Optimizer:
     roles: Sequence[str] = ()
     """Each `Role` that it has, and the fields of TP_OptimizerConfigs with which a native plugin turns it off."""
     module: str | None = None
-    """In a bundle: the module that has its `optihost_optimize` and any class `Options`. It is imported when needed."""
+    """In a bundle: the module that has its `optihost_optimize` and any class `Options`.
+
+    That is imported only when the optimizer is called, is given a setting or names no phase.
+    """
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,7 @@ class Alternative:
     """What `optihost_alternatives` offers: a change to a run's options, which `tune` keeps if the model gets faster."""
 
     name: str
+    """Its name in the table that `tune` prints."""
     _: KW_ONLY
     enable: Sequence[str] = ()
     disable: Sequence[str] = ()

@@ -55,7 +55,10 @@ _ALIKE = "n0 = Placeholder(dtype=float32)\n" + "".join(
 
 
 def warmup() -> None:
-    """Load the kernels, compile any that the installation lacks, and use them from now on for graphs of any size."""
+    """Load the kernels, compile any that the installation lacks, and use them from now on for graphs of any size.
+
+    It also byte-compiles optihost's sources. Only an editable install needs it.
+    """
     _write_bytecode()
     jit.prefer_compiled()
     run_every_kernel()

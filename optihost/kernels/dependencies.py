@@ -9,10 +9,12 @@ from optihost.kernels.links import first_wait, is_fed, next_wait, traits_of
 from optihost.kernels.tables import *
 
 SEARCH_EDGES = 64
+"""The usual budget of `search`."""
 
 
 @helper
 def begin_search(t: Tables) -> None:
+    """Forget the last search. Then say what is known with `note` and `expect`, call `search`, and ask `covers`."""
     t.counts[STAMP] += 1
     t.queue[0] = 0  # the length of the queue, which follows
 

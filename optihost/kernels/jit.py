@@ -43,7 +43,10 @@ _state = types.SimpleNamespace(mode="auto", is_eager=False, loads=False, interpr
 
 
 def helper(function: F) -> F:
-    """Mark a function that kernels call. It stays an ordinary function, and it may not allocate arrays."""
+    """Mark a function that kernels call, by a global name.
+
+    It stays an ordinary function, and it may not allocate arrays.
+    """
     function.__dict__["compiled_from"] = function
     return function
 
@@ -208,7 +211,11 @@ class Kernel(Generic[P, R]):
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
-    """Make a function a kernel: interpreted until that has cost what compiling would, then compiled and cached."""
+    """Make a function a kernel: interpreted until that has cost what compiling would, then compiled and cached.
+
+    Its arguments are `Tables`, integer arrays and integers. It may not allocate arrays, so pass it the ones that it
+    fills.
+    """
     return Kernel(function)
 
 

@@ -31,6 +31,7 @@ def named(t: Tables, name: int) -> int:
 
 @helper
 def traits_of(t: Tables, node: int) -> int:
+    """The TRAITS bits of a node's form."""
     traits: int = t.forms[t.nodes[node, FORM], TRAITS]
     return traits
 
@@ -43,6 +44,7 @@ def is_pure(t: Tables, node: int) -> bool:
 
 @helper
 def is_fed(t: Tables, node: int, port: int) -> bool:
+    """Whether this output is fed."""
     return port >= 0 and bool((t.nodes[node, FED] >> min(port, LAST_FED_BIT)) & 1)
 
 
@@ -152,6 +154,7 @@ def first_wait(t: Tables, node: int) -> int:
 
 @helper
 def next_wait(t: Tables, node: int, edge: int) -> int:
+    """The edge after this one, in the walk that `first_wait` starts."""
     following: int = edge + 1
     if t.edges[edge, PORT] < 0:
         following = t.edges[edge, NEXT]

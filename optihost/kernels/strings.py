@@ -74,7 +74,10 @@ def find_byte(data: Ints, start: int, end: int, byte: int) -> int:
 
 @helper
 def mix(value: int, more: int) -> int:
-    """Fold an integer into a 31-bit hash. No step leaves 63 bits, so Python's integers and the machine's agree."""
+    """Fold an integer into a 31-bit hash, which is the same in interpreted and in compiled code.
+
+    No step leaves 63 bits, so Python's integers and the machine's agree.
+    """
     value = value * 2654435761 + (more & 0x7FFFFFFF) * 1000000007 + 40503
     return (value ^ (value >> 29)) & 0x7FFFFFFF
 

@@ -7,7 +7,11 @@ Ints: TypeAlias = Any
 
 
 class Tables(NamedTuple):
-    """Everything that a kernel knows about a graph. Rows past the counts are spare room."""
+    """The type of `graph.tables`: everything that a kernel knows about a graph.
+
+    `nodes`, `edges`, `forms` and `tensors` are int32 arrays with a row for each item, and spare rows at the end. The
+    other fields are internal.
+    """
 
     nodes: Ints
     edges: Ints
@@ -22,6 +26,7 @@ class Tables(NamedTuple):
 
 
 NONE = -1
+"""-1, which means no row, or the end of a list."""
 
 # counts
 NODE_COUNT, EDGE_COUNT, FORM_COUNT, RUN_COUNT, TENSOR_COUNT, STRING_COUNT, POOL_COUNT = range(7)
@@ -31,22 +36,22 @@ COUNT_COLUMNS = 9
 
 # nodes
 NAME = 0  # a string
-FORM = 1
+FORM = 1  # its row of forms: an op with its attributes, which many nodes share
 FLAGS = 2
-SCOPE = 3  # 0 at the top level, else the number of a function
+SCOPE = 3  # 0 at the top level, else `Function.scope`
 FIRST_INPUT = 4  # data inputs are INPUTS consecutive edges from here
 INPUTS = 5
 FIRST_CONTROL = 6  # control inputs are a list of edges, linked by NEXT
 FIRST_COLOCATION = 7  # likewise, the nodes that _class names
 FIRST_USE = 8  # edges of every kind that leave this node, linked by NEXT_USE, in no meaningful order
 USES = 9  # how many of those carry data
-TENSOR = 10  # a Const's row of tensors
+TENSOR = 10  # a Const's row of tensors, else NONE. Small values with the same encoding share one
 DEVICE = 11  # a string
 HINTS = 12  # a string: the encoded _output_shapes
 REST = 13  # a string: encoded debug information and unknown fields
 FED = 14  # a bit for each fed port; the bit of LAST_FED_BIT stands for all later ports too
-DEPTH = 15  # how many v1 loops its outputs are inside
-RANK = 16  # its place in the order
+DEPTH = 15  # `Node.loop_depth`
+RANK = 16  # `Node.position`, which has nothing to do with a tensor's rank
 MARK = 17
 VIA = 18  # the port by which the search that set MARK came
 FORWARD = 19  # the node that took over its users
@@ -57,10 +62,10 @@ NODE_COLUMNS = 23
 LAST_FED_BIT = 30
 
 # FLAGS of a node
-DEAD = 1
-KEPT = 2  # its name must stay
+DEAD = 1  # it has been removed
+KEPT = 2  # it is preserved: its name must stay
 FETCHED = 4  # kept only for its results, so another op may compute them
-ARGUMENT = 8
+ARGUMENT = 8  # it stands for a function's argument, as RESULT does for a result
 RESULT = 16
 SEALED = 32  # in a generic function, whose types and list lengths are not known
 MALFORMED = 64  # its inputs do not fit its signature
@@ -74,29 +79,29 @@ BEFORE_WRITE = 8192  # a node that overwrites memory depends on it
 AFTER_WRITE = 16384  # it depends on one
 
 # edges
-SOURCE = 0
-PORT = 1
+SOURCE = 0  # the node at its start, as TARGET is the one at its end
+PORT = 1  # the number of the source's output, or one of the values below
 TARGET = 2
 NEXT_USE = 3
 PREVIOUS_USE = 4
 NEXT = 5
 PREVIOUS = 6
 EDGE_COLUMNS = 7
-LOOSE_NAME = PREVIOUS_USE  # while an edge has no SOURCE: the string that names it
+LOOSE_NAME = PREVIOUS_USE  # if SOURCE is NONE, as in a colocation with a missing node: the string that names it
 
 # PORT of an edge, where it is not an output's number
 CONTROL = -1
 COLOCATION = -2
-ALL_PORTS = -3  # in a replacement: each output takes over from the one of the same number
+ALL_PORTS = -3  # only for `Graph.replace_all`: each output takes over from the one of the same number
 LABELLED = 1 << 30  # plus a string, such as "out:1": an output of an unknown op in a function
 
 # forms
 OP = 0  # a string
 ENCODING = 1  # a string: the op field, then the attribute fields by name
 OP_BYTES = 2  # the length of that op field
-TRAITS = 3
+TRAITS = 3  # the bits below, which are not those of `Trait`
 CANONICAL = 4  # the first form that means the same once defaults are filled in
-OUTPUT_COUNT = 5  # NONE where the signature is unknown
+OUTPUT_COUNT = 5  # like INPUT_COUNT, NONE where the signature is unknown
 FIRST_OUTPUT_RUN = 6
 INPUT_COUNT = 7
 FIRST_INPUT_RUN = 8
@@ -115,7 +120,7 @@ NEXT_ITERATION = 128
 ROUTES = 256  # any v1 control-flow op
 CALLS = 512  # it names a function
 REFERENCE = 1024  # it gives out a v1 variable's own memory
-UNKNOWN = 2048
+UNKNOWN = 2048  # it has no known signature
 COMMUTATIVE = 4096
 IN_PLACE = 8192  # it overwrites its first input
 MERGEABLE = 16384  # two of it with the same inputs may become one
@@ -125,7 +130,7 @@ COMMUNICATES = 131072  # it exchanges data with a node on another device
 WRITES = 262144  # it overwrites a v1 variable or a tensor
 SHARES = 524288  # its output may be its input's memory
 IGNORES_ELEMENTS = 1048576  # it never looks into its input's memory
-OWN_GRADIENT = 2097152  # an attribute gives it another op's gradient
+OWN_GRADIENT = 2097152  # an attribute gives it another op's gradient, or it is a Reshape that is marked to stay
 
 # runs
 LABEL = 0  # a string: the argument's name in the signature
@@ -139,7 +144,7 @@ RUN_COLUMNS = 6
 # tensors
 INLINE = 0  # a string: the encoded attribute. NONE for a large one, which stays where it is
 OFFSET = 1  # where a large one starts in the graph's source; NONE if an optimizer made it
-BYTES = 2
+BYTES = 2  # its size in a file
 TENSOR_COLUMNS = 3
 INLINE_LIMIT = 256
 

@@ -13,9 +13,12 @@ from optihost.ops.traits import CAREFUL, Trait, with_implied
 
 @dataclass(frozen=True)
 class CustomOp:
-    """An op's signature, spelled as in C++'s REGISTER_OP: "x: T", "xs: N * T", "T: {float, half}", "N: int >= 1".
+    """Declares an op that TensorFlow does not ship.
 
-    An undeclared op is stateful and opaque. A `pure` one can be merged, pruned and matched like any other.
+    One that is not declared is taken to have side effects, and is left alone.
+
+    The signature is spelled as in C++'s REGISTER_OP. `inputs` and `outputs` look like "x: T", "xs: N * T" or "ids:
+    int32". `attrs` look like "T: {float, half}", "N: int >= 1" or "sizes: list(int) = [1, 1]".
     """
 
     name: str
@@ -23,7 +26,9 @@ class CustomOp:
     outputs: Sequence[str] = ()
     attrs: Sequence[str] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Default values of attributes, as Python values. They override any in `attrs`."""
     pure: bool = False
+    """If true, it has no state and no side effects, so it can be merged, pruned and matched like any other op."""
     shape: Callable[..., Any] | None = None
     """Takes the attributes and a `Fact` for each input. Returns the output's shape, or a list with one for each."""
     evaluate: Callable[..., Any] | None = None
@@ -31,9 +36,15 @@ class CustomOp:
     traits: Trait | None = None
     """All that is true of it. Giving them vouches that it has no others, such as `CAN_RAISE` and `SHARES_MEMORY`."""
     reference: Callable[..., Any] | None = None
-    """Takes a `Builder`, the attributes and a `Value` for each input. Builds the outputs from standard ops."""
+    """Takes a `Builder`, the attributes and a `Value` for each input. Builds the outputs from standard ops.
+
+    Verification runs those in its place, and they give the shapes if there is no `shape`.
+    """
     region: str | None = None
-    """For an op that holds a region: the attribute with that function, which has the op's inputs and outputs."""
+    """For an op that holds a region: the attribute with that function, which serves as its reference.
+
+    The function has the op's inputs and outputs.
+    """
     cost: Callable[..., Any] | None = None
     """Takes the attributes and a `Fact` with a shape of numbers for each input. Returns flops, or flops and bytes."""
 

@@ -34,6 +34,7 @@ class Size:
 
     def __init__(self, factor: int, powers: frozenset[tuple[Symbol, int]]) -> None:
         self.factor, self._powers = factor, powers
+        """A number of which the size is certain to be a multiple."""
         self._hash = hash((factor, powers))
 
     @classmethod
@@ -42,7 +43,7 @@ class Size:
 
     @staticmethod
     def product(dims: "Iterable[Dim]") -> "Dim":
-        """The product of numbers and sizes, or None if it has no name."""
+        """The product of numbers and sizes. None if it cannot be expressed, as when one of them is None."""
         return product(dims)
 
     @property
@@ -127,14 +128,24 @@ def quotient(total: Dim, part: Dim) -> Dim:
 
 
 class Fact(NamedTuple):
-    """What holds for a tensor in every run that computes it without an error."""
+    """What holds for a tensor in every run that computes it without an error.
+
+    Facts are inferred when they are asked for, and kept current as the graph is edited. They state only what is
+    certain, so a rewrite may rely on them.
+    """
 
     dtype: DType = DType.unknown
     shape: Shape = None
     elements: tuple[Dim, ...] | None = None
-    """The elements in row-major order, where the shape is static. None stands for one that could be anything."""
+    """For an int32, int64 or bool tensor of up to 64 elements: those, in row-major order. Otherwise None.
+
+    Each is a number, a `Size`, or None if it is unknown.
+    """
     content: "Fact | None" = None
-    """For a tensor list: what holds for the tensors inside. A variable's handle has this only while a model is cut."""
+    """For a tensor list or a TensorArray: the `Fact` that holds for every tensor inside.
+
+    A variable's handle has none, except while a model is cut, because an assignment can change the variable's shape.
+    """
 
     @property
     def rank(self) -> int | None:
@@ -157,6 +168,7 @@ class Fact(NamedTuple):
 
     @classmethod
     def of(cls, array: Array) -> "Fact":
+        """The fact for an array."""
         dtype = DType.of(array.dtype)
         return cls(dtype, array.shape, tuple(array.ravel().tolist()) if is_tracked(dtype, array.shape) else None)
 

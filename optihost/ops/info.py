@@ -19,7 +19,7 @@ _INERT = {"raises": False, "shares": False}  # true of an op without inputs or s
 
 @dataclass(frozen=True)
 class OpInfo:
-    """What `op_info` gives. Whatever nobody has vouched for has the careful answer."""
+    """What is known about an op and its CPU kernels. Use it to check that TensorFlow can run a node before you build it."""
 
     name: str
     traits: Trait = CAREFUL
@@ -73,7 +73,7 @@ def causes_of_errors(name: str) -> Mapping[str, str] | None:
 
 @functools.lru_cache(maxsize=4096)
 def op_info(name: str) -> OpInfo:
-    """What is known of one of TensorFlow's ops. Any other name gets the careful answers."""
+    """The `OpInfo` of one of TensorFlow's ops. Any other op can raise, may share memory and has no CPU kernel."""
     probed, history = _table("probed").get(name, {}), _table("history").get(name, {})
     kernels = _table("cpu_kernels").get(name, ())
     return OpInfo(

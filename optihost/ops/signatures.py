@@ -42,10 +42,11 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """The inputs, outputs and attributes of an op or a function."""
+    """The inputs, outputs and attributes of an op or a function, as in TensorFlow's OpDef."""
 
     name: str
     inputs: tuple[Argument, ...]
+    """Like `outputs`, arguments that have `name`, `dtype`, `type_attr`, `number_attr`, `type_list_attr` and `is_ref`."""
     outputs: tuple[Argument, ...]
     attr_types: Mapping[str, str]
     """Such as "int" or "list(type)", for every declared attribute."""

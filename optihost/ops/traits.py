@@ -6,7 +6,11 @@ from enum import auto
 
 
 class Trait(enum.Flag):
-    """Something that is true of an op. Where a question takes traits, `A | B` asks for either."""
+    """Something that is true of an op. Where a question takes several traits it asks for all, and `A | B` for either.
+
+    So `node.has(Trait.UNARY | Trait.BINARY, Trait.EXACT)` is true for Neg and Mul, and false for Exp. A trait such as
+    SWITCH or CONCAT covers each variant of its op, such as RefSwitch or ConcatV2.
+    """
 
     ELEMENTWISE = auto()
     """Each element of the output follows from the inputs' elements at the same place, after broadcasting."""

@@ -1,8 +1,12 @@
 """Rewrite rules that read like the identities they state.
 
-@rule(var.a + -var.b)
-def add_negation(a: Value, b: Value) -> Value:
-    return a - b
+A pattern describes a small subgraph, and a rule pairs it with a function that builds the replacement. The node at which
+a pattern matches is its root. The other nodes that its ops match are removed when the root is replaced, so they must be
+pure and have no user outside the match.
+
+The operators `+ - * / // % ** @`, `< <= > >=`, `& ~`, `-a` and `abs(a)` match the ops that TensorFlow writes for them.
+`a < b` also matches `b > a`. `@` matches only a product in which neither operand is transposed, also as an Einsum such
+as `abk,kn->abn`. A number or a list in a pattern is a `literal`.
 """
 
 from optihost.patterns.compounds import element, product_of, sum_of

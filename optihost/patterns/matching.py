@@ -84,7 +84,10 @@ def matched_nodes(found: Captures) -> list[Node]:
 
 
 class Match(Mapping[str, Any]):
-    """A pattern's captures by name. What only another alternative would have captured is None."""
+    """A mapping from the names in a pattern to what they captured.
+
+    It also has the `root`, and all `nodes` that its ops matched.
+    """
 
     def __init__(self, root: Node, found: Captures, names: Collection[str]) -> None:
         self.root = root

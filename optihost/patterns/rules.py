@@ -42,6 +42,8 @@ def decline(reason: str) -> Any:
 
 
 class Rule:
+    """What `rule` returns. Pass it to `rules`, or directly in the `plugins` of `optimize`."""
+
     def __init__(
         self,
         pattern: Pattern,
@@ -51,8 +53,10 @@ class Rule:
         others: Sequence[Pattern] = (),
     ) -> None:
         self.name = self.__name__ = function.__name__
+        """The name of its function, which the reports use."""
         self.__doc__ = function.__doc__
         self.pattern = pattern
+        """Its first pattern."""
         self._patterns = (pattern, *others)
         self._function, self._local, self._same_values = function, not others and local, same_values
         self._parameters = tuple(inspect.signature(function).parameters)
@@ -189,13 +193,23 @@ def _read_a_copy(build: Builder, root: Node) -> None:
 def rule(
     pattern: Pattern, *others: Pattern, local: bool | Literal["shapes"] = False, same_values: bool = True
 ) -> Callable[[Callable[..., Any]], Rule]:
-    """Make a function a rule. Its parameters name captures, or `build`, `root` (the matched node), `item`, `options`.
+    """Make a function a `Rule`. Its parameters name captures, or `build`, `root` (the matched node), `item` and `options`.
 
-    It returns what replaces the root: a Value, an array, a Node or list for several outputs, or None to decline.
-    With several patterns, each has a root of its own, and it returns a tuple of their replacements.
-    `local` promises that its decision follows from what `Graph.alike` compares, so that it can be asked once per group.
-    `local="shapes"` also promises that it does not read the elements of a float constant. Its groups are then larger.
-    `same_values=False` says that the replacement computes something else.
+    The function returns what replaces the root: a `Value`, an array, or for several outputs a `Node` or a list. It
+    returns None to decline. `same_values=False` says that the replacement computes something else. `local=True`
+    promises that the decision follows from what `Graph.alike` compares, so that it can be made once for a group.
+    `local="shapes"` also promises that it does not read the elements of a float constant, so that layers which differ
+    only in their weights are one group.
+
+    With several patterns, each has a root of its own, and must share a `var` or a named node with an earlier one. The
+    function returns a tuple with a replacement for each root. The rule does not fire if a root would then depend on one
+    of the roots, or on a guarded value that it did not depend on before.
+
+    A rule is tried again on its own result if that has fewer nodes than the match, or has as many and computes the same
+    values. Any other rule, such as one that wraps the matched node in a new one, is applied only once at each place.
+
+    You get a warning if a pattern has an unknown op, an unknown attribute or the wrong number of inputs. You also get
+    one if a rule changes a known shape without `same_values=False`, and the shapes are then inferred again.
     """
     for each in (pattern, *others):
         if not isinstance(each, Pattern):

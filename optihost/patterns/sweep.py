@@ -27,7 +27,7 @@ _NO_RULES: frozenset[Hashable] = frozenset()
 
 
 def rules(*chosen: Rule) -> Callable[..., None]:
-    """An in-place optimizer that applies these rules: `optihost_optimize = rules(first, second)`."""
+    """An optimizer that tries these rules at each node, in this order: `optihost_optimize = rules(first, second)`."""
     check_rules(chosen)
     ops = functools.cache(lambda: frozenset().union(*(each._root_ops for each in chosen)))
     prefilter = functools.cache(lambda: Prefilter([(each.pattern, len(each._patterns) > 1) for each in chosen]))

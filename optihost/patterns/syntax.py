@@ -48,7 +48,12 @@ def _comparison(name: str, mirror: str) -> Callable[[Any, Operand], "Pattern"]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pattern:
-    """Matches a value. `a | b` matches either; what the other would have captured is then None."""
+    """Matches a value. `a | b` matches either; what the other would have captured is then None.
+
+    A pattern for an op has three more forms. `.optional()` also matches if the op is absent and only its first input is
+    there. `.either_way()` matches two inputs in either order, although the op is not commutative. `[port]` matches that
+    output in place of the first.
+    """
 
     _conditions: tuple[Callable[[Any], Any], ...] = ()
     _node_name: str | None = None
@@ -71,7 +76,10 @@ class Pattern:
         raise TypeError("only an op pattern has attributes")
 
     def through(self, *ops: str | Trait) -> "Pattern":
-        """Match this behind any run of nodes with these ops, each by its first input. By default they are Identities."""
+        """Match this behind up to eight nodes with these ops or traits, each by its first input.
+
+        The default is Identity.
+        """
         return Through(self, op(*ops or ("Identity",))(...))
 
     def match(self, value: Value | Node, shared: bool = False) -> Match | None:
@@ -408,7 +416,10 @@ def match_all(
 
 
 def literal(value: Any) -> Pattern:
-    """Matches a constant that acts as this number, or that has the shape and the elements of this list."""
+    """Matches a constant that acts as this number, rounded to its type, or that has the shape and elements of this list.
+
+    `0` matches both signs of zero, while `0.0` and `-0.0` each match only one.
+    """
     if isinstance(value, Value):
         raise TypeError("`op` writes a pattern. To add a node, take `build` as a parameter and write build.Relu(x)")
     array = np.asarray(value)
@@ -454,7 +465,11 @@ class _Ops(OpNames):
 
 
 op = _Ops()
-"""`op.MatMul(a, b, transpose_a=False)`. An attribute is a value, a predicate or an `attr`. `...` is any other inputs."""
+"""`op.MatMul(a, b, transpose_a=False)` matches that op with these inputs, in either order if it is commutative.
+
+An attribute is a value, a predicate or an `attr`, and `...` stands for any other inputs. `op("Add", "AddV2")(a, b)`
+matches any of several ops, and `op(Trait.UNARY)(a)` any op with that trait.
+"""
 var = _Namespace(Var)
 """`var.x` matches any value and captures it as x. Used twice, it must be the same value. `var._` captures nothing."""
 const = _Namespace(Constant)
@@ -462,7 +477,10 @@ const = _Namespace(Constant)
 variable = _Namespace(VariableRead)
 """`variable.w` matches a read of a variable, or its handle, and captures the `Variable`."""
 scalar = _Namespace(Scalar)
-"""`scalar.s` matches a constant that acts as one number, and captures that as a Python number."""
+"""`scalar.s` matches a constant that acts as one number, and captures that as a Python number.
+
+All of its elements must be equal, and in an elementwise op its shape must not broadcast the other operands.
+"""
 attr = _Namespace(Attr)
 """`op.LeakyRelu(var.x, alpha=attr.slope)` captures an attribute."""
 rest = _Namespace(Rest)

@@ -22,6 +22,8 @@ _DEVICE_TYPE = re.compile(r"(?:^|/)(?:device:(\w+)|(cpu|gpu|tpu)\b)", re.IGNOREC
 
 
 class Item:
+    """What an optimizer is told about the model and the run, like Grappler's `GrapplerItem`."""
+
     feed: tuple[str, ...]
     """The names of the nodes that will be fed."""
     fetch: tuple[str, ...]
@@ -35,6 +37,7 @@ class Item:
     functions_to_preserve: tuple[str, ...]
     """Functions that are called from outside the graph, and must keep their names and signatures."""
     target: str
+    """The value of `--target`. For `serving` it is "tensorflow", and `freeze` is true."""
     profile: TargetProfile
     """What the target's reader takes and wants."""
     fast_math: bool
@@ -100,10 +103,10 @@ class Item:
     def samples(
         self, values: Sequence[Value], batch_size: int = 16, *, held_out: bool = True
     ) -> Iterator[tuple[Value, Array]]:
-        """Run the graph as it is now on the user's sample inputs, and give these values as they are computed.
+        """Run the graph as it is now on the inputs of `--verify-inputs`, and yield each of these values with its array.
 
-        Only one batch's arrays exist at a time. A value in a loop comes once for each iteration.
-        With `held_out=False`, the samples on which `quantize` measures the error are left out.
+        Only one batch's arrays exist at a time. A value in a loop comes once for each iteration. With `held_out=False`,
+        the samples on which the 8-bit search measures the error are left out.
         """
         if self._sampler is None:
             raise InputError("item.samples cannot run the model under --isolate or inside TensorFlow")
@@ -142,7 +145,10 @@ class Item:
             self._notes.append(message)
 
     def figure(self, title: str, value: Any) -> None:
-        """Add a number, a list, a dict, or a table as a list of dicts, to the reports. It replaces one of that title."""
+        """Add data to the summary and the reports: a number, text, a list, a dict, or a table as a list of dicts.
+
+        A later figure with the same title replaces it.
+        """
         self._figures[str(title)] = plain(value)
 
 

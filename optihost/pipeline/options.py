@@ -277,7 +277,25 @@ RECORDS = (Source, Selection, Pipeline, Conversion, Checks, Measuring)
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Measuring, Checks, Conversion, Pipeline, Selection, Source):
-    """The keyword arguments of `optihost.optimize`. A list of names may also be one comma-separated string."""
+    """The keywords of `optimize` and of the other functions that run a model, as a frozen dataclass.
+
+    - A flag that takes pairs is a dict, and a list of names may also be one string with commas.
+    - With `passes=[]`, no built-in optimizer runs.
+    - In `input_shapes`, None leaves a size open, as -1 does.
+    - `settings` is `{"name.option": value}` or `{"name": {"option": value}}`.
+    - `plugins` are files, module names, modules, objects, functions or rules.
+    - `verify_inputs` is a path, or a dict of arrays.
+    - `deadline` is checked between passes and at each edit, and raises `Cancelled`.
+
+    Unlike the command, `optimize` does not know the name of the output yet. Three switches tell it the format in
+    advance, so that the plugins and the report see the model that you save. Without them, `Result.save` takes the
+    result through the built-in optimizers and the verification again, with the same options. Plugins and edits do not
+    run twice, unless they have `Role.IDEMPOTENT`.
+
+    - `as_graph` makes a GraphDef of one signature.
+    - `as_saved_model` makes a SavedModel, even of a GraphDef or a `.meta` file.
+    - `convert` makes the ONNX or TFLite file of the target. It implies `freeze` and `as_graph`.
+    """
 
     as_graph: bool = option(Type.PYTHON, False, "Make a GraphDef of one signature.")
     as_saved_model: bool = option(Type.PYTHON, False, "Make a SavedModel, even of a GraphDef or a `.meta` file.")

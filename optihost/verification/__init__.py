@@ -14,12 +14,10 @@ __all__ = ["Verification", "VerificationError", "verify"]
 
 
 def verify(original: Any, other: Any, /, **options: Any) -> Verification:
-    """Compare two models: paths, URLs, bytes, GraphDef messages or Graphs. The second may be a `Result`.
+    """Compare the outputs of two models, and return a `Verification`. The second may be a `Result`.
 
-    The keywords are those of `optimize`. These matter here: inputs, outputs, preserve, input_shapes, input_values,
-    tags, signatures, checkpoint, verify_inputs, tolerance, fast_math, op_libraries, and plugins for their custom ops.
-    Raises VerificationError if the models differ or no output can be compared, and InputError if the original
-    cannot be run.
+    Of the keywords of `optimize`, it heeds those that `optihost verify` has as flags. Raises VerificationError if the
+    models differ or no output can be compared, and InputError if the original cannot be run.
     """
     task = Task.of(options)
     with fetch_model(original, task) as first, fetch_model(other, task) as second, contextlib.ExitStack() as stack:

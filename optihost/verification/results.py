@@ -58,12 +58,20 @@ class Latency:
 
 @dataclass(kw_only=True)
 class Verification:
+    """The outcome of comparing two models."""
+
     outputs: list[OutputCheck] = field(default_factory=list)
+    """A record for each output, with its `name`, `status`, measured `error` and `tolerance`.
+
+    Its `detail` says what is wrong or why it was not checked, and `where` names the signature and the loader.
+    """
     latencies: list[Latency] = field(default_factory=list)
+    """A record for each `where`, with the median seconds of a call `before` and `after`."""
     notes: list[str] = field(default_factory=list)
 
     @property
     def failures(self) -> list[OutputCheck]:
+        """The records of the outputs that failed."""
         return [output for output in self.outputs if output.status == "failed"]
 
     @property
@@ -73,6 +81,7 @@ class Verification:
 
     @property
     def status(self) -> Literal["passed", "failed", "unchecked"]:
+        """The verdict: "passed", "failed", or "unchecked" if no output could be compared."""
         return "failed" if self.failures else "passed" if self.checked else "unchecked"
 
     def _extend(self, other: "Verification") -> None:

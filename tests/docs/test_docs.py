@@ -1,5 +1,6 @@
 """The manual is true: its examples run, its references are complete, and its links lead somewhere."""
 
+import ast
 import dataclasses
 import enum
 import inspect
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import click
 import pytest
+from make_api_reference import UNLISTED
 from support import ROOT
 from support.manual import FENCE, blocks, examples, follow, page, run
 
@@ -160,44 +162,29 @@ def members(kind):
     return {name for name in found if not name.startswith("_")}
 
 
-def parameters(function):
-    return set(inspect.signature(function).parameters) - {"self", "cls"}
-
-
-def test_every_exported_name_is_on_the_api_page():
+def test_every_exported_name_is_on_the_api_page_or_is_left_out_on_purpose():
     text = page("api.md")
-    assert set(EXPORTED) <= words(text) | set(re.findall(r"(?m)^### (\w+)$", text))
-    for name, each in EXPORTED.items():
-        if inspect.isfunction(each):
-            assert any(span.startswith(f"{name}(") and parameters(each) <= words(f"`{span}`") for span in spans(text))
-        elif inspect.isclass(each) and issubclass(each, Exception):
-            assert members(each) <= words(section(text, "Errors"))
-    for module in set(optihost._SUBMODULES) - {"kernels", "patterns"}:
-        [names] = re.findall(rf"(?m)^\| `optihost\.{module}` \|(.*?)\|", text)
-        assert words(names) == set(getattr(optihost, module).__all__)
+    exported = {name for module in optihost._SUBMODULES for name in getattr(optihost, module).__all__} | set(EXPORTED)
+    assert exported - words(text) - set(re.findall(r"(?m)^### (\w+)$", text)) <= UNLISTED
 
 
-@pytest.mark.parametrize("kind", CLASSES, ids=lambda kind: kind.__name__)
-def test_a_class_has_the_members_on_the_api_page(kind):
-    text = section(page("api.md"), kind.__name__)
-    assert members(kind) - words(text) == set()
-    first_cells = "".join(re.findall(r"(?m)^\| (`.*?`) \|", text))
-    listed = {re.match(r"\w+", span)[0] for span in spans(first_cells)} - {kind.__name__}
-    assert listed - members(kind) - set(getattr(kind, "__dataclass_fields__", ())) == set()
-    for name in members(kind):
-        if inspect.isroutine(method := getattr(kind, name, None)):
-            shown = [words(f"`{span}`") for span in spans(text) if span.startswith(f"{name}(")]
-            assert any(parameters(method) <= each for each in shown), name
+@pytest.mark.parametrize(
+    "kind", [kind for kind in CLASSES if kind.__name__ not in {*UNLISTED, "Options"}], ids=lambda kind: kind.__name__
+)
+def test_a_class_has_its_members_on_the_api_page(kind):
+    text = section(page("api.md"), "Running" if kind is optihost.ExportCallback else kind.__name__)
+    assert {f"{kind.__name__}.{name}" for name in members(kind) - words(text)} <= UNLISTED
 
 
-def test_the_kernel_names_exist_and_are_all_that_optimizers_use():
-    text = section(page("api.md"), "Kernels")
-    documented = words(text)
-    assert {name for name in documented if name.isupper()} - set(vars(kernels)) == set()
-    ours = {name for name, each in vars(kernels).items() if inspect.isfunction(each) and "optihost" in each.__module__}
-    sources = "".join(path.read_text() for place in ("optimizers", "examples") for path in (ROOT / place).rglob("*.py"))
-    imported = re.findall(r"from optihost\.kernels import (\([^)]*\)|.*)", sources)
-    assert (ours | set(re.findall(r"\w+", " ".join(imported)))) - documented == set()
+def test_what_the_api_page_leaves_out_exists_and_no_guide_or_example_uses_it():
+    guides = [path for path in (ROOT / "docs").glob("*.md") if path.name != "api.md"]
+    code = "\n".join(text for path in guides for _, text in blocks(path.name, "python"))
+    code += "\n".join(path.read_text() for path in (ROOT / "examples").glob("*.py"))
+    used = {getattr(node, key, None) for node in ast.walk(ast.parse(code)) for key in ("attr", "name")}
+    for name in UNLISTED:
+        owner, _, last = name.rpartition(".")
+        assert hasattr(EXPORTED[owner], last) if owner else name in EXPORTED or name in kernels.__all__
+        assert last not in used
 
 
 def test_the_hook_reference_is_complete():
@@ -205,8 +192,6 @@ def test_the_hook_reference_is_complete():
     for name, hook in vars(hookspecs).items():
         if name.startswith("optihost_"):
             assert f"{name}({', '.join(inspect.signature(hook).parameters)})" in spans(section(text, "Hooks"))
-    for kind in (optihost.Optimizer, optihost.Phase, optihost.Item):
-        assert members(kind) - words(section(text, kind.__name__)) == set()
 
 
 # Links

@@ -1,32 +1,47 @@
-"""docs/optimizers.md is in step with the built-in optimizers, and each one's example is what it really does."""
+"""The generated pages are current, and the example in each optimizer's docstring is what it really does."""
 
+import inspect
 import json
 import re
 import runpy
+import shlex
+import textwrap
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from support import ROOT
+from support.manual import page
 
 from optihost import Graph, Tensor, closure
 from optihost.cli import cli
 from optihost.pipeline import plugins
 
-reference = runpy.run_path(str(ROOT / "scripts/make_reference.py"))
+DOCSTRING = re.compile(r"(?ms).+?(?:^Flags: (?P<flags>[^\n]+)\n)?^Before:\n(?P<before>.+)^After:\n(?P<after>.+)")
 
 
-@pytest.mark.parametrize("script", ["scripts/make_reference.py", "scripts/make_options_reference.py"])
+def example_of(plugin):
+    """The flags with which the example in an optimizer's docstring runs, and its graph before and after."""
+    parts = DOCSTRING.fullmatch(inspect.getdoc(plugin.loaded.source) or "")
+    assert parts, f"the docstring of {plugin.name} needs a summary line, a Before: block and an After: block"
+    described = plugin.description
+    flags = ["--passes", ",".join(dict.fromkeys([plugin.name, "prune"]))]
+    flags += ["--target", described.targets[0]] if described.targets else []
+    flags += ["--fast-math"] * described.fast_math + shlex.split(parts["flags"] or "")
+    return flags, *(textwrap.dedent(parts[side]).strip() for side in ("before", "after"))
+
+
+@pytest.mark.parametrize("script", ["make_reference", "make_options_reference", "make_api_reference"])
 def test_the_page_is_current(script):
-    made = runpy.run_path(str(ROOT / script))
-    assert made["PAGE"].read_text(encoding="utf-8") == made["page"](), f"run {script}"
+    made = runpy.run_path(str(ROOT / f"scripts/{script}.py"))
+    assert made["PAGE"].read_text(encoding="utf-8") == made["page"](), f"run scripts/{script}.py"
 
 
 def test_the_page_has_what_the_command_lists():
     listed = json.loads(CliRunner().invoke(cli, ["list", "--json"]).stdout)
     built_in = {each["name"]: list(each["options"]) for each in listed if each["origin"] == "built-in"}
-    sections = re.findall(r"(?ms)^## (\w+)\n(.*?)(?=^## |\Z)", reference["PAGE"].read_text(encoding="utf-8"))
-    assert [(name, re.findall(r"(?m)^\| `(\w+)`", text)) for name, text in sections] == list(built_in.items())
+    sections = re.findall(r"(?ms)^### (\w+)\n(.*?)(?=^#|\Z)", page("optimizers.md"))
+    assert [(name, re.findall(r"(?m)^- `(\w+)", text)) for name, text in sections] == list(built_in.items())
 
 
 def spelled(value):
@@ -61,12 +76,12 @@ def whole(graph):
 def test_the_example_is_true(plugin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("samples.npz", x=[[-1.0, 2.0], [0.0, 1.0]])
-    example = reference["entry"](plugin)
+    flags, before, after = example_of(plugin)
     source, result = tmp_path / "before.pb", tmp_path / "after.pb"
-    Graph.parse(example.before).save(source)
-    fed = [f"--inputs={name}" for name in re.findall(r"(?m)^(\S+) = .*# fed$", example.before)]
-    done = CliRunner().invoke(cli, ["optimize", str(source), "-o", str(result), "--no-config", *example.flags, *fed])
+    Graph.parse(before).save(source)
+    fed = [f"--inputs={name}" for name in re.findall(r"(?m)^(\S+) = .*# fed$", before)]
+    done = CliRunner().invoke(cli, ["optimize", str(source), "-o", str(result), "--no-config", *flags, *fed])
     assert done.exit_code == 0, done.output
     graph = Graph.load(result)
-    assert whole(graph) == whole(Graph.parse(example.after)), graph.to_text()
-    assert example.before == example.after or result.read_bytes() != source.read_bytes()
+    assert whole(graph) == whole(Graph.parse(after)), graph.to_text()
+    assert before == after or result.read_bytes() != source.read_bytes()

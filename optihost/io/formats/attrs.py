@@ -25,7 +25,7 @@ _LIST_FIELDS = {
 
 @dataclass(frozen=True)
 class FunctionRef:
-    """The value of an attribute that names a function."""
+    """The value of an attribute that names a function, and may give it attributes."""
 
     name: str
     attrs: Mapping[str, Any] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class FunctionRef:
 
 @dataclass(frozen=True)
 class ShapeAttr:
-    """Marks sizes as a shape where no signature says so. `None` is an unknown size, or an unknown rank."""
+    """A shape as an attribute. In the tuple `dims`, None is an unknown size. For an unknown rank, `dims` is None."""
 
     dims: tuple[int | None, ...] | None
 

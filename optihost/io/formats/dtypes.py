@@ -12,7 +12,10 @@ REF = 100
 
 
 class DType(enum.IntEnum):
-    """An element type. The numbers are TensorFlow's, and the names are NumPy's or ml_dtypes'."""
+    """An element type. The numbers are TensorFlow's, and the names are NumPy's or ml_dtypes'.
+
+    `unknown` stands for a type that is not known, and is false in a condition.
+    """
 
     unknown = 0
     float32 = 1

@@ -29,8 +29,10 @@ def message_class(name: str) -> Any:
 
 AttrValue = message_class("AttrValue")
 FunctionDef = message_class("FunctionDef")
+"""optihost's own message class for a function, like `GraphDef`."""
 FunctionDefLibrary = message_class("FunctionDefLibrary")
 GraphDef = message_class("GraphDef")
+"""optihost's own message class. It has TensorFlow's fields and encoding, and does not need TensorFlow."""
 NodeDef = message_class("NodeDef")
 OpDef = message_class("OpDef")
 OpList = message_class("OpList")

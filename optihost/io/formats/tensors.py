@@ -16,6 +16,7 @@ from optihost.io.formats.protos import Message
 from optihost.io.formats.wire import Piece
 
 Array: TypeAlias = NDArray[Any]
+"""The type of a NumPy array, for annotations."""
 
 MAX_DECODED_BYTES = 2**31
 """The most that a constant which stores only its first few values is spread out to."""
@@ -44,10 +45,13 @@ _INT_LIST = ("int_val", np.int32)
 
 
 class Tensor:
-    """An immutable constant. Its type and shape cost nothing, and its elements are decoded when first asked for.
+    """An immutable constant, whose elements are decoded when first asked for.
 
-    Tensors are equal if their types, shapes and bits are. `np.asarray(tensor)` and any framework's
-    `from_dlpack(tensor)` accept it.
+    It is made from an array, a list, a number or any DLPack tensor. An array is not copied, so do not change it
+    afterwards. Python numbers become float32 or int32. Tensors are equal if their types, shapes and bits are.
+
+    `np.asarray` accepts a tensor, and so does any framework's `from_dlpack`, for the types that NumPy can export. The
+    memory is shared if it is aligned and contiguous, and if the framework has DLPack 1, which can mark it as read-only.
     """
 
     __slots__ = ("_array", "_content", "_digest", "_hash", "_head", "_pieces", "_spreads", "_stored", "dtype", "shape")
@@ -93,6 +97,7 @@ class Tensor:
 
     @classmethod
     def from_proto(cls, proto: Message) -> "Tensor":
+        """Read a TensorProto."""
         return cls._from_attr(wire.field(_ATTR_TENSOR, proto.SerializeToString()))
 
     @property

@@ -17,7 +17,7 @@ _STATEFUL_WITHOUT_MEMORY = ("Assert", "CheckNumerics", "CheckNumericsV2", "Print
 
 
 class Effect(enum.IntEnum):
-    """The most that something does."""
+    """How much a node or a function does besides computing its outputs. The levels are integers, in this order."""
 
     NONE = 0
     """It only computes, so it may be removed if it is unused, and merged with an equal one."""

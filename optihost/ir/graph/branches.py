@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 class Branches:
-    """The contexts of a graph's nodes as it was when it was asked. They hold through edits that keep when each runs."""
+    """When each node runs, in a graph with Switch and Merge. It holds through edits that keep when each runs.
+
+    A node may run only when some predicates have certain values. Each such condition has a number, its context, and
+    context 0 means in every run. A value is live in the runs that compute it.
+    """
 
     def __init__(self, store: Store, can_raise: Callable[[int], bool]) -> None:
         self._can_raise = can_raise
@@ -38,13 +42,13 @@ class Branches:
         return node.row < len(self._known) and bool(self._known[node.row])
 
     def context(self, source: "Node | Value") -> int:
-        """When a node runs, or when a value is live."""
+        """The context in which a node runs, or in which a value is live."""
         if hasattr(source, "row"):
             return self._contexts.of(source.row)
         return self._contexts.of(source.node.row, source.port)
 
     def implies(self, inner: int, outer: int) -> bool:
-        """Whether the second context is live whenever the first is."""
+        """Whether the context `outer` holds whenever `inner` does. False may also mean that this could not be proven."""
         return kernels.implies(self._tree.data, inner, outer)
 
     def decisions(self, source: "Node | Value") -> "list[tuple[Value, int]]":

@@ -22,7 +22,12 @@ _MOST_STEPS_TO_A_PIVOT = 8
 
 
 class Builder(OpMethods):
-    """Adds nodes beside an existing one: in its function and loop, on its device, and named after it."""
+    """Adds nodes beside an existing one: in its function and loop, on its device, and named after it.
+
+    `build.AnyOp(*inputs, **attrs)` adds a node with that op and returns its first output. Type attributes and list
+    lengths are filled in. Type stubs list TensorFlow's ops for `build.` and `op.`, so a code editor completes them and
+    mypy catches `build.Tahn`. In typed code, write a custom op as `build.node("Name", ...)` and `op("Name")`.
+    """
 
     def __init__(self, graph: "Graph", like: int, scope: int) -> None:
         self.graph = graph

@@ -16,14 +16,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Call:
-    """A node that hands its inputs to functions, position by position, and gives their results."""
+    """One view of a call, an If, a Case or a While: a node that passes its inputs to functions and gives their results."""
 
     node: Node
     kind: Kind
+    """One of "call", "if", "case" and "while", or "region" for a custom op that holds a function."""
     callees: tuple[Function, ...]
     """The functions whose results are the node's outputs: the one that it calls, its branches, or a loop's body."""
     condition: Function | None
-    """A loop's other function."""
+    """A loop's condition function, and otherwise None."""
     skipped: int
     """How many leading inputs choose the function and are not passed to it."""
 
@@ -37,6 +38,7 @@ class Call:
 
     @property
     def functions(self) -> tuple[Function, ...]:
+        """The callees and the condition."""
         return self.callees if self.condition is None else (*self.callees, self.condition)
 
     @property
@@ -46,6 +48,7 @@ class Call:
 
     @property
     def arguments(self) -> list[Value]:
+        """The inputs that are passed to the functions, position by position."""
         return self.node.inputs[self.skipped :]
 
     def branch(self, selector: float) -> Function:

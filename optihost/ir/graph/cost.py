@@ -50,7 +50,12 @@ class _Body(NamedTuple):
 
 
 class Cost:
-    """An estimate for one run. An If counts as its costliest branch, and a size that stays unknown as 1."""
+    """An estimate of what one run takes, from the shapes alone.
+
+    It follows calls, multiplies a loop's body by its iterations, and takes the costliest branch of an If. A size or a
+    number of iterations that is unknown counts as 1. `optihost inspect`, the summary and the reports show this cost for
+    the default signature or the outputs, in the shapes of any `--verify-inputs`, and call it rough unless it is exact.
+    """
 
     def __init__(self, graph: "Graph", needed: Array, shapes: Mapping[int, Sequence[int]], batch: int) -> None:
         store = graph._store
@@ -69,24 +74,27 @@ class Cost:
         """For each row, the node's own arithmetic in all of its runs. A call has none, so these sum to `flops`."""
         self.row_bytes: Array = own[:, _MOVED]
         self.flops: int = _whole(top.total[_FLOPS])
-        """Arithmetic operations, with a multiplication and an addition as two."""
+        """Arithmetic operations. As in TensorFlow's profiler, a multiplication and an addition count as two."""
         self.bytes: int = _whole(top.total[_MOVED])
-        """The bytes that kernels read and write."""
+        """The bytes that kernels read and write. A reshape moves nothing, and a lookup only the rows that it takes."""
         self.peak_bytes: int = _whole(top.peak)
-        """The most that inputs and intermediate tensors hold at once, if the nodes run one by one in the graph's order."""
+        """The most that inputs and intermediate tensors hold at once, if the nodes run one by one in the graph's order.
+
+        Tensor lists and a kernel's scratch space are not counted.
+        """
         self.weight_bytes: int = _whole(walk.weights.sum())
         """The constants and variables that the run uses."""
         self.is_exact: bool = not (walk.has_guessed or walk.run.has_guessed)
         """Whether every size but the batch, every branch, every trip count and every op was known."""
 
     def of(self, node: "Node") -> NodeCost:
-        """A call includes what it calls. A node that does not run, or that is newer than this estimate, costs nothing."""
+        """A node's `NodeCost`, with what it calls. One that does not run, or is newer than this estimate, costs nothing."""
         return (
             NodeCost(*map(_whole, self._with_calls[node.row])) if node.row < len(self._with_calls) else NodeCost(0, 0)
         )
 
     def by_op(self) -> dict[str, NodeCost]:
-        """The ops that cost anything, with the most arithmetic first."""
+        """The `NodeCost` of each op that costs anything, with the most arithmetic first."""
         forms, found = self._store.nodes[: len(self.row_flops), c.FORM], dict[str, NodeCost]()
         sums = (np.bincount(forms, column) for column in (self.row_flops, self.row_bytes))
         for form, flops, moved in zip(self._store.forms, *sums, strict=False):

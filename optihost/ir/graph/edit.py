@@ -44,6 +44,7 @@ class Edit:
         self._graph, self._rule, self._at, self._same_values = graph, rule, at, same_values
         self._keeps_needs = keeps_needs
         self.build: Builder = graph.builder(at)
+        """A `Builder` beside the node `at`."""
         self.done = False
         """Whether the commit has changed the graph."""
         self.refused = False

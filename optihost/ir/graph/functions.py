@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 
 class Function:
-    """A function in the library. Its body is ordinary nodes, between `_Arg` and `_Retval` nodes that stand for its ends."""
+    """A handle on a function of the library. `function[name]` is a node of its body.
+
+    Its body is ordinary nodes, between an `_Arg` node for each argument and a `_Retval` node for each result.
+    """
 
     __slots__ = ("graph", "name")
 
@@ -84,7 +87,7 @@ class Function:
 
     @property
     def control_results(self) -> list[Node]:
-        """The nodes that must run in every call."""
+        """The nodes that must run in every call. TensorFlow calls them control outputs."""
         return [self[name] for name in sorted(set(self._record.header.control_ret.values()))]
 
     @property

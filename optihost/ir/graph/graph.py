@@ -66,7 +66,17 @@ class Stamp:
 
 
 class Graph:
-    """A GraphDef with its function library, indexed for reading and editing. Use it from one thread at a time."""
+    """A GraphDef with its function library, indexed for reading and editing. Use it from one thread at a time.
+
+    It is made from the bytes of a binary GraphDef, which are not copied. `len(graph)` and iteration include the nodes
+    in function bodies, while `graph[name]` and `name in graph` look only at the top level. Each node has a number, its
+    row. Methods that work on many nodes at once take and return NumPy arrays of rows, or boolean masks.
+
+    The direct edits are `update`, `reroute`, `delete` and `drop_controls`: they take your word that the change is
+    right. All others are safe edits. A safe edit takes care of preserved names, control edges, devices and loops, and
+    is made whole or not at all, so you only have to be right about the values. `rule` is the name under which the
+    report counts an edit. If `same_values` is false, the shapes downstream are inferred again.
+    """
 
     _open_builder: Builder | None = None
     _variable_source: VariableSource | None = None
@@ -258,6 +268,7 @@ class Graph:
 
     @property
     def functions(self) -> Library:
+        """The function `Library`."""
         self._store.surveys += 1
         return Library(self)
 
@@ -293,18 +304,18 @@ class Graph:
 
     @property
     def call_graph(self) -> CallGraph:
-        """Which function calls which. Like the next two, it is analysed when asked for, so ask once for many edits."""
+        """The `CallGraph`: which function calls which."""
         return CallGraph(self)
 
     @property
     def effects(self) -> Effects:
-        """What each node and function does besides computing."""
+        """The `Effects`: what each node and function does besides computing."""
         return Effects(self._store, self._can_raise)
 
     def cost(
         self, outputs: Iterable[str] | None = None, *, shapes: Mapping[str, Sequence[int]] | None = None, batch: int = 1
     ) -> "Cost":
-        """What it takes to compute these outputs: by default those that are fetched, or else everything.
+        """The `Cost` of computing these outputs: by default those that are fetched, or else everything.
 
         `shapes` are those of inputs, by name. Any other input has `batch` for an unknown first size.
         """
@@ -315,11 +326,11 @@ class Graph:
 
     @property
     def branches(self) -> Branches:
-        """When each node runs, in a graph with Switch and Merge."""
+        """The `Branches`: when each node runs, in a graph with Switch and Merge."""
         return Branches(self._store, self._can_raise)
 
     def partition(self, supported: Supported, *, min_size: int = 1) -> Partition:
-        """The largest regions of supported nodes that can each become one node. It is shown in the optimizer's report.
+        """A `Partition`: the largest regions of supported nodes that can each become one node. The report shows it.
 
         `supported` is op names, a `Trait`, or a function of a node, which may return text to say why it refuses.
         """
@@ -376,7 +387,10 @@ class Graph:
         return Edit(self, rule, at, same_values, keeps_needs)
 
     def rewrite(self, rule: str, node: Node) -> contextlib.AbstractContextManager[bool]:
-        """Count all edits in the block as one rewrite. Make them only if the block is given True: bisection says no."""
+        """Count all edits in the block as one rewrite, for edits that must see each other's results.
+
+        Make them only if the block is given True: `bisect` holds a rewrite back by giving False.
+        """
         return self._rewrite(rule, self._place(node.row))
 
     @contextlib.contextmanager
@@ -401,9 +415,8 @@ class Graph:
     ) -> bool:
         """Let other values stand for a node's outputs, and remove what is then unused. False if that is not safe.
 
-        `by` is one value, or one for each output (None for an unused one), or a node for all of its outputs.
-        `effects` are nodes that take over whatever else the node did: all who depended on it will depend on them.
-        Pass `same_values=False` if the results differ, so that shapes are inferred again.
+        `by` is one value, or one for each output (None for an unused one), or a node for all of its outputs. `effects`
+        are nodes that take over the node's side effects: whatever depended on it then depends on them.
         """
         return replacing.commit(Replace.of(node, by, effects), rule, same_values)
 
@@ -445,11 +458,17 @@ class Graph:
         external: bool = False,
         rule: str = "change_signature",
     ) -> bool:
-        """Change a function, the others of its family, and every call of them. False if that is not safe.
+        """Change the signature of a function, of the others in its `Family`, and every call of them.
 
-        What is dropped must be unused, and the calls still depend on dropped inputs. A type is a dtype and a shape, and
-        the caller retypes the nodes in between. A new argument is a name, a dtype, and a function that gives its value
-        for a `Call`; a loop passes it through. With `external`, the caller sees to the users outside the graph.
+        False if that is not safe.
+
+        - `drop_arguments` and `drop_results` are positions, which must be unused. The calls still depend on dropped
+          inputs.
+        - `argument_types` and `result_types` map a position to a dtype and a `ShapeAttr`, or None to keep the shape.
+          You must retype the nodes in between.
+        - `new_arguments` lists `(name, dtype, given)`, where `given(call)` returns the value that a `Call` should pass.
+          A loop passes it on unchanged.
+        - `external=True` promises that you will update any callers outside the graph.
         """
         family = functions if isinstance(functions, Family) else self.call_graph.family(functions)
         dropped = frozenset(drop_arguments), frozenset(drop_results)
@@ -465,7 +484,10 @@ class Graph:
         return allowed
 
     def trial(self) -> Trial:
-        """`with graph.trial() as trial:` rolls the block's edits back, unless it calls `trial.keep()`."""
+        """`with graph.trial() as trial:` rolls the block's edits back, unless it calls `trial.keep()` and does not raise.
+
+        A trial copies the graph's tables, so try many edits in one.
+        """
         return Trial(self)
 
     def replace_all(self, rows: Array, by: Array, ports: Array | int = 0, *, rule: str = "replace") -> Array:
@@ -499,7 +521,7 @@ class Graph:
         return batches.dissolve(self, self._rows(rows), rule)
 
     def delete(self, nodes: Array | Collection[Node], *, rule: str = "delete") -> None:
-        """Delete nodes of any kind that only each other use. What they did no longer happens."""
+        """Delete nodes or rows of any kind. Raises EditError if one is preserved, or is used by a node that stays."""
         rows = self._rows(nodes if isinstance(nodes, np.ndarray) else np.array([node.row for node in nodes]))
         batches.delete(self, rows, rule)
 
@@ -523,10 +545,9 @@ class Graph:
         rule: str = "update",
         same_values: bool = False,
     ) -> None:
-        """Change a node directly. Unlike `replace`, this takes your word that the change is right.
+        """Change the parts of a node that you give, directly.
 
-        `attrs` are merged into the node's own, and None removes one. Unless `keep_attrs`, its own go first.
-        Unless `same_values`, shapes are inferred again.
+        `attrs` are merged into the node's own, and None removes one. Unless `keep_attrs`, its own are removed first.
         """
         store, row = self._store, node.row
         if not node.is_alive:

@@ -29,7 +29,10 @@ _FEW_USES = 16
 
 
 class Node:
-    """One op in the graph or in a function's body. Change it through its `Graph`."""
+    """A read-only handle on one node, in the graph or in a function's body. Change it through its `Graph`.
+
+    It is valid until the optimizer that obtained it returns. Two handles on the same node are equal.
+    """
 
     __slots__ = ("graph", "row")
 
@@ -75,9 +78,10 @@ class Node:
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        """The attributes as Python values, with defaults filled in.
+        """The attributes as Python values, with defaults filled in. Builders and edits accept the same values.
 
-        A Const's value is `tensor`, `_class` is `colocation`, and `_output_shapes` is left out because it can be wrong.
+        Each is a `str`, `int`, `float`, `bool`, `DType`, `Tensor`, `ShapeAttr` or `FunctionRef`, or a tuple of those. A
+        Const's value is `tensor`, `_class` is `colocation`, and `_output_shapes` is left out because it can be wrong.
         """
         return self.graph._store.form_of(self.row).attrs
 
@@ -94,7 +98,7 @@ class Node:
 
     @property
     def function(self) -> "Function | None":
-        """The function whose body this node is in."""
+        """The `Function` whose body it is in, or None at the top level."""
         scope = self._cell(c.SCOPE)
         return self.graph.functions[self.graph._store.scope_names[scope]] if scope else None
 
@@ -234,6 +238,7 @@ class Node:
 
     @property
     def is_alive(self) -> bool:
+        """Whether it has not been removed."""
         return not self.graph._store.view.nodes[self.row, c.FLAGS] & c.DEAD
 
     @property
@@ -253,7 +258,11 @@ class Node:
 
     @property
     def is_movable(self) -> bool:
-        """Whether it does the same under another name and in another function. See also `has_memory`."""
+        """Whether it does the same under another name and in another function. See also `has_memory`.
+
+        That rules out opaque nodes, unknown ops, inputs, v1 variables, ops that communicate, and resources that are
+        known by their node's name.
+        """
         form = self.graph._store.form_of(self.row)
         if self.is_opaque or form.traits & (c.ENTRY | c.COMMUNICATES | c.REFERENCE | c.UNKNOWN):
             return False
@@ -323,7 +332,12 @@ class Node:
 
 
 class Value(Operators):
-    """One output of a node."""
+    """One output of a node.
+
+    In a rule's function, and inside `with graph.builder(node):`, Python's operators on values add nodes. They are `+ -
+    * / // % ** @`, `< <= > >=`, `& | ~` for bools, `-x`, `abs(x)` and slices such as `x[:, 0]`. `==` adds no node: it
+    compares the two handles.
+    """
 
     __slots__ = ("node", "port")
 
@@ -345,6 +359,7 @@ class Value(Operators):
 
     @property
     def name(self) -> str:
+        """Such as "x:0": the name of its `node`, and its `port`."""
         port = self.node.graph._store.text(self.port - c.LABELLED) if self.port >= c.LABELLED else self.port
         return f"{self.node.name}:{port}"
 

@@ -12,7 +12,10 @@ def is_identity(node: Node) -> bool:
 
 
 def origin(value: Value, passes: Callable[[Node], object] = is_identity) -> Value:
-    """The value behind any Identities, or behind the first inputs of the nodes that `passes` accepts."""
+    """The value behind any Identities, or behind the first inputs of the nodes that `passes` accepts.
+
+    It stops at an opaque node, as `readers` does.
+    """
     while passes(value.node) and not value.node.is_opaque:
         value = value.node.inputs[0]
     return value

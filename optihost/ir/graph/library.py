@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Library(Mapping[str, Function]):
-    """A graph's functions, by name."""
+    """A graph's functions, as a mapping from names to `Function` handles."""
 
     def __init__(self, graph: "Graph") -> None:
         self._graph = graph
@@ -169,7 +169,7 @@ class Library(Mapping[str, Function]):
         self._graph._counter.add(rule, 1, (min(names), ""), (min(names), ""))
 
     def remove_gradients(self, *, registered_only: bool = False) -> None:
-        """Forget which functions are the gradients of others, and of ops. The model can no longer be trained."""
+        """Forget which functions are the gradients of ops and, unless `registered_only`, of other functions."""
         store = self._graph._store
         before = store.library.ByteSize()
         store.library.ClearField("registered_gradients")

@@ -28,7 +28,15 @@ _SMALL_CONSTANT = 128  # bytes: each region gets a copy of one that is no larger
 
 
 class Partition(Sequence[Region]):
-    """A list of regions, in topological order. They stay valid as any of them are replaced or outlined, in any order."""
+    """A list of regions, in topological order. They stay valid as any of them are replaced or outlined, in any order.
+
+    - Each is connected, and as large as it can be without making a cycle when it becomes one node.
+    - It lies within one function, one branch, one loop and one device. Functions that are handled as a whole are not
+      searched.
+    - Replacing it never makes a fetched output depend on an input or a side effect that it did not depend on before.
+    - It has no Identity or Reshape at its boundary, and has at least `min_size` nodes.
+    - It includes the constants that only it uses, and any small ones that it reads.
+    """
 
     def __init__(self, graph: "Graph", supported: Supported, min_size: int) -> None:
         self._graph, self._store, self._order = graph, graph._store, graph.order

@@ -29,7 +29,12 @@ _COMPARED_OUTPUTS = 8  # with more new nodes at its end, a replacement is taken 
 
 
 class Region:
-    """Nodes of one function, or of the top level. A constant among them stays where it is if other nodes use it too."""
+    """Nodes of one function, or of the top level. A constant among them stays where it is if other nodes use it too.
+
+    Making a region after an edit sorts the graph again, so make all of your regions first. `replace` and `outline` are
+    safe edits. They decline if one of the nodes is opaque or is v1 control flow, if a path leaves the region and enters
+    it again, or if its nodes run in different branches.
+    """
 
     graph: "Graph"
 
@@ -59,7 +64,10 @@ class Region:
 
     @staticmethod
     def op(name: str, *, pure: bool = True) -> CustomOp:
-        """Declares an op that holds a region as a function, for `outline`. Unless `pure`, the region may touch state."""
+        """The `CustomOp` for `outline`, whose attribute `body` names the function.
+
+        Unless `pure`, the region may touch state.
+        """
         attrs = ["Tin: list(type)", "Tout: list(type)", "body: func"]
         return CustomOp(name, ["args: Tin"], ["output: Tout"], attrs, pure=pure, region="body")
 
@@ -71,11 +79,12 @@ class Region:
 
     @property
     def nodes(self) -> list[Node]:
-        """Its nodes in order, without the constants."""
+        """Its nodes in order, without the constants. `len(region)` counts these."""
         return [Node(self.graph, row) for row in self._working.tolist()]
 
     @property
     def constants(self) -> dict[Value, Tensor]:
+        """The `Tensor` for the `Value` of each of its constants."""
         nodes = (Node(self.graph, row) for row in self._rows[self._is_constant].tolist())
         return {node.output: tensor for node in nodes if (tensor := node.tensor) is not None}
 

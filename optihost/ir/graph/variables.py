@@ -33,10 +33,14 @@ class VariableSource(Protocol):
 
 @dataclass(frozen=True)
 class Variable:
-    """Training or a signature may change it later, so its value says what it starts with, and no more."""
+    """One of the model's variables, with its value from the checkpoint. `np.asarray` accepts it.
+
+    Training or a signature may change it later, so its value says what it starts with, and no more.
+    """
 
     graph: "Graph"
     name: str
+    """Its shared name, or the name of its node if it has none."""
 
     @property
     def _source(self) -> VariableSource:

@@ -33,11 +33,11 @@ _TURNS, _TRACES, _SECONDS = 30, 10, 3
 
 @provenance.tracked()
 def profile(model: Any, other: Any = None, /, **options: Any) -> Profile:
-    """Run a model as serving does, and say where the time goes, beside the static cost. `other` is one to compare with.
+    """Run a model as a server does, and return a `Profile`. `other` is a model or a `Result` to compare it with.
 
-    The models are what `optimize` takes, and the second may be its `Result`. Of the keywords of `optimize`, those of
-    `verify` matter, and `threads`, `batch_sizes` and `min_speedup`, for which it raises OptihostError if `other` falls
-    short. Without TensorFlow the result has only the static costs, and a note that says so.
+    It heeds the keywords that `verify` does, and `threads`, `batch_sizes` and `min_speedup`, for which it raises
+    OptihostError if `other` falls short. Without TensorFlow the result has only the static costs, and a note that says
+    so.
     """
     if other is None and options.get("min_speedup") is not None:
         raise InputError("--min-speedup needs a second model to compare")

@@ -26,7 +26,9 @@ class Share:
     op: str = ""
     """For a node: the op that ran, which Grappler may have fused it into."""
     nodes: int = 1
+    """How many nodes it covers."""
     seconds: float | None = None
+    """Its time, or None if it did not run. `flops` and `bytes` are its static cost."""
     flops: float = 0
     bytes: float = 0
     _inputs: list[int] = field(default_factory=list, repr=False)
@@ -44,11 +46,13 @@ class Share:
 
 @dataclass(kw_only=True)
 class Profile:
+    """Where a model's time goes. `flops`, `bytes`, `live_bytes` and `weight_bytes` are its static `Cost`."""
+
     model: str
     signature: str | None
     input_shapes: dict[str, list[int | None] | None]
     nodes: list[Share]
-    """In topological order, with the bodies of calls and loops in their places."""
+    """A `Share` for each node in topological order, with the bodies of calls and loops in their places."""
     flops: float
     bytes: float
     live_bytes: float
@@ -57,6 +61,7 @@ class Profile:
     threads: int | None = None
     """This and the measurements are None if it was not run."""
     seconds: float | None = None
+    """The time of a request. `load_seconds`, `first_answer_seconds` and `peak_bytes` are measured too."""
     load_seconds: float | None = None
     first_answer_seconds: float | None = None
     peak_bytes: int | None = None
@@ -64,7 +69,7 @@ class Profile:
     other: "Profile | None" = None
     """The second model's profile, on the same inputs."""
     batch_size: int | None = None
-    """Set if it was asked for."""
+    """Its own batch size, if `batch_sizes` was given."""
     batches: "list[Profile]" = field(default_factory=list, repr=False, compare=False)
     """With `batch_sizes`, the profile at each of them. This one is the first."""
     _groups: set[str] = field(default_factory=set, repr=False)
@@ -92,7 +97,7 @@ class Profile:
             require_speedup(self.other.model, self._speedups(), least)
 
     def by_op(self) -> list[Share]:
-        """The costliest first: by time, or by arithmetic if it was not run."""
+        """A `Share` for each op, the costliest first: by time, or by arithmetic if it was not run. `by_node` is alike."""
         return self._grouped(lambda node: node.op)
 
     def by_layer(self) -> list[Share]:

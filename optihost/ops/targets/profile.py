@@ -22,15 +22,16 @@ _OLDER_OPS = {"AddV2": "Add"}
 
 @dataclass(frozen=True, kw_only=True)
 class TargetProfile:
-    """What the reader of the result takes and wants. An optimizer finds it in `item.profile`."""
+    """What the reader of the result takes and wants. Ask `item.profile`, rather than testing the target's name."""
 
     name: str
     """The target, as `--target` names it."""
     reader: str
     """What reads the result, for messages."""
     preferences: Collection[Preference] = ()
+    """Each `Preference` of the reader."""
     ops: Collection[str] | None = None
-    """The ops that the reader has. None means that it has all, or that `_readers` knows."""
+    """The ops that the reader has. By default it has all, unless it is the reader of a built-in target."""
     avoided_ops: Collection[str] = ()
     """Ops that the reader has, but runs slowly or takes apart again."""
     _readers: tuple[str, ...] = ()

@@ -48,11 +48,12 @@ class Totals:
 
 @dataclass(frozen=True, kw_only=True)
 class PassRecord:
-    """One call of one optimizer."""
+    """One call of one optimizer. An optimizer that is repeated has several records."""
 
     name: str
     phase: str
     status: Literal["changed", "unchanged", "rolled back"]
+    """Either "changed", "unchanged" or "rolled back". For the last, `error` says why."""
     seconds: float
     nodes_before: int
     nodes_after: int
@@ -65,12 +66,16 @@ class PassRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What one run did. It holds the same data as the file that `--report` writes."""
+
     before: Totals
+    """The original's `nodes`, `functions`, `bytes`, and `ops`, which is a count for each op. `after` has the result's."""
     after: Totals
     seconds: float
     inputs: list[str]
     outputs: list[str]
     passes: list[PassRecord]
+    """A `PassRecord` for each pass."""
     warnings: list[str]
     notes: list[str]
     figures: dict[str, Any] = field(default_factory=dict)
@@ -78,7 +83,7 @@ class Report:
     verification: dict[str, Any] | None = None
     """What verification found, as plain data. None if it did not run."""
     rules: list[RuleRecord] = field(default_factory=list)
-    """How often each of the plugins' rules fired, and why any never did."""
+    """A `RuleRecord` for each rule of a plugin."""
     model: str | None = None
     """What the user called the model. None for one that was in memory."""
     prepared_nodes: int | None = None

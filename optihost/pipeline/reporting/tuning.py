@@ -20,11 +20,14 @@ class Attempt:
     """One candidate: the best so far, with one alternative added."""
 
     name: str
+    """The name of the alternative."""
     status: Literal["kept", "slower", "no clear gain", "no change", "differs", "loses too much", "failed", "not tried"]
+    """How it fared. If it failed, `detail` has the reason."""
     detail: str = ""
     gain: float | None = None
     """How many times as fast it was as the best before it."""
     seconds: float | None = None
+    """The time of a request. Like `first_answer_seconds` and `peak_bytes`, it is None if it was not measured."""
     first_answer_seconds: float | None = None
     peak_bytes: int | None = None
     score: float | None = None
@@ -44,8 +47,10 @@ class Attempt:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
+    """What `tune` tried and what it chose."""
+
     attempts: list[Attempt]
-    """The original, and then each candidate in turn."""
+    """An `Attempt` for the original, and then one for each candidate."""
     gain: float
     """How many times as fast the result is as the original."""
     needs: list[str]

@@ -46,7 +46,10 @@ def _optimize(worker: Worker, name: str, graph_buf: bytes, item: "Item", **reque
 def run_grappler(
     graph_buf: bytes, item: "Item", passes: Sequence[str] = (), config: Mapping[str, Any] | None = None
 ) -> bytes | None:
-    """Run Grappler's passes, or its default ones, in a worker. `config` has further fields of its RewriterConfig."""
+    """Let a plugin run TensorFlow's own Grappler in a worker process, and return the new bytes.
+
+    It runs the named passes, or else Grappler's default ones. `config` sets further fields of the RewriterConfig.
+    """
     require_tensorflow("running Grappler")
     rewriter = {"optimizers": list(passes), "use_plugin_optimizers": "OFF", **(config or {})}
     return _optimize(_worker(), "grappler", graph_buf, item, rewriter=rewriter, lowers=item.target == "tensorflow")
