@@ -1,8 +1,8 @@
-"""For writing a kernel of your own over `Graph.tables`: the decorators, the column names, and the common helpers.
+"""The decorators, the column names and the helpers for a kernel of your own. Most plugins need none.
 
-A kernel is a loop over the graph's integer tables, which numba compiles. Most plugins need none. In the helpers, `t` is
-the `Tables`, and nodes and edges are given by their rows. A column is read as `t.nodes[node, FORM]`. Strings are
-interned, so a table holds a string's number, and equal names have equal numbers.
+A kernel is a loop over `Graph.tables`, which numba compiles. In the helpers, `t` is the `Tables`, and nodes and edges
+are given by their rows. A column is read as `t.nodes[node, FORM]`. Strings are interned, so a table holds a string's
+number, and equal names have equal numbers.
 
 Under `Graph.run_kernel`, a value is an input of a node, or what has been asked for since the last `replace`. Shapes are
 not compared for each replacement, so keep them, or pass `same_values=False`.

@@ -48,7 +48,7 @@ class Edit:
         self.done = False
         """Whether the commit has changed the graph."""
         self.refused = False
-        """Whether a guard, or a bisection, has held it back."""
+        """Whether the editor, or a bisection, has declined it."""
         self._is_open = True
         self._rewirings: list[_Change | tuple[Value, Value]] = []
         self._steps: list[Replace | Become] = []
@@ -94,7 +94,8 @@ class Edit:
     ) -> None:
         """Change some parts of a node, which may be opaque, given as to `Graph.update`. `after` adds control inputs.
 
-        It still runs after the side effects and checks behind what it loses, unless it is a v1 control-flow op.
+        It still runs after the side effects and checks behind what it loses. For a v1 control-flow op, name those in
+        `after`.
         """
         dropped = {} if keep_attrs else dict.fromkeys([*node.stored_attrs, "value"])
         changes = {**dropped, **(attrs or {})}

@@ -252,13 +252,13 @@ class Graph:
 
     @property
     def order(self) -> Array:
-        """The rows of all live nodes in topological order, each function's arguments and results included."""
+        """The rows of all nodes in topological order, with those of each function's arguments and results."""
         settle(self._store)
         return self._store.order
 
     @property
     def tables(self) -> Tables:
-        """The index, for a kernel. Read it only, apart from the search helpers' marks, and ask again after an edit."""
+        """The index, for a kernel. Do not write to it, and ask for it again after an edit."""
         settle(self._store)
         return self._store.tables
 
@@ -288,7 +288,10 @@ class Graph:
         return self._store.signature(op)
 
     def reachable(self, roots: Array, *, past_feeds: bool = True) -> Array:
-        """A mask over rows: `roots` and all that they need. Unless `past_feeds`, a fed tensor needs nothing."""
+        """A mask over rows: `roots` and all that they depend on.
+
+        If `past_feeds` is false, the search stops at fed tensors.
+        """
         count = len(self._store.nodes)
         reached = np.zeros(count, np.uint8)
         order.reach(self.tables, self._rows(roots), past_feeds, reached, np.empty(count, np.int32))
@@ -380,9 +383,10 @@ class Graph:
         return Builder(self, NONE, 0 if beside is None else beside.scope)
 
     def edit(self, rule: str, at: Node, *, same_values: bool = True, keeps_needs: bool = True) -> Edit:
-        """`with graph.edit("name", at=node) as edit:` collects changes, and makes all or none of them as one rewrite.
+        """`with graph.edit("name", at=node) as edit:` gives an `Edit`, for changes that are only right together.
 
-        Unless `keeps_needs`, an output may come to need further inputs. That is for a reader that is always given all.
+        With `keeps_needs=False`, an output may come to need further inputs. That is for a reader that is always given
+        all.
         """
         return Edit(self, rule, at, same_values, keeps_needs)
 
@@ -493,7 +497,7 @@ class Graph:
     def replace_all(self, rows: Array, by: Array, ports: Array | int = 0, *, rule: str = "replace") -> Array:
         """`replace` for many pure nodes at once, compiled: output `ports[i]` of `by[i]` stands for the first of `rows[i]`.
 
-        With ALL_PORTS, `by[i]` is a node with the same op, attributes and inputs. Returns which rows were replaced.
+        To merge equal nodes, pass `kernels.ALL_PORTS` as `ports`. Returns a mask of the rows that were replaced.
         """
         return batches.replace_all(self, self._rows(rows), by, ports, rule)
 
