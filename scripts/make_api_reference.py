@@ -22,6 +22,8 @@ UNLISTED = {
     *("Equation", "Frame", "LoopVariable", "Quantization", "Item.quantize", "TargetProfile.mistake"),
     *(f"Edit.{name}" for name in ("forward", "mark", "move_control_results", "move_control_users", "replace_loop")),
     *(f"Role.{role.name}" for role in optihost.Role if role is not optihost.Role.IDEMPOTENT),
+    *("Branches.idle_controls", "Effects.acting", "Effects.unlisted", "Graph.dissolve", "Graph.evaluate_all"),
+    *("Library.equal", "Library.redirect", "Library.remove_gradients"),
     *("SEARCH_EDGES", "begin_search", "covers", "expect", "matters", "note", "search"),
 }
 """What is exported for the built-in optimizers, and no user needs. A name on the page is a promise."""
@@ -115,7 +117,10 @@ def classes(module: str, *listed: str) -> str:
         kind = getattr(_module(module), name)
         members = {key: found for key, found in docstrings.of_members(kind).items() if f"{name}.{key}" not in UNLISTED}
         made = f"{_label(name, kind)}: " if name in MADE_BY_USERS else ""
-        entries = {_member(kind, key): as_markdown(found) for key, found in members.items()}
+        said = " ".join([text(module, name), *members.values()]) if dataclasses.is_dataclass(kind) else ""
+        entries = {
+            _member(kind, key): as_markdown(found) for key, found in members.items() if found or f"`{key}`" not in said
+        }
         parts += [f"### {name}", made + text(module, name), _listing("Member", entries)]
     return "\n\n".join(filter(None, parts))
 

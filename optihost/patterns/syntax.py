@@ -60,7 +60,7 @@ class Pattern:
     _is_shared: bool = False
 
     def where(self, condition: Callable[[Any], Any]) -> Self:
-        """Match only if this holds. It gets what a `var`, `const` or `scalar` captures, and the Node for an op."""
+        """Match only if this holds. It gets what a `var`, `const` or `scalar` captures, and the `Node` for an op."""
         return dataclasses.replace(self, _conditions=(*self._conditions, condition))
 
     def named(self, name: str) -> Self:

@@ -258,10 +258,10 @@ class Node:
 
     @property
     def is_movable(self) -> bool:
-        """Whether it does the same under another name and in another function. See also `has_memory`.
+        """Whether it does the same under another name and in another function.
 
         That rules out opaque nodes, unknown ops, inputs, v1 variables, ops that communicate, and resources that are
-        known by their node's name.
+        known by their node's name. See also `has_memory`.
         """
         form = self.graph._store.form_of(self.row)
         if self.is_opaque or form.traits & (c.ENTRY | c.COMMUNICATES | c.REFERENCE | c.UNKNOWN):
@@ -334,9 +334,9 @@ class Node:
 class Value(Operators):
     """One output of a node.
 
-    In a rule's function, and inside `with graph.builder(node):`, Python's operators on values add nodes. They are `+ -
-    * / // % ** @`, `< <= > >=`, `& | ~` for bools, `-x`, `abs(x)` and slices such as `x[:, 0]`. `==` adds no node: it
-    compares the two handles.
+    In a rule's function, and inside `with graph.builder(node):`, Python's operators on values add nodes. These are the
+    operators `+ - * / // % ** @`, the comparisons `< <= > >=`, `& | ~` for bools, `-x`, `abs(x)` and slices such as
+    `x[:, 0]`. `==` adds no node: it compares the two handles.
     """
 
     __slots__ = ("node", "port")
