@@ -41,6 +41,8 @@ def read(source: Source, kinds: Kinds) -> Code | None:
 
 
 def write(source: Source, kinds: Kinds, code: Code) -> None:
+    if not source.matches_digest():
+        return
     data = f"{code.symbol}\n{code.results}\n".encode() + code.object_file
     with contextlib.suppress(OSError):
         path = folder() / _name(source, kinds)

@@ -53,8 +53,18 @@ class Source:
         except _Untold:
             return None
 
+    def matches_digest(self) -> bool:
+        """Not so once an array or a module that it reads has changed in this process."""
+        try:
+            return all(source._own_digest == source._present_digest() for source in self.reached)
+        except _Untold:
+            return False
+
     @functools.cached_property
     def _own_digest(self) -> bytes:
+        return self._present_digest()
+
+    def _present_digest(self) -> bytes:
         told = [self._tell(self.function.__defaults__), self._tell(self.function.__code__)]
         told += [(name, self._tell(value)) for name, value in (*self.values.items(), *self.enclosed.items())]
         return digest_of(repr(told).encode())

@@ -141,6 +141,17 @@ def test_a_cached_kernel_follows_its_constants(source, tmp_path, monkeypatch, im
     assert found == [1, 3]
 
 
+def test_code_is_not_cached_under_a_constant_that_has_changed_since(source, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(f"{SOURCE}\nLIMIT = np.int32([1])\n@kernel\ndef limit(values): return LIMIT[0]")
+    monkeypatch.setattr(jit._state, "mode", "auto")
+    monkeypatch.setattr(jit._state, "loads", True)
+    module = runpy.run_path(source)
+    module["limit"](np.int32([7]))  # it is looked for on disk, and interpreted
+    module["LIMIT"][0] = 3
+    monkeypatch.setattr(jit._state, "mode", "always")
+    assert [each["limit"](np.int32([7])) for each in (module, runpy.run_path(source))] == [3, 1]
+
+
 def test_an_edit_leaves_other_kernels_cached(source, compiles, tmp_path):
     for text in (SOURCE, "# Lines move.\n" + SOURCE.replace("value * factor", "value + factor")):
         (tmp_path / "mine.py").write_text(text)
