@@ -98,6 +98,16 @@ def test_dead_channels_go_and_the_rest_is_fine_tuned(tmp_path, target):
         assert_trains(out, x)
 
 
+def test_so_are_those_of_a_convolution_and_an_einsum(tmp_path):
+    model = built((3, 3, 4), L.Conv2D(8, 2), L.Reshape((4, 8)), L.EinsumDense("abc,cde->abde", (4, 2, 5)))
+    for layer in model.layers[::2]:
+        layer.enable_lora(2, lora_alpha=3)
+        layer.lora_kernel_b.assign(weights(*layer.lora_kernel_b.shape))
+    out, x = optimized(model, tmp_path, LORA, "portable"), weights(2, 3, 3, 4) * 8
+    np.testing.assert_allclose(answer(out, x=x)["output_0"], model(x), atol=1e-5)
+    assert saved_shapes(out) == [(2, 2, 4, 8), (8,), (8, 2, 5)]
+
+
 def saved(path, body, values, shape):
     """A module with these variables, and a function that saves it, with any further signatures."""
     m = tf.Module()

@@ -119,8 +119,10 @@ class SignatureChange(NamedTuple):
         if old.get("output_shapes"):
             attrs["output_shapes"] = _changed(old["output_shapes"], self.result_types, 1, self.drop_results)
             attrs["output_shapes"] += [ShapeAttr(None)] * len(new_types) if call.kind == "while" else []
-        if isinstance(count := old.get("_num_original_outputs"), int):
-            attrs["_num_original_outputs"] = count - sum(index < count for index in self.drop_results)
+        if call.kind == "while" and isinstance(count := old.get("_num_original_outputs"), int):
+            count -= sum(index < count for index in self.drop_results)
+            # TensorFlow gives a gradient only to so many loop variables, and the new ones come last.
+            attrs["_num_original_outputs"] = len(attrs["T"]) if new_types else count
         return attrs
 
 

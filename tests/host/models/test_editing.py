@@ -171,6 +171,23 @@ def test_a_variable_gives_way_to_a_new_one(models, tmp_path, kind):
     np.testing.assert_array_equal(answer(again, x=X)["y"], y)
 
 
+def test_a_variable_that_is_added_in_a_loop_gets_its_gradient(tmp_path):
+    m = module_of(lambda m, x: tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y + x @ m.w), (0, x @ W))[1])
+    tf.saved_model.save(m, tmp_path / "in", m.f)
+
+    def renew(graph, model):
+        for read in graph.variables["w"].users:
+            graph.replace(read, model.add_variable("new", W, beside=read))
+        model.remove_variable(graph.variables["w"])
+
+    run(tmp_path / "in", renew, tmp_path / "out")
+    loaded = tf.saved_model.load(tmp_path / "out")
+    with tf.GradientTape() as tape:
+        y = loaded.f(X)["y"]
+    [gradient] = tape.gradient(y, loaded.signatures["serving_default"].trainable_variables)
+    np.testing.assert_allclose(gradient, 3 * X.T @ np.ones((2, 4)), atol=1e-6)
+
+
 @KINDS
 def test_resized_variables_give_an_output_another_width(models, tmp_path, kind):
     def narrow(graph, model):
