@@ -16,6 +16,9 @@ from optihost.ir.graph.recipes import NotingBuilder
 from optihost.kernels.tables import NONE, TENSOR
 from optihost.patterns.syntax import Constant, Either, Pattern
 
+_MOST_HELD = 1 << 24
+"""The bytes of one operation's results past which the further members drop out. A plain call holds only its own."""
+
 
 class NotTogether(BaseException):
     """The function does what cannot be done for all at once. It is no Exception, so that it is not caught there."""
@@ -40,8 +43,10 @@ class Group:
         results: dict[int, Any] = {}
         columns = [each._arrays if type(each) is Each else None for each in arguments]
         is_flat = not _has_each([*keywords.values(), *(each for each in arguments if type(each) is not Each)])
-        pairs = list(zip(columns, arguments, strict=True))
-        for member in self.members:
+        members, pairs, held = self.members, list(zip(columns, arguments, strict=True)), 0
+        for member in members:
+            if held > _MOST_HELD:
+                break
             try:
                 if is_flat:
                     own = [given if column is None else column[member] for column, given in pairs]
@@ -49,11 +54,14 @@ class Group:
                 else:
                     own = _own(list(arguments), member)
                     results[member] = function(*own, **{name: _own(each, member) for name, each in keywords.items()})
+                held += getattr(results[member], "nbytes", 0)
             except Exception:
                 if not member:
                     self.fail()
         first = results[0]
         if any(first is each for each in arguments):  # one array has been written for all of them
+            self.fail()
+        if self.members is not members:  # an `Each` inside an argument has given all of them the first one's answer
             self.fail()
         if isinstance(first, np.ndarray | np.generic):
             self.members = [member for member, each in results.items() if type(each) is type(first)]
@@ -66,10 +74,14 @@ class Group:
 
 
 def _has_each(given: Any) -> bool:
+    if type(given) is slice:
+        given = given.start, given.stop, given.step
     return type(given) is Each or (type(given) in (list, tuple) and any(map(_has_each, given)))
 
 
 def _own(given: Any, member: int) -> Any:
+    if type(given) is slice:
+        return slice(*_own((given.start, given.stop, given.step), member))
     if type(given) in (list, tuple):
         return type(given)(_own(each, member) for each in given)
     return given._arrays[member] if type(given) is Each else given

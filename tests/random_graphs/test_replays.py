@@ -44,6 +44,11 @@ def rescaled(build, x, c):
     return build.RealDiv(x, 1 / (np.abs(c) + 1)) if x.dtype.is_float else None
 
 
+@rule(op("Maximum", "Minimum", "RealDiv")(x, const.c), same_values=False)
+def up_to_the_largest(build, root, x, c):
+    return build.copy(root, [x, c.ravel()[: c.argmax() + 1].sum() + 0 * c]) if c.dtype.kind == "f" and c.size else None
+
+
 @rule(op("AddV2", "MatMul", "Tanh", "Cast", "Reshape", "ConcatV2")(...), same_values=False)
 def wrapped(build, root):
     return build.Identity(root.output)
@@ -73,7 +78,7 @@ PLUGINS = [
     [],
     [plugin("same", skip_inner, bypass, spelled_out, shifted, by_name)],
     [plugin("other", doubled, wrapped)],
-    [plugin("mixed", rescaled, spelled_out, bypass, zeros, wrapped)],
+    [plugin("mixed", rescaled, up_to_the_largest, spelled_out, bypass, zeros, wrapped)],
 ]
 
 

@@ -3,6 +3,7 @@
 import itertools
 import random
 import sys
+import tracemalloc
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from optihost.ir.graph.counter import RewriteCounter
 from optihost.patterns import bulk, const, decline, op, rule, rules, scalar, var
 from optihost.patterns.purity import Reading
 from optihost.patterns.rules import Rule
+from optihost.patterns.together import Each, Group, NotTogether
 
 LAYERS = 75
 FEEDS = {"x": np.arange(6, dtype=np.float32).reshape(2, 3) / 8}
@@ -233,6 +235,38 @@ def of_another_size(build, x, c):
 def test_the_constants_of_alike_layers_are_computed_in_one_call(both_ways, function, is_together):
     _, calls = both_ways(SCALED, rule(op.Mul(var.x, const.c), same_values=False)(function))
     assert (calls < 10) == is_together
+
+
+def test_each_layer_is_sliced_by_its_own_bounds(both_ways):
+    @rule(op.Slice(const.w, const.begin, const.size))
+    def fold_slice(w, begin, size):
+        return w[begin[0] : begin[0] + size[0]]
+
+    layers = [f"s{index} = Slice(float32[4]{{1, 2, 3, {index}}}, [{index % 3}], [2])" for index in range(LAYERS)]
+    graph, calls = both_ways("\n".join([*layers, f"y = AddN({', '.join(f's{n}' for n in range(LAYERS))})"]), fold_slice)
+    assert [value.constant.tolist() for value in graph["y"].inputs[-3:]] == [[1, 2], [2, 3], [3, LAYERS - 1]]
+    assert calls < 10
+
+
+def test_a_constant_that_is_out_of_sight_in_an_argument_ends_the_group():
+    group = Group(2)
+    lengths, arrays = Each(group, {0: np.int32(1), 1: np.int32(2)}), Each(group, {0: np.ones(3), 1: np.ones(3)})
+    with pytest.raises(NotTogether):
+        group.apply(lambda array, given: array[: given["length"]], arrays, {"length": lengths})
+
+
+def test_large_results_are_not_held_for_all_layers_at_once(both_ways):
+    @rule(op.Mul(var.x, const.c))
+    def by_one(x, c):
+        return x if (c - 1).max() == 0 else None
+
+    text = chain(lambda x, index: f"Mul({x}, float32[256, 1024]{{{index + 1}}})").replace("<2, 3>", "<256, 1024>")
+    tracemalloc.start()
+    try:
+        assert both_ways(text, by_one)[0].op_counts()["Mul"] == LAYERS - 1
+        assert tracemalloc.get_traced_memory()[1] < LAYERS / 2 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_condition_on_a_constant_is_asked_for_each_layer(both_ways):
