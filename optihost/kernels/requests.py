@@ -1,6 +1,7 @@
 """What a plugin's kernel may read and ask for in `Graph.run_kernel`, and the kernel that carries its requests out.
 
-A *value* is the row of an input edge, or what `add_node` or `add_number` has returned since the last `replace`.
+A *value* is what `input_of` has returned, or `add_node` or `add_number` since the last `replace`. Compiled code checks no
+index, so these helpers take any integer, and answer NONE or NaN for one that is no node or no input.
 """
 
 import math
@@ -35,6 +36,7 @@ WHAT, FIRST_VALUE = range(2)
 REQUEST_COLUMNS = 5
 A_NUMBER, AN_ATTRIBUTE, A_REPLACEMENT = -2, -3, -4
 FIRST_NEW = -2  # the value of request n is this less n
+FIRST_OLD = 1 << 30  # the value of an input is this plus its edge, so that a node's row cannot pass for a value
 
 # plans: what `follow_plans` does for each replacement. After these columns come its old nodes, the root first
 GROUP, PLAN_COLUMNS = 0, 1
@@ -56,37 +58,46 @@ def code_of(name: str) -> int:
 
 
 @helper
+def _is_node(t: Tables, node: int) -> bool:
+    return bool(0 <= node < t.counts[NODE_COUNT])
+
+
+@helper
 def op_of(t: Tables, batch: Batch, node: int) -> int:
     """The code of a node's op. NONE for an opaque node, and for an op that `code_of` has not been given."""
-    code: int = NONE if t.nodes[node, FLAGS] & OPAQUE else batch.ops[t.nodes[node, FORM]]
+    code: int = NONE if not _is_node(t, node) or t.nodes[node, FLAGS] & OPAQUE else batch.ops[t.nodes[node, FORM]]
     return code
 
 
 @helper
 def input_of(t: Tables, node: int, index: int) -> int:
-    """The value that a node reads at a position, which it must have."""
-    edge: int = t.nodes[node, FIRST_INPUT] + index
-    return edge
+    """The value that a node reads at a position. NONE if it has no such input."""
+    if not _is_node(t, node) or not 0 <= index < t.nodes[node, INPUTS]:
+        return NONE
+    value: int = FIRST_OLD + t.nodes[node, FIRST_INPUT] + index
+    return value
 
 
 @helper
 def node_of(t: Tables, value: int) -> int:
-    """The node that gives an input."""
-    node: int = t.edges[value, SOURCE]
+    """The node that gives an input. NONE for any other value."""
+    node: int = t.edges[value - FIRST_OLD, SOURCE] if 0 <= value - FIRST_OLD < t.counts[EDGE_COUNT] else NONE
     return node
 
 
 @helper
 def is_same(t: Tables, one: int, other: int) -> bool:
     """Whether two inputs are the same output of the same node."""
-    return bool(t.edges[one, SOURCE] == t.edges[other, SOURCE] and t.edges[one, PORT] == t.edges[other, PORT])
+    if node_of(t, one) == NONE or node_of(t, one) != node_of(t, other):
+        return False
+    return bool(t.edges[one - FIRST_OLD, PORT] == t.edges[other - FIRST_OLD, PORT])
 
 
 @helper
 def constant_rank(t: Tables, batch: Batch, value: int) -> int:
     """The rank of an input that is a constant of at most 32 real numbers or bools, and cannot be fed. Else NONE."""
-    node = t.edges[value, SOURCE]
-    if t.nodes[node, TENSOR] == NONE or t.nodes[node, FLAGS] & OPAQUE:
+    node = node_of(t, value)
+    if node == NONE or t.nodes[node, TENSOR] == NONE or t.nodes[node, FLAGS] & OPAQUE:
         return NONE
     rank: int = batch.constants[t.nodes[node, TENSOR], KEY]
     return rank
@@ -95,8 +106,10 @@ def constant_rank(t: Tables, batch: Batch, value: int) -> int:
 @helper
 def constant_element(t: Tables, batch: Batch, value: int, index: int) -> float:
     """An element of such a constant, in row-major order. NaN past its end, and for any other input."""
-    tensor = t.nodes[t.edges[value, SOURCE], TENSOR]
-    if constant_rank(t, batch, value) == NONE or not 0 <= index < batch.constants[tensor, ELEMENTS]:
+    if constant_rank(t, batch, value) == NONE:
+        return _UNKNOWN
+    tensor = t.nodes[node_of(t, value), TENSOR]
+    if not 0 <= index < batch.constants[tensor, ELEMENTS]:
         return _UNKNOWN
     element: float = batch.elements[batch.constants[tensor, FIRST_ELEMENT] + index]
     return element
@@ -105,6 +118,8 @@ def constant_element(t: Tables, batch: Batch, value: int, index: int) -> float:
 @helper
 def attribute_of(t: Tables, batch: Batch, node: int, name: int, index: int = 0) -> float:
     """A node's attribute, or an element of a list: a number, a bool, a `DType`, or the code of a text. Else NaN."""
+    if not _is_node(t, node):
+        return _UNKNOWN
     spans, form = batch.attribute_spans, t.nodes[node, FORM]
     for row in range(batch.first_attributes[form], batch.first_attributes[form + 1]):
         if spans[row, KEY] == name and 0 <= index < spans[row, ELEMENTS]:
@@ -132,7 +147,7 @@ def add_node(batch: Batch, op: int, first: int, second: int = NONE, third: int =
 
 @helper
 def add_number(batch: Batch, number: float) -> int:
-    """Ask for a scalar constant, of the type that its user needs."""
+    """Ask for a scalar constant, of the type that its user needs. Where any would do, only a whole number is an int32."""
     return _ask(batch, A_NUMBER, NONE, NONE, NONE, NONE, number)
 
 

@@ -4,6 +4,7 @@ The first of each group of alike replacements goes through the builder and the e
 A kernel makes the others from the first one's recipe.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from optihost.kernels import building
 from optihost.kernels import requests as k
 from optihost.kernels import tables as c
 from optihost.kernels.tables import NONE
+from optihost.ops.facts import Fact
 
 if TYPE_CHECKING:
     from optihost.ir.graph.graph import Graph
@@ -89,6 +91,8 @@ class _Replacements:
         self._keys: dict[tuple[Any, ...], int] = {}
         self._starts: list[int] = []
         self._olds: list[list[Output]] = []
+        self._compares_shapes = bool(graph._counter.warn) and same_values and not graph._counter.has_changed_values
+        self._outline = functools.cache(_outline)
         groups, start, rows = [], 0, requests.tolist()
         for end in np.flatnonzero(requests[:, k.WHAT] == k.A_REPLACEMENT).tolist():
             groups.append(self._group(rows, start, end))
@@ -106,7 +110,7 @@ class _Replacements:
         self._ports, self._sizes = np.zeros(0, np.int32), Counter(groups)
 
     def _group(self, rows: list[list[int]], start: int, end: int) -> int:
-        """The number of a replacement's group: those with the same requests, for values of the same types."""
+        """The number of a replacement's group: those with the same requests, for values of the same types and shapes."""
         store, root = self._graph._store, rows[end][k.FIRST_VALUE + 1]
         nodes, edges, counts = store.view.nodes, store.view.edges, store.view.counts
         if not 0 <= root < counts[c.NODE_COUNT]:
@@ -115,8 +119,13 @@ class _Replacements:
         for index in range(start, end + 1):
             what, *values = rows[index]
             for position in range(1 if what < NONE else len(values)):
-                if (value := values[position]) >= 0 and value < counts[c.EDGE_COUNT] and edges[value, c.PORT] >= 0:
-                    values[position] = places.setdefault((edges[value, c.SOURCE], edges[value, c.PORT]), len(places))
+                edge = (value := values[position]) - k.FIRST_OLD
+                if what == k.AN_ATTRIBUTE and not (
+                    0 <= (new := k.FIRST_NEW - value) < index and rows[new][k.WHAT] >= 0
+                ):
+                    raise EditError(f"for {store.describe(root)}, set_attribute was not given what add_node returned")
+                if 0 <= edge < counts[c.EDGE_COUNT] and edges[edge, c.PORT] >= 0 and edges[edge, c.SOURCE] != NONE:
+                    values[position] = places.setdefault((edges[edge, c.SOURCE], edges[edge, c.PORT]), len(places))
                 elif start <= k.FIRST_NEW - value < index and rows[k.FIRST_NEW - value][k.WHAT] != k.AN_ATTRIBUTE:
                     values[position] = value + start
                 elif value != NONE or what < k.A_NUMBER:
@@ -125,11 +134,14 @@ class _Replacements:
                         "A value comes from input_of, or from add_node or add_number since the last replace."
                     )
             requests.append((what, *values) if index < end else (what, values[0]))
-            if what == k.AN_ATTRIBUTE:
-                attributes.append(self._numbers[index].hex())
+            # A whole number may be an axis or a size, and where its type is open, it gets another than a fraction.
+            if what == k.AN_ATTRIBUTE or (what == k.A_NUMBER and self._numbers[index].is_integer()):
+                attributes.append((index - start, self._numbers[index].hex()))
         self._starts.append(start)
         self._olds.append(list(places))
-        types = tuple([(store.form_of(row).output_type(max(port, 0)), port) for row, port in places])
+        types: tuple[Any, ...] = tuple([(store.form_of(row).output_type(max(port, 0)), port) for row, port in places])
+        if self._compares_shapes and not nodes[root, c.FLAGS] & c.DEAD:  # the editor does that for a group's first
+            types += tuple([self._outline(self._graph._fact(row, max(port, 0))) for row, port in places])
         return self._keys.setdefault((tuple(requests), types, nodes[root, c.FORM], *attributes), len(self._keys))
 
     def make(self) -> int:
@@ -163,10 +175,6 @@ class _Replacements:
         node, old = Node(graph, root[0]), [graph._value(*graph._editor._current(each)) for each in outputs]
         if not node.is_alive or node.is_opaque or not all(value.node.is_alive for value in old):
             return False
-        if counter.warn and self._same_values and not counter.has_changed_values:
-            graph._fact(
-                node.row, 0
-            )  # the editor compares shapes, and a first sweep would take the new nodes for old ones
         build = NotingBuilder(node)
         result, constants = self._build(build, index, [node.output, *old])
         # Whether gradients survive depends on more of the graph than a group shares.
@@ -205,6 +213,8 @@ class _Replacements:
 
         def note(given: int, value: Value) -> Value:
             if given < 0 and requests[k.FIRST_NEW - given][k.WHAT] == k.A_NUMBER:
+                if value.dtype.is_integer or value.dtype is DType.bool:
+                    _require_exact(value, numbers[k.FIRST_NEW - given])
                 constants[value.node.row - build._first_row] = k.FIRST_NEW - given, value.dtype
             return value
 
@@ -229,6 +239,16 @@ class _Replacements:
 
         result = operand(given := requests[-1][k.FIRST_VALUE])
         return note(given, result if isinstance(result, Value) else build.constant(result, old[0].dtype)), constants
+
+
+def _outline(fact: Fact) -> tuple[Any, ...]:
+    """What tells whether two shapes are sure to differ. Each layer may have open sizes of its own."""
+    return fact.shape and tuple([size if type(size) is int else None for size in fact.shape]), fact.ints
+
+
+def _require_exact(constant: Value, number: float) -> None:
+    if constant.number != number:
+        raise EditError(f"the kernel has asked for the number {number}, which {constant.dtype} cannot hold")
 
 
 def _add(build: NotingBuilder, op: str, inputs: list[Any], given: list[tuple[int, float]]) -> Node:

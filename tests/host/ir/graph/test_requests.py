@@ -25,9 +25,11 @@ from optihost.kernels import (
     replace,
     set_attribute,
 )
+from optihost.kernels.requests import FIRST_OLD
 
 MUL, MAXIMUM, LEAKY_RELU, ALPHA, NEG, ADD_N = map(code_of, ["Mul", "Maximum", "LeakyRelu", "alpha", "Neg", "AddN"])
 STRIDES, PADDING, SAME = map(code_of, ["strides", "padding", "SAME"])
+CAST, DST_T, FLOAT32 = code_of("Cast"), code_of("DstT"), int(optihost.DType.float32)
 LAYERS = 30
 FEEDS = {"x": np.array([-3, -0.5, 0, 2, np.inf], np.float32)}
 
@@ -176,7 +178,10 @@ def test_a_list_takes_the_values_and_more_requests_than_nodes_get_room():
 
 @pytest.mark.parametrize(
     ("node", "what", "value", "message"),
-    [(99, NEG, 0, "not a row"), (1, 12345, 0, "comes from code_of"), (1, NEG, 99, "a value"), (1, NEG, -7, "a value")],
+    [
+        *((99, NEG, FIRST_OLD, "not a row"), (1, 12345, FIRST_OLD, "comes from code_of")),
+        *((1, NEG, value, "a value") for value in (FIRST_OLD + 99, -7, 0)),  # the last is a node's row
+    ],
 )
 def test_a_wrong_request_is_named(node, what, value, message):
     @kernel
@@ -185,3 +190,77 @@ def test_a_wrong_request_is_named(node, what, value, message):
 
     with pytest.raises(EditError, match=message):
         Graph.parse("x: float32; t = Tanh(x); y = Sin(t)").run_kernel(wrong, node, what, value)
+
+
+@pytest.mark.parametrize("mode", ["never", "always"])
+def test_what_is_no_node_and_no_input_is_not_read(monkeypatch, mode):
+    @kernel
+    def read(t, batch, node, wrong, out):
+        out[0], out[1], out[2] = input_of(t, node, wrong), input_of(t, wrong, 0), node_of(t, wrong)
+        out[3], out[4], out[5] = op_of(t, batch, wrong), constant_rank(t, batch, wrong), is_same(t, wrong, wrong)
+        out[6], out[7] = attribute_of(t, batch, wrong, ALPHA), constant_element(t, batch, wrong, 0)
+
+    monkeypatch.setenv("OPTIHOST_JIT", mode)
+    graph, out = Graph.parse("x: float32; t = LeakyRelu(x); y = Mul(t, 2.0)"), np.zeros(8)
+    for wrong in (NONE, -2, -(2**31), 4, 400_000_000, 2**31 - 1):
+        graph.run_kernel(read, graph["t"].row, wrong, out)
+        np.testing.assert_equal(out, [NONE] * 5 + [False, np.nan, np.nan])
+
+
+def test_only_a_new_node_takes_an_attribute():
+    @kernel
+    def on_an_input(t, batch, node):
+        set_attribute(batch, input_of(t, node, 0), ALPHA, 0.5)
+        replace(batch, node, input_of(t, node, 0))
+
+    with pytest.raises(EditError, match="set_attribute was not given what add_node returned"):
+        Graph.parse("x: float32; t = Tanh(x); y = Sin(t)").run_kernel(on_an_input, 1)
+
+
+def side_by_side(factors, dtype="float32"):
+    names = [f"n{index}" for index in range(len(factors))]
+    products = [f"{name} = Mul(x, {factor})" for name, factor in zip(names, factors, strict=True)]
+    return "\n".join([f"x: {dtype}<1>", *products, f"y = ConcatV2({', '.join(names)}, 0)"])
+
+
+def test_a_fraction_does_not_take_the_type_of_an_earlier_whole_number():
+    @kernel
+    def cast_the_factor(t, batch, rows):
+        for node in rows:
+            if op_of(t, batch, node) == MUL:
+                factor = add_node(batch, CAST, add_number(batch, constant_element(t, batch, input_of(t, node, 1), 0)))
+                set_attribute(batch, factor, DST_T, FLOAT32)
+                replace(batch, node, add_node(batch, MUL, input_of(t, node, 0), factor))
+
+    text = side_by_side([2.0, 2.0, 2.0, 0.5, 1.5, 2.5])
+    graph = optihost.optimize(
+        Graph.parse(text), outputs=["y"], passes=["ours"], plugins=[plugin(cast_the_factor)]
+    ).graph
+    assert [node.inputs[0].number for node in graph.nodes("Cast")] == [2, 2, 2, 0.5, 1.5, 2.5]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
+@pytest.mark.parametrize("number", [0.5, np.nan, 2.0**40])
+def test_a_number_that_its_type_cannot_hold_is_refused(number):
+    @kernel
+    def scale(t, batch, rows, numbers):
+        for index in range(len(rows)):
+            replace(
+                batch, rows[index], add_node(batch, MUL, input_of(t, rows[index], 0), add_number(batch, numbers[index]))
+            )
+
+    graph = Graph.parse(side_by_side([2] * 4, "int32"))
+    with pytest.raises(EditError, match="which int32 cannot hold"):
+        graph.run_kernel(scale, graph.rows("Mul"), np.array([3, 3, 3, number]), same_values=False)
+
+
+def test_a_changed_shape_is_noticed_also_where_it_is_not_the_first_replacement():
+    @kernel
+    def drop_factor(t, batch, rows):
+        for node in rows:
+            if op_of(t, batch, node) == MUL:
+                replace(batch, node, input_of(t, node, 0))
+
+    graph = Graph.parse(side_by_side(["float32[1]{1}"] * 5 + ["float32[3]{1}"]))
+    with pytest.warns(optihost.OptihostWarning, match="changes the shape of 'n5'"):
+        optihost.optimize(graph, outputs=["y"], passes=["ours"], plugins=[plugin(drop_factor)])
