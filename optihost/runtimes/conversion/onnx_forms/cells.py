@@ -64,33 +64,52 @@ class _Fusion:
         kept = self._kept_steps(hidden)
         x, kept, initials, batch = self._with_one_batch(x, batch, kept, [each.initial for each in states], units)
 
+        steps, rows = (
+            None if isinstance(size, int) and size else marks.size_of(build, x, axis)
+            for axis, size in enumerate((length, batch))
+        )
         lengths = counts = None
         if kept is not None:
-            counts = build.Cumsum(build.Cast(kept, DstT=DType.int32), 0)
-            x, lengths = (
-                self._kept_first(x, kept, depth),
-                build.GatherV2(counts, build.Sub(marks.size_of(build, x, 0), 1), 0),
-            )
-        starts = [None if _is_zeros(each) else build.ExpandDims(each, 0) for each in initials]
+            ones = build.Cast(kept, DstT=DType.int32)
+            x, lengths, counts = self._kept_first(x, kept, depth), build.Sum(ones, 0), build.Cumsum(ones, 0)
+        starts = [None if _is_zeros(each) else build.ExpandDims(self._filled(each, rows, None), 0) for each in initials]
         weights, peepholes, attrs = self._weights(cell, depth, units)
         y, *ends = marks.onnx_node(
             build,
             "LSTM" if isinstance(cell, Lstm) else "GRU",
-            [x, *weights, lengths, *starts, *peepholes],
+            [
+                self._filled(x, steps, rows, None),
+                *weights,
+                lengths and self._filled(lengths, rows),
+                *starts,
+                *peepholes,
+            ],
             [(length, 1, batch, units), *[(1, batch, units)] * len(states)],
             hidden_size=units,
             **attrs,
         )
-        y = build.Squeeze(y, squeeze_dims=[1])
+        y = self._cut(build.Squeeze(y, squeeze_dims=[1]), steps, rows)
+        taken = steps if lengths is None else build.ExpandDims(lengths, 1)
         for state, initial, end in zip(states, initials, ends, strict=True):
-            end = build.Squeeze(end, squeeze_dims=[0])
-            if lengths is not None:  # the op gives zeros for a row that takes no step
-                end = build.SelectV2(build.ExpandDims(build.Greater(lengths, 0), 1), end, initial)
-            self._finals[state.final] = end
+            end = self._cut(build.Squeeze(end, squeeze_dims=[0]), rows)
+            self._finals[state.final] = end if taken is None else build.SelectV2(build.Greater(taken, 0), end, initial)
         if counts is None or kept is None:
             self._stacked[cell.output], self._sizes[y] = y, (length, batch, units)
         else:
             self._add_masked(cell, self._spread(y, initials[0], counts, units), kept, counts)
+
+    def _filled(self, value: Value, *sizes: Value | None) -> Value:
+        """With a row of zeros along each axis whose size is 0. On an empty input ONNX Runtime ends the process."""
+        build = self.build
+        margins = [build.Pack([0, 0 if size is None else build.Maximum(build.Sub(1, size), 0)]) for size in sizes]
+        return build.Pad(value, build.Pack(margins)) if any(sizes) else value
+
+    def _cut(self, value: Value, *sizes: Value | None) -> Value:
+        """Without what `_filled` has added."""
+        if not any(sizes):
+            return value
+        ends, whole = [size or 0 for size in sizes], sum(1 << axis for axis, size in enumerate(sizes) if size is None)
+        return self.build.StridedSlice(value, [0] * len(ends), self.build.Pack(ends), [1] * len(ends), end_mask=whole)
 
     def _add_masked(self, cell: Lstm | Gru, outputs: Value, kept: Value, counts: Value) -> None:
         """A masked step gives the state, or zeros, or the last output, which Keras keeps in a variable of its own."""

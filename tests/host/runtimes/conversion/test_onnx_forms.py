@@ -141,6 +141,8 @@ def test_a_recurrent_layer_is_one_op(package, name, options, op):
     values["x"][0, :, 0], values["x"][1, :, 0] = -1, 1  # a row that takes no step, and one that takes all
     for got, want in zip(run(**values), tf_run(model.frozen, values, model.outputs), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5)
+    if op != "Loop":  # the runtime's kernel would end the process
+        assert all(len(each) == 0 for each in run(**{key: each[:0] for key, each in values.items()}))
 
 
 def test_the_ends_can_have_their_channels_first(convolutions):
