@@ -42,6 +42,15 @@ def _is_zeros(value: Value) -> bool:
     return node.op == "ZerosLike" or (array is not None and not array.any())
 
 
+def _number(count: Value) -> Dim:
+    """`dynamic_rnn` writes its limit n as `min(n, max(1, n))`."""
+    if count.node.op == "Minimum":
+        first, second = map(origin, count.node.inputs)
+        if second.node.op == "Maximum" and first in map(origin, second.node.inputs):
+            count = first
+    return (count.fact.elements or (None,))[0]
+
+
 class _Fusion:
     def __init__(self, loop: Loop) -> None:
         self._loop, self.build = loop, loop.node.graph.builder(loop.node)
@@ -150,8 +159,7 @@ class _Fusion:
         return self.build.StridedSlice(stacked, [-1], [0], [1], shrink_axis_mask=1)
 
     def _is_length(self, count: Value, other: Value) -> bool:
-        known = count.fact.elements
-        return origin(count) == origin(other) or bool(known and None not in known and known == other.fact.elements)
+        return _number(count) is not None and _number(count) == _number(other)
 
     def _sequence(self, value: Value | None) -> Value:
         """The tensor, steps first, of which each step reads this value. The loop must take all of its steps."""
@@ -161,7 +169,7 @@ class _Fusion:
             raise _Unfit
         sequence, axis = read
         shape = sequence.shape or ()
-        if shape[axis] is None or any(limit.fact.elements != (shape[axis],) for limit in loop.limits):
+        if shape[axis] is None or any(_number(limit) != shape[axis] for limit in loop.limits):
             raise _Unfit
         return self.build.Transpose(sequence, [1, 0, *range(2, len(shape))]) if axis else sequence
 

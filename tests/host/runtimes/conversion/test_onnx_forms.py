@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from support import tf_run
-from support.recurrent_models import DEPTH, UNITS, keras_model
+from support.recurrent_models import DEPTH, UNITS, keras_model, v1_model
 
 import optihost
 from optihost import Graph, InputError
@@ -131,11 +131,13 @@ def test_attention_keeps_its_mask(options):
         ("keras", "stacked cells", {}, "LSTM"),
         ("tf_keras", "lstm", {"masked": True}, "LSTM"),
         ("tf_keras", "last gru", {"masked": True}, "GRU"),
+        ("v1", "peepholes", {}, "LSTM"),
+        ("v1", "stacked grus", {}, "GRU"),
         ("keras", "relu gru", {}, "Loop"),
     ],
 )
 def test_a_recurrent_layer_is_one_op(package, name, options, op):
-    model = keras_model(package, name, **options)
+    model = v1_model(name) if package == "v1" else keras_model(package, name, **options)
     assert {"GRU", "LSTM", "Loop"} & convert(model.frozen, outputs=model.outputs).keys() == {op}
     values = {"x": normal(4, 6, DEPTH)} | ({"start": normal(4, UNITS)} if "started" in options else {})
     values["x"][0, :, 0], values["x"][1, :, 0] = -1, 1  # a row that takes no step, and one that takes all
