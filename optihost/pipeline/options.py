@@ -312,6 +312,8 @@ class Options(Measuring, Checks, Conversion, Pipeline, Selection, Source):
             isinstance(name, str) and name for pair in self.rename.items() for name in pair
         ):
             raise InputError("rename takes a new name for each old one, as in --rename OLD=NEW")
+        if self.dump_text and not self.dump:
+            raise InputError("--dump-text needs a folder. Add --dump DIR.")
         if self.as_saved_model and (self.as_graph or self.convert):
             raise InputError("as_graph and as_saved_model exclude each other")
 

@@ -83,6 +83,7 @@ def test_large_weights_are_refused_in_the_text_form(tmp_path):
 
 def test_text_goes_only_where_the_name_allows_it():
     assert "--text and --shapes" in run("optimize in.graph -o out.pb --text", 2)
+    assert "Add --dump DIR" in run("optimize in.graph -o out.pb --dump-text", 2)
 
 
 def test_a_dump_in_text_has_the_graph_that_failed(tmp_path):
