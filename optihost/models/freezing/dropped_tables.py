@@ -1,7 +1,7 @@
 """Takes out the lookup tables and assets whose last user was a signature that has been dropped.
 
 A loader fills every table, used or not, so pruning alone would keep them all. Each loader has its own account of them:
-the initializers at the top level, and the object graph.
+the initializers and the saver at the top level, and the object graph.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +13,7 @@ from optihost.ir.graph.handles import Node
 from optihost.ir.graph.interface import split_name
 from optihost.models import collections, objects, signatures
 from optihost.models.freezing.reach import Reach
+from optihost.models.freezing.saver import Saver
 from optihost.models.meta_graph import MetaGraph
 
 Holder = tuple[str, str]
@@ -46,10 +47,22 @@ def asset_files(meta: MetaGraph, used: Uses) -> set[str]:
     return {each.filename for each in collections.assets(meta.proto) if _asset(each.tensor_info.name) in holders}
 
 
+def _served(meta: MetaGraph) -> list[str]:
+    outputs = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
+    return [*outputs, *meta.named.outputs, *meta.named.preserve]
+
+
+def stop_restoring(meta: MetaGraph, dropped: Uses) -> set[str]:
+    """Have the saver forget the mutable tables that only the dropped signatures used. Returns their checkpoint keys."""
+    if not dropped.holders or not (saver := Saver(meta)).tables:
+        return set()
+    idle = dropped.holders - _spread(_holders(meta, _served(meta)), _steps(meta).values())
+    return saver.forget_tables([node for node, (table, _) in saver.tables.items() if _holder(table) in idle])
+
+
 def drop(meta: MetaGraph, dropped: Uses) -> bool:
     """Forget what only the dropped signatures used. Returns whether there was any, and the graph needs pruning."""
-    roots = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-    roots += [*meta.named.outputs, *meta.named.preserve, meta.proto.saver_def.restore_op_name]
+    roots = [*_served(meta), meta.proto.saver_def.restore_op_name]
     used = _holders(meta, roots) if dropped.holders or dropped.objects else set()
     if dropped.holders <= used and not dropped.objects:
         return False
@@ -138,6 +151,8 @@ def _captured(meta: MetaGraph, ids: Iterable[int]) -> list[int]:
     def leads_to(index: int) -> Iterator[int]:
         node = found.nodes[index]
         yield from (entry.node_id for entry in (*node.children, *node.dependencies))
+        for saveable in () if node.HasField("variable") else node.saveable_objects.values():
+            yield from (saveable.save_function, saveable.restore_function)
         for name in objects.functions_of(node):
             yield from found.concrete_functions[name].bound_inputs
 
@@ -149,8 +164,7 @@ def _drop_objects(meta: MetaGraph, suspects: Collection[int]) -> bool:
     users = [
         index
         for index, node in enumerate(nodes)
-        if node.saveable_objects
-        or (index not in suspects and (objects.functions_of(node) or node.HasField("resource")))
+        if index not in suspects and (node.saveable_objects or objects.functions_of(node) or node.HasField("resource"))
     ]
     needed = set(_captured(meta, [*users, *objects.signatures(meta.objects).values()]))
     kinds = ("resource", "asset", "constant")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from optihost.errors import InputError
-from optihost.io.formats import wire
+from optihost.io.formats import protos, wire
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Checkpoint
 from optihost.io.formats.dtypes import REF
 from optihost.io.formats.tensors import Array, Tensor
@@ -40,6 +40,12 @@ class Leftovers:
 
     keys: frozenset[str]
     object_graph: bytes
+
+    def without(self, keys: Collection[str]) -> "Leftovers":
+        """These keys go, unless an object is still restored from them. Those of a table end in "-keys" and "-values"."""
+        nodes = protos.message_class("TrackableObjectGraph").FromString(self.object_graph).nodes
+        held = tuple(each.checkpoint_key for node in nodes for each in node.attributes)
+        return Leftovers(self.keys - {key for key in keys if not key.startswith(held)}, self.object_graph)
 
 
 class Freezer:

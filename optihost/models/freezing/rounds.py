@@ -40,8 +40,10 @@ def freeze(
         leftovers = Freezer(meta, checkpoint, to_checkpoint, account).run()
         if len(account.state) == state:
             break
-    if (uses := dropped(meta)) and dropped_tables.drop(meta, uses):
-        leftovers = Freezer(meta, _revised(checkpoint, leftovers), to_checkpoint, account).run()
+    if uses := dropped(meta):
+        unrestored = dropped_tables.stop_restoring(meta, uses)
+        if dropped_tables.drop(meta, uses) or unrestored:
+            leftovers = Freezer(meta, _revised(checkpoint, leftovers), to_checkpoint, account).run().without(unrestored)
     meta.notes += account.lines()
     return leftovers
 

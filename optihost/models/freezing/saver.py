@@ -19,6 +19,7 @@ from optihost.models.meta_graph import MetaGraph
 RESTORES = ("RestoreV2", "RestoreSlice", "Restore")
 _SAVES = {"SaveV2": 3, "SaveSlices": 3, "Save": 2}
 """How many inputs come before the tensors: a path, their names, and perhaps their slices."""
+_IMPORTS = ("LookupTableImport", "LookupTableImportV2")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Saver:
         """The variables that are restored by nothing but plain assignments of a saved tensor, in a fixed order."""
         self._assignments: dict[Node, Variable] = {}
         self._others: list[Node] = []
+        self.tables: dict[Node, tuple[Node, list[Origin]]] = {}
+        """For each node that restores a mutable table: that table, and where its keys and values are saved."""
         if self.names():
             self._read_restore(Reach(self._graph, self._meta.present([meta.proto.saver_def.restore_op_name])))
         else:
@@ -101,6 +104,8 @@ class Saver:
             else:
                 doubtful.update(variables)
                 self._others.append(node)
+                if node.op in _IMPORTS and all(each.port < len(listed.get(each.node, ())) for each in sources[1:]):
+                    self.tables[node] = sources[0].node, [listed[each.node][each.port] for each in sources[1:]]
         self.origins = {variable: origin for variable, origin in self.origins.items() if variable not in doubtful}
 
     def is_needed(self, gone: Collection[Variable]) -> bool:
@@ -109,15 +114,25 @@ class Saver:
 
     def forget(self, gone: Collection[Variable]) -> None:
         """Stop saving and restoring these variables."""
-        graph, forgotten = self._graph, {place for variable in gone for place in self.origins[variable].places}
+        forgotten = {place for variable in gone for place in self.origins[variable].places}
         forgotten -= {place for variable in self.origins.keys() - gone for place in self.origins[variable].places}
+        self._forget([node for node, variable in self._assignments.items() if variable in gone], forgotten)
+
+    def forget_tables(self, imports: Collection[Node]) -> set[str]:
+        """Stop saving and restoring the tables that these nodes restore. Returns their keys in the checkpoint."""
+        forgotten = {place for node in imports for place in self.tables[node][1]}
+        self._forget(imports, forgotten)
+        return {place.key for place in forgotten}
+
+    def _forget(self, writes: Collection[Node], forgotten: set[Origin]) -> None:
+        graph = self._graph
         reach = Reach(graph, self.names())
         restores, saves = reach.nodes("RestoreV2"), reach.nodes(*_SAVES)
-        for node, variable in self._assignments.items():
-            if variable in gone:
-                restored = node.inputs[1]
-                overwrite(node, "NoOp", [], {})
-                _drop_chain(restored)
+        for node in writes:
+            restored = node.inputs[1:]
+            overwrite(node, "NoOp", [], {})
+            for value in restored:
+                _drop_chain(value)
         for node in restores:
             entries, outputs = listed_tensors(node), node.outputs
             kept = [port for port, entry in enumerate(entries) if entry not in forgotten or outputs[port].users]

@@ -160,3 +160,57 @@ def test_warm_up_requests_are_copied_while_the_signatures_stay(warmed, tmp_path)
     assert held(tmp_path / "assets.extra") == held(warmed / "assets.extra")
     optihost.optimize(tmp_path, signatures="serving_default", input_shapes={"a": [9, 2]}).save(tmp_path)
     assert not (tmp_path / warmup_requests.FILE).exists()
+
+
+def mutable_tables():
+    kinds = tf.lookup.experimental
+    found = {
+        "user": kinds.MutableHashTable(tf.string, tf.int64, -1),
+        "dense": kinds.DenseHashTable(tf.string, tf.int64, -1, "", "$", 8),
+        "item": kinds.MutableHashTable(tf.string, tf.int64, -1),
+    }
+    words = {"user": "second_customer", "dense": "inner_secret", "item": "blue"}
+    inserts = [found[name].insert(tf.constant([word]), np.int64([7])) for name, word in words.items()]
+    bodies = {
+        "user": lambda x: found["user"].lookup(x) + found["dense"].lookup(x),
+        "item": lambda x: found["item"].lookup(x),
+    }
+    return found, inserts, bodies
+
+
+def save_mutable_module(folder, has_method=False):
+    m = tf.Module()
+    m.found, _, bodies = mutable_tables()
+    typed = {name: tf.function(body, [spec(None, dtype=tf.string)], autograph=False) for name, body in bodies.items()}
+    if has_method:
+        m.user = typed["user"]
+    tf.saved_model.save(m, folder, typed)
+
+
+def save_mutable_session(folder):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, (_, inserts, bodies) = v1.placeholder(tf.string, [None]), mutable_tables()
+        session.run(inserts)
+        builder = v1.saved_model.Builder(str(folder))
+        signatures = {k: v1.saved_model.predict_signature_def({"x": x}, {"y": f(x)}) for k, f in bodies.items()}
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+
+
+@pytest.mark.parametrize("save", [save_mutable_module, save_mutable_session])
+def test_a_mutable_table_goes_with_its_last_user(tmp_path, save):
+    save(tmp_path / "in")
+    optihost.optimize(tmp_path / "in", signatures="item", target="serving").save(tmp_path / "item")
+    assert not [name for name, data in held(tmp_path / "item").items() if any(each in data for each in SECRETS)]
+    assert_alike(tmp_path / "in", tmp_path / "item", ("item", WORDS))
+    optihost.optimize(tmp_path / "in", signatures="user", freeze=True).save(tmp_path / "user")
+    assert not [name for name, data in held(tmp_path / "user").items() if b"blue" in data]
+    assert_alike(tmp_path / "in", tmp_path / "user", ("user", WORDS))
+    graph = optihost.optimize(tmp_path / "in", signatures="item", freeze=True, as_graph=True).to_bytes()
+    assert b"blue" in graph and not any(each in graph for each in SECRETS)
+
+
+def test_a_mutable_table_that_a_method_uses_stays(tmp_path):
+    save_mutable_module(tmp_path / "in", has_method=True)
+    optihost.optimize(tmp_path / "in", signatures="item", freeze=True).save(tmp_path / "out")
+    assert tf.saved_model.load(tmp_path / "out").user(WORDS["x"]).numpy().tolist() == [-2, -2, 6]
