@@ -8,6 +8,7 @@ from support.saved_models import called, served, spec, v1, weights
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import optihost
+from optihost.testing import run
 
 IMAGE, TALLER, WIDER = (1, 4, 4, 2), (1, 8, 4, 2), (3, 4, 4, 2)
 FILTER = weights(3, 3, 2, 2)
@@ -302,3 +303,40 @@ def test_a_loop_that_reads_no_row_is_refused_if_it_counts_to_the_old_length(is_f
     assert optihost.optimize(model(4), **options).graph["x"].output.shape == (2, 7, 3)
     with pytest.raises(optihost.InputError, match="runs for 5 steps"):
         optihost.optimize(model(5), **options)
+
+
+def up(x, size, padding="SAME"):
+    return tf.nn.conv2d_transpose(x, FILTER, [1, *size, 2], 2, padding)
+
+
+def halved(x):
+    return tf.nn.max_pool2d(x, 2, 2, "SAME")
+
+
+def doubled(x):
+    return [2 * size for size in x.shape[1:3]]
+
+
+DECODERS = {
+    "transposed": lambda x: tf.concat([x, up(halved(x), doubled(halved(x)))], 3),
+    "transposed with a margin": lambda x: up(x, [size + 1 for size in doubled(x)], "VALID"),
+    "resized": lambda x: tf.concat([x, conv(tf.image.resize(halved(x), doubled(halved(x))))], 3),
+    "a pyramid": lambda x: tf.image.resize(halved(x), doubled(halved(x)), "nearest") + conv(x),
+}
+
+
+@pytest.mark.parametrize("sizes", [(12, 6), (-1, -1)])
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_takes_another_image_size(name, sizes):
+    x = weights(1, 12, 6, 2)
+    result = optihost.optimize(
+        graph_of(DECODERS[name], (1, 8, 8, 2)), outputs=["y"], input_shapes={"x": [1, *sizes, 2]}
+    )
+    assert not result.report.warnings
+    np.testing.assert_allclose(run(result, {"x": x}, ["y"])[0], DECODERS[name](tf.constant(x)), atol=1e-5)
+
+
+def test_a_decoder_whose_size_has_two_readings_is_refused():
+    graph = graph_of(lambda x: up(halved(x), x.shape[1:3]), (1, 8, 8, 2))
+    with pytest.raises(optihost.InputError, match="size 8 of an earlier image"):
+        optihost.optimize(graph, outputs=["y"], input_shapes={"x": [1, 7, 8, 2]})

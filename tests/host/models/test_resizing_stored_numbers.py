@@ -27,6 +27,13 @@ def gram(x):
 
 
 DERIVED = {
+    "a mean that is taken after a product": lambda x: tf.reduce_sum(x[:, ::2], [1, 2]) @ weights(2, 2) / 450,
+    "a mean that is taken before one": lambda x: tf.reduce_sum(tf.nn.conv2d(x / 900, FILTER, 1, "SAME"), [1, 2]),
+    "a scaled second operand": lambda x: tf.einsum("bhwc,bhwd->bcd", x, x / 1800),
+    "attention with a mean of 1": lambda x: tf.nn.softmax(tf.reshape(x[:, ::2], [1, -1, 2]), 1) * 450,
+    "a majority": lambda x: tf.reduce_sum(x, [1, 2]) > 450,
+    "a mean of exponentials": lambda x: tf.reduce_logsumexp(x, [1, 2]) - tf.math.log(900.0),
+    "the length for what is not found": lambda x: tf.where(x > 0, x, 30.0),
     "padded to a size": lambda x: padded(x, 0, 64 - x.shape[1]),
     "padded to a multiple": lambda x: tf.nn.conv2d(padded(x, 0, -x.shape[1] % 16), FILTER, 1, "SAME"),
     "padded beyond the window": lambda x: tf.nn.conv2d(padded(x, 0, 64 - x.shape[1]), FILTER, 1, "VALID"),

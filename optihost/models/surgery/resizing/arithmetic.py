@@ -158,7 +158,8 @@ def _contracted(step: Step, operands: list[tuple[Value, Sequence[Hashable]]], re
                 raise Misfit(step.node, "has another operand of the old size")
     summed = [factors for label, factors in met.items() if label not in result]
     step.acts_along(*summed)
-    note_total(step, operands[0][0], summed, math.prod(map(old_size, summed)))
+    for value, _ in reversed(operands):
+        note_total(step, value, summed, math.prod(map(old_size, summed)))
     return tuple(met[label] for label in result)
 
 

@@ -50,6 +50,8 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
         *(count * size for size in sizes[-1:]),
     }
     whole |= {part.old for part in parts}
+    if count >= _MIN_SIZE:  # a majority, and the mean of exponentials
+        whole |= {count / 2 if count >= 2 * _MIN_SIZE else count, math.log(count)}
     step.counts = frozenset({*map(Count, whole), Count(count, with_multiples=count >= _MIN_SIZE)})
 
     def scaled_from(node: Node) -> list[Node]:
@@ -66,7 +68,7 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
 def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     """Raises Doubt if a node scales, limits or spreads something to the old size of one of these axes of the inputs."""
     node = step.node
-    if node.op not in (*_SCALINGS, "Minimum", "ClipByValue", *_SPREADERS):
+    if node.op not in (*_SCALINGS, "Minimum", "ClipByValue", "Select", "SelectV2", *_SPREADERS):
         return
     is_reached = any(step.trace(value).axes for value in step.inputs)
     if node.op in _SPREADERS and (is_reached or constant_of(step.inputs[0]) is not None):
@@ -75,6 +77,9 @@ def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     if (elements := elements_of(node.output)) is not None and None not in elements:
         return
     sizes = {size for part in parts if part.old >= _MIN_SIZE for size in (part.old, part.old - 1)}
+    # So may the number of places in an image, at the inputs or here.
+    here = ([part for factors in step.trace(value).axes for part in parts_of(factors)] for value in step.inputs)
+    sizes |= {old_size(each) for each in (parts, *here) if len(each) > 1 and old_size(each) >= _MIN_SIZE}
     # 255 and 127 are the ends of the ranges of pixels, far more often than the last place of an image.
     sizes -= {127, 255} - {part.old for part in parts}
     # Constants alone make a table, such as a mel matrix from a sample rate that equals the length.
@@ -111,6 +116,10 @@ def _tested_nodes(node: Node) -> list[Node]:
 def carried_counts(step: Step) -> frozenset[Count]:
     """The counts that a node's outputs take over from its inputs. Raises Doubt if it computes with one."""
     node = step.node
+    if node.has(Trait.PRODUCT | Trait.CONVOLUTION) or node.op in ("Einsum", "BiasAdd"):
+        # The sum may be scaled only after this. So may anything else, so only the numbers that are rare go on.
+        numbers = (count.number for value in step.inputs for count in step.trace(value).counts)
+        return frozenset(Count(number) for number in numbers if _MIN_SIZE <= number < math.inf)
     if not node.has(Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION | Trait.FORWARDS):
         return frozenset()
     sources = step.inputs[:1] if "Gather" in node.op else step.inputs

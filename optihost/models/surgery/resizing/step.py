@@ -18,6 +18,7 @@ from optihost.models.surgery.resizing.change import (
     elements_of,
     is_open,
     layout,
+    new_size,
     old_size,
     outline,
     sizes_of,
@@ -57,7 +58,16 @@ class Step:
         return self.trace(value).axes or ((),) * len(self.new(value))
 
     def old(self, value: Value) -> tuple[int, ...]:
-        return self._known(self._change.old_sizes[value] if value in self._change.old_sizes else sizes_of(value))
+        return self._known(self.old_if_known(value))
+
+    def old_if_known(self, value: Value) -> tuple[int, ...] | None:
+        return self._change.old_sizes[value] if value in self._change.old_sizes else sizes_of(value)
+
+    def new_sizes_for(self, axis: int, old: int) -> set[int]:
+        """What has become of this old size at this axis, in the earlier tensors of the node's rank."""
+        rank = len(self.old(self.node.outputs[0]))
+        layouts = (trace.axes[axis] for trace in self._traces.values() if len(trace.axes) == rank)
+        return {new_size(factors) for factors in layouts if factors and old_size(factors) == old}
 
     def new(self, value: Value) -> tuple[int, ...]:
         return self._known(sizes_of(value))

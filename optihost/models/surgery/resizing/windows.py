@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from optihost.ir.graph.handles import Node
-from optihost.models.surgery.resizing.change import Axes, Doubt, Layout, Misfit, layout, new_size
+from optihost.ir.analysis.closure import closure
+from optihost.ir.graph.handles import Node, Value
+from optihost.models.surgery.resizing.change import Axes, Doubt, Layout, Misfit, layout, new_size, sizes_of
 from optihost.models.surgery.resizing.counts import constant_of
 from optihost.models.surgery.resizing.reshapes import is_layer_norm, set_elements, size_of
 from optihost.models.surgery.resizing.step import Step, rule
@@ -77,17 +78,67 @@ def _sized_by(step: Step, axes: Axes, spatial: list[int], followed: list[bool]) 
 
 @rule("ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor", sizes=(1,))
 def _resize(step: Step) -> Axes:
-    followed = step.followed(step.inputs[1])
-    return _sized_by(step, *_image(step), [0 in followed, 1 in followed])
+    (axes, spatial), (x, size) = _image(step), step.inputs
+    followed, grown = step.followed(size), {}
+    for at, axis in enumerate(spatial):
+        if axes[axis] and at not in followed and not step.is_batch:
+            factor, rest = divmod(step.old(step.node.output)[axis], step.old(x)[axis])
+            if factor > 1 and not rest and _meets_changed_size(step, axis):
+                grown[at] = _grown(step, x, size, axis, factor)
+    if grown:
+        set_elements(step, 1, grown)
+    return _sized_by(step, axes, spatial, [at in followed or at in grown for at in (0, 1)])
+
+
+def _meets_changed_size(step: Step, axis: int) -> bool:
+    """Whether the result is joined to an image whose size has changed, as in a U-Net. Then its own is no fixed one."""
+    old = step.old(step.node.output)
+
+    def is_alike(value: Value) -> bool:
+        sizes = step.old_if_known(value) or ()
+        return len(sizes) == len(old) and sizes[axis] == old[axis]
+
+    def keeps_size(node: Node) -> bool:
+        return node.has(Trait.ELEMENTWISE | Trait.IDENTITY | Trait.CONVOLUTION | Trait.BATCH_NORM | Trait.CONCAT)
+
+    later = closure(
+        [step.node],
+        lambda node: (
+            user for user in node.users if (keeps_size(user) or user.op == "BiasAdd") and is_alike(user.outputs[0])
+        ),
+    )
+    joined = [x for node in later for x in node.inputs if node != step.node and x.node not in later and is_alike(x)]
+    return any((sizes_of(x) or old)[axis] != old[axis] for x in joined)
+
+
+def _grown(step: Step, x: Value, like: Value, axis: int, factor: int) -> Value:
+    """A stored size of the output, which gets `factor` more places for each one more of x.
+
+    The exporter may as well have copied it from an earlier image, so none of that old size may now have another.
+    """
+    old = step.old(step.node.output)[axis]
+    margin = old - step.old(x)[axis] * factor
+    if step.new_sizes_for(axis, old) - {step.new(x)[axis] * factor + margin}:
+        raise Misfit(step.node, f"gave the size {old} of an earlier image, and the new size does not divide as evenly")
+    build = step.node.graph.builder(step.node)
+    size = build.Mul(size_of(step, x, axis, like), factor)
+    return build.AddV2(size, margin) if margin else size
 
 
 @rule(Trait.TRANSPOSED_CONVOLUTION, sizes=(0,))
 def _transposed_convolution(step: Step) -> Axes:
     (axes, spatial), shape = _image(step, 2), step.inputs[0]
     followed, is_whole = step.followed(shape), step.old(shape) == (len(axes),)
+    x, places, grown = step.inputs[2], spatial if is_whole else [0, 1], {}
     if axes[0] and is_whole and 0 not in followed:
-        set_elements(step, 0, {0: size_of(step, step.inputs[2], 0, shape)})
-    return _sized_by(step, axes, spatial, [at in followed for at in (spatial if is_whole else (0, 1))])
+        grown[0] = size_of(step, x, 0, shape)
+    for at, axis in zip(places, spatial, strict=True):
+        # The op takes no size but one that its strides reduce to the input's, so this is no fixed size.
+        if axes[axis] and at not in followed and not step.is_batch:
+            grown[at] = _grown(step, x, shape, axis, step.attrs["strides"][axis])
+    if grown:
+        set_elements(step, 0, grown)
+    return _sized_by(step, axes, spatial, [at in followed or at in grown for at in places])
 
 
 @rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "BatchNormWithGlobalNormalization")
