@@ -1,7 +1,8 @@
 """Add the bias of a grouped convolution with an op that TensorFlow does not fuse into it.
 
-As it loads a model, TensorFlow fuses a Conv2D with the BiasAdd after it, and the fused CPU kernel then refuses groups.
-Keras avoids that with its mark for XLA, and other exporters by their spelling. Both may have gone by now.
+As it loads a model, TensorFlow fuses a Conv2D with the BiasAdd or the batch norm after it, and the fused CPU
+kernel then refuses groups. Keras avoids that with its mark for XLA, and other exporters by their spelling.
+Both may have gone by now.
 
 Before:
     x = Placeholder(dtype=float32, shape=<?, 8, 8, 4>)
@@ -24,6 +25,21 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
                 x, bias = node.inputs
                 if shapes.same(bias.shape, (x.shape or ())[-1:]):
                     graph.become(node, "AddV2" if item.profile.allows("AddV2") else "Add", [x, bias], rule="plain_bias")
+            elif node.op.startswith("FusedBatchNorm") and node.inputs[0].node == conv and _is_plain_norm(node):
+                _spell_out(graph, node)
+
+
+def _is_plain_norm(node: Node) -> bool:
+    is_for_inference = not node.attrs["is_training"] and node.attrs["data_format"] == "NHWC"
+    has_one_type = len({value.dtype for value in node.inputs}) == 1
+    return is_for_inference and has_one_type and not any(each.users or each.is_fetched for each in node.outputs[1:])
+
+
+def _spell_out(graph: Graph, norm: Node) -> None:
+    x, scale, offset, mean, variance = norm.inputs
+    with graph.edit("plain_norm", norm) as edit:
+        factor = edit.build.Rsqrt(variance + norm.attrs["epsilon"]) * scale
+        edit.replace(norm, [(x - mean) * factor + offset, *[None] * (len(norm.outputs) - 1)])
 
 
 def _is_grouped(conv: Node) -> bool:

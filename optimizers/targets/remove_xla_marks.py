@@ -2,8 +2,8 @@
 
 A stock TensorFlow Serving refuses to compile with XLA, and Keras marks every grouped convolution for it. A mark also
 hides a function from the other optimizers. Where one has to stay, as for the random numbers of a seed, which differ under
-XLA, the summary names the op that needs it. Without the mark, an Assert runs and an index out of range raises, where XLA
-let both pass. `--enable compile_xla` keeps all marks.
+XLA, the summary names the op that needs it. A gather clamps its indices, as it did under XLA, and an Assert now runs.
+`--enable compile_xla` keeps all marks.
 
 Flags: --target serving
 Before:
@@ -20,11 +20,15 @@ After:
         return r
 """
 
-from optihost import Graph, Item, Node, Trait, op_info, shapes
+from optihost import DType, Graph, Item, Node, Trait, Value, op_info, shapes
 
 from ..reading.cpu import WITHOUT_XLA_MARKS, XLA_MARKS
 from ..reading.forms import nodes_by_form
 from ..reading.repeats import TILED_TYPES
+
+_GATHERS = ("Gather", "GatherV2")
+_INDEXED = ("GatherNd", "ResourceGather", "ScatterNd", "TensorScatter", "UnsortedSegment")
+"""XLA clamps or skips an index that is out of range, where the CPU kernels of these raise."""
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
@@ -44,6 +48,7 @@ def _unmark_scopes(graph: Graph) -> None:
 def _unmark_functions(graph: Graph, item: Item) -> None:
     calls, library = graph.call_graph, graph.functions
     obstacles = {name: _first_without_kernel(library[name].nodes()) for name in calls.compiled if name in library}
+    gathers: dict[Node, None] = {}
     for name in obstacles:
         callers = [node for node in calls.callers(name) if any(map(node.attrs.get, XLA_MARKS))]
         if not callers and not any(map(library[name].attrs.get, XLA_MARKS)):
@@ -59,6 +64,28 @@ def _unmark_functions(graph: Graph, item: Item) -> None:
                 edit.mark(library[name], WITHOUT_XLA_MARKS)
                 for node in callers:
                     edit.change(node, attrs=WITHOUT_XLA_MARKS)
+            if edit.done:
+                gathers |= dict.fromkeys(n for each in inside for n in library[each].nodes() if n.op in _GATHERS)
+    for node in gathers:
+        _clamp_indices(graph, node)
+
+
+def _clamp_indices(graph: Graph, gather: Node) -> None:
+    table, indices, *axis = gather.inputs
+    if not gather.can_raise or _is_made_of_sizes(indices):
+        return
+    with graph.edit("remove_xla_mark", gather) as edit:
+        build = edit.build
+        sizes = build.Shape(table, out_type=indices.dtype)
+        at = build.FloorMod(build.Cast(axis[0], DstT=DType.int32), build.Rank(table)) if axis else 0
+        clamped = build.Maximum(build.Minimum(indices, build.GatherV2(sizes, at, 0) - 1), 0)
+        edit.change(gather, inputs=[table, clamped, *axis])
+
+
+def _is_made_of_sizes(indices: Value) -> bool:
+    """Whether no request can choose them, but by its shapes."""
+    elements = indices.fact.elements
+    return indices.tensor is not None or (elements is not None and None not in elements)
 
 
 def _first_without_kernel(nodes: list[Node]) -> Node | None:
@@ -71,6 +98,10 @@ def _has_kernel(node: Node) -> bool:
     rank = max((value.fact.rank or 0 for value in node.outputs), default=0) if info.max_rank else None
     if node.op.startswith(("Xla", "Stateless")) or not info.runs_on_cpu(rank, **node.attrs):
         return False
+    if node.op.startswith(_INDEXED):
+        return _is_made_of_sizes(node.inputs[node.op != "ScatterNd"])
+    if node.op in _GATHERS:
+        return node.inputs[1].dtype in (DType.int32, DType.int64)
     if node.op == "Tile":
         return node.output.dtype in TILED_TYPES
     if not node.has(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION | Trait.POOL):

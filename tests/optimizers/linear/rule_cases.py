@@ -88,6 +88,13 @@ CASES = {
         IMAGE.replace("8, 2>", "8, 4>") + f"c = Conv2D(x, w, {PLAIN}); y = BiasAdd(c, b)",
         ("8, 4>", "8, 2>"),
     ),
+    "plain_norm": Case(
+        "keep_groups_unfused",
+        IMAGE.replace("8, 2>", "8, 4>") + f"c = Conv2D(x, w, {PLAIN}); v = Abs(b); "
+        "n = FusedBatchNormV3(c, b, b, b, v, is_training=false); y = Neg(n)",
+        ("8, 4>", "8, 2>"),
+        CPU,
+    ),
     "keep_reshape": Case(
         "keep_reshapes_apart",
         "x: float32<?, 4>; s = Shape(x); n = GatherV2(s, 0, 0); r = Reshape(x, [-1, 2, 2]); t = Pack(n, -1, 2); "

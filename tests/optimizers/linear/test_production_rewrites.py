@@ -81,6 +81,29 @@ def test_a_mark_stays_for_an_op_that_needs_it(body):
     assert any(body.partition("(")[0] in note for note in result.report.notes)
 
 
+def test_an_index_that_xla_clamped_gives_the_same_answer(tmp_path):
+    ids = np.int32([-5, -1, 0, 2, 3, 99])
+    for axis in (0, -1):
+        lookup = lambda x: tf.gather(weights(3, 4), x, axis=axis)  # noqa: B023, E731
+        source = saved(tmp_path / str(axis), lookup, spec(None, dtype=tf.int32), jit_compile=True)
+        assert not is_compiled(optimized(source, {"x": ids})[0])
+    lookup = lambda x: tf.gather_nd(weights(3, 4), x[:, None])  # noqa: E731
+    assert is_compiled(optimized(saved(tmp_path, lookup, spec(None, dtype=tf.int32), jit_compile=True), {"x": ids})[0])
+
+
+def test_groups_are_not_left_before_a_batch_norm_to_fuse(tmp_path):
+    convolve = tf.function(lambda x: tf.nn.conv2d(x, weights(2, 2, 2, 4), 1, "SAME"), jit_compile=True)
+
+    def layer(x):
+        style = tf.reduce_mean(x, [0, 1, 2])
+        return tf.compat.v1.nn.fused_batch_norm(convolve(x), style, -style, style * 2, style**2, is_training=False)[0]
+
+    x = weights(2, 4, 4, 4)
+    target, _ = optimized(saved(tmp_path, layer, spec(None, 4, 4, 4)), {"x": x})
+    assert not is_compiled(target)
+    np.testing.assert_allclose(tf.saved_model.load(str(target)).serve(x), layer(x), atol=1e-4)
+
+
 @pytest.mark.parametrize("is_marked", [False, True])
 def test_groups_that_cannot_be_seen_are_not_given_a_bias_to_fuse(is_marked, tmp_path):
     convolve = tf.function(lambda x: tf.nn.conv2d(x, weights(2, 2, 2, 4), 1, "SAME"), jit_compile=is_marked or None)
