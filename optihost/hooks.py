@@ -42,6 +42,8 @@ class Role(enum.StrEnum):
     """It needs the updates of variables, so it also runs before freezing drops them."""
     REMOVES_CHECKS = enum.auto()
     """It is suggested when a converter would lose a model's checks."""
+    MAY_LOSE_CHECKS = enum.auto()
+    """Its job may take a model's checks with it. Without this role or the last, a lost check fails the verification."""
     CHECKS_TARGET = enum.auto()
     """It guesses what the reader will refuse, so it is left out when the converter itself will say."""
     CALIBRATES = enum.auto()

@@ -33,8 +33,8 @@ SCHEDULE = [
     # Nodes on different devices cannot merge, so the devices go before anything is simplified.
     prepare(10, "cleanup.clear_devices", default=False),
     # Bypassing a node moves its control edges, so those are removed after it.
-    prepare(20, "edits.remove_nodes", default=False),
-    prepare(22, "edits.remove_control_dependencies", default=False),
+    prepare(20, "edits.remove_nodes", default=False, roles=[Role.MAY_LOSE_CHECKS]),
+    prepare(22, "edits.remove_control_dependencies", default=False, roles=[Role.MAY_LOSE_CHECKS]),
     # The updates that lead to the moving statistics are about to be pruned, and a dropout's scale to be folded.
     prepare(25, "training.remove_training", default=False, roles=[Role.READS_UPDATES]),
     # No other optimizer looks into what XLA compiles.

@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from optihost.errors import InputError
+from optihost.hooks import Role
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.handles import Value
 from optihost.pipeline.options import Selection
+from optihost.pipeline.plugins import flag_for
 from optihost.pipeline.reporting.progress import report_progress
 from optihost.pipeline.task import Task
 from optihost.runtimes import Arrays, Program, Refusal
@@ -23,7 +27,7 @@ from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification import converted, gradients, tables
 from optihost.verification.inputs.hard import HARDSHIPS, Rigor
 from optihost.verification.inputs.supplied import Supplied
-from optihost.verification.judging import Judge, Verdicts, rounding_of
+from optihost.verification.judging import Judge, Verdicts, is_lossy, rounding_of
 from optihost.verification.requests import Chooser, Request
 from optihost.verification.results import Latency, OutputCheck, Verification, difference, is_inexact
 
@@ -58,6 +62,7 @@ class Baseline:
     ) -> None:
         """Choose inputs. Raises Refusal if the original does not load. `other` shows which calls make sense for both."""
         self.original, self._task, self._timed = original, task, timed
+        self._may_be_pinned = may_be_pinned
         self._has_stale_hints = original.refusal() is not None
         if self._has_stale_hints and (failure := self._refusal(original)):
             raise failure
@@ -118,7 +123,7 @@ class Baseline:
             label = loader if self.original.folder else ""
             rest = functools.partial(self._other_caller, other) if loader == SESSION else None
             self._add(loader, self._run(loader, other, self._timed), verification, label, rest)
-        verification.notes += self._lost_checks(other)
+        self._add_lost_check(other, verification)
         for endpoint in self._endpoints:
             where, present = self._where(endpoint.signature), counterpart(endpoint, other).outputs
             for key, why in self._left_out(endpoint).items():
@@ -131,15 +136,29 @@ class Baseline:
             verification.notes.append(f"{name} is lossy, so the default tolerance is {tolerance}. --tolerance sets it.")
         return verification
 
-    def _lost_checks(self, other: Subject) -> list[str]:
-        """Only a note, because removing checks is the very job of some optimizers."""
+    def _add_lost_check(self, other: Subject, verification: Verification) -> None:
+        """A failure, unless the run may have been asked to remove checks, or other rounding may explain it."""
         stopped = [(counterpart(each.endpoint, other), each.values, why) for each, why in self._chooser.stopped]
-        if stopped:
-            with contextlib.suppress(Refusal), loaders.start(SESSION, other, [each[0] for each in stopped]) as call:
-                for endpoint, values, why in stopped:
-                    if endpoint.outputs and not isinstance(_answer(call, endpoint, values), Refusal):
-                        return [f"The second model has lost a check: it answers where the original raises {why}"]
-        return []
+        if not stopped:
+            return
+        task = self._task
+        is_asked = any(map(task.plan.chosen_for, (Role.REMOVES_CHECKS, Role.MAY_LOSE_CHECKS)))
+        is_allowed = is_asked or self._may_be_pinned or is_lossy(task) or task.pipeline.fast_math
+        lost = []
+        with contextlib.suppress(Refusal), loaders.start(SESSION, other, [each[0] for each in stopped]) as call:
+            for endpoint, values, why in stopped:
+                if endpoint.outputs and not isinstance(_answer(call, endpoint, values), Refusal):
+                    # Whether a large number overflows on the way to a CheckNumerics depends on the order of the work.
+                    is_finite = all(np.isfinite(each).all() for each in values.values() if is_inexact(each))
+                    lost.append((is_allowed or (is_finite and "assertion failed" not in str(why)), str(why)))
+        if lost:
+            is_excused, reason = min(lost)
+            detail = f"has lost a check: it answers where the original raises {reason}"
+            if is_excused:
+                verification.notes.append(f"The second model {detail}")
+            else:
+                detail = f"it {detail}. If that is meant, add {flag_for(Role.REMOVES_CHECKS)}"
+                verification.outputs.append(OutputCheck(name="the model", status="failed", detail=detail))
 
     def compare_gradients(self, other: Subject, *, is_trainable: bool, same_variables: bool) -> Verification:
         """For a model whose values agree. Only `tf.saved_model.load` gives a model that can be trained."""

@@ -26,7 +26,7 @@ _MAX_REQUESTS = 8  # Keras runs them eagerly, and twice
 
 
 def check(verification: Verification, source: Any, task: Task) -> None:
-    """If `source` was exported from Keras, add how the two compare. Raises VerificationError if they differ."""
+    """If `source` was exported from Keras, add how the two compare. Raises VerificationError unless both run and agree."""
     if not isinstance(source, str) or source not in ORIGINALS:
         return
     try:
@@ -36,7 +36,7 @@ def check(verification: Verification, source: Any, task: Task) -> None:
         raise
     except Exception as error:  # the model's own code may raise anything
         detail = f"the two could not be compared: {' '.join(str(error).split())[:300]}"
-        verification.outputs.append(OutputCheck(name="the model", status="unchecked", detail=detail, where=_WHERE))
+        verification.outputs.append(OutputCheck(name="the model", status="failed", detail=detail, where=_WHERE))
     if verification.failures:
         raise VerificationError(verification)
 

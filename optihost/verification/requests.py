@@ -36,7 +36,7 @@ _KEPT_BATCHES = 16
 """Of the supplied batches, this many are held in memory with their answers. The others are read as they are needed."""
 _LARGE_BATCHES, _LARGE_BATCH_ELEMENTS, _LARGE_BATCH_SECONDS = (257, 67, 17), 2**20, 4
 _HARD_ROWS = 3
-_FAILED_CHECK = re.compile(r"assertion failed|Tensor had .*(NaN|Inf)")
+FAILED_CHECK = re.compile(r"assertion failed|Tensor had .*(NaN|Inf)")
 _INPUTS_TRIED_ALONE = 16
 _SWEEP_KEYS, _SWEEP_ELEMENTS, _SWEEP_CALLS, _SWEEP_SECONDS = 4096, 2**20, 64, 4
 """The limits on the extra calls that go through a model's vocabularies."""
@@ -177,7 +177,7 @@ class Chooser:
                 try:
                     results = call(hurried, values).values()
                 except Refusal as refusal:
-                    if _FAILED_CHECK.search(str(refusal)):
+                    if FAILED_CHECK.search(str(refusal)):
                         self.stopped.append((Request(hurried, values), refusal))
                     return False
                 return rigor is Rigor.EXACT or all(np.isfinite(each).all() for each in results if is_inexact(each))

@@ -81,6 +81,10 @@ def test_who_is_held_to_which_inputs():
 def test_a_lost_check_is_named(checked):
     assert any("lost a check" in note for note in compare(X + checked, X + "y = Identity(x)").notes)
     assert not compare(X + checked, X + checked).notes
+    with pytest.raises(VerificationError, match=r"(?s)lost a check.*strip_debug"):
+        as_result(X + checked, X + "y = Identity(x)")
+    for asked in ("strip_debug", "remove_control_dependencies"):
+        assert any("lost a check" in note for note in as_result(X + checked, X + "y = Identity(x)", enable=asked).notes)
 
 
 def test_an_input_that_refuses_a_hard_value_does_not_spare_the_others():

@@ -134,3 +134,12 @@ def test_a_mask_hides_no_difference_from_keras():
     model.layers[0].scale = 2.0
     with exported_from(inference.answers, "out"), pytest.raises(optihost.VerificationError, match="against Keras"):
         optihost.optimize("out", verify=True)
+
+
+def test_a_model_that_keras_does_not_run_is_not_verified():
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Rescaling(2.0)])
+    inference = Inference(keras, model)
+    inference.save("out")
+    model.layers[0].scale = [1.0, 2.0]
+    with exported_from(inference.answers, "out"), pytest.raises(optihost.VerificationError, match="not be compared"):
+        optihost.optimize("out", verify=True)
