@@ -22,6 +22,7 @@ from optihost.runtimes.tensorflow.custom_ops import CustomOps
 from optihost.runtimes.tensorflow.survey import tensor_name
 from optihost.testing import hard_inputs
 from optihost.testing.hard_inputs import Feeds
+from optihost.verification.requests import FAILED_CHECK
 from optihost.verification.results import TOLERANCES, describe, is_inexact
 
 Outputs = dict[str, Array | None]
@@ -105,13 +106,14 @@ class Search:
         after: Callable[[Feeds], Outputs],
         tolerance: float | None,
         most_trials: int | None,
+        keeps_checks: bool,
     ) -> None:
         self._graph, self._before, self._after, self._approximation = graph, before, after, tolerance
         types = {value.dtype for node in graph.nodes() for value in node.outputs}
         self._rounding = max(TOLERANCES.get(dtype, 0.0) for dtype in {DType.float64, *types})
         # TensorFlow's own kernels disagree on the sign of a zero from these.
         self._keeps_signs = not any(node.has(_CHOOSES_A_ZERO) or node.op in ("Maximum", "Minimum") for node in graph)
-        self._most_trials = most_trials
+        self._most_trials, self._keeps_checks = most_trials, keeps_checks and tolerance is None
         self._steering = hard_inputs.steering(graph)
 
     def values(self, base: Feeds, *, only_finite: bool) -> Counterexample | None:
@@ -137,7 +139,11 @@ class Search:
     def _problem(self, feeds: Feeds, *, only_finite: bool) -> str:
         try:
             expected = self._before(feeds)
-        except Refusal:
+        except Refusal as refusal:
+            if self._keeps_checks and FAILED_CHECK.search(str(refusal)):
+                with contextlib.suppress(Refusal):
+                    self._after(feeds)
+                    return f"the result answers where the original raises {refusal}"
             return ""
         try:
             actual = self._after(feeds)

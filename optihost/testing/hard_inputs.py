@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.graph import Graph
@@ -22,7 +23,9 @@ _DATA_TYPES = ("T", "SrcT", "Tparams", "Tindices", "Ta", "Tb", "dtype", "element
 
 
 def hard_values(dtype: np.dtype[Any]) -> Array:
-    """Values of a type, the plainest first. Empty for a type that is neither a number nor a truth value."""
+    """Values of a type, the plainest first. Empty for a type that is no number, string or truth value."""
+    if dtype.kind == "O":
+        return np.array([b"", b"a", b" A b ", b"a,b", b"-1", "É".encode(), b"\xff"], object)
     if dtype.kind == "b":
         return np.array([False, True])
     if dtype.kind in "iu":
@@ -86,7 +89,7 @@ def simpler(feeds: Feeds, pools: Mapping[str, Array]) -> Iterator[Feeds]:
     for name, pool in pools.items():
         for value in pool:
             filled = np.full_like(feeds[name], value)
-            if filled.tobytes() == feeds[name].tobytes():
+            if (filled == feeds[name]).all() if pool.dtype.kind == "O" else filled.tobytes() == feeds[name].tobytes():
                 break
             yield feeds | {name: filled}
 
@@ -103,6 +106,8 @@ def _deciding_inputs(node: Node) -> list[Value]:
         return node.call.condition.results if node.call.condition else []
     if node.op in ("LoopCond", "Range", "RaggedRange") or signature is None:
         return node.inputs
+    if node.has_effects and node.op != "Assert" and any(value.dtype is DType.string for value in node.inputs):
+        return node.inputs  # such as the path of a file to write
     if node.has(Trait.ELEMENTWISE | Trait.ROUTES):
         return []
     data = {node.attrs.get(argument.type_attr) for argument in signature.inputs if argument.type_attr in _DATA_TYPES}

@@ -23,7 +23,7 @@ from optihost.testing.hard_inputs import Feeds
 from optihost.testing.neighbours import Neighbour
 
 _GRADIENTS = "gradients"
-_MOST_TRIALS = {"other shapes": 3, "other constants": 12, "other types": 34}
+_MOST_TRIALS = {"other shapes": 3, "other constants": 12, "other attributes": 3, "other types": 34}
 """How many feeds each such graph gets. The example itself gets all that there are."""
 
 
@@ -38,6 +38,7 @@ class Meaning:
         self._steering = hard_inputs.steering(example)
         plan = self._task.plan
         self._custom_ops = plan.custom_ops()
+        self._keeps_checks = not any(map(plan.chosen_for, (Role.REMOVES_CHECKS, Role.MAY_LOSE_CHECKS)))
         is_fast = self._task.pipeline.fast_math or any(plugin.description.fast_math for plugin in plan.given)
         self._tolerance = 0.0 if is_fast and self._task.checks.tolerance is None else self._task.checks.tolerance
 
@@ -45,16 +46,17 @@ class Meaning:
         """Each graph that the optimizer changed and TensorFlow ran, with its smallest counterexample if it has one."""
         plain, failed = self._plain, set[str]()
         optimized = api.optimize(plain.data, **self._keywords).graph
-        touched = [
-            node.name for node in variants.touched(self._example, optimized) if f"{node.name}:0" not in self._steering
-        ]
-        # A counter of another type may never reach its limit.
+        touched = [node.name for node in variants.touched(self._example, optimized)]
+        data = [name for name in touched if f"{name}:0" not in self._steering]
+        # A counter of another type, or with another step, may never reach its limit.
         has_loop = any(node.has(Trait.WHILE | Trait.NEXT_ITERATION) for node in self._example.nodes())
         slopes = dataclasses.replace(plain, kind=_GRADIENTS, description="the example is a model that can be trained")
         for neighbour in (
             plain,
             *neighbours.with_other_shapes(plain, self._steering),
-            *neighbours.with_other_constants(plain, touched, hard=self._tolerance is None),
+            *neighbours.with_other_constants(plain, data, hard=self._tolerance is None),
+            *(() if has_loop else neighbours.with_other_integers(plain, touched)),
+            *neighbours.with_other_attributes(plain, self._example, touched),
             *(() if has_loop else neighbours.with_other_types(plain)),
             *([slopes] if gradients and not (self._is_converted or self._task.pipeline.freeze) else []),
         ):
@@ -114,7 +116,9 @@ class Meaning:
             raise _NotCompared
         try:
             with program(optimized, self._outputs, self._task, sources) as after:
-                search = Search(graph, before, after, self._tolerance, _MOST_TRIALS.get(neighbour.kind))
+                search = Search(
+                    graph, before, after, self._tolerance, _MOST_TRIALS.get(neighbour.kind), self._keeps_checks
+                )
                 # What another runtime makes of NaN and infinity is its own affair.
                 values = functools.partial(search.values, only_finite=self._is_converted)
                 return next(filter(None, map(search.gradients if sources else values, feeds)), None)

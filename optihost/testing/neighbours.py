@@ -1,4 +1,4 @@
-"""Graphs like an author's example, with other types, shapes and constants. A pattern often matches them too."""
+"""Graphs like an author's example, with other types, shapes, constants and attributes. A pattern often matches them too."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ from optihost.io.formats import protos
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array, Tensor
+from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import split_name
 from optihost.models.signatures import set_shape
 from optihost.testing.hard_inputs import Feeds, hard_values
@@ -18,6 +19,7 @@ Shape = tuple[int, ...]
 
 _TYPES = [DType[name] for name in "float32 float64 float16 bfloat16 complex64 int32 int64 int8 uint8 bool".split()]  # noqa: SIM905
 _MAX_INPUTS, _MAX_CONSTANTS = 3, 4
+_OTHER_WORDS = {"SAME": "VALID", "VALID": "SAME", "REFLECT": "SYMMETRIC", "SYMMETRIC": "REFLECT"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,10 @@ class Neighbour:
 
 
 def with_other_types(example: Neighbour) -> Iterator[Neighbour]:
-    """The type of the first number or truth value that is fed gives way to each other one, throughout the graph."""
+    """The type of the first number or truth value that is fed gives way to each other one, throughout the graph.
+
+    So does a type that the graph only casts to.
+    """
     [feeds] = example.feeds
     old = next((dtype for array in feeds.values() if (dtype := DType.of(array.dtype)) in _TYPES), None)
     for new in _TYPES if old else ():
@@ -43,6 +48,12 @@ def with_other_types(example: Neighbour) -> Iterator[Neighbour]:
             _retype(proto, old, new)
             cast = {name: _cast(array, new) if array.dtype == old.numpy else array for name, array in feeds.items()}
             yield Neighbour("other types", f"{old} is {new}", proto.SerializeToString(), (cast,))
+    cast_to = {DType.of(node.attr["DstT"].type) for node in example.proto.node if node.op == "Cast"}
+    for inner in sorted(cast_to - {DType.of(array.dtype) for array in feeds.values()})[:1]:
+        for new in (each for each in (DType.float16, DType.int32, DType.uint8) if each is not inner):
+            proto = example.proto
+            _retype(proto, inner, new)
+            yield Neighbour("other types", f"{inner} is {new}", proto.SerializeToString(), example.feeds)
 
 
 def _cast(array: Array, dtype: DType) -> Array:
@@ -145,12 +156,57 @@ def with_other_constants(example: Neighbour, names: Sequence[str], *, hard: bool
         others = {"is negated": -array}
         if array.size == 1:
             others["has more axes than any input"] = np.resize(array, (2,) + (1,) * rank)
+            for length in {each.shape[-1] for each in example.feeds[0].values() if each.ndim} - {0, 1}:
+                others[f"is a vector of {length}"] = (array.ravel() * np.arange(1, length + 1)).astype(array.dtype)
         if hard and array.size:
             for value in hard_values(array.dtype)[[0, -1, -4]]:
                 others[f"starts with {value}"] = changed = array.copy()
                 changed.flat[0] = value
-        for description, other in others.items():
-            proto = example.proto
-            [node] = [node for node in proto.node if node.name == name]
-            _store(node.attr["value"], other)
-            yield Neighbour("other constants", f"{name!r} {description}", proto.SerializeToString(), example.feeds)
+        yield from _with_constant(example, name, others)
+
+
+def with_other_integers(example: Neighbour, names: Sequence[str]) -> Iterator[Neighbour]:
+    """Each of these constants that holds a few integers, such as an axis or a permutation, holds others nearby."""
+    arrays = {
+        node.name: Tensor.from_proto(node.attr["value"].tensor).numpy()
+        for node in example.proto.node
+        if node.name in names and node.op == "Const" and DType.of(node.attr["dtype"].type) in (DType.int32, DType.int64)
+    }
+    for name, array in [(name, array) for name, array in arrays.items() if 0 < array.size <= 8][:_MAX_CONSTANTS]:
+        nearby = (np.roll(array, 1), array + 1, array - 1, -array)
+        others = {f"is {each.tolist()}": np.asarray(each, array.dtype) for each in nearby if (each != array).any()}
+        yield from _with_constant(example, name, others)
+
+
+def _with_constant(example: Neighbour, name: str, others: Mapping[str, Array]) -> Iterator[Neighbour]:
+    for description, other in others.items():
+        proto = example.proto
+        [node] = [node for node in proto.node if node.name == name]
+        _store(node.attr["value"], other)
+        yield Neighbour("other constants", f"{name!r} {description}", proto.SerializeToString(), example.feeds)
+
+
+def with_other_attributes(example: Neighbour, graph: Graph, names: Sequence[str]) -> Iterator[Neighbour]:
+    """Each attribute of these nodes has another value. A rule that builds a node anew tends to forget the defaults."""
+    for node in (graph[name] for name in names):
+        for key, value in node.attrs.items() if node.is_pure and not node.call and node.op != "Const" else ():
+            if (other := _other_value(key, value)) is not None:
+                changed = graph.copy()
+                changed.update(changed[node.name], attrs={key: other})
+                yield Neighbour(
+                    "other attributes", f"{node.name!r} has {key}={other}", changed.to_bytes(), example.feeds
+                )
+
+
+def _other_value(key: str, value: object) -> object:
+    if key.startswith("_") or key == "is_training":
+        return None
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, float):
+        return value * 2 if key == "epsilon" else -value
+    if key in ("axis", "batch_dims") and type(value) is int:
+        return 0 if value else 1
+    if key in ("strides", "dilations") and value == (1, 1, 1, 1):
+        return (1, 2, 2, 1)
+    return _OTHER_WORDS.get(value) if isinstance(value, str) else None

@@ -226,6 +226,28 @@ WRONG_RULES = {
         "other types",
         "float32 is complex64",
     ),
+    "attribute": (
+        op.Max(op.Neg(var.x), var.axis, T=optihost.DType.float32),
+        lambda build, x, axis: -build.Min(x, axis),
+        X + "n = Neg(x)\ny = Max(n, 1)",
+        "other attributes",
+        "keep_dims=True",
+    ),
+    "axis": (
+        op.ReverseV2(op.ReverseV2(var.x, ...), ...),
+        lambda x: x,
+        X + "r = ReverseV2(x, [1])\ny = ReverseV2(r, [1])",
+        "other constants",
+        r"is \[0\]",
+    ),
+    "inner type": (
+        op.Cast(op.Cast(var.x, SrcT=optihost.DType.float32), DstT=optihost.DType.float32),
+        lambda x: x,
+        X + "c = Cast(x, DstT=float64)\ny = Cast(c, DstT=float32)",
+        "other types",
+        "float64 is float16",
+    ),
+    "check": (op.CheckNumerics(var.x), lambda x: x, X + 'y = CheckNumerics(x, message="m")', "hard values", "raises"),
     "gradient": (
         op.StopGradient(var.x),
         lambda x: x,
