@@ -77,6 +77,19 @@ class LiteProgram:
             for name, each in self._details(signature).items()
         }
 
+    def _call(self, runner: Any, values: Arrays) -> Arrays:
+        try:
+            return dict(runner(**values))
+        except ValueError as error:
+            if "Invalid tensor size" not in str(error):  # the model has run, but Python cannot fetch an empty output
+                raise
+        return {name: self._fetch(each, runner._subgraph_index) for name, each in runner.get_output_details().items()}
+
+    def _fetch(self, details: Any, subgraph: int = 0) -> Array:
+        if 0 in details["shape"]:
+            return np.empty(details["shape"], details["dtype"])
+        return np.asarray(self._interpreter.get_tensor(details["index"], subgraph))
+
     def run(self, signature: str | None, values: Mapping[str, Array]) -> Arrays:
         interpreter = self._interpreter
         with _refusals(depends_on_inputs=True):
@@ -86,7 +99,7 @@ class LiteProgram:
             if signature is not None:
                 runner = interpreter.get_signature_runner(signature)
                 inputs, outputs = runner.get_input_details(), runner.get_output_details()
-                results = runner(**{name: _in_steps(value, inputs.get(name)) for name, value in values.items()})
+                results = self._call(runner, {name: _in_steps(each, inputs.get(name)) for name, each in values.items()})
                 return {name: _in_floats(result, outputs[name]) for name, result in results.items()}
             inputs = self._details(None)
             indices = {name: each["index"] for name, each in inputs.items()}
@@ -96,7 +109,4 @@ class LiteProgram:
             for name, index in indices.items():
                 interpreter.set_tensor(index, _in_steps(values[name], inputs[name]))
             interpreter.invoke()
-            return {
-                each["name"]: _in_floats(interpreter.get_tensor(each["index"]), each)
-                for each in interpreter.get_output_details()
-            }
+            return {each["name"]: _in_floats(self._fetch(each), each) for each in interpreter.get_output_details()}

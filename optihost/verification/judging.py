@@ -14,6 +14,7 @@ from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.runtimes.tensorflow.survey import Reach
 from optihost.verification import noise, scales, steps
+from optihost.verification.inputs.drawing import dims_of
 from optihost.verification.inputs.hard import Rigor
 from optihost.verification.requests import Request
 from optihost.verification.results import TOLERANCES, OutputCheck, difference, is_inexact
@@ -50,7 +51,7 @@ class Judge:
         self._usual: dict[tuple[str | None, str], list[tuple[float, float]]] = {}
         """For each output, the smallest scale and the largest value of each ordinary call."""
         self._noise: dict[tuple[str | None, str], Arrays] = {}
-        self._steps: Mapping[tuple[str | None, str], float] = {}
+        self._steps: Mapping[tuple[str | None, str], steps.Allowed] = {}
 
     def allow_steps(self, requests: Sequence[Request]) -> None:
         """For a second model that may compute in integers where the original has quantizers."""
@@ -97,9 +98,15 @@ class Judge:
         if tolerance is None:
             tolerance = max(self.default_tolerance(request, expected), self._lossy[0] if self._lossy else 0.0)
         scale = self._scales(request, key, expected) if is_inexact(expected) else None
-        if step := self._steps.get((request.endpoint.signature, key), 0.0):
-            tolerance = max(tolerance, step if scale is None or not scale.size else step / float(scale.min()))
         error, problem = difference(expected, actual, tolerance, scale)
+        if (step := self._steps.get((request.endpoint.signature, key))) and error is not None and expected.size:
+            unit, mean = 1.0 if scale is None else float(scale.min()), steps.mean_difference(expected, actual)
+            if mean <= step.mean + tolerance * unit:
+                tolerance = max(tolerance, step.largest / unit)
+                error, problem = difference(expected, actual, tolerance, scale)
+            if not problem and step.mean > (0.5 if scale is None else scales.magnitudes(expected).mean()):
+                why = "its quantizers' steps are as large as its values. Give real inputs with --verify-inputs"
+                return verdict("unchecked", why, error=error, tolerance=tolerance)
         if problem and request.hardship and (allowed := self._noise_of(request).get(key)) is not None:
             if expected.dtype == actual.dtype and not allowed.shape and np.isinf(allowed):
                 return verdict("unchecked", "rounding decides it in the original")
@@ -109,7 +116,13 @@ class Judge:
             error, problem = self._by_itself(request, key, expected, actual, tolerance) or (error, problem)
         if not problem and expected.size and is_inexact(expected) and np.isnan(expected).all():
             return verdict("unchecked", "it is all NaN in the original")
+        if not problem and not expected.size and not self._is_always_empty(request, key):
+            return verdict("unchecked", "it is empty in the original. Give other inputs with --verify-inputs")
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
+
+    def _is_always_empty(self, request: Request, key: str) -> bool:
+        tensor = self._original.tensor(request.endpoint.outputs[key])
+        return tensor is not None and 0 in (dims_of(tensor) or ())
 
     def _by_itself(
         self, request: Request, key: str, expected: Array, actual: Array, tolerance: float

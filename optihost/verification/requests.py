@@ -24,7 +24,7 @@ from optihost.runtimes.tensorflow.endpoints import Endpoint, counterpart
 from optihost.runtimes.tensorflow.loaders import Caller
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification import tables
-from optihost.verification.inputs import drawing, sparse
+from optihost.verification.inputs import drawing, lengths, sparse
 from optihost.verification.inputs.demands import DEMANDING_OPS, PARSERS, Demand, Tracer, must_stay_small
 from optihost.verification.inputs.drawing import Spec
 from optihost.verification.inputs.elements import Style, keys_needed
@@ -231,24 +231,34 @@ class Chooser:
 
     def _first_accepted(self, call: Caller, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> _Recipe:
         """Outputs that are all numbers tell most, so a style that gives NaN or infinity is only the fallback."""
-        accepted: list[_Recipe] = []
+        accepted: list[tuple[_Recipe, list[Arrays]]] = []
         refusals: list[Refusal] = []
+
+        def answers(recipe: _Recipe) -> list[Arrays]:
+            return [call(endpoint, fixed | recipe.draw(turn)) for turn in range(2)]
+
         for recipe in self._recipes(endpoint, specs, fixed):
             try:
-                results = [array for turn in range(2) for array in call(endpoint, fixed | recipe.draw(turn)).values()]
+                results = answers(recipe)
             except Refusal as refusal:
                 refusals.append(refusal)
                 if not refusal.depends_on_inputs:
                     break
                 continue
-            if all(np.isfinite(array).all() for array in results if is_inexact(array)):
-                return recipe
-            accepted.append(recipe)
+            if all(np.isfinite(array).all() for each in results for array in each.values() if is_inexact(array)):
+                accepted = [(recipe, results)]
+                break
+            accepted.append((recipe, results))
             if len(accepted) == 2:
                 break
         if not accepted:
             raise refusals[0]
-        return accepted[0]
+        first, results = accepted[0]
+        free = [] if first.sparse_inputs else first.specs
+        style = lengths.long_enough(
+            first.style, free, results, lambda each: answers(dataclasses.replace(first, style=each))
+        )
+        return dataclasses.replace(first, style=style)
 
     def _recipes(self, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> Iterator[_Recipe]:
         drawn = {key: spec for key, spec in specs.items() if key not in fixed}

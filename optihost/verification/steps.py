@@ -4,12 +4,16 @@ A runtime that computes in integers ends some values one step off. Its answers t
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from optihost.io.formats.tensors import Array
+from optihost.ir.graph.graph import Graph
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import loaders
 from optihost.runtimes.tensorflow.subjects import Subject
+from optihost.verification import scales
 from optihost.verification.requests import Request
 from optihost.verification.results import difference, is_inexact
 
@@ -17,8 +21,17 @@ _QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
 _WRITTEN_OUT = "_is_quantizer"
 """Marks the Floor of a quantizer that has been written as arithmetic."""
 _FINEST = 16
+_NUDGE = 1e-4
+"""A quantizer with fewer than 8 bits rounds in floats. It ends a step off only where a value is this near to a tie."""
 _MARGIN = 4
 """Rounding moves a value by half a step at most. Each of two runtimes may be a whole step off, in opposite ways."""
+
+
+class Allowed(NamedTuple):
+    """The difference in an output. For integers, both are the share of elements that differ."""
+
+    largest: float
+    mean: float
 
 
 def has_quantizers(original: Subject) -> bool:
@@ -27,30 +40,41 @@ def has_quantizers(original: Subject) -> bool:
     return any(node.op.startswith(_QUANTIZERS) or _WRITTEN_OUT in node.attr for body in bodies for node in body)
 
 
-def measure(original: Subject, requests: Sequence[Request]) -> dict[tuple[str | None, str], float]:
-    """For each signature's output, the difference to allow in an element, or for integers the share that may differ."""
+def mean_difference(expected: Array, actual: Array) -> float:
+    """Of two arrays with one shape."""
+    return float((scales.magnitudes(expected - actual) if is_inexact(expected) else expected != actual).mean())
+
+
+def _disturbed(graph: Graph, nudge: float) -> Graph:
+    graph = graph.copy()
+    for node in graph.nodes("Floor", *(op for op in graph.op_counts() if op.startswith(_QUANTIZERS))):
+        if node.attrs.get("num_bits", 0) >= 8:
+            graph.update(node, attrs={"num_bits": _FINEST})
+        elif "num_bits" in node.attrs or node.attrs.get(_WRITTEN_OUT):
+            graph.update(node, inputs=[graph.builder(node).Mul(node.inputs[0], 1 + nudge), *node.inputs[1:]])
+    return graph
+
+
+def measure(original: Subject, requests: Sequence[Request]) -> dict[tuple[str | None, str], Allowed]:
+    """For each signature's output."""
     if original.index is None or not has_quantizers(original):
         return {}
-    finer = original.index.copy()
-    for node in finer.nodes(*(op for op in finer.op_counts() if op.startswith(_QUANTIZERS))):
-        if "num_bits" in node.attrs:
-            finer.update(node, attrs={"num_bits": _FINEST})
-    for node in finer.nodes("Floor"):
-        if node.attrs.get(_WRITTEN_OUT):
-            finer.update(node, op="Sub", inputs=[node.inputs[0], finer.builder(node).constant(np.float32(0.5))])
     endpoints = list({id(each.endpoint): each.endpoint for each in requests}.values())
-    allowed: dict[tuple[str | None, str], float] = {}
-    with (
-        loaders.start(loaders.SESSION, original, endpoints) as coarse,
-        loaders.start(loaders.SESSION, original.with_graph(finer), endpoints) as fine,
-    ):
-        for request in requests:
-            try:
-                want, got = (call(request.endpoint, request.values) for call in (coarse, fine))
-            except Refusal:
-                continue
-            for key, array in want.items():
-                move = difference(array, got[key], 0.0, np.ones(()) if is_inexact(array) else None)[0] or 0.0
-                place = request.endpoint.signature, key
-                allowed[place] = max(allowed.get(place, 0.0), _MARGIN * move)
+    allowed: dict[tuple[str | None, str], Allowed] = {}
+    for nudge in (_NUDGE, -_NUDGE):
+        with (
+            loaders.start(loaders.SESSION, original, endpoints) as coarse,
+            loaders.start(loaders.SESSION, original.with_graph(_disturbed(original.index, nudge)), endpoints) as fine,
+        ):
+            for request in requests:
+                try:
+                    want, got = (call(request.endpoint, request.values) for call in (coarse, fine))
+                except Refusal:
+                    continue
+                for key, array in want.items():
+                    if move := difference(array, got[key], 0.0, np.ones(()) if is_inexact(array) else None)[0]:
+                        place = request.endpoint.signature, key
+                        largest, mean = allowed.get(place, (0.0, 0.0))
+                        mean = max(mean, _MARGIN * mean_difference(array, got[key]))
+                        allowed[place] = Allowed(max(largest, _MARGIN * move), mean)
     return allowed

@@ -170,7 +170,9 @@ _wrong(
     "for a box with no area",
     lambda node: not node.attrs.get("_has_sound_boxes"),
 )
-_wrong("tflite", "QuantizeAndDequantizeV4", "unless it is given a symmetric range", _has_lopsided_range)
+_ROUNDS = "QuantizeAndDequantizeV2 QuantizeAndDequantizeV4"
+_wrong("tflite", _ROUNDS, "unless it is given a symmetric range", _has_lopsided_range)
+_wrong("tflite", _ROUNDS, "with other than 8 bits", lambda node: node.attrs["num_bits"] != 8)
 _wrong("tflite", "StridedSlice", "with a mask that TensorFlow ignores", _has_ignored_mask)
 _wrong("tflite", "TensorScatterUpdate", "if an index is repeated")
 _wrong(

@@ -27,6 +27,10 @@ def _write(request: GraphRequest, folder: Path) -> None:
     meta = saved.meta_graphs.add()
     meta.meta_info_def.tags.append("serve")
     meta.graph_def.ParseFromString(Path(request.path).read_bytes())
+    for body in (meta.graph_def.node, *(each.node_def for each in meta.graph_def.library.function)):
+        for node in body:
+            # They have one kernel. Only by the older does the TFLite converter know a quantization-aware model.
+            node.op = node.op.replace("QuantizeAndDequantizeV4", "QuantizeAndDequantizeV2")
     initializers = request.initializers
     if found := tables.contents(meta.graph_def, initializers):
         # The TFLite converter drops an initializer that reads a file, and leaves its table empty.

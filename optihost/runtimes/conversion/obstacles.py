@@ -1,5 +1,6 @@
 """The nodes that keep a model from being converted, and the cut that would leave a part without them."""
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,43 +12,44 @@ from optihost.models.freezing.reach import Reach
 from optihost.ops.targets.profile import TargetProfile
 from optihost.ops.traits import Trait
 
-_TAKEN_IN_SOME_FORMS = frozenset(
-    """AccumulateNV2 ApproximateEqual AvgPool3D BatchToSpace CheckNumericsV2 ClipByValue ConjugateTranspose Conv DeepCopy
-    Dequantize Empty FusedBatchNormV2 GuaranteeConst InplaceUpdate LinSpace MatrixDiagV2 MatrixSetDiagV2 MaxPool3D MaxPoolV2
-    Mod NonMaxSuppressionV3 Print QuantizeAndDequantizeV2 Rank SpaceToBatch SparseSoftmaxCrossEntropyWithLogits
-    TensorStridedSliceUpdate XlaCallModule""".split()  # noqa: SIM905
+_BEYOND_ARITHMETIC = re.compile(
+    r"""Sinh|Cosh|A(sin|cos|tan)h?|Erf(c|inv)?|Ndtri|Digamma|Lgamma|Polygamma|Igammac?|Zeta|Betainc|Bessel.*
+    |Dawsn|Expint|Fresnel.*|Spence|Cholesky|Eig|SelfAdjointEigV2|Lu|Qr|Svd|(Log)?MatrixDeterminant|Tridiagonal.*
+    |Matrix(Inverse|Solve|SolveLs|TriangularSolve|SquareRoot|Logarithm)|Decode(?!Padded|Raw).*|Encode.*|Parse.*|ReadFile
+    |String.*|(Static)?Regex.*|Unicode.*|Substr|AsString|ReduceJoin|Fingerprint|EditDistance|CTC.*|(Eager)?PyFunc.*
+    |Sparse(Cross.*|FillEmptyRows|Reorder|Slice|Split|Concat)|.*SetOperation|Adjust(Hue|Saturation)|HSVToRGB|RGBToHSV
+    |ImageProjectiveTransform.*|Resize(Area|Bicubic)|ScaleAndTranslate|CropAndResize|CombinedNonMaxSuppression
+    |ExtractGlimpse.*|Fractional(Avg|Max)Pool|Dilation2D|UniqueWithCounts.*|IsotonicRegression|NthElement""",
+    re.VERBOSE,
 )
-"""A converter may write these with other ops, given the right shapes or constants. So it is left to say."""
+"""Ops that a converter has by name or not at all. Any other it may write with simpler ones, so it is left to say."""
+_READS_ONLY_SIZES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _MOST_TENSORS = 6
 
 
 def lacking(reach: Reach, profile: TargetProfile) -> list[Node]:
     """The nodes that the converter surely has to convert, and surely cannot."""
-    graph = reach.graph
-    if not (ops := {op for op in graph.op_counts() if not profile.reads(op)} - _TAKEN_IN_SOME_FORMS):
+    ops = [op for op in reach.graph.op_counts() if _BEYOND_ARITHMETIC.fullmatch(op) and not profile.reads(op)]
+    if not ops:
         return []
     needed = closure(reach.roots, _sources)
-    return [
-        node
-        for node in reach.nodes(*ops)
-        if node in needed and _only_computes(node) and _varies(node) and not composites.Gelu.around(node)
-    ]
+    return [node for node in reach.nodes(*ops) if node in needed and _varies(node) and not composites.Gelu.around(node)]
+
+
+def _operands(node: Node) -> list[Node]:
+    return [] if node.op in _READS_ONLY_SIZES else [value.node for value in node.inputs]
 
 
 def _sources(node: Node) -> Iterator[Node]:
-    """Where its values come from. A converter has its own code for a function that says what it implements."""
-    yield from (value.node for value in node.inputs)
-    for function in node.call.callees if node.call else ():
+    """Where its values surely come from. A converter has its own code for a function that says what it implements."""
+    call = node.call
+    if node.has(Trait.MERGE) or (call and call.selector is not None and not _varies(call.selector.node)):
+        return  # a branch may be dropped
+    yield from _operands(node)
+    for function in call.callees if call else ():
         if not any(name.endswith("_implements") for name in function.attrs):
-            yield from (value.node for value in function.results)
-
-
-def _only_computes(node: Node) -> bool:
-    """Whether it is no part of control flow or state, which a converter recognises as a whole."""
-    if node.called_functions or not node.inputs or node.op.startswith(("Ref", "TensorArray", "LoopCond")):
-        return False
-    is_structure = any(node.has(each) for each in (Trait.ENTER, Trait.EXIT, Trait.NEXT_ITERATION, Trait.MERGE))
-    return not is_structure and all(each.dtype not in HANDLES for each in (*node.inputs, *node.outputs))
+            pairs = zip(function.results, node.outputs, strict=False)
+            yield from (result.node for result, output in pairs if output.users or output.is_fetched)
 
 
 def _is_input(node: Node) -> bool:
@@ -55,8 +57,16 @@ def _is_input(node: Node) -> bool:
 
 
 def _varies(node: Node) -> bool:
-    """What does not is computed ahead of time."""
-    return any(map(_is_input, closure([node], lambda each: (value.node for value in each.inputs))))
+    """What does not may be computed ahead of time."""
+
+    def sources(each: Node) -> list[Node]:
+        if each.op != "_Arg" or each.function is None:
+            return _operands(each)
+        at = each.function.arguments.index(each.output)
+        calls = (caller.call for caller in each.graph.call_graph.callers(each.function.name))
+        return [value.node for call in calls if call for value in call.arguments[at : at + 1]]
+
+    return any(each.has(Trait.PLACEHOLDER) for each in closure([node], sources))
 
 
 def _can_be_an_end(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """Writes a model down as a converter takes it: with plain inputs, named outputs and its checks tied to them."""
 
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from optihost.io.formats.attrs import ShapeAttr
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Tensor
 from optihost.ir.graph.graph import Graph
-from optihost.ir.graph.handles import Node, Value
+from optihost.ir.graph.handles import Value
 from optihost.ir.graph.interface import find_value, split_name
 from optihost.models import key_order
 from optihost.models.base import GraphModel, Model, Plain
@@ -111,7 +112,7 @@ def make(model: Model, result: GraphModel, folder: Path, task: Task) -> GraphReq
         first,
         others=tuple(more),
         has_ranges=model is result and has_ranges(graph),
-        has_small_weights=any(map(_widens_weights, graph.nodes("Cast", "Dequantize"))),
+        small_weights=frozenset(_small_weights(graph)),
         may_keep_state=any(node.attrs.get("_may_keep_state") for node in graph.call_graph.nodes),
         will_be_quantized=bool(task.plan.chosen_for(Role.QUANTIZES)),
     )
@@ -121,9 +122,11 @@ def has_ranges(graph: Graph) -> bool:
     return any(op.startswith(("FakeQuant", "QuantizeAndDequantize")) for op in graph.op_counts())
 
 
-def _widens_weights(node: Node) -> bool:
-    stored = node.inputs[0].tensor
-    return stored is not None and node.output.dtype is DType.float32 and stored.dtype in _NARROW
+def _small_weights(graph: Graph) -> Iterator[int]:
+    for node in graph.nodes("Cast", "Dequantize"):
+        stored = node.inputs[0].tensor
+        if stored is not None and node.output.dtype is DType.float32 and stored.dtype in _NARROW:
+            yield math.prod(stored.shape)
 
 
 def _signatures(

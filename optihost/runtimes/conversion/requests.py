@@ -25,8 +25,8 @@ class GraphRequest:
     """Further signatures of the same graph, for a format that holds several."""
     will_be_quantized: bool = False
     """Whether the file is only the float one that the format's quantizers start from."""
-    has_small_weights: bool = False
-    """Whether weights are stored in 8 or 16 bits, as they must be in the result."""
+    small_weights: frozenset[int] = frozenset()
+    """The element counts of the weights that are stored in 8 or 16 bits, as they must be in the result."""
 
 
 @dataclass(frozen=True)

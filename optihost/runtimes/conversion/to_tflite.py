@@ -12,7 +12,7 @@ from optihost.errors import InputError
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion.as_saved import as_saved_model
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
-from optihost.runtimes.conversion.tflite import small_weights
+from optihost.runtimes.conversion.tflite import fused_lstms, small_weights
 from optihost.runtimes.conversion.worker import gist
 
 
@@ -65,8 +65,10 @@ def translate(request: GraphRequest | SavedRequest, *, in_8_bits: bool = False) 
 
 def write(content: bytes, request: GraphRequest | SavedRequest, path: Path, *, is_final: bool = True) -> None:
     """Write what the converter or its quantizer has made, with all that was asked for. Raises InputError."""
-    if isinstance(request, GraphRequest) and request.has_small_weights:
-        content = small_weights.narrowed(content)
+    if isinstance(request, GraphRequest) and request.small_weights:
+        content = small_weights.narrowed(content, request.small_weights)
+    if isinstance(request, GraphRequest) and request.may_keep_state:
+        content = fused_lstms.repaired(content)
     ordered = bytearray(content)
     model = schema.Model.GetRootAs(ordered)
     signatures = {

@@ -88,17 +88,20 @@ def implied_dims(tensor: Any) -> Iterator[Dims]:
                 yield (*[None] * (rank - 1), weights[axis])
 
 
-def draw(spec: Spec, style: Style, call: int) -> Array:
-    """A seeded value. It depends on the input's own key, and not on which other inputs there are."""
-    if spec.dtype in HANDLES:
-        raise Refusal(f"the input {spec.key!r} is a {spec.dtype} handle, which no array can hold", False)
-    key, dtype = spec.key.lower(), spec.dtype.numpy
+def shape_of(spec: Spec, style: Style, call: int) -> tuple[int, ...]:
     is_encoded = spec.demand.features is not None or spec.demand.decoder
     rank = 0 if spec.is_switch else min(style.rank, 1) if is_encoded else style.rank
     dims = spec.shape if spec.shape is not None else (None,) * rank
     if len(dims) >= 4 and dims[-1] is None:
         dims = (*dims[:-1], style.channels)
-    shape = tuple((style.size if axis else style.batches[call % 2]) if d is None else d for axis, d in enumerate(dims))
+    return tuple((style.size if axis else style.batches[call % 2]) if d is None else d for axis, d in enumerate(dims))
+
+
+def draw(spec: Spec, style: Style, call: int) -> Array:
+    """A seeded value. It depends on the input's own key, and not on which other inputs there are."""
+    if spec.dtype in HANDLES:
+        raise Refusal(f"the input {spec.key!r} is a {spec.dtype} handle, which no array can hold", False)
+    key, dtype, shape = spec.key.lower(), spec.dtype.numpy, shape_of(spec, style, call)
     if math.prod(shape) > _MAX_ELEMENTS:
         raise Refusal(f"the input {spec.key!r} would have the shape {list(shape)}, which is too large to draw")
     rng = np.random.default_rng([zlib.crc32(spec.key.encode(errors="replace")), call])

@@ -89,6 +89,11 @@ class _Session:
         saved = as_saved_model(request)
         task = Task.of({"verify_inputs": inputs, "tags": saved.tags, "signatures": saved.signatures})
         self._split = samples.split(subjects.load(saved.path, task)[0], task)
+        if unseen := sorted(set(saved.signatures) - {each.endpoint.signature for each in self._split.held_out}):
+            raise InputError(
+                f"--verify-inputs has no samples for the signature {unseen[0]!r}, so its error in 8 bits is not known. "
+                "Add some, or leave it out with --signature"
+            )
         self._float = self._last = load_converted(self._path, threads=1)
         calibration = [
             Sample(*converted.feeds(self._float, each.endpoint, each.values)) for each in self._split.calibration

@@ -34,7 +34,7 @@ def quantizers(request: GraphRequest | SavedRequest, float_file: Path, samples: 
     """Convolutions want calibrated ranges, and so do integer ends. A transformer's rows are scaled in each request."""
     if isinstance(request, GraphRequest) and request.has_ranges and (own := _OwnRanges(request)).layers:
         return [own]
-    is_narrowed = isinstance(request, GraphRequest) and request.has_small_weights
+    is_narrowed = isinstance(request, GraphRequest) and request.small_weights
     content = to_tflite.translate(request) if is_narrowed else float_file.read_bytes()
     file = LiteFile(content)
     layers = list(_layers(file, FLOAT))

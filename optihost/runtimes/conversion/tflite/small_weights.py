@@ -4,7 +4,7 @@ Nothing is rounded here. A DEQUANTIZE restores the floats, once, when the file i
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,8 @@ class _Narrow(NamedTuple):
         return 3 if self.quantization is None else 2 if len(self.quantization.scale) == 1 else 5
 
 
-def narrowed(content: bytes) -> bytes:
+def narrowed(content: bytes, sizes: Collection[int]) -> bytes:
+    """`sizes` are the element counts of the graph's small weights. The converter keeps those, though not the names."""
     file = LiteFile(content)
     buffers: dict[tuple[int, ...], int] = {}
     for graph in file.model.subgraphs:
@@ -36,7 +37,8 @@ def narrowed(content: bytes) -> bytes:
             data = file.data(tensor)
             if data is None or tensor.type != FLOAT or len(data) < 4 * _LEAST_SIZE or index in graph.outputs:
                 continue
-            if (narrow := _narrowest(data.view(np.float32).reshape(shape_of(tensor)))) is None:
+            weights = data.view(np.float32).reshape(shape_of(tensor))
+            if (narrow := _narrowest(weights, _LAST_DIGITS if weights.size in sizes else 0.0)) is None:
                 continue
             if (key := (tensor.buffer, *shape_of(tensor))) not in buffers:  # several subgraphs may share it
                 buffers[key] = file.add_buffer(narrow.array)
@@ -47,13 +49,13 @@ def narrowed(content: bytes) -> bytes:
     return file.to_bytes()
 
 
-def _narrowest(weights: Array) -> _Narrow | None:
+def _narrowest(weights: Array, slack: float) -> _Narrow | None:
     with np.errstate(all="ignore"):
         for axis, scales, zero in _grids(weights):
             steps = np.rint(weights / scales)
             # One range is widened by a sum, whose last digits are those of its ends.
-            size = np.abs(weights) if scales.size > 1 else 256 * scales
-            is_exact = (np.abs(steps * scales - weights) <= _LAST_DIGITS * size).all()
+            size = np.abs(weights) if scales.size > 1 else np.abs(weights).max()
+            is_exact = (np.abs(steps * scales - weights) <= slack * size).all()
             if is_exact and steps.min() + zero >= -128 and steps.max() + zero <= 127:
                 quantization = schema.QuantizationParametersT()
                 quantization.scale, quantization.quantizedDimension = scales.ravel(), axis

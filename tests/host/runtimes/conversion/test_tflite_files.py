@@ -12,7 +12,9 @@ from support.saved_models import spec, tf, v1
 import optihost
 from optihost import InputError, OptihostWarning, VerificationError, runtimes
 from optihost.cli import cli
-from optihost.runtimes.conversion import worker
+from optihost.models.freezing.reach import Reach
+from optihost.ops.targets.profiles import PROFILES
+from optihost.runtimes.conversion import obstacles, worker
 
 pytestmark = pytest.mark.filterwarnings("error::optihost.OptihostWarning")
 mark = tf.quantization.fake_quant_with_min_max_vars
@@ -275,3 +277,112 @@ def test_a_refusal_comes_before_the_converter_and_its_cuts_convert(target, monke
     for flag in ("--outputs", "--inputs"):
         done = CliRunner().invoke(cli, ["optimize", "model", "-o", f"out.{target}", flag, words[words.index(flag) + 1]])
         assert (done.exit_code, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("target", ["onnx", "tflite"])
+def test_an_op_that_the_converter_may_get_rid_of_is_not_refused_ahead(target):
+    def obstacles_in(function):
+        with tf.Graph().as_default() as traced:
+            tf.identity(function(v1.placeholder(tf.float32, [2, 2])), "y")
+        tf.io.write_graph(traced, ".", "model.pb", as_text=False)
+        return [node.op for node in obstacles.lacking(Reach(optihost.Graph.load("model.pb"), ["y"]), PROFILES[target])]
+
+    digamma = tf.math.digamma
+    called = tf.function(lambda x: digamma(x), autograph=False)
+    assert obstacles_in(called) == obstacles_in(lambda x: tf.map_fn(digamma, x)) == ["Digamma"]
+    assert not obstacles_in(lambda x: x + tf.raw_ops.ZerosLike(x=digamma(x)))
+    assert not obstacles_in(lambda x: x + called(tf.ones(2)))
+    assert not obstacles_in(lambda x: tf.cond(tf.constant(True), lambda: x, lambda: digamma(x)))
+
+
+def test_a_gradient_converts():
+    save(lambda x: tf.gradients(tf.sqrt(tf.sigmoid(x)), x)[0], 3)
+    convert()
+    np.testing.assert_allclose(run(np.zeros(3, np.float32)), 0.125 / 0.5**0.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(None, None), (None,)])
+@pytest.mark.parametrize("ending", [tf.identity, lambda frames: tf.reduce_sum(frames, -2)], ids=["frames", "sum"])
+def test_a_drawn_signal_is_longer_than_a_window(shape, ending):
+    save(lambda x: ending(tf.signal.frame(x, 400, 160)), *shape)
+    assert convert().verification.checked
+    save(lambda x: ending(tf.signal.frame(x, 400, 160) * 2), *shape)
+    with pytest.raises(VerificationError):
+        optihost.verify("model", "out.tflite")
+
+
+def test_empty_answers_verify_nothing():
+    save(lambda x: tf.signal.frame(x, 400, 160), None, None)
+    with pytest.warns(OptihostWarning, match="not verified: it is empty"):
+        convert(verify_inputs={"x": normal(1, 100)})
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_coarse_steps_excuse_no_other_model(bits):
+    weights = normal(64, 64, scale=0.2)
+    network = lambda x: mark(mark(x, -1.0, 1.0, bits) @ mark(weights, -0.6, 0.6, bits), -3.0, 3.0, bits)  # noqa: E731
+    save(network, None, 64)
+    assert convert(verify=True).verification.checked
+    save(lambda x: network(x) * 1.05, None, 64)
+    with pytest.raises(VerificationError):
+        optihost.verify("model", "out.tflite")
+
+
+def test_inputs_within_one_step_verify_nothing():
+    weights = normal(64, 64, scale=0.2)
+    save(lambda x: mark(mark(x, 0.0, 255.0) @ mark(weights, -0.6, 0.6, 8, True), -600.0, 600.0), None, 64)
+    with pytest.warns(OptihostWarning, match="not verified: its quantizers' steps"):
+        convert()
+    assert convert(verify_inputs={"x": np.abs(normal(4, 64, scale=80))}).verification.checked
+
+
+def test_quantize_and_dequantize_gives_ranges_or_is_refused():
+    weights, x = normal(64, 64, scale=0.2), normal(3, 64)
+
+    def network(x, bits=8):
+        def rounded(x, most):
+            return tf.quantization.quantize_and_dequantize_v2(x, -most, most, True, bits, True, narrow_range=True)
+
+        return rounded(rounded(x, 3.0) @ rounded(weights, 0.6), 6.0) + tf.sin(x) @ normal(64, 64, scale=0.1)
+
+    save(network, None, 64)
+    convert()
+    assert sorted(weight_types()) == ["float32", "int8"] and error(run(x), network(x)) < 0.03
+    save(lambda x: network(x, 3), None, 64)
+    with pytest.raises(InputError, match="with other than 8 bits"):
+        convert()
+
+
+def test_a_constant_beside_small_weights_is_not_rounded():
+    weights, floors = normal(64, 64), np.float32([1e-7, 1] * 32)
+    save(lambda x: (tf.square(x @ weights) + 1) * floors, None, 64)
+    convert(enable="int8_weights")
+    np.testing.assert_array_equal(run(np.zeros((1, 64), np.float32)), [floors])
+
+
+def test_a_fused_lstm_does_not_clip_its_cell():
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((60, 1), name="x"), keras.layers.LSTM(4)])
+    model.set_weights([np.repeat([[0.0, 0, 1, 0]], 4, 1), np.zeros((4, 16)), np.repeat([9.0, 9, 0, 9], 4)])
+    model.export("model", verbose=False)
+    x = np.float32([[[3]] * 35 + [[-3]] * 25])
+    convert(fused_lstm=True, input_shapes={"x": x.shape}, verify=False)
+    np.testing.assert_allclose(run(x), model(x), atol=1e-4)
+
+
+def test_a_fused_lstm_shares_its_state_with_no_other_zeros():
+    keras = pytest.importorskip("keras")
+    layers, x = keras.layers, normal(1, 6, 3)
+    model = keras.Sequential([keras.Input((6, 3), name="x"), layers.LSTM(4, return_sequences=True), layers.GRU(4)])
+    model.export("model", verbose=False)
+    convert(fused_lstm=True, input_shapes={"x": x.shape}, verify=False)
+    np.testing.assert_allclose(run(x), model(x), atol=1e-5)
+
+
+def test_a_signature_without_samples_is_not_quantized_blindly():
+    weights = normal(64, 64)
+    first = tf.function(lambda x: {"y": x @ weights}, input_signature=[spec(None, 64)], autograph=False)
+    second = tf.function(lambda u: {"y": u @ weights.T}, input_signature=[tf.TensorSpec([None, 64])], autograph=False)
+    tf.saved_model.save(tf.Module(), "model", {"first": first, "second": second})
+    with pytest.raises(InputError, match="no samples for the signature 'second'"):
+        convert(enable="int8_arithmetic", verify_inputs={"x": normal(8, 64)})
