@@ -186,7 +186,7 @@ class Baseline:
     def compare_converted(self, program: Program) -> Verification:
         """All requests go to the one loaded program, so state that it keeps and the original does not will show."""
         call = converted.caller(program)
-        self._judge.allow_steps(self.requests)
+        self._judge.expect_converted(self.requests)
         actual = _Answers([_answer(call, each.endpoint, each.values) for each in self.requests])
         verification = self._conclude(actual, program.runtime, lambda: contextlib.nullcontext(call))
         if self._timed:

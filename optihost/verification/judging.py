@@ -52,9 +52,11 @@ class Judge:
         """For each output, the smallest scale and the largest value of each ordinary call."""
         self._noise: dict[tuple[str | None, str], Arrays] = {}
         self._steps: Mapping[tuple[str | None, str], steps.Allowed] = {}
+        self._is_converted = False
 
-    def allow_steps(self, requests: Sequence[Request]) -> None:
-        """For a second model that may compute in integers where the original has quantizers."""
+    def expect_converted(self, requests: Sequence[Request]) -> None:
+        """The second model is a converted file, which may compute in integers where the original has quantizers."""
+        self._is_converted = True
         if self._task.checks.tolerance is None:
             self._steps = steps.measure(self._original, requests)
 
@@ -116,7 +118,7 @@ class Judge:
             error, problem = self._by_itself(request, key, expected, actual, tolerance) or (error, problem)
         if not problem and expected.size and is_inexact(expected) and np.isnan(expected).all():
             return verdict("unchecked", "it is all NaN in the original")
-        if not problem and not expected.size and not self._is_always_empty(request, key):
+        if self._is_converted and not (problem or expected.size or self._is_always_empty(request, key)):
             return verdict("unchecked", "it is empty in the original. Give other inputs with --verify-inputs")
         return verdict("failed" if problem else "passed", problem, error=error, tolerance=tolerance)
 

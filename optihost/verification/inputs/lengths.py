@@ -14,7 +14,8 @@ from optihost.verification.inputs.drawing import Spec, shape_of
 from optihost.verification.inputs.elements import Style
 
 _SIZES = (150, 700, 3100, 17_000, 70_000)
-_MOST_ELEMENTS, _MOST_SECONDS = 2**20, 0.5
+_MOST_ELEMENTS, _MOST_SECONDS = 2**20, 0.05
+"""The next size may cost thirty times as much."""
 
 
 def long_enough(
