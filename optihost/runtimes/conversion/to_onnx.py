@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import tensorflow as tf
-from tf2onnx import optimizer, shape_inference, tf_loader, tf_utils, tfonnx, utils
+from tf2onnx import shape_inference, tf_loader, tf_utils, tfonnx, utils
 
 from optihost.errors import InputError
 from optihost.io.formats.dtypes import DType
@@ -18,7 +18,7 @@ from optihost.models.wording import listed
 from optihost.pipeline.options import Conversion
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion import tables
-from optihost.runtimes.conversion.onnx_forms import marks, rewriting, storage
+from optihost.runtimes.conversion.onnx_forms import guards, marks, reshapes, rewriting, storage
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.runtimes.conversion.worker import gist
 from optihost.runtimes.onnx import CHANNELS_FIRST, channels_first_order
@@ -148,7 +148,7 @@ def _translate(graph: Any, options: Conversion, **settings: Any) -> Any:
                 imported,
                 continue_on_error=True,
                 opset=min(opset, OPSET),
-                custom_rewriter=[_choose_floats, marks.unpack],
+                custom_rewriter=[_choose_floats, reshapes.keep_zeros, marks.unpack],
                 custom_op_handlers={"FloorMod": (_floor_mod, [])},
                 const_node_values=weights,
                 **settings,
@@ -163,8 +163,9 @@ def _translate(graph: Any, options: Conversion, **settings: Any) -> Any:
         raise InputError(f"tf2onnx cannot convert {found}")
     del weights
     _put_channels_first(converted, options.channels_first)
+    guards.add(converted)
     held = _take_weights(converted)
-    model = optimizer.optimize_graph(converted).make_model("converted by optihost")
+    model = reshapes.optimized(converted).make_model("converted by optihost")
     model = _at_opset(model, opset)
     if options.channels_first:
         model.metadata_props.add(key=CHANNELS_FIRST, value=json.dumps(options.channels_first))

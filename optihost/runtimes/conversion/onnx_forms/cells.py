@@ -70,55 +70,33 @@ class _Fusion:
         (length, batch, depth), units = shape, state_shape[1]
         if not (isinstance(depth, int) and isinstance(units, int) and depth and units):
             raise _Unfit
-        kept = self._kept_steps(hidden)
+        kept = self._kept_steps(hidden, x, length)
         x, kept, initials, batch = self._with_one_batch(x, batch, kept, [each.initial for each in states], units)
 
-        steps, rows = (
-            None if isinstance(size, int) and size else marks.size_of(build, x, axis)
-            for axis, size in enumerate((length, batch))
-        )
         lengths = counts = None
         if kept is not None:
             ones = build.Cast(kept, DstT=DType.int32)
             x, lengths, counts = self._kept_first(x, kept, depth), build.Sum(ones, 0), build.Cumsum(ones, 0)
-        starts = [None if _is_zeros(each) else build.ExpandDims(self._filled(each, rows, None), 0) for each in initials]
+        starts = [None if _is_zeros(each) else build.ExpandDims(each, 0) for each in initials]
         weights, peepholes, attrs = self._weights(cell, depth, units)
         y, *ends = marks.onnx_node(
             build,
             "LSTM" if isinstance(cell, Lstm) else "GRU",
-            [
-                self._filled(x, steps, rows, None),
-                *weights,
-                lengths and self._filled(lengths, rows),
-                *starts,
-                *peepholes,
-            ],
+            [x, *weights, lengths, *starts, *peepholes],
             [(length, 1, batch, units), *[(1, batch, units)] * len(states)],
             hidden_size=units,
             **attrs,
         )
-        y = self._cut(build.Squeeze(y, squeeze_dims=[1]), steps, rows)
+        y = build.Squeeze(y, squeeze_dims=[1])
+        steps = None if isinstance(length, int) and length else marks.size_of(build, x, 0)
         taken = steps if lengths is None else build.ExpandDims(lengths, 1)
         for state, initial, end in zip(states, initials, ends, strict=True):
-            end = self._cut(build.Squeeze(end, squeeze_dims=[0]), rows)
+            end = build.Squeeze(end, squeeze_dims=[0])
             self._finals[state.final] = end if taken is None else build.SelectV2(build.Greater(taken, 0), end, initial)
         if counts is None or kept is None:
             self._stacked[cell.output], self._sizes[y] = y, (length, batch, units)
         else:
             self._add_masked(cell, self._spread(y, initials[0], counts, units), kept, counts)
-
-    def _filled(self, value: Value, *sizes: Value | None) -> Value:
-        """With a row of zeros along each axis whose size is 0. On an empty input ONNX Runtime ends the process."""
-        build = self.build
-        margins = [build.Pack([0, 0 if size is None else build.Maximum(build.Sub(1, size), 0)]) for size in sizes]
-        return build.Pad(value, build.Pack(margins)) if any(sizes) else value
-
-    def _cut(self, value: Value, *sizes: Value | None) -> Value:
-        """Without what `_filled` has added."""
-        if not any(sizes):
-            return value
-        ends, whole = [size or 0 for size in sizes], sum(1 << axis for axis, size in enumerate(sizes) if size is None)
-        return self.build.StridedSlice(value, [0] * len(ends), self.build.Pack(ends), [1] * len(ends), end_mask=whole)
 
     def _add_masked(self, cell: Lstm | Gru, outputs: Value, kept: Value, counts: Value) -> None:
         """A masked step gives the state, or zeros, or the last output, which Keras keeps in a variable of its own."""
@@ -161,17 +139,22 @@ class _Fusion:
     def _is_length(self, count: Value, other: Value) -> bool:
         return _number(count) is not None and _number(count) == _number(other)
 
-    def _sequence(self, value: Value | None) -> Value:
-        """The tensor, steps first, of which each step reads this value. The loop must take all of its steps."""
+    def _read(self, value: Value | None) -> tuple[Value, Dim]:
+        """The tensor, steps first, of which each step reads this value, and its length."""
         loop = self._loop
         read = None if value is None else loop.sequence(value)
         if read is None or read[0].node.function != loop.node.function or read[0].shape is None:
             raise _Unfit
         sequence, axis = read
         shape = sequence.shape or ()
-        if shape[axis] is None or any(_number(limit) != shape[axis] for limit in loop.limits):
+        return self.build.Transpose(sequence, [1, 0, *range(2, len(shape))]) if axis else sequence, shape[axis]
+
+    def _sequence(self, value: Value | None) -> Value:
+        """The same, if the loop takes all of its steps."""
+        sequence, length = self._read(value)
+        if length is None or any(_number(limit) != length for limit in self._loop.limits):
             raise _Unfit
-        return self.build.Transpose(sequence, [1, 0, *range(2, len(shape))]) if axis else sequence
+        return sequence
 
     def _untiled(self, mask: Value | None) -> Value | None:
         """Keras repeats a row's mask for each unit."""
@@ -181,12 +164,15 @@ class _Fusion:
                 return origin(mask.node.inputs[0])
         return mask
 
-    def _kept_steps(self, state: State) -> Value | None:
+    def _kept_steps(self, state: State, x: Value, length: Dim) -> Value | None:
         """For each step and row, whether the cell runs."""
         if state.mask is None:
             return None
-        kept = self._sequence(self._untiled(state.mask))
+        kept, own_length = self._read(self._untiled(state.mask))
         shape = kept.shape or ()
+        if own_length != length:  # as when it is an input. The loop reads its first steps, and fails if it is too short
+            steps = self.build.Range(0, marks.size_of(self.build, x, 0), 1)
+            kept = self.build.GatherNd(kept, self.build.ExpandDims(steps, 1))  # a Gather would become a lenient Slice
         if len(shape) == 3 and shape[2] == 1:
             kept = self.build.Squeeze(kept, squeeze_dims=[2])
         elif len(shape) != 2 or state.following.node.op != "Select":

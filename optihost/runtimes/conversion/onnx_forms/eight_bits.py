@@ -1,7 +1,7 @@
 """8-bit arithmetic in an ONNX file, by ONNX Runtime's own quantizers.
 
-A convolution gets fixed ranges: the model's own, or else calibrated ones. A product takes its range from each request,
-since a transformer's activations vary too much for a fixed one. Weights have a scale for each channel, and 7 bits,
+A convolution gets fixed ranges: the model's own, or else calibrated ones. Each row of a product is scaled in the request,
+since a transformer's activations vary too much for a fixed range. Weights have a scale for each channel, and 7 bits,
 because a processor without VNNI adds pairs of products in 16 bits.
 """
 
@@ -20,7 +20,7 @@ from onnxruntime.quantization.calibrate import TensorData, TensorsData
 from optihost.errors import InputError
 from optihost.runtimes import Arrays, Refusal
 from optihost.runtimes import onnx as runtime
-from optihost.runtimes.conversion.onnx_forms import biases
+from optihost.runtimes.conversion.onnx_forms import biases, rows, storage
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.runtimes.conversion.worker import gist
 from optihost.runtimes.quantizers import Quantizer, Sample
@@ -47,6 +47,9 @@ def quantizers(request: GraphRequest | SavedRequest, float_file: Path, samples: 
 class _Quantizer:
     def __init__(self, float_file: Path, samples: Sequence[Sample]) -> None:
         model = onnx.load(float_file)
+        self._narrow_types = storage.undo(model.graph)
+        if self._narrow_types:
+            onnx.save(model, float_file := float_file.with_stem("wide"))
         self._own = _take_own_ranges(model.graph)
         self._model = onnx.shape_inference.infer_shapes(model)
         graph = self._model.graph
@@ -58,7 +61,7 @@ class _Quantizer:
         self.unsuited: Mapping[str, str] = {name: each for name, each in verdicts.items() if isinstance(each, str)}
         self._convolutions = {node.name for node in graph.node if node.op_type == "Conv"}.intersection(self.layers)
         fixed = "the model's own ranges" if self._own else "calibrated ranges"
-        self.name = fixed if self._convolutions else "ranges from each request"
+        self.name = fixed if self._convolutions else "rows scaled in the request"
         self._ranges = {
             name: TensorData(lowest=np.float32(low), highest=np.float32(high))
             for name, (low, high) in self._own.items()
@@ -108,6 +111,7 @@ class _Quantizer:
             if fixed or self._own:
                 model = self._with_fixed_ranges(model, fixed)
             if others:
+                rows.scale_tables(model.graph, others)
                 # It turns each Gemm into a MatMul of another name.
                 names = [*others, *(f"{name}_MatMul" for name in others)]
                 quantization.quantize_dynamic(
@@ -119,10 +123,12 @@ class _Quantizer:
                     nodes_to_quantize=names,
                     extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
                 )
-            else:
-                onnx.save(model, path)
+                model = onnx.load(path)
+                rows.scale_inputs(model)
         except (ValueError, RuntimeError, TypeError) as error:
             raise Refusal(f"ONNX Runtime's quantizer says: {gist(str(error))}", False) from None
+        storage.narrow(model.graph, self._narrow_types)
+        onnx.save(model, path)
 
     def _with_fixed_ranges(self, model: Any, convolutions: Collection[str]) -> Any:
         nodes, ranges = self._region(convolutions), copy.deepcopy(self._ranges)

@@ -7,6 +7,7 @@ import numpy as np
 
 from optihost import shapes
 from optihost.composites import Attention, Gelu, LayerNorm
+from optihost.io.formats.dtypes import DType
 from optihost.ir.graph.builder import Builder
 from optihost.ir.graph.handles import Node, Value
 from optihost.ops.traits import Trait
@@ -63,7 +64,7 @@ def attention(layer: Attention, opset: int, onnxruntime_ops: bool) -> Value | No
     if any(mask.after_softmax or mask.kind not in ("add", "subtract") for mask in layer.masks):
         return None
     build = _builder(layer.output)
-    if opset < ATTENTION_OPSET and not onnxruntime_ops:
+    if (opset < ATTENTION_OPSET and not onnxruntime_ops) or not np.float32(layer.scale) > 0:
         return _plain_attention(build, layer)
     if len(layer.masks) > 1 or any(mask.value.shape is None or len(mask.value.shape) > 4 for mask in layer.masks):
         return None
@@ -77,13 +78,29 @@ def attention(layer: Attention, opset: int, onnxruntime_ops: bool) -> Value | No
     else:
         op, attrs = "MultiHeadAttention", {"domain": marks.RUNTIME_DOMAIN, "num_heads": q[1]}
         inputs += [None, None]
+    hidden = None
     for mask in layer.masks:  # the kernels broadcast it only over the batch and the heads
         queries, keys = (marks.size_of(build, each, axes[2]) for each, axes in operands[:2])
         added = mask.value if mask.kind == "add" else build.Neg(mask.value)
+        if op == "Attention":
+            added, hidden = _without_hidden_rows(build, added)
         inputs.append(marks.expanded(build, added, [1, 1, queries, keys], [None] * 4))
     [y] = marks.onnx_node(build, op, inputs, [(q[0], q[2], None)], scale=float(layer.scale), **attrs)
     y = marks.reshaped(build, y, [q[0], q[2], q[1], v[3]], 2)
+    y = y if hidden is None else build.SelectV2(build.Transpose(hidden, [0, 2, 1, 3]), np.float32("nan"), y)
     return transposed(build, y, [(0, 2, 1, 3)[axis] for axis in np.argsort(layer.output_axes)])
+
+
+def _without_hidden_rows(build: Builder, mask: Value) -> tuple[Value, Value]:
+    """ONNX's op gives zeros for a row that is all -inf, or all the lowest float. A softmax gives NaN, and the mean.
+
+    Returns the mask without that float, and the rows that are all -inf.
+    """
+    for _ in range(4 - len(mask.shape or ())):
+        mask = build.ExpandDims(mask, 0)
+    lowest = np.finfo(np.float32).min
+    share = build.Mean(build.Cast(build.Less(mask, lowest), DstT=DType.float32), 3, keep_dims=True)
+    return build.SelectV2(build.Equal(mask, lowest), np.nextafter(lowest, np.float32(0)), mask), build.Equal(share, 1.0)
 
 
 def _plain_attention(build: Builder, layer: Attention) -> Value:

@@ -1,6 +1,7 @@
 """An ONNX file has the forms that ONNX Runtime is fast on, and what was asked of it. Converting also verifies it."""
 
 import collections
+import contextlib
 import os
 
 import keras
@@ -51,6 +52,12 @@ def run(**values):
     return onnxruntime.InferenceSession("out.onnx").run(None, values)
 
 
+def assert_same(graph, values, outputs=("y",)):
+    for got, want in zip(run(**values), tf_run(graph, values, list(outputs)), strict=True):
+        assert got.shape == want.shape
+        np.testing.assert_allclose(got, want, atol=1e-5)
+
+
 def exported(folder, inputs, output):
     model = keras.Model(inputs, output)
     model.set_weights([normal(*each.shape) for each in model.get_weights()])
@@ -87,7 +94,8 @@ def convolutions(tmp_path_factory):
 def test_a_transformer_gets_the_runtimes_kernels(transformer, options, written):
     model, path = transformer
     found, file = convert(path, **options), onnx.load("out.onnx")
-    assert written <= found.keys() and not {"Einsum", "Gemm", "Shape"} & found.keys()
+    assert written <= found.keys() and not {"Einsum", "Gemm"} & found.keys()
+    assert found["Shape"] == 3 * found["Attention"], "only to keep an empty input from that op"
     assert {each.domain: each.version for each in file.opset_import}[""] == options.get("opset", 18)
     assert {node.domain for node in file.graph.node} == {"", "com.microsoft" * ("onnxruntime_ops" in options)}
     assert not {"Erf", "Tanh"} & ops_as_run().keys()
@@ -115,8 +123,48 @@ def test_attention_keeps_its_mask(options):
     """)
     assert ("Softmax" in convert(graph.to_bytes(), outputs=["y"], verify=False, **options)) == (not options)
     values = {"x": normal(3, 2, 5, 4), "mask": (normal(3, 1, 1, 5) > 0) * np.float32(1e9)}
-    values["mask"][0] = 1e9
-    np.testing.assert_allclose(run(**values)[0], tf_run(graph, values, ["y"])[0], atol=1e-5)
+    for hidden in (1e9, np.finfo("float32").max, np.inf):
+        values["mask"][0] = hidden
+        assert_same(graph, values)
+    assert_same(graph, {key: each[:0] for key, each in values.items()})
+    assert_same(graph, {"x": normal(3, 2, 0, 4), "mask": normal(3, 1, 1, 0)})
+
+
+def test_attention_may_have_a_negative_scale():
+    graph = Graph.parse("""
+        x = Placeholder(dtype=float32, shape=<?, 2, ?, 4>)
+        product = BatchMatMulV2(x, x, adj_y=true)
+        scaled = Mul(product, -2.0)
+        weights = Softmax(scaled)
+        y = BatchMatMulV2(weights, x)
+    """)
+    assert "Softmax" in convert(graph.to_bytes(), outputs=["y"], opset=23)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sizes = Pack(length, -1, 4)\ny = Reshape(x, sizes)",
+        "sizes = Pack(length, batch, 8)\ny = Reshape(x, sizes)",
+        "sizes = Pack(batch, -1)\ny = Reshape(x, sizes)",
+        "wider = ExpandDims(x, 1)\ny = Transpose(wider, [1, 0, 2, 3])",
+        """flat = Reshape(x, [-1, 8])
+        flat_shape = Shape(flat)
+        count = GatherV2(flat_shape, 0, 0)
+        sizes = Pack(count, 2, 4)
+        y = Reshape(flat, sizes)""",
+    ],
+)
+def test_a_size_of_zero_is_an_empty_axis(text):
+    start = """x = Placeholder(dtype=float32, shape=<?, ?, 8>)
+    shape = Shape(x)
+    batch = GatherV2(shape, 0, 0)
+    length = GatherV2(shape, 1, 0)
+    """
+    graph = Graph.parse(start + text)
+    convert(graph.to_bytes(), outputs=["y"], disable="simplify_shapes", verify=False)
+    for shape in ((2, 3, 8), (0, 3, 8), (2, 0, 8)):
+        assert_same(graph, {"x": normal(*shape)})
 
 
 @pytest.mark.parametrize(
@@ -133,6 +181,7 @@ def test_attention_keeps_its_mask(options):
         ("tf_keras", "last gru", {"masked": True}, "GRU"),
         ("v1", "peepholes", {}, "LSTM"),
         ("v1", "stacked grus", {}, "GRU"),
+        ("keras", "relu lstm", {}, "LSTM"),
         ("keras", "relu gru", {}, "Loop"),
     ],
 )
@@ -141,10 +190,24 @@ def test_a_recurrent_layer_is_one_op(package, name, options, op):
     assert {"GRU", "LSTM", "Loop"} & convert(model.frozen, outputs=model.outputs).keys() == {op}
     values = {"x": normal(4, 6, DEPTH)} | ({"start": normal(4, UNITS)} if "started" in options else {})
     values["x"][0, :, 0], values["x"][1, :, 0] = -1, 1  # a row that takes no step, and one that takes all
-    for got, want in zip(run(**values), tf_run(model.frozen, values, model.outputs), strict=True):
-        np.testing.assert_allclose(got, want, atol=1e-5)
-    if op != "Loop":  # the runtime's kernel would end the process
+    assert_same(model.frozen, values, model.outputs)
+    if op != "Loop":  # the runtime's kernels would make a number of a NaN, and end the process on an empty input
+        values["x"][:2, 2, 1] = np.nan
+        assert_same(model.frozen, values, model.outputs)
         assert all(len(each) == 0 for each in run(**{key: each[:0] for key, each in values.items()}))
+        with contextlib.suppress(Exception):  # as TensorFlow may
+            run(**values | {"x": values["x"][:, :0]})
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_a_mask_may_be_an_input(tmp_path_factory):
+    x, mask = keras.Input((None, 3), name="x"), keras.Input((None,), dtype="bool", name="mask")
+    model, path = exported(tmp_path_factory, [x, mask], keras.layers.GRU(4, return_sequences=True)(x, mask=mask))
+    assert "GRU" in convert(path)
+    x, mask = normal(3, 6, 3), normal(3, 6) > 0
+    np.testing.assert_allclose(run(x=x, mask=mask)[0], model([x, mask]), atol=1e-5)
+    with pytest.raises(Exception, match="invalid index"):
+        run(x=x, mask=mask[:, :4])
 
 
 def test_the_ends_can_have_their_channels_first(convolutions):
@@ -178,6 +241,14 @@ def test_narrow_weights_stay_narrow(tmp_path_factory, name, share):
     model, path = exported(tmp_path_factory, x, layers.GRU(96)(layers.MultiHeadAttention(4, 32)(y, y) / 100))
     assert {"GRU", "Conv"} <= convert(path, enable=name).keys()
     assert os.path.getsize("out.onnx") < share * 4 * model.count_params() + 12_000
+
+
+@pytest.mark.parametrize("name", ["int8_weights", "quantize_weights"])
+def test_a_constant_that_was_left_alone_is_not_narrowed(name):
+    text = "x = Placeholder(dtype=float32, shape=<16, 16>)\nz = MatMul(x, w)\ny = AddV2(x, bias)"
+    graph = Graph.parse(text, w=normal(16, 64), bias=np.where(np.tri(16), normal(16, 16), np.float32(-1e9)))
+    assert convert(graph.to_bytes(), outputs=["y", "z"], enable=name, verify=False)["Cast"] == 1
+    np.testing.assert_array_equal(run(x=(x := normal(16, 16)))[0], tf_run(graph, {"x": x}, ["y"])[0])
 
 
 def eight_bits(path, samples):
@@ -217,7 +288,26 @@ def test_products_take_their_ranges_from_each_request(transformer, tmp_path):
     convert(path, opset=23, verify=False)
     eight_bits((tmp_path / "out.onnx").rename("float.onnx"), [])
     assert ops("out.onnx")["MatMulInteger"] == 6
-    assert error(run(x=(x := normal(2, 9, 16)))[0], model(x)) < 0.1
+    [y] = run(x=(x := normal(2, 9, 16)))
+    assert error(y, model(x)) < 0.1
+    for neighbour in (1000, np.nan):
+        np.testing.assert_allclose(run(x=x * np.float32([[[1]], [[neighbour]]]))[0][0], y[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"opset": 13}, {"enable": "int8_weights"}, {"enable": "quantize_weights"}])
+def test_each_row_of_a_table_has_its_own_scale_however_it_is_stored(tmp_path, options):
+    table = normal(32, 64)
+    table[0] /= 1 if "quantize_weights" in options.values() else 1000
+    text = (
+        "x = Placeholder(dtype=int32, shape=<?>)\nrows = GatherV2(table, x, 0)\nbent = Tanh(rows)\ny = MatMul(bent, w)"
+    )
+    graph = Graph.parse(text, table=table, w=normal(64, 64))
+    convert(graph.to_bytes(), outputs=["y"], verify=False, **options)
+    quantizer = eight_bits((tmp_path / "out.onnx").rename("float.onnx"), [])
+    x = np.int32([0, 1])
+    assert len(quantizer.layers) == 2 and error(run(x=x)[0][0], tf_run(graph, {"x": x}, ["y"])[0][0]) < 0.05
+    quantizer.write(list(quantizer.layers)[:1], "out.onnx")
+    assert (os.path.getsize("out.onnx") < 64 * 64 * 4) == ("enable" in options), "a layer in float stays narrow"
 
 
 def test_a_quantization_aware_model_keeps_its_ranges(tmp_path):
