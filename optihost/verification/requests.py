@@ -251,13 +251,15 @@ class Chooser:
             accepted.append((recipe, results))
             if len(accepted) == 2:
                 break
-        if not accepted:
+        if not (accepted or refusals[-1].depends_on_inputs):
             raise refusals[0]
-        first, results = accepted[0]
+        first, results = accepted[0] if accepted else (next(self._recipes(endpoint, specs, fixed)), [])
         free = [] if first.sparse_inputs else first.specs
         style = lengths.long_enough(
             first.style, free, results, lambda each: answers(dataclasses.replace(first, style=each))
         )
+        if not accepted and style is first.style:
+            raise refusals[0]
         return dataclasses.replace(first, style=style)
 
     def _recipes(self, endpoint: Endpoint, specs: dict[str, Spec], fixed: Arrays) -> Iterator[_Recipe]:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
 from optihost.ir.graph.graph import Graph
+from optihost.ir.graph.handles import Node
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import loaders
 from optihost.runtimes.tensorflow.subjects import Subject
@@ -23,6 +25,20 @@ _WRITTEN_OUT = "_is_quantizer"
 _FINEST = 16
 _NUDGE = 1e-4
 """A quantizer with fewer than 8 bits rounds in floats. It ends a step off only where a value is this near to a tie."""
+_FIXED_RANGES = {"Softmax": (0.0, 255 / 256), "Sigmoid": (0.0, 255 / 256), "Tanh": (-1.0, 127 / 128)}
+_AVERAGES = ("Mean", "AvgPool", "ResizeBilinear")
+"""In integers, these results keep the steps of their operand, and those before have a range of their own."""
+_KEEP_STEPS = (
+    *_AVERAGES,
+    "Identity",
+    "Reshape",
+    "Squeeze",
+    "ExpandDims",
+    "Transpose",
+    "MaxPool",
+    "Pad",
+    "StridedSlice",
+)
 _MARGIN = 4
 """Rounding moves a value by half a step at most. Each of two runtimes may be a whole step off, in opposite ways."""
 
@@ -45,9 +61,44 @@ def mean_difference(expected: Array, actual: Array) -> float:
     return float((scales.magnitudes(expected - actual) if is_inexact(expected) else expected != actual).mean())
 
 
+def _source(node: Node) -> Node:
+    """What gives its operand the steps that it has."""
+    node = node.inputs[0].node
+    while node.op in _KEEP_STEPS:
+        node = node.inputs[0].node
+    return node
+
+
 def _disturbed(graph: Graph, nudge: float) -> Graph:
+    """Its own quantizers are finer or nudged, and it rounds where only a runtime does."""
     graph = graph.copy()
-    for node in graph.nodes("Floor", *(op for op in graph.op_counts() if op.startswith(_QUANTIZERS))):
+    own = graph.nodes("Floor", *(op for op in graph.op_counts() if op.startswith(_QUANTIZERS)))
+    sources = {
+        node: _source(node) for node in graph.nodes(*_FIXED_RANGES, *_AVERAGES) if node.output.dtype is DType.float32
+    }
+    for node, source in sources.items():
+        if node.op in _AVERAGES and any(user.op.startswith(_QUANTIZERS) for user in node.users):
+            continue  # it has a range of its own
+        is_rounded = source.op.startswith(_QUANTIZERS) and source.attrs.get("num_bits") == 8
+        build = graph.builder(node)
+        if node.op in _FIXED_RANGES and (is_rounded or source.op == "_Arg" or source.call):
+            low, high = _FIXED_RANGES[node.op]
+            graph.update(
+                node,
+                op="FakeQuantWithMinMaxArgs",
+                inputs=[build.copy(node, node.inputs).output],
+                attrs={"min": low, "max": high},
+                keep_attrs=False,
+            )
+        elif is_rounded and "PerChannel" not in source.op:
+            graph.update(
+                node,
+                op=source.op,
+                inputs=[build.copy(node, node.inputs).output, *source.inputs[1:]],
+                attrs=dict(source.attrs),
+                keep_attrs=False,
+            )
+    for node in own:
         if node.attrs.get("num_bits", 0) >= 8:
             graph.update(node, attrs={"num_bits": _FINEST})
         elif "num_bits" in node.attrs or node.attrs.get(_WRITTEN_OUT):

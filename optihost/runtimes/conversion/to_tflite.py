@@ -13,6 +13,7 @@ from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion.as_saved import as_saved_model
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.runtimes.conversion.tflite import fused_lstms, small_weights
+from optihost.runtimes.conversion.tflite.files import LiteFile
 from optihost.runtimes.conversion.worker import gist
 
 
@@ -79,6 +80,8 @@ def write(content: bytes, request: GraphRequest | SavedRequest, path: Path, *, i
         _put_in_order(signatures[each.signature], subgraph, each)
         if is_final and request.options.integer_ends:
             _check_integer_ends(signatures[each.signature], subgraph)
+    if is_final and request.options.integer_ends:
+        _check_no_end_is_missed(content)
     path.write_bytes(ordered)
     if not tensorflow_ops(content):
         try:
@@ -114,6 +117,14 @@ def _check_integer_ends(signature: Any, subgraph: Any) -> None:
     for key, index in (pair for side in _ends(signature) for pair in side.items()):
         if subgraph.Tensors(index).Type() == schema.TensorType.FLOAT32:
             raise InputError(f"{key!r} is not computed with in 8 bits, so --integer-ends cannot make it an integer")
+
+
+def _check_no_end_is_missed(content: bytes) -> None:
+    """The converter deletes the float of each end, even if an op still reads that."""
+    for each in LiteFile(content).operators():
+        needed = each.inputs[:2] if "CONV" in each.op or each.op == "FULLY_CONNECTED" else each.inputs
+        if "LSTM" not in each.op and None in needed:
+            raise InputError(f"{each.op} reads an input or an output as floats, so --integer-ends cannot replace that")
 
 
 def _is_about_lists(message: str) -> bool:

@@ -21,12 +21,15 @@ _MOST_ELEMENTS, _MOST_SECONDS = 2**20, 0.05
 def long_enough(
     style: Style, specs: Sequence[Spec], answers: list[Arrays], ask: Callable[[Style], list[Arrays]]
 ) -> Style:
-    """The style, with longer open sizes if the answers then show more. `ask` gives those to two draws."""
+    """The style, with longer open sizes if the answers then show more. `ask` gives those to two draws.
+
+    There are no `answers` if the model has refused the style.
+    """
     shapes = [spec.shape for spec in specs if spec.dtype is not DType.string]
     if not any(shape is None or None in shape for shape in shapes):
         return style
     has_batches = any(shape is None or None in shape[1:] for shape in shapes)  # or the first axis may be the signal's
-    best, fewest = style, _blind_spots(*answers)
+    best, fewest = style, _blind_spots(*answers) if answers else math.inf
     for size in _SIZES:
         longer = dataclasses.replace(style, size=size)
         longer = longer if has_batches else dataclasses.replace(style, batches=(size, size + 1))

@@ -386,3 +386,31 @@ def test_a_signature_without_samples_is_not_quantized_blindly():
     tf.saved_model.save(tf.Module(), "model", {"first": first, "second": second})
     with pytest.raises(InputError, match="no samples for the signature 'second'"):
         convert(enable="int8_arithmetic", verify_inputs={"x": normal(8, 64)})
+
+
+def test_a_drawn_signal_is_as_long_as_the_layers_after_its_frames_need():
+    save(lambda x: tf.nn.conv1d(tf.signal.frame(x, 400, 160), normal(3, 400, 2), 1, "VALID"), None, None)
+    assert convert().verification.checked
+
+
+@pytest.mark.parametrize("ending", [tf.nn.softmax, lambda x: tf.reduce_mean(x, 1)], ids=["softmax", "mean"])
+def test_what_only_integer_kernels_round_is_allowed_for(ending):
+    weights = np.abs(normal(64, 64, scale=0.2))
+    network = lambda x: ending(mark(mark(x, -1.0, 1.0) @ mark(weights, -0.6, 0.6, 8, True), -6.0, 6.0))  # noqa: E731
+    save(network, None, 64)
+    assert convert(verify=True).verification.checked
+    save(lambda x: network(-x), None, 64)
+    with pytest.raises(VerificationError):
+        optihost.verify("model", "out.tflite")
+
+
+def test_an_integer_end_that_an_op_reads_as_floats_is_refused():
+    network = trained_with_ranges()
+
+    def checked(x):
+        with tf.control_dependencies([tf.debugging.assert_less(x, 9.0)]):
+            return network(x)
+
+    save(checked, None, 8, 8, 3)
+    with pytest.raises(InputError, match="LESS reads an input or an output as floats"):
+        convert(integer_ends="int8", verify=False)
