@@ -19,15 +19,18 @@ After:
     y = Reshape(whole, heads)
 """
 
-from optihost import Graph
+from optihost import Graph, Trait
 
 
 def optihost_optimize(graph: Graph) -> None:
     for node in graph.nodes("Reshape"):
         inner = node.inputs[0].node
+        while inner.has(Trait.UNARY | Trait.IDENTITY) and inner.use_count == 1:  # TensorFlow looks past these
+            inner = inner.inputs[0].node
         if inner.op != "Reshape" or not inner.is_pure or inner.use_count != 1:
             continue
-        sizes, given = node.inputs[1].fact.elements or (), inner.inputs[0].fact.static_shape
-        if -1 in sizes and not all(isinstance(size, int) for size in sizes) and 0 in (given or [0]):
+        sizes, given = node.inputs[1].fact.elements, inner.inputs[0].fact.static_shape
+        is_open = sizes is None or (-1 in sizes and not all(isinstance(size, int) for size in sizes))
+        if is_open and 0 in (given or [0]):
             with graph.edit("keep_reshape", inner) as edit:
                 edit.change(inner, attrs={"_grappler_do_not_remove": True})
