@@ -42,6 +42,7 @@ def fired(case, model, options):
     ("name", "case"),
     [pytest.param(name, case, id=f"{folder}-{name}") for folder in FOLDERS for name, case in cases_of(folder).items()],
 )
+@pytest.mark.usefixtures("eight_bits_win")
 def test_a_rule_fires_and_holds_back(name, case):
     rule, model, options = name.rpartition(".")[2], case.miss, case.options
     assert rule in fired(case, case.fires, case.options)

@@ -67,7 +67,8 @@ class Metric:
         self.unseen = [str(each.signature) for each in served if not self._is_same(baseline, each.signature)]
         """The signatures that answer something else than the one that is scored."""
         self.signature = own.signature
-        self.of_original = self.score(original, "the original")
+        self._original = self._answers(original)
+        self.of_original = self._score({key: each.copy() for key, each in self._original.items()}, "the original")
         if math.isinf(self.of_original):
             raise MetricError(f"the metric returned {self.of_original} for the original, and must give a finite number")
 
@@ -80,7 +81,26 @@ class Metric:
 
     def score(self, served: Served, name: str) -> float:
         """Raises Refusal if the model does not answer a sample."""
-        return self._score(self._answers(served), name)
+        score = self._score(self._answers(served), name)
+        if score > self.of_original + _ROUNDING * abs(self.of_original):
+            self._check_direction()
+        return score
+
+    def _check_direction(self) -> None:
+        """A candidate may beat the original by luck. But with a loss for a metric, every worse one would."""
+        shuffled = {
+            key: np.random.default_rng(0).permutation(each) if each.ndim else each
+            for key, each in self._original.items()
+        }
+        try:
+            score = self._score(shuffled, "shuffled answers")
+        except MetricError:  # it need not take answers that no model gives
+            return
+        if score > self.of_original + _ROUNDING * abs(self.of_original):
+            raise MetricError(
+                f"the metric must be higher for better, but it is {self.of_original:.3g} for the original's answers and "
+                f"{score:.3g} once they are shuffled. If it is a loss, return its negative."
+            )
 
     def objection(self, score: float) -> str:
         """Why a model with this score may not be kept. Empty if it may."""

@@ -157,13 +157,13 @@ CASES |= {
 
 
 def wide_layers():
-    weights = np.random.default_rng(0).normal(size=(1024, 1024)).astype("float32")
-    return optihost.Graph.parse("x: float32<?, 128, 1024>; y = BatchMatMulV2(x, w)", w=weights)
+    weights = np.random.default_rng(0).normal(size=(64, 64)).astype("float32")
+    return optihost.Graph.parse("x: float32<?, 32, 64>; y = BatchMatMulV2(x, w)", w=weights)
 
 
 CASES["int8_layer"] = Case(
     "int8_arithmetic",
     wide_layers,
     {"settings": {"int8_arithmetic.exclude": ["*"]}},
-    ONEDNN | {"verify_inputs": {"x": np.random.default_rng(1).normal(size=(2, 128, 1024)).astype("float32")}},
+    ONEDNN | {"verify_inputs": {"x": np.random.default_rng(1).normal(size=(8, 32, 64)).astype("float32")}},
 )

@@ -64,6 +64,15 @@ def test_the_metric_decides_for_a_lossy_alternative(factor, lossy, options, stat
     assert ("MatMul" not in result.graph.op_counts()) == (status == "kept")
 
 
+def test_a_loss_is_refused_since_the_worst_candidate_would_win():
+    def loss(outputs):
+        return np.mean((outputs["y"] + SAMPLES) ** 2)
+
+    options = QUICK | {"budget": 3600, "disable": "use_onednn,mixed_precision,int8_arithmetic", "fast_math": False}
+    with pytest.raises(InputError, match="must be higher for better"):
+        optihost.tune(slow_negation(), metric=loss, plugins=[Shortcut(-1.0, True)], **options)
+
+
 def test_it_sees_each_sample_once_and_in_order_though_the_batch_is_fixed():
     seen = []
     optihost.tune(slow_negation(rows=3), metric=lambda outputs: seen.append(outputs["y"]) or 1, **QUICK)
@@ -95,6 +104,7 @@ def test_a_bad_metric_is_named_and_nothing_is_written(source, message, tmp_path,
     assert sorted(os.listdir()) == ["conf", "in.npz", "in.pb"]
 
 
+@pytest.mark.usefixtures("eight_bits_win")
 def test_eight_bits_are_tried_and_tightened_if_they_lose_too_much():
     random, answers = np.random.default_rng(0), []
 
@@ -106,11 +116,9 @@ def test_eight_bits_are_tried_and_tightened_if_they_lose_too_much():
     text = f"x: float32<?, 24, 24, 64>; h = {layer('x')}; r = Relu(h); y = {layer('r')}"
     graph = Graph.parse(text, w=random.normal(size=(3, 3, 64, 64)).astype("float32") / 24)
     samples = {"x": random.normal(size=(4, 24, 24, 64)).astype("float32")}
-    options = {"disable": "use_onednn,mixed_precision", "fast_math": False, "max_loss": 1e-4}
+    options = {"disable": "use_onednn,mixed_precision", "fast_math": False, "max_loss": 1e-4, "budget": 3600}
     tried = optihost.tune(graph, metric=closeness, verify_inputs=samples, **options).tuning.attempts
     first, *again = (each for each in tried if each.name.startswith("8-bit arithmetic"))
-    if first.status == "no change":
-        pytest.skip(first.detail)
     assert first.status == "loses too much" and first.score < 1
     assert again and all("within" in each.name and each.status != "kept" for each in again)
 
