@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optihost import Array, Builder, DType, Graph, Item, Node, Value, closure
+from optihost import Array, Builder, DType, Graph, Item, Node, ShapeAttr, Value, closure
 
-from ._int8_layers import CLIPS, Coding, Survey, layer_nodes, marked, own_coding
+from ._int8_layers import CLIPS, Coding, Survey, layer_nodes, marked, scales_rows
 from ._onednn_layers import Layer, right_when_empty
 
 _UNSIGNED = Coding(1.0, 128)
@@ -51,6 +51,8 @@ class Rewriter:
         self._floats: dict[Value, Value] = {}
         """What has replaced each layer's result."""
         self._bytes: dict[Value, _Bytes] = {}
+        self._shapes: dict[Value, ShapeAttr] = {}
+        """Those of the convolutions' inputs, before any kernel hides them."""
         self._rows: dict[tuple[Any, ...], tuple[Value, Value]] = {}
         nodes = [node for name, node in layer_nodes(graph, item).items() if name in chosen]
         self._lookups = [node for node in nodes if node.op == "GatherV2"]
@@ -81,11 +83,13 @@ class Rewriter:
         if layer.residual and not self._may_add(layer):
             layer = Layer.at(node, True, CLIPS)
             assert layer is not None
-        given = own_coding(layer.x) if layer.is_product else self._survey.coding(layer.x)
+        given = None if scales_rows(layer) else self._survey.coding(layer.x)
         result = self._survey.coding(layer.root.output) if given and set(layer.steps) <= {*CLIPS, "Add"} else None
         sizes = [size for size in (node.output.shape or ())[1:] if isinstance(size, int) and size > 0]
         known = sizes if len(sizes) == 3 else None
         planned = _Planned(layer, given, result, self._survey.mean(layer), known, layer.residual is not None)
+        if not layer.is_product and layer.x.shape:
+            self._shapes[layer.x] = ShapeAttr(tuple(size if isinstance(size, int) else None for size in layer.x.shape))
         if given and (own := _mark_after(layer)):
             layer.root, planned.result, planned.gives_bytes = layer.root.users[0], own, True
         for value in filter(None, (given and layer.x, layer.residual)):
@@ -120,7 +124,11 @@ class Rewriter:
 
     def _as_bytes(self, build: Builder, value: Value, coding: Coding) -> _Bytes:
         if (found := self._known(build, value)) is None:
-            found = self._bytes[value] = _Bytes(_quantized(build, self._float(value), coding), coding)
+            x = _quantized(build, self._float(value), coding)
+            if value in self._shapes:
+                # Only a SavedModel has guards. The kernel writes past the end of a summand of another size.
+                x = build.EnsureShape(x, shape=self._shapes[value])
+            found = self._bytes[value] = _Bytes(x, coding)
         return found
 
     def _build(self, build: Builder, result: Value, planned: _Planned) -> Value:
@@ -142,9 +150,12 @@ class Rewriter:
             self._bytes[result] = _Bytes(y, coding)
             y = build.Mul(build.Cast(y, DstT=DType.float32), coding.step)
             return build.AddV2(y, coding.low) if coding.zero else y
-        is_clipped = layer.steps == ("Relu",)
-        sums, unit = kernel.to_sums(build, _Bytes(x, given), kernel.bias, is_clipped, attrs)
-        y = layer.shaped(build, build.Mul(sums, unit), whole)
+        bias = kernel.bias + kernel.shift
+        has_room = kernel.has_room_for(bias, given)
+        is_clipped = has_room and layer.steps == ("Relu",)
+        sums, unit = kernel.to_sums(build, _Bytes(x, given), bias * has_room, is_clipped, attrs)
+        y = build.Mul(sums, unit)
+        y = layer.shaped(build, y if has_room else build.BiasAdd(y, bias.astype(np.float32)), whole)
         return y if is_clipped else _activated(build, layer, y)
 
     def _coding_of(self, residual: Value) -> Coding:
@@ -166,7 +177,7 @@ class Rewriter:
             levels = build.AddV2(build.Mul(rows, build.RealDiv(127.0, largest)), _UNSIGNED.zero + 0.5)
             self._rows[key] = build.Reshape(build.Cast(levels, DstT=DType.uint8), [1, 1, -1, kernel.depth]), largest
         x, largest = self._rows[key]
-        sums, unit = kernel.to_sums(build, _Bytes(x, _UNSIGNED), np.zeros_like(kernel.bias), False, {})
+        sums, unit = kernel.to_sums(build, _Bytes(x, _UNSIGNED), 127 * kernel.shift, False, {})
         y = build.BiasAdd(build.Mul(sums, build.Mul(largest, unit / 127)), kernel.bias.astype(np.float32))
         return _activated(build, layer, layer.shaped(build, y, whole))
 
@@ -256,15 +267,22 @@ class _Kernel:
         self.levels = levels.astype(np.int8).reshape(exact.shape)
         self._totals = levels.sum(0, np.float64) * self._steps
         self.bias = np.zeros(self._width) if layer.bias is None else layer.bias.ravel().astype(np.float64)
-        if mean is not None:  # rounding the weights shifts each channel's mean, and the bias shifts it back
+        self.shift = np.zeros(self._width)
+        """Rounding the weights shifts each channel's mean, and this shifts it back."""
+        if mean is not None:
             lost = (matrix - levels * self._steps).reshape(-1, *exact.shape[2:]).sum(0)
-            self.bias += mean * lost[:, 0] if layer.is_depthwise else mean @ lost
+            self.shift += mean * lost[:, 0] if layer.is_depthwise else mean @ lost
+
+    def has_room_for(self, bias: Array, given: Coding) -> bool:
+        """Whether sums of 32 bits can hold it. Their unit is tiny if the weights are, as after a norm that starts at 0."""
+        room = 2**31 - 255 * 127 * (self.levels.size // self._width)
+        return bool(np.abs(bias).max() < room * given.step * float(self._steps.max()))
 
     def to_bytes(
         self, build: Builder, x: _Bytes, coding: Coding, summand: _Bytes | None, attrs: dict[str, Any]
     ) -> Value:
         """The ends of the range do the work of a Relu or a Relu6."""
-        bias = self.bias - coding.low + (summand.coding.low if summand else 0)
+        bias = self.bias + self.shift - coding.low + (summand.coding.low if summand else 0)
         steps = ["Sum", "Relu", "Requantize"] if summand else ["Relu", "Requantize"]
         spans = [*([summand.coding.span] if summand else []), coding.span]
         # The kernel writes its result over the summand, and ends the process if anything else still holds that.

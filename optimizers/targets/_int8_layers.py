@@ -62,6 +62,11 @@ def own_coding(value: Value) -> Coding | None:
     return marked(value.node)
 
 
+def scales_rows(layer: Layer) -> bool:
+    """Whether each row of the layer's input gets a range of its own in the request."""
+    return layer.is_product and own_coding(layer.x) is None
+
+
 def key_of(value: Value) -> tuple[str, str]:
     """It names a value in any copy of its graph."""
     return value.node.function.name if value.node.function else "", value.name
@@ -93,16 +98,21 @@ class _Seen:
         self.low, self.high, self.elements, self.calls = 0.0, 0.0, 0, 0
         self.sums: dict[int, Array] = {}
         """By the number of last elements that a layer multiplies at once."""
+        self.peaks: dict[int, float] = {}
+        """The same for the largest magnitude of each row, if the layer scales its rows."""
 
     def add(self, array: Array) -> None:
         self.low, self.high = float(array.min(initial=self.low)), float(array.max(initial=self.high))
         self.elements, self.calls = self.elements + array.size, self.calls + 1
         for depth, sums in self.sums.items():
             sums += array.reshape(-1, depth).sum(0)
+        for depth in self.peaks:
+            self.peaks[depth] += float(np.abs(array.reshape(-1, depth)).max(1).sum())
 
     @property
     def is_usable(self) -> bool:
-        return self.elements > 0 and math.isfinite(self.high - self.low)
+        """With the range of a tensor that was always zero, a layer would ignore its input."""
+        return 0 < self.high - self.low < math.inf
 
 
 class Survey:
@@ -120,6 +130,8 @@ class Survey:
                 watched.setdefault(value, _Seen())
             if layer.order == sorted(layer.order):
                 watched[layer.x].sums[_depth(layer)] = np.zeros(_depth(layer))
+                if scales_rows(layer):
+                    watched[layer.x].peaks[_depth(layer)] = 0.0
         for value, array in item.samples(list(watched), held_out=False) if item.has_samples and watched else ():
             watched[value].add(array)
         self._seen = {key_of(value): seen for value, seen in watched.items() if seen.is_usable}
@@ -137,10 +149,11 @@ class Survey:
         return own_coding(value) or (Coding.between(seen.low, seen.high) if seen else None)
 
     def mean(self, layer: Layer) -> Array | None:
-        """Of each channel of the layer's input."""
+        """Of each channel of the layer's input. If it scales its rows, this is a share of a row's largest magnitude."""
         seen, depth = self._seen.get(key_of(layer.x)), _depth(layer)
-        is_known = seen is not None and depth in seen.sums and layer.order == sorted(layer.order)
-        return seen.sums[depth] * (depth / seen.elements) if seen and is_known else None
+        if seen is None or depth not in seen.sums or layer.order != sorted(layer.order):
+            return None
+        return seen.sums[depth] / (seen.peaks[depth] if scales_rows(layer) else seen.elements / depth)
 
     def ways(self) -> Iterator[tuple[str, dict[str, float], dict[str, str]]]:
         """The name, the layers and the unsuited ones of each choice that may be the fastest."""
@@ -158,7 +171,7 @@ class Survey:
         if node.op != "GatherV2" and (layer is None or any(step.startswith("Gelu") for step in layer.steps)):
             return "TensorFlow has no fast 8-bit kernel for its form"
         if self.coding(layer.x if layer else node.output) is None:
-            return "no sample gives it finite values" if self._has_samples else "the model has no range for its input"
+            return "the samples give it no range" if self._has_samples else "the model has no range for its input"
         if not np.isfinite(np.asarray(node.inputs[layer is not None].constant)).all():
             return "its weights are not finite"
         if layer and _depth(layer) < _FEWEST_CHANNELS:

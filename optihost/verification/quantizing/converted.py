@@ -18,6 +18,7 @@ from optihost.runtimes.quantizers import Quantizer, Sample
 from optihost.runtimes.tensorflow import subjects
 from optihost.verification import converted
 from optihost.verification.quantizing import samples, summary
+from optihost.verification.quantizing.errors import Layout
 from optihost.verification.quantizing.search import Candidate, Form
 
 _LEAST_SECONDS = 0.002  # a shorter time is mostly the clock's own error
@@ -45,8 +46,8 @@ def quantize(request: GraphRequest | SavedRequest, path: Path, task: Task, item:
 
 
 class _Backend:
-    def __init__(self, call: Callable[..., Any], forms: Sequence[Form], held_out: int, held_out_as: str) -> None:
-        self._call, self.forms, self.held_out, self.held_out_as = call, forms, held_out, held_out_as
+    def __init__(self, call: Callable[..., Any], forms: Sequence[Form], layout: Layout, held_out_as: str) -> None:
+        self._call, self.forms, self.layout, self.held_out_as = call, forms, layout, held_out_as
         self.original: Candidate = self.candidate(0, frozenset())
 
     def candidate(self, form: int, chosen: frozenset[str]) -> "_Candidate":
@@ -83,7 +84,7 @@ class _Session:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def start(self, function: str, request: GraphRequest | SavedRequest, inputs: Any) -> tuple[list[Form], int, str]:
+    def start(self, function: str, request: GraphRequest | SavedRequest, inputs: Any) -> tuple[list[Form], Layout, str]:
         from optihost.runtimes.conversion.as_saved import as_saved_model
 
         saved = as_saved_model(request)
@@ -100,7 +101,7 @@ class _Session:
         ]
         self._quantizers: list[Quantizer] = pkgutil.resolve_name(function)(request, self._path, calibration)
         forms = [Form(each.name, dict(each.layers), dict(each.unsuited)) for each in self._quantizers]
-        return forms, len(self._split.held_out), self._split.held_out_as(task)
+        return forms, self._split.layout, self._split.held_out_as
 
     def load(self, form: int, chosen: frozenset[str]) -> tuple[int, list[Arrays]]:
         path = self._path

@@ -4,11 +4,13 @@ import random
 from typing import NamedTuple
 
 from optihost.errors import InputError
-from optihost.models.wording import counted
+from optihost.models.wording import counted, listed
 from optihost.pipeline.task import Task
+from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow.endpoints import Endpoint, endpoints
 from optihost.runtimes.tensorflow.subjects import Subject
 from optihost.verification.inputs import read_supplied
+from optihost.verification.quantizing.errors import Layout
 from optihost.verification.requests import Chooser, Request
 
 _WANTED, _MOST, _MOST_ROWS = 32, 64, 16
@@ -23,21 +25,31 @@ class Split(NamedTuple):
     held_out: list[Request]
     probes: list[Request]
     """A few of the calibration samples, on which the layers' sensitivities are measured."""
+    unreached: list[Request]
+    """Drawn for the signatures that no sample fits. They may share layers with the others, so their error counts too."""
+    are_drawn: bool
 
     @property
     def tried(self) -> list[Request]:
         """What each candidate answers."""
-        return [*self.held_out, *self.probes]
+        return [*self.held_out, *self.unreached, *self.probes, *self.unreached]
+
+    @property
+    def layout(self) -> Layout:
+        signatures = [each.endpoint.signature for each in self.tried]
+        return Layout(signatures, len(self.held_out) + len(self.unreached), self.are_drawn)
 
     @property
     def timed(self) -> list[int]:
         """The position in `tried` of the first request to each signature."""
         return list({each.endpoint.signature: at for at, each in reversed(list(enumerate(self.held_out)))}.values())
 
-    def held_out_as(self, task: Task) -> str:
+    @property
+    def held_out_as(self) -> str:
         """What the error is measured on, for the summary."""
-        kind = "held-out request" if task.checks.verify_inputs else "drawn request"
-        return counted(len(self.held_out), kind)
+        kind = "drawn request" if self.are_drawn else "held-out request"
+        others = listed(list(dict.fromkeys(str(each.endpoint.signature) for each in self.unreached)), 4)
+        return counted(len(self.held_out), kind) + (f", and on drawn ones for {others}" if self.unreached else "")
 
 
 def split(subject: Subject, task: Task) -> Split:
@@ -46,12 +58,14 @@ def split(subject: Subject, task: Task) -> Split:
     chooser = Chooser(subject, task.selection, supplied)
     found = [each for each in endpoints(subject, None, task.selection, list(supplied.names)) if each.outputs]
     chooser.check_names(found)
-    result = Split([], [], [])
+    result = Split([], [], [], [], are_drawn=not supplied)
     for endpoint in found:
         if supplied:
             requests = _supplied(chooser, endpoint)
         else:
             requests = [Request(endpoint, values) for values in chooser.examples(endpoint, _DRAWN)]
+        if not requests:
+            result.unreached.extend(_unreached(chooser, endpoint))
         if len(requests) == 1 and supplied:
             raise InputError(
                 "8-bit arithmetic needs at least two samples in --verify-inputs, to calibrate on and to check on. "
@@ -65,6 +79,16 @@ def split(subject: Subject, task: Task) -> Split:
     if not result.held_out:
         raise InputError("8-bit arithmetic needs samples, and none of those in --verify-inputs fits an input")
     return result
+
+
+def _unreached(chooser: Chooser, endpoint: Endpoint) -> list[Request]:
+    try:
+        return [Request(endpoint, values) for values in chooser.examples(endpoint, _PROBES)]
+    except Refusal as refusal:
+        raise InputError(
+            f"8-bit arithmetic cannot be checked for {endpoint.signature or 'this model'}: no sample fits it, and it "
+            f"refuses drawn inputs. Add samples to --verify-inputs, or keep only others with --signature. {refusal}"
+        ) from None
 
 
 def _supplied(chooser: Chooser, endpoint: Endpoint) -> list[Request]:

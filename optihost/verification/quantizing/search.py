@@ -11,12 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from optihost.pipeline.reporting.progress import report_progress
 from optihost.runtimes import Arrays, Refusal
-from optihost.verification import scales
-from optihost.verification.results import difference, is_inexact
+from optihost.verification.quantizing.errors import HOPELESS, Layout, compare
 
 _SPLITS = 9
 _SMALL_SHARE = 0.05
@@ -52,8 +49,7 @@ class Backend(Protocol):
     forms: Sequence[Form]
     original: Candidate
     """The model in float."""
-    held_out: int
-    """How many of a candidate's answers are to held-out samples."""
+    layout: Layout
 
     def candidate(self, form: int, chosen: frozenset[str]) -> Candidate:
         """With these layers in 8 bits. Raises Refusal if the runtime does not run it."""
@@ -77,6 +73,7 @@ class Choice:
 
 class _Trial(NamedTuple):
     error: float
+    bound: float
     noise: float
     size: float
     speed: float | None
@@ -128,19 +125,19 @@ class _Search:
         if self.top_speed < 1:
             return self._in_float(_slower(self.top_speed))
         trial, groups, kept = self._whole, [_Group(list(self._work), self._whole.noise)], 0
-        least = trial.error
-        if trial.error > self._tolerance:
+        best = trial
+        if trial.bound > self._tolerance:
             groups = self._divided(groups)
         for _ in range(_ATTEMPTS):
-            if trial.error <= self._tolerance:
+            if trial.bound <= self._tolerance:
                 break
-            kept += self._enough(groups[kept:], trial.error)
+            kept += self._enough(groups[kept:], trial.bound)
             if not (layers := [name for each in groups[kept:] for name in each.layers]):
                 break
             trial = self._try_part(layers, f"{len(layers)} of {len(self._work)} layers", self._tolerance)
-            least = min(least, trial.error)
-        if trial.speed is None or trial.error > self._tolerance:
-            return self._in_float(f"the least error in 8 bits is {least:.2g}, and --tolerance is {self._tolerance:g}")
+            best = min(best, trial, key=lambda each: each.bound)
+        if trial.speed is None or trial.bound > self._tolerance:
+            return self._in_float(_too_rough(best, self._tolerance))
         if trial.speed < 1:
             return self._in_float(f"within the tolerance, {_slower(trial.speed)}")
         total = sum(each.noise for each in groups) or 1.0
@@ -166,7 +163,7 @@ class _Search:
         """Smaller groups, those first that add most noise for their work."""
         small = _SMALL_SHARE * sum(self._work.values())
         for turn in range(_SPLITS):
-            kept = groups[: self._enough(groups, self._whole.error)]
+            kept = groups[: self._enough(groups, self._whole.bound)]
             if not (large := [each for each in kept if len(each.layers) > 1 and self._work_of(each.layers) > small]):
                 break
             layers, noise = group = max(large, key=lambda each: each.noise * self._work_of(each.layers))
@@ -174,7 +171,7 @@ class _Search:
             step = f"measuring sensitivity, {turn + 1} of at most {_SPLITS}"
             own = self._try_part(first, step).noise
             # What is left of a difference of two large numbers says nothing.
-            rest = noise - own if own < 0.9 * noise < _HOPELESS / 2 else self._try_part(second, step).noise
+            rest = noise - own if own < 0.9 * noise < HOPELESS / 2 else self._try_part(second, step).noise
             groups = [*(each for each in groups if each is not group), _Group(first, own), _Group(second, rest)]
             groups.sort(key=lambda each: -each.noise / self._work_of(each.layers))
         return groups
@@ -183,20 +180,24 @@ class _Search:
         try:
             return self._try(layers, step, timed_below)
         except Refusal:
-            return _Trial(math.inf, _HOPELESS, 1.0, None)
+            return _Trial(math.inf, math.inf, HOPELESS, 1.0, None)
 
     def _try(self, layers: Sequence[str], step: str, timed_below: float) -> _Trial:
         report_progress(f"8 bits, {self._name}: {step}")
         self.count += 1
-        original, held_out = self._backend.original, self._backend.held_out
+        original = self._backend.original
         candidate = self._backend.candidate(self._form, frozenset(layers))
         try:
-            error = _error(original.answers[:held_out], candidate.answers[:held_out])
-            noise = _noise(original.answers[held_out:], candidate.answers[held_out:])
-            speed = _speed(original, candidate) if error <= timed_below else None
-            return _Trial(error, noise, candidate.size / original.size, speed)
+            error, bound, noise = compare(original.answers, candidate.answers, self._backend.layout)
+            speed = _speed(original, candidate) if bound <= timed_below else None
+            return _Trial(error, bound, noise, candidate.size / original.size, speed)
         finally:
             candidate.close()
+
+
+def _too_rough(best: _Trial, tolerance: float) -> str:
+    others = f" on the samples and may reach {best.bound:.2g} on others" if best.error <= tolerance else ""
+    return f"the least error in 8 bits is {best.error:.2g}{others}, and --tolerance is {tolerance:g}"
 
 
 def _slower(speed: float) -> str:
@@ -206,45 +207,6 @@ def _slower(speed: float) -> str:
 def _sensitive(group: _Group, total: float) -> str:
     which = "it adds" if len(group.layers) == 1 else f"it is one of {len(group.layers)} neighbours that add"
     return f"{which} {group.noise / total:.0%} of the noise"
-
-
-_HOPELESS = 1e6
-"""The noise of answers that cannot be compared."""
-
-
-def _outputs(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> list[tuple[np.ndarray, np.ndarray]] | None:
-    """Each output's elements in all the answers. None if a shape differs."""
-    pairs: dict[tuple[str, np.dtype], list[tuple[np.ndarray, np.ndarray]]] = {}
-    for want, got in zip(expected, actual, strict=True):
-        for key, array in want.items():
-            if key not in got or got[key].shape != array.shape:
-                return None
-            pairs.setdefault((key, array.dtype), []).append((array.ravel(), got[key].ravel()))
-    return [
-        (np.concatenate([want for want, _ in each]), np.concatenate([got for _, got in each]))
-        for each in pairs.values()
-    ]
-
-
-def _error(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> float:
-    """As verification has it: the largest difference over the largest value, or the share of integers that differ."""
-    if (outputs := _outputs(expected, actual)) is None:
-        return math.inf
-    errors = (difference(want, got, 0, scales.scales(want) if is_inexact(want) else None)[0] for want, got in outputs)
-    return max((math.inf if each is None else each for each in errors), default=0.0)
-
-
-def _noise(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> float:
-    if (outputs := _outputs(expected, actual)) is None:
-        return _HOPELESS
-    total = 0.0
-    for want, got in (pair for pair in outputs if pair[0].size):
-        if not is_inexact(want):
-            total += float(np.mean(want != got))
-        elif (finite := np.isfinite(want)).any():
-            gaps = np.abs(got[finite] - want[finite]) / scales.scales(want)[finite]
-            total += float(np.mean(gaps**2))
-    return total if total < _HOPELESS else _HOPELESS
 
 
 def _speed(original: Candidate, candidate: Candidate) -> float:

@@ -32,7 +32,7 @@ def quantize(
             backend = _Backend(model, part, task, ways, stack)
         except Refusal as refusal:
             raise InputError(f"TensorFlow does not run the model on the sample inputs. {refusal}") from None
-        choice = summary.choose(backend, item, task, exclude, backend.split.held_out_as(task))
+        choice = summary.choose(backend, item, task, exclude, backend.split.held_out_as)
     if choice.chosen:
         ways[choice.form].rewrite(part.graph, item, choice.chosen)
 
@@ -70,7 +70,7 @@ class _Backend:
         self.forms: Sequence[Form] = [Form(each.name, each.layers, each.unsuited) for each in ways]
         self.original: Candidate = self.candidate(0, frozenset())
         stack.callback(self.original.close)
-        self.held_out = len(self.split.held_out)
+        self.layout = self.split.layout
 
     def candidate(self, form: int, chosen: frozenset[str]) -> _Candidate:
         task = self._task

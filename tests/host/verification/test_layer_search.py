@@ -10,6 +10,7 @@ from optihost.pipeline.task import Task
 from optihost.runtimes import Refusal
 from optihost.runtimes.tensorflow import subjects
 from optihost.verification.quantizing import samples
+from optihost.verification.quantizing.errors import Layout, compare
 from optihost.verification.quantizing.search import Form, search
 
 NAMES = [f"layer_{number}" for number in range(48)]
@@ -18,7 +19,7 @@ NAMES = [f"layer_{number}" for number in range(48)]
 class Made:
     """Each layer in 8 bits adds noise of its own size, and takes its form's share of the time."""
 
-    held_out = 8
+    layout = Layout([None] * 12, 8)
 
     def __init__(self, noise=None, times=(0.4,), broken=(), on_held_out=1):
         self.noise, self.times, self.broken = dict.fromkeys(NAMES, 0.001) | (noise or {}), times, set(broken)
@@ -32,7 +33,7 @@ class Made:
         values = np.linspace(-1, 1, 12 * 50).reshape(50, 12).T.copy()
         for name in chosen:
             added = self.noise[name] * np.random.default_rng(NAMES.index(name)).normal(size=values.shape)
-            added[: self.held_out] *= self.on_held_out
+            added[: self.layout.held_out] *= self.on_held_out
             values += added
         share = len(chosen) / len(NAMES)
         return types.SimpleNamespace(
@@ -66,6 +67,40 @@ def test_the_error_that_counts_is_that_of_the_held_out_samples():
     assert "--tolerance is 0.05" in choice.failure
 
 
+class Varied(Made):
+    """Some requests are harder than others, so a few held-out ones may be lucky."""
+
+    def __init__(self, seed, held_out):
+        self.seed, self.layout = seed, Layout([None] * (held_out + 4), held_out)
+        super().__init__()
+
+    def errors(self, chosen, count, seed):
+        random = np.random.default_rng([seed, *map(NAMES.index, sorted(chosen))])
+        return 0.0045 * len(chosen) ** 0.5 * random.lognormal(0, 0.4, count)
+
+    def candidate(self, form, chosen):
+        made = super().candidate(form, frozenset())
+        made.answers = [{"y": np.array([1, each])} for each in self.errors(chosen, self.layout.held_out + 4, self.seed)]
+        made.seconds = lambda: 1 - len(chosen) / 100
+        return made
+
+
+@pytest.mark.parametrize("held_out", [1, 2, 8])
+def test_few_other_requests_exceed_the_tolerance(held_out):
+    models = [Varied(seed, held_out) for seed in range(12)]
+    chosen = [search(each, 0.05).chosen for each in models]
+    assert np.mean([len(each) for each in chosen]) >= 3
+    assert np.mean([models[0].errors(each, 1000, 99) > 0.05 for each in chosen]) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("signatures", "sizes"), [("aaaaaaaa", [1, 1, 90, 1, 1, 1, 1, 1]), ("aaaabbab", [90, 90, 90, 90, 1, 1, 90, 1])]
+)
+def test_the_large_answers_of_another_sample_or_signature_hide_no_error(signatures, sizes):
+    expected, actual = ([{"y": np.array([size, gap])} for size in sizes] for gap in (0.0, 0.6))
+    assert compare(expected, actual, Layout(signatures, 6)).error >= 0.19
+
+
 def test_a_result_that_is_slower_than_float_is_not_chosen():
     choice = search(Made(times=[1.25]), 0.05)
     assert not choice.chosen
@@ -90,7 +125,7 @@ def test_samples_that_come_in_groups_are_held_out_from_all_over():
     graph = optihost.Graph.parse("x: float32<?, 1>; y = Neg(x)")
     task = Task.of({"verify_inputs": {"x": np.arange(32.0)[:, None]}})
     found = samples.split(subjects.load(graph, task)[0], task)
-    calibration, held_out, probes = ({each.values["x"].item() for each in part} for part in found)
+    calibration, held_out, probes = ({each.values["x"].item() for each in part} for part in found[:3])
     assert (len(held_out), calibration) == (8, set(range(32)) - held_out)
     assert probes <= calibration
     assert len({each % 4 for each in held_out}) > 2

@@ -3,6 +3,7 @@
 import concurrent.futures
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from optihost.runtimes.tensorflow import runtime
 from optihost_optimizers.targets import int8_arithmetic
 
 tf = runtime.tensorflow()
+from tensorflow.core.protobuf import config_pb2  # noqa: E402
 from tensorflow.python.framework import kernels  # noqa: E402
 
 pytestmark = pytest.mark.skipif(
@@ -32,6 +34,7 @@ CONSTANTS = {
     "g": normal(1, 1, 32, 32) / 6,
     "wide": normal(2, 3, 32, 48) / 14,
     "d": normal(3, 3, 32, 1) / 3,
+    "faint": normal(3, 3, 32, 32) / 1e8,
     "b": normal(32),
     "w": normal(32, 32) / 6,
     "heads": normal(32, 4, 8) / 6,
@@ -102,6 +105,8 @@ NETWORKS = {
     "residual that is read later": (RESIDUAL + "y = Sub(a, s)", 3, 1),
     "residual that is the input": (FIRST + f"k = {conv('s')}; y = AddV2(k, s)", 2, 1),
     "tiny values": (f"t = Mul(x, 0.0001); y = {conv('t')}", 1, 0),
+    "tiny weights": (f"c = {conv('x', 'faint')}; s = BiasAdd(c, b); y = Relu(s)", 1, 0),
+    "input that is always zero": (f"m = Sub(x, 9.0); r = Relu(m); c = {conv('r')}; y = BiasAdd(c, b)", 0, 0),
     "fused": (
         'y = _FusedConv2D(x, f, b, num_args=1, TArgs=[float32], strides=[1, 1, 1, 1], padding="VALID", '
         'fused_ops=["BiasAdd", "LeakyRelu"], leakyrelu_alpha=0.6)',
@@ -164,6 +169,31 @@ def test_biases_are_corrected_for_rounding():
     assert error(graph, in_8_bits(graph, samples), samples) < 0.01
 
 
+def test_the_correction_of_a_product_grows_and_shrinks_with_the_row():
+    weights = np.full((32, 32), 0.0035, "float32")
+    weights[0] = 1
+    graph = Graph.parse(f"x: float32<{SEQUENCE}>; y = BatchMatMulV2(x, w)", w=weights)
+    x = 1 + inputs(SEQUENCE, 8)["x"] / 100
+    result = in_8_bits(graph, {"x": x})
+    assert result.nodes(*KERNELS)
+    for scale in (0, 1e-3, 1, 1e3):
+        assert error(graph, result, {"x": scale * x}) < 0.01
+
+
+def test_a_request_that_breaks_a_declared_shape_raises():
+    """A C program's feeds are not checked. The sum would write past the end of its summand."""
+    text = f"one = Slice(x, [0, 0, 0, 0], [1, -1, -1, -1]); s = {conv('one', 'g')}; k = {conv('x')}; y = AddV2(k, s)"
+    result = in_8_bits(parsed("1, 14, 14, 32", text), inputs(IMAGE, 8))
+    assert sums(result) == 1
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.import_graph_def(tf.compat.v1.GraphDef.FromString(result.to_bytes()), name="")
+        call = session._make_callable_from_options(config_pb2.CallableOptions(feed=["x:0"], fetch=["y:0"]))
+        assert call(normal(1, 14, 14, 32))[0].shape == (1, 14, 14, 32)
+        for shape in ((1, 7, 28, 32), (2, 14, 14, 32)):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="not compatible"):
+                call(normal(*shape))
+
+
 def test_a_quantization_aware_model_needs_no_samples():
     text = (
         f"q = {mark('x', -4, 4)}; c = {conv('q')}; s = BiasAdd(c, b); r = Relu(s); m = {mark('r', 0, 3)}; "
@@ -204,10 +234,11 @@ def test_sums_do_not_overflow_without_vnni(tmp_path):
     assert done.returncode == 0, done
 
 
+@pytest.mark.usefixtures("eight_bits_win")
 def test_a_served_model_is_small_and_says_what_stayed(tmp_path):
-    weights = {f"w{number}": normal(1024, 1024, seed=number) / 32 for number in range(3)}
-    text = "x: float32<?, 64, 1024>; a = BatchMatMulV2(x, w0); r = Tanh(a); c = BatchMatMulV2(r, w1); t = Tanh(c); "
-    graph = Graph.parse(text + "kept = BatchMatMulV2(t, v); y = Neg(kept)", v=normal(1024, 8), **weights)
+    weights = {f"w{number}": normal(512, 512, seed=number) / 23 for number in range(2)}
+    text = "x: float32<?, 16, 512>; a = BatchMatMulV2(x, w0); r = Tanh(a); c = BatchMatMulV2(r, w1); t = Tanh(c); "
+    graph = Graph.parse(text + "kept = BatchMatMulV2(t, v); y = Neg(kept)", v=normal(512, 8), **weights)
     result = optihost.optimize(
         graph,
         as_saved_model=True,
@@ -216,7 +247,7 @@ def test_a_served_model_is_small_and_says_what_stayed(tmp_path):
         target="serving",
         enable=["int8_arithmetic"],
         settings={"int8_arithmetic.exclude": ["kept"]},
-        verify_inputs={"x": normal(4, 64, 1024)},
+        verify_inputs={"x": normal(32, 16, 512)},
         verify=True,
     )
     figures = result.report.figures
@@ -237,3 +268,24 @@ def test_a_served_model_is_small_and_says_what_stayed(tmp_path):
 def test_what_is_missing_is_named(options, message):
     with pytest.raises(optihost.InputError, match=message):
         optihost.optimize(parsed(IMAGE, f"y = {conv('x')}"), enable=["int8_arithmetic"], **options)
+
+
+@pytest.mark.usefixtures("eight_bits_win")
+def test_a_signature_that_no_sample_fits_is_checked_too(tmp_path):
+    """Both call one function. The second feeds it values far beyond the ranges of the samples."""
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 14, 14, 32])], experimental_attributes={"_noinline": True})
+    def layer(x):
+        return tf.nn.conv2d(x, CONSTANTS["f"], 1, "SAME")
+
+    functions = {"serving_default": lambda x: {"y": layer(x)}, "loud": lambda raw: {"y": layer(raw * 100)}}
+    traced = {key: tf.function(each).get_concrete_function(*layer.input_signature) for key, each in functions.items()}
+    tf.saved_model.save(tf.Module(), str(tmp_path / "in"), traced)
+    options = {"target": "serving", "enable": ["int8_arithmetic"], "verify_inputs": inputs(IMAGE, 32), "tolerance": 0.3}
+    with warnings.catch_warnings(action="ignore", category=optihost.OptihostWarning):
+        optihost.optimize(tmp_path / "in", **options).save(tmp_path / "out")
+    raw = tf.constant(inputs(IMAGE, 2, seed=1)["x"])
+    got, want = tf.saved_model.load(str(tmp_path / "out")).signatures["loud"](raw=raw)["y"], layer(raw * 100)
+    assert np.abs(got - want).max() < 0.3 * np.abs(want).max()
+    alone = optihost.optimize(tmp_path / "in", signatures=["serving_default"], **options)
+    assert alone.report.figures["8-bit arithmetic"]["layers_in_8_bits"] == 1
