@@ -2,7 +2,8 @@
 
 A stock TensorFlow Serving refuses to compile with XLA, and Keras marks every grouped convolution for it. A mark also
 hides a function from the other optimizers. Where one has to stay, as for the random numbers of a seed, which differ under
-XLA, the summary names the op that needs it. A gather clamps its indices, as it did under XLA, and an Assert now runs.
+XLA, the summary names the op that needs it. As under XLA, a gather and a loop's `x[i]` clamp their indices, and a cast
+to integers saturates. An Assert now runs, and other bad operands, such as an integer divisor of 0, raise.
 `--enable compile_xla` keeps all marks.
 
 Flags: --target serving
@@ -20,13 +21,15 @@ After:
         return r
 """
 
-from optihost import DType, Graph, Item, Node, Trait, Value, op_info, shapes
+from collections.abc import Collection
+
+from optihost import DType, Graph, Item, Node, Trait, op_info, shapes
 
 from ..reading.cpu import WITHOUT_XLA_MARKS, XLA_MARKS
 from ..reading.forms import nodes_by_form
 from ..reading.repeats import TILED_TYPES
+from ._xla_ranges import GATHERS, Repair, is_made_of_sizes, repair_for
 
-_GATHERS = ("Gather", "GatherV2")
 _INDEXED = ("GatherNd", "ResourceGather", "ScatterNd", "TensorScatter", "UnsortedSegment")
 """XLA clamps or skips an index that is out of range, where the CPU kernels of these raise."""
 
@@ -43,12 +46,17 @@ def _unmark_scopes(graph: Graph) -> None:
         if not node.called_functions and _has_kernel(node):
             with graph.edit("remove_xla_mark", node) as edit:
                 edit.change(node, attrs=dict.fromkeys(("_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients")))
+            if edit.done:
+                _repair(graph, _repairs([node]))
 
 
 def _unmark_functions(graph: Graph, item: Item) -> None:
     calls, library = graph.call_graph, graph.functions
     obstacles = {name: _first_without_kernel(library[name].nodes()) for name in calls.compiled if name in library}
-    gathers: dict[Node, None] = {}
+    repairs = {name: _repairs(library[name].nodes()) for name in obstacles}
+    for name in _also_run_plainly(graph, obstacles) if any(repairs.values()) else ():
+        obstacles[name] = obstacles[name] or next(iter(repairs[name]), None)
+    due: dict[Node, Repair] = {}
     for name in obstacles:
         callers = [node for node in calls.callers(name) if any(map(node.attrs.get, XLA_MARKS))]
         if not callers and not any(map(library[name].attrs.get, XLA_MARKS)):
@@ -65,27 +73,34 @@ def _unmark_functions(graph: Graph, item: Item) -> None:
                 for node in callers:
                     edit.change(node, attrs=WITHOUT_XLA_MARKS)
             if edit.done:
-                gathers |= dict.fromkeys(n for each in inside for n in library[each].nodes() if n.op in _GATHERS)
-    for node in gathers:
-        _clamp_indices(graph, node)
+                due |= {node: repair for each in inside for node, repair in repairs[each].items()}
+    _repair(graph, due)
 
 
-def _clamp_indices(graph: Graph, gather: Node) -> None:
-    table, indices, *axis = gather.inputs
-    if not gather.can_raise or _is_made_of_sizes(indices):
-        return
-    with graph.edit("remove_xla_mark", gather) as edit:
-        build = edit.build
-        sizes = build.Shape(table, out_type=indices.dtype)
-        at = build.FloorMod(build.Cast(axis[0], DstT=DType.int32), build.Rank(table)) if axis else 0
-        clamped = build.Maximum(build.Minimum(indices, build.GatherV2(sizes, at, 0) - 1), 0)
-        edit.change(gather, inputs=[table, clamped, *axis])
+def _repair(graph: Graph, repairs: dict[Node, Repair]) -> None:
+    for node, repair in repairs.items():
+        with graph.edit("remove_xla_mark", node) as edit:
+            repair(edit, node)
 
 
-def _is_made_of_sizes(indices: Value) -> bool:
-    """Whether no request can choose them, but by its shapes."""
-    elements = indices.fact.elements
-    return indices.tensor is not None or (elements is not None and None not in elements)
+def _repairs(nodes: list[Node]) -> dict[Node, Repair]:
+    return {node: repair for node in nodes if (repair := repair_for(node))}
+
+
+def _also_run_plainly(graph: Graph, compiled: Collection[str]) -> set[str]:
+    """The compiled functions that have a caller without XLA too, for which an index must go on raising."""
+    calls, library, plain = graph.call_graph, graph.functions, set[str]()
+    external = library.external()
+
+    def is_plain(call: Node) -> bool:
+        is_outside = call.function is None or call.function.name not in compiled or call.function.name in plain
+        return is_outside and not any(map(call.attrs.get, XLA_MARKS))
+
+    for name in calls.order:
+        is_unmarked = name in compiled and not any(map(library[name].attrs.get, XLA_MARKS))
+        if is_unmarked and (name in external or any(map(is_plain, calls.callers(name)))):
+            plain.add(name)
+    return plain
 
 
 def _first_without_kernel(nodes: list[Node]) -> Node | None:
@@ -99,8 +114,8 @@ def _has_kernel(node: Node) -> bool:
     if node.op.startswith(("Xla", "Stateless")) or not info.runs_on_cpu(rank, **node.attrs):
         return False
     if node.op.startswith(_INDEXED):
-        return _is_made_of_sizes(node.inputs[node.op != "ScatterNd"])
-    if node.op in _GATHERS:
+        return is_made_of_sizes(node.inputs[node.op != "ScatterNd"])
+    if node.op in GATHERS:
         return node.inputs[1].dtype in (DType.int32, DType.int64)
     if node.op == "Tile":
         return node.output.dtype in TILED_TYPES

@@ -91,6 +91,52 @@ def test_an_index_that_xla_clamped_gives_the_same_answer(tmp_path):
     assert is_compiled(optimized(saved(tmp_path, lookup, spec(None, dtype=tf.int32), jit_compile=True), {"x": ids})[0])
 
 
+def test_numbers_that_xla_brought_into_range_give_the_same_answer(tmp_path):
+    table = weights(3, 4, 5)
+
+    def rows(i):
+        taken = [tf.constant(table)[i], tf.constant(table)[None, :2, i], tf.constant(table)[..., i, None, -i]]
+        return sum(map(tf.reduce_sum, [*taken, tf.slice(table, [i, 0, 1], [2, 4, 3])]))
+
+    def body(x):
+        count = tf.size(x)
+        _, total = tf.while_loop(lambda i, _: i < count, lambda i, total: (i + 1, total + rows(i)), (-count, 0.0))
+        floats = x, tf.cast(x, tf.float16), tf.cast(x, tf.bfloat16), tf.cast(x, tf.float64)
+        casts = [tf.cast(each, kind) for each in floats for kind in ("uint8", "int8", "int32", "uint32", "int64")]
+        return total, tf.gather(x, [0, 50, -1]), *casts
+
+    x = np.float32([1, -1.5, 255.5, 260, -129, 2**31, -1e30, np.inf, -np.inf, np.nan, -0.5])
+    source = saved(tmp_path, body, spec(None), jit_compile=True)
+    target, _ = optimized(source)
+    assert not is_compiled(target)
+    old, new = (tf.saved_model.load(str(path)).serve(x) for path in (source, target))
+    np.testing.assert_allclose(new[0], old[0], 1e-5)
+    np.testing.assert_equal([each.numpy() for each in new[1:]], [each.numpy() for each in old[1:]])
+
+
+def test_a_gather_in_a_jit_scope_clamps_too(tmp_path):
+    def lookup(x):
+        with tf.xla.experimental.jit_scope():
+            return tf.gather(np.float32([1, 2, 3]), x) * 2 + 1
+
+    target, _ = optimized(saved(tmp_path, lookup, spec(None, dtype=tf.int32)))
+    assert tf.saved_model.load(str(target)).serve(np.int32([1, 9])).numpy().tolist() == [5, 7]
+
+
+def test_a_gather_that_also_runs_without_xla_still_raises_there(tmp_path):
+    lookup, module = tf.function(lambda x: tf.gather(np.float32([1, 2, 3]), x), autograph=False), tf.Module()
+    module.ways = {
+        name: tf.function(lambda x: lookup(x) + 1, [spec(None, dtype=tf.int32)], False, jit_compile=name == "xla")
+        for name in ("xla", "plain")
+    }
+    tf.saved_model.save(module, str(tmp_path / "in"), module.ways)
+    optihost.optimize(tmp_path / "in", target="serving").save(tmp_path / "out")
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
+    assert loaded.signatures["xla"](x=np.int32([9]))["output_0"] == 4
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        loaded.signatures["plain"](x=np.int32([9]))
+
+
 def test_groups_are_not_left_before_a_batch_norm_to_fuse(tmp_path):
     convolve = tf.function(lambda x: tf.nn.conv2d(x, weights(2, 2, 2, 4), 1, "SAME"), jit_compile=True)
 

@@ -1,0 +1,100 @@
+"""XLA brings an index or a number into its range, where a CPU kernel raises or wraps around. This does it with ops."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from optihost import Builder, DType, Edit, Node, Value
+
+GATHERS = ("Gather", "GatherV2")
+
+Repair = Callable[[Edit, Node], None]
+
+
+def repair_for(node: Node) -> Repair | None:
+    """What makes a CPU kernel give this node's answers under XLA, if anything has to."""
+    if node.op == "Cast":
+        return _saturate if node.inputs[0].dtype.is_float and node.output.dtype.is_integer else None
+    if node.op in GATHERS:
+        return _clamp_indices if node.can_raise else None
+    # XLA too refuses the bounds of a slice if it can work them out as it compiles. It can for all but a loop's.
+    if node.op == "Slice" and min(node.inputs[2].fact.ints or [-1]) >= 0:
+        return _clamp_start if _varies_in_loop(node.inputs[1]) else None
+    if node.op == "StridedSlice" and node.attrs["shrink_axis_mask"] and node.inputs[1].fact.static_shape:
+        return _clamp_places if _varies_in_loop(node.inputs[1]) else None
+    return None
+
+
+def is_made_of_sizes(indices: Value) -> bool:
+    """Whether no request can choose them, but by its shapes."""
+    elements = indices.fact.elements
+    return indices.tensor is not None or (elements is not None and None not in elements)
+
+
+def _varies_in_loop(value: Value) -> bool:
+    graph, body = value.node.graph, value.node.function
+    if body is None or is_made_of_sizes(value):
+        return False
+    if not any(node.call and node.call.kind == "while" for node in graph.call_graph.callers(body.name)):
+        return False
+    sources = graph.upstream([value.node])
+    return any(
+        old.node in sources and _origin(new) != old for old, new in zip(body.arguments, body.results, strict=False)
+    )
+
+
+def _origin(value: Value) -> Value:
+    while value.node.op == "Identity":
+        value = value.node.inputs[0]
+    return value
+
+
+def _sizes(build: Builder, x: Value, axes: Value, dtype: DType) -> Value:
+    return build.GatherV2(build.Shape(x, out_type=dtype), build.FloorMod(axes, build.Rank(x)), 0)
+
+
+def _clamp_indices(edit: Edit, gather: Node) -> None:
+    build, (table, indices, *axis) = edit.build, gather.inputs
+    along = build.Cast(axis[0], DstT=DType.int32) if axis else build.constant(0, DType.int32)
+    clamped = build.Maximum(build.Minimum(indices, _sizes(build, table, along, indices.dtype) - 1), 0)
+    edit.change(gather, inputs=[table, clamped, *axis])
+
+
+def _clamp_start(edit: Edit, node: Node) -> None:
+    build, (x, start, size) = edit.build, node.inputs
+    last = build.Shape(x, out_type=start.dtype) - size
+    edit.change(node, inputs=[x, build.Maximum(build.Minimum(start, last), 0), size])
+
+
+def _clamp_places(edit: Edit, node: Node) -> None:
+    """Each `i` of `x[i]`. It may be negative."""
+    build, (x, start, *others) = edit.build, node.inputs
+    bits = 1 << np.arange((start.fact.static_shape or [0])[0])
+    shrinks, is_new, is_ellipsis = (
+        bits & node.attrs[f"{name}_mask"] != 0 for name in ("shrink_axis", "new_axis", "ellipsis")
+    )
+    # After an ellipsis, axes count from the end.
+    axes = np.cumsum(~is_new) - 1 - np.cumsum(is_ellipsis) * np.count_nonzero(~is_new)
+    sizes = _sizes(build, x, build.constant(axes, DType.int32), start.dtype)
+    clamped = build.Maximum(build.Minimum(start, sizes - 1), -sizes)
+    edit.change(node, inputs=[x, build.SelectV2(shrinks, clamped, start), *others])
+
+
+def _saturate(edit: Edit, cast: Node) -> None:
+    """XLA takes a finite negative number to an unsigned type by way of a wider signed one, so that it wraps around."""
+    build, [x], dtype = edit.build, cast.inputs, cast.output.dtype
+    result = _saturated(build, x, dtype)
+    if dtype.numpy.kind == "u":
+        signed = _saturated(build, x, DType.of(f"int{min(16 * dtype.numpy.itemsize, 64)}"))
+        result = build.SelectV2((x < 0) & (x > -np.inf), build.Cast(signed, DstT=dtype), result)
+    edit.replace(cast, result)
+
+
+def _saturated(build: Builder, x: Value, dtype: DType) -> Value:
+    """A float beyond an integer type becomes that type's end, and NaN becomes 0."""
+    ends = np.iinfo(dtype.numpy)
+    with np.errstate(over="ignore"):  # each is 0 or a power of two, so it is exact or infinite
+        low, high = np.array([float(ends.min), float(ends.max + 1)]).astype(x.dtype.numpy)
+    least, most, zero = (build.constant(np.array(each, dtype.numpy)) for each in (ends.min, ends.max, 0))
+    inside = build.SelectV2(x > low, build.Cast(x, DstT=dtype), build.SelectV2(x <= low, least, zero))
+    return build.SelectV2(x >= high, most, inside)
