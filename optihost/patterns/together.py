@@ -5,6 +5,7 @@ NumPy call, so each result is exactly what a call for that match would give. A m
 way than the first one does.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -158,8 +159,9 @@ for _name in (
     setattr(Each, f"__i{_name}__", Each._refuse)  # members may share an array
 for _name in ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "contains", "index"):
     setattr(Each, f"__{_name}__", _forward(getattr(operator, f"__{_name}__")))
-for _function in (bool, int, float, len, round):
+for _function in (bool, int, float, len, round, divmod, math.floor, math.ceil, math.trunc):
     setattr(Each, f"__{_function.__name__}__", _forward(_function))
+setattr(Each, "__rdivmod__", _forward(divmod, is_reflected=True))  # noqa: B010
 
 
 class EachBuilder(NotingBuilder):

@@ -217,6 +217,13 @@ def catches_everything(build, x, c):
         return x + c
 
 
+def catches_around_divmod(build, x, c):
+    try:
+        return x - divmod(c, 2)[1] - divmod(2, c)[1]
+    except:  # noqa: E722
+        return x + c
+
+
 def read_again(build, root, x, c):
     return x - (c + root.inputs[1].constant)
 
@@ -230,6 +237,7 @@ def of_another_size(build, x, c):
     [
         *((each, True) for each in (halved, normalized, only_large, as_constant, of_another_size)),
         *((each, False) for each in (as_attribute, as_array, in_place, into_a_buffer, catches_everything, read_again)),
+        (catches_around_divmod, False),
     ],
 )
 def test_the_constants_of_alike_layers_are_computed_in_one_call(both_ways, function, is_together):
