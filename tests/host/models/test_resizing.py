@@ -336,7 +336,22 @@ def test_a_decoder_takes_another_image_size(name, sizes):
     np.testing.assert_allclose(run(result, {"x": x}, ["y"])[0], DECODERS[name](tf.constant(x)), atol=1e-5)
 
 
-def test_a_decoder_whose_size_has_two_readings_is_refused():
-    graph = graph_of(lambda x: up(halved(x), x.shape[1:3]), (1, 8, 8, 2))
+def up_along_one_axis(x):
+    short = tf.nn.max_pool2d(x[:, :, :1], (2, 1), (2, 1), "SAME")[:, :, 0]
+    return tf.nn.conv1d_transpose(short, FILTER[0], [1, x.shape[1], 2], 2)
+
+
+TWO_READINGS = {
+    "plain": lambda x: up(halved(x), x.shape[1:3]),
+    "in a function": lambda x: tf.function(lambda z: up(z, x.shape[1:3]), autograph=False)(halved(x)),
+    "along one axis": up_along_one_axis,
+}
+
+
+@pytest.mark.parametrize("name", TWO_READINGS)
+def test_a_decoder_whose_size_has_two_readings_is_refused(name):
+    graph = graph_of(TWO_READINGS[name], (1, 8, 8, 2))
     with pytest.raises(optihost.InputError, match="size 8 of an earlier image"):
         optihost.optimize(graph, outputs=["y"], input_shapes={"x": [1, 7, 8, 2]})
+    [warning] = optihost.optimize(graph, outputs=["y"], input_shapes={"x": [1, -1, 8, 2]}).report.warnings
+    assert "size 8 of an earlier image" in warning

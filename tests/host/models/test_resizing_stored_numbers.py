@@ -81,6 +81,18 @@ def test_a_number_that_means_the_same_at_any_size_stays(name):
     np.testing.assert_allclose(tf_run(resized(body).graph, {"x": x}, ["y"])[0], body(tf.constant(x)), 1e-4, 1e-4)
 
 
+@pytest.mark.parametrize("length", [8, 12, 16])
+@pytest.mark.parametrize("body", ["y = Mul(x, {0}.0)", "s = Sum(x, 1); p = MatMul(s, w); y = RealDiv(p, {0}.0)"])
+def test_a_short_old_length_is_refused_unless_a_width_explains_it(body, length):
+    def resize(width):
+        text = f"x: float32<1, {length}, {width}>; w: float32<{width}, 2>; {body.format(length)}"
+        return optihost.optimize(optihost.Graph.parse(text), outputs="y", input_shapes={"x": [1, 20, width]})
+
+    with pytest.raises(optihost.InputError, match="may stand for the old size"):
+        resize(3)
+    assert resize(length**2).graph["x"].output.shape[1] == 20
+
+
 def test_an_output_that_reads_no_input_does_not_keep_the_old_batch(tmp_path):
     m = tf.Module()
     m.f = tf.function(lambda x: {"y": x * 2, "state": tf.zeros_like(x)}, input_signature=[spec(1, 4)], autograph=False)

@@ -126,10 +126,18 @@ def elements_of(value: Value) -> tuple[int | None, ...] | None:
 
 
 class Change:
-    def __init__(self, graph: Graph, is_batch: bool) -> None:
+    def __init__(self, graph: Graph, is_batch: bool, opens: bool) -> None:
         """Takes the graph as it is before the change."""
         self.is_batch = is_batch
         """The axis had the size 1, so the graph does not show what is meant along it. Each place must stay by itself."""
+        self.opens = opens
+        """An axis is being opened, so its new size is only one example."""
+        self.images: set[tuple[tuple[int, int], ...]] = set()
+        """The old and the new size at each axis of the tensors so far, in any function. Both are 0 but for a part."""
         values = [value for row in graph.order.tolist() for value in graph.node(row).outputs]
         self.old_sizes = {value: sizes_of(value) for value in values}
         self.old_elements = {value: elements_of(value) for value in values}
+        self.widths = {size for sizes in self.old_sizes.values() for size in sizes or ()}
+
+    def note_image(self, axes: Axes) -> None:
+        self.images.add(tuple((old_size(each), new_size(each)) if len(each) == 1 else (0, 0) for each in axes))

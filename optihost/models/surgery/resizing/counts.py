@@ -29,7 +29,13 @@ _SCALINGS = ("Mul", "Div", "RealDiv", "DivNoNan")
 _SPREADERS = ("Tile", "BroadcastTo", "OneHot", "ResizeBilinear", "ResizeNearestNeighbor")
 _MAX_NUMBERS, _MAX_DEPTH = 8, 6
 _MIN_SIZE = 17
-"""Smaller numbers are in too many formulas, such as the 6 of a hard swish and the 8 of attention."""
+"""Smaller numbers are in many formulas, so their multiples and shares mean nothing."""
+_MAX_COMMON = 6
+"""Up to this one, such as the 6 of a hard swish, they are in too many to mean anything themselves."""
+
+
+def _is_rare(step: Step, number: float) -> bool:
+    return number >= _MIN_SIZE or (number > _MAX_COMMON and not step.is_root_of_a_size(number))
 
 
 def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> None:
@@ -76,7 +82,7 @@ def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     # Arithmetic on sizes shows in the shapes that come of it.
     if (elements := elements_of(node.output)) is not None and None not in elements:
         return
-    sizes = {size for part in parts if part.old >= _MIN_SIZE for size in (part.old, part.old - 1)}
+    sizes = {size for part in parts for size in (part.old, part.old - 1) if _is_rare(step, size)}
     # So may the number of places in an image, at the inputs or here.
     here = ([part for factors in step.trace(value).axes for part in parts_of(factors)] for value in step.inputs)
     sizes |= {old_size(each) for each in (parts, *here) if len(each) > 1 and old_size(each) >= _MIN_SIZE}
@@ -119,7 +125,7 @@ def carried_counts(step: Step) -> frozenset[Count]:
     if node.has(Trait.PRODUCT | Trait.CONVOLUTION) or node.op in ("Einsum", "BiasAdd"):
         # The sum may be scaled only after this. So may anything else, so only the numbers that are rare go on.
         numbers = (count.number for value in step.inputs for count in step.trace(value).counts)
-        return frozenset(Count(number) for number in numbers if _MIN_SIZE <= number < math.inf)
+        return frozenset(Count(number) for number in numbers if number < math.inf and _is_rare(step, number))
     if not node.has(Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION | Trait.FORWARDS):
         return frozenset()
     sources = step.inputs[:1] if "Gather" in node.op else step.inputs

@@ -76,6 +76,7 @@ class _Follower:
                 outputs = self._outputs(step, node in deciding)
                 traces.update(pair for pair in zip(node.outputs, outputs, strict=False) if pair[1] != UNTOUCHED)
             for value in node.outputs if not node.loop_depth else ():
+                self._change.note_image(step.trace(value).axes)
                 for axis, factors in enumerate(step.trace(value).axes):
                     if len(factors) == 1 and isinstance(factors[0], Part):
                         factors[0].homes.setdefault(node.function, (value, axis))

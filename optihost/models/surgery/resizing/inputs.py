@@ -102,7 +102,8 @@ def _attempt(graph: Graph, changes: Changes, roots: list[Node], fetched: list[Va
 
 def _resize(graph: Graph, stage: Mapping[Value, list[int]], changes: Changes, roots: list[Node]) -> None:
     is_batch = all(changes[value][0][axes[0]] == 1 for value, axes in stage.items())
-    change, traces = Change(graph, is_batch), {}
+    opens = any(changes[value][1][axis] is None for value, axes in stage.items() for axis in axes)
+    change, traces = Change(graph, is_batch, opens), {}
     for value, axes in stage.items():
         old, new = changes[value]
         parts = {

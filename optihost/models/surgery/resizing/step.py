@@ -1,5 +1,6 @@
 """One node that a change has reached, with the questions that the rules for its op ask."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,7 +19,6 @@ from optihost.models.surgery.resizing.change import (
     elements_of,
     is_open,
     layout,
-    new_size,
     old_size,
     outline,
     sizes_of,
@@ -47,7 +47,7 @@ def rule(*ops: str | Trait, sizes: tuple[int, ...] = ()) -> Callable[[R], R]:
 class Step:
     def __init__(self, change: Change, node: Node, traces: Mapping[Value, Trace]) -> None:
         self.node, self.inputs, self.attrs, self.is_batch = node, node.inputs, node.attrs, change.is_batch
-        self._change, self._traces = change, traces
+        self._change, self._traces, self.opens = change, traces, change.opens
         self.counts: frozenset[Count] = frozenset()
         """What a rule adds to its outputs' `Trace.counts`."""
 
@@ -64,10 +64,16 @@ class Step:
         return self._change.old_sizes[value] if value in self._change.old_sizes else sizes_of(value)
 
     def new_sizes_for(self, axis: int, old: int) -> set[int]:
-        """What has become of this old size at this axis, in the earlier tensors of the node's rank."""
-        rank = len(self.old(self.node.outputs[0]))
-        layouts = (trace.axes[axis] for trace in self._traces.values() if len(trace.axes) == rank)
-        return {new_size(factors) for factors in layouts if factors and old_size(factors) == old}
+        """What has become of this old size in the earlier tensors: at this axis, or at the only one that changes."""
+        rank, found = len(self.old(self.node.outputs[0])), set[tuple[int, int]]()
+        for image in self._change.images:
+            changed = [pair for pair in image[1:] if any(pair)]  # a 1-D op puts its axis in several places
+            found.update(changed if len(changed) == 1 else image[axis : axis + 1] if len(image) == rank else ())
+        return {after for before, after in found if before == old}
+
+    def is_root_of_a_size(self, number: float) -> bool:
+        """Whether the model has a size that explains the number, as heads of 64 explain the 8 of attention."""
+        return math.isclose(number**2, square := round(number**2)) and square in self._change.widths
 
     def new(self, value: Value) -> tuple[int, ...]:
         return self._known(sizes_of(value))

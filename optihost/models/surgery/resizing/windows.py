@@ -118,7 +118,11 @@ def _grown(step: Step, x: Value, like: Value, axis: int, factor: int) -> Value:
     """
     old = step.old(step.node.output)[axis]
     margin = old - step.old(x)[axis] * factor
-    if step.new_sizes_for(axis, old) - {step.new(x)[axis] * factor + margin}:
+    earlier, new = step.new_sizes_for(axis, old), step.new(x)[axis] * factor + margin
+    # A join fails for a request whose size does not divide. Nothing else would notice one.
+    if earlier and step.opens and factor > 1 and not _meets_changed_size(step, axis):
+        raise Misfit(step.node, f"gave the size {old} of an earlier image, and an open size may not divide as evenly")
+    if earlier - {new}:
         raise Misfit(step.node, f"gave the size {old} of an earlier image, and the new size does not divide as evenly")
     build = step.node.graph.builder(step.node)
     size = build.Mul(size_of(step, x, axis, like), factor)
