@@ -85,9 +85,9 @@ def test_the_resizing_itself_is_verified(tmp_path, monkeypatch):
     notes = optihost.optimize(tmp_path, input_shapes={"x": [None, 3]}, rename={"x": "rows"}, verify=True).report.notes
     assert any(note.startswith("passed") and "one example at a time" in note for note in notes)
 
-    def careless(graph, shapes, outputs):
+    def careless(graph, *arguments):
         """A resizing that lets everything through."""
-        resized = resize_inputs(batched(1, "y = Neg(x)"), shapes, outputs)
+        resized = resize_inputs(batched(1, "y = Neg(x)"), *arguments)
         graph.update(graph["x"], attrs={"shape": (None, 4)})
         return resized
 
