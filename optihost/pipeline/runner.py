@@ -149,10 +149,10 @@ class Runner:
         if described.within_profile and (not described.targets or item.target in described.targets):
             counter.profile = item.profile
             counter.keeps_gradients = item.trainable
-        attempt = self._attempt_on_model if step.plugin.takes_model else self._attempt
         changed, error, before = False, None, self._take_snapshot()
         try:
-            changed = _wakes(graph, described.wakes_on) and attempt(step)
+            if _wakes(graph, described.wakes_on):
+                changed = self._attempt_on_model(step) if step.plugin.takes_model else self._attempt(step)
         except OptimizerError as failure:
             if not step.keep_going and not (step.is_optional and os.environ.get("OPTIHOST_STRICT", "0") in ("", "0")):
                 raise

@@ -138,5 +138,5 @@ def test_a_saved_model_costs_its_default_signature_with_its_variables(tmp_path):
     assert (before["flops"], after["flops"], after["weight_bytes"], after["is_exact"]) == (800, 600, 3 * ROW, True)
     report.save(tmp_path / "report.json")
     assert optihost.Report.load(tmp_path / "report.json").cost == report.cost
-    assert "flops" in report.to_html()
+    assert "600 flop" in report.to_html()
     assert json.loads(support.cli("inspect", tmp_path / "in", "--json").stdout)["cost"] == before
