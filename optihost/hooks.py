@@ -43,7 +43,7 @@ class Role(enum.StrEnum):
     REMOVES_CHECKS = enum.auto()
     """It is suggested when a converter would lose a model's checks."""
     MAY_LOSE_CHECKS = enum.auto()
-    """Its job may take a model's checks with it. Without this role or the last, a lost check fails the verification."""
+    """Its job may remove a model's checks. Without this role, or REMOVES_CHECKS, a lost check fails the verification."""
     CHECKS_TARGET = enum.auto()
     """It guesses what the reader will refuse, so it is left out when the converter itself will say."""
     CALIBRATES = enum.auto()

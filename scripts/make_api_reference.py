@@ -21,7 +21,11 @@ PAGE = OUTLINE.parent.parent / "docs/api.md"
 UNLISTED = {
     *("Equation", "Frame", "LoopVariable", "Quantization", "Item.quantize", "TargetProfile.mistake"),
     *(f"Edit.{name}" for name in ("forward", "mark", "move_control_results", "move_control_users", "replace_loop")),
-    *(f"Role.{role.name}" for role in optihost.Role if role is not optihost.Role.IDEMPOTENT),
+    *(
+        f"Role.{role.name}"
+        for role in optihost.Role
+        if role.name not in ("IDEMPOTENT", "MAY_LOSE_CHECKS", "REMOVES_CHECKS")
+    ),
     *("Branches.idle_controls", "Effects.acting", "Effects.unlisted", "Graph.dissolve", "Graph.evaluate_all"),
     *("Library.equal", "Library.redirect", "Library.remove_gradients"),
     *("SEARCH_EDGES", "begin_search", "covers", "expect", "matters", "note", "search"),
