@@ -1,5 +1,6 @@
 """Running tf2onnx. This module is imported only in the worker."""
 
+import contextlib
 import json
 import logging
 import math
@@ -67,8 +68,8 @@ def _choose_floats(graph: Any, nodes: list[Any]) -> list[Any]:
 def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
     options, narrow_types = request.options, set[DType]()
     opset = options.opset or OPSET
-    if not _OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
-        raise InputError(f"--opset takes {_OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset}")
+    if options.opset and opset not in range(_OLDEST_OPSET, (newest := _newest_opset(destination)) + 1):
+        raise InputError(f"--opset takes {_OLDEST_OPSET} to {newest} with this ONNX Runtime, not {opset}")
     if isinstance(request, SavedRequest):
         graph, inputs, outputs, filled, names = tf_loader.from_saved_model(
             request.path, None, None, request.tags or "", [request.signature],
@@ -105,6 +106,19 @@ def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
         load_converted(destination)
     except Refusal as refusal:
         raise InputError(f"ONNX Runtime does not load what tf2onnx made of it: {refusal}") from None
+
+
+def _newest_opset(scratch: str) -> int:
+    """The package onnx is often ahead of ONNX Runtime, which tells what it reads only by loading a file."""
+    make = onnx.helper
+    x, y = (make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, []) for name in "xy")
+    graph = make.make_graph([make.make_node("Identity", ["x"], ["y"])], "trial", [x], [y])
+    for opset in range(onnx.defs.onnx_opset_version(), OPSET, -1):
+        onnx.save(make.make_model_gen_version(graph, opset_imports=[make.make_opsetid("", opset)]), scratch)
+        with contextlib.suppress(Refusal):
+            load_converted(scratch)
+            return opset
+    return OPSET
 
 
 def _node_defs(graph: Any) -> list[Any]:

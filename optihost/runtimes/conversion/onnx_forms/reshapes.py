@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tf2onnx import optimizer
+import numpy as np
+from onnx import TensorProto
+from tf2onnx import optimizer, utils
 from tf2onnx.optimizer import back_to_back_optimizer
 
 from optihost.runtimes.conversion.onnx_forms import guards
@@ -26,7 +28,7 @@ back_to_back_optimizer._func_map[("Reshape",)] = _merge_unless_copied
 def keep_zeros(graph: Any, nodes: list[Any]) -> list[Any]:
     """A rewriter for tf2onnx, which has to see TensorFlow's own Reshapes and no others."""
     for node in nodes:
-        if node.type == "Reshape" and not node.skip_conversion and graph.opset >= _ALLOWZERO_OPSET:
+        if node.type == "Reshape" and not node.skip_conversion:
             sizes = node.inputs[1]
             if sizes is None or not sizes.is_const() or not sizes.get_tensor_value(as_list=False).all():
                 node.set_attr("allowzero", 1)
@@ -39,6 +41,21 @@ def optimized(graph: Any) -> Any:
     graph = optimizer.optimize_graph(graph, optimizers=chosen)
     for node in [node for each in guards.graphs(graph) for node in each.get_nodes() if node.type == "Reshape"]:
         sizes = node.inputs[1]
-        if graph.opset >= _ALLOWZERO_OPSET and sizes and sizes.type == "Gather" and sizes.inputs[0].type == "Shape":
+        if sizes and sizes.type == "Gather" and sizes.inputs[0].type == "Shape":
             node.set_attr("allowzero", 1)
+        if graph.opset < _ALLOWZERO_OPSET and node.attr.pop("allowzero", None):
+            _infer_zeros(node)
     return graph
+
+
+def _infer_zeros(reshape: Any) -> None:
+    """A 0 that would copy another size becomes -1. The runtime then infers 0, or raises if a second size is 0 or -1."""
+    graph, (x, sizes) = reshape.graph, reshape.input
+
+    def make(op: str, *inputs: str, **attrs: Any) -> str:
+        return str(graph.make_node(op, list(inputs), attrs).output[0])
+
+    zero = graph.make_const(utils.make_name("zero"), np.zeros(1, np.int64)).output[0]
+    copied = make("Slice", make("Concat", make("Shape", x), sizes, axis=0), zero, make("Shape", sizes))
+    is_wrong = make("And", make("Equal", sizes, zero), make("Greater", copied, zero))
+    graph.replace_inputs(reshape, [x, make("Sub", sizes, make("Cast", is_wrong, to=TensorProto.INT64))])

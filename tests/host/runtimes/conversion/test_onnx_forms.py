@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 
 import keras
 import numpy as np
@@ -167,6 +168,30 @@ def test_a_size_of_zero_is_an_empty_axis(text):
         assert_same(graph, {"x": normal(*shape)})
 
 
+@pytest.mark.parametrize("opset", [11, 13])
+def test_before_opset_14_an_empty_request_gets_its_shape_or_an_error(opset):
+    graph = Graph.parse(
+        "x = Placeholder(dtype=float32, shape=<?, ?, 4>)\ns = Placeholder(dtype=int32, shape=<3>)\ny = Reshape(x, s)"
+    )
+    convert(graph.to_bytes(), outputs=["y"], opset=opset, verify=False)
+    for shape, sizes in [
+        ((2, 3, 4), (4, -1, 2)),
+        ((0, 3, 4), (0, 6, 2)),
+        ((0, 3, 4), (3, 0, 4)),
+        ((0, 0, 4), (0, 0, 2)),
+    ]:
+        assert_same(graph, {"x": normal(*shape), "s": np.int32(sizes)})
+    with pytest.raises(Exception, match="Reshape"):
+        run(x=normal(0, 0, 4), s=np.int32([0, 1, 0]))
+
+
+def test_the_newest_opset_that_is_offered_converts():
+    graph = Graph.parse("x = Placeholder(dtype=float32, shape=<?, 3>)\ny = Tanh(x)").to_bytes()
+    with pytest.raises(InputError) as refusal:
+        convert(graph, opset=999)
+    assert convert(graph, opset=int(re.search(r"11 to (\d+)", str(refusal.value))[1]))["Tanh"] == 1
+
+
 @pytest.mark.parametrize(
     ("package", "name", "options", "op"),
     [
@@ -224,6 +249,7 @@ def test_the_ends_can_have_their_channels_first(convolutions):
         ({"channels_first": "z"}, "names 'z', but the inputs and outputs are"),
         ({"channels_first": "x"}, "three or more axes"),
         ({"opset": 5}, "--opset takes 11 to"),
+        ({"opset": 999}, r"--opset takes 11 to \d+ with this ONNX Runtime, not 999.$"),
         ({"tensorflow_ops": True}, "is for a .tflite file"),
     ],
 )
