@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from optihost.errors import suggest
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.ir.graph.tally import Tally
@@ -91,4 +92,7 @@ def _hint(node: Node, reason: str) -> str:
 def _other_spellings(wanted: Iterable[str], graph: Graph) -> list[str]:
     stems = {_SPELLING.sub("", op) for op in wanted}
     present = [f"{count:,} {op}" for op, count in graph.op_counts().items() if _SPELLING.sub("", op) in stems]
-    return [f"it has {' and '.join(present)}"] if present else []
+    if present:
+        return [f"it has {' and '.join(present)}"]
+    hints = (suggest(op, graph.op_counts()) for op in wanted if graph.signature(op) is None)
+    return [hint.strip() for hint in hints if hint]

@@ -35,6 +35,10 @@ def in_tensorflow(case, rng, **options):
     path, _, _ = case.optimize(**options)
     # What is made for another reader is not served, so it may rely on the declared shapes.
     answers = [pair for pair in case.answers if not (pair[0].may_fail and options.get("freeze"))]
+    if options.get("target") in ("onnx", "tflite") and case.plan.exporter == "graph_v1_flow":
+        # The converters take only a While or an If, which reads all of its inputs for any of its results.
+        every = case.ordinary[0][0].feeds.keys()
+        answers = [pair for pair in answers if pair[0].feeds.keys() == every]
     case.compare(case.serve(path).run, answers)
 
 

@@ -97,6 +97,12 @@ def test_reasons_are_counted_by_node_and_the_function_is_not_asked_again():
     assert (record.nearest_miss, asked) == ("'first' matches, and is declined", ["first", "second"])
 
 
+def test_a_misspelt_op_gets_a_hint():
+    with pytest.warns(optihost.OptihostWarning, match="cannot match"):
+        [record] = fared(capped(op.Rleu(x)))
+    assert record.hints == ["Did you mean 'Relu'?"]
+
+
 def test_a_refusal_by_the_editor_is_a_reason():
     def cut(graph):
         graph.replace(graph["x"], graph["w"].output, rule="cut")
