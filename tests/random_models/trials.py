@@ -35,10 +35,9 @@ def in_tensorflow(case, rng, **options):
     path, _, _ = case.optimize(**options)
     # What is made for another reader is not served, so it may rely on the declared shapes.
     answers = [pair for pair in case.answers if not (pair[0].may_fail and options.get("freeze"))]
-    if options.get("target") in ("onnx", "tflite") and case.plan.exporter == "graph_v1_flow":
-        # The converters take only a While or an If, which reads all of its inputs for any of its results.
-        every = case.ordinary[0][0].feeds.keys()
-        answers = [pair for pair in answers if pair[0].feeds.keys() == every]
+    if options.get("target") in ("onnx", "tflite") and (case.plan.has("loop") or case.plan.exporter == "graph_v1_flow"):
+        # The converters take only a whole While or If, which reads all of its inputs for any of its results.
+        answers = [pair for pair in answers if pair[0].keys == tuple(case.original.outputs)]
     case.compare(case.serve(path).run, answers)
 
 

@@ -65,15 +65,20 @@ class LiteFile:
         self.model.buffers.append(buffer)
         return len(self.model.buffers) - 1
 
-    def add_dequantize(self, graph: Any, source: int, result: int, version: int) -> None:
-        """It runs first, so `source` must be a constant."""
-        codes, wanted = self.model.operatorCodes, schema.BuiltinOperator.DEQUANTIZE
+    def new_operator(self, wanted: int, inputs: list[int], result: int, version: int = 1) -> Any:
+        """One that is in no subgraph yet."""
+        codes = self.model.operatorCodes
         if (wanted, version) not in (known := [(each.builtinCode, each.version) for each in codes]):
             codes.append(code := schema.OperatorCodeT())
             code.builtinCode, code.deprecatedBuiltinCode, code.version = wanted, wanted, version
             known.append((wanted, version))
-        graph.operators.insert(0, added := schema.OperatorT())
-        added.opcodeIndex, added.inputs, added.outputs = known.index((wanted, version)), [source], [result]
+        added = schema.OperatorT()
+        added.opcodeIndex, added.inputs, added.outputs = known.index((wanted, version)), inputs, [result]
+        return added
+
+    def add_dequantize(self, graph: Any, source: int, result: int, version: int) -> None:
+        """It runs first, so `source` must be a constant."""
+        graph.operators.insert(0, self.new_operator(schema.BuiltinOperator.DEQUANTIZE, [source], result, version))
 
     def to_bytes(self) -> bytes:
         """Without the buffers that no tensor uses any more."""

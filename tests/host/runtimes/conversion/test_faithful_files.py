@@ -73,6 +73,20 @@ def test_a_lookup_that_only_a_control_edge_reaches_still_fails(target):
         run(path, x=np.int32([0, 2]))
 
 
+@both
+def test_a_state_of_a_loop_takes_the_old_value_of_another(target):
+    def delayed(x):
+        def step(i, a, b, c, d, e, f):
+            return i + 1, tf.sigmoid(x + a), a, d, c, ~e, e
+
+        return tf.while_loop(lambda i, *_: i < 3, step, (0, x, x, x[0], x[1], x > 1, x > 0))[1:]
+
+    optihost.optimize(save(delayed, spec(2)), target=target, convert=True, verify=False).save(path := f"out.{target}")
+    got = run(path, x=(x := np.float32([1, 2])))
+    for index, wanted in enumerate(delayed(tf.constant(x))):
+        np.testing.assert_allclose(got[f"output_{index}"], wanted, rtol=1e-5)
+
+
 def graph_mode_check(monkeypatch):
     monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
     with tf.Graph().as_default() as graph:
