@@ -21,20 +21,20 @@ class Operator(NamedTuple):
     @property
     def inputs(self) -> list[Any]:
         """Its tensors, with None for one that is left out."""
-        return [None if index < 0 else self.graph.tensors[index] for index in _listed(self.stored.inputs)]
+        return [None if index < 0 else self.graph.tensors[index] for index in listed(self.stored.inputs)]
 
     @property
     def outputs(self) -> list[Any]:
-        return [self.graph.tensors[index] for index in _listed(self.stored.outputs)]
+        return [self.graph.tensors[index] for index in listed(self.stored.outputs)]
 
 
-def _listed(indices: Any) -> list[int]:
+def listed(indices: Any) -> list[int]:
     return [] if indices is None else list(indices)
 
 
 def shape_of(tensor: Any) -> list[int]:
     """An open size is 1."""
-    return [int(size) for size in _listed(tensor.shape)]
+    return [int(size) for size in listed(tensor.shape)]
 
 
 def name_of(tensor: Any) -> str:
