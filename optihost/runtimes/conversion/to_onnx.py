@@ -19,7 +19,7 @@ from optihost.models.wording import listed
 from optihost.pipeline.options import Conversion
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion import tables
-from optihost.runtimes.conversion.onnx_forms import guards, marks, reshapes, rewriting, storage
+from optihost.runtimes.conversion.onnx_forms import comparisons, guards, marks, reshapes, rewriting, scopes, storage
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.runtimes.conversion.worker import gist
 from optihost.runtimes.onnx import CHANNELS_FIRST, channels_first_order
@@ -36,6 +36,7 @@ _WEIGHT_READERS = ("Conv", "ConvTranspose", "Einsum", "Gather", "Gemm", "GRU", "
 # It also gives one branch of a SelectV2 the shape of the other, though they may broadcast.
 _infer_shape = shape_inference.infer_shape_for_op
 shape_inference.infer_shape_for_op = lambda op: op.type not in ("Placeholder", "SelectV2") and _infer_shape(op)
+scopes.keep_apart()
 
 
 def _floor_mod(graph: Any, node: Any, name: str, arguments: Any) -> Any:
@@ -163,7 +164,7 @@ def _translate(graph: Any, options: Conversion, **settings: Any) -> Any:
                 continue_on_error=True,
                 opset=min(opset, OPSET),
                 custom_rewriter=[_choose_floats, reshapes.keep_zeros, marks.unpack],
-                custom_op_handlers={"FloorMod": (_floor_mod, [])},
+                custom_op_handlers={"FloorMod": (_floor_mod, []), "TopKV2": (comparisons.top_k, [])},
                 const_node_values=weights,
                 **settings,
             )

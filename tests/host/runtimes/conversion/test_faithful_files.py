@@ -87,6 +87,61 @@ def test_a_state_of_a_loop_takes_the_old_value_of_another(target):
         np.testing.assert_allclose(got[f"output_{index}"], wanted, rtol=1e-5)
 
 
+def assert_same_answers(target, function, specs, *requests):
+    source = save(function, *specs)
+    optihost.optimize(source, target=target, convert=True, verify=False).save(path := f"out.{target}")
+    for request in requests:
+        got = run(path, **request)
+        for index, wanted in enumerate(function(**{key: tf.constant(each) for key, each in request.items()})):
+            np.testing.assert_array_equal(got[f"output_{index}"], wanted.numpy(), strict=True)
+
+
+@both
+def test_a_condition_reads_a_state_that_takes_the_old_value_of_another(target):
+    def delayed(n):
+        def step(i, last, before, goes_on, will_go_on):
+            return i + 1, i, last, will_go_on, i < 3
+
+        return tf.while_loop(lambda i, _, before, goes_on, __: goes_on & (before < n), step, (0, 0, 0, n > 0, n > 1))
+
+    assert_same_answers(target, delayed, [spec(dtype=tf.int32)], *({"n": np.int32(n)} for n in (0, 1, 3, 9)))
+
+
+@both
+def test_a_state_of_a_loop_grows_from_nothing(target):
+    def collected(n):
+        shapes, start = (tf.TensorShape([]), tf.TensorShape([None])), (0, tf.zeros([0], tf.int32))
+        return tf.while_loop(lambda i, _: i < n, lambda i, seen: (i + 1, tf.concat([seen, [i]], 0)), start, shapes)
+
+    assert_same_answers(target, collected, [spec(dtype=tf.int32)], *({"n": np.int32(n)} for n in (0, 1, 3)))
+
+
+@pytest.mark.parametrize(
+    "branch", [lambda x: [x * 3] * 2, lambda x: [tf.shape(x) * 2, x + 1]], ids=["twice", "from sizes"]
+)
+def test_a_branch_writes_each_of_its_results(branch):
+    def chosen(x):
+        return tf.cond(x[0] > 0, lambda: branch(x), lambda: [x - 5, x * 7])
+
+    assert_same_answers("tflite", chosen, [spec(None, dtype=tf.int32)], {"x": np.int32([4])}, {"x": np.int32([-4])})
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("int32", 2**26), ("int64", 2**55), ("float64", 2**40)])
+def test_large_neighbours_keep_their_order(dtype, large):
+    def ordered(x):
+        return x < x[::-1], x > large, *tf.math.top_k(x, 2), tf.argsort(x)
+
+    assert_same_answers("onnx", ordered, [spec(None, dtype=dtype)], {"x": np.array([1, 0, 2], dtype) + large})
+
+
+def test_texts_are_not_compared_as_numbers():
+    def compared(x):
+        return x == "7", x != "", x[:, None] == x
+
+    requests = [{"x": np.array(each, object)} for each in ([b"07", b"7", b"-1", b"", b"word", b"7"], [])]
+    assert_same_answers("onnx", compared, [spec(None, dtype=tf.string)], *requests)
+
+
 def graph_mode_check(monkeypatch):
     monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
     with tf.Graph().as_default() as graph:
