@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import hashlib
 import importlib
 import inspect
 import json
@@ -245,6 +246,11 @@ class _Best:
             except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
                 raise InputError(f"cannot read the best score from {without_secrets(self._record)}: {error}") from None
         if math.isfinite(score) and locations.existing([kept := _for_epoch(self._path, epoch)]):
+            if "digest" in record and record["digest"] != _digest(kept):
+                raise InputError(
+                    f"{without_secrets(kept)} has changed since it was exported with a {self._monitor} of {score:g}. "
+                    "Move it away to start afresh."
+                )
             self._lowest = self._sign * score
             message = "%s stays until its %s of %g is beaten. Remove it to start afresh."
             log.warning(message, without_secrets(kept), self._monitor, score)
@@ -258,12 +264,23 @@ class _Best:
 
     def note_exported(self, epoch: int, logs: Mapping[str, Any]) -> None:
         score = float(logs[self._monitor])
-        self._lowest, text = self._sign * score, json.dumps({"epoch": epoch, "scores": {self._monitor: score}})
+        record = {"epoch": epoch, "scores": {self._monitor: score}, "digest": _digest(_for_epoch(self._path, epoch))}
+        self._lowest, text = self._sign * score, json.dumps(record)
         locations.publish(lambda local: files.write(Path(local), [text.encode()]), self._record)
 
     def check_seen(self) -> None:
         if self._lowest == math.inf:
             raise InputError(f"nothing was exported, because no epoch gave a finite {self._monitor}")
+
+
+def _digest(path: str) -> str:
+    """The same for a copy of this export, and another for another model. A checkpoint's index has its checksums."""
+    inside = (f"{path.rstrip('/')}/{name}" for name in ("saved_model.pb", "variables/variables.index"))
+    digest = hashlib.sha256()
+    for part in [each for each in inside if locations.existing([each])] or [path]:
+        with locations.localize(part) as local:
+            digest.update(files.read(Path(local)) if os.path.isfile(local) else b"")
+    return digest.hexdigest()
 
 
 def _check_no_versions(path: str | os.PathLike[str]) -> None:

@@ -182,6 +182,9 @@ def test_the_best_export_outlasts_a_restart(tmp_path, store):
     assert weight_after([None, None, 3.0], start=2) == weight_after([3.0]) == 2
     shutil.rmtree(tmp_path / "[a]")
     assert weight_after([3.0]) == 1
+    scored_training(optihost.ExportCallback(tmp_path / "[a]"), [None], scale=7)
+    with pytest.raises(optihost.InputError, match="has changed since it was exported with a val_loss of 3"):
+        weight_after([4.0])
 
 
 def test_a_new_training_leaves_the_versions_of_another(tmp_path):
