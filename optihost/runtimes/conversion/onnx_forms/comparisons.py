@@ -8,7 +8,6 @@ from tf2onnx import utils
 from tf2onnx.graph_builder import GraphBuilder
 from tf2onnx.onnx_opset import logical
 
-_WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64)
 _SORTED_AS = {
     TensorProto.DOUBLE: TensorProto.DOUBLE,
     TensorProto.INT32: TensorProto.INT32,
@@ -21,7 +20,10 @@ _cast_for_order, _cast_for_equality = logical._add_cast_to_inputs, logical._add_
 
 
 def _keep_integers(graph: Any, node: Any, kept: list[int], other: int) -> None:
-    _cast_for_order(graph, node, [*kept, *_WIDE_INTEGERS], other)
+    """Those of 32 bits are widened, because tf2onnx later does so to a loop's counter or its limit, one at a time."""
+    is_narrow = graph.get_dtype(node.input[0]) in (TensorProto.INT32, TensorProto.UINT32)
+    wide = [TensorProto.INT64, TensorProto.UINT64]
+    _cast_for_order(graph, node, kept + wide, TensorProto.INT64 if is_narrow else other)
 
 
 def _number_texts(graph: Any, node: Any, kept: list[int], other: int) -> None:

@@ -102,7 +102,10 @@ def test_a_condition_reads_a_state_that_takes_the_old_value_of_another(target):
         def step(i, last, before, goes_on, will_go_on):
             return i + 1, i, last, will_go_on, i < 3
 
-        return tf.while_loop(lambda i, _, before, goes_on, __: goes_on & (before < n), step, (0, 0, 0, n > 0, n > 1))
+        def condition(i, last, before, goes_on, will_go_on):
+            return goes_on & (before < n)
+
+        return tf.while_loop(condition, step, (0, 0, 0, n > 0, n > 1), maximum_iterations=n + 1)
 
     assert_same_answers(target, delayed, [spec(dtype=tf.int32)], *({"n": np.int32(n)} for n in (0, 1, 3, 9)))
 
