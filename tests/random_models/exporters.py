@@ -150,7 +150,9 @@ def _keras(plan, folder):
         return _code_layer(keras)(build_flat)(tf.nest.flatten(arguments))
 
     def value_at(tensor, request):
-        return np.asarray(keras.Model(inputs, tensor)([tf.constant(request[name]) for name in plan.inputs]))
+        part = keras.Model(inputs, tensor)
+        traced = tf.function(lambda *given: part(list(given)), input_signature=specs, autograph=False)
+        return traced(*(tf.constant(request[name]) for name in plan.inputs)).numpy()
 
     try:
         inputs = [
@@ -167,8 +169,11 @@ def _keras(plan, folder):
     archive.track(model)
     specs = [tf.TensorSpec(plan.shape(name), plan.kinds[name].dtype, name) for name in plan.inputs]
     serve = tf.autograph.experimental.do_not_convert(lambda *inputs: model(list(inputs), training=plan.training))
-    archive.add_endpoint("serve", serve, specs)
-    archive.write_out(str(folder))
+    try:
+        archive.add_endpoint("serve", serve, specs)
+        archive.write_out(str(folder))
+    except IndexError as error:  # Keras took a layer's output for one of another rank
+        raise CannotBuild(f"the export: {error}") from error
     cuts = {
         each.name: functools.partial(value_at, each.output)
         for each in model.layers
