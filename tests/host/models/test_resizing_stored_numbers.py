@@ -108,3 +108,10 @@ def test_a_state_that_ignores_the_examples_does_not_keep_the_old_batch():
     graph = optihost.Graph.parse("x: float32<2, 3>; top = Max(x, [0, 1]); y = Mul(top, float32[2, 4]{1.5})")
     with pytest.raises(optihost.InputError, match="first axis keeps the old size"):
         optihost.optimize(graph, outputs="y", input_shapes={"x": [6, 3]})
+
+
+def test_a_length_of_one_is_not_put_where_the_batch_is():
+    graph = optihost.Graph.parse("x: float32<1, 1>; flat = Reshape(x, [-1]); y = Reshape(flat, [1, 1])")
+    assert optihost.optimize(graph, outputs="y", input_shapes={"x": [2, 1]}).graph["y"].output.shape == (2, 1)
+    with pytest.raises(optihost.InputError, match="not clear where the changed size belongs"):
+        optihost.optimize(graph, outputs="y", input_shapes={"x": [1, 2]})

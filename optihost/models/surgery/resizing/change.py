@@ -38,6 +38,8 @@ class Part:
     new: int
     homes: dict[Function | None, tuple[Value, int]] = field(default_factory=dict)
     """For a function or the top level, a tensor and an axis that is this part and nothing else."""
+    is_first: bool = True
+    """False for an input's axis that is not its first."""
     padding: tuple[Node, int] | None = None
     """The node that has just added a stored number of places to it, and that number. Its next use must explain them."""
 

@@ -107,7 +107,9 @@ def _resize(graph: Graph, stage: Mapping[Value, list[int]], changes: Changes, ro
     for value, axes in stage.items():
         old, new = changes[value]
         parts = {
-            axis: Part(size, new[axis] or size * _MULTIPLES[0 if is_batch else axis % len(_MULTIPLES)])
+            axis: Part(
+                size, new[axis] or size * _MULTIPLES[0 if is_batch else axis % len(_MULTIPLES)], is_first=axis == 0
+            )
             for axis in axes
             if (size := old[axis])
         }

@@ -119,6 +119,8 @@ def _place(step: Step, part: Part, outer: int, bounds: list[tuple[int, int]]) ->
     rows = [1] if 1 in found and any(map(is_layer_norm, step.node.users)) else []
     ones = [axis for axis in found if bounds[axis][0] == bounds[axis][1]]
     inferred = [axis for axis in found if step.numbers(shape)[axis] == -1]
+    if not (computed or rows or part.is_first) and len(ones) > 1:
+        raise Misfit(step.node, _UNCLEAR)  # a batch comes first, and nothing says where any other axis does
     return (computed or rows or ones or inferred or found)[0]
 
 
