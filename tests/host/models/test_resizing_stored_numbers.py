@@ -115,3 +115,9 @@ def test_a_length_of_one_is_not_put_where_the_batch_is():
     assert optihost.optimize(graph, outputs="y", input_shapes={"x": [2, 1]}).graph["y"].output.shape == (2, 1)
     with pytest.raises(optihost.InputError, match="not clear where the changed size belongs"):
         optihost.optimize(graph, outputs="y", input_shapes={"x": [1, 2]})
+
+
+def test_a_stored_shape_is_refused_however_small():
+    text = "x: float32<1, 2, 3>; n = Prod(int32[3]{1, 2, 3}, 0); f = Cast(n, DstT=float32); y = Pow(x, f)"
+    with pytest.raises(optihost.InputError, match="the stored shape"):
+        optihost.optimize(optihost.Graph.parse(text), outputs="y", input_shapes={"x": [1, 4, 3]})

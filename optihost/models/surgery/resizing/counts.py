@@ -93,6 +93,17 @@ def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
         _refuse_counts(node, frozenset(map(Count, sizes)))
 
 
+def refuse_stored_shape(step: Step) -> None:
+    """Raises Doubt if a node makes a float of a stored shape. tf.shape of a tensor with fixed sizes is a constant."""
+    node = step.node
+    if node.op != "Cast" or not node.output.dtype.is_float or elements_of(node.inputs[0]) is None:
+        return
+    sources = closure(node.inputs, lambda value: () if value.node.has(Trait.MEASURES) else value.node.inputs)
+    stored = {value.fact.ints for value in sources if value.node.op == "Const" and value.fact.ints}
+    if found := stored & step.changed_shapes():
+        raise Doubt(node, f"computes with the stored shape {list(min(found))}, which may stand for the old size")
+
+
 def refuse_stored_steps(step: Step, parts: Collection[Part]) -> None:
     """Raises Doubt for a loop that counts to the old length, as tf.foldl does over an input whose length is fixed."""
     node = step.node

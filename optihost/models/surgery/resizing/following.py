@@ -24,7 +24,12 @@ from optihost.models.surgery.resizing.change import (
     parts_of,
     sizes_of,
 )
-from optihost.models.surgery.resizing.counts import carried_counts, refuse_stored_size, refuse_stored_steps
+from optihost.models.surgery.resizing.counts import (
+    carried_counts,
+    refuse_stored_shape,
+    refuse_stored_size,
+    refuse_stored_steps,
+)
 from optihost.models.surgery.resizing.paddings import refuse_padding, refuse_unexplained_padding
 from optihost.models.surgery.resizing.recurrent import check_layer, layer_of
 from optihost.models.surgery.resizing.step import RULES, Step
@@ -71,6 +76,7 @@ class _Follower:
             step = Step(self._change, node, traces)
             if node in deciding:
                 refuse_stored_size(step, self._parts)
+                refuse_stored_shape(step)
                 refuse_stored_steps(step, self._parts)
             if node not in given and (any(value in traces for value in step.inputs) or _is_draw(node)):
                 outputs = self._outputs(step, node in deciding)

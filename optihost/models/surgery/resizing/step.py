@@ -54,6 +54,10 @@ class Step:
     def trace(self, value: Value) -> Trace:
         return self._traces.get(value, UNTOUCHED)
 
+    def changed_shapes(self) -> set[tuple[int, ...] | None]:
+        """The old shapes of the tensors that the change has reached so far."""
+        return {self._change.old_sizes.get(value) for value, trace in self._traces.items() if trace.axes}
+
     def axes(self, value: Value) -> Axes:
         return self.trace(value).axes or ((),) * len(self.new(value))
 
