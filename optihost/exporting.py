@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from optihost import api
-from optihost.errors import InputError, without_secrets
+from optihost.errors import InputError, require_modules, without_secrets
 from optihost.io import locations
 from optihost.io.formats import files, outputs, provenance
 from optihost.pipeline.options import SERVING
@@ -299,6 +299,7 @@ def _has_diverged(model: Any) -> bool:
 
 @functools.cache
 def _callback_class(packages: tuple[str, ...]) -> Any:
+    require_modules("ExportCallback", "keras", *(name for name in packages if name not in sys.modules))
     bases = [importlib.import_module(name).callbacks.Callback for name in packages]
 
     class Callback(*dict.fromkeys(bases)):  # type: ignore[misc]

@@ -5,6 +5,7 @@ Nothing here judges a result. Verification, profiling, tuning and calibration do
 
 import os
 import pkgutil
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -24,6 +25,13 @@ class Refusal(Exception):
     def __init__(self, reason: str, depends_on_inputs: bool = True) -> None:
         super().__init__(reason)
         self.depends_on_inputs = depends_on_inputs
+
+    def without_values(self) -> str:
+        """Only the type of error and its node, where the runtime's own words may quote an input."""
+        if not self.depends_on_inputs:
+            return str(self)
+        kind, place = re.match(r"\w+Error(?=: )", str(self)), re.search(r" \(at \S+\)$", str(self))
+        return (kind[0] if kind else "an error") + (place[0] if place else "")
 
 
 class Program(Protocol):

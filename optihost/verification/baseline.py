@@ -150,7 +150,8 @@ class Baseline:
                 if endpoint.outputs and not isinstance(_answer(call, endpoint, values), Refusal):
                     # Whether a large number overflows on the way to a CheckNumerics depends on the order of the work.
                     is_finite = all(np.isfinite(each).all() for each in values.values() if is_inexact(each))
-                    lost.append((is_allowed or (is_finite and "assertion failed" not in str(why)), str(why)))
+                    is_rounding = is_finite and "assertion failed" not in str(why)
+                    lost.append((is_allowed or is_rounding, self._judge.reason(why)))
         if lost:
             is_excused, reason = min(lost)
             detail = f"has lost a check: it answers where the original raises {reason}"
@@ -227,7 +228,8 @@ class Baseline:
             with rest() as call:
                 refused += self._add_rest(call, verdicts, label)
         if refused and loader == SESSION:
-            verification.notes.append(f"{len(refused):,} calls were not compared, as the original raises {refused[0]}")
+            calls = "1 call was" if len(refused) == 1 else f"{len(refused):,} calls were"
+            verification.notes.append(f"{calls} not compared, as the original raises {self._judge.reason(refused[0])}")
         verification.outputs += verdicts.checks
         verification.latencies += self._latencies(loader, actual.seconds, label)
 
@@ -269,7 +271,7 @@ class Baseline:
         reasons = dict(endpoint.left_out)
         for refused, refusal in self.refusals:
             if refused is endpoint:
-                reasons |= dict.fromkeys(endpoint.outputs, f"the original does not run: {refusal}")
+                reasons |= dict.fromkeys(endpoint.outputs, f"the original does not run: {self._judge.reason(refusal)}")
         return reasons
 
     def replay(self, other: Subject, probes: Probes) -> Iterator[list[tuple[Value, Array]]]:
@@ -292,8 +294,9 @@ class Baseline:
             notes.append(f"Eager execution is off, so {OBJECTS} was not compared")
             return [SESSION]
         results = self._expected_of(OBJECTS).results
-        if all(isinstance(result, Refusal) for result in results):
-            notes.append(f"The original does not work with {OBJECTS}, so that was not compared: {results[0]}")
+        if len(refused := [each for each in results if isinstance(each, Refusal)]) == len(results):
+            reason = self._judge.reason(refused[0])
+            notes.append(f"The original does not work with {OBJECTS}, so that was not compared: {reason}")
             return [SESSION]
         return [SESSION, OBJECTS]
 

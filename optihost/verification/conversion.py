@@ -6,12 +6,13 @@ in the converter's worker, which has imported TensorFlow already, and whose runt
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from optihost.errors import InputError, OptihostWarning
 from optihost.hooks import Role
+from optihost.io import locations
 from optihost.io.formats import outputs
 from optihost.ir.graph.graph import Graph
 from optihost.models import model as models
@@ -29,6 +30,7 @@ from optihost.verification.results import Verification, VerificationError
 
 _BEFORE_QUANTIZING = 1e-3
 """The float file that a quantizer starts from must leave nearly all of the tolerance to that."""
+_DRAWN = "The supplied inputs do not fit the converted file, so drawn ones were used to check the converter's work."
 
 
 def convert(
@@ -43,10 +45,11 @@ def convert(
         tolerance = None if has_ranges else tolerance and min(tolerance, _BEFORE_QUANTIZING)
     elif tolerance is None and task.plan.chosen_for(Role.CALIBRATES):  # it is the converter that rounds the weights
         tolerance = (task.plan.lossiest or (None,))[0]
-    checking = {
-        "verify_inputs": os.path.abspath(given) if isinstance(given, str | os.PathLike) else given and dict(given),
-        "tolerance": tolerance,
-    }
+    if isinstance(given, Mapping):
+        given = dict(given)
+    elif given and not locations.is_url(given):  # the worker may be in another folder
+        given = os.path.abspath(os.path.expanduser(given))
+    checking = {"verify_inputs": given or None, "tolerance": tolerance}
 
     def check(request: GraphRequest | SavedRequest, path: Path) -> None:
         if task.checks.verify is False:
@@ -78,6 +81,8 @@ def convert(
                 each.notes.append("These figures are for the float file, before it was quantized.")
 
     content = converting.convert(model, task, fallback, complete)
+    if found and _DRAWN in found[-1].notes:
+        item.note(_DRAWN)
     if found and not found[-1].checked and not task.checks.verify:
         reasons = [*(output.detail for output in found[-1].outputs), *found[-1].notes, "it has no outputs"]
         warnings.warn(f"the converted file was not verified: {reasons[0]}", OptihostWarning, stacklevel=2)
@@ -124,5 +129,7 @@ def compare(request: GraphRequest | SavedRequest, path: Path, options: dict[str,
         return reference.compare(path)
     except InputError as error:
         if task.checks.verify_inputs:  # they are for the original, whose inputs may have been cut, pinned or renamed
-            return compare(request, path, options | {"verify_inputs": None})
+            verification = compare(request, path, options | {"verify_inputs": None})
+            verification.notes.append(_DRAWN)
+            return verification
         return Verification(notes=[" ".join(str(error).removeprefix("cannot verify, because ").split())])

@@ -77,6 +77,10 @@ class Judge:
             return 0.0
         return max(TOLERANCES.get(DType.of(expected.dtype), 0.25), self._rounding[request.endpoint.signature])
 
+    def reason(self, refusal: Refusal) -> str:
+        """Why the original refused a call. It goes into reports, which must hold none of the user's samples."""
+        return refusal.without_values() if self._task.checks.verify_inputs else str(refusal)
+
     def check(
         self, request: Request, key: str, want: Arrays | Refusal, got: Arrays | Refusal, where: str
     ) -> OutputCheck:
@@ -85,7 +89,7 @@ class Judge:
             return OutputCheck(name=key, status=status, detail=detail, where=where, **numbers)
 
         if isinstance(want, Refusal) or key not in want:
-            reason = want if isinstance(want, Refusal) else "this loader does not return it"
+            reason = self.reason(want) if isinstance(want, Refusal) else "this loader does not return it"
             return verdict("unchecked", f"the original does not run: {reason}")
         if isinstance(got, Refusal):
             return verdict("failed", f"the second model raises {got}")

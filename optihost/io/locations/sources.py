@@ -71,11 +71,13 @@ def scratch(source: str, name: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _standard_input() -> Iterator[str]:
+    if sys.stdin is not None and sys.stdin.closed:
+        raise InputError("- stands for standard input, which holds only one model. Give the other as a file.")
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("- stands for standard input, and no model is piped into it")
     with scratch("standard input", "model") as local:
-        with os_errors("cannot read standard input"), local.open("wb") as copy:
-            shutil.copyfileobj(sys.stdin.buffer, copy)
+        with os_errors("cannot read standard input"), sys.stdin as piped, local.open("wb") as copy:
+            shutil.copyfileobj(piped.buffer, copy)
         yield str(local)
 
 

@@ -28,8 +28,13 @@ def model_name(model: Any) -> str | None:
     name = os.fspath(model)
     if "://" in name:
         return re.split("[?#]", without_secrets(name))[0]
-    home = os.path.expanduser("~") + os.sep  # the shell has put it where the user typed ~
-    return f"~{os.sep}{name.removeprefix(home)}" if name.startswith(home) else "standard input" if name == "-" else name
+    return "standard input" if name == "-" else _shareable(name)
+
+
+def _shareable(text: str) -> str:
+    """With no URL's secrets, and with ~ again where the shell has put the home folder."""
+    home, text = os.path.expanduser("~").rstrip(os.sep), without_secrets(text)
+    return re.sub(rf"(?<![\w/.~-]){re.escape(home)}(?![\w.-])", "~", text) if home else text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,14 +103,23 @@ class Report:
         """`Cost.to_dict()` for "before" and "after", with a batch of one. None for a very large graph."""
         return self._costs.figures
 
+    def _for_others(self) -> "Report":
+        """Messages quote paths and URLs."""
+        return dataclasses.replace(
+            self,
+            warnings=list(map(_shareable, self.warnings)),
+            notes=list(map(_shareable, self.notes)),
+            passes=[dataclasses.replace(each, error=each.error and _shareable(each.error)) for each in self.passes],
+        )
+
     def to_html(self) -> str:
         """One self-contained page."""
         from optihost.pipeline.reporting.page import page
 
-        return page(self)
+        return page(self._for_others())
 
     def to_json(self) -> str:
-        fields = dataclasses.asdict(dataclasses.replace(self, _illustrations=()))
+        fields = dataclasses.asdict(dataclasses.replace(self._for_others(), _illustrations=()))
         del fields["_illustrations"], fields["_costs"], fields["_provenance"]
         fields["cost"] = self.cost
         return json.dumps({"format": "optihost-report", "version": FORMAT_VERSION, **fields}, indent=1)

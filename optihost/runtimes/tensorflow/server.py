@@ -96,7 +96,9 @@ class Server:
                 results = self._bound(endpoint, values)() if endpoint.outputs else []
         except Refusal as refusal:
             return refusal
-        return dict(zip(endpoint.outputs, map(as_array, results), strict=True))
+        fed = self._feeds(endpoint, values)
+        found = fed | dict(zip(_fetches(endpoint, fed), results, strict=True))
+        return {key: as_array(found[tensor]) for key, tensor in endpoint.outputs.items()}
 
     def _feeds(self, endpoint: Endpoint, values: Arrays) -> dict[str, Any]:
         return self._assets | {tensor: values[key] for key, tensor in endpoint.inputs.items() if key in values}
@@ -111,7 +113,7 @@ class Server:
                 self._session.run(self._subject.graph.get_operation_by_name(step), feeds)
             if endpoint.signature not in self._callables:
                 messages = importlib.import_module("tensorflow.core.protobuf.config_pb2")
-                ends = messages.CallableOptions(feed=list(feeds), fetch=list(endpoint.outputs.values()))
+                ends = messages.CallableOptions(feed=list(feeds), fetch=_fetches(endpoint, feeds))
                 self._callables[endpoint.signature] = self._session._make_callable_from_options(ends)
             return self._callables[endpoint.signature](*arguments)
 
@@ -145,6 +147,11 @@ class Server:
             name: last._replace(seconds=min(run[name].seconds for run in runs[1:] if name in run))
             for name, last in runs[-1].items()
         }
+
+
+def _fetches(endpoint: Endpoint, fed: dict[str, Any]) -> list[str]:
+    """A callable may not fetch what it feeds, as it would for an input that nothing uses, which is a terminal node."""
+    return [tensor for tensor in endpoint.outputs.values() if tensor not in fed]
 
 
 def _own_times(stats: list[Any]) -> dict[str, NodeTime]:

@@ -194,4 +194,6 @@ def _read(source: Any, message: Message) -> Message:
         message.ParseFromString(bytes(data))
         if message.DESCRIPTOR.name != "GraphDef" or message.node:
             return message
+        if message.HasField("versions"):
+            raise InputError(f"{name} has no nodes to run")
     raise InputError(f"{name} is not a {message.DESCRIPTOR.name}, or is cut short")

@@ -183,6 +183,10 @@ def read_supplied(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> S
         return Named(given or {})
     with localize(given) as path:
         try:
+            if given == "-" or Path(path).is_fifo():
+                raise InputError(
+                    "--verify-inputs is read more than once, so it cannot be standard input or a pipe. Give it a file."
+                )
             if records.is_records(path):
                 return Records(given, next(records.read(path, str(given))))
             with open(path, "rb") as file:

@@ -1,5 +1,6 @@
 """The command as a filter: standard input, the text form, dumps, the printed pipeline, help and completion."""
 
+import os
 import subprocess
 import sys
 
@@ -164,3 +165,16 @@ def test_what_the_text_form_cannot_spell_is_refused(tmp_path):
 
 def test_a_function_with_an_unknown_op_stays_stateful():
     assert Graph.parse("f = f()\ndef f():\n  a = MyCounter()\n  return ^a").functions["f"].signature.is_stateful
+
+
+def test_standard_input_holds_one_model():
+    command = [sys.executable, "-m", "optihost", "diff", "-", "-"]
+    done = subprocess.run(command, input=TWICE, capture_output=True, text=True)
+    assert done.returncode == 2 and "standard input, which holds only one model" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no named pipes")
+@pytest.mark.parametrize("inputs", ["-", "pipe"])
+def test_inputs_cannot_be_piped(inputs):
+    os.mkfifo("pipe")
+    assert "cannot be standard input or a pipe" in run(f"inspect in.graph --verify-inputs {inputs}", 2)

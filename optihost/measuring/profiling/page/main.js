@@ -34,7 +34,7 @@ const kind = (item) => item.op ?? `${item.count.toLocaleString("en")} node${item
 const caption = (item) => [kind(item), amount(item[state.metric], UNITS[state.metric])].filter(Boolean).join(" · ");
 const title = (item) => (item.first ? `${item.name}/${item.label}` : item.name || "the whole model");
 const origin = (item) => (item.was ? `${item.op} (was ${item.was})` : kind(item));
-const dearest = (scope) => scope.members.reduce((best, each) => (each[state.metric] > best[state.metric] ? each : best));
+const dearest = (scope) => scope.members.reduce((best, each) => (best?.[state.metric] >= each[state.metric] ? best : each), null);
 const describe = (item) => [title(item), origin(item), ...METRICS.map((key) => amount(item[key], UNITS[key]))].filter(Boolean).join(" · ");
 const heat = (share) => `color-mix(in srgb, var(--hot) ${Math.round(85 * Math.sqrt(Math.min(share, 1) || 0))}%, var(--card))`;
 
@@ -73,7 +73,7 @@ function showModel() {
   byId("cards").replaceChildren(...cards);
   // A scope with a small share is only marked, since opening it would hide most of what a reader has come for.
   const { root } = tree();
-  const isLarge = (item) => item.members && item[state.metric] > LARGE_SHARE * root[state.metric];
+  const isLarge = (item) => item?.members && item[state.metric] > LARGE_SHARE * root[state.metric];
   state.scope = root;
   while (isLarge(dearest(state.scope))) state.scope = dearest(state.scope);
   state.chosen = dearest(state.scope);
@@ -93,7 +93,7 @@ function showScope() {
 
 function showFlame() {
   const total = state.scope[state.metric];
-  const measure = (item) => (total ? item[state.metric] / total : item.count / state.scope.count);
+  const measure = (item) => (total ? item[state.metric] / total : item.count / (state.scope.count || 1));
   const bars = [];
   let rows = 0;
   const add = (item, left, row) => {
@@ -116,7 +116,7 @@ function showFlame() {
 }
 
 function showGraph() {
-  const most = dearest(state.scope)[state.metric];
+  const most = dearest(state.scope)?.[state.metric];
   const colour = (item) => heat(item[state.metric] / most);
   const view = { ...state, tree: tree(), showsWeights: byId("weights").checked, describe, caption, colour, go };
   const { width, leftOut } = drawGraph(byId("graph"), view);

@@ -1,5 +1,6 @@
 """A profile puts the time and the arithmetic on the right nodes, and its page works in a real browser."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -206,3 +207,13 @@ def test_every_static_cost_has_the_shapes_of_supplied_inputs(saved, tmp_path, mo
     assert optihost.profile(saved, batch_sizes=[1, 64]).batches[1].flops == profile.flops
     with pytest.raises(optihost.InputError, match="needs a measurement"):
         optihost.profile(saved, saved, min_speedup=1)
+
+
+def test_an_input_that_nothing_uses_is_no_obstacle():
+    profile = optihost.profile(Graph.parse("unused: float32<2>; x: float32<2>; y = Tanh(x)"))
+    assert profile.by_op()[0].name == "Tanh" and profile.seconds > 0
+
+
+def test_the_page_of_an_empty_graph(show):
+    page = show(dataclasses.replace(chain(["only"]), nodes=[]))
+    assert page.inner_text("#details") == "the whole model · 0 nodes"

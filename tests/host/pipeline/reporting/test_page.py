@@ -94,3 +94,25 @@ def test_eight_bits_are_told_in_words(report):
         "it is noisy 2 layers <b>one two",
     ):
         assert part in shown
+
+
+def test_no_message_shows_the_home_folder(tmp_path, monkeypatch):
+    def failing(graph):
+        (tmp_path / "missing").read_text()
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    optihost.optimize(Graph.parse("x: float32<2>; y = Neg(x)")).save(tmp_path / "versions/1/saved_model.pb")
+    with pytest.warns(optihost.OptihostWarning):
+        report = optihost.optimize(tmp_path / "versions", plugins=[failing], keep_going=True).report
+    for shown in report.to_html(), report.to_json():
+        assert "~/versions." in shown and "~/missing" in shown and str(tmp_path) not in shown
+
+
+def test_a_refused_sample_is_not_quoted(tmp_path):
+    (path := tmp_path / "requests.json").write_text('{"inputs": ["1"]}\n{"inputs": ["secret"]}\n')
+    report = optihost.optimize(
+        Graph.parse("s: string<?>; y = StringToNumber(s)"), verify=True, verify_inputs=path
+    ).report
+    for shown in report.to_html(), report.to_json():
+        assert "1 call was not compared, as the original raises InvalidArgumentError (at y)" in shown
+        assert "convert string" not in shown and "secret" not in shown

@@ -261,3 +261,15 @@ def test_a_constant_that_is_fed_is_an_input_in_onnx_and_is_refused_in_a_graph():
         optihost.optimize(graph, inputs="x", input_shapes={"x": [1, 3]}, target="onnx")
         optihost.optimize(graph, inputs="x", target="onnx", convert=True).save("out.onnx")
     np.testing.assert_allclose(caller("out.onnx")(x=X[:1])["y"], np.tanh(X[:1]), atol=1e-5)
+
+
+@pytest.mark.parametrize("given", ["file://{}/inputs.npz", "~/inputs.npz", "misnamed.npz"])
+def test_the_check_gets_the_supplied_inputs_or_says_that_it_did_not(given, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.savez("inputs.npz", x=X)
+    np.savez("misnamed.npz", z=X)
+    model = Graph.parse(f"{SMALL}\nother: float32<3>\nsum = AddV2(y, other)")
+    result = optihost.optimize(model, target="onnx", convert=True, verify_inputs=given.format(tmp_path))
+    fits = given != "misnamed.npz"
+    assert ("Not supplied, so drawn from a seed: other" in result.verification.notes) == fits
+    assert any("supplied inputs do not fit" in note for note in result.report.notes) != fits
