@@ -254,7 +254,7 @@ def _as_array(value: Any, dtype: DType | None) -> Array:
                 plain = np.asarray(value, object)  # NumPy's own strings drop trailing zero bytes
             elif dtype is None and plain.dtype == np.float64:
                 dtype = DType.float32
-            elif dtype is None and plain.dtype == np.int64 and np.abs(plain).max(initial=0) < 2**31:
+            elif dtype is None and plain.dtype == np.int64 and ((plain > -(2**31)) & (plain < 2**31)).all():
                 dtype = DType.int32
             value = plain
     array = np.asarray(value)

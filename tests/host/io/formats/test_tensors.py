@@ -114,3 +114,12 @@ def test_a_signalling_nan_in_a_list_of_values_keeps_its_bits(dtype):
     assert not proto.tensor_content
     assert tf.io.parse_tensor(proto.SerializeToString(), tensorflow_type(dtype)).numpy().tobytes() == bits
     assert Tensor.from_proto(proto).numpy().tobytes() == bits
+
+
+@pytest.mark.parametrize(
+    ("numbers", "dtype"),
+    [([-(2**63), 1], DType.int64), ([2**31], DType.int64), ([1 - 2**31, 2**31 - 1], DType.int32)],
+)
+def test_python_integers_keep_their_values(numbers, dtype):
+    tensor = Tensor(numbers)
+    assert (tensor.dtype, tensor.numpy().tolist()) == (dtype, numbers)
