@@ -103,27 +103,6 @@ def _ask_for_numbers(t: Tables, numbers: Ints, steps: Ints, first: int, count: i
     return asks
 
 
-@kernel
-def find_matches(
-    t: Tables,
-    rows: Ints,
-    hits: Ints,
-    suits: Ints,
-    starts: Ints,
-    programs: Ints,
-    numbers: Ints,
-    steps: Ints,
-    found: Ints,
-) -> bool:
-    """Set `hits[i, rule]` where one of a rule's programs runs through at `rows[i]`.
-
-    `suits[form, part]` says whether a form's op and attributes are those of a part. The `programs` whose root suits a form
-    are those from `starts[form]` up to `starts[form + 1]`. `found` is scratch for one program.
-    Returns whether a hit rests on a tensor that is WANTED. The caller then fills in its row of `numbers` and asks again.
-    """
-    return mark_matches(t, rows, 0, len(rows), hits, suits, starts, programs, numbers, steps, found)
-
-
 @helper
 def mark_matches(
     t: Tables,
@@ -138,7 +117,12 @@ def mark_matches(
     steps: Ints,
     found: Ints,
 ) -> bool:
-    """`find_matches` for a part of `rows`."""
+    """Set `hits[i, rule]` where one of a rule's programs runs through at `rows[i]`, for each i from `start` up to `end`.
+
+    `suits[form, part]` says whether a form's op and attributes are those of a part. The `programs` whose root suits a form
+    are those from `starts[form]` up to `starts[form + 1]`. `found` is scratch for one program.
+    Returns whether a hit rests on a tensor that is WANTED. The caller then fills in its row of `numbers` and asks again.
+    """
     asks = False
     for index in range(start, end):
         node = rows[index]
@@ -159,3 +143,7 @@ def mark_matches(
                     hits[index, rule] = 1
                     asks |= _ask_for_numbers(t, numbers, steps, first, count, found)
     return asks
+
+
+find_matches = kernel(mark_matches)
+"""For a call from Python."""

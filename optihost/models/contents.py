@@ -8,16 +8,12 @@ from optihost.io.formats import files, provenance, saved_folder
 from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
 from optihost.io.formats.folders import Content
-from optihost.io.formats.saved_folder import SAVED_FILES
+from optihost.io.formats.saved_folder import SAVED_FILES, asset_name
 from optihost.models import collections
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.meta_model import naming
 
 CHECKPOINT = "variables/variables"
-
-
-def asset_name(filename: str) -> str:
-    return f"assets/{PureWindowsPath(filename).as_posix()}"
 
 
 def named_assets(metas: Sequence[MetaGraph]) -> set[str]:

@@ -41,7 +41,7 @@ def choose_signature(meta: MetaGraph, asked: Sequence[str], may_be_several: bool
 
 
 def refuse_variables(meta: MetaGraph) -> None:
-    ends = [*(spec.name for each in meta.signatures.values() for spec in each.outputs.values()), *meta.named.outputs]
+    ends = [*meta.signature_outputs(), *meta.named.outputs]
     if Reach(meta.graph, [find_node(meta.graph, name, "output").name for name in ends]).nodes(*VARIABLE_OPS):
         raise InputError("a GraphDef has no checkpoint for this model's variables. Add --freeze.")
 

@@ -76,6 +76,13 @@ class MetaGraph:
     def signatures(self) -> dict[str, signatures.Signature]:
         return signatures.read(self.proto)
 
+    def signature_inputs(self) -> list[str]:
+        """The tensors that any signature takes. One may come twice."""
+        return [spec.name for each in self.signatures.values() for spec in each.inputs.values()]
+
+    def signature_outputs(self) -> list[str]:
+        return [spec.name for each in self.signatures.values() for spec in each.outputs.values()]
+
     @property
     def objects(self) -> Message:
         return self.proto.object_graph_def
@@ -123,9 +130,7 @@ class MetaGraph:
 
     def served(self) -> Interface:
         """What running the model takes: its signatures, initializers and assets, and whatever the user has named."""
-        graph, called = self.graph, self.signatures.values()
-        feeds = [spec.name for each in called for spec in each.inputs.values()]
-        fetches = [spec.name for each in called for spec in each.outputs.values()]
+        graph, feeds, fetches = self.graph, self.signature_inputs(), self.signature_outputs()
         for name in (*feeds, *fetches):
             if split_name(name)[0] not in graph:
                 raise InputError(f"a signature names the tensor {name!r}, which is not in the graph")

@@ -252,21 +252,28 @@ def argument_shapes(objects: Message, graph: Graph) -> dict[str, tuple[tuple[int
     return {name: tuple(dims(spec.shape) for spec in found) for name, found in specs.items() if found}
 
 
-def _specs(value: Message) -> Iterator[Message]:
+def leaves(value: Message) -> Iterator[Message]:
+    """The values in a StructuredValue's lists, tuples and dicts, in the order in which TensorFlow flattens them."""
     kind = value.WhichOneof("kind")
     inner: list[Message] = []
-    if kind in ("tensor_spec_value", "bounded_tensor_spec_value"):
-        yield getattr(value, kind)
-    elif kind in ("type_spec_value", "tensor_value", "numpy_value"):
-        yield None
-    elif kind in ("list_value", "tuple_value"):
+    if kind in ("list_value", "tuple_value"):
         inner = list(getattr(value, kind).values)
     elif kind == "dict_value":
         inner = [value.dict_value.fields[key] for key in sorted(value.dict_value.fields)]
     elif kind == "named_tuple_value":
         inner = [pair.value for pair in value.named_tuple_value.values]
+    else:
+        yield value
     for each in inner:
-        yield from _specs(each)
+        yield from leaves(each)
+
+
+def _specs(value: Message) -> Iterator[Message]:
+    for leaf in leaves(value):
+        if (kind := leaf.WhichOneof("kind")) in ("tensor_spec_value", "bounded_tensor_spec_value"):
+            yield getattr(leaf, kind)
+        elif kind in ("type_spec_value", "tensor_value", "numpy_value"):
+            yield None
 
 
 def narrow_input_signatures(objects: Message, name: str, index: int, shape: tuple[int | None, ...]) -> None:

@@ -30,7 +30,7 @@ def pin(
         shapes, values = _by_tensor(meta, input_shapes), _by_tensor(meta, input_values)
         if shapes and len(meta.graph.functions):
             _remove_idle_calls(meta)
-        fetched = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
+        fetched = meta.signature_outputs()
         pinned = {find_value(meta.graph, name, "input") for name in shapes}
         reached = [meta.signatures[name] for name, _, _ in _signature_inputs(meta, pinned)]
         outputs = [spec.name for each in reached for spec in each.outputs.values()]
@@ -51,8 +51,7 @@ def pin(
 
 def _remove_idle_calls(meta: MetaGraph) -> None:
     """A function is inferred for all of its callers, so one that is left over from another signature would hide a change."""
-    graph = meta.graph
-    kept = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
+    graph, kept = meta.graph, meta.signature_outputs()
     idle = {split_name(name)[0] for name in meta.dropped_outputs}
     idle -= {split_name(name)[0] for name in (*kept, *meta.named.inputs, *meta.named.outputs, *meta.named.preserve)}
     roots = [node.name for node in graph.nodes(top_level=True) if node.name not in idle or not node.call]

@@ -13,12 +13,12 @@ from optihost.io.formats import files, outputs, protos, saved_folder, warmup_req
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
 from optihost.io.formats.protos import Message
-from optihost.io.formats.saved_folder import SAVED_FILES
+from optihost.io.formats.saved_folder import SAVED_FILES, asset_name
 from optihost.io.formats.tensors import Tensor
 from optihost.io.formats.wire import Piece
 from optihost.models import meta_graph, warmup, weights
 from optihost.models.base import Model, refuse
-from optihost.models.contents import CHECKPOINT, Contents, asset_name, named_assets
+from optihost.models.contents import CHECKPOINT, Contents, named_assets
 from optihost.models.encoding import as_text
 from optihost.models.freezing import VARIABLE_OPS, Leftovers, dropped_tables, freeze
 from optihost.models.meta_graph import MetaGraph

@@ -128,15 +128,13 @@ class ShapeGuards:
                 graph.update(output, control_inputs=after, same_values=True)
 
     def _inputs(self) -> list[Value]:
-        names = (spec.name for each in self._meta.signatures.values() for spec in each.inputs.values())
+        names = self._meta.signature_inputs()
         values = (find_value(self._meta.graph, name, "input") for name in self._meta.present(dict.fromkeys(names)))
         return [each for each in values if each.node.op.startswith("Placeholder") and each.dtype not in HANDLES]
 
     def _outputs(self) -> list[Node]:
-        names = (spec.name for each in self._meta.signatures.values() for spec in each.outputs.values())
-        return list(
-            dict.fromkeys(find_value(self._meta.graph, name, "output").node for name in self._meta.present(names))
-        )
+        names = self._meta.present(self._meta.signature_outputs())
+        return list(dict.fromkeys(find_value(self._meta.graph, name, "output").node for name in names))
 
 
 def _places(

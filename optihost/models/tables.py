@@ -9,18 +9,23 @@ from optihost.ir.graph.interface import Interface, split_name
 _FILLS = ("InitializeTable", "LookupTableImport")
 
 
+def table_nodes(graph: Graph) -> list[Node]:
+    """The nodes that make or open a lookup table."""
+    ops = [op for op in graph.op_counts() if "HashTable" in op]
+    return graph.nodes(*ops) if ops else []
+
+
 def table_initializers(graph: Graph, interface: Interface) -> list[str]:
     """The nodes to run before the outputs can be: those that fill their tables, and the NoOps that group only such."""
-    ops = [op for op in graph.op_counts() if "HashTable" in op]
-    if not ops:
+    if not (opened := table_nodes(graph)):
         return []
     fed = set(_present(graph, interface.inputs))
     ends = [node for node in _present(graph, (*interface.outputs, *interface.preserve)) if node not in fed]
     needed = graph.upstream(ends, lambda node: node not in fed)
-    tables = graph.nodes(*ops, top_level=True)
+    tables = [node for node in opened if node.function is None]
     # Several nodes may open one table, also inside functions.
     inner = graph.call_graph.reachable(name for node in needed for name in node.called_functions)
-    used = [node for node in graph.nodes(*ops) if node in needed or (node.function and node.function.name in inner)]
+    used = [node for node in opened if node in needed or (node.function and node.function.name in inner)]
     shared = {node.attrs.get("shared_name") for node in used} - {"", None}
     fills = {user: table for table in tables for user in table.users if user not in needed and _fills(user)}
     wanted = [user for user, table in fills.items() if table in needed or table.attrs.get("shared_name") in shared]

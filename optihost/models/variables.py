@@ -13,7 +13,7 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.kernels.tables import PURE
 from optihost.models import collections
-from optihost.models.freezing.handles import READS, VARIABLE_OPS, Handles, Variable, variable_of
+from optihost.models.freezing.handles import READS, VARIABLE_OPS, Handles, Variable, variable_nodes
 from optihost.models.freezing.object_functions import ObjectFunctions
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Origin, Saver
@@ -89,11 +89,7 @@ class _Trace:
     def __init__(
         self, meta: MetaGraph, checkpoint: Checkpoint, saved: dict[Variable, Origin], copies: dict[Variable, Variable]
     ) -> None:
-        graph = meta.graph
-        variables: dict[Variable, list[Node]] = {}
-        for node in graph.nodes(*VARIABLE_OPS):
-            variables.setdefault(variable_of(node), []).append(node)
-        saver = meta.proto.saver_def
+        graph, saver = meta.graph, meta.proto.saver_def
         ends = [name for name in meta.interface.outputs if name not in (saver.save_tensor_name, saver.restore_op_name)]
         roots = [*ends, *collections.nodes(meta.proto, graph, "train_op", "update_ops"), *meta.named.preserve]
         roots += [node.name for node in graph.nodes(*VARIABLE_OPS, top_level=True)]
@@ -102,7 +98,7 @@ class _Trace:
         bound = {
             place: copies.get(each, each) for place, each in ObjectFunctions(meta, checkpoint, saved).bound.items()
         }
-        handles = Handles(reach, variables, bound, ())
+        handles = Handles(reach, variable_nodes(graph), bound, ())
         self._variables: dict[tuple[int, int], Variable] = {}
         self._users: dict[Variable, dict[int, None]] = {}
         routers = {node for web in handles.webs for node in web.routers}

@@ -74,6 +74,14 @@ def finite(x: Array) -> Array:
     return x
 
 
+def ordered(x: Array) -> Array:
+    """Refuse NaN and -0, which kernels, and the vector and scalar paths of one, rank differently."""
+    if x.dtype.kind not in "iu":
+        stored = compact(x)
+        require(not (np.isnan(stored) | ((stored == 0) & np.signbit(stored))).any())
+    return x
+
+
 def pointwise(function: Callable[..., Any], *inputs: Array, itemsize: int = 0) -> Array:
     """Broadcast the inputs and apply a function, only once along each axis on which all of them repeat."""
     shape = inputs[0].shape

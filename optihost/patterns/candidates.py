@@ -176,7 +176,7 @@ class Prefilter:
         """For each row and each pattern, whether the pattern may match there."""
         while True:
             hits = np.zeros((len(rows), self._rule_count), np.uint8)
-            if k.find_matches(store.tables, rows, hits, *self.arguments(store)):
+            if k.find_matches(store.tables, rows, 0, len(rows), hits, *self.arguments(store)):
                 self.read_numbers(store)
             else:
                 return hits

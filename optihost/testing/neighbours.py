@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optihost.io.formats import protos
-from optihost.io.formats.dtypes import DType
+from optihost.io.formats.dtypes import FLOATS, DType
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array, Tensor
 from optihost.ir.graph.graph import Graph
@@ -147,12 +147,7 @@ def _redeclared(example: Neighbour, shapes: Mapping[str, Shape | None]) -> bytes
 def with_other_constants(example: Neighbour, names: Sequence[str], *, hard: bool) -> Iterator[Neighbour]:
     """Each of these constants that holds floats is negated, broadcasts the other operand, or has a `hard` value."""
     rank = max((array.ndim for array in example.feeds[0].values()), default=0)
-    arrays = {
-        node.name: Tensor.from_proto(node.attr["value"].tensor).numpy()
-        for node in example.proto.node
-        if node.name in names and node.op == "Const" and DType.of(node.attr["dtype"].type).is_float
-    }
-    for name, array in list(arrays.items())[:_MAX_CONSTANTS]:
+    for name, array in list(_constants(example, names, FLOATS).items())[:_MAX_CONSTANTS]:
         others = {"is negated": -array}
         if array.size == 1:
             others["has more axes than any input"] = np.resize(array, (2,) + (1,) * rank)
@@ -167,15 +162,19 @@ def with_other_constants(example: Neighbour, names: Sequence[str], *, hard: bool
 
 def with_other_integers(example: Neighbour, names: Sequence[str]) -> Iterator[Neighbour]:
     """Each of these constants that holds a few integers, such as an axis or a permutation, holds others nearby."""
-    arrays = {
-        node.name: Tensor.from_proto(node.attr["value"].tensor).numpy()
-        for node in example.proto.node
-        if node.name in names and node.op == "Const" and DType.of(node.attr["dtype"].type) in (DType.int32, DType.int64)
-    }
+    arrays = _constants(example, names, (DType.int32, DType.int64))
     for name, array in [(name, array) for name, array in arrays.items() if 0 < array.size <= 8][:_MAX_CONSTANTS]:
         nearby = (np.roll(array, 1), array + 1, array - 1, -array)
         others = {f"is {each.tolist()}": np.asarray(each, array.dtype) for each in nearby if (each != array).any()}
         yield from _with_constant(example, name, others)
+
+
+def _constants(example: Neighbour, names: Sequence[str], types: Collection[DType]) -> dict[str, Array]:
+    return {
+        node.name: Tensor.from_proto(node.attr["value"].tensor).numpy()
+        for node in example.proto.node
+        if node.name in names and node.op == "Const" and DType.of(node.attr["dtype"].type) in types
+    }
 
 
 def _with_constant(example: Neighbour, name: str, others: Mapping[str, Array]) -> Iterator[Neighbour]:

@@ -45,6 +45,7 @@ from optihost import (
     Value,
 )
 
+from ..reading.operands import shape_attr
 from ._tensor_arrays import can_be_list, make_list
 
 
@@ -92,9 +93,7 @@ def _staying(nodes: Collection[Node], ends: Collection[Node] = ()) -> Collection
 
 
 def _shapes(values: Iterable[Value]) -> list[ShapeAttr]:
-    shapes = [() if value.dtype is DType.variant else value.shape for value in values]
-    known = [None if shape is None else tuple(s if isinstance(s, int) else None for s in shape) for shape in shapes]
-    return [ShapeAttr(dims) for dims in known]
+    return [ShapeAttr(()) if value.dtype is DType.variant else shape_attr(value) for value in values]
 
 
 def _op(name: str, *functions: Function) -> str:

@@ -19,7 +19,7 @@ import numpy as np
 from optihost import Builder, Item, Node, Preference, Trait, Value, ops_with, shapes
 from optihost.patterns import op, rest, rule, rules, var
 
-from ..reading.operands import SMALL, is_replaceable
+from ..reading.operands import SMALL, is_replaceable, sole_user
 from ._joins import carries_gradient, joined, lines_up, split_up
 
 _JOINS_OR_SPLITS = Trait.CONCAT | Trait.SPLIT
@@ -43,7 +43,7 @@ def _flattened(parts: list[Value], axis: int) -> list[Value]:
 
 def _is_flattened_later(concat: Node, axis: int) -> bool:
     """Flattening each link of a chain in turn would copy the parts again and again, so only the last one does."""
-    user = concat.users[0] if concat.use_count == 1 and not concat.is_preserved else None
+    user = sole_user(concat)
     if user is None or not user.has(Trait.CONCAT) or not user.is_pure or not user.use_count:
         return False
     return user.attrs["N"] <= SMALL * concat.attrs["N"] and (found := joined(user)) is not None and found[1] == axis

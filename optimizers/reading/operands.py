@@ -1,6 +1,6 @@
 """What rules of several subjects ask about an operand: its type, its flags, and what it costs to change."""
 
-from optihost import Array, DType, Edit, Node, Trait, Value
+from optihost import Array, DType, Edit, Node, ShapeAttr, Trait, Value
 from optihost.kernels import BYTES, TENSOR
 
 SMALL = 16
@@ -31,6 +31,12 @@ def is_real(value: Value) -> bool:
 
 def is_complex(value: Value) -> bool:
     return value.dtype in (DType.complex64, DType.complex128)
+
+
+def shape_attr(value: Value) -> ShapeAttr:
+    """As much of its inferred shape as an attribute can state."""
+    shape = value.shape
+    return ShapeAttr(None if shape is None else tuple(size if isinstance(size, int) else None for size in shape))
 
 
 def is_replaceable(constant: Value) -> bool:

@@ -56,7 +56,7 @@ def _needed(loop: Loop, nodes: Iterable[Node], values: Iterable[Value] = ()) -> 
 
 def _is_risk(node: Node, loop: Loop) -> bool:
     """Whether a node is an input, or may fail for a reason of its own, as an index does."""
-    if node.op in ("Placeholder", "PlaceholderV2") or any(value.is_fed for value in node.outputs):
+    if node.has(Trait.PLACEHOLDER) or any(value.is_fed for value in node.outputs):
         return True
     if node.op == "_Arg":
         return node.function == loop.node.function

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 from optihost import Builder, DType, Edit, Function, FunctionRef, GraphDef, Node, ShapeAttr, Value
 
+from ..reading.operands import shape_attr
+
 SMALL_STEP_EXECUTOR = {"_executor": "SINGLE_THREADED_EXECUTOR"}
 """This runs a function's ops in a fixed order on the caller's thread. Each op may still use all threads."""
 
@@ -38,18 +40,15 @@ def counted_while(
         [*starts, *invariants],
         cond=FunctionRef(condition.name, executor),
         body=FunctionRef(body.name, executor),
-        output_shapes=[ShapeAttr(_static(each)) for each in (*(like or starts), *invariants)],
+        output_shapes=[
+            ShapeAttr(None) if each is None else shape_attr(each) for each in (*(like or starts), *invariants)
+        ],
         parallel_iterations=parallel_iterations or 1,
         _lower_using_switch_merge=bool(parallel_iterations),
     )
     if executor:
         edit.change(loop, device=loop.device or "/device:CPU:0")  # that executor cannot copy between devices
     return loop
-
-
-def _static(value: Value | None) -> tuple[int | None, ...] | None:
-    shape = None if value is None else value.shape
-    return None if shape is None else tuple(each if isinstance(each, int) else None for each in shape)
 
 
 def _new_function(build: Builder, name: str, arguments: list[DType], results: list[DType]) -> Function:

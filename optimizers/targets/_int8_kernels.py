@@ -13,6 +13,7 @@ import numpy as np
 
 from optihost import Array, Builder, DType, Graph, Item, Node, ShapeAttr, Value, closure
 
+from ..reading.operands import shape_attr
 from ._int8_layers import CLIPS, Coding, Survey, layer_nodes, marked, scales_rows
 from ._onednn_layers import Layer, right_when_empty
 
@@ -89,7 +90,7 @@ class Rewriter:
         known = sizes if len(sizes) == 3 else None
         planned = _Planned(layer, given, result, self._survey.mean(layer), known, layer.residual is not None)
         if not layer.is_product and layer.x.shape:
-            self._shapes[layer.x] = ShapeAttr(tuple(size if isinstance(size, int) else None for size in layer.x.shape))
+            self._shapes[layer.x] = shape_attr(layer.x)
         if given and (own := _mark_after(layer)):
             layer.root, planned.result, planned.gives_bytes = layer.root.users[0], own, True
         for value in filter(None, (given and layer.x, layer.residual)):

@@ -103,6 +103,10 @@ def is_saved_model(head: bytes) -> bool:
     return head.startswith((b"\x08", b"\x12")) or b"meta_graphs" in head
 
 
+def asset_name(filename: str) -> str:
+    return f"assets/{PureWindowsPath(filename).as_posix()}"
+
+
 def asset_names(data: Piece) -> set[str]:
     """The files in assets/ that a saved_model.pb names, as far as it can be read."""
     names: set[str] = set()
@@ -115,7 +119,7 @@ def asset_names(data: Piece) -> set[str]:
             meta = protos.message_class("MetaGraphDef").FromString(b"".join(fields))
             packed = meta.collection_def[_ASSET_COLLECTION].any_list.value
             older = [protos.message_class("AssetFileDef").FromString(each.value) for each in packed]
-            names |= {f"assets/{PureWindowsPath(each.filename).as_posix()}" for each in (*meta.asset_file_def, *older)}
+            names |= {asset_name(each.filename) for each in (*meta.asset_file_def, *older)}
     return names
 
 

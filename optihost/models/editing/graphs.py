@@ -4,12 +4,12 @@ import dataclasses
 
 from optihost.errors import InputError
 from optihost.ir.graph.handles import Value
-from optihost.ir.graph.interface import Interface, find_node, find_value, release, split_name
+from optihost.ir.graph.interface import Interface, find_node, find_value, release
 from optihost.ir.graph.model_editor import ModelEditor, SignatureEditor
 from optihost.models.base import Break, Model, Plain
 from optihost.models.editing import ends
 from optihost.models.extraction import Namer
-from optihost.models.serving.entry import placeholders
+from optihost.models.serving.entry import output_values, placeholders
 from optihost.models.signatures import DEFAULT_KEY
 
 
@@ -19,17 +19,13 @@ class GraphChanges:
         self._before, self._stamp = model.snapshot(), part.graph._stamp
         graph, interface = part.graph, part.interface
         self._targets = [name for name in interface.outputs if not find_node(graph, name, "output").outputs]
-        fetched = [value for name in interface.outputs for value in self._values(name)]
+        fetched = [value for name in interface.outputs for value in output_values(graph, name)]
         named = [find_value(graph, name, "input") for name in interface.inputs]
         needed = placeholders([value.node for value in fetched], {value.node for value in named})
         fed = [value for value in (*named, *(node.output for node in needed)) if _name(value) not in part.assets]
         self._signature = SignatureEditor(graph, self._by_key(fed), self._by_key(fetched))
         self._name = part.signature or DEFAULT_KEY
         self.editor = ModelEditor(graph, {self._name: self._signature}, is_frozen=True)
-
-    def _values(self, name: str) -> list[Value]:
-        graph = self._part.graph
-        return graph[name].outputs if split_name(name)[1] is None else [find_value(graph, name, "output")]
 
     def _by_key(self, values: list[Value]) -> dict[str, Value]:
         return {self._part.keys.get(_name(value), [_name(value)])[0]: value for value in values}

@@ -18,7 +18,7 @@ from optihost.ir.graph.model_editor import IS_TRAINABLE, NEW_VARIABLE
 from optihost.models import collections, objects
 from optihost.models.editing.binding import open_reach, prune, rebind
 from optihost.models.freezing.constants import Rewriter, overwrite
-from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, Web, variable_of
+from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, Web, variable_nodes, variable_of
 from optihost.models.freezing.object_functions import ObjectFunctions
 from optihost.models.freezing.reach import Reach, scope_of
 from optihost.models.freezing.saver import RESTORES, Saver, listed_tensors
@@ -94,10 +94,7 @@ class _Uses:
         }
 
     def webs(self, reach: Reach) -> dict[Web, str]:
-        variables: dict[Variable, list[Node]] = {}
-        for node in self._meta.graph.nodes(*VARIABLE_OPS):
-            variables.setdefault(variable_of(node), []).append(node)
-        webs = Handles(reach, variables, self.functions.bound, ()).webs
+        webs = Handles(reach, variable_nodes(self._meta.graph), self.functions.bound, ()).webs
         return {web: self.names[each] for web in webs for each in web.variables if each in self.names}
 
 

@@ -15,6 +15,7 @@ from optihost.models import collections, objects, signatures
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
 from optihost.models.meta_graph import MetaGraph
+from optihost.models.tables import table_nodes
 
 Holder = tuple[str, str]
 """A table, a variable or an asset's path: what kind of thing it is, and its name."""
@@ -37,8 +38,7 @@ def uses(meta: MetaGraph, keys: Collection[str]) -> Uses:
 
 def all_tables(meta: MetaGraph) -> Uses:
     """A GraphDef has only its outputs, so a table that they do not use has no user."""
-    ops = [op for op in meta.graph.op_counts() if "HashTable" in op]
-    return Uses(frozenset(map(_holder, meta.graph.nodes(*ops) if ops else ())))
+    return Uses(frozenset(map(_holder, table_nodes(meta.graph))))
 
 
 def asset_files(meta: MetaGraph, used: Uses) -> set[str]:
@@ -48,8 +48,7 @@ def asset_files(meta: MetaGraph, used: Uses) -> set[str]:
 
 
 def _served(meta: MetaGraph) -> list[str]:
-    outputs = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-    return [*outputs, *meta.named.outputs, *meta.named.preserve]
+    return [*meta.signature_outputs(), *meta.named.outputs, *meta.named.preserve]
 
 
 def stop_restoring(meta: MetaGraph, dropped: Uses) -> set[str]:

@@ -22,13 +22,14 @@ from optihost.models.freezing import liveness
 from optihost.models.freezing.account import Account, names
 from optihost.models.freezing.captures import embed_captures
 from optihost.models.freezing.constants import Rewriter, is_used
-from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, Web, variable_of
+from optihost.models.freezing.handles import VARIABLE_OPS, Handles, Variable, Web, variable_nodes, variable_of
 from optihost.models.freezing.object_functions import ObjectFunctions
 from optihost.models.freezing.reach import Reach
 from optihost.models.freezing.saver import Saver
 from optihost.models.freezing.traces import share_traces
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.signatures import fits
+from optihost.models.tables import table_nodes
 
 _NO_CHECKPOINT = "freezing needs the variables' values. Name the checkpoint with --checkpoint PREFIX."
 _HALVES = ("forward_function_name", "backward_function_name")
@@ -64,9 +65,7 @@ class Freezer:
         self.untouchable = [split_name(name)[0] for name in (*served.inputs, *meta.named.preserve)]
         _forget_gradients(self.graph, meta.objects.concrete_functions)
         share_traces(meta)
-        self.variables: dict[Variable, list[Node]] = {}
-        for node in self.graph.nodes(*VARIABLE_OPS):
-            self.variables.setdefault(variable_of(node), []).append(node)
+        self.variables = variable_nodes(self.graph)
         self.saver = Saver(meta)
         if checkpoint is None and self.saver.origins and meta.objects.nodes:
             raise InputError(_NO_CHECKPOINT)
@@ -200,8 +199,7 @@ class Freezer:
         account.state = self.state
         account.dropped += [variable for web in webs if web.writes for variable in web.variables]
         account.frozen |= {each: tensor.size for each, tensor in tensors.items() if each not in account.dropped}
-        ops = [op for op in self.graph.op_counts() if "HashTable" in op]
-        found = reach.nodes(*ops) if ops else []
+        found = [node for node in table_nodes(self.graph) if reach.mask[node.row]]
         # In a TF2 model, a function opens each table a second time.
         account.tables = [node.name for node in found if node.function is None] or [node.name for node in found]
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from optihost.io.formats.dtypes import HANDLES, DType
 from optihost.ir.graph.calls import Call
 from optihost.ir.graph.functions import Function
+from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.ir.store.forms import Form
 from optihost.kernels import tables as c
@@ -34,6 +35,13 @@ Slot: TypeAlias = tuple[int, int] | Variable
 
 def variable_of(node: Node) -> Variable:
     return str(node.attrs.get("container", "")), str(node.attrs.get("shared_name") or node.name)
+
+
+def variable_nodes(graph: Graph) -> dict[Variable, list[Node]]:
+    found: dict[Variable, list[Node]] = {}
+    for node in graph.nodes(*VARIABLE_OPS):
+        found.setdefault(variable_of(node), []).append(node)
+    return found
 
 
 @dataclass(eq=False)

@@ -6,12 +6,14 @@ from optihost.errors import InputError
 from optihost.io.formats.checkpoint import Checkpoint
 from optihost.io.formats.dtypes import HANDLES
 from optihost.io.formats.protos import Message
+from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.graph.interface import Interface, find_node, find_value, split_name, terminal_nodes
 from optihost.models import signatures
 from optihost.models.meta_graph import MetaGraph
 from optihost.models.serving import methods
 from optihost.models.wording import listed
+from optihost.ops.traits import Trait
 from optihost.pipeline.options import Selection
 
 TAG = "serve"
@@ -65,7 +67,7 @@ def _only_output(meta: MetaGraph) -> tuple[str]:
 def add_signature(meta: MetaGraph, ends: Interface) -> None:
     """Make the default signature of these tensors, and of the placeholders that they need."""
     graph = meta.graph
-    fetched = [value for name in ends.outputs for value in _values(meta, name) if value.dtype not in HANDLES]
+    fetched = [value for name in ends.outputs for value in output_values(graph, name) if value.dtype not in HANDLES]
     if not fetched:
         raise InputError("a SavedModel needs a signature, so name the tensors that it gives with --outputs")
     named = [find_value(graph, name, "input") for name in ends.inputs]
@@ -82,16 +84,17 @@ def add_signature(meta: MetaGraph, ends: Interface) -> None:
     meta.optional_inputs = {node.output.name for node in needed}
 
 
-def _values(meta: MetaGraph, name: str) -> list[Value]:
+def output_values(graph: Graph, name: str) -> list[Value]:
+    """The tensor of this name, or all outputs of the node."""
     has_port = split_name(name)[1] is not None
-    return [find_value(meta.graph, name, "output")] if has_port else find_node(meta.graph, name, "output").outputs
+    return [find_value(graph, name, "output")] if has_port else find_node(graph, name, "output").outputs
 
 
 def placeholders(roots: Sequence[Node], fed: set[Node]) -> list[Node]:
     """Those that the roots need besides these fed nodes."""
     starts = [node for node in roots if node not in fed]
     needed = starts[0].graph.upstream(starts, lambda node: node not in fed) if starts else ()
-    return [node for node in needed if node.op in ("Placeholder", "PlaceholderV2")]
+    return [node for node in needed if node.has(Trait.PLACEHOLDER)]
 
 
 def _describe(info: Message, value: Value) -> None:

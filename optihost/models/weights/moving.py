@@ -75,8 +75,7 @@ def find_routes(meta: MetaGraph) -> Routes:
 def _movable(meta: MetaGraph, routes: Routes) -> dict[Node, Tensor]:
     """The large constants that a request or a table needs. What restoring needs cannot wait for the checkpoint."""
     graph, saver = meta.graph, meta.proto.saver_def
-    fetched = [spec.name for each in meta.signatures.values() for spec in each.outputs.values()]
-    roots = [*fetched, *meta.named.outputs, *meta.present(meta.initializers())]
+    roots = [*meta.signature_outputs(), *meta.named.outputs, *meta.present(meta.initializers())]
     served = Reach(graph, roots, meta.objects.concrete_functions).mask
     restored = Reach(graph, meta.present([saver.restore_op_name])).mask
     compiled = graph.call_graph.compiled  # XLA has no variables of strings

@@ -1,5 +1,6 @@
 """Ops that combine or rank the elements along some axes."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from optihost.io.formats.tensors import Array
 from optihost.ops import sizes
 from optihost.ops.elements import boxed
 from optihost.ops.facts import Dim, Fact, Shape, Size, product
-from optihost.ops.guards import INDICES, REALS, WIDE_FLOATS, afford, compact, finite, normal, require, scalar
+from optihost.ops.guards import INDICES, REALS, WIDE_FLOATS, afford, compact, finite, normal, ordered, require, scalar
 from optihost.ops.registry import Attrs, Dims, cannot_raise, declare, evaluator, flops_rule, keeps_shape, shape_rule
 from optihost.ops.sizes import axis_of, listed, single, unknown
 from optihost.ops.traits import Trait
@@ -69,20 +70,10 @@ def _total(dims: Sequence[Dim]) -> Dim:
     return sizes.add(dims) if all(not isinstance(dim, int) or 0 <= dim <= _MAX_FACTOR for dim in dims) else None
 
 
-def _fold(combine: Callable[[Dim, Dim], Dim]) -> Callable[[Sequence[Dim]], Dim]:
-    def fold(dims: Sequence[Dim]) -> Dim:
-        result = dims[0]
-        for dim in dims[1:]:
-            result = combine(result, dim)
-        return result
-
-    return fold
-
-
 _follow("Prod", lambda dims: _modest(product(dims)))
 _follow("Sum", lambda dims: _modest(_total(dims)))
-_follow("Max", _fold(sizes.maximum))
-_follow("Min", _fold(sizes.minimum))
+_follow("Max", lambda dims: functools.reduce(sizes.maximum, dims))
+_follow("Min", lambda dims: functools.reduce(sizes.minimum, dims))
 _follow("All", lambda dims: False if False in dims else None if None in dims else True)
 _follow("Any", lambda dims: True if True in dims else None if None in dims else False)
 
@@ -130,19 +121,11 @@ def _product(x: Array, axes: tuple[int, ...]) -> Any:
     return x.prod(axes, np.float64)
 
 
-def _comparable(x: Array) -> Array:
-    """Refuse NaN and -0, whose rank differs from kernel to kernel."""
-    if x.dtype.kind not in "iu":
-        stored = compact(x)
-        require(not (np.isnan(stored) | ((stored == 0) & np.signbit(stored))).any())
-    return x
-
-
 _define("Sum", WIDE_FLOATS | INTEGERS, _sum)
 _define("Mean", WIDE_FLOATS | INDICES, _mean)
 _define("Prod", WIDE_FLOATS | INTEGERS, _product)
-_define("Max", REALS, lambda x, axes: _comparable(x).max(axes))
-_define("Min", REALS, lambda x, axes: _comparable(x).min(axes))
+_define("Max", REALS, lambda x, axes: ordered(x).max(axes))
+_define("Min", REALS, lambda x, axes: ordered(x).min(axes))
 _define("All", frozenset({DType.bool}), np.all)
 _define("Any", frozenset({DType.bool}), np.any)
 
@@ -198,7 +181,7 @@ def _top(attrs: Attrs, x: Array, count: Array) -> list[Array]:
     require(attrs["T"] in WIDE_FLOATS | INDICES and attrs["sorted"] and 0 <= scalar(count) <= x.shape[-1])
     require(attrs["index_type"] in INDICES)
     afford(x.shape, 8, x)
-    keys = ~x if x.dtype.kind == "i" else -_comparable(normal(x))
+    keys = ~x if x.dtype.kind == "i" else -ordered(normal(x))
     order = np.argsort(keys, axis=-1, kind="stable")[..., : count.item()]
     return [np.take_along_axis(x, order, -1), order.astype(attrs["index_type"].numpy)]
 

@@ -10,7 +10,7 @@ from optihost.io.formats.dtypes import FLOATS, INTEGERS, DType
 from optihost.io.formats.tensors import Array
 from optihost.ops.elements import combined
 from optihost.ops.facts import Fact, Shape, Size
-from optihost.ops.guards import COMPLEX, REALS, SIGNED, WIDE_FLOATS, finite, normal, pointwise, require
+from optihost.ops.guards import COMPLEX, REALS, SIGNED, WIDE_FLOATS, finite, normal, ordered, pointwise, require
 from optihost.ops.registry import Attrs, Dims, declare, evaluator, flops_rule, keeps_shape, shape_rule
 from optihost.ops.traits import Trait
 
@@ -78,13 +78,6 @@ def _rounded(op: str, function: Callable[[Array], Any], types: frozenset[DType] 
     _exact(op, types, compute)
 
 
-def _ordered(x: Array) -> Array:
-    """Refuse NaN and -0, for which a kernel's vector and scalar paths give different answers."""
-    if x.dtype.kind not in "iu":
-        require(not (np.isnan(x) | ((x == 0) & np.signbit(x))).any())
-    return x
-
-
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
     def apply(x: Array) -> Array:
         require(x.size <= _MAX_PYTHON_LOOP)
@@ -108,17 +101,17 @@ _exact("Inv", FLOATS, np.reciprocal)
 _exact("Floor", FLOATS, np.floor)
 _exact("Ceil", FLOATS, np.ceil)
 _exact("Rint", WIDE_FLOATS, np.rint)
-_exact("Round", WIDE_FLOATS, lambda x: _ordered(np.asarray(np.rint(x))))  # TensorFlow 2.20 rounds every integer to 0
-_exact("Sign", FLOATS | SIGNED, lambda x: np.sign(_ordered(x)))
-_exact("Relu", REALS, lambda x: np.maximum(_ordered(x), x.dtype.type(0)))
-_exact("Relu6", REALS, lambda x: np.minimum(np.maximum(_ordered(x), x.dtype.type(0)), x.dtype.type(6)))
+_exact("Round", WIDE_FLOATS, lambda x: ordered(np.asarray(np.rint(x))))  # TensorFlow 2.20 rounds every integer to 0
+_exact("Sign", FLOATS | SIGNED, lambda x: np.sign(ordered(x)))
+_exact("Relu", REALS, lambda x: np.maximum(ordered(x), x.dtype.type(0)))
+_exact("Relu6", REALS, lambda x: np.minimum(np.maximum(ordered(x), x.dtype.type(0)), x.dtype.type(6)))
 _exact("IsNan", FLOATS, np.isnan)
 _exact("IsInf", FLOATS, np.isinf)
 _exact("IsFinite", FLOATS, np.isfinite)
 _exact("Invert", INTEGERS, np.invert)
 _exact("LogicalNot", frozenset({DType.bool}), np.logical_not)
 
-_rounded("Rsqrt", lambda x: 1 / np.sqrt(_ordered(x)))
+_rounded("Rsqrt", lambda x: 1 / np.sqrt(ordered(x)))
 _rounded("Exp", np.exp)
 _rounded("Expm1", np.expm1)
 _rounded("Log", np.log)

@@ -94,7 +94,7 @@ def shape_of(spec: Spec, style: Style, call: int) -> tuple[int, ...]:
     dims = spec.shape if spec.shape is not None else (None,) * rank
     if len(dims) >= 4 and dims[-1] is None:
         dims = (*dims[:-1], style.channels)
-    return tuple((style.size if axis else style.batches[call % 2]) if d is None else d for axis, d in enumerate(dims))
+    return style.shape(dims, call)
 
 
 def draw(spec: Spec, style: Style, call: int) -> Array:

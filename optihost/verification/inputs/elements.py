@@ -33,6 +33,10 @@ class Style:
     spans_indices: bool = False
     """Whether an index takes its whole range, and not only the part of it that is among `integers`."""
 
+    def shape(self, dims: tuple[int | None, ...], call: int) -> tuple[int, ...]:
+        """The sizes to draw for a declared shape."""
+        return tuple((self.size if axis else self.batches[call % 2]) if d is None else d for axis, d in enumerate(dims))
+
 
 def keys_needed(count: int) -> int:
     """How many elements must be drawn for this many keys to be among them."""

@@ -10,6 +10,7 @@ import numpy as np
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.protos import Message
 from optihost.io.formats.tensors import Array
+from optihost.models.objects import leaves
 from optihost.models.signatures import dims
 from optihost.runtimes import Dims
 from optihost.verification.inputs.drawing import Spec, draw
@@ -27,10 +28,7 @@ class Sparse:
     shape: tuple[int | None, ...]
 
     def draw(self, style: Style, call: int) -> dict[str, Array]:
-        shape = [
-            (style.size if axis else style.batches[call % 2]) if d is None else d for axis, d in enumerate(self.shape)
-        ]
-        rng = np.random.default_rng(call)
+        shape, rng = style.shape(self.shape, call), np.random.default_rng(call)
         rows = np.repeat(np.arange(min(shape[0], 1024) if all(shape) else 0), _PER_ROW)
         others = [rng.integers(max(size, 1), size=len(rows)) for size in shape[1:]]
         indices = np.unique(np.stack([rows, *others], axis=1).astype(np.int64), axis=0)
@@ -60,7 +58,8 @@ class Ragged:
 def find(meta: Message, signature: str, specs: Mapping[str, Spec]) -> Iterator[Sparse | Ragged]:
     """The sparse and ragged inputs of a signature whose parts are all among `specs`."""
     functions = meta.object_graph_def.concrete_functions
-    traced = [each for name in sorted(functions) for each in _type_specs(functions[name].canonicalized_input_signature)]
+    arguments = (each for name in sorted(functions) for each in leaves(functions[name].canonicalized_input_signature))
+    traced = [each.type_spec_value for each in arguments if each.HasField("type_spec_value")]
     infos = meta.signature_def[signature].inputs
     for key in sorted(infos):
         info = infos[key]
@@ -80,15 +79,6 @@ def find(meta: Message, signature: str, specs: Mapping[str, Spec]) -> Iterator[S
 
 def _present(specs: Mapping[str, Spec], keys: Iterator[str]) -> list[Spec]:
     return [specs[key] for key in itertools.takewhile(specs.__contains__, keys)]
-
-
-def _type_specs(value: Message) -> Iterator[Message]:
-    if value.HasField("type_spec_value"):
-        yield value.type_spec_value
-    named = [value.dict_value.fields[key] for key in sorted(value.dict_value.fields)]
-    pairs = [pair.value for pair in value.named_tuple_value.values]
-    for inner in (*value.list_value.values, *value.tuple_value.values, *named, *pairs):
-        yield from _type_specs(inner)
 
 
 def _of_spec(parts: list[Spec], type_spec: Message) -> Sparse | Ragged | None:
