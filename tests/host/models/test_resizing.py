@@ -160,7 +160,7 @@ def test_a_size_that_is_stored_as_a_plain_number_is_refused(use):
 
     with pytest.raises(optihost.InputError, match="may stand for the old size"):
         resized(lambda x: use(tf.reduce_max(conv(x), [1, 2])))
-    assert resized(lambda x: conv(x * 33)).graph["y"].output.shape == (1, 48, 48, 2)
+    assert resized(lambda x: conv(x * 35)).graph["y"].output.shape == (1, 48, 48, 2)
 
 
 @pytest.mark.parametrize(

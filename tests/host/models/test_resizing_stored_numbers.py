@@ -54,6 +54,22 @@ DERIVED = {
     "by the length": lambda x: x / float(x.shape[1]),
     "a grid": lambda x: tf.constant(np.mgrid[: x.shape[1] // 4, : x.shape[2] // 4].reshape(2, -1)),
     "zeros": tf.zeros_like,
+    "a sum with any factor": lambda x: gram(x) * (15 / x.shape[1]),
+    "any factor before a sum": lambda x: tf.reduce_sum(x * (0.7 / x.shape[1]), 1),
+    "any factor after a product": lambda x: tf.nn.relu(tf.reduce_sum(x, 1) @ weights(2, 2)) / (x.shape[1] + 3),
+    "a factor for each channel": lambda x: tf.reduce_sum(x, 1) * np.full((9, 1, 2), 0.7 / x.shape[1], "float32"),
+    "a share of the places": lambda x: tf.reduce_sum(x, 1) > 0.3 * x.shape[1],
+    "a geometric mean": lambda x: tf.reduce_prod(x, 1) ** (1 / x.shape[1]),
+    "a standard error": lambda x: tf.math.reduce_std(x, 1) * (1.96 / x.shape[1] ** 0.5),
+    "a softmax with any factor": lambda x: tf.nn.softmax(x[..., 0]) * (0.3 * x.shape[2]),
+    "a norm with any factor": lambda x: tf.math.l2_normalize(x, 1) * (0.3 * x.shape[1] ** 0.5),
+    "a sum out of a function": lambda x: tf.function(gram, autograph=False)(x) / (x.shape[1] + 7),
+    "by the root of the length": lambda x: x[..., 0] * x.shape[1] ** -0.5,
+    "by twice the length": lambda x: x / (2 * x.shape[1]),
+    "by half the last place": lambda x: x * ((x.shape[1] - 1) / 2),
+    "shifted by the length": lambda x: x + x.shape[1],
+    "the length as a feature": lambda x: tf.concat([tf.reduce_max(x, [1, 2]), [[float(x.shape[1])]]], 1),
+    "a stored shape": lambda x: tf.sin(tf.cast(tf.shape(x)[1], tf.float32)) * x,
 }
 
 OF_ANY_SIZE = {
@@ -65,7 +81,14 @@ OF_ANY_SIZE = {
     "differences": lambda x: x[:, 1:] - x[:, :-1],
     "every other place": lambda x: x[:, ::2] + x[:, 1::2],
     "a sliding pool": lambda x: tf.nn.max_pool2d(x, 9, 1, "SAME"),
-    "a sum that is halved": lambda x: gram(x) * 0.5,
+    "a mean over a mask": lambda x: (
+        tf.reduce_sum(tf.nn.gelu(x) * tf.sign(x) ** 2, 1) / tf.maximum(tf.reduce_sum(tf.sign(x) ** 2, 1), 1e-9) * 0.3
+    ),
+    "attention": lambda x: tf.nn.gelu(tf.nn.softmax(tf.matmul(x, x, transpose_b=True) * 0.3) @ (x * 0.7)),
+    "a width from a stored shape": lambda x: x / tf.sqrt(tf.cast(tf.shape(x)[-1], tf.float32)),
+    "an instance norm": lambda x: tf.nn.gelu(tf.nn.batch_normalization(x, *tf.nn.moments(x, [1, 2]), 0.1, None, 1e-3)),
+    "squeeze and excite": lambda x: x * tf.nn.relu6(tf.reduce_mean(x, [1, 2]) @ weights(2, 2) + 3) / 6,
+    "a sum before weights": lambda x: tf.tanh(tf.reduce_sum(x, 1) @ weights(2, 2)) * 0.3,
 }
 
 
@@ -82,15 +105,40 @@ def test_a_number_that_means_the_same_at_any_size_stays(name):
 
 
 @pytest.mark.parametrize("length", [8, 12, 16])
-@pytest.mark.parametrize("body", ["y = Mul(x, {0}.0)", "s = Sum(x, 1); p = MatMul(s, w); y = RealDiv(p, {0}.0)"])
-def test_a_short_old_length_is_refused_unless_a_width_explains_it(body, length):
+def test_a_short_old_length_is_refused_unless_a_width_explains_it(length):
     def resize(width):
-        text = f"x: float32<1, {length}, {width}>; w: float32<{width}, 2>; {body.format(length)}"
+        text = f"x: float32<1, {length}, {width}>; y = Mul(x, {length}.0)"
         return optihost.optimize(optihost.Graph.parse(text), outputs="y", input_shapes={"x": [1, 20, width]})
 
     with pytest.raises(optihost.InputError, match="may stand for the old size"):
         resize(3)
     assert resize(length**2).graph["x"].output.shape[1] == 20
+
+
+@pytest.mark.parametrize("length", [2, 3, 4, 5, 6])
+@pytest.mark.parametrize("body", ["y = Mul(x, {0}.0)", "s = Sum(x, 1); p = MatMul(s, w); y = RealDiv(p, {0}.0)"])
+def test_the_shortest_old_lengths_are_refused(body, length):
+    text = f"x: float32<1, {length}, 7>; w: float32<7, 2>; {body.format(length)}"
+    with pytest.raises(optihost.InputError, match="may stand for the old size"):
+        optihost.optimize(optihost.Graph.parse(text), outputs="y", input_shapes={"x": [1, 20, 7]})
+
+
+@pytest.mark.parametrize("batch", [1, 2, 6])
+def test_each_row_of_an_opened_batch_keeps_its_answer(batch):
+    def body(x):
+        return tf.nn.gelu(x) / 6 / tf.cast(tf.shape(x)[-1], tf.float32) * tf.reduce_sum(x, 1)[:, None]
+
+    with tf.Graph().as_default() as graph:
+        tf.identity(body(v1.placeholder(tf.float32, (batch, 3), "x")), "y")
+    result, x = optihost.optimize(graph.as_graph_def(), outputs="y", input_shapes={"x": [-1, 3]}), weights(12, 3)
+    expected = np.concatenate([body(rows) for rows in tf.split(x, 12 // batch)])
+    np.testing.assert_allclose(tf_run(result.graph, {"x": x}, ["y"])[0], expected, 1e-5)
+
+
+def test_the_root_of_a_length_may_be_that_of_a_later_width():
+    text = "x: float32<1, 64, 128>; q = Mul(x, 0.125); y = Reshape(q, [1, -1, 2, 64])"
+    result = optihost.optimize(optihost.Graph.parse(text), outputs="y", input_shapes={"x": [1, 20, 128]})
+    assert result.graph["y"].output.shape == (1, 20, 2, 64)
 
 
 def test_an_output_that_reads_no_input_does_not_keep_the_old_batch(tmp_path):

@@ -106,6 +106,8 @@ class Trace(NamedTuple):
     """No result depends on it, and it is not known where its changed axes are."""
     counts: frozenset[Count] = frozenset()
     """It comes from a sum over a changed axis. These numbers would stand for the old count of that sum's terms."""
+    growth: float = 0
+    """Its values go with this power of a changed size: 1 for a sum along it, and -1 for a softmax."""
 
 
 UNTOUCHED = Trace()
@@ -140,6 +142,15 @@ class Change:
         self.old_sizes = {value: sizes_of(value) for value in values}
         self.old_elements = {value: elements_of(value) for value in values}
         self.widths = {size for sizes in self.old_sizes.values() for size in sizes or ()}
+        self.changed_axes: dict[tuple[int, ...], set[int]] = {}
+        """For the old shape of each tensor that has changed so far, the axes at which it has."""
+        self.fixed_widths: set[int] = set()
+        """The sizes of their other axes."""
+        self.doubts: dict[int, Doubt] = {}
+        """Each holds unless its size turns out to be one of those."""
 
-    def note_image(self, axes: Axes) -> None:
+    def note(self, value: Value, axes: Axes) -> None:
+        if axes and (old := self.old_sizes.get(value)):
+            self.changed_axes.setdefault(old, set()).update(axis for axis, each in enumerate(axes) if each)
+            self.fixed_widths.update(size for size, each in zip(old, axes, strict=False) if not each)
         self.images.add(tuple((old_size(each), new_size(each)) if len(each) == 1 else (0, 0) for each in axes))

@@ -2,11 +2,13 @@
 
 No shape shows such a number, and nothing tells it from any other 32. So it is looked for in the arithmetic around
 an op that combines the places along a changed axis, and where it scales or limits a result, as in `boxes * 224`. It is
-refused and not rewritten.
+refused and not rewritten. `growth` refuses numbers of any value.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from optihost.io.formats.dtypes import DType
 from optihost.io.formats.tensors import Array
@@ -14,6 +16,7 @@ from optihost.ir.analysis.closure import closure
 from optihost.ir.graph.handles import Node, Value
 from optihost.models.surgery.resizing.change import (
     ANY_NUMBER,
+    Change,
     Count,
     Doubt,
     Layout,
@@ -25,13 +28,20 @@ from optihost.models.surgery.resizing.change import (
 from optihost.models.surgery.resizing.step import Step
 from optihost.ops.traits import Trait
 
-_SCALINGS = ("Mul", "Div", "RealDiv", "DivNoNan")
+DIVISIONS = ("Div", "RealDiv", "DivNoNan", "FloorDiv")
+SCALINGS = ("Mul", "MulNoNan", *DIVISIONS)
+_LIMITS = ("Minimum", "ClipByValue", "Select", "SelectV2")
+_PICKS = ("StridedSlice", "Slice", "GatherV2")
 _SPREADERS = ("Tile", "BroadcastTo", "OneHot", "ResizeBilinear", "ResizeNearestNeighbor")
 _MAX_NUMBERS, _MAX_DEPTH = 8, 6
 _MIN_SIZE = 17
 """Smaller numbers are in many formulas, so their multiples and shares mean nothing."""
 _MAX_COMMON = 6
-"""Up to this one, such as the 6 of a hard swish, they are in too many to mean anything themselves."""
+"""Up to this one, such as the 6 of a hard swish, they are in too many to mean anything, unless they are a size itself."""
+_PIXELS = {127, 127.5, 128, 255, 256}
+"""The ends and the middle of the range of pixels, which these are far more often than a share of an image's side."""
+_EPSILON, _ENDLESS = 1.001e-3, 1e9
+"""A number beyond these that is added or compared only guards a division, or stands for infinity."""
 
 
 def _is_rare(step: Step, number: float) -> bool:
@@ -45,6 +55,9 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
         return
     if step.node.op == "Mean":
         step.counts = frozenset({Count(count), Count(count / max(count - 1, 1))})
+        for node in closure([step.node], lambda node: filter(_keeps_scale, node.users)):
+            for user in (user for user in node.users if user.op in SCALINGS):
+                refuse_any_number(user, at_most=1)
         return
     sizes = step.old(x)
     whole = {
@@ -61,20 +74,43 @@ def note_total(step: Step, x: Value, combined: Iterable[Layout], count: int) -> 
     step.counts = frozenset({*map(Count, whole), Count(count, with_multiples=count >= _MIN_SIZE)})
 
     def scaled_from(node: Node) -> list[Node]:
-        is_linear = node.op in (*_SCALINGS, "Cast") or node.has(Trait.MOVES_DATA)
+        is_linear = node.op in (*SCALINGS, "Cast") or node.has(Trait.MOVES_DATA)
         return [value.node for value in node.inputs if is_linear and step.trace(value).axes]
 
+    if step.node.op not in ("Range", "LinSpace"):
+        step.growth = {"Prod": math.inf, "EuclideanNorm": 0.5}.get(step.node.op, 1)
+    is_weighted = step.growth + sum(step.trace(value).growth for value in step.inputs) == 0
+    is_mean = is_weighted or all(_is_ratio(user) for user in step.node.users)
     for node in closure([x.node], scaled_from):
-        if node.op in _SCALINGS:
+        if node.op in SCALINGS:
             _refuse_counts(node, step.counts)
+            if not is_mean and step.node.op not in ("ArgMax", "ArgMin"):
+                refuse_any_number(node)
     if step.node.op in ("ArgMax", "ArgMin"):
         step.counts |= {ANY_NUMBER}
+
+
+def _keeps_scale(node: Node) -> bool:
+    return node.op in ("Cast", "Sqrt", "Reshape", "Squeeze", "ExpandDims") or node.has(Trait.IDENTITY | Trait.TRANSPOSE)
+
+
+def _is_ratio(node: Node) -> bool:
+    return node.op in DIVISIONS and all(constant_of(value) is None for value in node.inputs)
+
+
+def refuse_any_number(node: Node, at_most: int = _MAX_NUMBERS) -> None:
+    """Raises Doubt if a node computes with a stored number, whatever that is. Longer lists of them are weights."""
+    for number in _numbers(node, at_most):
+        if node.op in (*SCALINGS, "Pow") or _EPSILON < abs(number) < _ENDLESS:
+            raise _doubt(node, number)
 
 
 def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     """Raises Doubt if a node scales, limits or spreads something to the old size of one of these axes of the inputs."""
     node = step.node
-    if node.op not in (*_SCALINGS, "Minimum", "ClipByValue", "Select", "SelectV2", *_SPREADERS):
+    is_scale = node.op in (*SCALINGS, *_LIMITS)
+    is_listed = node.op in ("ConcatV2", "Pack") and node.output.dtype.is_float
+    if not (is_scale or is_listed or node.op in _SPREADERS or (node.has(Trait.BINARY) and node.op != "BiasAdd")):
         return
     is_reached = any(step.trace(value).axes for value in step.inputs)
     if node.op in _SPREADERS and (is_reached or constant_of(step.inputs[0]) is not None):
@@ -86,22 +122,52 @@ def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:
     # So may the number of places in an image, at the inputs or here.
     here = ([part for factors in step.trace(value).axes for part in parts_of(factors)] for value in step.inputs)
     sizes |= {old_size(each) for each in (parts, *here) if len(each) > 1 and old_size(each) >= _MIN_SIZE}
-    # 255 and 127 are the ends of the ranges of pixels, far more often than the last place of an image.
-    sizes -= {127, 255} - {part.old for part in parts}
+    # Along the first axis each row keeps the original's answer, so only a rare number is reason to refuse a batch.
+    lengths = {part.old for part in parts if not part.is_first and part.old > 1} if is_scale else set()
+    small = {size for old in lengths for size in (old, max(old - 1, min(old, 3))) if size <= _MAX_COMMON}
+    sizes |= {size for size in small if not step.is_root_of_a_size(size) or size in lengths}
+    shares = {each for old in lengths for each in (old + 1, 2 * old, old / 2, (old - 1) / 2, old * old)}
+    numbers = {*sizes, *(each for each in shares if _is_rare(step, each))} - (_PIXELS - {part.old for part in parts})
+    if _is_near_relu6(node):
+        numbers -= {6}
     # Constants alone make a table, such as a mel matrix from a sample rate that equals the length.
-    if sizes and any(constant_of(value) is None for value in node.inputs):
-        _refuse_counts(node, frozenset(map(Count, sizes)))
+    if (numbers or lengths) and any(constant_of(value) is None for value in node.inputs):
+        _refuse_counts(node, frozenset(map(Count, numbers)))
+        for old in lengths - {2}:  # the root of 2 is in a GELU, and any other may be that of a head's width
+            roots = (each for each in _numbers(node) if _stands_for(Count(math.sqrt(old)), each, node))
+            if (root := next(roots, None)) and (math.isqrt(old) ** 2 != old or old > _MAX_COMMON**2):
+                step.doubt_unless_width(old, _doubt(node, root))
 
 
-def refuse_stored_shape(step: Step) -> None:
-    """Raises Doubt if a node makes a float of a stored shape. tf.shape of a tensor with fixed sizes is a constant."""
-    node = step.node
-    if node.op != "Cast" or not node.output.dtype.is_float or elements_of(node.inputs[0]) is None:
+def _is_near_relu6(node: Node) -> bool:
+    """A hard sigmoid or a hard swish divides by 6."""
+    return any(each.node.op == "Relu6" for value in node.inputs for each in (value, *value.node.inputs))
+
+
+def refuse_stored_shape(cast: Node, change: Change) -> None:
+    """Raises Doubt if a node makes a float of a stored old size. tf.shape of a tensor with fixed sizes is a constant."""
+    if change.is_batch or not cast.output.dtype.is_float or elements_of(cast.inputs[0]) is None:
         return
-    sources = closure(node.inputs, lambda value: () if value.node.has(Trait.MEASURES) else value.node.inputs)
-    stored = {value.fact.ints for value in sources if value.node.op == "Const" and value.fact.ints}
-    if found := stored & step.changed_shapes():
-        raise Doubt(node, f"computes with the stored shape {list(min(found))}, which may stand for the old size")
+
+    def sources(value: Value) -> Sequence[Value]:
+        node = value.node
+        if node.has(Trait.MEASURES) or (node.op in _PICKS and _picks_fixed_sizes(node, change)):
+            return ()
+        return node.inputs[:1] if node.op in _PICKS or node.has(Trait.REDUCTION) else node.inputs
+
+    for value in closure(cast.inputs, sources):
+        if value.node.op == "Const" and (shape := value.fact.ints) and shape in change.changed_axes:
+            raise Doubt(cast, f"computes with the stored shape {list(shape)}, which may stand for the old size")
+
+
+def _picks_fixed_sizes(node: Node, change: Change) -> bool:
+    """Whether it takes from a stored shape only sizes that stay, as `tf.shape(keys)[-1]` does."""
+    shape, *others = map(constant_of, node.inputs)
+    if shape is None or shape.ndim != 1 or len(known := [each for each in others if each is not None]) < len(others):
+        return False
+    axes = node.graph.evaluate(node, [np.arange(len(shape), dtype=shape.dtype), *known])
+    changed = change.changed_axes.get(tuple(shape.tolist()))
+    return axes is not None and changed is not None and changed.isdisjoint(axes[0].flat)
 
 
 def refuse_stored_steps(step: Step, parts: Collection[Part]) -> None:
@@ -146,22 +212,31 @@ def carried_counts(step: Step) -> frozenset[Count]:
     return counts
 
 
-def _refuse_counts(node: Node, counts: frozenset[Count]) -> None:
+def _numbers(node: Node, at_most: int = _MAX_NUMBERS) -> Iterator[float]:
+    """Those of its constant operands that have few numbers, or one all over. 0 and 1 hold no size."""
     for value in node.inputs:
         array = constant_of(value) if value.dtype.is_float or value.dtype.is_integer else None
-        tolerance = 4e-3 if value.dtype.is_float and value.dtype.numpy.itemsize < 4 else 1e-6
-        for number in map(float, () if array is None or array.size > _MAX_NUMBERS else array.flat):
-            if abs(number) in (0, 1) or not math.isfinite(number):
-                continue
-            if any(_stands_for(count, abs(number), node, tolerance) for count in counts):
-                raise Doubt(node, f"computes with the number {number:g}, which may stand for the old size")
+        if array is not None and (array.size <= at_most or array.min() == array.max()):
+            numbers = map(float, array.flat[:at_most])
+            yield from (each for each in numbers if abs(each) not in (0, 1) and math.isfinite(each))
 
 
-def _stands_for(count: Count, number: float, node: Node, tolerance: float) -> bool:
+def _doubt(node: Node, number: float) -> Doubt:
+    return Doubt(node, f"computes with the number {number:g}, which may stand for the old size")
+
+
+def _refuse_counts(node: Node, counts: frozenset[Count]) -> None:
+    for number in _numbers(node):
+        if any(_stands_for(count, number, node) for count in counts):
+            raise _doubt(node, number)
+
+
+def _stands_for(count: Count, number: float, node: Node) -> bool:
     if count == ANY_NUMBER:
         return True
-    number = max(number, 1 / number)
-    if count.with_multiples and node.op in _SCALINGS:
+    is_half = any(value.dtype.is_float and value.dtype.numpy.itemsize < 4 for value in node.inputs)
+    number, tolerance = max(abs(number), 1 / abs(number)), 4e-3 if is_half else 1e-6
+    if count.with_multiples and node.op in SCALINGS:
         pairs = [(each, round(each / count.number) * count.number) for each in (number, number * number)]
     else:
         pairs = [(number, count.number)]

@@ -1,5 +1,6 @@
 """Carries the changed axes through a graph and its functions, and holds each answer against the inferred shapes."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from optihost.models.surgery.resizing.counts import (
     refuse_stored_size,
     refuse_stored_steps,
 )
+from optihost.models.surgery.resizing.growth import growth_of
 from optihost.models.surgery.resizing.paddings import refuse_padding, refuse_unexplained_padding
 from optihost.models.surgery.resizing.recurrent import check_layer, layer_of
 from optihost.models.surgery.resizing.step import RULES, Step
@@ -43,7 +45,13 @@ def follow(change: Change, nodes: list[Node], inputs: dict[Value, Trace], roots:
     """Rewrite the nodes that hold an old size. Raises Misfit for the first one that cannot be shown to be right."""
     running = roots[0].graph.upstream(roots) if roots else nodes
     ends = roots or [node for node in nodes if not node.use_count and node.op not in _REPORTS]
-    _Follower(change, _parts_in(inputs.values())).walk(nodes, inputs, _deciding(ends, running))
+    follower = _Follower(change, _parts_in(inputs.values()))
+    follower.walk(nodes, inputs, _deciding(ends, running))
+    for cast in follower.casts:
+        refuse_stored_shape(cast, change)
+    for size, doubt in change.doubts.items():
+        if size not in change.fixed_widths:
+            raise doubt
     refuse_padding(_parts_in(inputs.get(value, UNTOUCHED) for node in ends for value in node.outputs))
 
 
@@ -68,6 +76,7 @@ def _is_draw(node: Node) -> bool:
 class _Follower:
     def __init__(self, change: Change, parts: Collection[Part]) -> None:
         self._change, self._parts = change, parts
+        self.casts: list[Node] = []
         self._results: dict[tuple[Function, tuple[Trace, ...], bool], tuple[list[Part], list[Trace]]] = {}
 
     def walk(self, nodes: list[Node], traces: dict[Value, Trace], deciding: Collection[Node]) -> None:
@@ -76,13 +85,14 @@ class _Follower:
             step = Step(self._change, node, traces)
             if node in deciding:
                 refuse_stored_size(step, self._parts)
-                refuse_stored_shape(step)
                 refuse_stored_steps(step, self._parts)
+                if node.op == "Cast":
+                    self.casts.append(node)
             if node not in given and (any(value in traces for value in step.inputs) or _is_draw(node)):
                 outputs = self._outputs(step, node in deciding)
                 traces.update(pair for pair in zip(node.outputs, outputs, strict=False) if pair[1] != UNTOUCHED)
             for value in node.outputs if not node.loop_depth else ():
-                self._change.note_image(step.trace(value).axes)
+                self._change.note(value, step.trace(value).axes)
                 for axis, factors in enumerate(step.trace(value).axes):
                     if len(factors) == 1 and isinstance(factors[0], Part):
                         factors[0].homes.setdefault(node.function, (value, axis))
@@ -104,7 +114,7 @@ class _Follower:
         node, given = step.node, list(map(step.trace, step.inputs))
         is_drawn = step.is_batch and (_is_draw(node) or any(trace.is_drawn for trace in given))
         if not any(trace.axes or trace.is_measured for trace in given):
-            return [Trace(is_drawn=is_drawn, counts=carried_counts(step))] * len(node.outputs)
+            return [Trace(is_drawn=is_drawn, counts=carried_counts(step), growth=growth_of(step))] * len(node.outputs)
         if node.op == "Assert" and self._change.old_elements[step.inputs[0]] != elements_of(step.inputs[0]) == (False,):
             raise Misfit(node, "checks for the old size")
         if node.op in (*_REPORTS, "_Retval"):
@@ -128,11 +138,11 @@ class _Follower:
             if any(len(parts_of(factor for each in axes for factor in each)) > 1 for axes in answers):
                 raise Doubt(node, "would pair each example of the new batch with every other")
         is_measured = node.has(Trait.MEASURES) or any(trace.is_measured for trace in given)
-        counts = step.counts | carried_counts(step)
+        counts, growth = step.counts | carried_counts(step), growth_of(step)
         return [
-            Trace(axes, counts=counts)
+            Trace(axes, counts=counts, growth=growth)
             if any(axes)
-            else Trace((), is_measured and not self._is_unchanged(value), is_drawn, counts=counts)
+            else Trace((), is_measured and not self._is_unchanged(value), is_drawn, counts=counts, growth=growth)
             for value, axes in zip(node.outputs, answers, strict=True)
         ]
 
@@ -181,13 +191,14 @@ class _Follower:
             alike = (first, *others)
             is_measured = any(each.is_measured for each in (*alike, *choices)) and not first.axes
             counts = frozenset[Count]().union(*(each.counts for each in alike))
-            outputs.append(Trace(first.axes, is_measured, any(each.is_drawn for each in alike), counts=counts))
+            is_drawn, growth = any(each.is_drawn for each in alike), max((each.growth for each in alike), key=abs)
+            outputs.append(Trace(first.axes, is_measured, is_drawn, counts=counts, growth=growth))
         return outputs
 
     def _body(self, function: Function, arguments: Sequence[Trace], decides: bool) -> list[Trace]:
         """A body is rewritten as it is walked, so calls that differ only in whose axes they pass share one walk."""
         parts = _parts_in(arguments)
-        outlines = {part: (index, part.old, part.new, part.padding) for index, part in enumerate(parts)}
+        outlines = {part: (index, part.old, part.new, part.is_first, part.padding) for index, part in enumerate(parts)}
         pattern = tuple(_with_parts(trace, outlines) for trace in arguments)
         key = (function, pattern, decides)
         if key not in self._results:
@@ -200,7 +211,7 @@ class _Follower:
         walked, results = self._results[key]
         if walked == parts:
             return results
-        own = {part: Part(part.old, part.new, padding=part.padding) for part in _parts_in(results)}
+        own = {part: dataclasses.replace(part, homes={}) for part in _parts_in(results)}
         own |= dict(zip(walked, parts, strict=True))
         return [_with_parts(trace, own) for trace in results]
 

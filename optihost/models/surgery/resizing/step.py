@@ -50,13 +50,15 @@ class Step:
         self._change, self._traces, self.opens = change, traces, change.opens
         self.counts: frozenset[Count] = frozenset()
         """What a rule adds to its outputs' `Trace.counts`."""
+        self.growth = 0.0
+        """What it adds to their `Trace.growth`."""
 
     def trace(self, value: Value) -> Trace:
         return self._traces.get(value, UNTOUCHED)
 
-    def changed_shapes(self) -> set[tuple[int, ...] | None]:
-        """The old shapes of the tensors that the change has reached so far."""
-        return {self._change.old_sizes.get(value) for value, trace in self._traces.items() if trace.axes}
+    def doubt_unless_width(self, size: int, doubt: Doubt) -> None:
+        """The doubt holds unless an axis that stays has this size too, which a later node may yet show."""
+        self._change.doubts.setdefault(size, doubt)
 
     def axes(self, value: Value) -> Axes:
         return self.trace(value).axes or ((),) * len(self.new(value))
