@@ -4,7 +4,7 @@ Keras 3 exports the op in place of its loop whenever it sees a GPU. It stays in 
 that names any device but a CPU, and where one op has several layers, both directions or a projection. The example shows
 what the other optimizers then make of the loop.
 
-Flags: --enable merge_duplicates,remove_identities,simplify_shapes,fold_constants,simplify_loops,fuse_lstms
+Flags: --set replace_cudnn.library=cudnn --enable merge_duplicates,remove_identities,simplify_shapes,fold_constants,simplify_loops,fuse_lstms
 Before:
     x = Placeholder(dtype=float32, shape=<5, 1, 2>)
     start = Placeholder(dtype=float32, shape=<1, 1, 2>)
@@ -20,30 +20,46 @@ After:
     y = Neg(all:6)
 """
 
+from dataclasses import dataclass
+from typing import Literal
+
 from optihost import Builder, Edit, Graph, Item, Node, Value
 
 from ._needs import is_used
 from ._whiles import counted_while
 
 _GATES = {"lstm": 4, "gru": 3}
-_CUDNN_ORDER = {"lstm": (0, 1, 2, 3), "gru": (1, 0, 2)}
-_MIOPEN_ORDER = {"lstm": (0, 1, 3, 2), "gru": (0, 1, 2)}
+_ORDERS = {"cudnn": {"lstm": (0, 1, 2, 3), "gru": (1, 0, 2)}, "miopen": {"lstm": (0, 1, 3, 2), "gru": (0, 1, 2)}}
 """Where each library expects Keras's gates. AMD's, which runs the same op, differs from NVIDIA's."""
 
 
-def optihost_optimize(graph: Graph, item: Item) -> None:
+@dataclass(frozen=True)
+class Options:
+    library: Literal["cudnn", "miopen"] | None = None
+    """Whose order the gates have, NVIDIA's or AMD's, if the weights are already one vector. Without it such an op stays."""
+
+
+def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     if item.trainable or item.device_types != {"CPU"}:
         return
     # A layer of tf-keras has its own loop beside the op.
     marked = [each.name for each in graph.functions.values() if "api_implements" in each.attrs]
     spare = graph.call_graph.reachable(marked)
     for node in graph.nodes("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"):
-        if _is_one_plain_layer(node) and not (node.function and node.function.name in spare):
-            # The trial takes back the loop's functions if the editor refuses.
-            with graph.trial() as trial, graph.edit("cudnn_as_loop", node, same_values=False) as edit:
-                edit.replace_loop([node], dict(zip(node.outputs, _as_loop(edit, node), strict=False)))
-                if edit.commit():
-                    trial.keep()
+        if not _is_one_plain_layer(node) or (node.function and node.function.name in spare):
+            continue
+        order = _shown_order(node) or (_ORDERS[options.library][node.attrs["rnn_mode"]] if options.library else None)
+        if order is None:
+            item.warn(
+                f"the {node.op} {node.name!r} stays and needs a GPU, because its weights do not show the order of their "
+                "gates. Add --set replace_cudnn.library=cudnn if the model was made for NVIDIA's GPUs, or =miopen for AMD's."
+            )
+            continue
+        # The trial takes back the loop's functions if the editor refuses.
+        with graph.trial() as trial, graph.edit("cudnn_as_loop", node, same_values=False) as edit:
+            edit.replace_loop([node], dict(zip(node.outputs, _as_loop(edit, node, order), strict=False)))
+            if edit.commit():
+                trial.keep()
 
 
 def _layer_axis(node: Node) -> int:
@@ -59,13 +75,13 @@ def _is_one_plain_layer(node: Node) -> bool:
     return is_plain and has_one_layer and not any(map(is_used, node.outputs[2 + (attrs["rnn_mode"] == "lstm") :]))
 
 
-def _as_loop(edit: Edit, node: Node) -> list[Value]:
+def _as_loop(edit: Edit, node: Node, order: tuple[int, ...]) -> list[Value]:
     """The outputs of all steps, and then each last state."""
     build, mode, axis, x = edit.build, node.attrs["rnn_mode"], _layer_axis(node), node.inputs[0]
     starts = [build.Squeeze(each, squeeze_dims=[axis]) for each in node.inputs[1 : 2 + (mode == "lstm")]]
     length, depth = (build.GatherV2(build.Shape(x), each, 0) for each in (axis, 2))
     shape = build.Shape(starts[0])
-    weights = _weights(build, node, depth, build.GatherV2(shape, 1, 0))
+    weights = _weights(build, node, order, depth, build.GatherV2(shape, 1, 0))
     sequences = [build.Transpose(x, [1, 0, 2]) if axis else x]
     if node.op == "CudnnRNNV3" and not _is_whole(node.inputs[4], x, axis):
         kept = build.Less(build.ExpandDims(build.Range(0, length, 1), 1), node.inputs[4])
@@ -97,12 +113,11 @@ def _is_whole(lengths: Value, x: Value, axis: int) -> bool:
     return bool(given and x.shape and None not in given and set(given) == {x.shape[axis]})
 
 
-def _weights(build: Builder, node: Node, depth: Value, units: Value) -> list[Value]:
+def _weights(build: Builder, node: Node, order: tuple[int, ...], depth: Value, units: Value) -> list[Value]:
     """The input's and the state's matrix, and then their biases, each with its gates side by side in Keras's order.
 
     The op has them in one vector, in the same order, but each gate's matrix whole and transposed.
     """
-    order = _gate_order(node)
     count = len(order)
     sizes = [build.Mul(build.Mul(units, count), each) for each in (depth, units, 1, 1)]
     parts = build.node("SplitV", node.inputs[3], build.Pack(sizes), 0, num_split=4).outputs
@@ -116,7 +131,7 @@ def _weights(build: Builder, node: Node, depth: Value, units: Value) -> list[Val
     return [*matrices, *(biases if node.attrs["rnn_mode"] == "gru" else [build.AddV2(*biases)])]
 
 
-def _gate_order(node: Node) -> tuple[int, ...]:
+def _shown_order(node: Node) -> tuple[int, ...] | None:
     """Keras lays the weights out for the library that it was built with, which shows in how it joins them."""
     mode, joined = node.attrs["rnn_mode"], node.inputs[3].node
     pieces = (
@@ -125,7 +140,7 @@ def _gate_order(node: Node) -> tuple[int, ...]:
     for op in ("Reshape", "Transpose"):
         pieces = [each.node.inputs[0] for each in pieces if each.node.op == op]
     ports = tuple(each.port for each in pieces if each.node.op == "Split" and each.node == pieces[0].node)
-    return ports if ports == _MIOPEN_ORDER[mode] else _CUDNN_ORDER[mode]
+    return ports if any(ports == orders[mode] for orders in _ORDERS.values()) else None
 
 
 def _cell(build: Builder, mode: str, x: Value, states: list[Value], weights: list[Value]) -> list[Value]:

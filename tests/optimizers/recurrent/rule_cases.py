@@ -64,7 +64,7 @@ CASES = {
         "replace_cudnn",
         "x: float32<?, ?, 2>; h: float32<1, ?, 2>; layer = CudnnRNN(x, h, h, float32[48]{0.5}); y = Neg(layer)",
         ("<1, ?, 2>", "<2, ?, 2>"),
-        _FOR_TENSORFLOW,
+        {**_FOR_TENSORFLOW, "settings": {"replace_cudnn": {"library": "cudnn"}}},
     ),
     "block_lstm": Case("fuse_lstms", _loop(_LSTM), _loop(_LSTM.replace("Tanh(new_c)", "Relu(new_c)")), _FOR_TENSORFLOW),
     "sequence_shape": Case("prepare_fused_lstms", _LAYER, ("<1, 3", "<?, 3")),

@@ -43,6 +43,18 @@ def test_they_are_served_with_the_gates_in_the_order_of_their_library(tmp_path, 
     assert "CudnnRNNV3" in optihost.optimize(tmp_path / "in", target="serving", device_type="GPU").graph.op_counts()
 
 
+@pytest.mark.parametrize(("build", "library"), [("cuda", "cudnn"), ("rocm", "miopen")])
+def test_folded_weights_need_their_library_named(tmp_path, build, library):
+    model = exported_on_a_gpu(tmp_path, build)
+    folded = optihost.optimize(tmp_path, freeze=True, as_graph=True, disable=["replace_cudnn"]).graph
+    options = {"outputs": ["output_0"], "target": "tensorflow"}
+    result = optihost.optimize(folded, **options)
+    assert result.graph.op_counts()["CudnnRNNV3"] == 4
+    assert any("replace_cudnn.library" in warning for warning in result.report.warnings)
+    result = optihost.optimize(folded, settings={"replace_cudnn": {"library": library}}, **options)
+    np.testing.assert_allclose(tf_run(result, {"x": X}, ["output_0"])[0], model(X), atol=1e-5)
+
+
 def test_the_outputs_past_a_length_are_zeros():
     text = """
         x = Placeholder(dtype=float32, shape=<3, 2, 1>)
@@ -50,7 +62,8 @@ def test_the_outputs_past_a_length_are_zeros():
         layer = CudnnRNNV3(x, h, h, float32[12]{1.0}, int32[2]{3, 1}, rnn_mode="gru")
         y = Identity(layer)
     """
-    result = optihost.optimize(optihost.Graph.parse(text), outputs=["y"], target="tensorflow")
+    settings = {"replace_cudnn": {"library": "cudnn"}}
+    result = optihost.optimize(optihost.Graph.parse(text), outputs=["y"], target="tensorflow", settings=settings)
     [y] = tf_run(result, {"x": np.ones((3, 2, 1), "float32")}, ["y"])
     assert (y[..., 0] != 0).tolist() == [[True, True], [True, False], [True, False]]
 
