@@ -140,13 +140,8 @@ def test_the_host_names_no_built_in():
 
 
 DIRECT_EDITS = {"update", "reroute", "delete", "drop_controls", "trim", "add_control_result"}
-SWEEPS = {
-    ("cleanup/prune.py", "delete"),
-    ("cleanup/remove_controls.py", "drop_controls"),
-    ("control_flow/_frames.py", "drop_controls"),
-    ("control_flow/_switches.py", "drop_controls"),
-}
-"""These take away, in one compiled step, what an analysis has shown that nothing needs. No guard could object."""
+SWEEPS = {("cleanup/prune.py", "delete")}
+"""A transaction removes nodes by the same code, with the same checks. Only here each one counts for a bisection."""
 
 
 def direct_edits(source):
@@ -154,6 +149,8 @@ def direct_edits(source):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Call) and (name := getattr(node.func, "attr", "")) in DIRECT_EDITS:
             receiver = ast.unparse(node.func.value)
+            if "guarded=True" in map(ast.unparse, node.keywords):
+                continue
             if receiver not in ("edit", "np") and (node.keywords or receiver.endswith("graph") or name != "update"):
                 yield name
 

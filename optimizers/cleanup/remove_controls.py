@@ -138,7 +138,7 @@ def optihost_optimize(graph: Graph) -> None:
             sources = tables.edges[found, SOURCE]
             if (tables.nodes[sources, FLAGS] & ARGUMENT).any() and find is find_redundant:
                 found = found[~np.isin(sources, _checked_variables(graph))]
-            graph.drop_controls(found, rule=rule)
+            graph.drop_controls(found, rule=rule, guarded=True)
 
 
 def _checked_variables(graph: Graph) -> list[int]:

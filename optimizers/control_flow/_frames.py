@@ -28,7 +28,7 @@ def simplify_frames(graph: Graph) -> None:
     for enter in graph.nodes("Enter"):
         if enter.is_movable and enter.attrs["is_constant"]:
             constants.setdefault((enter.function, enter.attrs["frame_name"]), []).append(enter)
-    graph.drop_controls(branches.idle_controls(), rule="idle_control")
+    graph.drop_controls(branches.idle_controls(), rule="idle_control", guarded=True)
     for condition in conditions:
         if (frame := Frame.of(condition)) is None:
             continue

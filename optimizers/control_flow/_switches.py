@@ -25,7 +25,7 @@ def fold_switches(graph: Graph, may_reshape: bool) -> None:
             if group := [switch for switch in group if switch.is_alive]:
                 changed |= _fold(graph, branches, effects, group, taken)
     if may_reshape and not changed:
-        graph.drop_controls(branches.idle_controls(), rule="idle_control")
+        graph.drop_controls(branches.idle_controls(), rule="idle_control", guarded=True)
         for switch in switches:
             _bypass_constant(graph, branches, switch)
 

@@ -17,6 +17,10 @@ def repair_for(node: Node) -> Repair | None:
         return _saturate if node.inputs[0].dtype.is_float and node.output.dtype.is_integer else None
     if node.op in GATHERS:
         return _clamp_indices if node.can_raise else None
+    if node.op == "GatherNd" and node.inputs[1].dtype in (DType.int32, DType.int64):
+        return None if is_made_of_sizes(node.inputs[1]) else _clamp_points
+    if node.op == "ClipByValue":
+        return _clip_from_below_first
     # XLA too refuses the bounds of a slice if it can work them out as it compiles. It can for all but a loop's.
     if node.op == "Slice" and min(node.inputs[2].fact.ints or [-1]) >= 0:
         return _clamp_start if _varies_in_loop(node.inputs[1]) else None
@@ -58,6 +62,20 @@ def _clamp_indices(edit: Edit, gather: Node) -> None:
     along = build.Cast(axis[0], DstT=DType.int32) if axis else build.constant(0, DType.int32)
     clamped = build.Maximum(build.Minimum(indices, _sizes(build, table, along, indices.dtype) - 1), 0)
     edit.change(gather, inputs=[table, clamped, *axis])
+
+
+def _clamp_points(edit: Edit, gather: Node) -> None:
+    build, (table, points) = edit.build, gather.inputs
+    depth = build.GatherV2(build.Shape(points), build.Rank(points) - 1, 0)
+    sizes = _sizes(build, table, build.Range(0, depth, 1), points.dtype)
+    edit.change(gather, inputs=[table, build.Maximum(build.Minimum(points, sizes - 1), 0)])
+
+
+def _clip_from_below_first(edit: Edit, clip: Node) -> None:
+    """Where the bounds cross, XLA gives the upper one and a CPU kernel the lower."""
+    x, low, high = clip.inputs
+    raised = edit.build.Maximum(x, low)
+    edit.change(clip, op="Minimum", inputs=[raised, high])
 
 
 def _clamp_start(edit: Edit, node: Node) -> None:

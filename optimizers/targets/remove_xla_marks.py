@@ -4,7 +4,7 @@ A stock TensorFlow Serving refuses to compile with XLA, and Keras marks every gr
 hides a function from the other optimizers. Where one has to stay, as for the random numbers of a seed, which differ under
 XLA, the summary names the op that needs it. As under XLA, a gather and a loop's `x[i]` clamp their indices, and a cast
 to integers saturates. An Assert now runs, and other bad operands, such as an integer divisor of 0, raise.
-`--enable compile_xla` keeps all marks.
+`--enable compile_xla` keeps all marks. For a converter every mark goes, and indices are clamped likewise.
 
 Flags: --target serving
 Before:
@@ -23,19 +23,25 @@ After:
 
 from collections.abc import Collection
 
-from optihost import DType, Graph, Item, Node, Trait, op_info, shapes
+from optihost import DType, Graph, Item, Node, Preference, Trait, op_info, shapes
 
 from ..reading.cpu import WITHOUT_XLA_MARKS, XLA_MARKS
 from ..reading.forms import nodes_by_form
 from ..reading.repeats import TILED_TYPES
 from ._xla_ranges import GATHERS, Repair, is_made_of_sizes, repair_for
 
-_INDEXED = ("GatherNd", "ResourceGather", "ScatterNd", "TensorScatter", "UnsortedSegment")
+_INDEXED = ("ResourceGather", "ScatterNd", "TensorScatter", "UnsortedSegment")
 """XLA clamps or skips an index that is out of range, where the CPU kernels of these raise."""
 
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
-    if item.freeze:
+    if item.profile.wants(Preference.INLINED_CALLS):
+        # Inlining takes every mark off for this reader, which casts in its own way.
+        names = (name for name in graph.call_graph.compiled if name in graph.functions)
+        nodes = [node for name in sorted(names) for node in graph.functions[name].nodes()]
+        nodes += nodes_by_form(graph, lambda node: node.attrs.get("_XlaCompile"))
+        _repair(graph, _repairs([node for node in nodes if node.op != "Cast"]))
+    elif item.freeze:
         _unmark_functions(graph, item)
         _unmark_scopes(graph)
 
@@ -113,9 +119,14 @@ def _has_kernel(node: Node) -> bool:
     rank = max((value.fact.rank or 0 for value in node.outputs), default=0) if info.max_rank else None
     if node.op.startswith(("Xla", "Stateless")) or not info.runs_on_cpu(rank, **node.attrs):
         return False
+    if node.op in ("Svd", "SelfAdjointEigV2"):  # XLA gives the vectors other signs
+        return False
+    if node.op in ("LeftShift", "RightShift"):  # XLA shifts all bits out, where a kernel clamps the distance
+        distances = node.inputs[1].constant
+        return distances is not None and bool(((distances >= 0) & (distances < 8 * distances.itemsize)).all())
     if node.op.startswith(_INDEXED):
         return is_made_of_sizes(node.inputs[node.op != "ScatterNd"])
-    if node.op in GATHERS:
+    if node.op in (*GATHERS, "GatherNd"):
         return node.inputs[1].dtype in (DType.int32, DType.int64)
     if node.op == "Tile":
         return node.output.dtype in TILED_TYPES

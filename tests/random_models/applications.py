@@ -55,3 +55,11 @@ def mel_features(draw, x):
     power = draw.choice([lambda: tf.abs(spectrum), lambda: tf.sqrt(parts)])() ** 2
     mel = tf.tensordot(power, tf.signal.linear_to_mel_weight_matrix(6, 17, 16_000, 60, 7800), 1)
     return tf.signal.mfccs_from_log_mel_spectrograms(tf.math.log(mel + 1.0))[..., : draw.choice([3, 6])]
+
+
+@code(SEQUENCE, gives=ROWS, often=0.4)
+def pooled_with_a_factor(draw, x):
+    """A fixed length is worked into one number, which a new length would make wrong."""
+    length = x.shape[1] or tf.cast(tf.maximum(tf.shape(x)[1], 1), x.dtype)
+    forms = [lambda x: tf.reduce_sum(x, 1) * (0.7 / length), lambda x: tf.reduce_sum(x / (length + 3), 1)]
+    return draw.choice(forms)(tf.tanh(x))

@@ -95,10 +95,12 @@ def delete(graph: "Graph", rows: Array, rule: str) -> None:
     graph._count(rule, rows)
 
 
-def drop_controls(graph: "Graph", edges: Array, rule: str) -> None:
+def drop_controls(graph: "Graph", edges: Array, rule: str, guarded: bool) -> None:
     table, edges = graph._store.edges, np.ascontiguousarray(edges, np.int32)
     if len(edges) and not (edges.min() >= 0 and edges.max() < len(table) and (table[edges, c.PORT] == c.CONTROL).all()):
         raise EditError("these are not all rows of control edges")
+    if guarded and len(edges):
+        edges = edges[guards.allow_dropping(graph, edges)]
     edges = edges[: graph._counter.allowance(len(edges))]
     if len(edges):
         editing.drop_controls(graph._store.tables, edges)

@@ -529,9 +529,12 @@ class Graph:
         rows = self._rows(nodes if isinstance(nodes, np.ndarray) else np.array([node.row for node in nodes]))
         batches.delete(self, rows, rule)
 
-    def drop_controls(self, edges: Array, *, rule: str = "drop_control") -> None:
-        """Remove control edges, by their rows in the edge table. The caller knows that they order nothing."""
-        batches.drop_controls(self, edges, rule)
+    def drop_controls(self, edges: Array, *, rule: str = "drop_control", guarded: bool = False) -> None:
+        """Remove control edges, by their rows in the edge table. The caller knows that they order nothing.
+
+        If `guarded`, those stay without which a side effect would not run, or a node would leave its v1 loop.
+        """
+        batches.drop_controls(self, edges, rule, guarded)
 
     def update(
         self,

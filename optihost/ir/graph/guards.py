@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from optihost.io.formats.tensors import Array
 from optihost.ir.analysis import gradients
+from optihost.ir.analysis.effects import acts
 from optihost.ir.analysis.needs import NeededInputs
 from optihost.ir.analysis.validity import attribute_fault
 from optihost.ir.graph.wiring import Output
@@ -61,6 +65,28 @@ def allow_reads(graph: "Graph", node: int, reads: Sequence[Output], same_values:
     if known is None or known.store is not store or known.values_version != store.values_version:
         known = counter.needed_inputs = NeededInputs(store)
     return known.allow(node, reads, graph._editor.first_new)
+
+
+def allow_dropping(graph: "Graph", edges: Array) -> Array:
+    """Which of these control edges may go together. A side effect keeps a user, and a node in a v1 loop an input."""
+    tables, allowed = graph._store.tables, np.ones(len(edges), bool)
+    sources, targets = tables.edges[edges, c.SOURCE], tables.edges[edges, c.TARGET]
+    before, after = tables.nodes[sources], tables.nodes[targets]
+    is_effect = acts(tables.forms[before[:, c.FORM], c.TRAITS]) & (before[:, c.FLAGS] & (c.KEPT | c.ARGUMENT) == 0)
+    needs_user = is_effect & (before[:, c.USES] == 0)
+    needs_input = (after[:, c.DEPTH] != 0) & (after[:, c.INPUTS] == 0)
+    view, going = graph._store.view, set(edges.tolist()) if needs_user.any() or needs_input.any() else set()
+    for ends, needs, first, following in (
+        (sources, needs_user, c.FIRST_USE, c.NEXT_USE),
+        (targets, needs_input, c.FIRST_CONTROL, c.NEXT),
+    ):
+        for row in set(ends[needs].tolist()):
+            edge = view.nodes[row, first]
+            while edge in going:
+                edge = view.edges[edge, following]
+            if edge == c.NONE:
+                allowed &= ends != row
+    return allowed
 
 
 def _binds_gradients(graph: "Graph", node: int) -> bool:

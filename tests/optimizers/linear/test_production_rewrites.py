@@ -72,6 +72,8 @@ def test_a_compiled_endpoint_is_not_compiled_again_by_the_loader(tmp_path):
         "Conv2DBackpropInput([1, 4, 4, 1], float32[2, 2, 1, 1]{1}, float32[1, 4, 4, 1]{1}, strides=[1, 1, 1, 1], "
         'dilations=[1, 2, 2, 1], padding="SAME")',
         "StatelessRandomNormal([2], [1, 2], dtype=float32)",
+        "Svd(a)",
+        "LeftShift(int32[1]{1}, int32[1]{32})",
     ],
 )
 def test_a_mark_stays_for_an_op_that_needs_it(body):
@@ -88,7 +90,37 @@ def test_an_index_that_xla_clamped_gives_the_same_answer(tmp_path):
         source = saved(tmp_path / str(axis), lookup, spec(None, dtype=tf.int32), jit_compile=True)
         assert not is_compiled(optimized(source, {"x": ids})[0])
     lookup = lambda x: tf.gather_nd(weights(3, 4), x[:, None])  # noqa: E731
-    assert is_compiled(optimized(saved(tmp_path, lookup, spec(None, dtype=tf.int32), jit_compile=True), {"x": ids})[0])
+    source = saved(tmp_path, lookup, spec(None, dtype=tf.int32), jit_compile=True)
+    assert not is_compiled(optimized(source, {"x": ids})[0])
+
+
+@pytest.mark.parametrize("target", ["serving", "onnx", "tflite"])
+def test_each_target_clamps_as_xla_did(tmp_path, target):
+    def body(ids):
+        table = weights(3, 4)
+        rows, points = tf.gather(table[:, 0], ids), tf.gather_nd(table, tf.stack([ids, ids[::-1]], 1))
+        clipped = tf.raw_ops.ClipByValue(t=rows, clip_value_min=points, clip_value_max=-points)
+        return tf.stack([rows, points, clipped])
+
+    source, ids = saved(tmp_path, body, spec(5, dtype=tf.int32), jit_compile=True), np.int32([-1, 0, 2, 3, 99])
+    result = optihost.optimize(source, target=target, convert=target != "serving")
+    if target == "onnx":
+        session = pytest.importorskip("onnxruntime").InferenceSession(result.to_bytes())
+        [answer] = session.run(None, {"ids": ids})
+    elif target == "tflite":
+        [answer] = tf.lite.Interpreter(model_content=result.to_bytes()).get_signature_runner()(ids=ids).values()
+    else:
+        result.save(tmp_path / "out")
+        assert not is_compiled(tmp_path / "out")
+        answer = tf.saved_model.load(str(tmp_path / "out")).serve(ids)
+    np.testing.assert_array_equal(answer, tf.saved_model.load(str(source)).serve(ids))
+
+
+def test_nan_is_ranked_as_by_the_plain_kernel_and_xla_has_no_one_answer(tmp_path):
+    x = np.float32([1, 5, np.nan])
+    source = saved(tmp_path, lambda x: tf.argmax(x), spec(3), jit_compile=True)
+    assert tf.saved_model.load(str(source)).serve(x) != tf.function(lambda: tf.argmax(x), jit_compile=True)()
+    assert tf.saved_model.load(str(optimized(source)[0])).serve(x) == tf.argmax(x)
 
 
 def test_numbers_that_xla_brought_into_range_give_the_same_answer(tmp_path):

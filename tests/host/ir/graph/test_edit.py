@@ -6,6 +6,7 @@ from support import check, tf_run
 
 import optihost
 from optihost import Optimizer, Region, Tensor, Value
+from optihost.kernels import CONTROL, PORT, SOURCE
 
 XZ = "x: float32<2>; z: float32<2>; "
 FEEDS = {"x": np.float32([1, -2]), "z": np.float32([3, 4])}
@@ -168,3 +169,19 @@ def test_a_built_in_cannot_commit_an_attribute_that_the_op_refuses(padding):
     )
     result = optihost.optimize(graph, passes=[], plugins=[once(pad, within_profile=True)])
     assert result.graph["y"].attrs["padding"] == ("SAME" if padding == "SAME" else "VALID")
+
+
+def drop_all_controls(graph):
+    edges = graph.tables.edges
+    graph.drop_controls(np.flatnonzero((edges[:, PORT] == CONTROL) & (edges[:, SOURCE] >= 0)), guarded=True)
+
+
+def test_a_guarded_sweep_strands_no_side_effect():
+    text = XZ + "ok = Const(bool[]{false}); check = Assert(ok, x); idle = Neg(z); y = Exp(x, ^check, ^idle)"
+    assert [node.name for node in run(text, drop_all_controls).graph["y"].control_inputs] == ["check"]
+
+
+def test_a_guarded_sweep_leaves_a_constant_in_its_loop():
+    text = XZ + 'e = Enter(x, frame_name="f"); c = Const(float32[]{2}, ^e); m = Mul(e, c, ^e); y = Exit(m)'
+    graph = run(text, drop_all_controls).graph
+    assert (len(graph["c"].control_inputs), len(graph["m"].control_inputs)) == (1, 0)
