@@ -4,7 +4,7 @@ Keras 3 exports the op in place of its loop whenever it sees a GPU. It stays in 
 that names any device but a CPU, and where one op has several layers, both directions or a projection. The example shows
 what the other optimizers then make of the loop.
 
-Flags: --set replace_cudnn.library=cudnn --target tensorflow
+Flags: --set replace_cudnn.library=cudnn --enable merge_duplicates,remove_identities,simplify_shapes,fold_constants,simplify_loops,fuse_lstms
 Before:
     x = Placeholder(dtype=float32, shape=<5, 1, 2>)
     start = Placeholder(dtype=float32, shape=<1, 1, 2>)
@@ -18,7 +18,7 @@ After:
     none = Const(float32[2]{0.0})
     all = BlockLSTMV2(int64[]{5}, x, h, h, w, none, none, none, float32[8]{1.0})
     y = Neg(all:6)
-"""
+"""  # noqa: E501
 
 from dataclasses import dataclass
 from typing import Literal

@@ -53,8 +53,13 @@ def _origin(value: Value) -> Value:
     return value
 
 
+def _rank(build: Builder, x: Value) -> Value:
+    """tf2onnx reads no Rank."""
+    return build.GatherV2(build.Shape(build.Shape(x)), 0, 0)
+
+
 def _sizes(build: Builder, x: Value, axes: Value, dtype: DType) -> Value:
-    return build.GatherV2(build.Shape(x, out_type=dtype), build.FloorMod(axes, build.Rank(x)), 0)
+    return build.GatherV2(build.Shape(x, out_type=dtype), build.FloorMod(axes, _rank(build, x)), 0)
 
 
 def _clamp_indices(edit: Edit, gather: Node) -> None:
@@ -66,7 +71,7 @@ def _clamp_indices(edit: Edit, gather: Node) -> None:
 
 def _clamp_points(edit: Edit, gather: Node) -> None:
     build, (table, points) = edit.build, gather.inputs
-    depth = build.GatherV2(build.Shape(points), build.Rank(points) - 1, 0)
+    depth = build.GatherV2(build.Shape(points), _rank(build, points) - 1, 0)
     sizes = _sizes(build, table, build.Range(0, depth, 1), points.dtype)
     edit.change(gather, inputs=[table, build.Maximum(build.Minimum(points, sizes - 1), 0)])
 

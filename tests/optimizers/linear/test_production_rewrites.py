@@ -97,10 +97,12 @@ def test_an_index_that_xla_clamped_gives_the_same_answer(tmp_path):
 @pytest.mark.parametrize("target", ["serving", "onnx", "tflite"])
 def test_each_target_clamps_as_xla_did(tmp_path, target):
     def body(ids):
-        table = weights(3, 4)
+        table = tf.constant(weights(3, 4))
         rows, points = tf.gather(table[:, 0], ids), tf.gather_nd(table, tf.stack([ids, ids[::-1]], 1))
         clipped = tf.raw_ops.ClipByValue(t=rows, clip_value_min=points, clip_value_max=-points)
-        return tf.stack([rows, points, clipped])
+        step = lambda i, total: (i + 1, total + table[i, 0] + tf.slice(table[0], [i], [2])[0])  # noqa: E731
+        total = tf.while_loop(lambda i, _: i < 6, step, (0, 0.0))[1]
+        return tf.stack([rows, points, clipped, rows + total])
 
     source, ids = saved(tmp_path, body, spec(5, dtype=tf.int32), jit_compile=True), np.int32([-1, 0, 2, 3, 99])
     result = optihost.optimize(source, target=target, convert=target != "serving")
@@ -113,7 +115,7 @@ def test_each_target_clamps_as_xla_did(tmp_path, target):
         result.save(tmp_path / "out")
         assert not is_compiled(tmp_path / "out")
         answer = tf.saved_model.load(str(tmp_path / "out")).serve(ids)
-    np.testing.assert_array_equal(answer, tf.saved_model.load(str(source)).serve(ids))
+    np.testing.assert_allclose(answer, tf.saved_model.load(str(source)).serve(ids), atol=1e-5)
 
 
 def test_nan_is_ranked_as_by_the_plain_kernel_and_xla_has_no_one_answer(tmp_path):
