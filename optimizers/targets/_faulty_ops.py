@@ -108,6 +108,27 @@ def unsorted_segments(build: Builder, root: Node, x: Value, ids: Value, count: V
     return result
 
 
+@rule(op("MaxPool", "MaxPoolV2", "MirrorPad", "Pad", "PadV2")(var.x, rest.others))
+def wide_integers(build: Builder, root: Node, x: Value, others: list[Value]) -> Value | None:
+    """tf2onnx pools and pads these in float32. It leaves alone another type that holds them."""
+    is_pool = root.op.startswith("MaxPool")
+    if x.dtype not in ((DType.int32,) if is_pool else (DType.uint32, DType.uint64)):
+        return None
+    wide = DType.float64 if is_pool else DType.int64
+    if root.op == "PadV2":
+        others = [others[0], build.Cast(others[1], DstT=wide)]
+    return build.Cast(build.copy(root, [build.Cast(x, DstT=wide), *others], T=wide).output, DstT=x.dtype)
+
+
+@rule(op.RightShift(var.x, var.places))
+def signed_shift(build: Builder, x: Value, places: Value) -> Value | None:
+    """tf2onnx shifts an int8 as a uint8, which loses its sign. As in TensorFlow, a shift is by 7 places at most."""
+    if x.dtype is not DType.int8:
+        return None
+    x, places = (build.Cast(each, DstT=DType.int32) for each in (x, places))
+    return build.Cast(build.RightShift(x, build.Minimum(places, 7)), DstT=DType.int8)
+
+
 @rule(op.Softplus(var.x))
 def softplus(build: Builder, x: Value) -> Value:
     """TFLite computes log(1 + exp(x)), which overflows. With -|x| in the exponent it cannot."""

@@ -2,9 +2,9 @@
 
 Bucketize becomes a count of comparisons, and XlaDynamicUpdateSlice a choice between the tensor and the padded update.
 Integer floor division, OneHot, MatrixDiag, ScatterNd, segment ops, and area and cubic resizing get exact formulas.
-Loops and branches stay functional when tf2onnx loads them, and no two loops share a body or a new tensor list,
-because tf2onnx rewrites those in place. A loop that may not fill its tensor list in order and to the end appends to
-it instead, and the rows are put in their places afterwards, because tf2onnx ignores the index of a write.
+Loops and branches stay functional when tf2onnx loads them, and no two share a function or a new tensor list, because
+tf2onnx rewrites those in place. A Case becomes nested Ifs. A loop that may not fill its tensor list in order and to the
+end appends to it instead, and the rows are put in their places afterwards, because tf2onnx ignores the index of a write.
 
 Before:
     x = Placeholder(dtype=float32)
@@ -18,6 +18,7 @@ After:
 from optihost import Graph, Item, Trait, ops_with
 from optihost.patterns import rules
 
+from ._branches import chain_cases, separate_functions
 from ._faulty_ops import (
     bias_of_first_channels,
     counted_segments,
@@ -26,9 +27,11 @@ from ._faulty_ops import (
     floor_division,
     one_hot,
     scatter_into_zeros,
+    signed_shift,
     truncated_floats,
     unsorted_segments,
     unused_begin,
+    wide_integers,
 )
 from ._list_order import order_lists
 from ._missing_ops import bucketize, erfc, expm1, inv, log1p, negative_zero, shapes_one_by_one, snapshot, update_slice
@@ -37,7 +40,7 @@ from ._windows import image_patches
 
 _apply_rules = rules(
     *(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucketize, update_slice, negative_zero, image_patches),
-    *(floor_division, one_hot, bias_of_first_channels, diagonal_matrix, resize_by_taps),
+    *(floor_division, one_hot, bias_of_first_channels, diagonal_matrix, resize_by_taps, wide_integers, signed_shift),
     *(scatter_into_zeros, counted_segments, empty_segments, unsorted_segments, unused_begin, truncated_floats),
 )
 
@@ -61,6 +64,8 @@ def _separate_lists(graph: Graph) -> None:
 
 def optihost_optimize(graph: Graph, item: Item) -> None:
     _apply_rules(graph, item, None)
+    chain_cases(graph)
+    separate_functions(graph)
     _keep_functional(graph)
     order_lists(graph, item)
     _separate_lists(graph)

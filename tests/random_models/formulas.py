@@ -229,6 +229,14 @@ def looked_up(draw, x):
     return rows * tf.cast(x > 0, rows.dtype)[..., None] if draw.chance() else rows
 
 
+@code(TOKENS, gives=EXACT, often=0.3)
+def hashed_ids(draw, x):
+    """Products that overflow, and sums of them that no float holds."""
+    dtype = draw.choice([tf.int32, tf.int64])
+    mixed = tf.cast(x, dtype) * (dtype.max // 7 * 2 + 1) + 1
+    return draw.choice([tf.reduce_sum, tf.reduce_prod, tf.reduce_max])(mixed, 1)
+
+
 @code(ROWS, gives=OTHER)
 def decision(draw, x):
     x = draw.project(x, 3) + draw.weight(3)

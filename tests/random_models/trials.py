@@ -283,9 +283,31 @@ def converted(case, rng, target, load):
         call, inputs, outputs = load(path)
     except Exception as error:
         raise Finding("it does not load", str(error)) from None
-    case.compare(run, answers)
+    for request, wanted in answers:
+        try:
+            case.compare(run, [(request, wanted)])
+        except Finding as finding:
+            if not (target == "onnx" and finding.args[0] == "a new error" and _is_smaller_than_a_window(case, request)):
+                raise
     if plan.exporter in KERAS and (inputs, outputs) != (plan.inputs, list(case.exported.outputs.values())):
         raise Finding("another order", f"it takes {inputs} and gives {outputs}")
+
+
+def _is_smaller_than_a_window(case, request):
+    """Then TensorFlow's static shape check fails for the request's sizes, which docs/limits.md assumes it does not."""
+    sizes = {
+        axis: size
+        for name, x in request.feeds.items()
+        for axis, size in zip(case.plan.kinds[name].axes, x.shape[1:], strict=True)
+        if isinstance(axis, str)
+    }
+    try:
+        case.variant(sizes=case.plan.sizes | sizes)
+    except (CannotBuild, ValueError) as error:
+        return any(
+            words in str(error) for words in ("Negative dimension size", "zero or negative", "<= 0 due to downsampling")
+        )
+    return False
 
 
 def _is_finite(x):

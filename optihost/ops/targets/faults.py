@@ -134,6 +134,8 @@ _wrong(
 )
 _wrong("onnx", "DynamicStitch ParallelDynamicStitch", "if an index is repeated or left out", _may_repeat_or_skip)
 _wrong("onnx", "Einsum", "if its result has a label twice", _repeats_a_label)
+_wrong("onnx", "Einsum", "with more than 26 labels", lambda node: sum(map(str.isalpha, {*node.attrs["equation"]})) > 26)
+_wrong("onnx", "RightShift", "for negative int8", lambda node: node.attrs["T"] is DType.int8)
 _wrong("onnx", "FloorDiv FloorMod", "for negative integers", _divides_negatives)
 _wrong("onnx", "MatrixDiag MatrixDiagV2 MatrixDiagV3", "for axes of size 1")
 _wrong("onnx", _POOLS, "across channels", _pools_channels)
@@ -142,6 +144,13 @@ _wrong(
     _POOLS,
     "with SAME padding and a stride that is much longer than its window",
     lambda node: node.attrs["padding"] == "SAME" and any(stride > size + 1 for size, stride in _window(node)),
+)
+_wrong("onnx", _POOLS, "for integers above 2**24", lambda node: node.attrs["T"] in (DType.int32, DType.int64))
+_wrong(
+    "onnx",
+    "MirrorPad Pad PadV2",
+    "for unsigned integers above 2**24",
+    lambda node: node.attrs["T"] in (DType.uint32, DType.uint64),
 )
 _wrong("onnx", "NonMaxSuppressionV5", "with soft suppression", lambda node: node.inputs[5].number != 0)
 _wrong("onnx", "OneHot", "for negative indices", lambda node: _may_be_negative(node.inputs[0]))

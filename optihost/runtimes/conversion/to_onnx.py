@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import math
+import string
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,17 @@ from optihost.models.wording import listed
 from optihost.pipeline.options import Conversion
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion import tables
-from optihost.runtimes.conversion.onnx_forms import comparisons, guards, marks, reshapes, rewriting, scopes, storage
+from optihost.runtimes.conversion.onnx_forms import (
+    comparisons,
+    guards,
+    integers,
+    marks,
+    reshapes,
+    rewriting,
+    scopes,
+    storage,
+)
+from optihost.runtimes.conversion.onnx_forms.making import Maker
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
 from optihost.runtimes.conversion.worker import gist
 from optihost.runtimes.onnx import CHANNELS_FIRST, channels_first_order
@@ -41,21 +52,18 @@ scopes.keep_apart()
 
 def _floor_mod(graph: Any, node: Any, name: str, arguments: Any) -> Any:
     """tf2onnx writes x - floor(x / y) * y, which is off by a whole divisor where the quotient rounds up."""
-    (x, y), dtype = node.input, graph.get_dtype(node.input[0])
-    kind = utils.map_onnx_to_numpy_type(dtype)
-    if not np.issubdtype(kind, np.floating):
+    make, (x, y) = Maker(graph), node.input
+    if make.kind(x).kind != "f":
         node.type = "Mod"
         return node
-
-    def make(op: str, *inputs: str, **attrs: Any) -> str:
-        return str(graph.make_node(op, list(inputs), attrs).output[0])
-
-    remainder = make("Mod", x, y, fmod=1)
-    zero = graph.make_const(utils.make_name("zero"), np.zeros((), kind)).output[0]
+    remainder, zero = make("Mod", x, y, fmod=1), make.constant(0, make.kind(x))
     has_other_sign = make("Less", make("Mul", remainder, make("Sign", y)), zero)
     node.type = "Where"
     graph.replace_inputs(node, [has_other_sign, make("Add", remainder, y), remainder])
     return node
+
+
+_HANDLERS = {"ClipByValue": comparisons.clip, "FloorMod": _floor_mod, "TopKV2": comparisons.top_k}
 
 
 def _choose_floats(graph: Any, nodes: list[Any]) -> list[Any]:
@@ -64,6 +72,26 @@ def _choose_floats(graph: Any, nodes: list[Any]) -> list[Any]:
         if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) in _FLOATS:
             node.set_attr("handles_nan", True)
     return nodes
+
+
+def _relabel_einsums(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx puts an equation in lower case, which makes one label of "a" and "A"."""
+    for node in nodes:
+        if node.type == "Einsum" and not (equation := node.get_attr_str("equation")).islower():
+            labels = dict(zip(dict.fromkeys(filter(str.isalpha, equation)), string.ascii_lowercase, strict=False))
+            node.set_attr("equation", equation.translate(str.maketrans(labels)))
+    return nodes
+
+
+def _transpose_any_rank(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx ignores a product's flag to transpose an operand whose rank it does not know."""
+    for node in [each for each in nodes if each.type.startswith(("MatMul", "BatchMatMul"))]:
+        for index, flag in enumerate(("transpose_a", "transpose_b") if node.type == "MatMul" else ("adj_x", "adj_y")):
+            if node.get_attr_value(flag) and graph.get_shape(x := node.input[index]) is None:
+                turned = graph.make_node("Einsum", [x], {"equation": "...ij->...ji"}, dtypes=[graph.get_dtype(x)])
+                graph.replace_input(node, x, turned.output[0], index)
+                node.set_attr(flag, 0)
+    return list(graph.get_nodes())
 
 
 def convert(request: GraphRequest | SavedRequest, destination: str) -> None:
@@ -163,8 +191,14 @@ def _translate(graph: Any, options: Conversion, **settings: Any) -> Any:
                 imported,
                 continue_on_error=True,
                 opset=min(opset, OPSET),
-                custom_rewriter=[_choose_floats, reshapes.keep_zeros, marks.unpack],
-                custom_op_handlers={"FloorMod": (_floor_mod, []), "TopKV2": (comparisons.top_k, [])},
+                custom_rewriter=[
+                    _choose_floats,
+                    _relabel_einsums,
+                    _transpose_any_rank,
+                    reshapes.keep_zeros,
+                    marks.unpack,
+                ],
+                custom_op_handlers={op: (handler, []) for op, handler in _HANDLERS.items()},
                 const_node_values=weights,
                 **settings,
             )
@@ -180,8 +214,10 @@ def _translate(graph: Any, options: Conversion, **settings: Any) -> Any:
     _put_channels_first(converted, options.channels_first)
     guards.add(converted)
     held = _take_weights(converted)
-    model = reshapes.optimized(converted).make_model("converted by optihost")
-    model = _at_opset(model, opset)
+    converted = reshapes.optimized(converted)
+    integers.make_exact(converted)
+    model = _at_opset(converted.make_model("converted by optihost"), opset)
+    del converted
     if options.channels_first:
         model.metadata_props.add(key=CHANNELS_FIRST, value=json.dumps(options.channels_first))
     inputs = [each for each in model.graph.input if each.name not in held]

@@ -73,8 +73,6 @@ def ops(target):
 def _hardened(draw, array, is_fed):
     if array.dtype.kind in "iu" and draw.op in OVERFLOWING:
         return np.clip(array, -9 * (array.dtype.kind == "i"), 9).astype(array.dtype)[...]
-    if array.dtype == np.int64 and draw.op in ("Sum", "Mean"):  # ONNX Runtime adds them as float64
-        return np.clip(array, -(2**48), 2**48)[...]
     if array.dtype.kind != "f":
         return array
     array = np.array(array)

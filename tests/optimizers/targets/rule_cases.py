@@ -132,6 +132,7 @@ FILLING = """
     def step(i: int32, rows: variant, x: float32):; j = AddV2(i, 1); r = TensorListSetItem(rows, i, x); return j, r, x
     def test(i: int32, rows: variant, x: float32):; r = Less(i, 2); return r
 """
+SIDES = "; def f(a: float32):; r = Neg(a); return r; def g(a: float32):; r = Abs(a); return r"
 GELU = "x: float32<2>; s = Mul(x, 0.70710678); e = Erf(s); g = AddV2(e, 1.0); p = Mul(x, g); y = Mul(p, 0.5)"
 DENSE = "x: float32<?, 2>; w = Const(float32[2, 2]{1, 2, 3, 4}); b = Const(float32[2]{1, 2}); "
 ONEDNN = {"target": "tensorflow"}
@@ -141,6 +142,18 @@ CASES |= {
     "append_to_list": Case("lower_for_onnx", FILLING, ("Less(i, 2)", "Less(i, 3)")),
     "mark_doubtful_write": Case(
         "lower_for_onnx", FILLING.replace("y = ", "z = TensorListLength(w:1); y = "), ("Less(i, 2)", "Less(i, 3)")
+    ),
+    "wide_integers": Case("lower_for_onnx", "x: uint32<2>; y = Pad(x, int32[1, 2]{1, 1})", ("uint32", "int64")),
+    "signed_shift": Case("lower_for_onnx", "x: int8<2>; n: int8<2>; y = RightShift(x, n)", ("int8", "int16")),
+    "chain_cases": Case(
+        "lower_for_onnx",
+        "i: int32<>; x: float32<2>; y = Case(i, x, branches=[&f, &g, &f], Tout=[float32])" + SIDES,
+        ("Case(i, x, branches=[&f, &g, &f]", "If(i, x, then_branch=&f, else_branch=&g"),
+    ),
+    "separate_functions": Case(
+        "lower_for_onnx",
+        "c: bool<>; x: float32<2>; y = If(c, x, then_branch=&f, else_branch=&f, Tout=[float32])" + SIDES,
+        ("else_branch=&f", "else_branch=&g"),
     ),
     "separate_lists": Case("lower_for_onnx", LIST + "z = TensorListLength(a); " + STACK, ("Length(a)", "Length(b)")),
     "pairwise_sum": Case("lower_for_tflite", "x: float32<2>; y = AddN(x, x, x)", ("float32", "variant")),

@@ -1,7 +1,10 @@
-"""An Einsum with weights as a plain MatMul, which ONNX Runtime packs ahead of time, fuses with its bias, and quantizes."""
+"""An Einsum as a plain MatMul, whose weights ONNX Runtime packs ahead of time, fuses with their bias, and quantizes."""
 
+import functools
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from optihost.composites.products import labels
 from optihost.ir.graph.builder import Builder
@@ -41,3 +44,32 @@ def as_dense(einsum: Node) -> tuple[Value, Value] | None:
             old, y = users[0].output, build.AddV2(y, ordered.reshape(-1))
     y = with_last_sizes(y, widths) if len(columns) > 1 else y
     return old, transposed(build, y, [(rows + columns).index(each) for each in result])
+
+
+def as_product(einsum: Node) -> Value | None:
+    """tf2onnx's own form has reshapes to a size of -1, which fail on an empty operand."""
+    if (terms := labels(einsum)) is None or any(len(set(term)) < len(term) for term in terms):
+        return None
+    left, right, result = terms
+    batch = [each for each in result if each in left and each in right]
+    summed = [each for each in left if each in right and each not in result]
+    rows, columns = ([each for each in term if each not in batch + summed] for term in (left, right))
+    if not summed or sorted(result) != sorted(batch + rows + columns):
+        return None
+    build, (x, y) = einsum.graph.builder(einsum), einsum.inputs
+
+    def sizes(value: Value, term: Sequence[object], group: Sequence[object]) -> list[Value]:
+        return [build.GatherV2(build.Shape(value), term.index(each), 0) for each in group]
+
+    def matrices(value: Value, term: Sequence[object], *groups: Sequence[object]) -> Value:
+        turned = transposed(build, value, [term.index(each) for group in (batch, *groups) for each in group])
+        if all(len(group) == 1 for group in groups):
+            return turned
+        joined = [functools.reduce(build.Mul, sizes(value, term, group), build.constant(1)) for group in groups]
+        return build.Reshape(turned, build.Pack([*sizes(value, term, batch), *joined]))
+
+    product = build.BatchMatMulV2(matrices(x, left, rows, summed), matrices(y, right, summed, columns))
+    if len(rows) != 1 or len(columns) != 1:
+        wanted = [*sizes(product, batch, batch), *sizes(x, left, rows), *sizes(y, right, columns)]
+        product = build.Reshape(product, build.Pack(wanted) if wanted else np.zeros(0, np.int32))
+    return transposed(build, product, [(batch + rows + columns).index(each) for each in result])

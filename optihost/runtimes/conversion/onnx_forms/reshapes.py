@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 from onnx import TensorProto
-from tf2onnx import optimizer, utils
+from tf2onnx import optimizer
 from tf2onnx.optimizer import back_to_back_optimizer
 
-from optihost.runtimes.conversion.onnx_forms import guards
+from optihost.runtimes.conversion.onnx_forms.making import Maker, graphs
 
 _ALLOWZERO_OPSET = 14
 _FAIL_WHEN_EMPTY = ("reshape_optimizer", "global_pool_optimizer")
@@ -39,9 +38,9 @@ def optimized(graph: Any) -> Any:
     """After tf2onnx's optimizers. One writes a Transpose of axes of size 1 as a Reshape to the permuted shape."""
     chosen = {name: each for name, each in optimizer._get_optimizers().items() if name not in _FAIL_WHEN_EMPTY}
     graph = optimizer.optimize_graph(graph, optimizers=chosen)
-    for node in [node for each in guards.graphs(graph) for node in each.get_nodes() if node.type == "Reshape"]:
+    for node in [node for each in graphs(graph) for node in each.get_nodes() if node.type == "Reshape"]:
         sizes = node.inputs[1]
-        if sizes and sizes.type == "Gather" and sizes.inputs[0].type == "Shape":
+        if sizes and (sizes.inputs[0] if sizes.type == "Gather" else sizes).type == "Shape":
             node.set_attr("allowzero", 1)
         if graph.opset < _ALLOWZERO_OPSET and node.attr.pop("allowzero", None):
             _infer_zeros(node)
@@ -51,11 +50,8 @@ def optimized(graph: Any) -> Any:
 def _infer_zeros(reshape: Any) -> None:
     """A 0 that would copy another size becomes -1. The runtime then infers 0, or raises if a second size is 0 or -1."""
     graph, (x, sizes) = reshape.graph, reshape.input
-
-    def make(op: str, *inputs: str, **attrs: Any) -> str:
-        return str(graph.make_node(op, list(inputs), attrs).output[0])
-
-    zero = graph.make_const(utils.make_name("zero"), np.zeros(1, np.int64)).output[0]
+    make = Maker(graph)
+    zero = make.constant([0])
     copied = make("Slice", make("Concat", make("Shape", x), sizes, axis=0), zero, make("Shape", sizes))
     is_wrong = make("And", make("Equal", sizes, zero), make("Greater", copied, zero))
     graph.replace_inputs(reshape, [x, make("Sub", sizes, make("Cast", is_wrong, to=TensorProto.INT64))])

@@ -68,6 +68,9 @@ def _forms(graph: Graph, opset: int, onnxruntime_ops: bool) -> Iterator[tuple[Va
     forms.update(pair for mean in means if (pair := layers.global_pool(mean)))
     for loop in loops:
         forms.update(cells.fused(loop))
+    for einsum in graph.nodes("Einsum"):
+        if forms.get(einsum.output) is None and _is_plain_float(einsum.output):
+            forms[einsum.output] = products.as_product(einsum)
     return ((old, new) for old, new in forms.items() if new is not None)
 
 

@@ -21,6 +21,10 @@ def _inline_condition(outer: Any, inner: Any, scope: str, operands: dict[str, st
 
 
 def _wire_branch(outer: Any, inner: Any, operands: list[str], *others: Any) -> Any:
+    for index, name in enumerate(inner.outputs):
+        if name in inner.outputs[:index]:  # it renames only the first of two equal results
+            shapes, dtypes = [inner.get_shape(name)], [inner.get_dtype(name)]
+            inner.outputs[index] = inner.make_node("Identity", [name], shapes=shapes, dtypes=dtypes).output[0]
     return _wire(outer, inner, [_named_apart(outer, inner, name) for name in operands], *others)
 
 
