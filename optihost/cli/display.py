@@ -91,6 +91,7 @@ def next_step(options: Mapping[str, Any], *, is_converted: bool) -> str:
 
 def summary(report: "Report", advice: str = "", *, with_ops: bool = False) -> None:
     """What was gained, and what the optimizers had to say."""
+    from optihost.models.wording import counted
     from optihost.pipeline.reporting import rules
 
     _gains(report)
@@ -98,7 +99,7 @@ def summary(report: "Report", advice: str = "", *, with_ops: bool = False) -> No
         line("")
         _ops(report)
     rewrites = sum(sum(record.rewrites.values()) for record in report.passes)
-    line(f"time: {report.seconds:.2f} s, for {rewrites:,} rewrites in {len(report.passes)} passes")
+    line(f"time: {report.seconds:.2f} s, for {counted(rewrites, 'rewrite')} in {len(report.passes)} passes")
     for title, figure in report.figures.items():
         _figure(title, figure)
     for note in (*rules.lines(report.rules), *report.notes):

@@ -81,6 +81,8 @@ def convert(
                 each.notes.append("These figures are for the float file, before it was quantized.")
 
     content = converting.convert(model, task, fallback, complete)
+    if found and found[-1].checked and not quantizes and not task.checks.verify:
+        item.note("In its own runtime, the file gives the answers of the model that the converter was given.")
     if found and _DRAWN in found[-1].notes:
         item.note(_DRAWN)
     if found and not found[-1].checked and not task.checks.verify:

@@ -22,6 +22,7 @@ from optihost.models.weights.loading import Weight
 from optihost.models.weights.passing import Routes
 from optihost.models.wording import counted
 from optihost.ops.traits import Trait
+from optihost.pipeline.reporting.figures import amount
 
 LARGE = 4096
 """A constant of more bytes than this costs a loader more than the few nodes that a variable takes."""
@@ -60,7 +61,7 @@ def move_to_checkpoint(metas: Sequence[MetaGraph], old: Checkpoint | None) -> Re
         meta.derive_interface(trainable=False)
         meta.interface.bind(meta.graph)
     size = sum(tensor.stored_bytes for tensor in weights)
-    metas[0].notes.append(f"Stored {counted(len(weights), 'weight')} of {size / 1e6:,.1f} MB in the checkpoint.")
+    metas[0].notes.append(f"Stored {counted(len(weights), 'weight')} of {amount(size, 'B')} in the checkpoint.")
     return Revision(old, old.types if old else (), added)
 
 

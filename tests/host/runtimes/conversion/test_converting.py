@@ -270,6 +270,7 @@ def test_the_check_gets_the_supplied_inputs_or_says_that_it_did_not(given, tmp_p
     np.savez("misnamed.npz", z=X)
     model = Graph.parse(f"{SMALL}\nother: float32<3>\nsum = AddV2(y, other)")
     result = optihost.optimize(model, target="onnx", convert=True, verify_inputs=given.format(tmp_path))
+    assert any("the file gives the answers" in note for note in result.report.notes)
     fits = given != "misnamed.npz"
     assert ("Not supplied, so drawn from a seed: other" in result.verification.notes) == fits
     assert any("supplied inputs do not fit" in note for note in result.report.notes) != fits
