@@ -19,6 +19,8 @@ def repair_for(node: Node) -> Repair | None:
         return _clamp_indices if node.can_raise else None
     if node.op == "GatherNd" and node.inputs[1].dtype in (DType.int32, DType.int64):
         return None if is_made_of_sizes(node.inputs[1]) else _clamp_points
+    if node.op == "ScatterNd" or node.op.startswith("TensorScatter"):
+        return None if is_made_of_sizes(node.inputs[node.op != "ScatterNd"]) else _skip_points
     if node.op == "ClipByValue":
         return _clip_from_below_first
     # XLA too refuses the bounds of a slice if it can work them out as it compiles. It can for all but a loop's.
@@ -69,10 +71,37 @@ def _clamp_indices(edit: Edit, gather: Node) -> None:
     edit.change(gather, inputs=[table, clamped, *axis])
 
 
+def _axes_of(build: Builder, points: Value) -> Value:
+    return build.Range(0, build.GatherV2(build.Shape(points), _rank(build, points) - 1, 0), 1)
+
+
+def _skip_points(edit: Edit, scatter: Node) -> None:
+    """XLA skips a point that is out of range. Here it goes to a spare row, which is then cut off."""
+    build, is_new = edit.build, scatter.op == "ScatterNd"
+    if is_new:
+        points, updates, shape = scatter.inputs
+    else:
+        table, points, updates = scatter.inputs
+        shape = build.Shape(table, out_type=points.dtype)
+
+    def is_first(axes: Value) -> Value:
+        return build.Cast(build.Equal(axes, 0), DstT=points.dtype)
+
+    axes = _axes_of(build, points)
+    sizes = build.GatherV2(shape, axes, 0)
+    is_inside = build.All((points >= 0) & (points < sizes), -1, keep_dims=True)
+    points = build.SelectV2(is_inside, points, sizes * is_first(axes))
+    if is_new:
+        inputs = [points, updates, shape + is_first(_axes_of(build, shape))]
+    else:
+        inputs = [build.ConcatV2([table, build.GatherV2(table, [0], 0)], 0), points, updates]
+    grown = build.node(scatter.op, *inputs).output
+    edit.forward(scatter, build.StridedSlice(grown, [0], [-1], [1]))
+
+
 def _clamp_points(edit: Edit, gather: Node) -> None:
     build, (table, points) = edit.build, gather.inputs
-    depth = build.GatherV2(build.Shape(points), _rank(build, points) - 1, 0)
-    sizes = _sizes(build, table, build.Range(0, depth, 1), points.dtype)
+    sizes = build.GatherV2(build.Shape(table, out_type=points.dtype), _axes_of(build, points), 0)
     edit.change(gather, inputs=[table, build.Maximum(build.Minimum(points, sizes - 1), 0)])
 
 

@@ -4,7 +4,7 @@ A stock TensorFlow Serving refuses to compile with XLA, and Keras marks every gr
 hides a function from the other optimizers. Where one has to stay, as for the random numbers of a seed, which differ under
 XLA, the summary names the op that needs it. As under XLA, a gather and a loop's `x[i]` clamp their indices, and a cast
 to integers saturates. An Assert now runs, and other bad operands, such as an integer divisor of 0, raise.
-`--enable compile_xla` keeps all marks. For a converter every mark goes, and indices are clamped likewise.
+`--enable compile_xla` keeps all marks. For a converter every mark goes, and indices are clamped or skipped likewise.
 
 Flags: --target serving
 Before:

@@ -102,6 +102,10 @@ def test_each_target_clamps_as_xla_did(tmp_path, target):
         clipped = tf.raw_ops.ClipByValue(t=rows, clip_value_min=points, clip_value_max=-points)
         step = lambda i, total: (i + 1, total + table[i, 0] + tf.slice(table[0], [i], [2])[0])  # noqa: E731
         total = tf.while_loop(lambda i, _: i < 6, step, (0, 0.0))[1]
+        if target != "serving":  # there a scatter keeps its mark
+            places = tf.stack([ids, ids], 1)
+            rows += tf.reduce_sum(tf.tensor_scatter_nd_update(table, places, points) * table)
+            rows += tf.reduce_sum(tf.scatter_nd(ids[:, None], points, [3]) * table[:, 0])
         return tf.stack([rows, points, clipped, rows + total])
 
     source, ids = saved(tmp_path, body, spec(5, dtype=tf.int32), jit_compile=True), np.int32([-1, 0, 2, 3, 99])
