@@ -1,5 +1,7 @@
 """The user's own measure of a model's answers, such as its accuracy on labelled samples."""
 
+import functools
+import hashlib
 import math
 import os
 import reprlib
@@ -20,6 +22,7 @@ from optihost.runtimes.served import Served
 from optihost.runtimes.tensorflow import runtime
 from optihost.verification.baseline import Baseline
 from optihost.verification.inputs import read_supplied
+from optihost.verification.quantizing import samples
 from optihost.verification.requests import Chooser
 
 _ROUNDING = 1e-6  # the share of a score that may be lost unasked, as a lossless rewrite rounds differently
@@ -55,6 +58,7 @@ class Metric:
     def __init__(self, function: Function, baseline: Baseline, task: Task, original: Served) -> None:
         """Scores the original, on the default signature if that takes the samples, and else on the first that does."""
         self._function, self._max_loss = function, task.measuring.max_loss or 0.0
+        self._subject, self._task = baseline.original, task
         self._supplied = read_supplied(task.checks.verify_inputs)
         self._chooser = Chooser(baseline.original, task.selection, self._supplied)
         served = {each.endpoint.signature: each.endpoint for each in baseline.requests}.values()
@@ -67,7 +71,8 @@ class Metric:
         self.unseen = [str(each.signature) for each in served if not self._is_same(baseline, each.signature)]
         """The signatures that answer something else than the one that is scored."""
         self.signature = own.signature
-        self._original = self._answers(original)
+        self._original_batches = self._answers(original)
+        self._original = self._as_one(self._original_batches)
         self.of_original = self._score({key: each.copy() for key, each in self._original.items()}, "the original")
         if math.isinf(self.of_original):
             raise MetricError(f"the metric returned {self.of_original} for the original, and must give a finite number")
@@ -79,9 +84,19 @@ class Metric:
             for a, b in zip(mine, theirs, strict=True)
         )
 
-    def score(self, served: Served, name: str) -> float:
-        """Raises Refusal if the model does not answer a sample."""
-        score = self._score(self._answers(served), name)
+    def score(self, served: Served, name: str, *, is_calibrated: bool = False) -> float:
+        """Raises Refusal if the model does not answer a sample.
+
+        A calibrated model is too good on its own samples. The metric expects them all, so it gets the original's answers
+        to those, and what the others lose is scaled up to the whole.
+        """
+        answers, share = self._answers(served), 1.0
+        if is_calibrated and not (is_seen := np.concatenate(self._calibrating)).all():
+            answers = list(map(_mixed, answers, self._original_batches, self._calibrating))
+            share = 1 - float(is_seen.mean())
+        score = self._score(self._as_one(answers), name)
+        if share < 1:
+            score = self.of_original + (score - self.of_original) / share
         if score > self.of_original + _ROUNDING * abs(self.of_original):
             self._check_direction()
         return score
@@ -109,11 +124,29 @@ class Metric:
             return ""
         return f"{loss:.3g}, and --max-loss is {self._max_loss:g}"
 
-    def _answers(self, served: Served) -> Arrays:
-        """To every sample, once and in order."""
+    @functools.cached_property
+    def _calibrating(self) -> list[Array]:
+        """For each batch, whether each of its rows is one that 8-bit arithmetic calibrates on."""
+        with runtime.quiet():
+            specs = self._chooser.specs(self._endpoint)
+            given = next(self._chooser.given(self._endpoint, specs))
+            is_batched = {
+                key: (specs[key].shape or (None,))[0] is None for key in given if key not in self._endpoint.pinned
+            }
+            requests = samples.split(self._subject, self._task).calibration
+            own = (each.values for each in requests if each.endpoint.signature == self.signature)
+            seen = {row for values in own for row in _rows(values, is_batched)}
+            batches = self._chooser.stream(self._endpoint, None)
+            return [np.array([row in seen for row in _rows(values, is_batched)], bool) for values in batches]
+
+    def _answers(self, served: Served) -> list[Arrays]:
         with runtime.quiet():
             batches = self._chooser.stream(self._endpoint, None)
-            answers = [served.answer(self._endpoint.signature, values) for values in batches]
+            return [served.answer(self._endpoint.signature, values) for values in batches]
+
+    def _as_one(self, answers: Sequence[Arrays]) -> Arrays:
+        """To every sample, once and in order."""
+        with runtime.quiet():
             filler = self._chooser.filler_rows(self._endpoint)
         joined = {key: _joined([each[key] for each in answers]) for key in answers[0]}
         # Rows that only filled a fixed batch are no samples.
@@ -132,6 +165,28 @@ class Metric:
         if number.shape or number.dtype.kind not in "iuf" or np.isnan(number) or number == math.inf:
             raise MetricError(f"the metric returned {reprlib.repr(score)} for {name}, and must return one number")
         return float(number)
+
+
+def _rows(values: Arrays, is_batched: dict[str, bool]) -> list[bytes]:
+    """A digest of each sample in a request. One that has no open batch is a single sample."""
+    arrays = [values[key] for key, has_rows in is_batched.items() if has_rows and values[key].ndim]
+    if len(set(map(len, arrays))) != 1:
+        arrays = [values[key][None] for key in is_batched]
+    rows = ([each[at : at + 1] for each in arrays] for at in range(len(arrays[0])))
+    texts = (repr([each.tolist() if each.dtype == object else each.tobytes() for each in row]) for row in rows)
+    return [hashlib.sha256(each.encode()).digest() for each in texts]
+
+
+def _mixed(answer: Arrays, original: Arrays, is_seen: Array) -> Arrays:
+    """With the original's rows where `is_seen`. An output that has no row for each sample is taken whole."""
+    if is_seen.all():
+        return original
+    return {
+        key: np.where(is_seen.reshape(-1, *[1] * (each.ndim - 1)), original[key], each)
+        if each.shape[:1] == is_seen.shape and each.shape == original[key].shape
+        else each
+        for key, each in answer.items()
+    }
 
 
 def _joined(parts: Sequence[Array]) -> Array:

@@ -263,7 +263,8 @@ class Search:
             return Attempt(name=candidate.name, status="failed", detail="none of its outputs can be verified")
         if self.metric:
             report_progress(f"{candidate.name}: scoring")
-            candidate.score = self.metric.score(served, candidate.name)
+            is_calibrated = choices.quantizes(candidate.options.enable)
+            candidate.score = self.metric.score(served, candidate.name, is_calibrated=is_calibrated)
             if objection := self.metric.objection(candidate.score):
                 return Attempt(name=candidate.name, status="loses too much", detail=objection, score=candidate.score)
         report_progress(f"{candidate.name}: timing")

@@ -25,6 +25,8 @@ class Layout(NamedTuple):
     """So many come first. The others are to the probes."""
     are_drawn: bool = False
     """Drawn inputs say nothing of how a user's requests vary."""
+    set_aside: int = 0
+    """So many more answers follow, to samples that neither calibrate nor choose layers. `signatures` lists them too."""
 
 
 class Errors(NamedTuple):
@@ -37,6 +39,18 @@ class Errors(NamedTuple):
 
 
 def compare(expected: Sequence[Arrays], actual: Sequence[Arrays], layout: Layout) -> Errors:
+    """Without the samples that were set aside."""
+    count = len(expected) - layout.set_aside
+    return _compare(expected[:count], actual[:count], layout._replace(signatures=layout.signatures[:count]))
+
+
+def set_aside_error(expected: Sequence[Arrays], actual: Sequence[Arrays], layout: Layout) -> float:
+    if not layout.set_aside:
+        return 0.0
+    return _compare(expected[::-1], actual[::-1], Layout(layout.signatures[::-1], layout.set_aside)).error
+
+
+def _compare(expected: Sequence[Arrays], actual: Sequence[Arrays], layout: Layout) -> Errors:
     outputs: dict[tuple[str | None, str], list[tuple[Array, Array, bool]]] = {}
     for at, (signature, want, got) in enumerate(zip(layout.signatures, expected, actual, strict=True)):
         for key, array in want.items():

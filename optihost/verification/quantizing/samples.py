@@ -1,4 +1,4 @@
-"""Splits the user's samples into those that ranges are calibrated on, and those that the error is measured on."""
+"""Splits the user's samples into those that calibrate, those that choose the layers, and those that give the error."""
 
 import random
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from optihost.verification.requests import Chooser, Request
 _WANTED, _MOST, _MOST_ROWS = 32, 64, 16
 """Rows are grouped to make about 32 requests of a signature. Of more than 64 requests, so many are taken."""
 _HELD_OUT_OF = 4
+_SET_ASIDE_OF, _FEWEST_SET_ASIDE = 8, 2
 _PROBES = 4
 _DRAWN = 8
 
@@ -27,17 +28,19 @@ class Split(NamedTuple):
     """A few of the calibration samples, on which the layers' sensitivities are measured."""
     unreached: list[Request]
     """Drawn for the signatures that no sample fits. They may share layers with the others, so their error counts too."""
+    set_aside: list[Request]
+    """The layers are chosen to suit the held-out samples, whose error is therefore too good. These have no say in that."""
     are_drawn: bool
 
     @property
     def tried(self) -> list[Request]:
         """What each candidate answers."""
-        return [*self.held_out, *self.unreached, *self.probes, *self.unreached]
+        return [*self.held_out, *self.unreached, *self.probes, *self.unreached, *self.set_aside]
 
     @property
     def layout(self) -> Layout:
         signatures = [each.endpoint.signature for each in self.tried]
-        return Layout(signatures, len(self.held_out) + len(self.unreached), self.are_drawn)
+        return Layout(signatures, len(self.held_out) + len(self.unreached), self.are_drawn, len(self.set_aside))
 
     @property
     def timed(self) -> list[int]:
@@ -46,7 +49,7 @@ class Split(NamedTuple):
 
     @property
     def held_out_as(self) -> str:
-        """What the error is measured on, for the summary."""
+        """What the layers are chosen on, for the summary."""
         kind = "drawn request" if self.are_drawn else "held-out request"
         others = listed(list(dict.fromkeys(str(each.endpoint.signature) for each in self.unreached)), 4)
         return counted(len(self.held_out), kind) + (f", and on drawn ones for {others}" if self.unreached else "")
@@ -58,7 +61,7 @@ def split(subject: Subject, task: Task) -> Split:
     chooser = Chooser(subject, task.selection, supplied)
     found = [each for each in endpoints(subject, None, task.selection, list(supplied.names)) if each.outputs]
     chooser.check_names(found)
-    result = Split([], [], [], [], are_drawn=not supplied)
+    result = Split([], [], [], [], [], are_drawn=not supplied)
     for endpoint in found:
         if supplied:
             requests = _supplied(chooser, endpoint)
@@ -72,6 +75,9 @@ def split(subject: Subject, task: Task) -> Split:
                 f"Give {_WANTED} or more."
             )
         count = -(-len(requests) // _HELD_OUT_OF)
+        if supplied and (aside := len(requests) // _SET_ASIDE_OF) >= _FEWEST_SET_ASIDE:
+            result.set_aside.extend(requests[-aside:])
+            del requests[-aside:]
         calibration = requests[count:] or requests
         result.calibration.extend(calibration)
         result.held_out.extend(requests[:count])

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from optihost.pipeline.reporting.progress import report_progress
 from optihost.runtimes import Arrays, Refusal
-from optihost.verification.quantizing.errors import HOPELESS, Layout, compare
+from optihost.verification.quantizing.errors import HOPELESS, Layout, compare, set_aside_error
 
 _SPLITS = 9
 _SMALL_SHARE = 0.05
@@ -37,7 +37,7 @@ class Candidate(Protocol):
 
     size: int
     answers: list[Arrays]
-    """To the held-out samples, and then to the probes."""
+    """To the held-out samples, to the probes, and to the samples that were set aside."""
 
     def seconds(self) -> float:
         """The processor's time for a request to each signature, on one thread."""
@@ -68,6 +68,8 @@ class Choice:
     size: float = 1.0
     failure: str = ""
     """Why the whole model stays in float, if it does."""
+    is_unbiased: bool = False
+    """Whether the error is that of samples which had no part in the choice."""
     candidates: int = field(default=0, compare=False)
 
 
@@ -110,6 +112,8 @@ class _Search:
         self._reasons = dict(unsuited) | dict.fromkeys(excluded, "it was excluded")
         self._failure = "" if self._work else "it has no layer that can compute in 8 bits"
         self.count, self.top_speed = 0, 0.0
+        signatures, aside = backend.layout.signatures, backend.layout.set_aside
+        self._is_unbiased = set(signatures[len(signatures) - aside :]) == set(signatures)
 
     def start(self) -> None:
         if not self._failure:
@@ -144,7 +148,8 @@ class _Search:
         sensitive = {name: _sensitive(each, total) for each in groups[:kept] for name in each.layers}
         chosen = frozenset(self._work.keys() - sensitive)
         in_order = {name: sensitive[name] for name in self._work if name in sensitive}
-        return Choice(self._form, chosen, in_order | self._reasons, trial.error, trial.speed, trial.size)
+        in_float = in_order | self._reasons
+        return Choice(self._form, chosen, in_float, trial.error, trial.speed, trial.size, is_unbiased=self._is_unbiased)
 
     def _in_float(self, reason: str) -> Choice:
         return Choice(self._form, frozenset(), dict.fromkeys(self._work, reason) | self._reasons, failure=reason)
@@ -189,10 +194,19 @@ class _Search:
         candidate = self._backend.candidate(self._form, frozenset(layers))
         try:
             error, bound, noise = compare(original.answers, candidate.answers, self._backend.layout)
+            if bound <= min(self._tolerance, timed_below):
+                error, bound = self._confirmed(candidate, error, bound)
             speed = _speed(original, candidate) if bound <= timed_below else None
             return _Trial(error, bound, noise, candidate.size / original.size, speed)
         finally:
             candidate.close()
+
+    def _confirmed(self, candidate: Candidate, error: float, bound: float) -> tuple[float, float]:
+        """The samples that were set aside see only a candidate that would be chosen. Once they reject one, they have a part."""
+        own = set_aside_error(self._backend.original.answers, candidate.answers, self._backend.layout)
+        if own > self._tolerance:
+            self._is_unbiased, bound = False, own
+        return own if self._is_unbiased else max(error, own), bound
 
 
 def _too_rough(best: _Trial, tolerance: float) -> str:

@@ -11,7 +11,7 @@ from optihost.verification.quantizing.search import Backend, Choice, search
 
 
 def choose(backend: Backend, item: Item, task: Task, exclude: Sequence[str], held_out: str) -> Choice:
-    """Search, and tell the user. `held_out` says what the error was measured on."""
+    """Search, and tell the user. `held_out` says what the layers were chosen on."""
     tolerance = task.checks.tolerance
     if tolerance is None:
         tolerance = (task.plan.lossiest or (0.0,))[0]
@@ -28,6 +28,7 @@ def choose(backend: Backend, item: Item, task: Task, exclude: Sequence[str], hel
         "speed": choice.speed,
         "size": choice.size,
         "error": choice.error,
+        "error_is_unbiased": choice.is_unbiased,
         "tolerance": tolerance,
         "candidates": choice.candidates,
     }
@@ -37,9 +38,14 @@ def choose(backend: Backend, item: Item, task: Task, exclude: Sequence[str], hel
     if choice.failure:
         item.warn(f"the model stays in float, because {choice.failure}")
     else:
+        measured_on = f"{held_out}. The layers were chosen on those, so it may be larger on others"
+        if choice.is_unbiased:
+            measured_on = (
+                f"{backend.layout.set_aside} requests that had no part in calibrating or in choosing the layers"
+            )
         item.note(
             f"With {len(choice.chosen)} of {counted(len(choice.chosen) + len(choice.in_float), 'layer')} in 8 bits, "
             f"the model is {choice.speed:.2f} times as fast as optimized in float on this processor, and has "
-            f"{choice.size:.0%} of its size. The error is {choice.error:.2g} on {held_out}."
+            f"{choice.size:.0%} of its size. The error is {choice.error:.2g} on {measured_on}."
         )
     return choice

@@ -67,6 +67,34 @@ def test_the_error_that_counts_is_that_of_the_held_out_samples():
     assert "--tolerance is 0.05" in choice.failure
 
 
+class WithSetAside(Made):
+    """The last four answers are to samples that were set aside, and their noise is `factor` times as large."""
+
+    layout = Layout([None] * 16, 8, set_aside=4)
+
+    def __init__(self, factor):
+        self.factor = factor
+        super().__init__()
+
+    def candidate(self, form, chosen):
+        made, plain = super().candidate(form, chosen), super().candidate(form, frozenset())
+        pairs = zip(made.answers[:4], plain.answers, strict=False)
+        made.answers += [{"y": exact["y"] + self.factor * (rough["y"] - exact["y"])} for rough, exact in pairs]
+        return made
+
+
+def test_the_reported_error_is_that_of_samples_without_a_part_in_the_choice():
+    low, high = (search(WithSetAside(factor), 0.05) for factor in (0.25, 1))
+    assert low.chosen == high.chosen == set(NAMES) and low.is_unbiased and high.is_unbiased
+    assert high.error == pytest.approx(4 * low.error)
+    assert not search(Made(), 0.05).is_unbiased
+
+
+def test_samples_that_were_set_aside_reject_a_result_and_then_have_had_a_part():
+    choice = search(WithSetAside(2), 0.05)
+    assert 0 < len(choice.chosen) < len(NAMES) and choice.error <= 0.05 and not choice.is_unbiased
+
+
 class Varied(Made):
     """Some requests are harder than others, so a few held-out ones may be lucky."""
 
@@ -126,6 +154,8 @@ def test_samples_that_come_in_groups_are_held_out_from_all_over():
     task = Task.of({"verify_inputs": {"x": np.arange(32.0)[:, None]}})
     found = samples.split(subjects.load(graph, task)[0], task)
     calibration, held_out, probes = ({each.values["x"].item() for each in part} for part in found[:3])
-    assert (len(held_out), calibration) == (8, set(range(32)) - held_out)
+    set_aside = {each.values["x"].item() for each in found.set_aside}
+    assert (len(held_out), len(set_aside), len(calibration)) == (8, 4, 20)
+    assert held_out | set_aside | calibration == set(range(32))
     assert probes <= calibration
     assert len({each % 4 for each in held_out}) > 2

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,11 @@ from click.testing import CliRunner
 import optihost
 from optihost import Alternative, Graph, InputError
 from optihost.cli import cli
+from optihost.measuring.tuning.metric import Metric
+from optihost.pipeline.task import Task
 from optihost.runtimes.tensorflow import runtime
+from optihost.verification.quantizing import samples
+from optihost.verification.reference import Reference
 
 SAMPLES = np.random.default_rng(0).normal(size=(70, 256)).astype("float32")
 QUICK = {"outputs": "y", "verify_inputs": {"x": SAMPLES}, "budget": 0}
@@ -121,6 +126,23 @@ def test_eight_bits_are_tried_and_tightened_if_they_lose_too_much():
     first, *again = (each for each in tried if each.name.startswith("8-bit arithmetic"))
     assert first.status == "loses too much" and first.score < 1
     assert again and all("within" in each.name and each.status != "kept" for each in again)
+
+
+@pytest.mark.parametrize("rows", ["?", 2])
+def test_the_samples_that_calibrate_do_not_flatter_the_score(rows):
+    """The candidate is right on those, and wrong on all others."""
+    task = Task.of({"verify_inputs": {"x": SAMPLES}, "outputs": "y"})
+    baseline = Reference(slow_negation(rows), task, timed=False).baseline()
+    seen = np.concatenate([each.values["x"] for each in samples.split(baseline.original, task).calibration])
+
+    def flattering(signature, values):
+        return {"y": np.where(np.isin(values["x"][:, :1], seen[:, 0]), -values["x"], values["x"])}
+
+    original = SimpleNamespace(answer=lambda signature, values: {"y": -values["x"]})
+    metric, candidate = Metric(accuracy, baseline, task, original), SimpleNamespace(answer=flattering)
+    assert metric.score(candidate, "it") > 0.5
+    assert metric.score(candidate, "it", is_calibrated=True) == pytest.approx(0, abs=1e-9)
+    assert metric.score(original, "it", is_calibrated=True) == 1
 
 
 def test_a_metric_needs_samples_and_a_loss_needs_a_metric():
