@@ -201,14 +201,20 @@ def last_update_wins(build: Builder, x: Value, indices: Value, updates: Value) -
 
 @rule(op("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")(var.x, rest.ends))
 def other_widths(build: Builder, root: Node, x: Value, ends: list[Value]) -> Value | None:
-    """TFLite cannot run what its converter makes of a quantizer with other than 8 bits. Floats can round as well."""
+    """TFLite cannot run what its converter makes of a quantizer with other than 8 bits. Floats can round as well.
+
+    Its layers also want weights whose zero is the middle level. With another they fail, or ignore that.
+    """
     given = [each.constant for each in ends] or [np.array(root.attrs[name], np.float32) for name in ("min", "max")]
     low, high = given
-    if root.attrs["num_bits"] == 8 or low is None or high is None or low.shape != high.shape or not np.all(low < high):
+    if low is None or high is None or low.shape != high.shape or not np.all(low < high):
         return None
     first, last = np.float32(root.attrs["narrow_range"]), np.float32(2 ** root.attrs["num_bits"] - 1)
     step, half = np.asarray((high - low) / (last - first)), np.float32(0.5)
     zero = np.floor(np.clip(first - low / step, first, last) + half)  # the range moves a little, to have a level at 0
+    is_weight = x.constant is not None and x.constant.ndim > 1 and not any("Gather" in each.op for each in root.users)
+    if root.attrs["num_bits"] == 8 and not (is_weight and np.any(zero != 128)):
+        return None
     levels = build.Maximum(build.Minimum(x / step, np.asarray(last - zero)), np.asarray(first - zero))
     # The mark tells verification that a runtime may end one step off here.
     return build.node("Floor", levels + 0.5, _is_quantizer=True).output * step

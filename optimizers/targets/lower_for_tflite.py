@@ -2,7 +2,8 @@
 
 An exact GELU in any spelling gets the one that Keras exports. AddN becomes AddV2, which can be quantized and delegated.
 Softplus, Expm1 and Log1p get formulas that neither overflow nor lose their digits, as the converter's own do.
-Image patches become lookups and a transpose. A FakeQuant of other than 8 bits becomes arithmetic.
+Image patches become lookups and a transpose. A FakeQuant of other than 8 bits, or of weights with a lopsided range,
+becomes arithmetic. A slice of open sizes adds its new axes afterwards, and a sum of no terms is set to zero.
 Tensor lists and loops get the static shapes that follow from the inputs', so pin the batch with `--input-shape`.
 
 Before:
@@ -22,10 +23,11 @@ After:
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
-from optihost import Array, Builder, Graph, Item, Node, ShapeAttr, Trait, Value, composites, ops_with
+from optihost import Array, Builder, DType, Graph, Item, Node, ShapeAttr, Trait, Value, composites, ops_with
 from optihost.patterns import const, op, rest, rule, rules, var
 
 from ..reading.operands import is_real
@@ -37,15 +39,67 @@ from ._windows import image_patches
 # The converter fails to narrow the shapes in a body that two loops share.
 
 
-@rule(composites.Gelu.pattern(x=var.x.where(has_sound_erf), approximate=False).shared())
-def gelu(build: Builder, root: Node, x: Value) -> Value | None:
-    as_exported = (var.x * 0.5 * op.Erfc(-var.x * var._)).match(root, shared=True)
-    return None if as_exported else exact_gelu(build, x)
+@rule(composites.Gelu.pattern(x=var.x.where(has_sound_erf), approximate=False).named("whole").shared())
+def gelu(build: Builder, root: Node, whole: composites.Gelu, x: Value) -> Value | None:
+    """The converter finds a GELU only if nothing else reads its steps, and it merges equal steps first.
+
+    So where something else may halve x too, the constants get a shape that others do not have.
+    """
+    found = (var.x * const.half.where(lambda half: np.all(half == 0.5)) * op.Erfc(-var.x * var._)).match(root, True)
+    is_crowded = x.shape and (not whole.is_private or any(map(_halves, set(x.users).difference(whole.nodes))))
+    if found and (not is_crowded or found["half"].shape == (1,)):
+        return None
+    if not is_crowded:
+        return exact_gelu(build, x)
+    half, slope = (np.array([each], x.dtype.numpy) for each in (0.5, 0.5**0.5))
+    return x * half * build.Erfc(-x * slope)
+
+
+def _halves(node: Node) -> bool:
+    return node.op in ("Mul", "RealDiv") and any(each.number in (0.5, 2) for each in node.inputs)
 
 
 @rule(op.AddN(rest.terms))
 def pairwise_sum(build: Builder, terms: list[Value]) -> Value | None:
     return functools.reduce(build.AddV2, terms) if is_real(terms[0]) else None
+
+
+@rule(op.Sum(var.x, const.axes))
+def sum_of_nothing(build: Builder, root: Node, x: Value, axes: Array) -> Value | None:
+    """The XNNPACK of TensorFlow 2.20 answers a sum of no terms with whatever its memory holds."""
+    if root.attrs.get("_may_be_stale") or x.dtype is not DType.float32 or not x.shape or root.output.shape is None:
+        return None
+    if all(isinstance(x.shape[axis], int) for axis in axes.flat):
+        return None
+    total = build.copy(root, [x, axes], _may_be_stale=True).output
+    return build.SelectV2(build.Greater(build.Size(x), 0), total, 0.0)
+
+
+@rule(op.StridedSlice(var.x, rest.bounds))
+def new_axes(build: Builder, root: Node, x: Value, bounds: list[Value]) -> Value | None:
+    """The converter adds a slice's new axes with a reshape, for which it must know all sizes but one."""
+    dots, added, count = root.attrs["ellipsis_mask"], root.attrs["new_axis_mask"], (bounds[0].shape or (None,))[0]
+    if not isinstance(count, int) or x.shape is None or sum(not isinstance(size, int) for size in x.shape) < 2:
+        return None
+    kept = [at for at in range(count) if not (added & ~dots) >> at & 1]
+    if len(kept) == count:
+        return None
+    masks: dict[str, Any] = {
+        name: sum((root.attrs[name] >> at & 1) << place for place, at in enumerate(kept))
+        for name in ("begin_mask", "end_mask", "ellipsis_mask", "shrink_axis_mask")
+    }
+    result, axis = x, 0
+    if kept:
+        fewer = [build.GatherV2(each, kept, 0) if each.constant is None else each.constant[kept] for each in bounds]
+        result = build.copy(root, [x, *fewer], new_axis_mask=0, **masks).output
+    for at in range(count):
+        if at not in kept:
+            result, axis = build.ExpandDims(result, axis), axis + 1
+        elif dots >> at & 1:
+            axis += len(x.shape) - len(kept) + 1
+        elif not root.attrs["shrink_axis_mask"] >> at & 1:
+            axis += 1
+    return result
 
 
 def _is_open(declared: Array) -> bool:
@@ -78,6 +132,8 @@ def static_reads(build: Builder, root: Node, others: list[Value], declared: Arra
 _apply_rules = rules(
     gelu,
     pairwise_sum,
+    sum_of_nothing,
+    new_axes,
     clip,
     softplus,
     suppression,

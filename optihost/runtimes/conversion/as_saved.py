@@ -1,5 +1,6 @@
 """A frozen graph as a SavedModel with one signature. This module is imported only in the worker."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,35 @@ def _write(request: GraphRequest, folder: Path) -> None:
         meta.graph_def.node.add(name=name, op="NoOp", input=[f"^{each}" for each in initializers])
         meta.collection_def["saved_model_main_op"].node_list.value.append(name)
     _describe(meta, request)
+    _rename_lookalikes(meta)
     folder.mkdir()
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString())
+
+
+def _rename_lookalikes(meta: Any) -> None:
+    """TensorFlow's loader loses a node whose name differs from another's only in case, as "mean" does from "Mean"."""
+    taken, seen, renamed = {node.name.lower() for node in meta.graph_def.node}, set[str](), dict[str, str]()
+    for node in meta.graph_def.node:
+        if (name := node.name).lower() in seen:
+            while name.lower() in taken:
+                name += "_"
+            taken.add(name.lower())
+            renamed[node.name], node.name = name, name
+        seen.add(name.lower())
+    if not renamed:
+        return
+
+    def new(tensor: str) -> str:
+        return re.sub(r"[^^:]+", lambda found: renamed.get(found[0], found[0]), tensor, count=1)
+
+    for node in meta.graph_def.node:
+        node.input[:] = list(map(new, node.input))
+        node.attr.pop("_class", None)  # it names nodes, for the sake of devices
+    for signature in meta.signature_def.values():
+        for info in (*signature.inputs.values(), *signature.outputs.values()):
+            info.name = new(info.name)
+    for collection in meta.collection_def.values():
+        collection.node_list.value[:] = list(map(new, collection.node_list.value))
 
 
 def _describe(meta: Any, request: GraphRequest) -> None:

@@ -12,7 +12,7 @@ from optihost.errors import InputError
 from optihost.runtimes import Refusal, load_converted
 from optihost.runtimes.conversion.as_saved import as_saved_model
 from optihost.runtimes.conversion.requests import GraphRequest, SavedRequest
-from optihost.runtimes.conversion.tflite import control_flow, fused_lstms, small_weights
+from optihost.runtimes.conversion.tflite import control_flow, fused_lstms, sines, small_weights
 from optihost.runtimes.conversion.tflite.files import LiteFile
 from optihost.runtimes.conversion.worker import gist
 
@@ -70,7 +70,7 @@ def write(content: bytes, request: GraphRequest | SavedRequest, path: Path, *, i
         content = small_weights.narrowed(content, request.small_weights)
     if isinstance(request, GraphRequest) and request.may_keep_state:
         content = fused_lstms.repaired(content)
-    ordered = bytearray(control_flow.repaired(content))
+    ordered = bytearray(control_flow.repaired(sines.repaired(content)))
     model = schema.Model.GetRootAs(ordered)
     signatures = {
         each.SignatureKey().decode(): each for each in map(model.SignatureDefs, range(model.SignatureDefsLength()))

@@ -156,6 +156,12 @@ CASES |= {
         ("else_branch=&f", "else_branch=&g"),
     ),
     "separate_lists": Case("lower_for_onnx", LIST + "z = TensorListLength(a); " + STACK, ("Length(a)", "Length(b)")),
+    "sum_of_nothing": Case("lower_for_tflite", "x: float32<2, ?>; y = Sum(x, 1)", ("?", "3")),
+    "new_axes": Case(
+        "lower_for_tflite",
+        "x: float32<?, ?>; y = StridedSlice(x, [0, 1], [0, 3], [1, 1], new_axis_mask=1)",
+        ("?, ?", "?, 3"),
+    ),
     "pairwise_sum": Case("lower_for_tflite", "x: float32<2>; y = AddN(x, x, x)", ("float32", "variant")),
     "static_elements": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),
     "static_reads": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),

@@ -1,12 +1,10 @@
 """Repairs the loops and branches that LiteRT would get wrong. The converter would remove these repairs from a graph."""
 
-import copy
 from typing import Any
 
-import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 
-from optihost.runtimes.conversion.tflite.files import LiteFile, Operator, listed, shape_of
+from optihost.runtimes.conversion.tflite.files import LiteFile, Operator, add_copy, listed, shape_of
 
 
 def repaired(content: bytes) -> bytes:
@@ -20,15 +18,26 @@ def repaired(content: bytes) -> bytes:
 def _repair_loop(file: LiteFile, loop: Operator) -> bool:
     """LiteRT copies a body's results onto its arguments one by one, so one that is an argument may be gone by then.
 
-    It also takes a state that grows from no row to one for a scalar, whose size is fixed.
+    It also takes a state that goes from no row to one, or from one to none, for a scalar, whose size is fixed.
     """
     body = file.model.subgraphs[loop.stored.builtinOptions.bodySubgraphIndex]
     changing = {argument for argument, result in zip(body.inputs, body.outputs, strict=True) if argument != result}
     takes_old_value = not changing.isdisjoint(body.outputs)
+    states = [
+        tensor
+        for start, argument, result in zip(loop.inputs, body.inputs, body.outputs, strict=True)
+        if argument != result
+        for tensor in (start, body.tensors[argument], body.tensors[result])
+    ]
     body.outputs = [_copied(file, body, result) if result in changing else result for result in body.outputs]
-    if starts_empty := any(shape_of(state)[:1] == [0] for state in loop.inputs):
+    if may_be_empty := any(map(_may_have_no_row, states)):
         _open_sizes(file, body)
-    return takes_old_value or starts_empty
+    return takes_old_value or may_be_empty
+
+
+def _may_have_no_row(tensor: Any) -> bool:
+    sizes = listed(tensor.shapeSignature) or shape_of(tensor)
+    return sizes[0] <= 0 if sizes else not tensor.hasRank
 
 
 def _repair_branches(file: LiteFile, choice: Operator) -> bool:
@@ -53,11 +62,10 @@ def _repair_branches(file: LiteFile, choice: Operator) -> bool:
 
 def _open_sizes(file: LiteFile, graph: Any) -> None:
     """Add an op whose size is known only once it has run. LiteRT then copies each of this subgraph's results."""
-    first = len(graph.tensors)
-    graph.tensors += [schema.TensorT() for _ in range(3)]
+    first = file.add_sizes(graph, [0])
+    graph.tensors += [schema.TensorT() for _ in range(2)]
     for tensor in graph.tensors[first:]:
         tensor.type, tensor.shape = schema.TensorType.INT32, [1]
-    graph.tensors[first].buffer = file.add_buffer(np.zeros(1, np.int32))
     unique = file.new_operator(schema.BuiltinOperator.UNIQUE, [first], first + 1)
     unique.outputs.append(first + 2)
     unique.builtinOptionsType, unique.builtinOptions = schema.BuiltinOptions.UniqueOptions, schema.UniqueOptionsT()
@@ -66,12 +74,6 @@ def _open_sizes(file: LiteFile, graph: Any) -> None:
 
 def _copied(file: LiteFile, body: Any, source: int) -> int:
     """A reshape to its own shape, which takes a tensor of any type."""
-    shape, sizes, result = schema.TensorT(), len(body.tensors), len(body.tensors) + 1
-    shape.type, shape.shape = schema.TensorType.INT32, [len(shape_of(body.tensors[source]))]
-    body.tensors += [shape, copy.copy(body.tensors[source])]
-    measure = file.new_operator(schema.BuiltinOperator.SHAPE, [source], sizes)
-    measure.builtinOptionsType, measure.builtinOptions = schema.BuiltinOptions.ShapeOptions, schema.ShapeOptionsT()
-    measure.builtinOptions.outType = shape.type
-    reshape = file.new_operator(schema.BuiltinOperator.RESHAPE, [source, sizes], result)
-    body.operators = [*(body.operators or ()), measure, reshape]
+    result = add_copy(body, source)
+    body.operators = [*(body.operators or ()), *file.new_reshape(body, source, source, result)]
     return result

@@ -1,5 +1,6 @@
 """Reading and changing a TFLite file, as the objects of its schema."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -35,6 +36,12 @@ def listed(indices: Any) -> list[int]:
 def shape_of(tensor: Any) -> list[int]:
     """An open size is 1."""
     return [int(size) for size in listed(tensor.shape)]
+
+
+def add_copy(graph: Any, source: int) -> int:
+    """Another tensor of the same type and shape."""
+    graph.tensors.append(copy.copy(graph.tensors[source]))
+    return len(graph.tensors) - 1
 
 
 def name_of(tensor: Any) -> str:
@@ -75,6 +82,23 @@ class LiteFile:
         added = schema.OperatorT()
         added.opcodeIndex, added.inputs, added.outputs = known.index((wanted, version)), inputs, [result]
         return added
+
+    def add_sizes(self, graph: Any, sizes: list[int]) -> int:
+        """A constant vector of int32."""
+        graph.tensors.append(tensor := schema.TensorT())
+        tensor.type, tensor.shape = schema.TensorType.INT32, [len(sizes)]
+        tensor.buffer = self.add_buffer(np.array(sizes, np.int32))
+        return len(graph.tensors) - 1
+
+    def new_reshape(self, graph: Any, source: int, like: int, result: int) -> list[Any]:
+        """The operators that give `source` the shape of `like`. They are in no subgraph yet."""
+        shape, sizes = schema.TensorT(), len(graph.tensors)
+        shape.type, shape.shape = schema.TensorType.INT32, [len(shape_of(graph.tensors[like]))]
+        graph.tensors.append(shape)
+        measure = self.new_operator(schema.BuiltinOperator.SHAPE, [like], sizes)
+        measure.builtinOptionsType, measure.builtinOptions = schema.BuiltinOptions.ShapeOptions, schema.ShapeOptionsT()
+        measure.builtinOptions.outType = shape.type
+        return [measure, self.new_operator(schema.BuiltinOperator.RESHAPE, [source, sizes], result)]
 
     def add_dequantize(self, graph: Any, source: int, result: int, version: int) -> None:
         """It runs first, so `source` must be a constant."""
