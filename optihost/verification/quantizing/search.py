@@ -202,7 +202,7 @@ class _Search:
             candidate.close()
 
     def _confirmed(self, candidate: Candidate, error: float, bound: float) -> tuple[float, float]:
-        """The samples that were set aside see only a candidate that would be chosen. Once they reject one, they have a part."""
+        """The samples set aside see only a candidate that would be chosen. Once they reject one, they have had a part."""
         own = set_aside_error(self._backend.original.answers, candidate.answers, self._backend.layout)
         if own > self._tolerance:
             self._is_unbiased, bound = False, own
