@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node
 from optihost.ir.store.store import Store
 from optihost.kernels import prefilter as k
-from optihost.kernels.tables import NONE, TENSOR_COUNT
+from optihost.kernels.tables import NODE_COUNT, NONE, TENSOR_COUNT, Tables
 from optihost.ops.safety import may_commute
 from optihost.patterns.numbers import is_number
 from optihost.patterns.syntax import Constant, Either, Op, Pattern, Rest, Scalar, Var
@@ -49,6 +49,16 @@ class _Known:
     by_form: _ByForm
     numbers: Array
     found: Array
+    single: "_Single | None" = None
+
+
+class _Single(NamedTuple):
+    """The kernel, bound to arrays for one row. It holds while the tables and the other arguments are the same objects."""
+
+    tables: Tables
+    row: memoryview
+    hits: memoryview
+    call: Callable[[], bool]
 
 
 def root_parts(pattern: Pattern) -> list[Op]:
@@ -149,9 +159,10 @@ class Prefilter:
             numbers = np.zeros((1, len(self._numbers) or 1), np.uint8)
             known = self._known[store] = _Known(self._by_form(store, None), numbers, np.empty(self._longest, np.int32))
         elif len(known.by_form.suits) != len(store.forms):
-            known.by_form = self._by_form(store, known.by_form)
+            known.by_form, known.single = self._by_form(store, known.by_form), None
         if self._numbers and (count := store.view.counts[TENSOR_COUNT]) > len(known.numbers):
             known.numbers = np.concatenate([known.numbers, np.zeros((count, len(self._numbers)), np.uint8)])
+            known.single = None
         return known
 
     def read_numbers(self, store: Store) -> None:
@@ -180,6 +191,20 @@ class Prefilter:
                 self.read_numbers(store)
             else:
                 return hits
+
+    def hits_at(self, store: Store, row: int) -> bytes:
+        """One row of `hits`. It is asked for after every rewrite, and so spares describing the arrays to the kernel."""
+        known = self._known_of(store)
+        if (single := known.single) is None or single.tables is not store.tables:
+            rows, hits = np.zeros(1, np.int32), np.zeros((1, self._rule_count), np.uint8)
+            call = k.find_matches._bound(store.view.counts[NODE_COUNT], store.tables, rows, hits, *self.arguments(store))
+            single = known.single = _Single(store.tables, rows.data, hits[0].data, call)
+        single.row[0] = row
+        while True:
+            single.hits[:] = bytes(self._rule_count)
+            if not single.call():
+                return bytes(single.hits)
+            self.read_numbers(store)
 
 
 def _needs(steps: list[list[int]]) -> list[int]:

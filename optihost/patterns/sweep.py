@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -82,8 +83,9 @@ class _Sweep:
         return rows[is_alive], self._prefilter.hits(store, rows[is_alive]) & is_open
 
     def _follow_ups(self, nodes: Sequence[Node]) -> list[tuple[int, tuple[Rule, ...]]]:
-        rows = np.array([node.row for node in nodes if node.is_alive], np.int32)
-        return self._listed(rows, self._prefilter.hits(self._graph._store, rows)) if len(rows) else []
+        store = self._graph._store
+        found = {node.row: self._prefilter.hits_at(store, node.row) for node in nodes if node.is_alive}
+        return [(row, tuple(compress(self._rules, hits))) for row, hits in found.items() if 1 in hits]
 
     def _listed(self, rows: Array, hits: Array) -> list[tuple[int, tuple[Rule, ...]]]:
         listed: dict[int, list[Rule]] = {}
