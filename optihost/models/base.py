@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from optihost.errors import InputError
 from optihost.io.formats import files, outputs
-from optihost.io.formats.wire import Piece
+from optihost.io.formats.scaling import Chunk
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface, pin_inputs
 from optihost.models.tables import table_initializers
@@ -120,7 +120,7 @@ class Model(abc.ABC):
         """For writing, so it may share the graph."""
 
     @abc.abstractmethod
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[Chunk]:
         """The binary form of its main file."""
 
     def size(self) -> int:
@@ -209,7 +209,7 @@ class GraphModel(Model):
 
         return MetaGraph(MetaGraphDef(), self.graph)
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[Chunk]:
         """They are asked for twice, for the report's size and to be written, so they are kept until the next edit."""
         return self.graph._pieces(keep=True)
 
@@ -221,7 +221,7 @@ class ConvertedModel(GraphModel):
         super().__init__(model.parts[0], model.original_bytes, model.origin)
         self.format, self._content, self.breaks = output, content, model.breaks
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[Chunk]:
         return [self._content]
 
 

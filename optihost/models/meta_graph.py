@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from optihost.errors import InputError, suggest
 from optihost.io.formats import files, protos, wire
 from optihost.io.formats.protos import Message
+from optihost.io.formats.scaling import Chunk
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface, release, split_name
@@ -189,7 +190,7 @@ class MetaGraph:
         """Those of these nodes or tensors that are in the graph."""
         return [name for name in names if split_name(name)[0] in self.graph]
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[Chunk]:
         """The binary MetaGraphDef."""
         self._update_info()
         objects.follow_xla_marks(self.proto.object_graph_def, self.graph)

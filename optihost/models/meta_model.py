@@ -10,7 +10,9 @@ from optihost.errors import InputError
 from optihost.io.formats import outputs
 from optihost.io.formats.checkpoint import Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.joining import join
 from optihost.io.formats.outputs import Holds
+from optihost.io.formats.scaling import Chunk
 from optihost.io.formats.wire import Piece
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.interface import Interface
@@ -138,7 +140,7 @@ class MetaModel(Model):
 
     def copy(self) -> "MetaModel":
         """Its only meta graph as it is now, with no interface bound."""
-        other = MetaModel(b"".join(self.only().pieces()), self.source, self.graph._custom_ops)
+        other = MetaModel(join(self.only().pieces()), self.source, self.graph._custom_ops)
         other.checkpoint, other.origin, other.parts[0].named = self.checkpoint, self._with_assets, self.only().named
         return other
 
@@ -179,7 +181,7 @@ class MetaModel(Model):
         if self.restored_keys:
             self.parts[0].notes.append("Restore what was not frozen from the original checkpoint.")
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[Chunk]:
         return self.parts[0].pieces()
 
 

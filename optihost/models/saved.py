@@ -12,10 +12,11 @@ from optihost.errors import InputError
 from optihost.io.formats import files, outputs, protos, saved_folder, warmup_requests, wire
 from optihost.io.formats.checkpoint import OBJECT_GRAPH_KEY, Bundle, Checkpoint
 from optihost.io.formats.checkpoint_writer import Revision
+from optihost.io.formats.joining import join
 from optihost.io.formats.protos import Message
 from optihost.io.formats.saved_folder import SAVED_FILES, asset_name
+from optihost.io.formats.scaling import Chunk
 from optihost.io.formats.tensors import Tensor
-from optihost.io.formats.wire import Piece
 from optihost.models import meta_graph, warmup, weights
 from optihost.models.base import Model, refuse
 from optihost.models.contents import CHECKPOINT, Contents, named_assets
@@ -172,7 +173,7 @@ class SavedModel(MetaModel):
         """Its PredictionLogs. Raises InputError if their file is corrupt."""
         if (content := self.contents.files.get(warmup_requests.FILE)) is None:
             return []
-        data = files.read(content) if isinstance(content, Path) else b"".join(content)
+        data = files.read(content) if isinstance(content, Path) else join(content)
         return warmup_requests.decode(data, f"{self.source}/{warmup_requests.FILE}")
 
     def set_warmup_requests(self, logs: Sequence[Message]) -> None:
@@ -202,8 +203,8 @@ class SavedModel(MetaModel):
             self.parts[0].notes.append(f"Left out {counted(lost, 'warm-up request')} that the result would not take.")
         self._accepted, self._renamed = change.new, {}
 
-    def pieces(self) -> list[Piece]:
-        out: list[Piece] = [self._header]
+    def pieces(self) -> list[Chunk]:
+        out: list[Chunk] = [self._header]
         for meta in self.parts:
             pieces = meta.pieces()
             out += [wire.header(_META_GRAPHS_FIELD, sum(map(len, pieces))), *pieces]

@@ -197,7 +197,8 @@ class Prefilter:
         known = self._known_of(store)
         if (single := known.single) is None or single.tables is not store.tables:
             rows, hits = np.zeros(1, np.int32), np.zeros((1, self._rule_count), np.uint8)
-            call = k.find_matches._bound(store.view.counts[NODE_COUNT], store.tables, rows, hits, *self.arguments(store))
+            arguments = (store.tables, rows, 0, 1, hits, *self.arguments(store))
+            call = k.find_matches._bound(store.view.counts[NODE_COUNT], *arguments)
             single = known.single = _Single(store.tables, rows.data, hits[0].data, call)
         single.row[0] = row
         while True:

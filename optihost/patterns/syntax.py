@@ -10,6 +10,7 @@ from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from optihost.io.formats.tensors import ScaledTensor
 from optihost.ir.graph.graph import Graph
 from optihost.ir.graph.handles import Node, Value
 from optihost.ir.store.forms import Form
@@ -194,6 +195,9 @@ class VariableRead(Var):
 
 class Constant(Var):
     def _subject(self, value: Value, user: Node | None, search: Search, depth: int) -> Any:
+        is_unread = type(self) is Constant and self.name == "_" and not self._conditions
+        if is_unread and isinstance(tensor := value.tensor, ScaledTensor):
+            return tensor  # asking for its elements would compute them
         array = value.constant
         if array is None and search.misses is not None:
             why = "may be fed" if value.node.tensor is not None else f"is a {value.node.op}"

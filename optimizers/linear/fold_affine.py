@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import optihost
-from optihost import Array, Builder, DType, Graph, Item, Node, Tensor, Value, shapes
+from optihost import Array, Builder, DType, Graph, InputError, Item, Node, Tensor, Value, shapes
 from optihost.patterns import const, op, rule, rules, var
 
 from ..reading.operands import is_read_otherwise, replace_chain, sole_user
@@ -221,23 +221,17 @@ def _freed_bytes(steps: list[Step]) -> int:
 
 def _scaled(weights: Value, side: Side, scale: Array, freed: int, options: Options) -> Tensor | None:
     """The weights times a scale for one side's channels, if they stay finite, none is lost, and the file has room."""
-    old, users = weights.constant, weights.node.use_count + is_read_otherwise(weights)
-    if old is None or weights.tensor is None or weights.dtype not in (DType.float32, DType.float64):
+    old, users = weights.tensor, weights.node.use_count + is_read_otherwise(weights)
+    if old is None or old.dtype not in (DType.float32, DType.float64):
         return None
     # Each user of shared weights may come to want its own copy, so they share the allowance too.
-    room = options.max_growth + weights.tensor.stored_bytes if users == 1 else options.max_growth // (users - 1)
-    factor, tiny = side.spread(scale).astype(old.dtype), np.finfo(old.dtype).tiny
-    if old.nbytes > room + freed or np.count_nonzero(np.abs(factor) >= tiny) != np.count_nonzero(scale):
-        return None
-    # Weights in a file are rarely aligned, and are multiplied slowly where they lie.
-    new = old.copy().reshape(side.view)
+    room = options.max_growth + old.stored_bytes if users == 1 else options.max_growth // (users - 1)
+    factor = side.spread(scale).astype(old.dtype.numpy)
+    is_lost = np.count_nonzero(np.abs(factor) >= np.finfo(factor.dtype).tiny) != np.count_nonzero(scale)
     try:
-        with np.errstate(under="raise"):
-            new *= factor
-    except FloatingPointError:
-        if ((np.abs(new) < tiny) & (np.abs(old.reshape(side.view)) >= tiny) & (factor != 0)).any():
-            return None
-    return Tensor(new.reshape(old.shape)) if math.isfinite(np.einsum("i->", new.ravel())) else None
+        return None if is_lost or old.size * factor.itemsize > room + freed else old.scaled(factor, side.view)
+    except InputError:
+        return None  # TensorFlow will refuse these weights too, and should get the chance
 
 
 @rule(op(*LINEAR_OPS - TRANSPOSED)(_activated | _product, const._))

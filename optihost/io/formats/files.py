@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from optihost.errors import InputError, os_errors, printable
 from optihost.io.formats import protos, provenance, replacing, wire
 from optihost.io.formats.protos import Message
+from optihost.io.formats.scaling import Chunk, in_pieces
 from optihost.io.formats.wire import Piece
 
 TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".pbtext")
@@ -172,19 +173,19 @@ def binary_message(source: Any, kind: str) -> tuple[Piece, str]:
     return data, name
 
 
-def write(path: Path, pieces: Iterable[Piece]) -> None:
+def write(path: Path, pieces: Iterable[Chunk]) -> None:
     """Write aside, then rename, so that `path` is either complete or as it was."""
     with os_errors(f"cannot write {path}"):
         if path.exists() and not path.is_file():
             with path.open("wb") as file:  # a pipe or a device has no old content to protect
-                file.writelines(pieces)
+                file.writelines(in_pieces(pieces))
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         replacing.clear_abandoned(target)
         with replacing.temporary(target, is_folder=False) as aside:
             with aside.open("wb") as file:
-                file.writelines(pieces)
+                file.writelines(in_pieces(pieces))
             replacing.inherit(target, aside)
             provenance.restrict(aside)
             is_flushed = target.exists() or replacing.is_lasting()

@@ -12,9 +12,9 @@ from typing import TypeAlias
 from optihost.errors import InputError
 from optihost.io.formats import provenance, replacing
 from optihost.io.formats.provenance import Readers
-from optihost.io.formats.wire import Piece
+from optihost.io.formats.scaling import Chunk, in_pieces
 
-Content: TypeAlias = Path | Sequence[Piece] | None
+Content: TypeAlias = Path | Sequence[Chunk] | None
 """A file to copy, the bytes of a new one, or None for a folder."""
 
 _CURRENT_FOLDER, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
@@ -90,7 +90,7 @@ def fill(
             shutil.copyfile(content, path)
         else:
             with path.open("xb") as file:
-                file.writelines(content)
+                file.writelines(in_pieces(content))
         # A checkpoint's shards change their names when their number changes.
         siblings = (each for each in removed if each.partition(".")[0] == name.partition(".")[0])
         if earlier := name if (old / name).exists() else next(siblings, None):

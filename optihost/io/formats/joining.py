@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from optihost.io.formats.scaling import Chunk, Scaled, in_pieces
 from optihost.io.formats.wire import Piece
 
 _LARGE = 8 << 20
@@ -17,12 +18,12 @@ _MOST_THREADS = 4  # more do not get more out of the memory
 _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)
 
 
-def join(pieces: Sequence[Piece]) -> bytes:
+def join(pieces: Sequence[Chunk]) -> bytes:
     """`b"".join`. For real weights, that spends most of its time on page faults, which huge pages and threads spare."""
     ends = list(itertools.accumulate(map(len, pieces), initial=0))
     size = ends[-1]
     if size < _LARGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return b"".join(pieces)
+        return b"".join([piece.whole().data if isinstance(piece, Scaled) else piece for piece in pieces])
     from concurrent.futures import ThreadPoolExecutor
 
     # Python's C interface lets the maker of a new bytes object fill it in.
@@ -32,14 +33,22 @@ def join(pieces: Sequence[Piece]) -> bytes:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
     out = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
+    def put(at: int, piece: Piece) -> int:
+        end = at + len(piece)
+        if len(piece) < _UNLOCKED:
+            out[at:end] = piece
+        else:
+            np.copyto(np.frombuffer(out[at:end], np.uint8), np.frombuffer(piece, np.uint8))
+        return end
+
     def fill(start: int, end: int) -> None:
         for index in range(bisect.bisect_right(ends, start) - 1, bisect.bisect_left(ends, end)):
-            low, high = max(start, ends[index]), min(end, ends[index + 1])
-            part = memoryview(pieces[index])[low - ends[index] : high - ends[index]]
-            if high - low < _UNLOCKED:
-                out[low:high] = part
-            else:
-                np.copyto(np.frombuffer(out[low:high], np.uint8), np.frombuffer(part, np.uint8))
+            piece, at = pieces[index], ends[index]
+            if not isinstance(piece, Scaled):
+                put(max(start, at), memoryview(piece)[max(start - at, 0) : end - at])
+            elif at >= start:  # all of it falls to the thread in whose range it starts
+                for block in in_pieces([piece]):
+                    at = put(at, block)
 
     count = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     bounds = [size * index // count for index in range(count + 1)]

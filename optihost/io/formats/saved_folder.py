@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from optihost.errors import InputError, os_errors
 from optihost.io.formats import files, folders, protos, provenance, replacing, switching, warmup_requests, wire
 from optihost.io.formats.folders import Content
+from optihost.io.formats.joining import join
 from optihost.io.formats.provenance import Readers, Stamp
 from optihost.io.formats.wire import Piece
 
@@ -248,7 +249,7 @@ def _replace(target: Path, contents: Mapping[str, Content], origin: Origin | Non
 
     def read_new(name: str) -> Piece:
         content = contents[name]
-        return files.read(content) if isinstance(content, Path) else b"".join(content or ())
+        return files.read(content) if isinstance(content, Path) else join(content or ())
 
     names = [name for name, content in contents.items() if content is not None]
     written, removed = merge(old, names, lambda name: files.read(target / name), read_new)

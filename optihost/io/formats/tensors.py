@@ -10,9 +10,10 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from optihost.errors import InputError
-from optihost.io.formats import protos, wire
+from optihost.io.formats import protos, scaling, wire
 from optihost.io.formats.dtypes import FLOATS, HANDLES, INTEGERS, DType
 from optihost.io.formats.protos import Message
+from optihost.io.formats.scaling import Chunk, Scaled
 from optihost.io.formats.wire import Piece
 
 Array: TypeAlias = NDArray[Any]
@@ -112,10 +113,15 @@ class Tensor:
         return self._pieces
 
     @property
+    def _chunks(self) -> tuple[Chunk, ...]:
+        """`_encoded`, for a writer."""
+        return self._encoded
+
+    @property
     def stored_bytes(self) -> int:
         """How much of a file this tensor takes."""
         if not self._stored:
-            self._stored = sum(map(len, self._encoded))
+            self._stored = sum(map(len, self._chunks))
         return self._stored
 
     def numpy(self) -> Array:
@@ -151,6 +157,25 @@ class Tensor:
     def single_value(self) -> Array | None:
         """The 0-d array that every element equals bit for bit, if there is one."""
         return single_value(self.numpy())
+
+    def scaled(self, factor: Array, view: tuple[int, ...]) -> "Tensor | None":
+        """Its floats, seen in the shape `view`, times a factor. None if one would not be finite, or would underflow.
+
+        A large result takes no memory until its elements are read, and is otherwise computed as the model is written.
+        """
+        old, factor = self._as_scaled(view), np.array(factor, self.dtype.numpy)
+        if self.size <= scaling.BLOCK:
+            array = scaling.checked(old, factor, np.empty(view, factor.dtype))
+            return None if array is None else Tensor(array.reshape(self.shape))
+        new = Scaled(old.array, (*old.factors, factor))
+        if (ends := new.checked_ends(_SAMPLE)) is None:
+            return None
+        first, last = ends
+        may_be_uniform = first[0] == last  # which is stored as one value
+        return Tensor(new.whole().reshape(self.shape)) if may_be_uniform else ScaledTensor(self, new, first)
+
+    def _as_scaled(self, view: tuple[int, ...]) -> Scaled:
+        return Scaled(self.numpy().reshape(view), ())
 
     def __hash__(self) -> int:
         """Real weights differ in their first elements, so most are never read in full."""
@@ -209,6 +234,34 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.dtype}{list(self.shape)}>"
+
+
+class ScaledTensor(Tensor):
+    """What `Tensor.scaled` gives for large weights. Once its elements have been read, it is like any other tensor."""
+
+    __slots__ = ("_scaled",)
+
+    def __init__(self, like: Tensor, scaled: Scaled, first_elements: Array) -> None:
+        self.dtype, self.shape = like.dtype, like.shape
+        self._array, self._pieces, self._spreads, self._stored = None, None, False, 0
+        self._scaled: Scaled | None = scaled
+        self._hash = hash((self.dtype, self.shape, _bits(first_elements)))
+
+    def numpy(self) -> Array:
+        if (scaled := self._scaled) is not None:
+            array = scaled.whole().reshape(self.shape)
+            array.flags.writeable = False
+            self._array, self._scaled = array, None
+        return super().numpy()
+
+    @property
+    def _chunks(self) -> tuple[Chunk, ...]:
+        scaled = self._scaled
+        return self._encoded if scaled is None else (_write_head(self.dtype, self.shape, len(scaled)), scaled)
+
+    def _as_scaled(self, view: tuple[int, ...]) -> Scaled:
+        scaled = self._scaled
+        return scaled if scaled is not None and scaled.array.shape == view else super()._as_scaled(view)
 
 
 def single_value(array: Array) -> Array | None:

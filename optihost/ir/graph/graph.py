@@ -15,6 +15,7 @@ from optihost.errors import EditError, InputError, suggest
 from optihost.io.formats import files, protos, provenance
 from optihost.io.formats.joining import join
 from optihost.io.formats.protos import Message
+from optihost.io.formats.scaling import Chunk
 from optihost.io.formats.tensors import Array, Tensor
 from optihost.io.formats.wire import Piece
 from optihost.ir.analysis import rules
@@ -138,7 +139,7 @@ class Graph:
     def to_bytes(self) -> bytes:
         return join(self._pieces())
 
-    def _pieces(self, *, keep: bool = False) -> list[Piece]:
+    def _pieces(self, *, keep: bool = False) -> list[Chunk]:
         """Its bytes, in parts that point into the source. With `keep`, they are remembered until the next edit."""
         settle(self._store)
         return list(self._store.derived(writer.pieces)) if keep else writer.pieces(self._store)

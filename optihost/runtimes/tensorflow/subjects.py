@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from optihost.errors import InputError
 from optihost.io.formats import files, outputs
 from optihost.io.formats.checkpoint import Checkpoint
+from optihost.io.formats.joining import join
 from optihost.io.formats.protos import Message
 from optihost.io.formats.saved_folder import SAVED_FILES
 from optihost.ir.graph.graph import Graph
@@ -176,7 +177,7 @@ def load(source: Any, task: Task | None = None, checkpoint: str | None = None) -
         if not (named and has_variables) or checkpoint:
             return [Subject(meta)]
         restorable = with_saver(Graph(meta.graph_def.SerializeToString()), Checkpoint.open(named))
-        source = v1.MetaGraphDef.FromString(b"".join(restorable.pieces()))
+        source = v1.MetaGraphDef.FromString(join(restorable.pieces()))
     _read(source, meta)
     if isinstance(source, str | os.PathLike):
         beside = os.fspath(source).rpartition(".meta")[0]
