@@ -58,7 +58,7 @@ def work(target, ops, groups_done, sender):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("ignore")
     # This process can be lost already, so the converters run in it.
-    worker.call = lambda function, *arguments, **_: worker.serve(f"{worker.__package__}.{function}", arguments)
+    worker.call = lambda function, *arguments, **_: worker.serve(function, arguments)
     with tempfile.TemporaryDirectory() as folder:
         for op in ops:
             for number, calls in list(enumerate(groups(target, op)))[groups_done:]:
@@ -102,4 +102,4 @@ if __name__ == "__main__":
     ops = [op for op in converted_calls.ops(target) if not named or any(fnmatch(op, each) for each in named)]
     counts = probe(target, ops)
     print(f"{len(ops)} ops: {counts['right']} calls right, {counts['refused']} refused, {counts['wrong']} wrong")
-    sys.exit(bool(counts["wrong"]))
+    sys.exit(bool(counts["wrong"]) or not counts["right"])

@@ -35,7 +35,6 @@ def _chain(case: Node) -> None:
             function = graph.functions.define(
                 "later_cases", nodes, arguments, inner.outputs, control_results=effects, shapes=declared
             )
-            graph.delete(nodes[1:])
             otherwise = FunctionRef(function.name)
         attrs = {"then_branch": branches[0], "else_branch": otherwise, "Tin": [each.dtype for each in arguments]}
         is_first = edit.build.Equal(index, 0)
