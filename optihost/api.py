@@ -292,8 +292,11 @@ def _idle_plugins(plan: Plan, report: Report) -> list[str]:
     busy = {plugin.origin for plugin in plan.given if plugin.name in ran}  # a bundle may have a member for each target
     for plugin in plan.plugins:
         described = plugin.description
-        if plugin.is_optimizer and not plugin.is_builtin and described.default and plugin.origin not in busy:
-            if described.targets and plan.options.target not in described.targets:
+        if plugin.is_optimizer and not plugin.is_builtin and plugin.origin not in busy:
+            if not described.default:
+                if plugin in plan.given:
+                    notes.append(f"The plugin {plugin.name} did not run: it needs --enable {plugin.name}")
+            elif described.targets and plan.options.target not in described.targets:
                 notes.append(
                     f"The plugin {plugin.name} did not run: it is for --target {' or '.join(described.targets)}"
                 )

@@ -149,7 +149,11 @@ def test_a_rule_that_would_keep_firing_is_stopped_and_named(phase):
 
 @pytest.mark.parametrize(
     ("description", "why"),
-    [({"targets": ["onnx"]}, "it is for --target onnx"), ({"fast_math": True}, "it needs --fast-math")],
+    [
+        ({"targets": ["onnx"]}, "it is for --target onnx"),
+        ({"fast_math": True}, "it needs --fast-math"),
+        ({"default": False}, "it needs --enable p"),
+    ],
 )
 def test_a_plugin_that_does_not_run_is_told_why(description, why):
     plugin = SimpleNamespace(optihost_optimize=rules(), optihost_describe=lambda: Optimizer(name="p", **description))
