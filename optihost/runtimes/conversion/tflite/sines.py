@@ -1,19 +1,16 @@
-"""Keeps a sine or a cosine away from XNNPACK, LiteRT's default delegate, where its argument may be large and exact.
+"""Keeps a sine or a cosine away from XNNPACK, LiteRT's default delegate.
 
 XNNPACK's error is about 2e-11 of the argument, and from 1e8 its results are not even between -1 and 1. LiteRT's own kernel
 is right for any number, and takes five times as long. It gets the tensors that have too many axes for XNNPACK.
 """
 
 import math
-from typing import Any
 
 from tensorflow.lite.python import schema_py_generated as schema
 
 from optihost.runtimes.conversion.tflite.files import FLOAT, LiteFile, Operator, add_copy, listed, shape_of
 
 _AXES = 7
-_LAYERS = ("FULLY_CONNECTED", "CONV_2D", "TRANSPOSE_CONV")
-_MANY_TERMS = 16
 
 
 def repaired(content: bytes) -> bytes:
@@ -22,22 +19,10 @@ def repaired(content: bytes) -> bytes:
     if codes.isdisjoint((schema.BuiltinOperator.SIN, schema.BuiltinOperator.COS)):
         return content
     file = LiteFile(content)
-    sums = _long_sums(file)
     for each in [each for each in file.operators() if each.op in ("SIN", "COS")]:
-        if (x := each.inputs[0]).type == FLOAT and len(shape_of(x)) < _AXES and x not in sums:
+        if (x := each.inputs[0]).type == FLOAT and len(shape_of(x)) < _AXES:
             _add_axes(file, each)
     return file.to_bytes()
-
-
-def _long_sums(file: LiteFile) -> set[Any]:
-    """What comes from wide layers alone. The order of a layer's terms changes its sine far more than XNNPACK does."""
-    sums: set[Any] = set()
-    for each in file.operators():
-        floats = [tensor for tensor in each.inputs if tensor and tensor.type == FLOAT and not file.is_constant(tensor)]
-        is_wide = each.op in _LAYERS and math.prod(shape_of(each.inputs[1])[1:]) >= _MANY_TERMS
-        if is_wide or (floats and sums.issuperset(floats)):
-            sums.update(each.outputs)
-    return sums
 
 
 def _add_axes(file: LiteFile, sine: Operator) -> None:

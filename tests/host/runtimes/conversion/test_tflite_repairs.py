@@ -44,9 +44,9 @@ def test_the_sine_of_a_large_number(shape):
     assert_same_answers(waves, shape, *requests)
 
 
-def test_the_sine_of_a_wide_layer_keeps_the_fast_kernel():
-    loaded = assert_same_answers(lambda x: {"y": tf.sin(x @ normal(16, 4) * 0.1)}, (None, 16), normal(2, 16))
-    assert max(len(each["shape"]) for each in loaded.get_tensor_details()) == 2
+def test_the_sine_of_a_layer_that_hands_on_a_large_number():
+    weights = np.eye(16, 4, dtype=np.float32) * 2
+    assert_same_answers(lambda x: {"y": tf.sin(x @ weights)}, (None, 16), normal(2, 16) * np.float32(1e12))
 
 
 def test_keys_that_differ_from_a_name_only_in_case():
