@@ -22,8 +22,6 @@ from optihost.patterns import op, rest, rule, rules, var
 from ..reading.operands import SMALL, is_replaceable, sole_user
 from ._joins import carries_gradient, joined, lines_up, split_up
 
-_JOINS_OR_SPLITS = Trait.CONCAT | Trait.SPLIT
-
 
 def _inner_parts(part: Value, axis: int) -> list[Value] | None:
     """The parts of a part that is itself a concat along this axis, and that nothing else uses."""
@@ -96,7 +94,9 @@ def _with_constants_joined(build: Builder, parts: list[Value], axis: int) -> lis
 
 
 def _may_go(part: Value) -> bool:
-    return part.node.has(_JOINS_OR_SPLITS) or part.tensor is not None or 0 in (part.shape or ())
+    node = part.node
+    is_undone = node.has(Trait.SPLIT) or (node.has(Trait.CONCAT) and node.use_count == 1)
+    return is_undone or part.tensor is not None or 0 in (part.shape or ())
 
 
 @rule(op(Trait.CONCAT)(...))

@@ -16,6 +16,7 @@ from optihost.kernels import (
     USES,
     Ints,
     Tables,
+    helper,
     kernel,
 )
 
@@ -25,13 +26,25 @@ from ..reading.steps import BATCH_NORMS, BIAS_ADDS, SCALES, SHIFTS
 RESHAPES = ops_with(Trait.RESHAPE) | {"BatchToSpaceND"}
 """A run may pass through these if they leave the last axis alone."""
 
-_PASSED, _STEP = 1, 2
+_PASSED, _STEP, _LESSER_STEP = 1, 2, 3
 _MOST_PASSED = 8
+
+
+@helper
+def _reads_constant(t: Tables, node: int) -> bool:
+    first = t.nodes[node, FIRST_INPUT]
+    for edge in range(first, first + t.nodes[node, INPUTS]):  # noqa: SIM110
+        if t.nodes[t.edges[edge, SOURCE], TENSOR] != NONE:
+            return True
+    return False
 
 
 @kernel
 def find_followed(t: Tables, rows: Ints, roles: Ints, found: Ints) -> None:
-    """Set `found` for each of `rows` whose only user, after some _PASSED ones, is a _STEP with a constant input."""
+    """Set `found` for each of `rows` whose only user, after some _PASSED ones, is a _STEP with a constant input.
+
+    A _LESSER_STEP with a constant input is passed too.
+    """
     nodes, edges = t.nodes, t.edges
     for index in range(len(rows)):
         node, passed = rows[index], 0
@@ -40,19 +53,23 @@ def find_followed(t: Tables, rows: Ints, roles: Ints, found: Ints) -> None:
             while edges[edge, PORT] < 0:
                 edge = edges[edge, NEXT_USE]
             node, passed = edges[edge, TARGET], passed + 1
-            if roles[node] == _STEP:
-                for edge in range(nodes[node, FIRST_INPUT], nodes[node, FIRST_INPUT] + nodes[node, INPUTS]):
-                    if nodes[edges[edge, SOURCE], TENSOR] != NONE:
-                        found[index] = 1
-            if roles[node] != _PASSED:
+            if roles[node] == _PASSED:
+                continue
+            if not roles[node] or not _reads_constant(t, node):
                 break
+            if roles[node] == _STEP:
+                found[index] = 1
+                break
+            passed = 0
 
 
-def followed_layers(graph: Graph) -> list[Node]:
+def followed_layers(graph: Graph, needs_scale: bool) -> list[Node]:
     rows, tables = graph.rows(*LINEAR_OPS), graph.tables
     if not len(rows):
         return []
     roles, found = np.zeros(len(tables.nodes), np.int32), np.zeros(len(rows), np.int32)
     roles[graph.rows(*RESHAPES, *BIAS_ADDS)], roles[graph.rows(*SCALES, *SHIFTS, *BATCH_NORMS)] = _PASSED, _STEP
+    if needs_scale:
+        roles[graph.rows("Add", "AddV2")] = _LESSER_STEP
     find_followed(tables, rows, roles, found)
     return [graph.node(row) for row in rows[found != 0].tolist()]

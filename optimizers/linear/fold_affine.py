@@ -76,10 +76,13 @@ class _Plan(NamedTuple):
     """Whether nobody else sees the product or the weights, as in the usual layer."""
 
 
-def fold_following(graph: Graph, options: Options, wanted: Callable[[list[Step]], bool]) -> None:
-    """After each linear op, fold the longest run that is safe and `wanted`, or else the shifts before its first scale."""
+def fold_following(graph: Graph, options: Options, wanted: Callable[[list[Step]], bool], *, needs_scale: bool) -> None:
+    """After each linear op, fold the longest run that is safe and `wanted`, or else the shifts before its first scale.
+
+    `needs_scale` says that a run of additions alone is never wanted, which spares reading those.
+    """
     usual: list[list[_Plan]] = []
-    for node in graph.worklist("layers", followed_layers(graph)):
+    for node in graph.worklist("layers", followed_layers(graph, needs_scale)):
         if (linear := read_linear(node)) is None:
             continue
         runs = [run for run in _runs(linear) if _stays_in_range(run, linear.weights.dtype)]
@@ -264,5 +267,5 @@ _apply_rules = rules(scale_before)
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     with np.errstate(all="ignore"):
-        fold_following(graph, options, lambda steps: True)
+        fold_following(graph, options, lambda steps: True, needs_scale=False)
         _apply_rules(graph, item, options)

@@ -104,5 +104,5 @@ _apply_rules = rules(multiply_and_add)
 
 def optihost_optimize(graph: Graph, item: Item, options: Options) -> None:
     with np.errstate(all="ignore"):
-        fold_following(graph, options, _has_batch_norm)
+        fold_following(graph, options, _has_batch_norm, needs_scale=True)
         _apply_rules(graph, item, options)

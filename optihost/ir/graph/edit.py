@@ -97,7 +97,7 @@ class Edit:
         It still runs after the side effects and checks behind what it loses. For a v1 control-flow op, name those in
         `after`.
         """
-        dropped = {} if keep_attrs else dict.fromkeys([*node.stored_attrs, "value"])
+        dropped = {} if keep_attrs else dict.fromkeys([*node._form.proto.attr, "value"])
         changes = {**dropped, **(attrs or {})}
         self._rewirings.append(_Change(node, op or node.op, changes, inputs, control_inputs, after, tensor, device))
         if op not in (None, node.op):
