@@ -138,14 +138,19 @@ def softplus(build: Builder, x: Value) -> Value:
 
 @rule(op.StridedSlice(var.x, const.begin, var.end, var.strides))
 def unused_begin(build: Builder, root: Node, x: Value, begin: Array, end: Value, strides: Value) -> Node | None:
-    """tf2onnx may read a start that a mask says to ignore."""
-    ignored = (
-        root.attrs["begin_mask"] & ~root.attrs["shrink_axis_mask"]
-        | root.attrs["new_axis_mask"]
-        | root.attrs["ellipsis_mask"]
-    )
-    plain = np.array([0 if ignored >> at & 1 else start for at, start in enumerate(begin.flat)], begin.dtype)
-    return build.copy(root, [x, plain, end, strides]) if begin.ndim == 1 and (plain != begin).any() else None
+    """tf2onnx may read a start, or the stride of an ellipsis, that a mask says to ignore."""
+    no_range = root.attrs["new_axis_mask"] | root.attrs["ellipsis_mask"]
+    ignored = root.attrs["begin_mask"] & ~root.attrs["shrink_axis_mask"] | no_range
+
+    def plain(given: Array, mask: int, idle: int) -> Array:
+        return np.array([idle if mask >> at & 1 else each for at, each in enumerate(given.flat)], given.dtype)
+
+    if begin.ndim != 1:
+        return None
+    starts, steps = plain(begin, ignored, 0), strides.constant
+    if steps is not None and steps.ndim == 1 and (plain(steps, no_range, 1) != steps).any():
+        return build.copy(root, [x, starts, end, plain(steps, no_range, 1)])
+    return build.copy(root, [x, starts, end, strides]) if (starts != begin).any() else None
 
 
 @rule(op.TruncateDiv(var.x, var.y))

@@ -39,6 +39,7 @@ FOR_BOTH = [
 CASES = {
     "onnx": [
         *FOR_BOTH,
+        ("StridedSlice", [ROWS, i32([0, 0]), i32([0, 0]), i32([-1, 1])], {"ellipsis_mask": 1, "new_axis_mask": 2}),
         ("ResizeArea", [IMAGE, i32([2, 3])], {}),
         ("ResizeBicubic", [IMAGE, i32([8, 3])], {}),
         ("ResizeBicubic", [IMAGE, i32([8, 3])], {"half_pixel_centers": True}),
