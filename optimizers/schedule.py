@@ -38,7 +38,7 @@ SCHEDULE = [
     # The updates that lead to the moving statistics are about to be pruned, and a dropout's scale to be folded.
     prepare(25, "training.remove_training", default=False, roles=[Role.READS_UPDATES]),
     # No other optimizer looks into what XLA compiles.
-    prepare(28, "targets.remove_xla_marks", targets=["tensorflow", "onnx", "tflite"]),
+    prepare(28, "targets.remove_xla_marks", targets=["tensorflow", "onnx", "tflite", "tfjs", "opencv"]),
     # The order of the gates shows only until the weights are folded.
     prepare(
         29,

@@ -1,4 +1,4 @@
-"""XLA brings an index or a number into its range, where a CPU kernel raises or wraps around. This does it with ops."""
+"""Does with ops what XLA does and a CPU kernel does not: mostly, to bring an index or a number into its range."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import numpy as np
 from optihost import Builder, DType, Edit, Node, Value
 
 GATHERS = ("Gather", "GatherV2")
+_TOTALS = ("Sum", "Mean", "Prod", "Cumsum", "Cumprod", "CumulativeLogsumexp", "DepthwiseConv2dNative")
 
 Repair = Callable[[Edit, Node], None]
 
@@ -21,6 +22,12 @@ def repair_for(node: Node) -> Repair | None:
         return None if is_made_of_sizes(node.inputs[1]) else _clamp_points
     if node.op == "ScatterNd" or node.op.startswith("TensorScatter"):
         return None if is_made_of_sizes(node.inputs[node.op != "ScatterNd"]) else _skip_points
+    if node.op.startswith("UnsortedSegment"):
+        return None if is_made_of_sizes(node.inputs[1]) else _skip_segments
+    if node.op in _TOTALS and node.output.dtype in (DType.float16, DType.bfloat16):
+        return _total_in_float32
+    if node.op == "TopKV2" and not node.attrs["sorted"]:  # XLA sorts all the same
+        return lambda edit, top: edit.change(top, attrs={"sorted": True})
     if node.op == "ClipByValue":
         return _clip_from_below_first
     # XLA too refuses the bounds of a slice if it can work them out as it compiles. It can for all but a loop's.
@@ -97,6 +104,20 @@ def _skip_points(edit: Edit, scatter: Node) -> None:
         inputs = [build.ConcatV2([table, build.GatherV2(table, [0], 0)], 0), points, updates]
     grown = build.node(scatter.op, *inputs).output
     edit.forward(scatter, build.StridedSlice(grown, [0], [-1], [1]))
+
+
+def _skip_segments(edit: Edit, node: Node) -> None:
+    """XLA skips a row whose id is too large, as a CPU kernel does one whose id is negative."""
+    build, (x, ids, count) = edit.build, node.inputs
+    is_inside = ids < (count if count.dtype is ids.dtype else build.Cast(count, DstT=ids.dtype))
+    edit.change(node, inputs=[x, build.SelectV2(is_inside, ids, -1), count])
+
+
+def _total_in_float32(edit: Edit, node: Node) -> None:
+    """A CPU kernel adds up in the half type itself, so that a sum of ones stops at 2048 or 256."""
+    build, half = edit.build, node.output.dtype
+    inputs = [build.Cast(each, DstT=DType.float32) if each.dtype is half else each for each in node.inputs]
+    edit.replace(node, build.Cast(build.copy(node, inputs, T=DType.float32).output, DstT=half))
 
 
 def _clamp_points(edit: Edit, gather: Node) -> None:

@@ -1,10 +1,10 @@
-"""Take the marks for XLA off a frozen model, wherever every op under a mark has a CPU kernel.
+"""Take the marks for XLA off a frozen model, wherever every op under a mark has a CPU kernel that answers alike.
 
 A stock TensorFlow Serving refuses to compile with XLA, and Keras marks every grouped convolution for it. A mark also
 hides a function from the other optimizers. Where one has to stay, as for the random numbers of a seed, which differ under
-XLA, the summary names the op that needs it. As under XLA, a gather and a loop's `x[i]` clamp their indices, and a cast
-to integers saturates. An Assert now runs, and other bad operands, such as an integer divisor of 0, raise.
-`--enable compile_xla` keeps all marks. For a converter every mark goes, and indices are clamped or skipped likewise.
+XLA, the summary names the op that needs it. As under XLA, a gather and a loop's `x[i]` clamp their indices, a cast
+to integers saturates, and half types are summed in float32. An Assert now runs, and other bad operands, such as an integer
+divisor of 0, raise. `--enable compile_xla` keeps all marks. For a converter every mark goes, or the model is refused.
 
 Flags: --target serving
 Before:
@@ -23,14 +23,15 @@ After:
 
 from collections.abc import Collection
 
-from optihost import DType, Graph, Item, Node, Preference, Trait, op_info, shapes
+from optihost import DType, Graph, InputError, Item, Node, Preference, Trait, op_info, shapes
 
 from ..reading.cpu import WITHOUT_XLA_MARKS, XLA_MARKS
 from ..reading.forms import nodes_by_form
 from ..reading.repeats import TILED_TYPES
+from ._xla_ops import answers_alike
 from ._xla_ranges import GATHERS, Repair, is_made_of_sizes, repair_for
 
-_INDEXED = ("ResourceGather", "ScatterNd", "TensorScatter", "UnsortedSegment")
+_INDEXED = ("ResourceGather", "ScatterNd", "TensorScatter")
 """XLA clamps or skips an index that is out of range, where the CPU kernels of these raise."""
 
 
@@ -40,10 +41,24 @@ def optihost_optimize(graph: Graph, item: Item) -> None:
         names = (name for name in graph.call_graph.compiled if name in graph.functions)
         nodes = [node for name in sorted(names) for node in graph.functions[name].nodes()]
         nodes += nodes_by_form(graph, lambda node: node.attrs.get("_XlaCompile"))
+        _refuse_other_answers(graph, item, nodes)
         _repair(graph, _repairs([node for node in nodes if node.op != "Cast"]))
     elif item.freeze:
         _unmark_functions(graph, item)
         _unmark_scopes(graph)
+
+
+def _refuse_other_answers(graph: Graph, item: Item, compiled: list[Node]) -> None:
+    """An op that is named after XLA has only one meaning, which the target's own lowering gives it or refuses."""
+    if doubtful := [node for node in compiled if not (node.call or node.op.startswith("Xla") or answers_alike(node))]:
+        needed = set(graph.upstream([graph[name] for name in item.fetch], lambda node: node.name not in item.feed))
+        for name in graph.call_graph.reachable(name for node in needed for name in node.called_functions):
+            needed.update(graph.upstream([value.node for value in graph.functions[name].results]))
+        if node := next(filter(needed.__contains__, doubtful), None):
+            raise InputError(
+                f"the {node.op} {node.name!r} is marked for XLA, and may give another answer without it. "
+                "Export the model with that op outside `jit_compile=True` and `jit_scope`."
+            )
 
 
 def _unmark_scopes(graph: Graph) -> None:
@@ -114,16 +129,10 @@ def _first_without_kernel(nodes: list[Node]) -> Node | None:
 
 
 def _has_kernel(node: Node) -> bool:
-    """On a CPU, the ops that are named after XLA only call the compiler, and the stateless ones draw other numbers."""
     info = op_info(node.op)
     rank = max((value.fact.rank or 0 for value in node.outputs), default=0) if info.max_rank else None
-    if node.op.startswith(("Xla", "Stateless")) or not info.runs_on_cpu(rank, **node.attrs):
+    if not (answers_alike(node) and info.runs_on_cpu(rank, **node.attrs)):
         return False
-    if node.op in ("Svd", "SelfAdjointEigV2"):  # XLA gives the vectors other signs
-        return False
-    if node.op in ("LeftShift", "RightShift"):  # XLA shifts all bits out, where a kernel clamps the distance
-        distances = node.inputs[1].constant
-        return distances is not None and bool(((distances >= 0) & (distances < 8 * distances.itemsize)).all())
     if node.op.startswith(_INDEXED):
         return is_made_of_sizes(node.inputs[node.op != "ScatterNd"])
     if node.op in (*GATHERS, "GatherNd"):
