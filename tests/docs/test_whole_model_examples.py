@@ -31,6 +31,13 @@ def optimized(model, folder, plugin, target, **options):
     return folder / "out"
 
 
+def distinct_shapes(path):
+    """Those of the float tensors in the checkpoint, each once. Keras before 3.16 saves every weight twice."""
+    reader = tf.train.load_checkpoint(str(path / "variables/variables"))
+    floats = [reader.get_tensor(key) for key, dtype in reader.get_variable_to_dtype_map().items() if dtype.is_floating]
+    return sorted(shape for shape, _ in {(each.shape, each.tobytes()) for each in floats})
+
+
 def assert_trains(path, x):
     """Each trainable variable gets a gradient, the loss falls, and the trained model can be saved and served."""
     loaded = tf.saved_model.load(path)
@@ -105,7 +112,7 @@ def test_so_are_those_of_a_convolution_and_an_einsum(tmp_path):
         layer.lora_kernel_b.assign(weights(*layer.lora_kernel_b.shape))
     out, x = optimized(model, tmp_path, LORA, "portable"), weights(2, 3, 3, 4) * 8
     np.testing.assert_allclose(answer(out, x=x)["output_0"], model(x), atol=1e-5)
-    assert saved_shapes(out) == [(2, 2, 4, 8), (8,), (8, 2, 5)]
+    assert distinct_shapes(out) == [(2, 2, 4, 8), (8,), (8, 2, 5)]
 
 
 def saved(path, body, values, shape):
@@ -175,7 +182,7 @@ def test_only_a_layer_that_the_budget_allows_is_factored(tmp_path, target):
     model, x = nearly_of_low_rank(), weights(3, 256) / 10
     out = optimized(model, tmp_path, FACTOR, target, enable=["factor_dense"], verify=True)
 
-    assert [shape for shape in saved_shapes(out) if len(shape) == 2] == [(8, 256), (256, 8), (256, 8)]
+    assert [shape for shape in distinct_shapes(out) if len(shape) == 2] == [(8, 256), (256, 8), (256, 8)]
     got, expected = answer(out, x=x)["output_0"], model(x).numpy()
     assert np.linalg.norm(got - expected) < 0.01 * np.linalg.norm(expected)
     if target == "portable":

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from click.testing import CliRunner
+from packaging.version import Version
 from support import tf_run
 from support.saved_models import called, served, v1, weights
 
@@ -140,7 +141,8 @@ def test_a_name_with_two_readings_gives_the_layer_or_is_refused(tmp_path, packag
     model = k.Model(x, k.layers.Dense(2, name="head")(added))
     model.export(str(tmp_path))
     for name, tensor in {"add": added, "dense_1": beside}.items():
-        if (package, name) == ("keras", "dense_1"):
+        # Before 3.16, Keras adds a number to every scope, so the name has one reading.
+        if (package, name) == ("keras", "dense_1") and Version(keras.__version__) >= Version("3.16"):
             with pytest.raises(optihost.InputError, match="any of 2 tensors") as refusal:
                 as_graph(tmp_path, outputs=[name])
             name = re.search(r"[\w/]*dense_1_1/\w+", str(refusal.value))[0]

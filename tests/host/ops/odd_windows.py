@@ -66,6 +66,8 @@ def _call(draw):
 
     if op == "_FusedConv2D" and not x.size:
         return None  # it may end the process
+    if op == "QuantizedConv2D" and 0 in (case(op, given).infer()[0].shape or ()):
+        return None  # in TensorFlow 2.20 it ends the process
     if forward == op:
         return case(op, given)
     if (results := case(forward, given).tensorflow()) is None:

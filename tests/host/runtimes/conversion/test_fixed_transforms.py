@@ -26,7 +26,8 @@ def assert_converts(function, shape, inputs, target, folder):
         got = program.run(next(iter(program.signatures), None), {"x": np.float32(x)})
         for name, want in function(tf.constant(x, tf.float32)).items():
             scale = np.abs(want).max(initial=0)
-            np.testing.assert_allclose(got[name], want, rtol=0, atol=1e-4 * scale, err_msg=name, strict=True)
+            assert (got[name].shape, got[name].dtype) == (want.shape, want.numpy().dtype), name
+            np.testing.assert_allclose(got[name], want, rtol=0, atol=1e-4 * scale, err_msg=name)
 
 
 def noise(*shapes):
