@@ -226,6 +226,11 @@ class Search:
         return candidate.result
 
     @property
+    def _has_samples(self) -> bool:
+        """The attempts go into the report, which must quote neither the user's samples nor the answers to them."""
+        return bool(self._task.checks.verify_inputs)
+
+    @property
     def _seconds_left(self) -> float:
         return max(self._ends - time.monotonic(), 0.001)
 
@@ -236,7 +241,8 @@ class Search:
         except (Cancelled, MetricError):
             raise
         except (Crashed, Refusal, OptihostError) as error:
-            attempt = Attempt(name=candidate.name, status="failed", detail=str(error))
+            detail = error.without_values() if isinstance(error, Refusal) and self._has_samples else str(error)
+            attempt = Attempt(name=candidate.name, status="failed", detail=detail)
         self.attempts.append(attempt)
         if attempt.status == "kept":
             candidate.gain = self.best.gain * (attempt.gain or 1.0)
@@ -258,7 +264,10 @@ class Search:
             served.answers(seconds), "as served", self._tolerance(candidate)
         )
         if failures := candidate.verification.failures:
-            return Attempt(name=candidate.name, status="differs", detail=f"{failures[0].name}: {failures[0].detail}")
+            first = failures[0]
+            size = "it has another answer, or none" if first.error is None else f"its error is {first.error:.2g}"
+            detail = size if self._has_samples else first.detail
+            return Attempt(name=candidate.name, status="differs", detail=f"{first.name}: {detail}")
         if must_gain and not candidate.verification.checked:
             return Attempt(name=candidate.name, status="failed", detail="none of its outputs can be verified")
         if self.metric:

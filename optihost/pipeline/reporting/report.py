@@ -37,6 +37,14 @@ def _shareable(text: str) -> str:
     return re.sub(rf"(?<![\w/.~-]){re.escape(home)}(?![\w.-])", "~", text) if home else text
 
 
+def _all_shareable(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _all_shareable(each) for key, each in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(_all_shareable, data))
+    return _shareable(data) if isinstance(data, str) else data
+
+
 @dataclass(frozen=True, kw_only=True)
 class Totals:
     """A model before or after. Nodes and ops include function bodies."""
@@ -109,6 +117,8 @@ class Report:
             self,
             warnings=list(map(_shareable, self.warnings)),
             notes=list(map(_shareable, self.notes)),
+            figures=_all_shareable(self.figures),
+            verification=_all_shareable(self.verification),
             passes=[dataclasses.replace(each, error=each.error and _shareable(each.error)) for each in self.passes],
         )
 

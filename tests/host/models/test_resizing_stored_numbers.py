@@ -62,6 +62,8 @@ DERIVED = {
     "a geometric mean": lambda x: tf.reduce_prod(x, 1) ** (1 / x.shape[1]),
     "a standard error": lambda x: tf.math.reduce_std(x, 1) * (1.96 / x.shape[1] ** 0.5),
     "a softmax with any factor": lambda x: tf.nn.softmax(x[..., 0]) * (0.3 * x.shape[2]),
+    "a shifted log softmax": lambda x: tf.nn.log_softmax(x[..., 0]) + np.log(x.shape[2], dtype="float32"),
+    "a number in place of a sum": lambda x: tf.where(x[:, 0] > 0, tf.reduce_sum(x, 1), 0.7 * x.shape[1]),
     "a norm with any factor": lambda x: tf.math.l2_normalize(x, 1) * (0.3 * x.shape[1] ** 0.5),
     "a sum out of a function": lambda x: tf.function(gram, autograph=False)(x) / (x.shape[1] + 7),
     "by the root of the length": lambda x: x[..., 0] * x.shape[1] ** -0.5,

@@ -122,7 +122,7 @@ def _by_row(step: Step) -> list[Axes]:
 def _along_last(step: Step) -> Axes:
     axes = step.axes(step.inputs[0])
     step.acts_along(*axes[-2 if step.node.op == "MatrixBandPart" else -1 :])
-    if step.node.op == "Softmax" and axes[-1]:
+    if step.node.op in ("Softmax", "LogSoftmax") and axes[-1]:
         step.growth = -1
     if any(step.numbers(width)[0] > 1 and not step.followed(width) for width in step.inputs[1:]):
         step.needs_fixed(*axes[-2:])

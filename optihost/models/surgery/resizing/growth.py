@@ -24,7 +24,7 @@ def growth_of(step: Step) -> float:
         return step.growth
     if node.op == "Pow" and math.isfinite(powers[0]) and (exponent := _usual_exponent(node)):
         return powers[0] * exponent
-    if (node.has(Trait.BINARY) and node.op != "BiasAdd") or node.op == "ClipByValue":
+    if node.has(Trait.BINARY | Trait.SELECT) or node.op == "ClipByValue":
         refuse_any_number(node)
     if node.outputs[0].dtype is DType.bool:
         return 0

@@ -123,6 +123,12 @@ def test_a_tuned_result_gets_its_warmup_requests_and_must_reach_the_gate(plant):
         optihost.tune("in.pb", min_speedup=1000, **options)
 
 
+def test_the_report_quotes_no_answer_to_a_sample(plant):
+    plant("wrong")
+    report = optihost.tune("in.pb", verify_inputs="in.npz", **ONLY_PLANTED).report
+    assert "differs: y" in report.to_json() and "element [" not in report.to_json()
+
+
 def test_a_lossy_alternative_needs_a_tolerance_that_it_meets(plant):
     plant("rough")
     for tolerance, status in ((1e-2, "kept"), (1e-5, "differs")):

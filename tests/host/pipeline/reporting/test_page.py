@@ -104,7 +104,9 @@ def test_no_message_shows_the_home_folder(tmp_path, monkeypatch):
     optihost.optimize(Graph.parse("x: float32<2>; y = Neg(x)")).save(tmp_path / "versions/1/saved_model.pb")
     with pytest.warns(optihost.OptihostWarning):
         report = optihost.optimize(tmp_path / "versions", plugins=[failing], keep_going=True).report
+    report.figures["Tuning"] = [{"result": f"failed: cannot read {tmp_path}/table"}]
     for shown in report.to_html(), report.to_json():
+        assert "~/table" in shown
         assert "~/versions." in shown and "~/missing" in shown and str(tmp_path) not in shown
 
 
