@@ -27,7 +27,7 @@ _OTHERS = frozenset(
     """
     _Arg _Retval Const NoOp Assert PrintV2 EnsureShape PlaceholderWithDefault Bitcast Fill Range LinSpace BroadcastArgs
     ReadVariableOp AssignVariableOp AssignAddVariableOp AssignSubVariableOp VariableShape DisableCopyOnRead ResourceGather
-    ArgMax ArgMin TopKV2 InTopKV2 Where Unique UniqueV2 OneHot DenseBincount InvertPermutation ClipByValue
+    ArgMax ArgMin TopKV2 InTopKV2 Where Unique UniqueV2 OneHot DenseBincount InvertPermutation ListDiff ClipByValue
     Cumsum Cumprod CumulativeLogsumexp Softmax LogSoftmax SoftmaxCrossEntropyWithLogits
     SparseSoftmaxCrossEntropyWithLogits LRN Conv ExtractImagePatches ResizeBilinear ResizeNearestNeighbor RGBToHSV HSVToRGB
     AdjustContrastv2 FakeQuantWithMinMaxArgs
@@ -57,6 +57,9 @@ def answers_alike(node: Node) -> bool:
     if node.op == "Range" and node.output.dtype.is_float:  # with a step such as 0.1, rounding decides the length
         step = node.inputs[2].constant
         return step is not None and bool((step.astype(float) * 1024 % 1 == 0).all())
+    if node.op in ("LowerBound", "UpperBound"):  # XLA counts, where a kernel bisects
+        rows = node.inputs[0].constant
+        return rows is not None and bool((rows[..., 1:] >= rows[..., :-1]).all())
     if node.op == "TensorListSetItem":  # XLA overwrites the last item, where a kernel makes the list longer
         return not node.attrs.get("resize_if_index_out_of_bounds")
     return node.op in _OTHERS or node.has(_FAMILIES)

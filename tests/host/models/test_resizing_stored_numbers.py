@@ -64,6 +64,7 @@ DERIVED = {
     "a softmax with any factor": lambda x: tf.nn.softmax(x[..., 0]) * (0.3 * x.shape[2]),
     "a shifted log softmax": lambda x: tf.nn.log_softmax(x[..., 0]) + np.log(x.shape[2], dtype="float32"),
     "a number in place of a sum": lambda x: tf.where(x[:, 0] > 0, tf.reduce_sum(x, 1), 0.7 * x.shape[1]),
+    "a sum that is halved after a GELU": lambda x: tf.nn.gelu(tf.reduce_sum(x, 1)) * (16 / x.shape[1]),
     "a norm with any factor": lambda x: tf.math.l2_normalize(x, 1) * (0.3 * x.shape[1] ** 0.5),
     "a sum out of a function": lambda x: tf.function(gram, autograph=False)(x) / (x.shape[1] + 7),
     "by the root of the length": lambda x: x[..., 0] * x.shape[1] ** -0.5,
@@ -90,6 +91,8 @@ OF_ANY_SIZE = {
     "a width from a stored shape": lambda x: x / tf.sqrt(tf.cast(tf.shape(x)[-1], tf.float32)),
     "an instance norm": lambda x: tf.nn.gelu(tf.nn.batch_normalization(x, *tf.nn.moments(x, [1, 2]), 0.1, None, 1e-3)),
     "squeeze and excite": lambda x: x * tf.nn.relu6(tf.reduce_mean(x, [1, 2]) @ weights(2, 2) + 3) / 6,
+    "a GELU of a mean": lambda x: tf.nn.gelu(tf.reduce_mean(x, [1, 2])),
+    "a GELU of a sum": lambda x: tf.nn.gelu(tf.reduce_sum(x, 1) @ weights(2, 2)),
     "a sum before weights": lambda x: tf.tanh(tf.reduce_sum(x, 1) @ weights(2, 2)) * 0.3,
 }
 

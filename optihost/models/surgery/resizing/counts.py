@@ -31,6 +31,7 @@ from optihost.ops.traits import Trait
 DIVISIONS = ("Div", "RealDiv", "DivNoNan", "FloorDiv")
 SCALINGS = ("Mul", "MulNoNan", *DIVISIONS)
 _LIMITS = ("Minimum", "ClipByValue", "Select", "SelectV2")
+_ERFS = ("Erf", "Erfc")
 _PICKS = ("StridedSlice", "Slice", "GatherV2")
 _SPREADERS = ("Tile", "BroadcastTo", "OneHot", "ResizeBilinear", "ResizeNearestNeighbor")
 _MAX_NUMBERS, _MAX_DEPTH = 8, 6
@@ -101,8 +102,17 @@ def _is_ratio(node: Node) -> bool:
 def refuse_any_number(node: Node, at_most: int = _MAX_NUMBERS) -> None:
     """Raises Doubt if a node computes with a stored number, whatever that is. Longer lists of them are weights."""
     for number in _numbers(node, at_most):
-        if node.op in (*SCALINGS, "Pow") or _EPSILON < abs(number) < _ENDLESS:
+        if (node.op in (*SCALINGS, "Pow") or _EPSILON < abs(number) < _ENDLESS) and not _is_of_gelu(node, number):
             raise _doubt(node, number)
+
+
+def _is_of_gelu(node: Node, number: float) -> bool:
+    """Whether it is one of the two numbers of `0.5 * x * (1 + erf(x / sqrt(2)))`, in its place there."""
+    if number == 0.5 and node.op == "Mul":
+        factors = (value.node for each in (node, *node.users) if each.op == "Mul" for value in each.inputs)
+        return any(each.op in _ERFS for factor in factors for each in (factor, *factor.predecessors))
+    is_root = math.isclose(max(number, 1 / number), math.sqrt(2), rel_tol=1e-3)
+    return is_root and node.op in SCALINGS and all(user.op in _ERFS for user in node.users)
 
 
 def refuse_stored_size(step: Step, parts: Collection[Part]) -> None:

@@ -13,7 +13,7 @@ from optihost.models.surgery.resizing.step import Step
 from optihost.ops.traits import Trait
 
 _POWERS = {"Sqrt": 0.5, "Rsqrt": -0.5, "Square": 2, "SquaredDifference": 2, "Reciprocal": -1, "Inv": -1}
-_BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Sign", "OneHot", "ZerosLike", "OnesLike")
+_BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Erf", "Erfc", "Sign", "OneHot", "ZerosLike", "OnesLike")
 
 
 def growth_of(step: Step) -> float:
