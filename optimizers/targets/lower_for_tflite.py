@@ -4,6 +4,7 @@ An exact GELU in any spelling gets the one that Keras exports. AddN becomes AddV
 Softplus, Expm1 and Log1p get formulas that neither overflow nor lose their digits, as the converter's own do.
 Image patches become lookups and a transpose. A FakeQuant of other than 8 bits, or of weights with a lopsided range,
 becomes arithmetic. A slice of open sizes adds its new axes afterwards, and a sum of no terms is set to zero.
+A slice that ends at 0 gets a stride of 2, to stay empty.
 Tensor lists and loops get the static shapes that follow from the inputs', so pin the batch with `--input-shape`.
 
 Before:
@@ -102,6 +103,17 @@ def new_axes(build: Builder, root: Node, x: Value, bounds: list[Value]) -> Value
     return result
 
 
+@rule(op.StridedSlice(var.x, var.begin, const.end, const.strides))
+def ends_at_zero(build: Builder, root: Node, x: Value, begin: Value, end: Array, strides: Array) -> Node | None:
+    """XNNPACK reads `x[:0]` as `x[:]`. It leaves `x[:0:2]`, which is empty too, to LiteRT's own kernel."""
+    if end.ndim != 1 or end.shape != strides.shape:
+        return None
+    no_end = root.attrs["end_mask"] | root.attrs["ellipsis_mask"] | root.attrs["new_axis_mask"]
+    no_end |= root.attrs["shrink_axis_mask"]
+    is_empty = (end == 0) & (strides == 1) & np.array([not no_end >> at & 1 for at in range(len(end))], bool)
+    return build.copy(root, [x, begin, end, strides + is_empty]) if is_empty.any() else None
+
+
 def _is_open(declared: Array) -> bool:
     return declared.ndim != 1 or bool((declared < 0).any())
 
@@ -134,6 +146,7 @@ _apply_rules = rules(
     pairwise_sum,
     sum_of_nothing,
     new_axes,
+    ends_at_zero,
     clip,
     softplus,
     suppression,

@@ -162,6 +162,9 @@ CASES |= {
         "x: float32<?, ?>; y = StridedSlice(x, [0, 1], [0, 3], [1, 1], new_axis_mask=1)",
         ("?, ?", "?, 3"),
     ),
+    "ends_at_zero": Case(
+        "lower_for_tflite", "x: float32<?, 3>; y = StridedSlice(x, [0, 0], [1, 0], [1, 1])", ("[1, 0]", "[1, 2]")
+    ),
     "pairwise_sum": Case("lower_for_tflite", "x: float32<2>; y = AddN(x, x, x)", ("float32", "variant")),
     "static_elements": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),
     "static_reads": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),

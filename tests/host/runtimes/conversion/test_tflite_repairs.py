@@ -83,6 +83,15 @@ def test_new_axes_among_open_sizes():
     assert_same_answers(slices, (None, None, 3), normal(2, 4, 3), normal(3, 5, 3))
 
 
+@pytest.mark.parametrize("rows", [None, 3])
+def test_a_slice_that_ends_at_zero(rows):
+    def slices(x):
+        found = [x[:0], x[:, :0], x[..., -1:0], x[:, 1:0, None], x[:, -1, :0], tf.reduce_sum(x[:, :0], 1) + x[:, 0]]
+        return {f"y{at}": each + 1 for at, each in enumerate(found)}
+
+    assert_same_answers(slices, (None, rows, 4), normal(2, 3, 4), normal(1, 3, 4))
+
+
 def test_causal_attention_of_any_batch_and_length():
     keras = pytest.importorskip("keras")
     x = keras.Input((None, 8), name="x")
