@@ -129,6 +129,28 @@ def signed_shift(build: Builder, x: Value, places: Value) -> Value | None:
     return build.Cast(build.RightShift(x, build.Minimum(places, 7)), DstT=DType.int8)
 
 
+@rule(op.GatherV2(var.x, var.indices, const.axis))
+def axes_from_the_front(build: Builder, root: Node, x: Value, indices: Value, axis: Array) -> Node | None:
+    """With batch axes, tf2onnx cannot count from the end. ONNX Runtime may abort on what it writes."""
+    batch, along = root.attrs["batch_dims"], axis.item(0)
+    if not batch or min(batch, along) >= 0 or x.shape is None or indices.shape is None:
+        return None
+    batch, along = batch + len(indices.shape) * (batch < 0), along + len(x.shape) * (along < 0)
+    return (
+        build.copy(root, [x, indices, np.array(along, axis.dtype)], batch_dims=batch)
+        if min(batch, along) >= 0
+        else None
+    )
+
+
+@rule(op("Equal", "NotEqual")(var.x, var.y, incompatible_shape_error=False))
+def unlike_shapes(build: Builder, root: Node, x: Value, y: Value) -> Value | None:
+    """This is Python's `==`, which has one answer for shapes that do not broadcast. ONNX has an error."""
+    pairs = zip((x.shape or ())[::-1], (y.shape or ())[::-1], strict=False)
+    clash = any(isinstance(a, int) and isinstance(b, int) and 1 not in (a, b) and a != b for a, b in pairs)
+    return build.constant(np.array(root.op == "NotEqual")) if clash else None
+
+
 @rule(op.Softplus(var.x))
 def softplus(build: Builder, x: Value) -> Value:
     """TFLite computes log(1 + exp(x)), which overflows. With -|x| in the exponent it cannot."""

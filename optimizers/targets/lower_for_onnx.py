@@ -20,6 +20,7 @@ from optihost.patterns import rules
 
 from ._branches import chain_cases, separate_functions
 from ._faulty_ops import (
+    axes_from_the_front,
     bias_of_first_channels,
     counted_segments,
     diagonal_matrix,
@@ -29,6 +30,7 @@ from ._faulty_ops import (
     scatter_into_zeros,
     signed_shift,
     truncated_floats,
+    unlike_shapes,
     unsorted_segments,
     unused_begin,
     wide_integers,
@@ -42,6 +44,7 @@ _apply_rules = rules(
     *(erfc, expm1, log1p, inv, snapshot, shapes_one_by_one, bucketize, update_slice, negative_zero, image_patches),
     *(floor_division, one_hot, bias_of_first_channels, diagonal_matrix, resize_by_taps, wide_integers, signed_shift),
     *(scatter_into_zeros, counted_segments, empty_segments, unsorted_segments, unused_begin, truncated_floats),
+    *(axes_from_the_front, unlike_shapes),
 )
 
 

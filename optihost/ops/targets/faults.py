@@ -58,6 +58,11 @@ def _repeats_a_label(einsum: Node) -> bool:
     return any(len(set(result)) < len(result) for result in Equation.of(einsum.attrs)[-1:])
 
 
+def _counts_from_the_end(gather: Node) -> bool:
+    batch = gather.attrs["batch_dims"]
+    return bool(batch < 0 or (batch and _may_be_negative(gather.inputs[2])))
+
+
 def _window(pool: Node) -> list[tuple[int, int]]:
     """The size and the stride along each axis, as far as they are known."""
     if "ksize" in pool.attrs:
@@ -137,6 +142,7 @@ _wrong("onnx", "Einsum", "if its result has a label twice", _repeats_a_label)
 _wrong("onnx", "Einsum", "with more than 26 labels", lambda node: sum(map(str.isalpha, {*node.attrs["equation"]})) > 26)
 _wrong("onnx", "RightShift", "for negative int8", lambda node: node.attrs["T"] is DType.int8)
 _wrong("onnx", "FloorDiv FloorMod", "for negative integers", _divides_negatives)
+_wrong("onnx", "GatherV2", "with batch axes, if it counts from the end", _counts_from_the_end)
 _wrong("onnx", "MatrixDiag MatrixDiagV2 MatrixDiagV3", "for axes of size 1")
 _wrong("onnx", _POOLS, "across channels", _pools_channels)
 _wrong(

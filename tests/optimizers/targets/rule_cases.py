@@ -145,6 +145,14 @@ CASES |= {
     ),
     "wide_integers": Case("lower_for_onnx", "x: uint32<2>; y = Pad(x, int32[1, 2]{1, 1})", ("uint32", "int64")),
     "signed_shift": Case("lower_for_onnx", "x: int8<2>; n: int8<2>; y = RightShift(x, n)", ("int8", "int16")),
+    "axes_from_the_front": Case(
+        "lower_for_onnx", "x: float32<2, 3>; y = GatherV2(x, int32[2, 1]{2, 0}, -1, batch_dims=1)", ("-1", "1")
+    ),
+    "unlike_shapes": Case(
+        "lower_for_onnx",
+        "x: float32<2>; w: float32<3>; y = Equal(x, w, incompatible_shape_error=false)",
+        ("<3>", "<1>"),
+    ),
     "chain_cases": Case(
         "lower_for_onnx",
         "i: int32<>; x: float32<2>; y = Case(i, x, branches=[&f, &g, &f], Tout=[float32])" + SIDES,

@@ -146,6 +146,25 @@ def test_branches_of_every_kind_convert(function):
     assert_same(function, [spec(dtype="int32"), spec(None)], requests)
 
 
+def test_a_gather_with_batch_axes_may_count_from_the_end():
+    def gathered(x, ids):
+        ways = (-1, -1), (1, -1), (1, -2), (-1, 1), (-2, 0), (-2, -1), (2, -1)
+        return [tf.raw_ops.GatherV2(params=x, indices=ids, axis=axis, batch_dims=batch) for batch, axis in ways]
+
+    request = {"x": np.arange(24, dtype="float32").reshape(2, 3, 4), "ids": np.int32([[1, 0, 1], [0, 0, 1]])}
+    assert_same(gathered, [spec(None, 3, 4), spec(None, 3, dtype="int32")], [request])
+    graph = Graph.parse("x: float32<2, 3>; i: int32<*>; y = GatherV2(x, i, 1, batch_dims=-1)")
+    with pytest.raises(InputError, match="counts from the end"):
+        optihost.optimize(graph, outputs="y", target="onnx", convert=True, verify=False)
+
+
+def test_shapes_that_never_broadcast_are_unequal():
+    def compared(x):
+        return [x == x[:, :2], x != x[0, :2], x == x[:, :1]]
+
+    assert_same(compared, [spec(None, 3)], [{"x": np.float32([[1, 1, 2]])}])
+
+
 def test_an_einsum_takes_empty_operands():
     def products(x):
         equations = ["abc,adc->adb", "abc,abc->a", "abc,dec->baed", "abc,abc->", "abc,dbc->da", "...c,...c->..."]
