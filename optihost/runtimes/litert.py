@@ -37,8 +37,11 @@ def _refusals(*, depends_on_inputs: bool) -> Iterator[None]:
 
 
 def _in_steps(value: Array, details: Any) -> Array:
-    """A float for an input that takes 8 bits."""
+    """A float for an input that takes 8 bits, and a single text as the interpreter needs it."""
     array, (step, zero) = np.asarray(value), details["quantization"] if details else (0, 0)
+    if not array.ndim and array.dtype.kind in "OU":  # it copies a scalar's memory, which would hold a pointer
+        text = item.encode() if isinstance(item := array.item(), str) else item
+        return np.ndarray((), f"S{len(text)}", text)
     if not step or array.dtype.kind != "f" or np.dtype(details["dtype"]).kind == "f":
         return array
     limits = np.iinfo(details["dtype"])

@@ -4,7 +4,7 @@ An exact GELU in any spelling gets the one that Keras exports. AddN becomes AddV
 Softplus, Expm1 and Log1p get formulas that neither overflow nor lose their digits, as the converter's own do.
 Image patches become lookups and a transpose. A FakeQuant of other than 8 bits, or of weights with a lopsided range,
 becomes arithmetic. A slice of open sizes adds its new axes afterwards, and a sum of no terms is set to zero.
-A slice that ends at 0 gets a stride of 2, to stay empty.
+A slice that ends at 0 gets a stride of 2, to stay empty. Bytes are compared as int32.
 Tensor lists and loops get the static shapes that follow from the inputs', so pin the batch with `--input-shape`.
 
 Before:
@@ -114,6 +114,14 @@ def ends_at_zero(build: Builder, root: Node, x: Value, begin: Value, end: Array,
     return build.copy(root, [x, begin, end, strides + is_empty]) if is_empty.any() else None
 
 
+@rule(op("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")(var.x, var.y))
+def compared_bytes(build: Builder, root: Node, x: Value, y: Value) -> Node | None:
+    """LiteRT takes bytes for quantized floats, and may abort for want of their range."""
+    if x.dtype not in (DType.uint8, DType.int8):
+        return None
+    return build.copy(root, [build.Cast(each, DstT=DType.int32) for each in (x, y)], T=DType.int32)
+
+
 def _is_open(declared: Array) -> bool:
     return declared.ndim != 1 or bool((declared < 0).any())
 
@@ -147,6 +155,7 @@ _apply_rules = rules(
     sum_of_nothing,
     new_axes,
     ends_at_zero,
+    compared_bytes,
     clip,
     softplus,
     suppression,

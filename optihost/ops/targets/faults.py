@@ -189,6 +189,13 @@ _ROUNDS = "QuantizeAndDequantizeV2 QuantizeAndDequantizeV4"
 _wrong("tflite", _ROUNDS, "unless it is given a symmetric range", _has_lopsided_range)
 _wrong("tflite", _ROUNDS, "with other than 8 bits", lambda node: node.attrs["num_bits"] != 8)
 _wrong("tflite", "StridedSlice", "with a mask that TensorFlow ignores", _has_ignored_mask)
+_wrong("tflite", "Mean", "for 8-bit integers", lambda node: node.attrs["T"].name in ("uint8", "int8"))
+_wrong(
+    "tflite",
+    "RFFT RFFT2D",
+    "for a length of 1",
+    lambda node: (lengths := node.inputs[1].constant) is not None and lengths.ravel()[-1:].tolist() == [1],
+)
 _wrong("tflite", "TensorScatterUpdate", "if an index is repeated")
 _wrong(
     "tflite",

@@ -173,6 +173,7 @@ CASES |= {
     "ends_at_zero": Case(
         "lower_for_tflite", "x: float32<?, 3>; y = StridedSlice(x, [0, 0], [1, 0], [1, 1])", ("[1, 0]", "[1, 2]")
     ),
+    "compared_bytes": Case("lower_for_tflite", "x: uint8<2>; z: uint8<2>; y = Equal(x, z)", ("uint8", "int64")),
     "pairwise_sum": Case("lower_for_tflite", "x: float32<2>; y = AddN(x, x, x)", ("float32", "variant")),
     "static_elements": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),
     "static_reads": Case("lower_for_tflite", LIST + STACK, ("<2>", "<?>")),

@@ -92,6 +92,23 @@ def test_a_slice_that_ends_at_zero(rows):
     assert_same_answers(slices, (None, rows, 4), normal(2, 3, 4), normal(1, 3, 4))
 
 
+def test_bytes_are_compared():
+    def compared(x):
+        a, b = tf.unstack(tf.cast(x, tf.uint8))
+        return {each.__name__: tf.cast(each(a, b), tf.float32) for each in (tf.equal, tf.not_equal, tf.less)}
+
+    assert_same_answers(compared, (2, 3), np.float32([[0, 255, 7], [200, 255, 6]]))
+
+
+def test_a_single_text_as_input():
+    traced = tf.function(lambda x: {"y": tf.fill([2], x)}, input_signature=[tf.TensorSpec((), tf.string, "x")])
+    tf.saved_model.save(tf.Module(), "model", traced)
+    optihost.optimize("model", target="tflite", convert=True).save("out.tflite")
+    program = runtimes.load_converted("out.tflite")
+    for text in (b"word", b"", b"\xff\x00"):
+        assert program.run("serving_default", {"x": np.array(text, object)})["y"].tolist() == [text, text]
+
+
 def test_causal_attention_of_any_batch_and_length():
     keras = pytest.importorskip("keras")
     x = keras.Input((None, 8), name="x")
