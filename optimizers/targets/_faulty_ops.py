@@ -183,25 +183,40 @@ def truncated_floats(build: Builder, x: Value, y: Value) -> Value | None:
     return build.SelectV2(build.Less(quotient, 0.0), build.Ceil(quotient), build.Floor(quotient))
 
 
-@rule(op("NonMaxSuppressionV4", "NonMaxSuppressionV5")(var.boxes, rest.others))
+@rule(op("NonMaxSuppressionV3", "NonMaxSuppressionV4", "NonMaxSuppressionV5")(var.boxes, rest.others))
 def suppression(build: Builder, root: Node, boxes: Value, others: list[Value]) -> list[Value] | None:
     """TFLite always pads its results, and selects a box with no area again and again.
 
     Such a box overlaps nothing, so it is exchanged for one that has an area and a place of its own beyond all others.
+    TFLite also takes equal scores in any order, so it gets their ranks, in which the first of them is highest.
     """
     if root.attrs.get("_has_sound_boxes") or boxes.dtype is not DType.float32:
+        return None
+    if root.op.endswith("V5") and others[-1].number != 0:  # soft suppression computes with the scores
         return None
     top, left, bottom, right = build.node("Split", 1, boxes, num_split=4).outputs
     has_area = build.Greater(build.Abs((bottom - top) * (right - left)), 0.0)
     beyond = build.Max(build.ConcatV2([build.Reshape(build.Abs(boxes), [-1]), [1.0]], 0), 0)
-    rows = build.Cast(build.Range(1, build.Size(others[0]) + 1, 1), DstT=DType.float32)
+    scores, most, overlap, lowest, *softness = others
+    size = build.Size(scores)
+    rows = build.Cast(build.Range(1, size + 1, 1), DstT=DType.float32)
     step, first = np.array([[2, 0, 2, 0], [0, 0, 1, 1]], np.float32)
     apart = (build.ExpandDims(rows, 1) * step + first) * beyond
     sound = build.SelectV2(has_area, boxes, apart)
-    *padded, count = build.copy(root, [sound, *others], pad_to_max_output_size=True, _has_sound_boxes=True).outputs
-    if root.attrs["pad_to_max_output_size"]:
+    order = build.node("TopKV2", scores, size).outputs[1]
+    places = build.node("TopKV2", -build.Cast(order, DstT=DType.float32), size).outputs[1]
+    ranks = build.Cast(size - places, DstT=DType.float32) * build.Cast(
+        build.Greater(scores, lowest), DstT=DType.float32
+    )
+    ranked = [sound, ranks, most, overlap, np.array(0.5, np.float32), *softness]
+    kind = root.op.replace("V3", "V4")
+    *padded, count = build.node(kind, *ranked, pad_to_max_output_size=True, _has_sound_boxes=True).outputs
+    if softness:  # the second result is the selected boxes' scores, and then zeros
+        selected = padded[0] + size * build.Cast(build.Less(padded[1], 0.5), DstT=DType.int32)
+        padded[1] = build.GatherV2(build.ConcatV2([scores, [0.0]], 0), selected, 0)
+    if root.attrs.get("pad_to_max_output_size"):
         return [*padded, count]
-    return [*(build.Slice(each, [0], build.Pack([count])) for each in padded), count]
+    return [*(build.Slice(each, [0], build.Pack([count])) for each in padded), count][: len(root.outputs)]
 
 
 @rule(op.TensorScatterUpdate(var.x, var.indices, var.updates))

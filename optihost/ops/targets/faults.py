@@ -181,7 +181,7 @@ _wrong("onnx", "TruncateDiv", "for floats", lambda node: node.attrs["T"].is_floa
 _wrong("tflite", "NonMaxSuppressionV5", "with soft suppression", lambda node: node.inputs[5].number != 0)
 _wrong(
     "tflite",
-    "NonMaxSuppressionV4 NonMaxSuppressionV5",
+    "NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5",
     "for a box with no area",
     lambda node: not node.attrs.get("_has_sound_boxes"),
 )

@@ -109,6 +109,18 @@ def test_a_single_text_as_input():
         assert program.run("serving_default", {"x": np.array(text, object)})["y"].tolist() == [text, text]
 
 
+def test_suppression_takes_the_first_of_equal_scores():
+    def selected(x):
+        common = {"boxes": x[:, :4], "scores": x[:, 4], "max_output_size": 9, "iou_threshold": 0.3}
+        first, _ = tf.raw_ops.NonMaxSuppressionV4(**common, score_threshold=-1.0)
+        second, scores, _ = tf.raw_ops.NonMaxSuppressionV5(**common, score_threshold=-1.0, soft_nms_sigma=0.0)
+        third = tf.image.non_max_suppression(**common)
+        return {"first": first, "second": second, "scores": scores, "third": third}
+
+    requests = [np.concatenate([normal(rows, 4), normal(rows, 1).round()], 1) for rows in (40, 6, 1, 0)]
+    assert_same_answers(selected, (None, 5), *requests)
+
+
 def test_causal_attention_of_any_batch_and_length():
     keras = pytest.importorskip("keras")
     x = keras.Input((None, 8), name="x")
