@@ -201,6 +201,7 @@ _OF_A_DATACLASS = {
     "__setattr__",
     "__delattr__",
     "__replace__",
+    "__annotate_func__",
 }
 
 

@@ -121,7 +121,7 @@ class _Search:
                 self._whole = self._try(list(self._work), "all layers", timed_below=math.inf)
                 self.top_speed = self._whole.speed or 0.0
             except Refusal as refusal:
-                self._failure = f"it does not run in 8 bits: {refusal}"
+                self._failure = f"it does not run in 8 bits: {refusal.without_values()}"
 
     def finish(self) -> Choice:
         if self._failure:

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from packaging.version import Version
 from support import check, tf_run
 from support.saved_models import assert_alike, ops, served, spec, weights
 
@@ -144,6 +145,8 @@ def test_numbers_that_xla_brought_into_range_give_the_same_answer(tmp_path):
         return total, tf.gather(x, [0, 50, -1]), *casts
 
     x = np.float32([1, -1.5, 255.5, 260, -129, 2**31, -1e30, np.inf, -np.inf, np.nan, -0.5])
+    if Version(tf.__version__) < Version("2.22"):  # its XLA takes these to an unsigned 0, where later ones wrap around
+        x = x[(x > -1) | ~np.isfinite(x)]
     source = saved(tmp_path, body, spec(None), jit_compile=True)
     target, _ = optimized(source)
     assert not is_compiled(target)
