@@ -70,7 +70,7 @@ def sum_of_nothing(build: Builder, root: Node, x: Value, axes: Array) -> Value |
     """The XNNPACK of TensorFlow 2.20 answers a sum of no terms with whatever its memory holds."""
     if root.attrs.get("_may_be_stale") or x.dtype is not DType.float32 or not x.shape or root.output.shape is None:
         return None
-    if all(isinstance(x.shape[axis], int) for axis in axes.flat):
+    if all(isinstance(x.shape[axis], int) and x.shape[axis] != 0 for axis in axes.flat):
         return None
     total = build.copy(root, [x, axes], _may_be_stale=True).output
     return build.SelectV2(build.Greater(build.Size(x), 0), total, 0.0)

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from packaging.version import Version
 from support.saved_models import spec, weights
 
 import optihost
@@ -44,7 +45,8 @@ def test_an_op_that_differs_keeps_its_mark_and_is_not_converted(op, tmp_path):
     function, x = DIFFERING[op]
     source = compiled(tmp_path, function, x)
     expected = tf.saved_model.load(str(source)).serve(x)
-    assert not np.array_equal(function(tf.constant(x)), expected)
+    if Version(tf.__version__) >= Version("2.22"):  # an older XLA agrees with the plain kernel on some of these
+        assert not np.array_equal(function(tf.constant(x)), expected)
     np.testing.assert_array_equal(served(source, x)[1], expected)
     for target in ("onnx", "tflite", "tfjs", "opencv"):
         with pytest.raises(optihost.InputError, match=f"the {op} .* is marked for XLA"):
