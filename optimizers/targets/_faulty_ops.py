@@ -189,6 +189,7 @@ def suppression(build: Builder, root: Node, boxes: Value, others: list[Value]) -
 
     Such a box overlaps nothing, so it is exchanged for one that has an area and a place of its own beyond all others.
     TFLite also takes equal scores in any order, so it gets their ranks, in which the first of them is highest.
+    It suppresses at the threshold too, so it gets the next float. None may follow 1, so then all boxes are exchanged.
     """
     if root.attrs.get("_has_sound_boxes") or boxes.dtype is not DType.float32:
         return None
@@ -202,7 +203,9 @@ def suppression(build: Builder, root: Node, boxes: Value, others: list[Value]) -
     rows = build.Cast(build.Range(1, size + 1, 1), DstT=DType.float32)
     step, first = np.array([[2, 0, 2, 0], [0, 0, 1, 1]], np.float32)
     apart = (build.ExpandDims(rows, 1) * step + first) * beyond
-    sound = build.SelectV2(has_area, boxes, apart)
+    sound = build.SelectV2(build.LogicalAnd(has_area, build.Less(overlap, 1.0)), boxes, apart)
+    nudge = build.Maximum(overlap * (1.25 * 2.0**-24), 2.0**-126)  # rounds to one unit in the last place
+    overlap = build.Minimum(overlap + nudge, 1.0)
     order = build.node("TopKV2", scores, size).outputs[1]
     places = build.node("TopKV2", -build.Cast(order, DstT=DType.float32), size).outputs[1]
     ranks = build.Cast(size - places, DstT=DType.float32) * build.Cast(

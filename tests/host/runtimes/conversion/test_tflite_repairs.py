@@ -121,6 +121,19 @@ def test_suppression_takes_the_first_of_equal_scores():
     assert_same_answers(selected, (None, 5), *requests)
 
 
+@pytest.mark.parametrize("threshold", [0.5, 0.0, 1.0, None])
+def test_suppression_keeps_a_box_whose_overlap_is_the_threshold(threshold):
+    def selected(x):
+        overlap = tf.clip_by_value(x[-1, 4], 0, 1) if threshold is None else threshold
+        common = {"boxes": x[:, :4], "scores": x[:, 4], "max_output_size": 9, "iou_threshold": overlap}
+        scored = tf.raw_ops.NonMaxSuppressionV5(**common, score_threshold=-1.0, soft_nms_sigma=0.0)
+        return {"plain": tf.image.non_max_suppression(**common), "scored": scored[0]}
+
+    boxes = [[0, 0, 4, 4, 9], [0, 0, 4, 2, 8], [0, 0, 4, 4, 7], [0, 0, 3, 4, 6], [7, 7, 7, 7, 5], [5, 5, 6, 6, 4]]
+    requests = [np.float32([*boxes, [8, 8, 9, 9, last]]) for last in (0, 0.25, 0.5, 0.75, 1)]
+    assert_same_answers(selected, (None, 5), *requests)
+
+
 def test_causal_attention_of_any_batch_and_length():
     keras = pytest.importorskip("keras")
     x = keras.Input((None, 8), name="x")
