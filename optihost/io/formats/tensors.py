@@ -162,7 +162,10 @@ class Tensor:
         """Its floats, seen in the shape `view`, times a factor. None if one would not be finite, or would underflow.
 
         A large result takes no memory until its elements are read, and is otherwise computed as the model is written.
+        Any type but float32 and float64 gives None.
         """
+        if self.dtype not in (DType.float32, DType.float64):
+            return None
         old, factor = self._as_scaled(view), np.array(factor, self.dtype.numpy)
         if self.size <= scaling.BLOCK:
             array = scaling.checked(old, factor, np.empty(view, factor.dtype))

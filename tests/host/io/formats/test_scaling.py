@@ -55,6 +55,12 @@ def test_no_element_may_leave_the_range(rows, element, factor):
     assert Tensor(array).scaled(np.array(factor), array.shape) is None
 
 
+@pytest.mark.parametrize("rows", [4, 1000])
+@pytest.mark.parametrize("dtype", [np.float16, tf.bfloat16.as_numpy_dtype, np.int32, np.complex64])
+def test_other_types_are_not_scaled(rows, dtype):
+    assert Tensor(floats(rows, 200, dtype=dtype)).scaled(np.array(2.5), (rows, 200)) is None
+
+
 def test_a_uniform_product_is_stored_as_one_value():
     assert Tensor(floats(1000, 200)).scaled(np.zeros(1), (1000, 200)).stored_bytes < 100
 
