@@ -1,6 +1,7 @@
 """The ways in which a model is optimized. Each raises a Finding, or returns NotImplemented if it does not apply."""
 
 import functools
+import re
 
 import numpy as np
 import tensorflow as tf
@@ -287,7 +288,10 @@ def converted(case, rng, target, load):
         try:
             case.compare(run, [(request, wanted)])
         except Finding as finding:
-            if not (target == "onnx" and finding.args[0] == "a new error" and _is_smaller_than_a_window(case, request)):
+            is_of_a_window = finding.args[0] == "a new error" and re.search(
+                r"running \w*(Conv|Pool) node", str(finding)
+            )
+            if not (target == "onnx" and is_of_a_window and _is_smaller_than_a_window(case, request)):
                 raise
     if plan.exporter in KERAS and (inputs, outputs) != (plan.inputs, list(case.exported.outputs.values())):
         raise Finding("another order", f"it takes {inputs} and gives {outputs}")
