@@ -115,11 +115,11 @@ class Report:
         """Messages quote paths and URLs."""
         return dataclasses.replace(
             self,
-            warnings=list(map(_shareable, self.warnings)),
-            notes=list(map(_shareable, self.notes)),
+            warnings=_all_shareable(self.warnings),
+            notes=_all_shareable(self.notes),
             figures=_all_shareable(self.figures),
             verification=_all_shareable(self.verification),
-            passes=[dataclasses.replace(each, error=each.error and _shareable(each.error)) for each in self.passes],
+            passes=[dataclasses.replace(each, error=_all_shareable(each.error)) for each in self.passes],
         )
 
     def to_html(self) -> str:
