@@ -47,13 +47,25 @@ def with_other_types(example: Neighbour) -> Iterator[Neighbour]:
             proto = example.proto
             _retype(proto, old, new)
             cast = {name: _cast(array, new) if array.dtype == old.numpy else array for name, array in feeds.items()}
-            yield Neighbour("other types", f"{old} is {new}", proto.SerializeToString(), (cast,))
+            if not _would_abort(proto):
+                yield Neighbour("other types", f"{old} is {new}", proto.SerializeToString(), (cast,))
     cast_to = {DType.of(node.attr["DstT"].type) for node in example.proto.node if node.op == "Cast"}
     for inner in sorted(cast_to - {DType.of(array.dtype) for array in feeds.values()})[:1]:
         for new in (each for each in (DType.float16, DType.int32, DType.uint8) if each is not inner):
             proto = example.proto
             _retype(proto, inner, new)
-            yield Neighbour("other types", f"{inner} is {new}", proto.SerializeToString(), example.feeds)
+            if not _would_abort(proto):
+                yield Neighbour("other types", f"{inner} is {new}", proto.SerializeToString(), example.feeds)
+
+
+def _nodes(proto: Message) -> list[Message]:
+    return [*proto.node, *(node for function in proto.library.function for node in function.node_def)]
+
+
+def _would_abort(proto: Message) -> bool:
+    """TensorFlow's If ends the process on a condition of one of these types."""
+    conditions = {DType.of(node.attr["Tcond"].type) for node in _nodes(proto) if "Tcond" in node.attr}
+    return not conditions.isdisjoint((DType.float16, DType.bfloat16, DType.complex64))
 
 
 def _cast(array: Array, dtype: DType) -> Array:
@@ -67,8 +79,7 @@ def _cast(array: Array, dtype: DType) -> Array:
 
 
 def _retype(proto: Message, old: DType, new: DType) -> None:
-    functions = proto.library.function
-    for node in (*proto.node, *(node for function in functions for node in function.node_def)):
+    for node in _nodes(proto):
         for attr in node.attr.values():
             if attr.type == old:
                 attr.type = int(new)
@@ -76,7 +87,7 @@ def _retype(proto: Message, old: DType, new: DType) -> None:
                 attr.list.type[:] = [int(new) if each == old else each for each in attr.list.type]
             elif attr.tensor.dtype == old:
                 _store(attr, _cast(Tensor.from_proto(attr.tensor).numpy(), new))
-    for signature in (function.signature for function in functions):
+    for signature in (function.signature for function in proto.library.function):
         for argument in (*signature.input_arg, *signature.output_arg):
             if argument.type == old:
                 argument.type = int(new)

@@ -29,7 +29,7 @@ class Made:
 
     def candidate(self, form, chosen):
         if chosen & self.broken:
-            raise Refusal("no kernel")
+            raise Refusal("NotFoundError: no kernel for [0.25] (at dense)")
         values = np.linspace(-1, 1, 12 * 50).reshape(50, 12).T.copy()
         for name in chosen:
             added = self.noise[name] * np.random.default_rng(NAMES.index(name)).normal(size=values.shape)
@@ -145,8 +145,8 @@ def test_excluded_layers_stay():
     assert choice.in_float["layer_40"] == "it was excluded"
 
 
-def test_a_form_that_does_not_run_says_why():
-    assert "no kernel" in search(Made(broken=["layer_3"]), 0.05).failure
+def test_a_form_that_does_not_run_says_why_and_quotes_no_sample():
+    assert search(Made(broken=["layer_3"]), 0.05).failure == "it does not run in 8 bits: NotFoundError (at dense)"
 
 
 def test_samples_that_come_in_groups_are_held_out_from_all_over():
